@@ -1,0 +1,8 @@
+//! Reaches a copy's serving address, and judges whether it answers. The control plane and the gateways share
+//! this, so that both witnesses follow the same rules.
+
+mod address;
+mod prober;
+
+pub use address::{Address, AddressError, Dialer};
+pub use prober::{Health, Liveness, Prober};

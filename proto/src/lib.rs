@@ -1,0 +1,84 @@
+//! The `rayfleet.v1` gRPC API. The `.proto` files beside this crate are its reference.
+
+pub mod json;
+
+use std::fmt;
+
+pub use generated::*;
+pub use pbjson_types as well_known;
+
+#[allow(clippy::all, clippy::unwrap_used)]
+mod generated {
+    tonic::include_proto!("rayfleet.v1");
+    include!(concat!(env!("OUT_DIR"), "/rayfleet.v1.serde.rs"));
+}
+
+/// The API's encoded `FileDescriptorSet`, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The largest message that any program sends or accepts on an authenticated call.
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+
+impl ServiceRef {
+    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+}
+
+impl fmt::Display for ServiceRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+impl Fence {
+    /// Moves this fence up to `offered`, or says why the message that carried it must be refused.
+    pub fn advance(&mut self, offered: Option<&Fence>) -> Result<(), String> {
+        let offered = offered.ok_or("it carries no fence")?;
+        if offered.fleet_id != self.fleet_id {
+            return Err(format!("it comes from fleet {:?}, not from {:?}", offered.fleet_id, self.fleet_id));
+        }
+        if (offered.epoch, offered.generation) < (self.epoch, self.generation) {
+            return Err(format!(
+                "its epoch {} and generation {} are older than the accepted {} and {}",
+                offered.epoch, offered.generation, self.epoch, self.generation
+            ));
+        }
+        self.clone_from(offered);
+        Ok(())
+    }
+}
+
+impl ServiceStatus {
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.r#type == kind)
+    }
+
+    pub fn copy(&self, member: &str) -> Option<&CopyStatus> {
+        self.copies.iter().find(|copy| copy.member == member)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Fence;
+
+    fn fence(fleet_id: &str, epoch: u64, generation: u64) -> Fence {
+        Fence { fleet_id: fleet_id.into(), epoch, generation }
+    }
+
+    #[test]
+    fn a_fence_refuses_foreign_and_older_messages() {
+        let mut held = fence("ours", 2, 10);
+        for refused in [fence("theirs", 3, 99), fence("ours", 2, 9), fence("ours", 1, 99)] {
+            assert!(held.advance(Some(&refused)).is_err(), "{refused:?}");
+        }
+        assert!(held.advance(None).is_err());
+        assert_eq!(held, fence("ours", 2, 10));
+
+        for accepted in [fence("ours", 2, 10), fence("ours", 2, 11), fence("ours", 3, 1)] {
+            held.advance(Some(&accepted)).unwrap();
+            assert_eq!(held, accepted);
+        }
+    }
+}

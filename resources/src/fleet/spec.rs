@@ -1,0 +1,173 @@
+//! The fields of a `FleetService`, and their defaults. `docs/manifest.md` explains each.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Period, Selector};
+use crate::ray::{Embedded, RayServiceSpec};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct FleetServiceSpec {
+    #[serde(default)]
+    pub placement: Placement,
+    #[serde(default)]
+    pub health: Health,
+    #[serde(default)]
+    pub failover: Failover,
+    #[serde(default)]
+    pub rollout: Rollout,
+    #[serde(default)]
+    pub traffic: Traffic,
+    #[serde(default)]
+    pub overrides: Vec<Value>,
+    #[serde(default)]
+    pub config_maps: Vec<ConfigMap>,
+    pub ray_service: Embedded<RayServiceSpec>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Placement {
+    pub member_selector: Selector,
+    pub prefer: Vec<String>,
+    pub spread_by: String,
+    pub active: u16,
+    pub capacity: Capacity,
+    pub standby: Standby,
+    pub weights: BTreeMap<String, u32>,
+    pub priority: i32,
+}
+
+impl Default for Placement {
+    fn default() -> Self {
+        Self {
+            member_selector: Selector::default(),
+            prefer: Vec::new(),
+            spread_by: "topology.kubernetes.io/region".to_owned(),
+            active: 1,
+            capacity: Capacity::Full,
+            standby: Standby::default(),
+            weights: BTreeMap::new(),
+            priority: 0,
+        }
+    }
+}
+
+impl Placement {
+    pub fn wanted_copies(&self) -> usize {
+        usize::from(self.active) + usize::from(self.standby.count)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Capacity {
+    Full,
+    Shared,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Standby {
+    pub count: u16,
+    pub capacity_percent: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Health {
+    pub period: Period,
+    pub failure_threshold: u32,
+    pub startup_deadline: Period,
+}
+
+impl Default for Health {
+    fn default() -> Self {
+        Self { period: Period::seconds(1), failure_threshold: 3, startup_deadline: Period::seconds(30 * 60) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Failover {
+    pub member_after: Period,
+    pub app_after: Period,
+    pub failback: Failback,
+    pub failback_after: Period,
+}
+
+impl Default for Failover {
+    fn default() -> Self {
+        Self {
+            member_after: Period::seconds(5),
+            app_after: Period::seconds(2 * 60),
+            failback: Failback::Automatic,
+            failback_after: Period::seconds(5 * 60),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Failback {
+    Automatic,
+    Manual,
+    Never,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Rollout {
+    pub strategy: Strategy,
+    pub bake: Period,
+    pub steps: Vec<u32>,
+    pub auto_rollback: bool,
+}
+
+impl Default for Rollout {
+    fn default() -> Self {
+        Self {
+            strategy: Strategy::MemberByMember,
+            bake: Period::seconds(30),
+            steps: vec![10, 50, 100],
+            auto_rollback: true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Strategy {
+    MemberByMember,
+    Relocate,
+    AllAtOnce,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Traffic {
+    pub hosts: Vec<String>,
+    pub retry: Retry,
+    pub hold: Period,
+    pub drain: Period,
+}
+
+impl Default for Traffic {
+    fn default() -> Self {
+        Self { hosts: Vec::new(), retry: Retry::Idempotent, hold: Period::seconds(30), drain: Period::seconds(5 * 60) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Retry {
+    Idempotent,
+    Always,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConfigMap {
+    pub name: String,
+    #[serde(default)]
+    pub data: BTreeMap<String, String>,
+}

@@ -1,0 +1,83 @@
+//! Kubernetes' rules for names and labels.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Problems;
+
+pub const MAX_LABEL: usize = 63;
+const MAX_SUBDOMAIN: usize = 253;
+
+/// The namespace and name of a service, or of any other namespaced object.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ObjectKey {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl ObjectKey {
+    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+}
+
+impl fmt::Display for ObjectKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+fn is_word(text: &str, alphanumeric: fn(char) -> bool, punctuation: &str) -> bool {
+    text.starts_with(alphanumeric)
+        && text.ends_with(alphanumeric)
+        && text.chars().all(|c| alphanumeric(c) || punctuation.contains(c))
+}
+
+fn is_dns_word(text: &str) -> bool {
+    is_word(text, |c| c.is_ascii_lowercase() || c.is_ascii_digit(), "-")
+}
+
+fn is_label_word(text: &str) -> bool {
+    text.len() <= MAX_LABEL && is_word(text, |c| c.is_ascii_alphanumeric(), "-_.")
+}
+
+fn check(holds: bool, text: &str, rule: impl fmt::Display) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(format!("{text:?} must be {rule}")) }
+}
+
+pub fn dns_label(text: &str) -> Result<(), String> {
+    let rule = "at most 63 lower-case letters, digits and '-', with no '-' at either end";
+    check(text.len() <= MAX_LABEL && is_dns_word(text), text, rule)
+}
+
+/// A name from which Service names are made.
+pub fn service_name(text: &str, longest: usize) -> Result<(), String> {
+    let holds = text.len() <= longest && is_dns_word(text) && text.starts_with(|c: char| c.is_ascii_lowercase());
+    let rule = "lower-case letters, digits and '-', starting with a letter and not ending in '-'";
+    check(holds, text, format_args!("at most {longest} {rule}"))
+}
+
+pub fn dns_subdomain(text: &str) -> Result<(), String> {
+    let holds = text.len() <= MAX_SUBDOMAIN && text.split('.').all(is_dns_word);
+    check(holds, text, "a DNS name: lower-case letters, digits, '-' and '.'")
+}
+
+pub fn label_key(text: &str) -> Result<(), String> {
+    let holds = match text.split_once('/') {
+        Some((prefix, name)) => dns_subdomain(prefix).is_ok() && is_label_word(name),
+        None => is_label_word(text),
+    };
+    check(holds, text, "a label key, such as tier or example.com/tier")
+}
+
+pub fn label_value(text: &str) -> Result<(), String> {
+    let rule = "at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
+    check(text.is_empty() || is_label_word(text), text, rule)
+}
+
+pub fn check_labels(problems: &mut Problems, field: &str, labels: &BTreeMap<String, String>) {
+    for (key, value) in labels {
+        problems.check(field, label_key(key).and_then(|()| label_value(value)));
+    }
+}

@@ -1,0 +1,115 @@
+//! `serveConfigV2`: checked as far as rayfleet relies on it, and otherwise passed to Ray unchanged.
+
+use std::collections::BTreeSet;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{Problem, problem, yaml};
+
+/// It has no `Debug`, because a Serve config may hold secrets and must stay out of logs.
+#[derive(Clone)]
+pub struct ServeConfig {
+    json: Value,
+    applications: BTreeSet<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a Serve config with `applications`")]
+struct Outline {
+    applications: Vec<ApplicationOutline>,
+    target_capacity: Option<f64>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an application with `import_path`")]
+struct ApplicationOutline {
+    name: Option<String>,
+    import_path: String,
+}
+
+impl ServeConfig {
+    pub fn parse(text: &str) -> Result<Self, Problem> {
+        let documents = yaml::documents(text).map_err(|cause| Problem::new("", cause))?;
+        let Ok([json @ Value::Object(_)]) = <[Value; 1]>::try_from(documents) else {
+            return Err(Problem::new("", "must be one YAML document with `applications`"));
+        };
+        let outline: Outline = problem::parse(&json).map_err(without_value)?;
+        if outline.target_capacity.is_some_and(|capacity| !(0.0..=100.0).contains(&capacity)) {
+            return Err(Problem::new("target_capacity", "must be from 0 to 100"));
+        }
+        let mut applications = BTreeSet::new();
+        for (index, application) in outline.applications.into_iter().enumerate() {
+            let name = application.name.unwrap_or_else(|| "default".to_owned());
+            if application.import_path.is_empty() {
+                return Err(Problem::new(format!("applications[{index}].import_path"), "must not be empty"));
+            }
+            if let Some(name) = applications.replace(name) {
+                return Err(Problem::new(format!("applications[{index}].name"), format!("{name:?} is used twice")));
+            }
+        }
+        if applications.is_empty() {
+            return Err(Problem::new("applications", "must not be empty"));
+        }
+        Ok(Self { json, applications })
+    }
+
+    pub fn applications(&self) -> &BTreeSet<String> {
+        &self.applications
+    }
+
+    pub fn json(&self) -> &Value {
+        &self.json
+    }
+
+    pub fn target_capacity(&self) -> f64 {
+        self.json["target_capacity"].as_f64().unwrap_or(100.0)
+    }
+
+    /// Scales the user's own `target_capacity` by the fleet's share. This is the only place that does.
+    pub fn at_share(mut self, percent: u32) -> Self {
+        if percent < 100 {
+            self.json["target_capacity"] = (self.target_capacity() * f64::from(percent) / 100.0).into();
+        }
+        self
+    }
+}
+
+/// serde quotes a value of the wrong type, and here that may be a secret.
+fn without_value(problem: Problem) -> Problem {
+    match problem.cause.rsplit_once(", expected ") {
+        Some((_, expected)) => Problem::new(problem.field, format_args!("must be {expected}")),
+        None => problem,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::ServeConfig;
+
+    #[test]
+    fn the_fleets_share_scales_the_users_capacity_and_nothing_else() {
+        let config =
+            ServeConfig::parse("{target_capacity: 50, later: [1], applications: [{import_path: a:b}]}").unwrap();
+        assert_eq!(config.clone().at_share(100).json(), config.json());
+        let expected = json!({"target_capacity": 10.0, "later": [1], "applications": [{"import_path": "a:b"}]});
+        assert_eq!(config.at_share(20).json(), &expected);
+    }
+
+    #[test]
+    fn errors_name_the_field_but_never_quote_the_config() {
+        let cases = [
+            ("applications: hunter2", "applications: must be a sequence"),
+            ("applications: [{name: hunter2}]", "applications[0]: missing field `import_path`"),
+            ("applications: [hunter2", "line 1"),
+            ("hunter2", "must be one YAML document"),
+            ("applications: [{import_path: a}, {import_path: b}]", "applications[1].name: \"default\" is used twice"),
+        ];
+        for (text, expected) in cases {
+            let error = ServeConfig::parse(text).err().unwrap().to_string();
+            assert!(error.contains(expected) && !error.contains("hunter2"), "{error}");
+        }
+    }
+}

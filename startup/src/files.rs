@@ -1,0 +1,46 @@
+//! State files that only their owner can read, and that a crash cannot leave half-written.
+
+use std::{
+    fs::{self, DirBuilder, File},
+    io::{ErrorKind, Write},
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, de::DeserializeOwned};
+
+pub fn create_private_dir(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(|| format!("creating {}", path.display()))
+}
+
+/// Replaces the file in one step, and returns once it is on disk.
+pub fn write_private(path: &Path, contents: &[u8]) -> Result<()> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let write = || {
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(contents)?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        File::open(folder)?.sync_all()
+    };
+    write().with_context(|| format!("writing {}", path.display()))
+}
+
+pub fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some).with_context(|| format!("reading {}", path.display())),
+    }
+}
+
+/// Reads JSON whose `format` field must be `supported`. That is checked first, since a newer format may not parse.
+pub fn decode_versioned<T: DeserializeOwned>(json: &[u8], supported: u32) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
+    }
+    let Header { format } = serde_json::from_slice(json)?;
+    ensure!(format == supported, "it has format {format}, and this release reads format {supported}");
+    Ok(serde_json::from_slice(json)?)
+}

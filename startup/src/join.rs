@@ -1,0 +1,132 @@
+//! Joining the fleet, and the identity that an agent or a gateway keeps afterwards.
+
+use anyhow::{Context, Result};
+use rayfleet_proto::{Fence, JoinRequest, JoinResponse, join_api_client::JoinApiClient};
+use rcgen::{CertificateParams, KeyPair};
+use serde::{Deserialize, Serialize};
+use tonic::Code;
+
+use crate::{
+    files,
+    reconnect::Reconnect,
+    tls::{self, Credentials},
+    token::JoinToken,
+};
+
+const FORMAT: u32 = 1;
+
+/// What a client certificate allows. It is the certificate's organization.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Admin,
+    Member,
+    Gateway,
+}
+
+impl std::str::FromStr for Role {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        [Self::Admin, Self::Member, Self::Gateway].into_iter().find(|role| role.as_str() == text).ok_or(())
+    }
+}
+
+impl Role {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Admin => "admin",
+            Self::Member => "member",
+            Self::Gateway => "gateway",
+        }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Identity {
+    pub name: String,
+    pub fleet_id: String,
+    pub credentials: Credentials,
+}
+
+impl Identity {
+    /// The fence to start from: it accepts anything from this fleet.
+    pub fn lowest_fence(&self) -> Fence {
+        Fence { fleet_id: self.fleet_id.clone(), ..Fence::default() }
+    }
+}
+
+/// Where a program keeps its identity between runs.
+pub trait IdentityStore {
+    /// Names the place in error messages.
+    fn describe(&self) -> String;
+    fn load(&self) -> impl Future<Output = Result<Option<Vec<u8>>>>;
+    fn save(&self, contents: Vec<u8>) -> impl Future<Output = Result<()>>;
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    format: u32,
+    #[serde(flatten)]
+    stage: Stage,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Stage {
+    /// The key is saved before it is shown, because a member's token then works for no other key.
+    Joining {
+        key: String,
+    },
+    Joined(Identity),
+}
+
+/// The stored identity; else a new one, made by joining with `token`; else nothing.
+/// Joining waits for a control plane that cannot be reached, and fails if it refuses.
+pub async fn load_or_join(store: &impl IdentityStore, token: Option<&str>, role: Role) -> Result<Option<Identity>> {
+    let context = || format!("the identity in {}", store.describe());
+    let stored = store.load().await.with_context(context)?;
+    let stored =
+        stored.map(|json| files::decode_versioned::<Stored>(&json, FORMAT)).transpose().with_context(context)?;
+    let saved_key = match stored.map(|stored| stored.stage) {
+        Some(Stage::Joined(identity)) => return Ok(Some(identity)),
+        Some(Stage::Joining { key }) => Some(KeyPair::from_pem(&key).with_context(context)?),
+        None => None,
+    };
+    let Some(token) = token else { return Ok(None) };
+    let token: JoinToken = token.parse()?;
+    let save =
+        async |stage| store.save(serde_json::to_vec(&Stored { format: FORMAT, stage })?).await.with_context(context);
+
+    let key = saved_key.map_or_else(KeyPair::generate, Ok)?;
+    save(Stage::Joining { key: key.serialize_pem() }).await?;
+    let JoinResponse { name, certificate, authority, fleet_id } = join(&token, &key, role).await?;
+    let credentials = Credentials { addresses: token.addresses, authority, certificate, key: key.serialize_pem() };
+    let identity = Identity { name, fleet_id, credentials };
+    save(Stage::Joined(identity.clone())).await?;
+    tracing::info!(name = identity.name, "joined the fleet");
+    Ok(Some(identity))
+}
+
+async fn join(token: &JoinToken, key: &KeyPair, role: Role) -> Result<JoinResponse> {
+    let request = JoinRequest {
+        secret: token.secret.clone(),
+        certificate_request: CertificateParams::default().serialize_request(key)?.pem()?,
+        role: role.as_str().to_owned(),
+    };
+    let mut reconnect = Reconnect::default();
+    loop {
+        let error = match tls::connect_pinned(&token.addresses, &token.authority_pin).await {
+            Err(error) => error,
+            Ok(channel) => match JoinApiClient::new(channel).join(request.clone()).await {
+                Ok(response) => return Ok(response.into_inner()),
+                Err(status) if matches!(status.code(), Code::Unauthenticated | Code::InvalidArgument) => {
+                    return Err(status).context("the control plane refused the join token");
+                }
+                Err(status) => status.into(),
+            },
+        };
+        reconnect.pause_after(&error).await;
+    }
+}

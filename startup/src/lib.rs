@@ -1,0 +1,12 @@
+//! What every rayfleet program needs to start: logs, signals, TLS, and joining the fleet.
+
+pub mod config;
+pub mod files;
+pub mod join;
+pub mod process;
+pub mod reconnect;
+pub mod tls;
+pub mod token;
+
+/// The version of the running program.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
