@@ -1,0 +1,201 @@
+//! The fleet's state, and the one task that changes it. API calls reach it through [`Fleet`].
+
+mod apply;
+mod enrolment;
+mod gateways;
+mod members;
+mod planning;
+mod service;
+mod status;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Result, bail};
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use rayfleet_planner::Time;
+use rayfleet_probe::Dialer;
+use rayfleet_proto as proto;
+use rayfleet_resources::names::ObjectKey;
+use tokio::{
+    sync::{Notify, mpsc, oneshot},
+    time::{MissedTickBehavior, interval},
+};
+use tonic::Status;
+
+use self::{gateways::Gateways, members::Members, service::Service};
+use crate::{
+    board::Board,
+    clock,
+    store::{
+        self, Store, Writer,
+        records::{Root, TokenRecord},
+    },
+};
+
+/// Callers wait when this many calls are queued.
+const QUEUE_LENGTH: usize = 4096;
+/// How often timers and silences are checked.
+const TICK: Duration = Duration::from_millis(50);
+/// A longer gap between ticks means that this process stood still, and could not have heard anyone.
+const STALL: Duration = Duration::from_secs(1);
+
+type Call = Box<dyn for<'a> FnOnce(&'a mut Coordinator) -> BoxFuture<'a, ()> + Send>;
+
+#[derive(Clone)]
+pub struct Fleet {
+    calls: mpsc::Sender<Call>,
+    fence: proto::Fence,
+    pub statuses: Arc<Board<proto::FleetService>>,
+    pub routes: Arc<Board<proto::Route>>,
+}
+
+/// Owns everything. A change is stored first and published second, so nobody acts on what a crash could undo.
+pub struct Coordinator {
+    calls: mpsc::Receiver<Call>,
+    writer: Writer,
+    dialer: Dialer,
+    services: BTreeMap<ObjectKey, Service>,
+    tokens: BTreeMap<String, TokenRecord>,
+    members: Members,
+    gateways: Gateways,
+    agenda: planning::Agenda,
+    statuses: Arc<Board<proto::FleetService>>,
+    routes: Arc<Board<proto::Route>>,
+}
+
+/// The services whose inputs have changed since they were planned.
+#[derive(Default)]
+struct Stale {
+    keys: Mutex<BTreeSet<ObjectKey>>,
+    added: Notify,
+}
+
+impl Stale {
+    fn extend(&self, keys: impl IntoIterator<Item = ObjectKey>) {
+        let mut stale = self.keys.lock();
+        stale.extend(keys);
+        if !stale.is_empty() {
+            self.added.notify_one();
+        }
+    }
+}
+
+pub async fn open(store: Arc<dyn Store>, root: &Root, dialer: Dialer) -> Result<(Fleet, Coordinator)> {
+    let stored = store.list("").await?;
+    let now = clock::now();
+    let (sender, calls) = mpsc::channel(QUEUE_LENGTH);
+    let mut coordinator = Coordinator {
+        calls,
+        writer: Writer::new(store, &stored),
+        dialer,
+        services: Service::load_all(&stored)?,
+        tokens: stored.records()?,
+        members: Members::new(stored.records()?, stored.revision, now),
+        gateways: Gateways::new(stored.records()?, now),
+        agenda: planning::Agenda::default(),
+        statuses: Board::new(stored.revision),
+        routes: Board::new(stored.revision),
+    };
+    // Before anyone can connect, so that the first route table is the whole one.
+    coordinator.agenda.stale.extend(coordinator.services.keys().cloned());
+    coordinator.replan().await?;
+    let fleet = Fleet {
+        calls: sender,
+        fence: proto::Fence { fleet_id: root.id.clone(), epoch: root.epoch, generation: 0 },
+        statuses: coordinator.statuses.clone(),
+        routes: coordinator.routes.clone(),
+    };
+    Ok((fleet, coordinator))
+}
+
+impl Fleet {
+    pub fn fence(&self, generation: u64) -> proto::Fence {
+        proto::Fence { generation, ..self.fence.clone() }
+    }
+
+    /// Runs `work` in the coordinator's task. It finishes there even if the caller goes away, so that the store
+    /// and the memory cannot come apart.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        work: impl for<'a> FnOnce(&'a mut Coordinator) -> BoxFuture<'a, Result<T, Status>> + Send + 'static,
+    ) -> Result<T, Status> {
+        let stopping = || Status::unavailable("the control plane is stopping");
+        let (reply, answer) = oneshot::channel();
+        let call: Call = Box::new(|coordinator| Box::pin(async { drop(reply.send(work(coordinator).await)) }));
+        self.calls.send(call).await.map_err(|_| stopping())?;
+        answer.await.map_err(|_| stopping())?
+    }
+
+    /// [`Self::call`] for work that does not touch the store.
+    pub async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Coordinator) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        self.call(|coordinator| Box::pin(std::future::ready(work(coordinator)))).await
+    }
+}
+
+impl Coordinator {
+    /// Returns only if the store fails. Starting again from what is on disk is then the safe way on.
+    pub async fn run(mut self) -> Result<()> {
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut last_tick = clock::now();
+        let stale = self.agenda.stale.clone();
+        loop {
+            let is_tick = tokio::select! {
+                biased;
+                _ = ticks.tick() => true,
+                Some(call) = self.calls.recv() => {
+                    call(&mut self).await;
+                    false
+                }
+                () = stale.added.notified() => false,
+            };
+            // Heartbeats that have already arrived count before anyone is judged.
+            for _ in 0..self.calls.len() {
+                if let Ok(call) = self.calls.try_recv() {
+                    call(&mut self).await;
+                }
+            }
+            if let Some(failure) = self.writer.failure() {
+                bail!("{failure}");
+            }
+            if is_tick {
+                let now = clock::now();
+                self.tick(now, now > last_tick + STALL).await?;
+                last_tick = now;
+            }
+            self.replan().await?;
+        }
+    }
+
+    async fn tick(&mut self, now: Time, has_stalled: bool) -> Result<(), store::Error> {
+        if has_stalled {
+            tracing::warn!("this process stood still; members get a fresh grace period");
+            self.members.excuse_silence(now);
+        }
+        self.check_members(now);
+        self.agenda.fire_timers(now);
+        self.check_gateways(now).await
+    }
+}
+
+impl From<store::Error> for Status {
+    fn from(error: store::Error) -> Self {
+        Self::unavailable(error.to_string())
+    }
+}
+
+fn service_ref(key: &ObjectKey) -> Option<proto::ServiceRef> {
+    Some(proto::ServiceRef::new(&key.namespace, &key.name))
+}
+
+fn service_key(service: Option<&proto::ServiceRef>) -> Option<ObjectKey> {
+    service.map(|service| ObjectKey::new(&service.namespace, &service.name))
+}

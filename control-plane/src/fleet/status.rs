@@ -1,0 +1,95 @@
+//! A service as users see it, in the API and in the log.
+
+use rayfleet_planner::{Finding, Outcome, Plan, Time};
+use rayfleet_proto::{self as proto, Condition, CopyStatus, ServiceMetadata, ServiceStatus};
+use rayfleet_resources::{fleet, names::ObjectKey};
+
+use super::service::Service;
+use crate::clock::timestamp;
+
+/// `shown` is the previous result, from which transition times carry over.
+pub fn describe(
+    key: &ObjectKey,
+    service: &Service,
+    outcome: &Outcome,
+    shown: Option<&proto::FleetService>,
+    now: Time,
+) -> proto::FleetService {
+    let (record, summary) = (&service.record, &outcome.summary);
+    let condition = |(kind, finding): (&str, &Finding)| {
+        let status = if finding.holds { "True" } else { "False" };
+        let unchanged =
+            shown.and_then(|shown| shown.status.as_ref()?.condition(kind)).filter(|old| old.status == status);
+        Condition {
+            r#type: kind.to_owned(),
+            status: status.to_owned(),
+            reason: finding.reason.to_owned(),
+            message: finding.message.clone(),
+            last_transition_time: unchanged.map_or(Some(timestamp(now)), |old| old.last_transition_time),
+        }
+    };
+    let conditions = [
+        ("Available", &summary.available),
+        ("Placed", &summary.placed),
+        ("Progressing", &summary.progressing),
+        ("Protected", &summary.protected),
+    ];
+    let copies = outcome.plan.copies.iter().zip(outcome.verdicts.values()).map(|((member, copy), verdict)| {
+        let report = service.reports.get(member).cloned().unwrap_or_default();
+        CopyStatus {
+            member: member.clone(),
+            role: copy.role.as_str().to_owned(),
+            revision: copy.revision,
+            ready: verdict.is_ready(),
+            weight: copy.weight,
+            capacity_percent: copy.capacity_percent,
+            health: format!("{verdict:?}"),
+            reason: format!("{:?}", copy.reason),
+            address: copy.address.clone().unwrap_or_default(),
+            conditions: report.conditions,
+            applications: report.applications,
+        }
+    });
+    proto::FleetService {
+        api_version: fleet::API_VERSION.to_owned(),
+        kind: fleet::KIND.to_owned(),
+        metadata: Some(ServiceMetadata {
+            name: key.name.clone(),
+            namespace: key.namespace.clone(),
+            labels: record.labels.clone(),
+            annotations: record.annotations.clone(),
+            generation: record.generation,
+            creation_timestamp: Some(timestamp(record.created)),
+            deletion_timestamp: record.deleted.map(timestamp),
+        }),
+        spec: proto::json::to_struct(serde_json::json!(record.spec)),
+        status: Some(ServiceStatus {
+            phase: format!("{:?}", summary.phase),
+            observed_generation: record.generation,
+            copies: copies.collect(),
+            conditions: conditions.map(condition).into(),
+        }),
+    }
+}
+
+pub fn log_decisions(key: &ObjectKey, before: &Plan, outcome: &Outcome) {
+    for ((member, copy), health) in outcome.plan.copies.iter().zip(outcome.verdicts.values()) {
+        if before.copies.get(member) != Some(copy) {
+            tracing::info!(
+                service = %key,
+                member,
+                ?health,
+                role = copy.role.as_str(),
+                reason = ?copy.reason,
+                revision = copy.revision,
+                capacity = copy.capacity_percent,
+                weight = copy.weight,
+                removing = copy.removing,
+                "planned"
+            );
+        }
+    }
+    for member in before.copies.keys().filter(|member| !outcome.plan.copies.contains_key(*member)) {
+        tracing::info!(service = %key, member, "a copy is gone");
+    }
+}
