@@ -1,0 +1,25 @@
+image:
+  # An image with rayfleet-agent on its PATH.
+  repository: rayfleet
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+
+join:
+  # From `rayfleet token create --member NAME`. It is needed only until the agent has joined.
+  # An agent that has never had one is a stand-alone Ray operator.
+  token: ""
+
+# Ray Serve has no authentication, so a copy is reachable from outside only if you choose one of these.
+expose:
+  # Use node ports, which gateways reach at this host.
+  nodeAddress: ""
+  # Use a Service of type LoadBalancer for each copy.
+  loadBalancer: false
+  # The CIDRs that may reach those load balancers.
+  sourceRanges: []
+
+clusterDomain: cluster.local
+
+resources:
+  requests: {cpu: 50m, memory: 64Mi}

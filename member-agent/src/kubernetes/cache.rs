@@ -1,0 +1,178 @@
+//! The objects of one kind, kept up to date by a watch. Unlike kube's reflector it is indexed by owner, so that
+//! a pass costs the same however many other objects there are.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Debug,
+    mem,
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::StreamExt;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    runtime::{WatchStreamExt, watcher},
+};
+use parking_lot::RwLock;
+use rayfleet_resources::names::ObjectKey;
+use serde::de::DeserializeOwned;
+use tokio::{
+    sync::{oneshot, watch},
+    time::{sleep, timeout},
+};
+
+use super::key_of;
+
+const API_CHECK_PERIOD: Duration = Duration::from_secs(1);
+const API_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+
+type Listener<K> = Box<dyn Fn(&K) + Send + Sync>;
+
+pub struct Cache<K> {
+    contents: RwLock<Contents<K>>,
+    listeners: RwLock<Vec<Listener<K>>>,
+}
+
+struct Contents<K> {
+    objects: BTreeMap<ObjectKey, Arc<K>>,
+    /// The controller's UID, and the object's key.
+    by_owner: BTreeSet<(String, ObjectKey)>,
+}
+
+pub fn controller(object: &impl Resource) -> Option<&OwnerReference> {
+    object.owner_references().iter().find(|owner| owner.controller == Some(true))
+}
+
+impl<K: Resource> Contents<K> {
+    /// Returns the old and the new object, as far as there are any.
+    fn set(&mut self, key: &ObjectKey, new: Option<K>) -> impl Iterator<Item = Arc<K>> + use<K> {
+        let index_entry = |object: &Arc<K>| controller(&**object).map(|owner| (owner.uid.clone(), key.clone()));
+        let (old, new) = (self.objects.remove(key), new.map(Arc::new));
+        if let Some(entry) = old.as_ref().and_then(index_entry) {
+            self.by_owner.remove(&entry);
+        }
+        self.by_owner.extend(new.as_ref().and_then(index_entry));
+        self.objects.extend(new.clone().map(|object| (key.clone(), object)));
+        old.into_iter().chain(new)
+    }
+}
+
+impl<K> Cache<K>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+{
+    /// Returns once the first full list is in. `trim` drops the fields that nobody reads.
+    pub async fn start(client: &Client, health: &Arc<ApiHealth>, selector: &str, trim: fn(&mut K)) -> Arc<Self> {
+        let contents = Contents { objects: BTreeMap::new(), by_owner: BTreeSet::new() };
+        let cache = Arc::new(Self { contents: RwLock::new(contents), listeners: RwLock::default() });
+        let events = watcher(Api::<K>::all(client.clone()), watcher::Config::default().labels(selector))
+            .modify(move |object| {
+                object.meta_mut().managed_fields = None;
+                trim(object);
+            })
+            .default_backoff();
+        let (filled, is_filled) = oneshot::channel();
+        let (writer, health) = (cache.clone(), health.clone());
+        tokio::spawn(async move {
+            let (mut events, mut filled, mut listed) = (pin!(events), Some(filled), BTreeMap::new());
+            while let Some(event) = events.next().await {
+                match event {
+                    Ok(watcher::Event::Apply(object)) => writer.change([(key_of(&object), Some(object))]),
+                    Ok(watcher::Event::Delete(object)) => writer.change([(key_of(&object), None)]),
+                    Ok(watcher::Event::Init) => listed.clear(),
+                    Ok(watcher::Event::InitApply(object)) => drop(listed.insert(key_of(&object), Some(object))),
+                    Ok(watcher::Event::InitDone) => {
+                        for key in writer.contents.read().objects.keys() {
+                            listed.entry(key.clone()).or_default();
+                        }
+                        writer.change(mem::take(&mut listed));
+                        filled.take().map(|filled| filled.send(()));
+                    }
+                    Err(cause) => {
+                        tracing::warn!(kind = %K::kind(&()), %cause, "a watch failed; trying again");
+                        health.doubt();
+                    }
+                }
+            }
+        });
+        let _ = is_filled.await;
+        cache
+    }
+
+    fn change(&self, changes: impl IntoIterator<Item = (ObjectKey, Option<K>)>) {
+        let mut contents = self.contents.write();
+        let affected: Vec<_> = changes.into_iter().flat_map(|(key, object)| contents.set(&key, object)).collect();
+        drop(contents);
+        for listener in self.listeners.read().iter() {
+            affected.iter().for_each(|object| listener(object));
+        }
+    }
+
+    /// Calls `listener` with every object now, and with the old and the new one after each change.
+    pub fn listen(&self, listener: impl Fn(&K) + Send + Sync + 'static) {
+        let mut listeners = self.listeners.write();
+        self.all().iter().for_each(|object| listener(object));
+        listeners.push(Box::new(listener));
+    }
+
+    pub fn get(&self, key: &ObjectKey) -> Option<Arc<K>> {
+        self.contents.read().objects.get(key).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<K>> {
+        self.contents.read().objects.values().cloned().collect()
+    }
+
+    /// The objects that `owner` controls, by name.
+    pub fn owned_by(&self, owner: &impl Resource) -> Vec<Arc<K>> {
+        let uid = owner.uid().unwrap_or_default();
+        let contents = self.contents.read();
+        let entries = contents.by_owner.range((uid.clone(), ObjectKey::new("", ""))..);
+        entries
+            .take_while(|(owner, _)| *owner == uid)
+            .filter_map(|(_, key)| contents.objects.get(key).cloned())
+            .collect()
+    }
+}
+
+/// Whether the Kubernetes API answers. It is asked only after a watch has failed, and until it answers again.
+pub struct ApiHealth(watch::Sender<Standing>);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Reachable,
+    Doubted,
+    Unreachable,
+}
+
+impl ApiHealth {
+    pub fn start(client: Client) -> Arc<Self> {
+        let (standing, mut changes) = watch::channel(Standing::Reachable);
+        let health = Arc::new(Self(standing.clone()));
+        tokio::spawn(async move {
+            while changes.wait_for(|standing| *standing == Standing::Doubted).await.is_ok() {
+                while !matches!(timeout(API_CHECK_TIMEOUT, client.apiserver_version()).await, Ok(Ok(_))) {
+                    standing.send_replace(Standing::Unreachable);
+                    sleep(API_CHECK_PERIOD).await;
+                }
+                standing.send_replace(Standing::Reachable);
+            }
+        });
+        health
+    }
+
+    fn doubt(&self) {
+        self.0.send_modify(|standing| {
+            if *standing == Standing::Reachable {
+                *standing = Standing::Doubted;
+            }
+        });
+    }
+
+    pub fn is_reachable(&self) -> bool {
+        *self.0.borrow() != Standing::Unreachable
+    }
+}

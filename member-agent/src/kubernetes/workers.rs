@@ -1,0 +1,100 @@
+//! One task for each object. A slow or broken object delays no other, passes over one object never overlap, and
+//! what a reconciler remembers about an object goes when the object does.
+
+use std::{collections::HashMap, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use anyhow::{Result, anyhow};
+use futures::FutureExt;
+use parking_lot::Mutex;
+use rayfleet_resources::names::ObjectKey;
+use tokio::{sync::Notify, time::timeout};
+
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// A request to an API server whose packets vanish would otherwise hang for minutes.
+const LONGEST_PASS: Duration = Duration::from_secs(120);
+
+/// When the next pass is due, if nothing changes before.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Next {
+    After(Duration),
+    OnChange,
+    /// The object no longer exists.
+    Forget,
+}
+
+pub trait Reconcile: Send + Sync + 'static {
+    const KIND: &str;
+    /// Kept from pass to pass. It is lost in a restart, so it may save work but must not hold a decision.
+    type Memory: Default + Send;
+
+    fn reconcile(&self, key: &ObjectKey, memory: &mut Self::Memory) -> impl Future<Output = Result<Next>> + Send;
+}
+
+pub struct Workers<R> {
+    reconciler: Arc<R>,
+    running: Mutex<HashMap<ObjectKey, Arc<Notify>>>,
+}
+
+impl<R: Reconcile> Workers<R> {
+    pub fn new(reconciler: Arc<R>) -> Arc<Self> {
+        Arc::new(Self { reconciler, running: Mutex::default() })
+    }
+
+    pub fn wake(self: &Arc<Self>, key: ObjectKey) {
+        let mut running = self.running.lock();
+        let woken = running.entry(key).or_insert_with_key(|key| {
+            let woken = Arc::<Notify>::default();
+            tokio::spawn(self.clone().work(key.clone(), woken.clone()));
+            woken
+        });
+        woken.notify_one();
+    }
+
+    /// A cache listener that wakes the worker which `key` picks.
+    pub fn waker<K, F>(self: &Arc<Self>, key: F) -> impl Fn(&K) + Send + Sync + use<K, F, R>
+    where
+        F: Fn(&K) -> Option<ObjectKey> + Send + Sync,
+    {
+        let workers = self.clone();
+        move |object| key(object).into_iter().for_each(|key| workers.wake(key))
+    }
+
+    async fn work(self: Arc<Self>, key: ObjectKey, woken: Arc<Notify>) {
+        let mut memory = R::Memory::default();
+        let mut retry = FIRST_RETRY;
+        woken.notified().await;
+        loop {
+            let pass =
+                AssertUnwindSafe(timeout(LONGEST_PASS, self.reconciler.reconcile(&key, &mut memory))).catch_unwind();
+            let outcome = match pass.await {
+                Ok(Ok(outcome)) => outcome,
+                Ok(Err(_)) => Err(anyhow!("it took longer than {LONGEST_PASS:?}")),
+                Err(_) => Err(anyhow!("it panicked")),
+            };
+            let next = match outcome {
+                Ok(next) => {
+                    retry = FIRST_RETRY;
+                    next
+                }
+                Err(error) => {
+                    tracing::warn!(kind = R::KIND, object = %key, cause = ?super::write::explain(&error), "a pass failed");
+                    let pause = retry;
+                    retry = (retry * 2).min(LONGEST_RETRY);
+                    Next::After(pause)
+                }
+            };
+            match next {
+                Next::After(pause) => drop(timeout(pause, woken.notified()).await),
+                Next::OnChange => woken.notified().await,
+                Next::Forget => {
+                    let mut running = self.running.lock();
+                    if woken.notified().now_or_never().is_none() {
+                        running.remove(&key);
+                        return;
+                    }
+                }
+            }
+        }
+    }
+}

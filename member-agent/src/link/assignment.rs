@@ -1,0 +1,76 @@
+//! The objects that an assignment turns into.
+
+use anyhow::{Context, Result};
+use kube::{Resource, ResourceExt};
+use rayfleet_proto::{Assignment, ConfigMap};
+use rayfleet_resources::{
+    digest,
+    names::ObjectKey,
+    ray::{RayService, RayServiceSpec, ServeConfig},
+};
+use serde_json::{Value, json};
+
+/// Holds the fleet's id. The link changes no RayService or ConfigMap without it.
+pub const FLEET_LABEL: &str = "rayfleet.dev/fleet";
+const REVISION: &str = "rayfleet.dev/revision";
+const CAPACITY: &str = "rayfleet.dev/capacity-percent";
+/// `EPOCH/GENERATION` of the instruction that last changed the revision or the capacity.
+const FENCE: &str = "rayfleet.dev/fence";
+/// On the head's template. Ray has read the old contents already, so new ones need a new RayCluster.
+const CONFIG_MAPS: &str = "rayfleet.dev/config-maps";
+
+/// An epoch and a generation.
+pub type Position = (u64, u64);
+
+pub fn position(service: &RayService) -> Option<Position> {
+    let (epoch, generation) = service.annotations().get(FENCE)?.split_once('/')?;
+    Some((epoch.parse().ok()?, generation.parse().ok()?))
+}
+
+/// The revision and the capacity that it holds.
+pub fn held_by(service: &RayService) -> (u32, u32) {
+    let number = |name| service.annotations().get(name).and_then(|text| text.parse().ok()).unwrap_or(0);
+    (number(REVISION), number(CAPACITY))
+}
+
+pub fn ray_service(
+    key: &ObjectKey,
+    assignment: &Assignment,
+    fleet_id: &str,
+    ordered_at: Position,
+    existing: Option<&RayService>,
+) -> Result<Value> {
+    let mut spec: RayServiceSpec =
+        serde_json::from_str(&assignment.ray_service).context("reading the assigned spec")?;
+    spec.problems().into_result().context("the assigned spec")?;
+    if assignment.capacity_percent < 100 {
+        let config = ServeConfig::parse(&spec.serve_config_v2)?.at_share(assignment.capacity_percent);
+        spec.serve_config_v2 = format!("{:#}", config.json());
+    }
+    if !assignment.config_maps.is_empty() {
+        let contents: Vec<_> = assignment.config_maps.iter().map(|map| (&map.name, &map.data)).collect();
+        let template = &mut spec.ray_cluster_config.head_group_spec.template.json;
+        template["metadata"]["annotations"][CONFIG_MAPS] = digest(&json!(contents)).into();
+    }
+
+    // Each session repeats its instructions with a newer generation, and that alone must not cause a write.
+    let unchanged = existing.filter(|service| held_by(service) == (assignment.revision, assignment.capacity_percent));
+    let (epoch, generation) = unchanged.and_then(position).unwrap_or(ordered_at);
+    let (mut labels, mut annotations) = (json!(assignment.labels), json!(assignment.annotations));
+    labels[FLEET_LABEL] = fleet_id.into();
+    annotations[REVISION] = assignment.revision.to_string().into();
+    annotations[CAPACITY] = assignment.capacity_percent.to_string().into();
+    annotations[FENCE] = format!("{epoch}/{generation}").into();
+    Ok(json!({
+        "apiVersion": RayService::api_version(&()),
+        "kind": RayService::kind(&()),
+        "metadata": {"namespace": key.namespace, "name": key.name, "labels": labels, "annotations": annotations},
+        "spec": spec,
+    }))
+}
+
+pub fn config_map(service: &RayService, map: &ConfigMap, fleet_id: &str) -> Value {
+    let metadata =
+        json!({"name": map.name, "labels": {FLEET_LABEL: fleet_id}, "ownerReferences": [service.owner_ref(&())]});
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": map.data})
+}

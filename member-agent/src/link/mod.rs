@@ -1,0 +1,37 @@
+//! The link to the control plane. It only writes RayServices and reads their status, so the reconcilers go on
+//! without it, and do not know that it exists.
+
+mod assignment;
+mod copies;
+mod exposure;
+mod identity;
+mod report;
+mod session;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rayfleet_resources::ray::RayService;
+use rayfleet_startup::join::{self, Role};
+
+pub use self::exposure::Exposure;
+use self::{copies::Copies, identity::IdentitySecret};
+use crate::kubernetes::{Caches, Workers, key_of, owner_key};
+
+/// Returns only if the agent was meant to join a fleet and cannot.
+pub async fn run(caches: Arc<Caches>, token: Option<&str>, exposure: Exposure) -> Result<()> {
+    let Some(identity) = join::load_or_join(&IdentitySecret::new(&caches.client), token, Role::Member).await? else {
+        tracing::info!("no identity and no --join: running as a stand-alone Ray operator");
+        return std::future::pending().await;
+    };
+    if !exposure.is_chosen() {
+        tracing::warn!(
+            "neither --node-address nor --load-balancer is set, so no gateway can reach this member's copies"
+        );
+    }
+    let copies = Arc::new(Copies::new(caches.clone(), identity.fleet_id.clone(), exposure));
+    let workers = Workers::new(copies.clone());
+    caches.ray_services.listen(workers.waker(|service| Some(key_of(service))));
+    caches.services.listen(workers.waker(owner_key::<RayService>));
+    session::keep_up(&identity, &copies, &workers).await
+}
