@@ -1,0 +1,164 @@
+//! The route table, which requests read and the control plane changes.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    mem,
+    sync::{Arc, Weak},
+};
+
+use parking_lot::{Mutex, RwLock};
+use rayfleet_probe::Dialer;
+use rayfleet_proto::{self as proto, CopyRef, ProbeResult, ServiceRef, StreamRoutesResponse};
+use tokio::sync::Notify;
+
+use crate::{
+    route::{Backend, Route, Service},
+    upstream::Upstream,
+};
+
+pub struct Table {
+    dialer: Dialer,
+    /// Nothing until a table has been received or read from disk.
+    contents: RwLock<Option<Contents>>,
+    unreported: Arc<Unreported>,
+    /// Copies that have left the table. Each lives on for as long as a request uses it.
+    retired: Mutex<Vec<(CopyRef, Weak<Upstream>)>>,
+}
+
+#[derive(Default)]
+struct Contents {
+    services: BTreeMap<ServiceRef, Arc<Service>>,
+    hosts: HashMap<String, Arc<Service>>,
+}
+
+/// The services whose probes have found something that the control plane has not been told.
+#[derive(Default)]
+struct Unreported {
+    services: Mutex<BTreeSet<ServiceRef>>,
+    added: Notify,
+}
+
+impl Unreported {
+    fn add(&self, service: &ServiceRef) {
+        self.services.lock().insert(service.clone());
+        self.added.notify_one();
+    }
+}
+
+fn copy_ref(service: &ServiceRef, backend: &Backend) -> CopyRef {
+    CopyRef { service: Some(service.clone()), member: backend.member.clone() }
+}
+
+impl Table {
+    pub fn new(dialer: Dialer) -> Self {
+        Self { dialer, contents: RwLock::default(), unreported: Arc::default(), retired: Mutex::default() }
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        self.contents.read().is_some()
+    }
+
+    pub fn find(&self, host: &str) -> Option<Arc<Service>> {
+        self.contents.read().as_ref()?.hosts.get(host).cloned()
+    }
+
+    pub fn routes(&self) -> Vec<proto::Route> {
+        let contents = self.contents.read();
+        contents
+            .iter()
+            .flat_map(|contents| contents.services.values())
+            .map(|service| service.route().source.clone())
+            .collect()
+    }
+
+    pub fn apply(&self, update: StreamRoutesResponse) {
+        let mut contents = self.contents.write();
+        let contents = contents.get_or_insert_default();
+        let mut routes: BTreeMap<_, _> = update.removed.into_iter().map(|name| (name, None)).collect();
+        if update.complete {
+            routes.extend(contents.services.keys().map(|name| (name.clone(), None)));
+        }
+        routes.extend(update.routes.into_iter().filter_map(|route| Some((route.service.clone()?, Some(route)))));
+
+        // All old hosts go first, since one update may pass a host from one service to another.
+        for service in routes.keys().filter_map(|name| contents.services.get(name)) {
+            service.route().source.hosts.iter().for_each(|host| drop(contents.hosts.remove(host)));
+        }
+        for (name, route) in routes {
+            let service = contents.services.entry(name.clone()).or_default().clone();
+            match &route {
+                Some(route) => contents.hosts.extend(route.hosts.iter().map(|host| (host.clone(), service.clone()))),
+                None => drop(contents.services.remove(&name)),
+            }
+            self.replace_route(&name, &service, route.unwrap_or_default());
+        }
+    }
+
+    /// A backend that stays keeps its connections, and what its probes have found.
+    fn replace_route(&self, name: &ServiceRef, service: &Arc<Service>, source: proto::Route) {
+        let mut leaving = service.route().backends.clone();
+        let mut backends = Vec::new();
+        for backend in &source.backends {
+            let Ok(address) = backend.address.parse() else {
+                tracing::warn!(service = %name, member = backend.member, "ignoring a copy whose address is not valid");
+                continue;
+            };
+            let known = leaving.iter().position(|old| old.member == backend.member && old.upstream.address == address);
+            let upstream = known.map(|index| leaving.swap_remove(index).upstream).unwrap_or_else(|| {
+                let (service, name, unreported) = (Arc::downgrade(service), name.clone(), self.unreported.clone());
+                Upstream::start(self.dialer, address, move || {
+                    service.upgrade().inspect(|service| service.announce_change());
+                    unreported.add(&name);
+                })
+            });
+            backends.push(Backend {
+                member: backend.member.clone(),
+                tier: backend.tier(),
+                weight: backend.weight,
+                upstream,
+            });
+        }
+        let mut retired = self.retired.lock();
+        retired.extend(leaving.iter().map(|backend| (copy_ref(name, backend), Arc::downgrade(&backend.upstream))));
+        service.set_route(Route { source, backends });
+        self.unreported.add(name);
+    }
+
+    /// Resolves when there are probe results to take.
+    pub async fn news(&self) {
+        self.unreported.added.notified().await;
+    }
+
+    pub fn report_everything(&self) {
+        self.contents
+            .read()
+            .iter()
+            .flat_map(|contents| contents.services.keys())
+            .for_each(|name| self.unreported.add(name));
+    }
+
+    pub fn take_probe_results(&self) -> Vec<ProbeResult> {
+        let names = mem::take(&mut *self.unreported.services.lock());
+        let contents = self.contents.read();
+        let mut results = Vec::new();
+        for name in names {
+            let Some(service) = contents.as_ref().and_then(|contents| contents.services.get(&name)) else { continue };
+            for backend in &service.route().backends {
+                let liveness = backend.upstream.prober.liveness();
+                results.extend(liveness.answers().map(|answering| ProbeResult {
+                    copy: Some(copy_ref(&name, backend)),
+                    address: backend.upstream.address.to_string(),
+                    answering,
+                    ever_answered: liveness.ever_answered,
+                }));
+            }
+        }
+        results
+    }
+
+    pub fn draining(&self) -> Vec<CopyRef> {
+        let mut retired = self.retired.lock();
+        retired.retain(|(_, upstream)| upstream.strong_count() > 0);
+        retired.iter().map(|(copy, _)| copy.clone()).collect()
+    }
+}
