@@ -1,0 +1,78 @@
+#!/usr/bin/env bash
+# Installs what the lab and the checks need into $RAYFLEET_TOOLS. Steps that are already done are skipped.
+set -euo pipefail
+
+tools=${RAYFLEET_TOOLS:?run this through ./dev}
+here=$(dirname "$(readlink -f "$0")")
+
+conda_packages=(kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm etcd cni-plugins coredns grpcurl
+  libprotobuf shellcheck python=3.11 pip)
+python_packages=('ray[serve]==2.61.0' 'ruff~=0.17.0' 'mypy~=2.5.0')
+# command:package
+system_packages=(cc:build-essential crun:crun ip:iproute2 nft:nftables conntrack:conntrack unshare:util-linux)
+
+say() { printf '==> %s\n' "$*" >&2; }
+fail() { printf 'error: %s\n' "$*" >&2; exit 1; }
+
+as_root() {
+  if [ "$EUID" = 0 ]; then "$@"
+  elif command -v sudo >/dev/null; then sudo "$@"
+  else fail "this needs root, and sudo is missing. Run it as root, then try again: $*"
+  fi
+}
+
+apt_is_updated=
+update_apt() {
+  command -v apt-get >/dev/null || fail "apt-get is missing: the lab's installer needs Debian or Ubuntu"
+  [ -n "$apt_is_updated" ] || as_root apt-get update -qq
+  apt_is_updated=yes
+}
+
+install_system_packages() {
+  local entry missing=()
+  for entry in "${system_packages[@]}"; do
+    command -v "${entry%:*}" >/dev/null || missing+=("${entry#*:}")
+  done
+  python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+  [ ${#missing[@]} -gt 0 ] || return 0
+  say "Installing with apt-get: ${missing[*]}"
+  update_apt
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# step FOLDER CONTENTS MESSAGE FUNCTION: builds the folder anew unless it was finished with these contents.
+step() {
+  local folder=$tools/$1
+  [ "$(cat "$folder/.installed" 2>/dev/null)" != "$2" ] || return 0
+  say "$3"
+  rm -rf "$folder"
+  "$4" "$folder"
+  echo "$2" >"$folder/.installed"
+}
+
+# Unpacked rather than installed: installing it would start a daemon on the host.
+unpack_containerd() {
+  update_apt
+  mkdir -p "$1"
+  (cd "$1" && apt-get download -qq containerd 2>&1 | sed '/unsandboxed/d' && dpkg -x ./*.deb . && rm ./*.deb)
+}
+
+install_conda_client() { python3 -m venv "$1" && "$1/bin/pip" install -q 'py-rattler~=0.30.0'; }
+
+install_programs() {
+  "$tools/installer/bin/python" "$here/conda_install.py" "$1" "$tools/downloads" "${conda_packages[@]}"
+  say "Installing ${python_packages[*]}"
+  "$1/bin/python" -m pip install -q --root-user-action=ignore "${python_packages[@]}"
+}
+
+[ "$(uname -sm)" = "Linux x86_64" ] ||
+  fail "the lab runs kubelets, so it needs x86-64 Linux, not $(uname -sm). Use a Debian or Ubuntu virtual machine."
+command -v python3 >/dev/null || fail "python3 is missing: install it with 'apt-get install python3'"
+mkdir -p "$tools"
+exec 9>"$tools/.lock" && flock 9
+
+install_system_packages
+step containerd containerd "Unpacking containerd into $tools" unpack_containerd
+step installer py-rattler-0.30 "Installing a conda-forge client into $tools" install_conda_client
+step env "${conda_packages[*]} ${python_packages[*]}" \
+  "Installing Kubernetes, etcd, helm, grpcurl, protoc and Python into $tools" install_programs

@@ -1,0 +1,33 @@
+"""The lab's container runtime: runtime.py SETTINGS_JSON CRUN_ARGUMENT...
+
+It is crun without cgroups. The lab's image is only a skeleton, so the host's folders
+are mounted into each container just before it is created.
+"""
+
+import json
+import os
+import sys
+
+
+def prepare(bundle: str, mounts: dict[str, str], has_one_user: bool) -> None:
+    path = os.path.join(bundle, "config.json")
+    with open(path) as file:
+        spec = json.load(file)
+    spec["linux"].pop("resources", None)
+    spec["mounts"] = [mount for mount in spec["mounts"] if mount.get("type") != "cgroup"]
+    if has_one_user:
+        spec["process"]["user"] = {"uid": 0, "gid": 0}
+        for mount in spec["mounts"]:
+            mount["options"] = [option for option in mount.get("options", []) if option != "gid=5"]
+    for destination, source in mounts.items():
+        spec["mounts"].append({"destination": destination, "source": source, "type": "bind", "options": ["rbind", "ro"]})
+    with open(path, "w") as file:
+        json.dump(spec, file)
+
+
+if __name__ == "__main__":
+    arguments = sys.argv[2:]
+    if "create" in arguments:
+        with open(sys.argv[1]) as settings:
+            prepare(arguments[arguments.index("--bundle") + 1], **json.load(settings))
+    os.execvp("crun", ["crun", "--cgroup-manager=disabled", *arguments])

@@ -1,0 +1,79 @@
+//! What the demo does, and says.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rayfleet_lab::{Fleet, Lab, Load, Run, repository};
+use tokio::time::Instant;
+
+pub const MEMBERS: [&str; 3] = ["east", "west", "north"];
+pub const SERVICE: &str = "word-count";
+pub const HOST: &str = "word-count.default";
+/// Five seconds of traffic.
+const WARM_UP_REQUESTS: usize = 250;
+
+pub async fn tell(lab: &Arc<Lab>) -> Result<Fleet> {
+    println!("\nStarting a control plane, a gateway and three Kubernetes clusters: {}", MEMBERS.join(", "));
+    let started = Instant::now();
+    let mut fleet = Fleet::start(lab).await?;
+    fleet.add_members(&MEMBERS).await?;
+    note(started, Instant::now(), "the agents are installed with helm, and have joined");
+    let outcome = survive_a_death(&mut fleet).await;
+    if outcome.is_err() {
+        fleet.save_state().await?;
+    }
+    outcome.map(|()| fleet)
+}
+
+async fn survive_a_death(fleet: &mut Fleet) -> Result<()> {
+    println!("\n$ rayfleet apply -f examples/{SERVICE}.yaml --wait");
+    let applied = Instant::now();
+    let mut apply = fleet.cli();
+    apply.current_dir(repository()).args([
+        "apply",
+        "-f",
+        &format!("examples/{SERVICE}.yaml"),
+        "--wait",
+        "--timeout=10m",
+    ]);
+    apply.run().await?;
+    note(applied, Instant::now(), "Ray Serve runs in east, with a hot standby in west");
+    show(fleet).await?;
+
+    println!("\nSending 50 POSTs a second through the gateway. Each takes up to 0.5 s, and the client never retries");
+    let load = Load::start(fleet.gateway.address, HOST);
+    load.until_answers_from("east", applied, WARM_UP_REQUESTS).await?;
+
+    println!("\nKilling east: its API server, kubelet, agent and Ray pods, all at once and without a goodbye");
+    let killed = Instant::now();
+    fleet.member("east")?.kill().await?;
+    let moved = load.until_answers_from("west", killed, 1).await?;
+    note(killed, moved.received, "traffic moved: west is answering");
+    fleet
+        .until_status(SERVICE, "west is active", |status| status.copy("west").is_some_and(|copy| copy.role == "active"))
+        .await?;
+    note(killed, Instant::now(), "agent and probes agree that east is lost: west is now the active copy");
+    fleet
+        .until_status(SERVICE, "north has a copy", |status| {
+            status.copy("north").is_some_and(|copy| !copy.conditions.is_empty())
+        })
+        .await?;
+    note(killed, Instant::now(), "a new RayService exists in north");
+    fleet.until_status(SERVICE, "north is ready", |status| status.copy("north").is_some_and(|copy| copy.ready)).await?;
+    note(killed, Instant::now(), "standby rebuilt in north: the service is protected again");
+
+    let report = load.stop().await?;
+    show(fleet).await?;
+    println!("\n{report}");
+    report.ensure_none_failed().context("the service did not survive unharmed")
+}
+
+fn note(since: Instant, at: Instant, text: &str) {
+    println!("  +{:5.1} s  {text}", (at - since).as_secs_f64());
+}
+
+async fn show(fleet: &Fleet) -> Result<()> {
+    let output = fleet.rayfleet(&["get", "services", SERVICE]).await?;
+    println!("\n$ rayfleet get services {SERVICE}\n{}", output.trim_end());
+    Ok(())
+}

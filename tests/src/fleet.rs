@@ -1,0 +1,182 @@
+//! A control plane, a gateway and members, run as a user would run them.
+
+use std::{collections::BTreeMap, fs, net::SocketAddr, path::PathBuf, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
+use rayfleet_proto::{GetMemberRequest, GetServiceRequest, ServiceStatus, fleet_api_client::FleetApiClient};
+use rayfleet_startup::config;
+use serde_json::Value;
+use tokio::{
+    net::TcpStream,
+    process::{Child, Command},
+};
+use tonic::transport::Channel;
+
+use crate::{HUB, Lab, Member, Run, until};
+
+/// For what waits on Ray, which is slow to start when several clusters share two cores.
+const RAY_PATIENCE_SECONDS: u64 = 300;
+
+/// A control plane or a gateway.
+pub struct Server {
+    pub address: SocketAddr,
+    pub data_dir: PathBuf,
+    pub log: PathBuf,
+    command: Command,
+    process: Option<Child>,
+}
+
+impl Server {
+    fn new(lab: &Lab, fleet: &str, program: &str, port: u16) -> Result<Self> {
+        let (address, data_dir) = (SocketAddr::from((HUB, port)), lab.state_folder(fleet)?.join(program));
+        let mut command = lab.command(&format!("rayfleet-{program}"));
+        command.arg(format!("--listen={address}")).arg("--data-dir").arg(&data_dir);
+        Ok(Self {
+            address,
+            data_dir,
+            log: lab.log_folder(fleet)?.join(format!("{program}.log")),
+            command,
+            process: None,
+        })
+    }
+
+    /// Does nothing if it is running.
+    pub async fn start(&mut self) -> Result<()> {
+        if self.process.is_none() {
+            self.process = Some(self.command.start(&self.log)?);
+        }
+        let what = format!("{} is listening (see {})", self.address, self.log.display());
+        until(&what, 60, async || Ok(TcpStream::connect(self.address).await.map(drop)?)).await
+    }
+
+    /// With SIGKILL.
+    pub async fn kill(&mut self) -> Result<()> {
+        Ok(self.process.take().context("it is not running")?.kill().await?)
+    }
+}
+
+pub struct Fleet {
+    pub lab: Arc<Lab>,
+    pub control_plane: Server,
+    pub gateway: Server,
+    pub members: BTreeMap<String, Member>,
+}
+
+impl Fleet {
+    /// With no members yet.
+    pub async fn start(lab: &Arc<Lab>) -> Result<Self> {
+        let number = u16::from(lab.take_number()?);
+        let folder = format!("{number}-fleet");
+        let mut fleet = Self {
+            lab: lab.clone(),
+            control_plane: Server::new(lab, &folder, "control-plane", 7000 + number)?,
+            gateway: Server::new(lab, &folder, "gateway", 8000 + number)?,
+            members: BTreeMap::new(),
+        };
+        fleet.control_plane.start().await?;
+        until("the control plane answers", 60, async || fleet.api().await).await?;
+        let token = fleet.rayfleet(&["token", "create", "--gateway", "edge"]).await?;
+        fleet.gateway.command.args(["--join", token.trim()]);
+        fleet.gateway.start().await?;
+        Ok(fleet)
+    }
+
+    /// Starts whole clusters, each in its own region, and waits until their agents have joined.
+    pub async fn add_members(&mut self, names: &[&str]) -> Result<()> {
+        let members = try_join_all(names.iter().map(|name| Member::start(&self.lab, name))).await?;
+        self.join(members).await
+    }
+
+    pub async fn join(&mut self, mut members: Vec<Member>) -> Result<()> {
+        try_join_all(members.iter_mut().map(async |member| {
+            let region = format!("topology.kubernetes.io/region={}", member.name);
+            let token = self.rayfleet(&["token", "create", "--member", &member.name, "--label", &region]).await?;
+            member.start_agent(Some(token.trim())).await?;
+            self.until_member_is(&member.name, "Ready").await
+        }))
+        .await?;
+        self.members.extend(members.into_iter().map(|member| (member.name.clone(), member)));
+        Ok(())
+    }
+
+    pub fn member(&mut self, name: &str) -> Result<&mut Member> {
+        self.members.get_mut(name).with_context(|| format!("there is no member {name:?}"))
+    }
+
+    pub fn admin_config(&self) -> PathBuf {
+        self.control_plane.data_dir.join("admin.yaml")
+    }
+
+    pub async fn api(&self) -> Result<FleetApiClient<Channel>> {
+        Ok(FleetApiClient::new(config::read(&self.admin_config())?.connect().await?))
+    }
+
+    pub fn cli(&self) -> Command {
+        let mut command = self.lab.command("rayfleet");
+        command.env("RAYFLEET_CONFIG", self.admin_config());
+        command
+    }
+
+    pub async fn rayfleet(&self, arguments: &[&str]) -> Result<String> {
+        self.cli().args(arguments).run().await
+    }
+
+    pub async fn apply(&self, documents: &[Value]) -> Result<String> {
+        let text: String = documents.iter().map(|document| format!("---\n{document}\n")).collect();
+        self.cli().args(["apply", "-f", "-"]).run_with_input(&text).await
+    }
+
+    /// Of a service in the namespace `default`.
+    pub async fn status(&self, name: &str) -> Result<ServiceStatus> {
+        let request = GetServiceRequest { name: name.to_owned(), namespace: String::new() };
+        let service = self.api().await?.get_service(request).await?.into_inner().service;
+        service.and_then(|service| service.status).context("the service has no status")
+    }
+
+    /// Waits until the copies are exactly these, each as `MEMBER ROLE HEALTH WEIGHT%`, in the members' order.
+    pub async fn until_copies(&self, name: &str, expected: &[&str]) -> Result<ServiceStatus> {
+        self.until_status(name, &format!("its copies are {expected:?}"), |status| Self::copies(status) == expected)
+            .await
+    }
+
+    pub async fn until_status(
+        &self,
+        name: &str,
+        what: &str,
+        test: impl Fn(&ServiceStatus) -> bool,
+    ) -> Result<ServiceStatus> {
+        until(&format!("{name}: {what}"), RAY_PATIENCE_SECONDS, async || {
+            let status = self.status(name).await?;
+            ensure!(test(&status), "it is {} with {:?}", status.phase, Self::copies(&status));
+            Ok(status)
+        })
+        .await
+    }
+
+    pub fn copies(status: &ServiceStatus) -> Vec<String> {
+        status
+            .copies
+            .iter()
+            .map(|copy| format!("{} {} {} {}%", copy.member, copy.role, copy.health, copy.weight))
+            .collect()
+    }
+
+    pub async fn until_member_is(&self, name: &str, state: &str) -> Result<()> {
+        until(&format!("the member {name} is {state}"), 180, async || {
+            let member =
+                self.api().await?.get_member(GetMemberRequest { name: name.to_owned() }).await?.into_inner().member;
+            ensure!(member.as_ref().is_some_and(|member| member.state == state), "it is {member:?}");
+            Ok(())
+        })
+        .await
+    }
+
+    /// Writes the state of the fleet and of each member beside their logs.
+    pub async fn save_state(&self) -> Result<()> {
+        let services = self.rayfleet(&["get", "services", "--all-namespaces", "--output=json"]).await;
+        let path = self.control_plane.log.with_file_name("services.json");
+        fs::write(path, services.unwrap_or_else(|error| format!("{error:#}")))?;
+        try_join_all(self.members.values().map(Member::save_objects)).await.map(drop)
+    }
+}

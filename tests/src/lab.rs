@@ -1,0 +1,88 @@
+//! The network that members plug into, and the tools and folders that they share.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU8, Ordering},
+    },
+};
+
+use anyhow::{Context, Result, ensure};
+use tokio::process::Command;
+
+use crate::{Run, image};
+
+/// The address of the tests themselves, and of control planes and gateways.
+pub const HUB: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
+pub(crate) const BRIDGE: &str = "lab";
+
+pub fn repository() -> &'static Path {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
+}
+
+pub struct Lab {
+    pub folder: PathBuf,
+    /// Kubernetes, Python, Ray and the rest, as `./dev install` leaves them.
+    pub(crate) tools: PathBuf,
+    /// Where cargo has put rayfleet's programs.
+    pub(crate) programs: PathBuf,
+    path: OsString,
+    next_number: AtomicU8,
+}
+
+impl Lab {
+    /// Only inside the [`crate::sandbox`], with the folder that it gives.
+    pub async fn open(folder: PathBuf) -> Result<Arc<Self>> {
+        let cache =
+            PathBuf::from(env::var_os("RAYFLEET_TOOLS").context("run this through ./dev, which installs its tools")?);
+        let program = env::current_exe()?;
+        let programs = program.ancestors().find(|folder| folder.join("rayfleet-agent").is_file());
+        let programs = programs.context("rayfleet is not built: run this through ./dev")?.to_owned();
+        let own = [programs.clone(), cache.join("env/bin"), cache.join("containerd/usr/bin")];
+        let path = env::join_paths(own.into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))?;
+        let lab = Self { folder, tools: cache.join("env"), programs, path, next_number: AtomicU8::new(2) };
+
+        rlimit::increase_nofile_limit(u64::MAX)?;
+        lab.ip(&format!("link set lo up\nlink add {BRIDGE} up type bridge\naddress add {HUB}/24 dev {BRIDGE}")).await?;
+        image::build(&lab).await?;
+        Ok(Arc::new(lab))
+    }
+
+    /// A program of rayfleet's or one of the lab's tools, with none of the user's own settings for it.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().env("PATH", &self.path).env("HOME", self.folder.join("state"));
+        command.envs(env::var_os("RAYFLEET_LOG").map(|filter| ("RAYFLEET_LOG", filter)));
+        command
+    }
+
+    /// Runs `ip` commands, one on each line.
+    pub(crate) async fn ip(&self, commands: &str) -> Result<()> {
+        self.command("ip").args(["-batch", "-"]).run_with_input(commands).await.map(drop)
+    }
+
+    /// A number for addresses, ports and folders that nothing else in this lab has had.
+    pub(crate) fn take_number(&self) -> Result<u8> {
+        let number = self.next_number.fetch_add(1, Ordering::Relaxed);
+        ensure!((2..250).contains(&number), "the lab has run out of addresses");
+        Ok(number)
+    }
+
+    pub(crate) fn state_folder(&self, name: &str) -> Result<PathBuf> {
+        create(self.folder.join("state").join(name))
+    }
+
+    pub(crate) fn log_folder(&self, name: &str) -> Result<PathBuf> {
+        create(self.folder.join("logs").join(name))
+    }
+}
+
+fn create(folder: PathBuf) -> Result<PathBuf> {
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}

@@ -1,0 +1,35 @@
+//! Waiting for conditions.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use tokio::time::{Instant, sleep, timeout_at};
+
+const PERIOD: Duration = Duration::from_millis(250);
+
+/// Tries `check` until it succeeds. After `seconds` it fails with the last reason that `check` gave.
+pub async fn until<T>(what: &str, seconds: u64, mut check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + Duration::from_secs(seconds);
+    let mut reason = anyhow!("the check never returned");
+    while let Ok(outcome) = timeout_at(deadline, check()).await {
+        match outcome {
+            Ok(value) => return Ok(value),
+            Err(error) => reason = error,
+        }
+        if Instant::now() >= deadline {
+            break;
+        }
+        sleep(PERIOD).await;
+    }
+    Err(reason.context(format!("waited {seconds} s until {what}")))
+}
+
+/// For showing that something does not happen: `check` must succeed again and again for `seconds`.
+pub async fn holds_for(what: &str, seconds: u64, mut check: impl AsyncFnMut() -> Result<()>) -> Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(seconds);
+    while Instant::now() < deadline {
+        check().await.with_context(|| format!("expected for {seconds} s that {what}"))?;
+        sleep(PERIOD).await;
+    }
+    Ok(())
+}
