@@ -8,6 +8,8 @@ mod route;
 mod saved;
 mod server;
 mod table;
+#[cfg(test)]
+mod tests;
 mod upstream;
 
 use std::{net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc};

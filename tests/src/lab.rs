@@ -21,6 +21,8 @@ use crate::{Run, image};
 pub const HUB: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
 pub(crate) const BRIDGE: &str = "lab";
 
+const PROGRAMS: [&str; 4] = ["rayfleet", "rayfleet-agent", "rayfleet-control-plane", "rayfleet-gateway"];
+
 pub fn repository() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
 }
@@ -29,7 +31,7 @@ pub struct Lab {
     pub folder: PathBuf,
     /// Kubernetes, Python, Ray and the rest, as `./dev install` leaves them.
     pub(crate) tools: PathBuf,
-    /// Where cargo has put rayfleet's programs.
+    /// A copy of rayfleet's programs, so that a build does not change them under a running test.
     pub(crate) programs: PathBuf,
     path: OsString,
     next_number: AtomicU8,
@@ -41,8 +43,12 @@ impl Lab {
         let cache =
             PathBuf::from(env::var_os("RAYFLEET_TOOLS").context("run this through ./dev, which installs its tools")?);
         let program = env::current_exe()?;
-        let programs = program.ancestors().find(|folder| folder.join("rayfleet-agent").is_file());
-        let programs = programs.context("rayfleet is not built: run this through ./dev")?.to_owned();
+        let built = program.ancestors().find(|folder| folder.join(PROGRAMS[0]).is_file());
+        let built = built.context("rayfleet is not built: run this through ./dev")?;
+        let programs = create(folder.join("state/programs"))?;
+        for name in PROGRAMS {
+            fs::copy(built.join(name), programs.join(name)).with_context(|| format!("copying {name}"))?;
+        }
         let own = [programs.clone(), cache.join("env/bin"), cache.join("containerd/usr/bin")];
         let path = env::join_paths(own.into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))?;
         let lab = Self { folder, tools: cache.join("env"), programs, path, next_number: AtomicU8::new(2) };

@@ -137,6 +137,13 @@ impl LoadReport {
         self.answers.iter().map(|answer| answer.delay).max().unwrap_or_default()
     }
 
+    /// Of the requests that were in flight at `fault`, or were sent in the two seconds after it. Later ones compete
+    /// for the machine with a replacement that is starting.
+    pub fn slowest_caught_by(&self, fault: Instant) -> Duration {
+        let caught = self.answers.iter().filter(|it| it.received > fault && it.sent < fault + Duration::from_secs(2));
+        caught.map(|answer| answer.delay).max().unwrap_or_default()
+    }
+
     pub fn ensure_none_failed(&self) -> Result<()> {
         ensure!(self.failed() == 0 && !self.answers.is_empty(), "{self}: {:#?}", self.failures);
         Ok(())

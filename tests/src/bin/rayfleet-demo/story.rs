@@ -65,6 +65,7 @@ async fn survive_a_death(fleet: &mut Fleet) -> Result<()> {
     let report = load.stop().await?;
     show(fleet).await?;
     println!("\n{report}");
+    println!("The slowest of those that the kill caught took {:.2} s", report.slowest_caught_by(killed).as_secs_f64());
     report.ensure_none_failed().context("the service did not survive unharmed")
 }
 

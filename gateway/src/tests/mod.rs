@@ -1,0 +1,145 @@
+//! The whole gateway but for its link, against faults that a real Ray cannot be made to show on cue.
+
+mod rig;
+
+use rayfleet_probe::Health;
+use rayfleet_proto::Route;
+use rig::{Conduct::*, Copy, Gateway, outcome, request, route, until};
+
+use crate::body::MAX_REPLAY_BYTES;
+
+const KEY: [(&str, &str); 1] = [("idempotency-key", "1")];
+
+#[tokio::test]
+async fn requests_are_routed_by_host_and_lose_their_hop_by_hop_headers() {
+    assert_eq!(Gateway::start_empty().await.outcome_of(request("GET", &[], "")).await, "503 NoRouteTable");
+    let copy = Copy::start(Echo).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    assert_eq!(gateway.outcome_of(request("GET", &[("host", "other.ml")], "")).await, "404 UnknownHost");
+
+    let headers =
+        [("host", "Chat.ML.:8080"), ("connection", "x-hop"), ("x-hop", "1"), ("x-forwarded-for", "192.0.2.1")];
+    assert_eq!(gateway.send(request("POST", &headers, "question")).await.unwrap().unwrap().body(), "question");
+    let head = copy.received.borrow()[0].clone();
+    assert!(head.contains("host: Chat.ML.:8080") && head.contains("x-forwarded-for: 192.0.2.1, 127.0.0.1"), "{head}");
+    assert!(!head.contains("x-hop"), "{head}");
+}
+
+#[tokio::test]
+async fn a_lost_request_is_sent_again_only_if_that_is_safe() {
+    for fault in [Reset, BreakOff] {
+        let (first, second) = (Copy::start(fault).await, Copy::start(Echo).await);
+        let gateway = Gateway::start(route(&[&first, &second])).await;
+        let failure = if fault == Reset { "502 CopyLost" } else { "cut" };
+        assert_eq!(gateway.outcome_of(request("POST", &[], "pay")).await, failure);
+        assert_eq!((first.count(), second.count()), (1, 0));
+
+        assert_eq!(gateway.outcome_of(request("PUT", &[], "set")).await, "200 1");
+        assert_eq!(gateway.outcome_of(request("POST", &KEY, "pay")).await, "200 1");
+        gateway.set(Route { retry_always: true, ..route(&[&first, &second]) });
+        assert_eq!(gateway.outcome_of(request("POST", &[], "infer")).await, "200 1");
+        assert_eq!((first.count(), second.count()), (4, 3));
+    }
+}
+
+#[tokio::test]
+async fn a_request_that_could_not_connect_is_always_sent_again_however_large() {
+    let (mut first, second) = (Copy::start(Echo).await, Copy::start(Echo).await);
+    let gateway = Gateway::start(route(&[&first, &second])).await;
+    first.listening.abort();
+    (&mut first.listening).await.unwrap_err();
+    let body = vec![7; MAX_REPLAY_BYTES + 1];
+    let response = gateway.send(request("POST", &[], body.clone())).await.unwrap().unwrap();
+    assert!(response.status().is_success() && *response.body() == body);
+}
+
+#[tokio::test]
+async fn a_body_that_is_too_large_to_keep_is_sent_once() {
+    let (first, second) = (Copy::start(Reset).await, Copy::start(Echo).await);
+    let gateway = Gateway::start(route(&[&first, &second])).await;
+    assert_eq!(gateway.outcome_of(request("PUT", &[], vec![7; MAX_REPLAY_BYTES])).await, "200 1");
+    assert_eq!(gateway.outcome_of(request("PUT", &[], vec![7; MAX_REPLAY_BYTES + 1])).await, "502 CopyLost");
+}
+
+#[tokio::test]
+async fn an_applications_own_error_is_passed_on() {
+    let (first, second) = (Copy::start(Fail).await, Copy::start(Echo).await);
+    assert_eq!(Gateway::start(route(&[&first, &second])).await.outcome_of(request("GET", &[], "")).await, "500 0");
+}
+
+#[tokio::test]
+async fn a_request_that_breaks_every_copy_is_delivered_three_times_at_most() {
+    let (first, second) = (Copy::start(Reset).await, Copy::start(Reset).await);
+    assert_eq!(
+        Gateway::start(route(&[&first, &second])).await.outcome_of(request("GET", &[], "")).await,
+        "502 CopyLost"
+    );
+    assert_eq!(first.count() + second.count(), 3);
+}
+
+#[tokio::test]
+async fn on_a_frozen_copy_a_retryable_request_moves_on_and_another_waits_for_its_answer() {
+    let (first, second) = (Copy::start(Ponder).await, Copy::start(Echo).await);
+    let gateway = Gateway::start(Route { silence_millis: 1, ..route(&[&first, &second]) }).await;
+    let (retryable, other) = (gateway.send(request("POST", &KEY, "a")), gateway.send(request("POST", &[], "b")));
+    until(|| first.count() == 2).await;
+    first.switch_to(Freeze);
+    assert_eq!(outcome(retryable).await, "200 1");
+    assert_eq!(gateway.outcome_of(request("POST", &[], "c")).await, "200 1");
+    until(|| gateway.table.take_probe_results().iter().any(|result| !result.answering && result.ever_answered)).await;
+
+    first.switch_to(Echo);
+    assert_eq!(outcome(other).await, "200 0");
+    assert_eq!(second.count(), 2);
+}
+
+#[tokio::test]
+async fn a_request_on_a_copy_that_stays_silent_is_given_up() {
+    let copy = Copy::start(Ponder).await;
+    let gateway = Gateway::start(Route { silence_millis: 500, ..route(&[&copy]) }).await;
+    let sent = gateway.send(request("POST", &[], "pay"));
+    until(|| copy.count() == 1).await;
+    copy.switch_to(Vanish);
+    assert_eq!(outcome(sent).await, "502 CopyLost");
+}
+
+#[tokio::test]
+async fn requests_are_held_until_a_copy_serves_or_the_hold_ends() {
+    let copy = Copy::start(Echo).await;
+    let gateway = Gateway::start(Route { hold_millis: 50, ..route(&[]) }).await;
+    let refused = gateway.send(request("POST", &[], "late")).await.unwrap().unwrap();
+    assert_eq!((refused.status().as_u16(), refused.headers().contains_key("retry-after")), (503, true));
+
+    gateway.set(route(&[]));
+    let service = gateway.table.find("chat.ml").unwrap();
+    let held = gateway.send(request("POST", &[], "patient"));
+    // The table holds it twice, this test once, and the waiting request once.
+    until(|| std::sync::Arc::strong_count(&service) == 4).await;
+    gateway.set(route(&[&copy]));
+    assert_eq!(outcome(held).await, "200 0");
+}
+
+#[tokio::test]
+async fn when_every_copy_looks_bad_one_that_takes_connections_is_still_tried() {
+    let copy = Copy::start(Echo).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    copy.switch_to(Freeze);
+    until(|| gateway.table.find("chat.ml").unwrap().route().backends[0].upstream.health() == Health::Ailing).await;
+    let sent = gateway.send(request("POST", &[], "try"));
+    until(|| copy.count() == 1).await;
+    copy.switch_to(Echo);
+    assert_eq!(outcome(sent).await, "200 0");
+}
+
+#[tokio::test]
+async fn a_copy_that_left_the_table_is_reported_as_draining_until_its_requests_end() {
+    let copy = Copy::start(Ponder).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    let sent = gateway.send(request("POST", &[], "long"));
+    until(|| copy.count() == 1).await;
+    gateway.set(route(&[]));
+    assert_eq!(gateway.table.draining().len(), 1);
+    copy.switch_to(Echo);
+    assert_eq!(outcome(sent).await, "200 0");
+    until(|| gateway.table.draining().is_empty()).await;
+}

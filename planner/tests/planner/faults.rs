@@ -1,0 +1,160 @@
+//! The two witnesses, and what follows from their verdicts.
+
+use rayfleet_planner::{Observed, Phase, Presence, Report, Tier};
+use serde_json::json;
+
+use crate::{
+    hot, warm, with_standby,
+    world::{World, probe},
+};
+
+#[test]
+fn a_lost_member_loses_its_traffic_at_once_and_is_replaced_after_member_after() {
+    let mut world = World::running(hot());
+    world.kill("a").wait(4).expect(&["a standby Lost 100/0", "b active Serving 100/100"]);
+    world.wait(1).expect(&["a standby Lost 100/0", "b active Serving 100/100", "c standby Starting 100/0"]);
+    assert_eq!(world.outcome().summary.phase, Phase::Degraded);
+    world.start("c").wait(86_400).expect(&[
+        "a standby Lost 100/0",
+        "b active Serving 100/100",
+        "c standby Serving 100/0",
+    ]);
+    assert_eq!(world.outcome().summary.phase, Phase::Healthy);
+    let tiers: Vec<_> = world.plan.copies.values().filter_map(|copy| Some(copy.route()?.1)).collect();
+    assert_eq!(tiers, [Tier::LastResort, Tier::Primary, Tier::Standby]);
+}
+
+#[test]
+fn a_silent_member_that_still_answers_keeps_everything() {
+    World::running(hot())
+        .silence("a")
+        .wait(86_400)
+        .expect(&["a active ManagementFault 100/100", "b standby Serving 100/0"]);
+}
+
+#[test]
+fn nothing_new_is_placed_in_a_silent_member() {
+    let mut world = World::new(json!({}));
+    world.silence("a").expect(&["b active Starting 100/0"]);
+}
+
+#[test]
+fn failing_probes_alone_move_traffic_but_no_role() {
+    let mut world = World::running(hot());
+    world.fail_probes("a").wait(60).expect(&["a active Failing 100/0", "b standby Serving 100/100"]);
+    world.revive("a").expect(&["a active Serving 100/100", "b standby Serving 100/0"]);
+}
+
+#[test]
+fn traffic_stays_on_a_failing_copy_that_is_the_only_one() {
+    World::running(json!({})).fail_probes("a").expect(&["a active Failing 100/100"]);
+}
+
+#[test]
+fn every_prober_that_has_reached_a_copy_must_agree_that_it_fails() {
+    let mut world = World::running(hot());
+    let (failing, blind, undecided) =
+        (probe(true, Some(false), true), probe(false, None, false), probe(true, None, true));
+    world.seen("a").probes = vec![failing, probe(false, Some(true), true)];
+    world.silence("a").expect(&["a active ManagementFault 100/100", "b standby Serving 100/0"]);
+    world.seen("a").probes = vec![failing, undecided];
+    world.settle().expect(&["a active Unknown 100/100", "b standby Serving 100/0"]);
+    world.seen("a").probes = vec![failing, blind];
+    world.settle().expect(&["a standby Lost 100/0", "b active Serving 100/100"]);
+}
+
+#[test]
+fn an_address_that_was_never_reached_is_reported_and_never_replaced() {
+    let mut world = World::new(json!({}));
+    world.settle().seen("a").probes = vec![probe(true, Some(false), false)];
+    let address = Some("http://a:1".to_owned());
+    world.seen("a").report = Some(Report { serving: true, settled: true, address, ..Report::default() });
+    world.settle().wait(86_400).expect(&["a active Unreachable 100/0"]);
+    assert_eq!(world.outcome().summary.available.reason, "AddressUnreachable");
+}
+
+#[test]
+fn a_silent_standby_with_nothing_to_probe_is_replaced_after_thirty_seconds() {
+    let mut world = World::running(warm());
+    world.silence("b").wait(29).expect(&["a active Serving 100/100", "b standby Unknown 0/0"]);
+    world.wait(1).expect(&["a active Serving 100/100", "b standby Unknown 0/0", "c standby Starting 0/0"]);
+}
+
+#[test]
+fn a_warm_standby_grows_at_once_and_shrinks_only_after_its_traffic_has_left() {
+    let mut world = World::running(warm());
+    world.fail_probes("a").expect(&["a active Failing 100/100", "b standby Starting 100/0"]);
+    world.start("b").expect(&["a active Failing 100/0", "b standby Serving 100/100"]);
+    world.observed.route_acknowledged = false;
+    world.revive("a").expect(&["a active Serving 100/100", "b standby Serving 100/0"]);
+    world.observed.route_acknowledged = true;
+    world.settle().start("b").expect(&["a active Serving 100/100", "b standby Idle 0/0"]);
+}
+
+#[test]
+fn when_most_members_go_silent_and_no_gateway_confirms_it_only_standbys_grow() {
+    let mut world = World::running(warm());
+    world.add_member("d", "d");
+    world.add_member("e", "e");
+    world.seen("a").probes = vec![probe(false, Some(false), true)];
+    for member in ["a", "d", "e"] {
+        world.set_presence(member, Presence::Silent { since: world.now });
+    }
+    world.settle().wait(3600).expect(&["a active Held 100/100", "b standby Starting 100/0"]);
+    assert_eq!(world.outcome().summary.placed.reason, "MostMembersSilent");
+
+    world.seen("a").probes.push(probe(true, Some(false), true));
+    world.settle().expect(&["a standby Lost 100/0", "b active Starting 100/0", "c standby Starting 0/0"]);
+}
+
+#[test]
+fn a_restart_that_forgets_every_observation_changes_nothing() {
+    let mut world = World::running(with_standby(100, "Automatic"));
+    world.kill("a").wait(5).start("c");
+    let before = world.plan.clone();
+    world.observed = Observed::default();
+    for member in ["a", "b", "c"] {
+        world.set_presence(member, Presence::Awaited);
+    }
+    assert_eq!(world.settle().plan, before);
+}
+
+#[test]
+fn a_copy_that_returns_after_it_was_replaced_is_removed() {
+    let mut world = World::running(hot());
+    world.kill("a").wait(5).start("c").revive("a");
+    world.expect(&["a removing Serving 100/0", "b active Serving 100/100", "c standby Serving 100/0"]);
+    world.confirm_removal("a").expect(&["b active Serving 100/100", "c standby Serving 100/0"]);
+}
+
+#[test]
+fn a_move_that_has_not_finished_is_cancelled_when_the_member_returns() {
+    let mut world = World::running(json!({}));
+    world.kill("a").wait(5).expect(&["a standby Lost 100/0", "b active Starting 100/0"]);
+    world.revive("a").expect(&["a active Serving 100/100", "b removing Starting 100/0"]);
+}
+
+#[test]
+fn with_nowhere_to_go_a_lost_copy_keeps_its_role() {
+    let mut world = World::running(
+        json!({"placement": {"memberSelector": {"matchLabels": {"topology.kubernetes.io/region": "a"}}}}),
+    );
+    world.kill("a").wait(3600).expect(&["a active Lost 100/0"]).revive("a").expect(&["a active Serving 100/100"]);
+}
+
+#[test]
+fn a_draining_copy_is_taken_back_if_it_is_needed_after_all() {
+    let mut world = World::running(json!({"failover": {"failback": "Never"}}));
+    world.kill("a").wait(5).start("b").seen("a").has_requests = true;
+    world.revive("a").expect(&["a draining Serving 100/0", "b active Serving 100/100"]);
+    world.kill("b").expect(&["a active Serving 100/100", "b standby Lost 100/0"]);
+}
+
+#[test]
+fn a_preferred_copy_is_kept_and_fails_back_once_it_has_been_steady() {
+    let mut world = World::running(with_standby(100, "Automatic"));
+    let waiting = ["a standby Serving 100/0", "b active Serving 100/100", "c standby Serving 100/0"];
+    world.kill("a").wait(5).start("c").revive("a").wait(299).expect(&waiting);
+    world.kill("a").revive("a").wait(299).expect(&waiting);
+    world.wait(1).expect(&["a active Serving 100/100", "b standby Serving 100/0", "c removing Serving 100/0"]);
+}

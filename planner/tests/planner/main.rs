@@ -1,0 +1,20 @@
+//! The planner, driven through whole stories.
+
+mod faults;
+mod placement;
+mod random;
+mod world;
+
+use serde_json::{Value, json};
+
+fn with_standby(capacity_percent: u32, failback: &str) -> Value {
+    json!({"placement": {"standby": {"count": 1, "capacityPercent": capacity_percent}}, "failover": {"failback": failback}})
+}
+
+fn hot() -> Value {
+    with_standby(100, "Never")
+}
+
+fn warm() -> Value {
+    with_standby(0, "Never")
+}

@@ -1,0 +1,86 @@
+//! The example application, which every test deploys with its own changes.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use rayfleet_lab::{Fleet, Load, Member, repository};
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+pub const NAME: &str = "word-count";
+pub const HOST: &str = "word-count.default";
+/// Two seconds of load.
+pub const SOME: usize = 100;
+
+/// `east` is active, with a hot standby in `west`, unless a test says otherwise.
+#[derive(Clone)]
+pub struct Example {
+    pub service: Value,
+    pub code: Value,
+}
+
+impl Example {
+    pub fn read() -> Result<Self> {
+        let text = fs::read_to_string(repository().join("examples/word-count.yaml"))?;
+        let documents: Vec<Value> = serde_saphyr::from_multiple(&text)?;
+        let [service, code] = documents.try_into().ok().context("the example should have two documents")?;
+        Ok(Self { service, code })
+    }
+
+    /// Sets the field at a dotted path under `spec`.
+    pub fn with(mut self, path: &str, value: Value) -> Self {
+        *path.split('.').fold(&mut self.service["spec"], |parent, field| &mut parent[field]) = value;
+        self
+    }
+
+    pub fn without_standby(self) -> Self {
+        self.with("placement.standby.count", json!(0))
+    }
+
+    pub fn named(mut self, name: &str) -> Self {
+        self.service["metadata"]["name"] = name.into();
+        self
+    }
+
+    pub fn with_code_edit(mut self, old: &str, new: &str) -> Self {
+        let file = &mut self.code["data"]["word_count.py"];
+        *file = file.as_str().unwrap_or_default().replace(old, new).into();
+        self
+    }
+
+    pub fn as_ray_service(&self) -> Value {
+        let (metadata, spec) = (&self.service["metadata"], &self.service["spec"]["rayService"]);
+        json!({"apiVersion": "ray.io/v1", "kind": "RayService", "metadata": metadata, "spec": spec})
+    }
+
+    pub async fn apply(&self, fleet: &Fleet) -> Result<String> {
+        fleet.apply(&[self.service.clone(), self.code.clone()]).await
+    }
+
+    pub async fn deploy(&self, fleet: &Fleet) -> Result<()> {
+        self.apply(fleet).await?;
+        fleet.until_status(NAME, "it is healthy", |status| status.phase == "Healthy").await.map(drop)
+    }
+
+    /// Returns once `east` is answering the load.
+    pub async fn deploy_under_load(&self, fleet: &Fleet) -> Result<Load> {
+        self.deploy(fleet).await?;
+        let load = Load::start(fleet.gateway.address, HOST);
+        load.until_answers_from("east", Instant::now(), SOME).await?;
+        Ok(load)
+    }
+}
+
+/// Prints the figures, and fails if a request did.
+pub async fn finish(load: Load) -> Result<rayfleet_lab::LoadReport> {
+    let report = load.stop().await?;
+    print!("[{report}] ");
+    report.ensure_none_failed().map(|()| report)
+}
+
+/// Changes if any Ray pod is replaced, or has a container restarted.
+pub async fn ray_pods(member: &Member) -> Result<Vec<String>> {
+    let describe =
+        |pod: &Value| format!("{} {}", pod["metadata"]["uid"], pod["status"]["containerStatuses"][0]["containerID"]);
+    Ok(member.list("pods").await?.iter().map(describe).collect())
+}

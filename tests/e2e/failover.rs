@@ -1,0 +1,79 @@
+//! A whole cluster goes away under load.
+
+use anyhow::{Result, ensure};
+use rayfleet_lab::{Fleet, until};
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::example::{Example, NAME, SOME, finish, ray_pods};
+
+pub async fn a_hot_standby_loses_no_request_and_the_returning_copy_is_removed(fleet: &mut Fleet) -> Result<()> {
+    let load = Example::read()?.with("failover.failback", json!("Never")).deploy_under_load(fleet).await?;
+    fleet.until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"]).await?;
+    let standby_pods = ray_pods(&fleet.members["west"]).await?;
+
+    fleet.member("east")?.kill().await?;
+    let killed = Instant::now();
+    load.until_answers_from("west", killed, SOME).await?;
+    let rebuilt = ["east standby Lost 0%", "north standby Serving 0%", "west active Serving 100%"];
+    let status = fleet.until_copies(NAME, &rebuilt).await?;
+    assert_eq!(status.condition("Protected").map(|it| &*it.status), Some("True"));
+
+    fleet.member("east")?.bring_back().await?;
+    fleet.until_copies(NAME, &rebuilt[1..]).await?;
+    assert!(fleet.members["east"].list("rayservices,rayclusters,pods").await?.is_empty());
+    assert_eq!(ray_pods(&fleet.members["west"]).await?, standby_pods);
+
+    let report = finish(load).await?;
+    print!("[the slowest at the fault took {:.2} s] ", report.slowest_caught_by(killed).as_secs_f64());
+    assert!(report.answers.iter().any(|answer| answer.was_repeated), "no request was in flight at the fault");
+    Ok(())
+}
+
+pub async fn without_a_standby_requests_are_held_until_a_new_copy_serves(fleet: &mut Fleet) -> Result<()> {
+    let load = Example::read()?.without_standby().with("traffic.hold", json!("3m")).deploy_under_load(fleet).await?;
+    fleet.until_copies(NAME, &["east active Serving 100%"]).await?;
+
+    fleet.member("east")?.kill().await?;
+    let killed = Instant::now();
+    let first = load.until_answers_from("west", killed, 1).await?;
+    fleet.until_copies(NAME, &["east standby Lost 0%", "west active Serving 100%"]).await?;
+    load.until_answers_from("west", Instant::now(), SOME).await?;
+
+    print!("[first answer after {:.1} s, with a hold of 3m] ", (first.received - killed).as_secs_f64());
+    let report = finish(load).await?;
+    assert!(report.answers.iter().any(|answer| answer.member == "west" && answer.sent < killed));
+    Ok(())
+}
+
+pub async fn a_warm_standby_grows_and_traffic_fails_back_after_a_partition(fleet: &mut Fleet) -> Result<()> {
+    let example = Example::read()?
+        .with("placement.standby.capacityPercent", json!(0))
+        .with(
+            "placement.memberSelector.matchExpressions",
+            json!([{"key": "topology.kubernetes.io/region", "operator": "NotIn", "values": ["north"]}]),
+        )
+        .with("failover.failbackAfter", json!("5s"))
+        .with("traffic.hold", json!("2m"));
+    let load = example.deploy_under_load(fleet).await?;
+    let at_rest = ["east active Serving 100%", "west standby Idle 0%"];
+    fleet.until_copies(NAME, &at_rest).await?;
+    let east_pods = ray_pods(&fleet.members["east"]).await?;
+
+    fleet.members["east"].cut_off().await?;
+    load.until_answers_from("west", Instant::now(), SOME).await?;
+    fleet.until_copies(NAME, &["east standby Lost 0%", "west active Serving 100%"]).await?;
+
+    fleet.member("east")?.bring_back().await?;
+    let status = fleet.until_copies(NAME, &at_rest).await?;
+    assert_eq!(status.copies[0].reason, "FailedBack");
+    load.until_answers_from("east", Instant::now(), SOME).await?;
+    assert_eq!(ray_pods(&fleet.members["east"]).await?, east_pods);
+    until("the standby has no replica again", 60, async || {
+        let status = fleet.members["west"].get("rayservice/word-count").await?["status"].take();
+        ensure!(status["numServeEndpoints"].is_null(), "{status}");
+        Ok(())
+    })
+    .await?;
+    finish(load).await.map(drop)
+}

@@ -1,0 +1,75 @@
+//! Serving does not depend on the control plane.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rayfleet_lab::{Fleet, Load, ask, holds_for, until};
+use tokio::time::Instant;
+
+use crate::example::{Example, HOST, NAME, SOME, finish, ray_pods};
+
+/// Longer than the grace period and `memberAfter` together, after which a wrong verdict would have shown.
+const WATCH_SECONDS: u64 = 12;
+
+/// The pods, and each RayService's generation, which any rewrite of its spec would raise.
+async fn workloads(fleet: &Fleet) -> Result<Vec<Vec<String>>> {
+    let mut all = Vec::new();
+    for member in fleet.members.values() {
+        let services = member.list("rayservices").await?;
+        all.push(services.iter().map(|service| service["metadata"]["generation"].to_string()).collect());
+        all.push(ray_pods(member).await?);
+    }
+    Ok(all)
+}
+
+async fn restart_control_plane(fleet: &mut Fleet, load: &Load, expected: &[&str]) -> Result<()> {
+    fleet.control_plane.kill().await?;
+    load.until_answers_from("east", Instant::now(), SOME).await?;
+    fleet.control_plane.start().await?;
+    holds_for("no role changes, and no copy is added", WATCH_SECONDS, async || {
+        let status = fleet.status(NAME).await?;
+        let roles: Vec<_> = status.copies.iter().map(|copy| (&*copy.member, &*copy.role)).collect();
+        ensure!(roles == [("east", "active"), ("west", "standby")], "{roles:?}");
+        Ok(())
+    })
+    .await?;
+    fleet.until_copies(NAME, expected).await.map(drop)
+}
+
+pub async fn a_control_plane_restart_disturbs_nothing_even_with_an_agent_cut_off(fleet: &mut Fleet) -> Result<()> {
+    let load = Example::read()?.deploy_under_load(fleet).await?;
+    let before = workloads(fleet).await?;
+    let connected = ["east active Serving 100%", "west standby Serving 0%"];
+    let cut_off = ["east active ManagementFault 100%", "west standby Serving 0%"];
+
+    restart_control_plane(fleet, &load, &connected).await?;
+    fleet.members["east"].cut_management_link(fleet.control_plane.address).await?;
+    fleet.until_copies(NAME, &cut_off).await?;
+    restart_control_plane(fleet, &load, &cut_off).await?;
+    fleet.member("east")?.bring_back().await?;
+    fleet.until_copies(NAME, &connected).await?;
+
+    assert_eq!(workloads(fleet).await?, before);
+    finish(load).await.map(drop)
+}
+
+pub async fn a_restarted_gateway_fails_over_with_the_control_plane_dead(fleet: &mut Fleet) -> Result<()> {
+    Example::read()?.deploy(fleet).await?;
+    let saved = fleet.gateway.data_dir.join("routes.json");
+    until("the gateway has saved both copies", 30, async || {
+        let table = std::fs::read_to_string(&saved)?;
+        ensure!(table.contains("TIER_PRIMARY") && table.contains("TIER_STANDBY"), "{table}");
+        ensure!(ask(fleet.gateway.address, HOST, 0, Duration::ZERO).await?.member == "east", "west answers");
+        Ok(())
+    })
+    .await?;
+    fleet.control_plane.kill().await?;
+    fleet.gateway.kill().await?;
+    fleet.gateway.start().await?;
+
+    let load = Load::start(fleet.gateway.address, HOST);
+    load.until_answers_from("east", Instant::now(), SOME).await?;
+    fleet.member("east")?.kill().await?;
+    load.until_answers_from("west", Instant::now(), SOME).await?;
+    finish(load).await.map(drop)
+}
