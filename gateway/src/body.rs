@@ -1,15 +1,10 @@
-//! Request bodies that can be sent again, and response bodies that end when their copy dies.
+//! Request bodies that can be sent again.
 
-use std::{
-    pin::Pin,
-    sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
-use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
-use http_body::{Body as _, Frame, SizeHint};
+use futures::{StreamExt, stream};
+use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
@@ -79,31 +74,5 @@ impl RequestBody {
             })
         });
         StreamBody::new(BodyStream::new(full(self.kept.clone())).chain(rest)).boxed_unsync()
-    }
-}
-
-/// Passes a response on as it arrives, and ends it with an error if `cut` resolves first.
-pub struct Guarded {
-    pub body: Incoming,
-    pub cut: BoxFuture<'static, BoxError>,
-}
-
-impl http_body::Body for Guarded {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        match Pin::new(&mut self.body).poll_frame(context) {
-            Poll::Pending => self.cut.poll_unpin(context).map(|error| Some(Err(error))),
-            ready => ready.map_err(BoxError::from),
-        }
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
     }
 }

@@ -2,19 +2,21 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
-use http::{HeaderValue, Request, Response, Uri, request::Parts};
-use http_body::Body as _;
+use futures::{StreamExt, stream::FuturesUnordered};
+use http::{HeaderValue, Request, Response, Uri, header, request::Parts};
+
 use http_body_util::BodyExt;
 use rayfleet_probe::Health;
+use rayfleet_proto::Tier;
 use tokio::{
     sync::Semaphore,
     time::{Instant, sleep_until},
 };
 
 use crate::{
-    body::{self, Body, Guarded, RequestBody},
+    body::{Body, RequestBody},
     headers,
+    response::Guarded,
     route::{Backend, Route, Service},
     upstream::Failure,
 };
@@ -23,9 +25,6 @@ use crate::{
 const MAX_DELIVERIES: usize = 3;
 /// A copy that has just failed this request is left alone for this long, which lets its probes catch up.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-/// A response of a known length up to this is read whole before the client gets any of it, so that a copy that
-/// dies between header and body does not fail the request.
-const MAX_GATHERED_BYTES: u64 = 64 << 10;
 
 /// Why the gateway has no copy's answer to give.
 #[derive(Clone, Copy, Debug)]
@@ -73,9 +72,17 @@ impl Attempts {
             return healths.into_iter().find_map(|health| route.choose(health, is_untried)).cloned();
         }
         // An ejected copy may only be slow, so its attempt goes on, and the first answer wins.
-        let is_ejected = |sent: &Backend| matches!(sent.upstream.health(), Health::Ailing | Health::Unreachable);
-        let should_hedge = may_repeat && self.in_flight.iter().all(is_ejected) && self.deliveries() < MAX_DELIVERIES;
-        should_hedge.then(|| route.choose(Health::Answering, is_untried).cloned())?
+        let fails_probes = |sent: &Backend| sent.upstream.health().is_bad();
+        // A proxy whose replicas are dead passes its probes and never answers. Only the plan knows of that.
+        let is_doubted = |sent: &Backend| {
+            route.backends.iter().any(|backend| backend.member == sent.member && backend.tier == Tier::LastResort)
+        };
+        let is_ejected = |sent: &Backend| fails_probes(sent) || is_doubted(sent);
+        if !may_repeat || self.deliveries() >= MAX_DELIVERIES || !self.in_flight.iter().all(is_ejected) {
+            return None;
+        }
+        let is_better = |backend: &Backend| !is_doubted(backend) || self.in_flight.iter().all(fails_probes);
+        route.choose(Health::Answering, |backend| is_untried(backend) && is_better(backend)).cloned()
     }
 }
 
@@ -131,6 +138,7 @@ impl Exchange<'_> {
                         Err(Failure::Lost(cause)) => {
                             tracing::debug!(member, %cause, "a request was lost");
                             attempts.lost += 1;
+                            held_until = None;
                         }
                     }
                     attempts.in_flight.retain(|sent| sent.member != member);
@@ -164,17 +172,19 @@ impl Exchange<'_> {
             *request.uri_mut() = uri.build().map_err(|error| Failure::Lost(error.into()))?;
             *request.method_mut() = self.request.method.clone();
             *request.headers_mut() = self.request.headers.clone();
+            if !self.body.is_replayable() && !request.headers().contains_key(header::CONTENT_LENGTH) {
+                // hyper would otherwise take a GET of unknown length to have no body.
+                request.headers_mut().insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+            }
 
             let (mut head, body) = upstream.send(request).await?.into_parts();
             headers::remove_hop_by_hop(&mut head.headers);
             head.headers.extend(HeaderValue::from_str(&member).map(|name| (headers::MEMBER, name)));
-            let is_small = body.size_hint().upper().is_some_and(|length| (1..=MAX_GATHERED_BYTES).contains(&length));
-            let body = if may_repeat && is_small {
-                body::full(body.collect().await.map_err(|error| Failure::Lost(error.into()))?.to_bytes())
-            } else {
-                Guarded { body, cut: Arc::clone(&upstream).fallen_silent(silence_limit).boxed() }.boxed_unsync()
-            };
-            Ok(Response::from_parts(head, body))
+            let mut body = Guarded::new(body, upstream.clone(), silence_limit);
+            if may_repeat && !headers::is_stream(&head.headers) {
+                body.gather().await.map_err(Failure::Lost)?;
+            }
+            Ok(Response::from_parts(head, body.boxed_unsync()))
         };
         let answer = tokio::select! {
             biased;

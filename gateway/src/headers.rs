@@ -4,7 +4,10 @@ use std::net::IpAddr;
 
 use http::{
     HeaderMap, HeaderName, HeaderValue,
-    header::{CONNECTION, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRAILER, TRANSFER_ENCODING, UPGRADE},
+    header::{
+        CONNECTION, CONTENT_TYPE, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRAILER, TRANSFER_ENCODING,
+        UPGRADE,
+    },
     request::Parts,
     uri::Authority,
 };
@@ -26,6 +29,12 @@ pub fn host(request: &Parts) -> Option<String> {
 
 pub fn is_idempotent(request: &Parts) -> bool {
     request.method.is_idempotent() || request.headers.contains_key("idempotency-key")
+}
+
+/// A response whose parts the client wants as they come.
+pub fn is_stream(headers: &HeaderMap) -> bool {
+    let kind = headers.get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
+    ["text/event-stream", "application/x-ndjson"].iter().any(|streamed| kind.starts_with(streamed.as_bytes()))
 }
 
 /// Removes what describes one connection rather than the message (RFC 9110, section 7.6.1).

@@ -4,6 +4,7 @@ mod body;
 mod exchange;
 mod headers;
 mod link;
+mod response;
 mod route;
 mod saved;
 mod server;

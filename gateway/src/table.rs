@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::{Mutex, RwLock};
 use rayfleet_probe::Dialer;
-use rayfleet_proto::{self as proto, CopyRef, ProbeResult, ServiceRef, StreamRoutesResponse};
+use rayfleet_proto::{self as proto, CopyRef, ProbeResult, ServiceRef, StreamRoutesResponse, Tier};
 use tokio::sync::Notify;
 
 use crate::{
@@ -156,9 +156,18 @@ impl Table {
         results
     }
 
+    /// The copies that the plan gives no traffic, and that still have requests in flight.
     pub fn draining(&self) -> Vec<CopyRef> {
+        let mut copies = Vec::new();
+        for (name, service) in self.contents.read().iter().flat_map(|contents| &contents.services) {
+            // Besides its route, only requests hold an upstream.
+            let is_draining =
+                |backend: &&Backend| backend.tier != Tier::Primary && Arc::strong_count(&backend.upstream) > 1;
+            copies.extend(service.route().backends.iter().filter(is_draining).map(|backend| copy_ref(name, backend)));
+        }
         let mut retired = self.retired.lock();
         retired.retain(|(_, upstream)| upstream.strong_count() > 0);
-        retired.iter().map(|(copy, _)| copy.clone()).collect()
+        copies.extend(retired.iter().map(|(copy, _)| copy.clone()));
+        copies
     }
 }

@@ -76,7 +76,8 @@ impl Upstream {
 
     /// Resolves once the copy has given no sign of life for `limit`. A slow answer alone never counts as that.
     pub async fn fallen_silent(self: Arc<Self>, limit: Duration) -> BoxError {
-        while self.prober.liveness().silent_since.is_none_or(|since| since.elapsed() < limit) {
+        let started = Instant::now();
+        while self.prober.liveness().silent_since.is_none_or(|since| since.max(started).elapsed() < limit) {
             sleep(VIGIL).await;
             self.prober.note_use();
         }

@@ -45,6 +45,7 @@ pub fn plan(desired: Desired<'_>, previous: &Plan, members: &Members, observed: 
     if desired.deleting {
         pass.drain_all();
     } else {
+        pass.recall_if_nothing_else_serves();
         pass.fill_active_roles();
         pass.fail_back();
         pass.place_missing_copies();

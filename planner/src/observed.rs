@@ -1,8 +1,13 @@
 //! What agents and probers report. None of it is stored.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use crate::Time;
+
+const TOGETHER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Presence {
@@ -24,14 +29,21 @@ pub struct Member {
 #[derive(Clone, Debug, Default)]
 pub struct Members {
     by_name: BTreeMap<String, Member>,
-    silent: usize,
+    /// When each silent member was last heard.
+    silences: BTreeSet<(Time, String)>,
 }
 
 impl Members {
     pub fn insert(&mut self, name: &str, member: Member) {
-        let is_silent = |member: &Member| usize::from(matches!(member.presence, Presence::Silent { .. }));
-        self.silent += is_silent(&member);
-        self.silent -= self.by_name.insert(name.to_owned(), member).as_ref().map_or(0, is_silent);
+        let silence = |member: &Member| match member.presence {
+            Presence::Silent { since } => Some((since, name.to_owned())),
+            _ => None,
+        };
+        let new = silence(&member);
+        if let Some(old) = self.by_name.insert(name.to_owned(), member).as_ref().and_then(silence) {
+            self.silences.remove(&old);
+        }
+        self.silences.extend(new);
     }
 
     pub fn get(&self, name: &str) -> Option<&Member> {
@@ -42,9 +54,12 @@ impl Members {
         self.by_name.iter().map(|(name, member)| (name.as_str(), member))
     }
 
-    /// The control plane may be the one that is cut off.
+    /// Over half went silent together, so the control plane may be the one that is cut off. Members that had been
+    /// gone for a while before count neither way.
     pub fn mostly_silent(&self) -> bool {
-        self.silent * 2 > self.by_name.len()
+        let Some((latest, _)) = self.silences.last() else { return false };
+        let long_gone = self.silences.iter().take_while(|(since, _)| *since + TOGETHER < *latest).count();
+        (self.silences.len() - long_gone) * 2 > self.by_name.len() - long_gone
     }
 }
 
@@ -62,7 +77,7 @@ pub struct ObservedCopy {
     pub report: Option<Report>,
     /// One from each live prober of the copy's planned address.
     pub probes: Vec<Probe>,
-    /// It has left the route table, and a gateway still has requests in flight on it.
+    /// It is to get no traffic, but a gateway still has requests in flight on it.
     pub has_requests: bool,
 }
 

@@ -8,6 +8,8 @@ use crate::{
 
 /// With no probe to confirm a loss, the silence has to last longer.
 const UNCONFIRMED_LOSS_AFTER: Duration = Duration::from_secs(30);
+/// Heartbeats are up to a second apart, so only by then is it clear whether other members went silent too.
+const LOSS_WITHOUT_GATEWAY_AFTER: Duration = Duration::from_millis(3600);
 static NOTHING_SEEN: ObservedCopy = ObservedCopy { report: None, probes: Vec::new(), has_requests: false };
 
 pub(crate) struct Pass<'a> {
@@ -109,6 +111,12 @@ impl<'a> Pass<'a> {
 
     fn note_absence(&mut self, slot: &mut Slot<'_>, presence: Presence) {
         let member_after = self.desired.spec.failover.member_after.duration();
+        if let (Verdict::Lost, Presence::Silent { since }) = (slot.verdict, presence)
+            && !slot.seen.probes.iter().any(|probe| probe.by_gateway)
+            && !self.timers.has_passed(since + LOSS_WITHOUT_GATEWAY_AFTER)
+        {
+            slot.verdict = Verdict::Unknown;
+        }
         let copy = &mut slot.copy;
         match (slot.verdict, presence) {
             (Verdict::Lost, Presence::Silent { since }) => {

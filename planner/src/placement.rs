@@ -29,8 +29,10 @@ impl Slot<'_> {
             Verdict::Serving => 0,
             // Its agent cannot be told to grow it.
             Verdict::ManagementFault if self.copy.capacity_percent == 100 => 1,
-            Verdict::Idle => 2,
-            Verdict::Starting => 3,
+            // It is already growing.
+            Verdict::Starting if self.copy.capacity_percent == 100 => 2,
+            Verdict::Idle => 3,
+            Verdict::Starting => 4,
             _ => return None,
         };
         (self.counts() && !self.is_active()).then_some(soon)

@@ -1,8 +1,10 @@
 //! How a copy goes: out of the route table, then drained, then deleted, then confirmed gone.
 
+use std::time::Duration;
+
 use crate::{
     Reason, Role,
-    pass::{Pass, Slot},
+    pass::{Pass, Slot, Timers},
 };
 
 impl Slot<'_> {
@@ -12,11 +14,33 @@ impl Slot<'_> {
             self.copy.weight = 0;
         }
     }
+
+    /// Whether it is safe to let another copy go on its account. A standby that has just been promoted is not.
+    fn can_be_relied_on(&self) -> bool {
+        self.is_live && if self.is_active() { self.verdict.answers() } else { self.verdict.is_ready() }
+    }
+
+    /// Whether no gateway sends it requests, and those in flight have ended or have had `limit` to do so.
+    pub fn has_drained(&mut self, gateways_know: bool, limit: Duration, timers: &mut Timers) -> bool {
+        gateways_know && {
+            let started = *self.copy.drain_started.get_or_insert(timers.now);
+            !self.seen.has_requests || timers.has_passed(started + limit)
+        }
+    }
 }
 
 impl Pass<'_> {
     pub fn drain_all(&mut self) {
         self.slots.iter_mut().for_each(|slot| slot.drain(Reason::ServiceDeleted));
+    }
+
+    /// Even a copy that `memberSelector` no longer wants is better than none.
+    pub fn recall_if_nothing_else_serves(&mut self) {
+        if self.count(|slot| slot.copy.fit && slot.copy.role != Role::Draining) == 0 {
+            for slot in self.slots.iter_mut().filter(|slot| slot.copy.fit && !slot.copy.removing) {
+                slot.assign(Role::Standby, Reason::MoveCancelled);
+            }
+        }
     }
 
     pub fn drain_surplus(&mut self) {
@@ -44,8 +68,7 @@ impl Pass<'_> {
             }
             slot.copy.displaced &= !slot.verdict.is_ready();
         }
-        let is_ready = |index: &usize| self.slots[*index].is_live && self.slots[*index].verdict.is_ready();
-        if keepers.len() == wanted && keepers.iter().all(is_ready) {
+        if keepers.len() == wanted && keepers.iter().all(|index| self.slots[*index].can_be_relied_on()) {
             for index in others.into_iter().filter(|index| !keepers.contains(index)) {
                 self.slots[index].drain(Reason::Surplus);
             }
@@ -56,14 +79,10 @@ impl Pass<'_> {
         self.slots.retain(|slot| !(slot.copy.removing && slot.seen.report.as_ref().is_some_and(|report| report.gone)));
 
         let limit = self.desired.spec.traffic.drain.duration();
-        let stays_well = |slot: &Slot<'_>| slot.is_live && slot.verdict.is_ready();
-        let may_delete = self.desired.deleting || self.count(|slot| slot.is_active() && !stays_well(slot)) == 0;
+        let may_delete = self.desired.deleting || self.count(|slot| slot.is_active() && !slot.can_be_relied_on()) == 0;
         for slot in self.slots.iter_mut().filter(|slot| slot.copy.role == Role::Draining && !slot.copy.removing) {
-            if self.route_acknowledged && slot.before.is_some_and(|copy| copy.role == Role::Draining) {
-                let started = *slot.copy.drain_started.get_or_insert(self.timers.now);
-                let is_drained = !slot.seen.has_requests || self.timers.has_passed(started + limit);
-                slot.copy.removing = is_drained && may_delete;
-            }
+            let gateways_know = self.route_acknowledged && slot.before.is_some_and(|copy| copy.role == Role::Draining);
+            slot.copy.removing = slot.has_drained(gateways_know, limit, &mut self.timers) && may_delete;
         }
     }
 }

@@ -31,6 +31,7 @@ impl Pass<'_> {
         let mut stand_ins = self.ranked(Slot::readiness_to_take_over);
         stand_ins.truncate(impaired);
         let actives_answer = self.count(|slot| slot.is_active() && !slot.verdict.answers()) == 0;
+        let drain_limit = self.desired.spec.traffic.drain.duration();
         let standby_percent = self.desired.spec.placement.standby.capacity_percent;
 
         for index in 0..self.slots.len() {
@@ -40,12 +41,15 @@ impl Pass<'_> {
             }
             let needs_all = slot.is_active() || stand_ins.contains(&index) || self.failback_target(slot).is_some();
             let wanted = if needs_all { 100 } else { standby_percent };
-            let traffic_has_left =
-                self.route_acknowledged && slot.copy.weight == 0 && slot.before.is_some_and(|copy| copy.weight == 0);
-            if wanted > slot.copy.capacity_percent || (actives_answer && traffic_has_left) {
-                let copy = &mut self.slots[index].copy;
-                copy.capacity_percent = wanted;
-                copy.has_served &= wanted > 0;
+            let slot = &mut self.slots[index];
+            let may_shrink = wanted < slot.copy.capacity_percent && actives_answer && slot.copy.weight == 0;
+            let gateways_know = self.route_acknowledged && slot.before.is_some_and(|copy| copy.weight == 0);
+            if !may_shrink || slot.has_drained(gateways_know, drain_limit, &mut self.timers) {
+                slot.copy.drain_started = None;
+                if may_shrink || wanted > slot.copy.capacity_percent {
+                    slot.copy.capacity_percent = wanted;
+                    slot.copy.has_served &= wanted > 0;
+                }
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Judges a copy by its two witnesses: its agent, and the probes of its address.
 
-use crate::{ObservedCopy, PlannedCopy, Presence, Probe};
+use crate::{ObservedCopy, PlannedCopy, Presence, Probe, Role};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -86,6 +86,8 @@ pub(crate) fn judge(copy: &mut PlannedCopy, presence: Presence, seen: &ObservedC
             }
         }
         (Presence::Live, Probes::Fail { .. }) if copy.reached => Verdict::Failing,
+        // Nobody probes a copy that has left the route table, so the last word on it stands.
+        (Presence::Live, Probes::SayNothing) if copy.role == Role::Draining && !copy.fit => Verdict::Failing,
         (Presence::Live, _) if copy.reached => Verdict::Serving,
         (Presence::Live, Probes::SayNothing) if copy.address.is_some() => Verdict::Starting,
         (Presence::Live, _) => Verdict::Unreachable,

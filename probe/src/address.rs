@@ -9,6 +9,7 @@ use std::{
 };
 
 use http::{Uri, uri::Authority};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     net::{TcpStream, lookup_host},
     time::timeout,
@@ -17,6 +18,11 @@ use tokio::{
 const MAX_ADDRESS_BYTES: usize = 300;
 /// Long enough for one lost SYN to be sent again.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+
+const KEEP_ALIVE: Duration = Duration::from_secs(3);
+/// When one of a copy's nodes dies, its probes reach the others. Only TCP can tell that this peer is gone.
+#[cfg(target_os = "linux")]
+const DEAD_PEER_AFTER: Duration = Duration::from_secs(30);
 
 /// A copy's address: `http://HOST:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,6 +84,10 @@ impl Dialer {
         };
         let stream = timeout(CONNECT_TIMEOUT, connect).await??;
         stream.set_nodelay(true)?;
+        let socket = SockRef::from(&stream);
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE).with_interval(KEEP_ALIVE))?;
+        #[cfg(target_os = "linux")]
+        socket.set_tcp_user_timeout(Some(DEAD_PEER_AFTER))?;
         Ok(stream)
     }
 

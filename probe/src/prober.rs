@@ -1,6 +1,7 @@
 //! Probes one address again and again, and publishes what that shows.
 
 use std::{
+    io::ErrorKind,
     pin::pin,
     sync::{
         Arc,
@@ -39,7 +40,15 @@ pub enum Health {
     Answering,
     /// It takes connections, but its answer is late or is an error.
     Ailing,
+    /// It takes no new connection, but is there to say so, and those that are open may still work.
+    Refusing,
     Unreachable,
+}
+
+impl Health {
+    pub fn is_bad(self) -> bool {
+        !matches!(self, Self::Untried | Self::Answering)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -151,9 +160,13 @@ async fn keep_probing(shared: Arc<Shared>, dialer: Dialer, address: Address, on_
 
 /// Each probe opens its own connection, so that it follows the member's Service to the pods that it selects now.
 async fn probe(dialer: Dialer, address: &Address, connected: &AtomicBool) -> Health {
+    let stream = match dialer.connect(address).await {
+        Ok(stream) => stream,
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => return Health::Refusing,
+        Err(_) => return Health::Unreachable,
+    };
+    connected.store(true, Ordering::Relaxed);
     let exchange = async {
-        let stream = dialer.connect(address).await.ok()?;
-        connected.store(true, Ordering::Relaxed);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.ok()?;
         let request = Request::get(PROBE_PATH)
             .header(header::HOST, address.authority().as_str())

@@ -48,6 +48,11 @@ impl Gateways {
         Self(records.into_iter().map(|(id, record)| (id, known(record))).collect())
     }
 
+    /// For time in which no heartbeat could have been heard.
+    pub fn excuse_silence(&mut self, now: Time) {
+        self.0.values_mut().filter(|gateway| !gateway.is_silent).for_each(|gateway| gateway.last_heard = now);
+    }
+
     pub fn all_acknowledged(&self, generation: Revision) -> bool {
         self.0.values().all(|gateway| gateway.acknowledged >= generation)
     }
@@ -91,7 +96,7 @@ impl Coordinator {
             self.writer.commit(changes).await?;
         }
         let gateway = self.gateways.0.entry(caller.key_id).or_default();
-        self.agenda.stale.extend(std::mem::take(&mut gateway.probes).into_keys());
+        // Its probe results stay until it sends new ones: without them a copy could seem to have no witness.
         (gateway.name, gateway.last_heard) = (caller.name, clock::now());
         gateway.stream += 1;
         Ok(gateway.stream)

@@ -207,6 +207,16 @@ impl Coordinator {
             if view.mostly_silent() != was_mostly_silent {
                 self.agenda.stale.extend(self.services.keys().cloned());
             }
+            // The control plane's own link may be back, and the members that reconnect last must not count as lost.
+            if was_mostly_silent && !view.mostly_silent() && presence == Presence::Live {
+                for (name, member) in by_name.iter_mut().filter(|(_, member)| member.is_late) {
+                    member.listening_since = now;
+                    view.insert(
+                        name,
+                        planner::Member { labels: member.record.labels.clone(), presence: Presence::Awaited },
+                    );
+                }
+            }
         }
     }
 }

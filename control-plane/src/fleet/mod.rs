@@ -179,6 +179,7 @@ impl Coordinator {
         if has_stalled {
             tracing::warn!("this process stood still; members get a fresh grace period");
             self.members.excuse_silence(now);
+            self.gateways.excuse_silence(now);
         }
         self.check_members(now);
         self.agenda.fire_timers(now);

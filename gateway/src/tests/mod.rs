@@ -2,9 +2,15 @@
 
 mod rig;
 
+use std::time::Duration;
+
 use rayfleet_probe::Health;
-use rayfleet_proto::Route;
+use rayfleet_proto::{Route, Tier};
 use rig::{Conduct::*, Copy, Gateway, outcome, request, route, until};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::TcpStream,
+};
 
 use crate::body::MAX_REPLAY_BYTES;
 
@@ -27,7 +33,7 @@ async fn requests_are_routed_by_host_and_lose_their_hop_by_hop_headers() {
 
 #[tokio::test]
 async fn a_lost_request_is_sent_again_only_if_that_is_safe() {
-    for fault in [Reset, BreakOff] {
+    for fault in [Reset, BreakOff, BreakOffChunks] {
         let (first, second) = (Copy::start(fault).await, Copy::start(Echo).await);
         let gateway = Gateway::start(route(&[&first, &second])).await;
         let failure = if fault == Reset { "502 CopyLost" } else { "cut" };
@@ -111,10 +117,7 @@ async fn requests_are_held_until_a_copy_serves_or_the_hold_ends() {
     assert_eq!((refused.status().as_u16(), refused.headers().contains_key("retry-after")), (503, true));
 
     gateway.set(route(&[]));
-    let service = gateway.table.find("chat.ml").unwrap();
-    let held = gateway.send(request("POST", &[], "patient"));
-    // The table holds it twice, this test once, and the waiting request once.
-    until(|| std::sync::Arc::strong_count(&service) == 4).await;
+    let held = gateway.send_and_see_held(request("POST", &[], "patient")).await;
     gateway.set(route(&[&copy]));
     assert_eq!(outcome(held).await, "200 0");
 }
@@ -132,14 +135,73 @@ async fn when_every_copy_looks_bad_one_that_takes_connections_is_still_tried() {
 }
 
 #[tokio::test]
-async fn a_copy_that_left_the_table_is_reported_as_draining_until_its_requests_end() {
+async fn a_copy_that_lost_its_traffic_is_reported_as_draining_until_its_requests_end() {
     let copy = Copy::start(Ponder).await;
     let gateway = Gateway::start(route(&[&copy])).await;
     let sent = gateway.send(request("POST", &[], "long"));
     until(|| copy.count() == 1).await;
-    gateway.set(route(&[]));
-    assert_eq!(gateway.table.draining().len(), 1);
+    assert_eq!(gateway.table.draining().len(), 0);
+    let mut demoted = route(&[&copy]);
+    demoted.backends[0].set_tier(Tier::Standby);
+    for route in [demoted, route(&[])] {
+        gateway.set(route);
+        assert_eq!(gateway.table.draining().len(), 1);
+    }
     copy.switch_to(Echo);
     assert_eq!(outcome(sent).await, "200 0");
     until(|| gateway.table.draining().is_empty()).await;
+}
+
+#[tokio::test]
+async fn a_retryable_request_leaves_a_copy_that_passes_its_probes_but_that_the_plan_doubts() {
+    let (first, second) = (Copy::start(Ponder).await, Copy::start(Echo).await);
+    let mut route = route(&[&first, &second]);
+    let gateway = Gateway::start(route.clone()).await;
+    let sent = gateway.send(request("GET", &[], ""));
+    until(|| first.count() == 1).await;
+    route.backends[0].set_tier(Tier::LastResort);
+    gateway.set(route);
+    assert_eq!(outcome(sent).await, "200 1");
+}
+
+#[tokio::test]
+async fn a_copy_that_refuses_new_connections_may_finish_what_it_has() {
+    let copy = Copy::start(Ponder).await;
+    let gateway = Gateway::start(Route { silence_millis: 1, ..route(&[&copy]) }).await;
+    let sent = gateway.send(request("POST", &[], "pay"));
+    until(|| copy.count() == 1).await;
+    copy.listening.abort();
+    until(|| gateway.table.take_probe_results().iter().any(|result| !result.answering)).await;
+    copy.switch_to(Echo);
+    assert_eq!(outcome(sent).await, "200 0");
+}
+
+#[tokio::test]
+async fn a_request_that_was_held_and_then_outlived_its_hold_is_still_sent_again() {
+    let (first, second) = (Copy::start(Ponder).await, Copy::start(Echo).await);
+    let with_short_hold = |copies| Route { hold_millis: 2000, ..route(copies) };
+    let gateway = Gateway::start(with_short_hold(&[])).await;
+    let sent = gateway.send_and_see_held(request("GET", &[], "")).await;
+    let both = [&first, &second];
+    gateway.set(with_short_hold(&both[..1]));
+    until(|| first.count() == 1).await;
+    tokio::time::sleep(Duration::from_millis(2000)).await;
+    gateway.set(with_short_hold(&both));
+    first.switch_to(Reset);
+    assert_eq!(outcome(sent).await, "200 1");
+}
+
+#[tokio::test]
+async fn a_stream_is_passed_on_as_it_comes_and_is_cut_when_its_copy_dies() {
+    let (first, second) = (Copy::start(Stream).await, Copy::start(Echo).await);
+    let gateway = Gateway::start(Route { silence_millis: 500, ..route(&[&first, &second]) }).await;
+    let mut client = BufReader::new(TcpStream::connect(gateway.address).await.unwrap());
+    client.write_all(b"GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await.unwrap();
+    let mut received = String::new();
+    while !received.contains("data: first") {
+        assert_ne!(client.read_line(&mut received).await.unwrap(), 0, "{received}");
+    }
+    first.switch_to(Vanish);
+    client.read_to_string(&mut received).await.unwrap();
+    assert!(!received.ends_with("0\r\n\r\n") && second.count() == 0, "{received}");
 }

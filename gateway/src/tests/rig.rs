@@ -29,6 +29,10 @@ pub enum Conduct {
     Reset,
     /// Sends a response's head, and half of its body.
     BreakOff,
+    /// Sends a chunked response's head and body, but not its end.
+    BreakOffChunks,
+    /// Sends one event, and keeps the stream open.
+    Stream,
     /// Waits until it is told to do something else.
     Ponder,
     /// Like `Ponder`, and probes wait too.
@@ -87,7 +91,16 @@ async fn respond(
     log.send_modify(|log| log.push(head));
 
     let is_waiting = |conduct: &Conduct| matches!(conduct, Conduct::Ponder | Conduct::Freeze | Conduct::Vanish);
-    let (status, sent) = match *conduct.wait_for(|conduct| !is_waiting(conduct)).await.ok()? {
+    let chosen = *conduct.wait_for(|conduct| !is_waiting(conduct)).await.ok()?;
+    let (status, sent) = match chosen {
+        Conduct::BreakOffChunks => {
+            return stream.write_all(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\na\r\n").await.ok();
+        }
+        Conduct::Stream => {
+            let start = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: first\n\n";
+            stream.write_all(start).await.ok()?;
+            return std::future::pending().await;
+        }
         Conduct::Reset => return None,
         Conduct::Fail => (500, length),
         Conduct::BreakOff => (200, length / 2),
@@ -155,6 +168,15 @@ impl Gateway {
             Ok(Response::from_parts(head, body.collect().await?.to_bytes()))
         };
         tokio::spawn(async { timeout(PATIENCE, exchange).await.unwrap() })
+    }
+
+    /// Returns once the gateway has taken the request up.
+    pub async fn send_and_see_held(&self, request: Request<Full<Bytes>>) -> JoinHandle<hyper::Result<Response<Bytes>>> {
+        let service = self.table.find("chat.ml").unwrap();
+        let users = Arc::strong_count(&service);
+        let sent = self.send(request);
+        until(|| Arc::strong_count(&service) > users).await;
+        sent
     }
 
     pub async fn outcome_of(&self, request: Request<Full<Bytes>>) -> String {

@@ -7,7 +7,6 @@ use std::{
     mem,
     pin::pin,
     sync::Arc,
-    time::Duration,
 };
 
 use futures::StreamExt;
@@ -19,15 +18,12 @@ use kube::{
 use parking_lot::RwLock;
 use rayfleet_resources::names::ObjectKey;
 use serde::de::DeserializeOwned;
-use tokio::{
-    sync::{oneshot, watch},
-    time::{sleep, timeout},
-};
+use tokio::sync::oneshot;
 
-use super::key_of;
+use super::{ApiHealth, key_of};
 
-const API_CHECK_PERIOD: Duration = Duration::from_secs(1);
-const API_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+/// A watch whose packets vanish looks like a quiet one, so it is renewed this often.
+const WATCH_SECONDS: u32 = 60;
 
 type Listener<K> = Box<dyn Fn(&K) + Send + Sync>;
 
@@ -68,12 +64,13 @@ where
     pub async fn start(client: &Client, health: &Arc<ApiHealth>, selector: &str, trim: fn(&mut K)) -> Arc<Self> {
         let contents = Contents { objects: BTreeMap::new(), by_owner: BTreeSet::new() };
         let cache = Arc::new(Self { contents: RwLock::new(contents), listeners: RwLock::default() });
-        let events = watcher(Api::<K>::all(client.clone()), watcher::Config::default().labels(selector))
-            .modify(move |object| {
-                object.meta_mut().managed_fields = None;
-                trim(object);
-            })
-            .default_backoff();
+        let events =
+            watcher(Api::<K>::all(client.clone()), watcher::Config::default().labels(selector).timeout(WATCH_SECONDS))
+                .modify(move |object| {
+                    object.meta_mut().managed_fields = None;
+                    trim(object);
+                })
+                .default_backoff();
         let (filled, is_filled) = oneshot::channel();
         let (writer, health) = (cache.clone(), health.clone());
         tokio::spawn(async move {
@@ -135,44 +132,5 @@ where
             .take_while(|(owner, _)| *owner == uid)
             .filter_map(|(_, key)| contents.objects.get(key).cloned())
             .collect()
-    }
-}
-
-/// Whether the Kubernetes API answers. It is asked only after a watch has failed, and until it answers again.
-pub struct ApiHealth(watch::Sender<Standing>);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Standing {
-    Reachable,
-    Doubted,
-    Unreachable,
-}
-
-impl ApiHealth {
-    pub fn start(client: Client) -> Arc<Self> {
-        let (standing, mut changes) = watch::channel(Standing::Reachable);
-        let health = Arc::new(Self(standing.clone()));
-        tokio::spawn(async move {
-            while changes.wait_for(|standing| *standing == Standing::Doubted).await.is_ok() {
-                while !matches!(timeout(API_CHECK_TIMEOUT, client.apiserver_version()).await, Ok(Ok(_))) {
-                    standing.send_replace(Standing::Unreachable);
-                    sleep(API_CHECK_PERIOD).await;
-                }
-                standing.send_replace(Standing::Reachable);
-            }
-        });
-        health
-    }
-
-    fn doubt(&self) {
-        self.0.send_modify(|standing| {
-            if *standing == Standing::Reachable {
-                *standing = Standing::Doubted;
-            }
-        });
-    }
-
-    pub fn is_reachable(&self) -> bool {
-        *self.0.borrow() != Standing::Unreachable
     }
 }

@@ -1,5 +1,6 @@
 //! What the reconcilers share: watched copies of the objects, a worker for each object, and careful writes.
 
+mod api_health;
 mod cache;
 pub mod conditions;
 pub mod pods;
@@ -8,7 +9,8 @@ pub mod write;
 
 use std::sync::Arc;
 
-pub use cache::{ApiHealth, Cache};
+pub use api_health::ApiHealth;
+pub use cache::Cache;
 use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::{Client, Resource};
 use rayfleet_resources::{

@@ -1,9 +1,9 @@
 //! Writes that touch only what the agent owns, and only when something would change.
 
-use std::fmt::Debug;
+use std::{fmt::Debug, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::{NamespaceResourceScope, api::core::v1::Service};
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
@@ -12,7 +12,7 @@ use rayfleet_resources::digest;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Cache, cache::controller, key_of};
+use super::{Cache, Caches, cache::controller, key_of};
 
 /// On the Services and ConfigMaps that the agent makes, so that it need not watch any others.
 pub const MANAGED_LABEL: &str = "rayfleet.dev/managed";
@@ -71,6 +71,18 @@ pub async fn ensure_child<K: Object>(
     wanted["metadata"]["labels"][MANAGED_LABEL] = "true".into();
     let uid = owner.uid();
     ensure(client, cache, wanted, |live| controller(live).map(|owner| &owner.uid) == uid.as_ref()).await.map(drop)
+}
+
+/// Whether a Service is headless cannot change in place, so that takes a new one.
+pub async fn ensure_service(caches: &Caches, owner: &impl Object, wanted: Value) -> Result<()> {
+    let is_misfit = |live: &Arc<Service>| {
+        let is_headless = live.spec.as_ref().is_some_and(|spec| spec.cluster_ip.as_deref() == Some("None"));
+        wanted["metadata"]["name"] == live.name_any() && is_headless != (wanted["spec"]["clusterIP"] == "None")
+    };
+    if let Some(misfit) = caches.services.owned_by(owner).into_iter().find(is_misfit) {
+        delete(&caches.client, &*misfit, DeleteParams::default()).await?;
+    }
+    ensure_child(&caches.client, &caches.services, owner, wanted).await
 }
 
 /// Makes the object look like `wanted`, unless one of its name exists that is not ours.

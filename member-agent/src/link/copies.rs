@@ -22,7 +22,10 @@ use super::{
     assignment::{self, FLEET_LABEL, Position},
     report::{self, Note},
 };
-use crate::kubernetes::{Caches, Next, Reconcile, is_deleting, key_of, write};
+use crate::{
+    kubernetes::{Caches, Next, Reconcile, is_deleting, key_of, write},
+    ray_service::serve_service_key,
+};
 
 pub struct Copies {
     pub caches: Arc<Caches>,
@@ -111,17 +114,19 @@ impl Copies {
         order: Option<&Order>,
         delivered: &mut Delivered,
     ) -> Result<Option<Note>> {
-        match order.map(|order| (&order.action, order.position)) {
+        let ran = match order.map(|order| (&order.action, order.position)) {
             Some((Action::Remove(_), _)) => return self.remove(key).await,
-            Some((Action::Run(assignment), position)) => self.run(key, assignment, position, delivered).await?,
-            None => {}
-        }
+            Some((Action::Run(assignment), position)) => self.run(key, assignment, position, delivered).await,
+            None => Ok(()),
+        };
+        // Whatever became of the assignment, gateways must follow the copy that runs.
         if let Some(service) = self.own(key).filter(|service| !is_deleting(&**service))
-            && let Some(exposed) = self.exposure.service(&service)
+            && let Some(serve) = self.caches.services.get(&serve_service_key(key))
+            && let Some(exposed) = self.exposure.service(&service, &serve)
         {
-            write::ensure_child(&self.caches.client, &self.caches.services, &*service, exposed).await?;
+            write::ensure_service(&self.caches, &*service, exposed).await?;
         }
-        Ok(None)
+        ran.map(|()| None)
     }
 
     async fn run(

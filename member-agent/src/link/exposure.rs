@@ -14,7 +14,6 @@ use serde_json::{Value, json};
 use crate::{
     kubernetes::{key_of, write},
     ray_cluster::blueprint::SERVE_PORT,
-    ray_service::serve_selector,
 };
 
 /// Serve has no authentication of its own, so nothing is exposed unless the member chooses to.
@@ -46,16 +45,13 @@ impl Exposure {
         ObjectKey::new(&copy.namespace, format!("{}-fleet-svc", copy.name))
     }
 
-    pub fn service(&self, copy: &RayService) -> Option<Value> {
-        let active = &copy.status.as_ref()?.active_service_status.ray_cluster_name;
-        if !self.is_chosen() || active.is_empty() {
-            return None;
-        }
-        let head = copy.spec.ray_cluster_config.head_group_spec.template.parse().ok()?;
-        let target = head.spec.containers.first()?.port("serve").unwrap_or(SERVE_PORT);
+    /// It leads to the same pods and port as the copy's own serve Service.
+    pub fn service(&self, copy: &RayService, serve: &Service) -> Option<Value> {
+        let serve = serve.spec.as_ref().filter(|_| self.is_chosen())?;
+        let target = &serve.ports.as_ref()?.iter().find(|port| port.name.as_deref() == Some("serve"))?.target_port;
         let spec = json!({
             "type": if self.load_balancer { "LoadBalancer" } else { "NodePort" },
-            "selector": serve_selector(active),
+            "selector": serve.selector,
             "ports": [{"name": "serve", "port": SERVE_PORT, "targetPort": target, "protocol": "TCP"}],
             "loadBalancerSourceRanges": self.source_range,
         });

@@ -76,9 +76,8 @@ impl Reconciler {
         pods: &[Arc<Pod>],
         expectations: &mut Expectations,
     ) -> Result<(), Fault> {
-        let Caches { client, services, .. } = &*self.caches;
         let head_service = services::head_service(blueprint);
-        write::ensure_child(client, services, blueprint.cluster, head_service)
+        write::ensure_service(&self.caches, blueprint.cluster, head_service)
             .await
             .map_err(Fault::of("FailedCreateService"))?;
 

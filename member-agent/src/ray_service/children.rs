@@ -4,12 +4,13 @@ use k8s_openapi::api::core::v1::Service;
 use kube::ResourceExt;
 use rayfleet_resources::{
     digest,
+    names::ObjectKey,
     ray::{RayCluster, RayService, ScaleStrategy, labels},
 };
 use serde_json::{Value, json};
 
 use crate::{
-    kubernetes::write,
+    kubernetes::{key_of, write},
     ray_cluster::{
         blueprint::{Blueprint, head_service_name},
         services::{head_ports, head_service_spec, port_list, service_type},
@@ -31,13 +32,8 @@ pub fn cluster_name(service: &RayService) -> String {
     format!("{}-{}", service.name_any(), (0..SUFFIX_LENGTH).filter_map(digit).collect::<String>())
 }
 
-pub fn serve_service_name(service: &str) -> String {
-    format!("{service}-serve-svc")
-}
-
-/// Selects the pods of a RayCluster whose proxy can take requests.
-pub fn serve_selector(cluster: &str) -> Value {
-    json!({labels::CLUSTER: cluster, labels::SERVE: "true"})
+pub fn serve_service_key(service: &ObjectKey) -> ObjectKey {
+    ObjectKey::new(&service.namespace, format!("{}-serve-svc", service.name))
 }
 
 fn origin_labels(service: &RayService, mut labels: Value) -> Value {
@@ -70,13 +66,12 @@ pub fn stable_services(service: &RayService, active: &Blueprint<'_>) -> [Value; 
     let mut ports = head_ports(active);
     ports.retain(|name, _| name.starts_with("serve-"));
     ports.insert("serve".to_owned(), active.head.serve_port());
-    let serve =
-        json!({"type": service_type(active), "selector": serve_selector(&active.name), "ports": port_list(ports)});
+    let serve = json!({"type": service_type(active), "selector": {labels::CLUSTER: active.name, labels::SERVE: "true"}, "ports": port_list(ports)});
 
     let head_labels = json!({labels::IDENTIFIER: format!("{name}-head"), labels::NODE_TYPE: labels::HEAD});
     [
         (head_service_name(&name), head_labels, head_service_spec(active)),
-        (serve_service_name(&name), json!({labels::SERVE: format!("{name}-serve")}), serve),
+        (serve_service_key(&key_of(service)).name, json!({labels::SERVE: format!("{name}-serve")}), serve),
     ]
     .map(|(name, labels, spec)| {
         write::child::<Service>(

@@ -93,6 +93,12 @@ impl Health {
         Self { cluster: cluster.to_owned(), reason, message: message.into(), ..Self::default() }
     }
 
+    /// A RayCluster that never worked is not waited out: it may hold the GPUs that its successor needs.
+    pub fn should_take_over_from(&self, active: &Self, has_served: bool) -> bool {
+        let works = self.is_settled && (self.endpoints > 0 || !self.can_answer);
+        works || !(has_served || active.is_settled || active.can_answer)
+    }
+
     pub fn judge(cluster: &str, state: &ServeState, holds_config: bool) -> Self {
         let has_capacity = state.target_capacity != Some(0.0);
         let applications = || state.applications.iter().filter(|(_, application)| application.status != "DELETING");

@@ -8,8 +8,9 @@ mod status;
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Service;
 use kube::{ResourceExt, api::DeleteParams};
 use rayfleet_resources::{
     Problems,
@@ -18,8 +19,13 @@ use rayfleet_resources::{
 };
 use serde_json::json;
 
-pub use self::children::serve_selector;
-use self::{dashboard::Dashboard, heads::HeadLinks, health::Health, status::Seen};
+pub use self::children::serve_service_key;
+use self::{
+    dashboard::Dashboard,
+    heads::HeadLinks,
+    health::Health,
+    status::{Seen, has_served},
+};
 use crate::{
     kubernetes::{Caches, Next, Reconcile, Workers, is_deleting, key_of, owner_key, pods, write},
     ray_cluster::blueprint::Blueprint,
@@ -76,6 +82,10 @@ fn validate(service: &RayService) -> Result<ServeConfig, Problems> {
     ServeConfig::parse(&service.spec.serve_config_v2).map_err(|problem| Problems(vec![problem]))
 }
 
+fn selected_by(service: &Service) -> Option<String> {
+    service.spec.as_ref()?.selector.as_ref()?.get(labels::CLUSTER).cloned()
+}
+
 impl Reconciler {
     pub fn new(caches: Arc<Caches>) -> Self {
         Self { caches, dashboard: Dashboard::default() }
@@ -91,7 +101,7 @@ impl Reconciler {
         let named = |name: &str| clusters.iter().map(Arc::as_ref).find(|cluster| cluster.name_any() == name);
         let wanted_name = children::cluster_name(service);
         let wanted = named(&wanted_name);
-        let mut active = self.selected_cluster(service).and_then(|name| named(&name));
+        let active = self.selected_cluster(service).and_then(|name| named(&name));
         let config = validate(service);
 
         // The active RayCluster is looked after even if the new spec is invalid, or its successor cannot be made.
@@ -111,24 +121,28 @@ impl Reconciler {
         };
 
         let health = self.tend(service, wanted, Some(&config), links).await;
-        // With no other RayCluster to keep the traffic on, there is nothing to wait for.
-        if seen.active.is_none() || health.is_settled && (health.endpoints > 0 || !health.can_answer) {
-            (active, seen.active) = (Some(wanted), Some(health));
+        let takes_over =
+            seen.active.as_ref().is_none_or(|active| health.should_take_over_from(active, has_served(service)));
+        if active.is_some_and(|active| active.uid() == wanted.uid()) {
+            seen.active = Some(health);
         } else {
             seen.pending = Some(health);
         }
         if let Some(patch) = children::scaling_patch(service, wanted) {
             write::merge(&self.caches.client, wanted, patch).await?;
         }
-        if let Some(active) = active {
-            for stable in
-                children::stable_services(service, &Blueprint::of(active).map_err(|problems| anyhow!(problems))?)
-            {
-                write::ensure_child(&self.caches.client, &self.caches.services, service, stable).await?;
-            }
+        let selected = active.filter(|_| !takes_over).unwrap_or(wanted);
+        for stable in children::stable_services(service, &Blueprint::of(selected)?) {
+            write::ensure_service(&self.caches, service, stable).await?;
         }
+        if let Some(promoted) = seen.pending.take_if(|_| takes_over) {
+            seen.active = Some(promoted);
+        }
+
+        let in_use: Vec<_> = self.caches.services.owned_by(service).iter().filter_map(|it| selected_by(it)).collect();
         for cluster in clusters {
-            let is_needed = [Some(wanted), active].iter().flatten().any(|needed| needed.uid() == cluster.uid());
+            let name = cluster.name_any();
+            let is_needed = name == wanted_name || name == selected.name_any() || in_use.contains(&name);
             self.retire_unless(is_needed, service, cluster).await?;
         }
         Ok(())
@@ -136,10 +150,8 @@ impl Reconciler {
 
     /// The serve Service's selector is the record of which RayCluster is active. Status stands in if it is deleted.
     fn selected_cluster(&self, service: &RayService) -> Option<String> {
-        let key = ObjectKey::new(service.namespace()?, children::serve_service_name(&service.name_any()));
-        let selected =
-            || self.caches.services.get(&key)?.spec.as_ref()?.selector.as_ref()?.get(labels::CLUSTER).cloned();
-        selected().or_else(|| Some(service.status.as_ref()?.active_service_status.ray_cluster_name.clone()))
+        let selected = self.caches.services.get(&serve_service_key(&key_of(service))).and_then(|it| selected_by(&it));
+        selected.or_else(|| Some(service.status.as_ref()?.active_service_status.ray_cluster_name.clone()))
     }
 
     async fn retire_unless(&self, is_needed: bool, service: &RayService, cluster: &RayCluster) -> Result<()> {

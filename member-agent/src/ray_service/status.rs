@@ -36,6 +36,11 @@ fn describe(health: Option<&Health>) -> ClusterServeStatus {
     })
 }
 
+pub fn has_served(service: &RayService) -> bool {
+    let ready = service.status.as_ref().and_then(|status| conditions::find(&status.conditions, READY));
+    ready.is_some_and(|ready| ready.reason != "Initializing")
+}
+
 /// The status to write, or nothing if the stored one is still right.
 pub fn next(service: &RayService, seen: &Seen, now: Timestamp) -> Option<RayServiceStatus> {
     let before = service.status.clone().unwrap_or_default();
@@ -44,12 +49,10 @@ pub fn next(service: &RayService, seen: &Seen, now: Timestamp) -> Option<RayServ
     let active = seen.active.as_ref().unwrap_or(&absent);
 
     let is_ready = active.endpoints > 0;
-    let is_initializing =
-        conditions::find(&before.conditions, READY).is_none_or(|ready| ready.reason == "Initializing");
-    let reason = match (is_ready, is_initializing) {
+    let reason = match (is_ready, has_served(service)) {
         (true, _) => "NonZeroServeEndpoints",
-        (false, true) => "Initializing",
-        (false, false) => "ZeroServeEndpoints",
+        (false, false) => "Initializing",
+        (false, true) => "ZeroServeEndpoints",
     };
     conditions.set(READY, is_ready, reason, "");
     let is_upgrading = seen.active.is_some() && seen.pending.is_some();

@@ -158,3 +158,45 @@ fn a_preferred_copy_is_kept_and_fails_back_once_it_has_been_steady() {
     world.kill("a").revive("a").wait(299).expect(&waiting);
     world.wait(1).expect(&["a active Serving 100/100", "b standby Serving 100/0", "c removing Serving 100/0"]);
 }
+
+#[test]
+fn a_loss_that_no_gateway_confirms_waits_to_see_whether_others_go_silent_too() {
+    let mut world = World::running(hot());
+    world.seen("a").probes = vec![probe(false, Some(false), true)];
+    world.silence("a").wait(3).expect(&["a active Unknown 100/100", "b standby Serving 100/0"]);
+    world.wait(1).expect(&["a standby Lost 100/0", "b active Serving 100/100"]);
+}
+
+#[test]
+fn members_that_died_long_ago_do_not_hold_up_a_replacement() {
+    let mut world = World::running(warm());
+    world.add_member("d", "d");
+    world.add_member("e", "e");
+    world.silence("d").silence("e").wait(3600).silence("b").wait(30);
+    world.expect(&["a active Serving 100/100", "b standby Unknown 0/0", "c standby Starting 0/0"]);
+}
+
+#[test]
+fn one_failing_copy_raises_one_standby() {
+    let mut world = World::running(json!({"placement": {"standby": {"count": 2}}}));
+    world.fail_probes("a").expect(&["a active Failing 100/100", "b standby Starting 100/0", "c standby Idle 0/0"]);
+}
+
+#[test]
+fn a_standby_shrinks_only_after_its_requests_have_ended_or_had_their_time() {
+    let mut world = World::running(warm());
+    world.fail_probes("a").start("b").seen("b").has_requests = true;
+    world.revive("a").wait(299).expect(&["a active Serving 100/100", "b standby Serving 100/0"]);
+    assert_eq!(world.wait(1).plan.copies["b"].capacity_percent, 0);
+}
+
+#[test]
+fn a_deselected_copy_serves_until_a_promoted_standby_does_and_is_recalled_if_that_dies() {
+    let mut world = World::running(warm());
+    world.spec.placement.standby.count = 0;
+    world.spec.placement.member_selector.match_labels.insert("topology.kubernetes.io/region".into(), "b".into());
+    world.seen("a").has_requests = true;
+    world.settle().expect(&["a standby Serving 100/100", "b active Starting 100/0"]);
+    world.start("b").expect(&["a draining Serving 100/0", "b active Serving 100/100"]);
+    world.kill("b").expect(&["a standby Serving 100/100", "b active Lost 100/0"]);
+}
