@@ -14,7 +14,9 @@ spec:
     # Counting twice does no harm, so even a POST may be sent again.
     retry: Always
   rayService:
+    excludeHeadPodFromServeSvc: true
     serveConfigV2: |
+      logging_config: {enable_access_log: false}
       applications:
         - name: word-count
           import_path: word_count:app
@@ -57,7 +59,7 @@ data:
     from starlette.requests import Request
 
 
-    @serve.deployment(logging_config={"enable_access_log": False})
+    @serve.deployment
     class WordCount:
         async def __call__(self, request: Request) -> dict[str, object]:
             question = await request.json()

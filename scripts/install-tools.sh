@@ -50,11 +50,22 @@ step() {
   echo "$2" >"$folder/.installed"
 }
 
-# Unpacked rather than installed: installing it would start a daemon on the host.
-unpack_containerd() {
+# Unpacked rather than installed: installing these would start daemons on the host.
+unpack() {
   update_apt
   mkdir -p "$1"
-  (cd "$1" && apt-get download -qq containerd 2>&1 | sed '/unsandboxed/d' && dpkg -x ./*.deb . && rm ./*.deb)
+  (cd "$1" && apt-get download -qq "${@:2}" 2>&1 | sed '/unsandboxed/d' &&
+    for package in ./*.deb; do dpkg -x "$package" . && rm "$package"; done)
+}
+
+unpack_containerd() { unpack "$1" containerd; }
+
+# The package redis-server is a link to a program in redis-tools. Its libraries come along, so the host needs none.
+unpack_redis() {
+  local libraries
+  update_apt
+  mapfile -t libraries < <(apt-cache depends redis-tools | sed -n 's/^ *Depends: \(lib\(jemalloc\|lzf\|atomic\).*\)/\1/p')
+  unpack "$1" redis-server redis-tools "${libraries[@]}"
 }
 
 install_conda_client() { python3 -m venv "$1" && "$1/bin/pip" install -q 'py-rattler~=0.30.0'; }
@@ -73,6 +84,7 @@ exec 9>"$tools/.lock" && flock 9
 
 install_system_packages
 step containerd containerd "Unpacking containerd into $tools" unpack_containerd
+step redis redis-server "Unpacking Redis into $tools" unpack_redis
 step installer py-rattler-0.30 "Installing a conda-forge client into $tools" install_conda_client
 step env "${conda_packages[*]} ${python_packages[*]}" \
   "Installing Kubernetes, etcd, helm, grpcurl, protoc and Python into $tools" install_programs

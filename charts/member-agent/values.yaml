@@ -19,6 +19,17 @@ expose:
   # The CIDRs that may reach those load balancers.
   sourceRanges: []
 
+# Who turns RayServices into pods: builtin, external (KubeRay), or auto, which decides at the first start.
+rayOperator: auto
+
+# One leads, and the others wait to take over.
+replicas: 1
+
+# Both are on. Turn one off for tooling that needs KubeRay's older RayCluster status.
+featureGates: {}
+  # RayClusterStatusConditions: false
+  # UnhealthyState: false
+
 clusterDomain: cluster.local
 
 resources:

@@ -55,8 +55,8 @@ pub fn validate(manifests: &[Manifest], namespace: &str) -> Result<()> {
     Ok(())
 }
 
-pub async fn apply(mut client: Client, manifests: Vec<Manifest>, namespace: String, wait: Wait) -> Result<()> {
-    let response = client.apply_services(ApplyServicesRequest { manifests, namespace }).await?.into_inner();
+pub async fn apply(mut client: Client, request: ApplyServicesRequest, wait: Wait) -> Result<()> {
+    let response = client.apply_services(request).await?.into_inner();
     response.warnings.iter().for_each(|warning| output::warning(warning));
     let applied: Vec<_> =
         response.services.iter().filter_map(|applied| Some((applied.service.as_ref()?, applied))).collect();

@@ -27,6 +27,9 @@ pub enum Command {
     Apply {
         #[command(flatten)]
         files: Files,
+        /// Take over a RayService of the same name in a member that gets a copy. With the same spec, nothing restarts
+        #[arg(long)]
+        adopt: bool,
         #[command(flatten)]
         wait: Wait,
     },

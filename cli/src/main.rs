@@ -11,8 +11,8 @@ use std::{path::Path, process::ExitCode};
 use anyhow::{Context, Result};
 use clap::Parser;
 use rayfleet_proto::{
-    CreateTokenRequest, DeleteServiceRequest, MAX_MESSAGE_BYTES, ServiceRef, create_token_request::Subject,
-    fleet_api_client::FleetApiClient,
+    ApplyServicesRequest, CreateTokenRequest, DeleteServiceRequest, MAX_MESSAGE_BYTES, ServiceRef,
+    create_token_request::Subject, fleet_api_client::FleetApiClient,
 };
 use rayfleet_startup::{config, files, process, tls::Credentials};
 use tonic::transport::Channel;
@@ -36,9 +36,9 @@ async fn run(Cli { config, namespace, command }: Cli) -> Result<()> {
         async || anyhow::Ok(Client::new(credentials()?.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES));
     match command {
         Command::Validate(files) => apply::validate(&files.read()?, &namespace),
-        Command::Apply { files, wait } => {
+        Command::Apply { files, adopt, wait } => {
             let manifests = files.read()?;
-            apply::apply(connect().await?, manifests, namespace, wait).await
+            apply::apply(connect().await?, ApplyServicesRequest { manifests, namespace, adopt }, wait).await
         }
         Command::Get(options) => get::get(connect().await?, options, namespace).await,
         Command::Delete(Delete::Service { name, wait }) => {

@@ -94,11 +94,14 @@ impl Exchange<'_> {
         let mut attempts = Attempts::default();
         let mut answers = FuturesUnordered::new();
         let mut held_until = None;
-        let mut seat = None;
+        let (mut seat, mut hedge) = (None, None);
         loop {
             let route = changes.borrow_and_update().clone();
             let (hold, silence_limit) = (route.hold(), route.silence_limit());
-            let next = attempts.next_copy(&route, may_repeat);
+            let mut next = attempts.next_copy(&route, may_repeat);
+            let is_only_slow = attempts.in_flight.iter().any(|sent| sent.upstream.health() == Health::Ailing);
+            let awaits_hedge = next.take_if(|_| is_only_slow && hedge.is_none()).is_some();
+            hedge.take_if(|_| next.is_none() && attempts.in_flight.len() < 2);
             if next.is_none() && attempts.in_flight.is_empty() {
                 route.backends.iter().for_each(|backend| backend.upstream.prober.note_use());
             }
@@ -152,6 +155,7 @@ impl Exchange<'_> {
                     }
                     held_until.get_or_insert_with(|| Instant::now() + hold.max(RETRY_PAUSE));
                 }
+                permit = self.service.hedges.acquire(), if awaits_hedge => hedge = permit.ok(),
                 _ = changes.changed() => {}
                 () = sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
             }

@@ -7,7 +7,7 @@ use rand::seq::IndexedRandom;
 use rayfleet_probe::Health;
 use rayfleet_proto::{self as proto, Tier};
 use tokio::{
-    sync::watch,
+    sync::{Semaphore, watch},
     time::{Instant, sleep_until},
 };
 
@@ -16,8 +16,12 @@ use crate::upstream::Upstream;
 /// Held requests are let go one at a time, so that a copy that has just started is not buried at once.
 const RELEASE_GAP: Duration = Duration::from_millis(5);
 
-#[derive(Default)]
+/// How many requests at a time may be sent again from a copy that is slow, rather than gone. It may be slow because
+/// the service is overloaded, and doubling its requests would then bury the other copies too.
+const MAX_HEDGES: usize = 16;
+
 pub struct Service {
+    pub hedges: Semaphore,
     route: watch::Sender<Arc<Route>>,
     next_release: Mutex<Option<Instant>>,
 }
@@ -34,6 +38,12 @@ pub struct Backend {
     pub tier: Tier,
     pub weight: u32,
     pub upstream: Arc<Upstream>,
+}
+
+impl Default for Service {
+    fn default() -> Self {
+        Self { hedges: Semaphore::new(MAX_HEDGES), route: watch::Sender::default(), next_release: Mutex::default() }
+    }
 }
 
 impl Service {

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use rayfleet_probe::{Address, Dialer, Health, Prober};
 use tokio::{
     net::TcpStream,
-    time::{Instant, sleep},
+    time::{Instant, timeout_at},
 };
 
 use crate::body::{Body, BoxError};
@@ -27,8 +27,6 @@ use crate::body::{Body, BoxError};
 /// is well below both Serve's keep-alive (90 s) and the time for which a replaced RayCluster lives on (60 s).
 const POOL_LIFETIME: Duration = Duration::from_secs(20);
 const MAX_IDLE_CONNECTIONS: usize = 256;
-/// How often a request in flight asks for fast probes, and looks at how long the copy has been silent.
-const VIGIL: Duration = Duration::from_millis(250);
 
 pub struct Upstream {
     pub address: Address,
@@ -76,10 +74,16 @@ impl Upstream {
 
     /// Resolves once the copy has given no sign of life for `limit`. A slow answer alone never counts as that.
     pub async fn fallen_silent(self: Arc<Self>, limit: Duration) -> BoxError {
-        let started = Instant::now();
-        while self.prober.liveness().silent_since.is_none_or(|since| since.max(started).elapsed() < limit) {
-            sleep(VIGIL).await;
-            self.prober.note_use();
+        let (started, mut liveness) = (Instant::now(), self.prober.subscribe());
+        loop {
+            let silent_since = liveness.borrow_and_update().silent_since;
+            let changed = match silent_since {
+                Some(since) => timeout_at(since.max(started) + limit, liveness.changed()).await.ok(),
+                None => Some(liveness.changed().await),
+            };
+            if !matches!(changed, Some(Ok(()))) {
+                break;
+            }
         }
         format!("the copy has been silent for {limit:?}").into()
     }

@@ -4,14 +4,22 @@ mod kubernetes;
 mod link;
 mod ray_cluster;
 mod ray_service;
+mod role;
+#[cfg(test)]
+mod samples;
 
 use std::{process::ExitCode, sync::Arc};
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use kube::Client;
 use rayfleet_startup::process;
 
-use crate::kubernetes::{Caches, Workers};
+use crate::{
+    kubernetes::{Caches, Workers},
+    ray_cluster::FeatureGates,
+    role::{Leadership, RayOperator, Role, Roles},
+};
 
 /// Runs RayServices and RayClusters in one Kubernetes cluster, on its own or as a member of a fleet.
 ///
@@ -25,9 +33,18 @@ struct Options {
     join: Option<String>,
     #[command(flatten)]
     exposure: link::Exposure,
+    /// Who turns RayServices into pods
+    #[arg(long, value_enum, default_value = "auto")]
+    ray_operator: RayOperator,
+    /// Turn off parts of a RayCluster's status that older tooling does not expect
+    #[arg(long, value_name = "NAME=BOOL,...", default_value = "RayClusterStatusConditions=true,UnhealthyState=true")]
+    feature_gates: FeatureGates,
     /// The cluster's DNS domain
     #[arg(long, value_name = "DOMAIN", env = "CLUSTER_DOMAIN", default_value = "cluster.local")]
     cluster_domain: String,
+    /// What this replica is called in the agents' Lease. No two running replicas may share it [default: random]
+    #[arg(long, value_name = "NAME", env = "POD_NAME")]
+    replica_name: Option<String>,
 }
 
 #[tokio::main]
@@ -37,20 +54,35 @@ async fn main() -> ExitCode {
     process::exit_code(run(options).await)
 }
 
-async fn run(options: Options) -> Result<()> {
+async fn run(mut options: Options) -> Result<()> {
     let terminated = process::termination()?;
-    let operate = async {
-        let client = kube::Client::try_default().await.context("finding the Kubernetes API")?;
-        let caches = Caches::start(&client).await;
-        let clusters = ray_cluster::Reconciler { caches: caches.clone(), domain: options.cluster_domain };
-        ray_cluster::follow_changes(&caches, &Workers::new(Arc::new(clusters)));
-        ray_service::follow_changes(&caches, &Workers::new(Arc::new(ray_service::Reconciler::new(caches.clone()))));
-        tracing::info!("reconciling RayServices and RayClusters");
-        link::run(caches, options.join.as_deref(), options.exposure).await
-    };
+    let client = Client::try_default().await.context("finding the Kubernetes API")?;
+    let name = options.replica_name.take().unwrap_or_else(|| format!("agent-{:08x}", rand::random::<u32>()));
+    let leadership = Leadership::contend(&client, name);
     // Every pass can be cut at any line, so there is nothing to finish.
-    tokio::select! {
-        result = operate => result,
+    let outcome = tokio::select! {
+        outcome = operate(&client, &leadership, options) => outcome,
         () = terminated => Ok(()),
+    };
+    leadership.release().await;
+    outcome
+}
+
+async fn operate(client: &Client, leadership: &Leadership, options: Options) -> Result<()> {
+    let (caches, roles) = (Caches::start(client).await, Roles::default());
+    let operating = roles.permit(&[Role::Operating]);
+    let clusters = ray_cluster::Reconciler {
+        caches: caches.clone(),
+        domain: options.cluster_domain,
+        gates: options.feature_gates,
+    };
+    ray_cluster::follow_changes(&caches, &Workers::start(Arc::new(clusters), operating.clone()));
+    let services = ray_service::Reconciler::new(caches.clone());
+    ray_service::follow_changes(&caches, &Workers::start(Arc::new(services), operating));
+    let notices = ray_service::StandDown(caches.clone());
+    ray_service::follow_changes(&caches, &Workers::start(Arc::new(notices), roles.permit(&[Role::StoodDown])));
+    tokio::select! {
+        outcome = roles.follow(&caches, leadership, options.ray_operator) => outcome,
+        outcome = link::run(caches.clone(), &roles, leadership, options.join.as_deref(), options.exposure) => outcome,
     }
 }

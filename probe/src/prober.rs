@@ -96,7 +96,9 @@ impl Prober {
         *self.shared.liveness.borrow()
     }
 
+    /// The address counts as in use for as long as the receiver is held.
     pub fn subscribe(&self) -> watch::Receiver<Liveness> {
+        self.note_use();
         self.shared.liveness.subscribe()
     }
 
@@ -147,7 +149,7 @@ async fn keep_probing(shared: Arc<Shared>, dialer: Dialer, address: Address, on_
         record(health);
 
         sleep(FAST_PERIOD).await;
-        if shared.used.swap(false, Ordering::Relaxed) {
+        if shared.used.swap(false, Ordering::Relaxed) || shared.liveness.receiver_count() > 0 {
             last_used = Some(Instant::now());
         }
         let undecided = health != Health::Answering && !shared.liveness.borrow().failing;

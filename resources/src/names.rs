@@ -76,6 +76,16 @@ pub fn label_value(text: &str) -> Result<(), String> {
     check(text.is_empty() || is_label_word(text), text, rule)
 }
 
+/// `stem` and `suffix` in at most `longest` characters. A stem that must be cut gets a digest, to stay distinct.
+pub fn fit(stem: &str, suffix: &str, longest: usize) -> String {
+    if stem.len() + suffix.len() <= longest {
+        return format!("{stem}{suffix}");
+    }
+    let mark = &crate::digest(&stem.into())[..6];
+    let room = longest.saturating_sub(suffix.len() + mark.len());
+    format!("{}{mark}{suffix}", &stem[..stem.floor_char_boundary(room)])
+}
+
 pub fn check_labels(problems: &mut Problems, field: &str, labels: &BTreeMap<String, String>) {
     for (key, value) in labels {
         problems.check(field, label_key(key).and_then(|()| label_value(value)));

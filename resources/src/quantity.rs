@@ -14,6 +14,12 @@ pub struct Quantity {
     millis: u128,
 }
 
+/// Whether a container's or a group's resource is a GPU, or a slice of one.
+pub fn is_gpu(resource: &str) -> bool {
+    let name = resource.to_ascii_lowercase();
+    name.ends_with("gpu") || name.starts_with("nvidia.com/mig-")
+}
+
 impl Quantity {
     pub fn is_zero(self) -> bool {
         self.millis == 0

@@ -98,7 +98,7 @@ pub async fn what_the_fleet_does_not_own_is_left_alone(fleet: &mut Fleet) -> Res
 
     east.apply(&example.as_ray_service()).await?;
     let theirs = east.get("rayservice/word-count").await?;
-    example.clone().with("rayService.excludeHeadPodFromServeSvc", json!(true)).apply(fleet).await?;
+    example.clone().with("rayService.excludeHeadPodFromServeSvc", json!(false)).apply(fleet).await?;
     let status = until_refused(NAME, "RayService default/word-count already exists").await?;
     assert_eq!(status.phase, "Unhealthy");
     fleet.rayfleet(&["delete", "service", NAME, "--wait", "--timeout=1m"]).await?;

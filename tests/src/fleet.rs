@@ -10,6 +10,7 @@ use serde_json::Value;
 use tokio::{
     net::TcpStream,
     process::{Child, Command},
+    sync::OnceCell,
 };
 use tonic::transport::Channel;
 
@@ -30,7 +31,7 @@ pub struct Server {
 impl Server {
     fn new(lab: &Lab, fleet: &str, program: &str, port: u16) -> Result<Self> {
         let (address, data_dir) = (SocketAddr::from((HUB, port)), lab.state_folder(fleet)?.join(program));
-        let mut command = lab.command(&format!("rayfleet-{program}"));
+        let mut command = lab.server_command(&format!("rayfleet-{program}"));
         command.arg(format!("--listen={address}")).arg("--data-dir").arg(&data_dir);
         Ok(Self {
             address,
@@ -61,6 +62,8 @@ pub struct Fleet {
     pub control_plane: Server,
     pub gateway: Server,
     pub members: BTreeMap<String, Member>,
+    /// Tests ask for status several times a second, and a handshake for each would cost Ray its CPU.
+    channel: OnceCell<Channel>,
 }
 
 impl Fleet {
@@ -73,6 +76,7 @@ impl Fleet {
             control_plane: Server::new(lab, &folder, "control-plane", 7000 + number)?,
             gateway: Server::new(lab, &folder, "gateway", 8000 + number)?,
             members: BTreeMap::new(),
+            channel: OnceCell::new(),
         };
         fleet.control_plane.start().await?;
         until("the control plane answers", 60, async || fleet.api().await).await?;
@@ -109,7 +113,9 @@ impl Fleet {
     }
 
     pub async fn api(&self) -> Result<FleetApiClient<Channel>> {
-        Ok(FleetApiClient::new(config::read(&self.admin_config())?.connect().await?))
+        let channel =
+            self.channel.get_or_try_init(async || config::read(&self.admin_config())?.connect().await).await?;
+        Ok(FleetApiClient::new(channel.clone()))
     }
 
     pub fn cli(&self) -> Command {

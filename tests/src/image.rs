@@ -16,6 +16,18 @@ use crate::{Lab, Run, repository, sandbox};
 /// It goes by the real image's name, so that the examples run unchanged.
 pub const RAY_IMAGE: &str = "rayproject/ray:2.61.0";
 const PROGRAMS_MOUNT: &str = "/opt/rayfleet";
+/// Every pod of every cluster shares the machine's few cores, so Ray is told to spare them.
+const RAY_SETTINGS: [&str; 8] = [
+    "RAY_USAGE_STATS_ENABLED=0",
+    // Ray would run proxies and replicas at a lower priority than any Ray that is starting up beside them.
+    "RAY_worker_niceness=0",
+    "RAY_task_events_report_interval_ms=0",
+    "RAY_REPORTER_UPDATE_INTERVAL_MS=15000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S=0.3",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS=1000",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0",
+];
 
 impl Lab {
     pub(crate) fn image_archive(&self) -> PathBuf {
@@ -42,8 +54,8 @@ pub async fn build(lab: &Lab) -> Result<()> {
 
     let tools = lab.tools.display().to_string();
     let layer = format!("sha256:{}", fingerprint(&fs::read(folder.join("layer.tar"))?));
-    let environment =
-        [format!("PATH={tools}/bin:{PROGRAMS_MOUNT}:/usr/bin:/usr/sbin"), "RAY_USAGE_STATS_ENABLED=0".to_owned()];
+    let mut environment = RAY_SETTINGS.map(str::to_owned).to_vec();
+    environment.push(format!("PATH={tools}/bin:{PROGRAMS_MOUNT}:/usr/bin:/usr/sbin"));
     let config = json!({
         "architecture": "amd64",
         "os": "linux",

@@ -67,6 +67,13 @@ impl Lab {
         command
     }
 
+    /// The same in a session of its own, to which the kernel gives a share of the CPU as large as each pod's.
+    pub(crate) fn server_command(&self, program: &str) -> Command {
+        let mut command = self.command("setsid");
+        command.arg(program);
+        command
+    }
+
     /// Runs `ip` commands, one on each line.
     pub(crate) async fn ip(&self, commands: &str) -> Result<()> {
         self.command("ip").args(["-batch", "-"]).run_with_input(commands).await.map(drop)

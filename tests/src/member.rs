@@ -61,7 +61,7 @@ impl Member {
     }
 
     async fn boot(&mut self) -> Result<()> {
-        let mut command = self.lab.command("unshare");
+        let mut command = self.lab.server_command("unshare");
         command.args(["--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child", "bash"]);
         command.arg(repository().join("tests/assets/node.sh")).current_dir(&self.state);
         command.envs([("NAME", self.name.clone()), ("ADDRESS", self.address.to_string()), ("HUB", HUB.to_string())]);

@@ -20,12 +20,41 @@ spec:
     - jsonPath: .status.availableWorkerReplicas
       name: available workers
       type: integer
+    - jsonPath: .status.desiredCPU
+      name: cpus
+      type: string
+    - jsonPath: .status.desiredMemory
+      name: memory
+      type: string
+    - jsonPath: .status.desiredGPU
+      name: gpus
+      type: string
+    - jsonPath: .status.desiredTPU
+      name: tpus
+      priority: 1
+      type: string
     - jsonPath: .status.state
       name: status
       type: string
     - jsonPath: .metadata.creationTimestamp
       name: age
       type: date
+    - jsonPath: .status.head.podIP
+      name: head pod IP
+      priority: 1
+      type: string
+    - jsonPath: .status.head.serviceIP
+      name: head service IP
+      priority: 1
+      type: string
+    - jsonPath: .status.readyWorkerReplicas
+      name: ready workers
+      priority: 1
+      type: integer
+    - jsonPath: .status.reason
+      name: reason
+      priority: 1
+      type: string
     name: v1
     schema:
       openAPIV3Schema:
@@ -37,6 +66,9 @@ spec:
               authOptions:
                 nullable: true
                 properties:
+                  enableK8sTokenAuth:
+                    description: Has Ray check tokens with Kubernetes, instead of against a Secret.
+                    type: boolean
                   mode:
                     description: "`token` or `disabled`."
                     nullable: true
@@ -47,13 +79,149 @@ spec:
                     type: string
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-              headGroupSpec:
+              autoscalerOptions:
+                description: Settings of Ray's autoscaler, and of its container.
+                nullable: true
                 properties:
+                  args:
+                    items:
+                      type: string
+                    type: array
+                  command:
+                    items:
+                      type: string
+                    type: array
+                  env:
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                  envFrom:
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                  idleTimeoutSeconds:
+                    format: int32
+                    nullable: true
+                    type: integer
+                  image:
+                    nullable: true
+                    type: string
+                  imagePullPolicy:
+                    nullable: true
+                    type: string
+                  resources:
+                    nullable: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  securityContext:
+                    nullable: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  upscalingMode:
+                    description: "`Default`, `Aggressive` or `Conservative`."
+                    nullable: true
+                    type: string
+                  version:
+                    description: "`v1` or `v2`."
+                    nullable: true
+                    type: string
+                  volumeMounts:
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              enableInTreeAutoscaling:
+                description: Runs Ray's autoscaler beside the head. It then owns each group's `replicas`.
+                type: boolean
+              gcsFaultToleranceOptions:
+                description: Keeps the head's state in Redis, so that the workers outlive a head.
+                nullable: true
+                properties:
+                  backend:
+                    description: Only `redis`.
+                    nullable: true
+                    type: string
+                  externalStorageNamespace:
+                    description: The prefix of its keys in Redis. The RayCluster's UID if unset.
+                    type: string
+                  redisAddress:
+                    type: string
+                  redisPassword:
+                    nullable: true
+                    properties:
+                      value:
+                        nullable: true
+                        type: string
+                      valueFrom:
+                        nullable: true
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  redisUsername:
+                    nullable: true
+                    properties:
+                      value:
+                        nullable: true
+                        type: string
+                      valueFrom:
+                        nullable: true
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              headGroupSpec:
+                description: What the head and each worker group have in common.
+                properties:
+                  enableIngress:
+                    description: Adds an Ingress for the dashboard.
+                    type: boolean
+                  headService:
+                    description: A Service from which the head's is made.
+                    nullable: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  ingressOptions:
+                    nullable: true
+                    properties:
+                      host:
+                        nullable: true
+                        type: string
+                      path:
+                        nullable: true
+                        type: string
+                      pathType:
+                        description: "`Exact`, `Prefix` or `ImplementationSpecific`."
+                        nullable: true
+                        type: string
+                      tls:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: Labels for both the pods and the Ray nodes.
+                    type: object
                   rayStartParams:
                     additionalProperties:
                       type: string
                     default: {}
                     description: Flags for `ray start`, as shell text.
+                    type: object
+                  resources:
+                    additionalProperties:
+                      type: string
+                    description: Ray's logical resources, as quantities. The container's own are not changed.
                     type: object
                   serviceType:
                     description: The type of the head's Service.
@@ -67,16 +235,40 @@ spec:
                 - template
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              headServiceAnnotations:
+                additionalProperties:
+                  type: string
+                type: object
+              managedBy:
+                description: >-
+                  With anything but `ray.io/kuberay-operator`, the object is left to that other
+                  controller.
+                nullable: true
+                type: string
               rayVersion:
                 description: The version of Ray in the images. It picks defaults, never an image.
                 nullable: true
                 type: string
+              suspend:
+                description: Removes every pod.
+                type: boolean
               workerGroupSpecs:
                 default: []
                 items:
+                  description: What the head and each worker group have in common.
                   properties:
                     groupName:
                       type: string
+                    idleTimeoutSeconds:
+                      description: Read by version 2 of the autoscaler.
+                      format: int32
+                      nullable: true
+                      type: integer
+                    labels:
+                      additionalProperties:
+                        type: string
+                      description: Labels for both the pods and the Ray nodes.
+                      type: object
                     maxReplicas:
                       default: 2147483647
                       format: int32
@@ -87,7 +279,11 @@ spec:
                       type: integer
                     numOfHosts:
                       default: 1
-                      description: Pods in each replica.
+                      description: Pods in each replica. They are made and removed together.
+                      format: int32
+                      type: integer
+                    priority:
+                      description: Read by version 2 of the autoscaler.
                       format: int32
                       type: integer
                     rayStartParams:
@@ -101,6 +297,11 @@ spec:
                       description: Kept between `minReplicas` and `maxReplicas`.
                       format: int32
                       type: integer
+                    resources:
+                      additionalProperties:
+                        type: string
+                      description: Ray's logical resources, as quantities. The container's own are not changed.
+                      type: object
                     scaleStrategy:
                       default: {}
                       properties:
@@ -111,6 +312,9 @@ spec:
                           type: array
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                    suspend:
+                      description: Removes this group's pods.
+                      type: boolean
                     template:
                       description: A pod template whose first container runs Ray.
                       type: object
@@ -179,14 +383,185 @@ spec:
                   - type
                   type: object
                 type: array
+              desiredCPU:
+                description: |-
+                  Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                  The serialization format is:
+
+                  ``` <quantity>        ::= <signedNumber><suffix>
+
+                  	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                  <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                  	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                  <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                  	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                  <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                  No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                  When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                  Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                  - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                  The sign will be omitted unless the number is negative.
+
+                  Examples:
+
+                  - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                  Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                  Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                  This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                nullable: true
+                x-kubernetes-int-or-string: true
+              desiredGPU:
+                description: |-
+                  Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                  The serialization format is:
+
+                  ``` <quantity>        ::= <signedNumber><suffix>
+
+                  	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                  <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                  	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                  <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                  	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                  <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                  No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                  When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                  Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                  - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                  The sign will be omitted unless the number is negative.
+
+                  Examples:
+
+                  - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                  Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                  Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                  This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                nullable: true
+                x-kubernetes-int-or-string: true
+              desiredMemory:
+                description: |-
+                  Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                  The serialization format is:
+
+                  ``` <quantity>        ::= <signedNumber><suffix>
+
+                  	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                  <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                  	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                  <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                  	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                  <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                  No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                  When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                  Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                  - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                  The sign will be omitted unless the number is negative.
+
+                  Examples:
+
+                  - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                  Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                  Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                  This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                nullable: true
+                x-kubernetes-int-or-string: true
+              desiredTPU:
+                description: |-
+                  Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                  The serialization format is:
+
+                  ``` <quantity>        ::= <signedNumber><suffix>
+
+                  	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                  <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                  	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                  <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                  	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                  <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                  No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                  When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                  Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                  - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                  The sign will be omitted unless the number is negative.
+
+                  Examples:
+
+                  - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                  Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                  Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                  This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                nullable: true
+                x-kubernetes-int-or-string: true
               desiredWorkerReplicas:
                 format: int32
                 type: integer
+              endpoints:
+                additionalProperties:
+                  type: string
+                description: "The head Service's ports by name: the node port, or else the target port."
+                type: object
               head:
                 properties:
                   podIP:
                     type: string
                   podName:
+                    type: string
+                  serviceIP:
                     type: string
                   serviceName:
                     type: string
@@ -199,6 +574,12 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              maxWorkerReplicas:
+                format: int32
+                type: integer
+              minWorkerReplicas:
+                format: int32
+                type: integer
               observedGeneration:
                 format: int64
                 type: integer
@@ -210,8 +591,18 @@ spec:
                 description: What is wrong, if anything.
                 type: string
               state:
-                description: "`ready` once every pod has been ready."
+                description: Empty until every pod has been ready; then `ready`, `unhealthy` or `suspended`.
                 type: string
+              stateTransitionTimes:
+                additionalProperties:
+                  description: >-
+                    Time is a wrapper around time.Time which supports correct marshaling to YAML
+                    and JSON.  Wrappers are provided for many of the factory methods that the time
+                    package offers.
+                  format: date-time
+                  type: string
+                description: When each state was last entered.
+                type: object
             type: object
         required:
         - spec

@@ -36,12 +36,21 @@ spec:
               excludeHeadPodFromServeSvc:
                 description: Sends no requests through the head's proxy.
                 type: boolean
+              managedBy:
+                description: >-
+                  With anything but `ray.io/kuberay-operator`, the object is left to that other
+                  controller.
+                nullable: true
+                type: string
               rayClusterConfig:
                 description: A Ray head and its groups of workers.
                 properties:
                   authOptions:
                     nullable: true
                     properties:
+                      enableK8sTokenAuth:
+                        description: Has Ray check tokens with Kubernetes, instead of against a Secret.
+                        type: boolean
                       mode:
                         description: "`token` or `disabled`."
                         nullable: true
@@ -52,13 +61,149 @@ spec:
                         type: string
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
-                  headGroupSpec:
+                  autoscalerOptions:
+                    description: Settings of Ray's autoscaler, and of its container.
+                    nullable: true
                     properties:
+                      args:
+                        items:
+                          type: string
+                        type: array
+                      command:
+                        items:
+                          type: string
+                        type: array
+                      env:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                      envFrom:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                      idleTimeoutSeconds:
+                        format: int32
+                        nullable: true
+                        type: integer
+                      image:
+                        nullable: true
+                        type: string
+                      imagePullPolicy:
+                        nullable: true
+                        type: string
+                      resources:
+                        nullable: true
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      securityContext:
+                        nullable: true
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      upscalingMode:
+                        description: "`Default`, `Aggressive` or `Conservative`."
+                        nullable: true
+                        type: string
+                      version:
+                        description: "`v1` or `v2`."
+                        nullable: true
+                        type: string
+                      volumeMounts:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  enableInTreeAutoscaling:
+                    description: Runs Ray's autoscaler beside the head. It then owns each group's `replicas`.
+                    type: boolean
+                  gcsFaultToleranceOptions:
+                    description: Keeps the head's state in Redis, so that the workers outlive a head.
+                    nullable: true
+                    properties:
+                      backend:
+                        description: Only `redis`.
+                        nullable: true
+                        type: string
+                      externalStorageNamespace:
+                        description: The prefix of its keys in Redis. The RayCluster's UID if unset.
+                        type: string
+                      redisAddress:
+                        type: string
+                      redisPassword:
+                        nullable: true
+                        properties:
+                          value:
+                            nullable: true
+                            type: string
+                          valueFrom:
+                            nullable: true
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      redisUsername:
+                        nullable: true
+                        properties:
+                          value:
+                            nullable: true
+                            type: string
+                          valueFrom:
+                            nullable: true
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  headGroupSpec:
+                    description: What the head and each worker group have in common.
+                    properties:
+                      enableIngress:
+                        description: Adds an Ingress for the dashboard.
+                        type: boolean
+                      headService:
+                        description: A Service from which the head's is made.
+                        nullable: true
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      ingressOptions:
+                        nullable: true
+                        properties:
+                          host:
+                            nullable: true
+                            type: string
+                          path:
+                            nullable: true
+                            type: string
+                          pathType:
+                            description: "`Exact`, `Prefix` or `ImplementationSpecific`."
+                            nullable: true
+                            type: string
+                          tls:
+                            items:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Labels for both the pods and the Ray nodes.
+                        type: object
                       rayStartParams:
                         additionalProperties:
                           type: string
                         default: {}
                         description: Flags for `ray start`, as shell text.
+                        type: object
+                      resources:
+                        additionalProperties:
+                          type: string
+                        description: Ray's logical resources, as quantities. The container's own are not changed.
                         type: object
                       serviceType:
                         description: The type of the head's Service.
@@ -72,16 +217,40 @@ spec:
                     - template
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  headServiceAnnotations:
+                    additionalProperties:
+                      type: string
+                    type: object
+                  managedBy:
+                    description: >-
+                      With anything but `ray.io/kuberay-operator`, the object is left to that other
+                      controller.
+                    nullable: true
+                    type: string
                   rayVersion:
                     description: The version of Ray in the images. It picks defaults, never an image.
                     nullable: true
                     type: string
+                  suspend:
+                    description: Removes every pod.
+                    type: boolean
                   workerGroupSpecs:
                     default: []
                     items:
+                      description: What the head and each worker group have in common.
                       properties:
                         groupName:
                           type: string
+                        idleTimeoutSeconds:
+                          description: Read by version 2 of the autoscaler.
+                          format: int32
+                          nullable: true
+                          type: integer
+                        labels:
+                          additionalProperties:
+                            type: string
+                          description: Labels for both the pods and the Ray nodes.
+                          type: object
                         maxReplicas:
                           default: 2147483647
                           format: int32
@@ -92,7 +261,11 @@ spec:
                           type: integer
                         numOfHosts:
                           default: 1
-                          description: Pods in each replica.
+                          description: Pods in each replica. They are made and removed together.
+                          format: int32
+                          type: integer
+                        priority:
+                          description: Read by version 2 of the autoscaler.
                           format: int32
                           type: integer
                         rayStartParams:
@@ -106,6 +279,11 @@ spec:
                           description: Kept between `minReplicas` and `maxReplicas`.
                           format: int32
                           type: integer
+                        resources:
+                          additionalProperties:
+                            type: string
+                          description: Ray's logical resources, as quantities. The container's own are not changed.
+                          type: object
                         scaleStrategy:
                           default: {}
                           properties:
@@ -116,6 +294,9 @@ spec:
                               type: array
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
+                        suspend:
+                          description: Removes this group's pods.
+                          type: boolean
                         template:
                           description: A pod template whose first container runs Ray.
                           type: object
@@ -131,7 +312,7 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               rayClusterDeletionDelaySeconds:
-                description: How long a replaced RayCluster keeps running. 60 if unset.
+                description: The least time for which a replaced RayCluster keeps running. 60 if unset.
                 format: int32
                 nullable: true
                 type: integer
@@ -139,11 +320,33 @@ spec:
                 default: ""
                 description: A Serve config file, as YAML text.
                 type: string
+              serveService:
+                description: A Service from which the serve Service is made.
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               serviceUnhealthySecondThreshold:
                 description: Ignored, as it is by KubeRay.
                 format: int32
                 nullable: true
                 type: integer
+              suspend:
+                description: Removes its RayClusters and Services.
+                type: boolean
+              upgradeStrategy:
+                nullable: true
+                properties:
+                  clusterUpgradeOptions:
+                    description: Read only by KubeRay's incremental upgrade.
+                    nullable: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  type:
+                    description: "`NewCluster`, which is the default, or `None`. `NewClusterWithIncrementalUpgrade` runs as `NewCluster`."
+                    nullable: true
+                    type: string
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
             required:
             - rayClusterConfig
             type: object
@@ -176,6 +379,281 @@ spec:
                     type: object
                   rayClusterName:
                     type: string
+                  rayClusterStatus:
+                    description: A copy of that RayCluster's own status.
+                    properties:
+                      availableWorkerReplicas:
+                        description: Worker pods that are running, ready or not.
+                        format: int32
+                        type: integer
+                      conditions:
+                        items:
+                          description: >-
+                            Condition contains details for one aspect of the current state of this API
+                            Resource.
+                          properties:
+                            lastTransitionTime:
+                              description: >-
+                                lastTransitionTime is the last time the condition transitioned from one status
+                                to another. This should be when the underlying condition changed.  If that is not
+                                known, then using the time when the API field changed is acceptable.
+                              format: date-time
+                              type: string
+                            message:
+                              description: >-
+                                message is a human readable message indicating details about the transition.
+                                This may be an empty string.
+                              type: string
+                            observedGeneration:
+                              description: >-
+                                observedGeneration represents the .metadata.generation that the condition was
+                                set based upon. For instance, if .metadata.generation is currently 12, but the
+                                .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                                respect to the current state of the instance.
+                              format: int64
+                              type: integer
+                            reason:
+                              description: >-
+                                reason contains a programmatic identifier indicating the reason for the
+                                condition's last transition. Producers of specific condition types may define expected
+                                values and meanings for this field, and whether the values are considered a
+                                guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                              type: string
+                            status:
+                              description: status of the condition, one of True, False, Unknown.
+                              type: string
+                            type:
+                              description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                              type: string
+                          required:
+                          - lastTransitionTime
+                          - message
+                          - reason
+                          - status
+                          - type
+                          type: object
+                        type: array
+                      desiredCPU:
+                        description: |-
+                          Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                          The serialization format is:
+
+                          ``` <quantity>        ::= <signedNumber><suffix>
+
+                          	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                          <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                          	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                          <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                          	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                          <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                          No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                          When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                          Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                          - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                          The sign will be omitted unless the number is negative.
+
+                          Examples:
+
+                          - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                          Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                          Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                          This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                      desiredGPU:
+                        description: |-
+                          Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                          The serialization format is:
+
+                          ``` <quantity>        ::= <signedNumber><suffix>
+
+                          	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                          <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                          	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                          <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                          	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                          <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                          No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                          When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                          Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                          - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                          The sign will be omitted unless the number is negative.
+
+                          Examples:
+
+                          - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                          Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                          Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                          This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                      desiredMemory:
+                        description: |-
+                          Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                          The serialization format is:
+
+                          ``` <quantity>        ::= <signedNumber><suffix>
+
+                          	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                          <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                          	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                          <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                          	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                          <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                          No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                          When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                          Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                          - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                          The sign will be omitted unless the number is negative.
+
+                          Examples:
+
+                          - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                          Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                          Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                          This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                      desiredTPU:
+                        description: |-
+                          Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                          The serialization format is:
+
+                          ``` <quantity>        ::= <signedNumber><suffix>
+
+                          	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                          <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                          	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                          <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                          	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                          <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                          No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                          When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                          Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                          - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                          The sign will be omitted unless the number is negative.
+
+                          Examples:
+
+                          - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                          Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                          Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                          This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                      desiredWorkerReplicas:
+                        format: int32
+                        type: integer
+                      endpoints:
+                        additionalProperties:
+                          type: string
+                        description: "The head Service's ports by name: the node port, or else the target port."
+                        type: object
+                      head:
+                        properties:
+                          podIP:
+                            type: string
+                          podName:
+                            type: string
+                          serviceIP:
+                            type: string
+                          serviceName:
+                            type: string
+                        type: object
+                      lastUpdateTime:
+                        description: >-
+                          Time is a wrapper around time.Time which supports correct marshaling to YAML
+                          and JSON.  Wrappers are provided for many of the factory methods that the time
+                          package offers.
+                        format: date-time
+                        nullable: true
+                        type: string
+                      maxWorkerReplicas:
+                        format: int32
+                        type: integer
+                      minWorkerReplicas:
+                        format: int32
+                        type: integer
+                      observedGeneration:
+                        format: int64
+                        type: integer
+                      readyWorkerReplicas:
+                        description: Worker pods that are running and ready.
+                        format: int32
+                        type: integer
+                      reason:
+                        description: What is wrong, if anything.
+                        type: string
+                      state:
+                        description: Empty until every pod has been ready; then `ready`, `unhealthy` or `suspended`.
+                        type: string
+                      stateTransitionTimes:
+                        additionalProperties:
+                          description: >-
+                            Time is a wrapper around time.Time which supports correct marshaling to YAML
+                            and JSON.  Wrappers are provided for many of the factory methods that the time
+                            package offers.
+                          format: date-time
+                          type: string
+                        description: When each state was last entered.
+                        type: object
+                    type: object
                 type: object
               conditions:
                 items:
@@ -263,6 +741,281 @@ spec:
                     type: object
                   rayClusterName:
                     type: string
+                  rayClusterStatus:
+                    description: A copy of that RayCluster's own status.
+                    properties:
+                      availableWorkerReplicas:
+                        description: Worker pods that are running, ready or not.
+                        format: int32
+                        type: integer
+                      conditions:
+                        items:
+                          description: >-
+                            Condition contains details for one aspect of the current state of this API
+                            Resource.
+                          properties:
+                            lastTransitionTime:
+                              description: >-
+                                lastTransitionTime is the last time the condition transitioned from one status
+                                to another. This should be when the underlying condition changed.  If that is not
+                                known, then using the time when the API field changed is acceptable.
+                              format: date-time
+                              type: string
+                            message:
+                              description: >-
+                                message is a human readable message indicating details about the transition.
+                                This may be an empty string.
+                              type: string
+                            observedGeneration:
+                              description: >-
+                                observedGeneration represents the .metadata.generation that the condition was
+                                set based upon. For instance, if .metadata.generation is currently 12, but the
+                                .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                                respect to the current state of the instance.
+                              format: int64
+                              type: integer
+                            reason:
+                              description: >-
+                                reason contains a programmatic identifier indicating the reason for the
+                                condition's last transition. Producers of specific condition types may define expected
+                                values and meanings for this field, and whether the values are considered a
+                                guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                              type: string
+                            status:
+                              description: status of the condition, one of True, False, Unknown.
+                              type: string
+                            type:
+                              description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                              type: string
+                          required:
+                          - lastTransitionTime
+                          - message
+                          - reason
+                          - status
+                          - type
+                          type: object
+                        type: array
+                      desiredCPU:
+                        description: |-
+                          Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                          The serialization format is:
+
+                          ``` <quantity>        ::= <signedNumber><suffix>
+
+                          	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                          <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                          	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                          <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                          	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                          <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                          No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                          When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                          Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                          - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                          The sign will be omitted unless the number is negative.
+
+                          Examples:
+
+                          - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                          Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                          Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                          This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                      desiredGPU:
+                        description: |-
+                          Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                          The serialization format is:
+
+                          ``` <quantity>        ::= <signedNumber><suffix>
+
+                          	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                          <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                          	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                          <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                          	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                          <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                          No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                          When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                          Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                          - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                          The sign will be omitted unless the number is negative.
+
+                          Examples:
+
+                          - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                          Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                          Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                          This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                      desiredMemory:
+                        description: |-
+                          Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                          The serialization format is:
+
+                          ``` <quantity>        ::= <signedNumber><suffix>
+
+                          	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                          <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                          	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                          <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                          	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                          <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                          No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                          When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                          Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                          - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                          The sign will be omitted unless the number is negative.
+
+                          Examples:
+
+                          - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                          Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                          Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                          This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                      desiredTPU:
+                        description: |-
+                          Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                          The serialization format is:
+
+                          ``` <quantity>        ::= <signedNumber><suffix>
+
+                          	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                          <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                          	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                          <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                          	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                          <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                          No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                          When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                          Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                          - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                          The sign will be omitted unless the number is negative.
+
+                          Examples:
+
+                          - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                          Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                          Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                          This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                      desiredWorkerReplicas:
+                        format: int32
+                        type: integer
+                      endpoints:
+                        additionalProperties:
+                          type: string
+                        description: "The head Service's ports by name: the node port, or else the target port."
+                        type: object
+                      head:
+                        properties:
+                          podIP:
+                            type: string
+                          podName:
+                            type: string
+                          serviceIP:
+                            type: string
+                          serviceName:
+                            type: string
+                        type: object
+                      lastUpdateTime:
+                        description: >-
+                          Time is a wrapper around time.Time which supports correct marshaling to YAML
+                          and JSON.  Wrappers are provided for many of the factory methods that the time
+                          package offers.
+                        format: date-time
+                        nullable: true
+                        type: string
+                      maxWorkerReplicas:
+                        format: int32
+                        type: integer
+                      minWorkerReplicas:
+                        format: int32
+                        type: integer
+                      observedGeneration:
+                        format: int64
+                        type: integer
+                      readyWorkerReplicas:
+                        description: Worker pods that are running and ready.
+                        format: int32
+                        type: integer
+                      reason:
+                        description: What is wrong, if anything.
+                        type: string
+                      state:
+                        description: Empty until every pod has been ready; then `ready`, `unhealthy` or `suspended`.
+                        type: string
+                      stateTransitionTimes:
+                        additionalProperties:
+                          description: >-
+                            Time is a wrapper around time.Time which supports correct marshaling to YAML
+                            and JSON.  Wrappers are provided for many of the factory methods that the time
+                            package offers.
+                          format: date-time
+                          type: string
+                        description: When each state was last entered.
+                        type: object
+                    type: object
                 type: object
               serviceStatus:
                 description: "`Running` while the condition `Ready` is true."

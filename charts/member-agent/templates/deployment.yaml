@@ -4,9 +4,7 @@ metadata:
   name: rayfleet-agent
   labels: {{- include "agent.labels" . | nindent 4 }}
 spec:
-  # Two agents at once would both create pods.
-  replicas: 1
-  strategy: {type: Recreate}
+  replicas: {{ int .Values.replicas }}
   selector:
     matchLabels: {{- include "agent.labels" . | nindent 6 }}
   template:
@@ -27,6 +25,12 @@ spec:
           command: [rayfleet-agent]
           args:
             - {{ printf "--cluster-domain=%s" .Values.clusterDomain | quote }}
+            - {{ printf "--ray-operator=%s" .Values.rayOperator | quote }}
+            {{- with .Values.featureGates }}
+            {{- $gates := list }}
+            {{- range $name, $isOn := . }}{{ $gates = append $gates (printf "%s=%v" $name $isOn) }}{{ end }}
+            - {{ printf "--feature-gates=%s" (join "," $gates) | quote }}
+            {{- end }}
             {{- with .Values.expose.nodeAddress }}
             - {{ printf "--node-address=%s" . | quote }}
             {{- end }}
@@ -36,8 +40,11 @@ spec:
             {{- range .Values.expose.sourceRanges }}
             - {{ printf "--source-range=%s" . | quote }}
             {{- end }}
-          {{- if .Values.join.token }}
           env:
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+          {{- if .Values.join.token }}
             - name: RAYFLEET_JOIN
               valueFrom:
                 secretKeyRef: {name: rayfleet-agent-join, key: token}

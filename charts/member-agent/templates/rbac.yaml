@@ -31,8 +31,36 @@ rules:
     resources: [secrets]
     verbs: [get, create]
   - apiGroups: [""]
-    resources: [namespaces]
+    resources: [namespaces, events]
     verbs: [create]
+  - apiGroups: [networking.k8s.io]
+    resources: [ingresses]
+    verbs: [get, list, watch, create, patch, delete]
+  # Erasing a deleted RayCluster's keys from Redis.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, create, delete]
+  # Ray's autoscaler gets an account of its own, and nobody can grant what they do not have.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [create]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [roles]
+    verbs: [create]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [rolebindings]
+    verbs: [get, create, patch]
+  - apiGroups: [""]
+    resources: [pods/resize]
+    verbs: [patch]
+  # Noticing KubeRay.
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [list, watch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [ray-operator-leader]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -44,6 +72,9 @@ rules:
     resources: [secrets]
     resourceNames: [rayfleet-agent-identity]
     verbs: [patch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, update]
 {{- range list "ClusterRole" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

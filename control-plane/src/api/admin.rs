@@ -61,14 +61,14 @@ fn token_record(request: CreateTokenRequest) -> Result<TokenRecord, Status> {
 #[tonic::async_trait]
 impl FleetApi for Api {
     async fn apply_services(&self, request: Request<ApplyServicesRequest>) -> Answer<ApplyServicesResponse> {
-        let ApplyServicesRequest { manifests, namespace } = request.into_inner();
+        let ApplyServicesRequest { manifests, namespace, adopt } = request.into_inner();
         let read = tokio::task::spawn_blocking(move || {
             let sources: Vec<_> =
                 manifests.iter().map(|Manifest { name, text }| manifest::Source { name, text }).collect();
             manifest::read(&sources, or_default(&namespace))
         });
         let input = read.await.map_err(|error| Status::internal(error.to_string()))?.map_err(invalid)?;
-        self.fleet.call(|fleet| Box::pin(fleet.apply(input))).await.map(Response::new)
+        self.fleet.call(move |fleet| Box::pin(fleet.apply(input, adopt))).await.map(Response::new)
     }
 
     async fn get_service(&self, request: Request<GetServiceRequest>) -> Answer<GetServiceResponse> {

@@ -28,18 +28,18 @@ fn revision_of(spec: &FleetServiceSpec) -> RevisionRecord {
 }
 
 /// A tombstone counts as `before` too: members may still hold its revisions, so the numbers go on.
-fn next_record(before: Option<&ServiceRecord>, service: FleetService) -> ServiceRecord {
+fn next_record(before: Option<&ServiceRecord>, service: FleetService, adopt: bool) -> ServiceRecord {
     let FleetService { labels, annotations, spec, .. } = service;
     let (generation, revision, created) = before.map_or((1, 1, clock::now()), |before| {
         let is_new_generation = before.spec != spec || before.deleted.is_some();
         let is_new_revision = revision_of(&before.spec) != revision_of(&spec);
         (before.generation + u32::from(is_new_generation), before.revision + u32::from(is_new_revision), before.created)
     });
-    ServiceRecord { labels, annotations, spec, generation, revision, created, deleted: None }
+    ServiceRecord { labels, annotations, spec, generation, revision, created, adopt, deleted: None }
 }
 
 impl Coordinator {
-    pub async fn apply(&mut self, input: Input) -> Result<ApplyServicesResponse, Status> {
+    pub async fn apply(&mut self, input: Input, adopt: bool) -> Result<ApplyServicesResponse, Status> {
         let mut response = ApplyServicesResponse { services: Vec::new(), warnings: input.notices };
         let mut changed = BTreeMap::new();
         let mut changes = Changes::default();
@@ -54,7 +54,7 @@ impl Coordinator {
                 .map_err(|problems| Status::invalid_argument(format!("{key}: {problems}")))?;
             response.warnings.extend(service.warnings());
 
-            let record = next_record(before, service);
+            let record = next_record(before, service, adopt);
             let is_unchanged = before == Some(&record);
             let outcome = match alive {
                 None => "created",

@@ -78,7 +78,8 @@ impl Service {
                 config_maps: config_maps.map(|map| proto::ConfigMap { name: map.name, data: map.data }).collect(),
                 capacity_percent: copy.capacity_percent,
                 labels: self.record.labels.clone(),
-                annotations: self.record.annotations.clone(),
+                annotations: self.record.spec.copy_annotations(&self.record.annotations),
+                adopt: self.record.adopt,
             })
         };
         Some(proto::Instruction { service: service_ref(key), action: Some(action) })

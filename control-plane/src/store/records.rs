@@ -46,6 +46,9 @@ pub struct ServiceRecord {
     /// The revision that `spec` holds.
     pub revision: u32,
     pub created: Time,
+    /// It was last applied with `--adopt`.
+    #[serde(default)]
+    pub adopt: bool,
     /// Makes this a tombstone, which stays until every member has confirmed that its copy is gone.
     pub deleted: Option<Time>,
 }

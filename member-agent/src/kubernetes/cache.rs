@@ -20,10 +20,12 @@ use rayfleet_resources::names::ObjectKey;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
-use super::{ApiHealth, key_of};
+use super::key_of;
 
 /// A watch whose packets vanish looks like a quiet one, so it is renewed this often.
 const WATCH_SECONDS: u32 = 60;
+/// Whole objects are in memory only a page at a time.
+const PAGE_SIZE: u32 = 100;
 
 type Listener<K> = Box<dyn Fn(&K) + Send + Sync>;
 
@@ -60,27 +62,28 @@ impl<K> Cache<K>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
 {
-    /// Returns once the first full list is in. `trim` drops the fields that nobody reads.
-    pub async fn start(client: &Client, health: &Arc<ApiHealth>, selector: &str, trim: fn(&mut K)) -> Arc<Self> {
+    /// Returns once the first full list is in. `keep` drops the fields, or the objects, that nobody reads.
+    pub async fn start(client: &Client, config: watcher::Config, keep: fn(K) -> Option<K>) -> Arc<Self> {
         let contents = Contents { objects: BTreeMap::new(), by_owner: BTreeSet::new() };
         let cache = Arc::new(Self { contents: RwLock::new(contents), listeners: RwLock::default() });
-        let events =
-            watcher(Api::<K>::all(client.clone()), watcher::Config::default().labels(selector).timeout(WATCH_SECONDS))
-                .modify(move |object| {
-                    object.meta_mut().managed_fields = None;
-                    trim(object);
-                })
-                .default_backoff();
+        let config = config.timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
+        let events = watcher(Api::<K>::all(client.clone()), config).default_backoff();
+        let entry = move |mut object: K| {
+            object.meta_mut().managed_fields = None;
+            (key_of(&object), keep(object))
+        };
         let (filled, is_filled) = oneshot::channel();
-        let (writer, health) = (cache.clone(), health.clone());
+        let writer = cache.clone();
         tokio::spawn(async move {
             let (mut events, mut filled, mut listed) = (pin!(events), Some(filled), BTreeMap::new());
             while let Some(event) = events.next().await {
                 match event {
-                    Ok(watcher::Event::Apply(object)) => writer.change([(key_of(&object), Some(object))]),
+                    Ok(watcher::Event::Apply(object)) => writer.change([entry(object)]),
                     Ok(watcher::Event::Delete(object)) => writer.change([(key_of(&object), None)]),
                     Ok(watcher::Event::Init) => listed.clear(),
-                    Ok(watcher::Event::InitApply(object)) => drop(listed.insert(key_of(&object), Some(object))),
+                    Ok(watcher::Event::InitApply(object)) => {
+                        listed.extend(Some(entry(object)).filter(|(_, kept)| kept.is_some()))
+                    }
                     Ok(watcher::Event::InitDone) => {
                         for key in writer.contents.read().objects.keys() {
                             listed.entry(key.clone()).or_default();
@@ -90,7 +93,6 @@ where
                     }
                     Err(cause) => {
                         tracing::warn!(kind = %K::kind(&()), %cause, "a watch failed; trying again");
-                        health.doubt();
                     }
                 }
             }
@@ -117,6 +119,10 @@ where
 
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<K>> {
         self.contents.read().objects.get(key).cloned()
+    }
+
+    pub fn keys(&self) -> Vec<ObjectKey> {
+        self.contents.read().objects.keys().cloned().collect()
     }
 
     pub fn all(&self) -> Vec<Arc<K>> {

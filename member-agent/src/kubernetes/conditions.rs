@@ -19,7 +19,14 @@ impl<'a> Conditions<'a> {
     }
 
     pub fn set(&mut self, kind: &str, holds: bool, reason: &str, message: &str) {
-        let status = if holds { "True" } else { "False" };
+        self.set_status(kind, if holds { "True" } else { "False" }, reason, message);
+    }
+
+    pub fn set_unknown(&mut self, kind: &str, reason: &str, message: &str) {
+        self.set_status(kind, "Unknown", reason, message);
+    }
+
+    fn set_status(&mut self, kind: &str, status: &str, reason: &str, message: &str) {
         let unchanged = find(self.before, kind).filter(|old| old.status == status);
         self.list.push(Condition {
             type_: kind.to_owned(),

@@ -1,44 +1,56 @@
 //! What the reconcilers share: watched copies of the objects, a worker for each object, and careful writes.
 
-mod api_health;
 mod cache;
 pub mod conditions;
+pub mod ensure;
+mod events;
 pub mod pods;
+pub mod trouble;
 mod workers;
 pub mod write;
 
 use std::sync::Arc;
 
-pub use api_health::ApiHealth;
-pub use cache::Cache;
-use k8s_openapi::api::core::v1::{Pod, Service};
-use kube::{Client, Resource};
+pub use cache::{Cache, controller};
+pub use events::Events;
+use k8s_openapi::api::{
+    core::v1::{Pod, Service},
+    networking::v1::Ingress,
+};
+use kube::{Client, Resource, runtime::watcher::Config};
 use rayfleet_resources::{
     names::ObjectKey,
     ray::{RayCluster, RayService, labels},
 };
-pub use workers::{Next, Reconcile, Workers};
+pub use workers::{Backoff, Next, Permit, Reconcile, Workers};
 
 pub struct Caches {
     pub client: Client,
-    pub api_health: Arc<ApiHealth>,
+    pub events: Events,
     pub ray_services: Arc<Cache<RayService>>,
     pub ray_clusters: Arc<Cache<RayCluster>>,
     pub pods: Arc<Cache<Pod>>,
+    /// Those that a Ray object owns, or that select a RayCluster's pods.
     pub services: Arc<Cache<Service>>,
+    pub ingresses: Arc<Cache<Ingress>>,
 }
 
 impl Caches {
     /// Returns once every cache holds its first full list.
     pub async fn start(client: &Client) -> Arc<Self> {
-        let api_health = ApiHealth::start(client.clone());
-        let (ray_services, ray_clusters, pods, services) = tokio::join!(
-            Cache::start(client, &api_health, "", |_| {}),
-            Cache::start(client, &api_health, "", |_| {}),
-            Cache::start(client, &api_health, labels::NODE_TYPE, pods::trim),
-            Cache::start(client, &api_health, write::MANAGED_LABEL, |_| {}),
+        let (ray_services, ray_clusters, pods, services, ingresses) = tokio::join!(
+            Cache::start(client, Config::default(), Some),
+            Cache::start(client, Config::default(), Some),
+            Cache::start(client, Config::default().labels(labels::NODE_TYPE), |pod| Some(pods::trim(pod))),
+            // No one label is on all of these, so the others are dropped as they arrive.
+            Cache::start(client, Config::default(), |service: Service| {
+                let is_owned = controller(&service).is_some_and(|owner| owner.api_version.starts_with("ray.io/"));
+                (is_owned || selected_cluster(&service).is_some()).then_some(service)
+            }),
+            Cache::start(client, Config::default().labels(labels::CLUSTER), Some),
         );
-        Arc::new(Self { client: client.clone(), api_health, ray_services, ray_clusters, pods, services })
+        let (client, events) = (client.clone(), Events::start(client.clone()));
+        Arc::new(Self { client, events, ray_services, ray_clusters, pods, services, ingresses })
     }
 }
 
@@ -49,10 +61,24 @@ pub fn key_of(object: &impl Resource) -> ObjectKey {
 
 /// The key of the object's controller, if that is an `Owner`.
 pub fn owner_key<Owner: Resource<DynamicType = ()>>(object: &impl Resource) -> Option<ObjectKey> {
-    let owner = cache::controller(object).filter(|owner| owner.kind == Owner::kind(&()))?;
+    let owner = controller(object).filter(|owner| owner.kind == Owner::kind(&()))?;
     Some(ObjectKey::new(object.meta().namespace.clone()?, &owner.name))
+}
+
+pub fn is_controlled_by(object: &impl Resource, owner: &impl Resource) -> bool {
+    controller(object).map(|controller| &controller.uid) == owner.meta().uid.as_ref()
 }
 
 pub fn is_deleting(object: &impl Resource) -> bool {
     object.meta().deletion_timestamp.is_some()
+}
+
+/// The name of the RayCluster whose pods it selects.
+pub fn selected_cluster(service: &Service) -> Option<&str> {
+    service.spec.as_ref()?.selector.as_ref()?.get(labels::CLUSTER).map(String::as_str)
+}
+
+/// Negative times, which come of clocks that disagree, count as none.
+pub fn elapsed(since: jiff::Timestamp, now: jiff::Timestamp) -> std::time::Duration {
+    now.duration_since(since).try_into().unwrap_or_default()
 }

@@ -1,17 +1,49 @@
 //! Questions about a Ray pod.
 
-use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodSpec};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodCondition, PodSpec, PodStatus};
 use kube::ResourceExt;
 use rayfleet_resources::ray::labels;
 
 use super::is_deleting;
 
-/// A pod's spec is most of its size, and only this much of it is read.
-pub fn trim(pod: &mut Pod) {
-    pod.spec = pod.spec.take().map(|spec| {
-        let ray = spec.containers.into_iter().take(1).map(|ray| Container { name: ray.name, ..Container::default() });
+/// Keeps what the agent reads, which is a small part of a pod.
+pub fn trim(mut pod: Pod) -> Pod {
+    let is_head = is_head(&pod);
+    pod.annotations_mut().retain(|name, _| name.starts_with("rayfleet.dev/"));
+    pod.spec = pod.spec.map(|spec| {
+        let ray = spec.containers.into_iter().take(1).map(|ray| {
+            let mut env = ray.env.filter(|_| is_head).unwrap_or_default();
+            env.retain(|variable| variable.name.starts_with("RAY_AUTH_"));
+            env.shrink_to_fit();
+            Container { name: ray.name, env: Some(env), ports: ray.ports, ..Container::default() }
+        });
         PodSpec { containers: ray.collect(), restart_policy: spec.restart_policy, ..PodSpec::default() }
     });
+    let containers = |statuses: Option<Vec<ContainerStatus>>| {
+        let trimmed = statuses.into_iter().flatten().map(|status| ContainerStatus {
+            name: status.name,
+            ready: status.ready,
+            restart_count: status.restart_count,
+            state: status.state,
+            ..ContainerStatus::default()
+        });
+        Some(trimmed.collect())
+    };
+    pod.status = pod.status.map(|status| {
+        let conditions = status.conditions.into_iter().flatten();
+        PodStatus {
+            conditions: Some(conditions.filter(|it| matches!(&*it.type_, "Ready" | "PodScheduled")).collect()),
+            container_statuses: containers(status.container_statuses),
+            init_container_statuses: containers(status.init_container_statuses),
+            phase: status.phase,
+            pod_ip: status.pod_ip,
+            reason: status.reason,
+            message: status.message,
+            ..PodStatus::default()
+        }
+    });
+    pod
 }
 
 pub fn label<'a>(pod: &'a Pod, name: &str) -> &'a str {
@@ -22,12 +54,39 @@ pub fn is_head(pod: &Pod) -> bool {
     label(pod, labels::NODE_TYPE) == labels::HEAD
 }
 
+pub fn is_worker(pod: &Pod) -> bool {
+    label(pod, labels::NODE_TYPE) == labels::WORKER
+}
+
+/// The head that counts, should there be more than one.
+pub fn head(pods: &[std::sync::Arc<Pod>]) -> Option<&Pod> {
+    let heads = pods.iter().map(AsRef::as_ref).filter(|pod| is_head(pod));
+    heads.min_by_key(|pod| (is_deleting(*pod), !is_ready(pod), created(pod)))
+}
+
 pub fn ip(pod: &Pod) -> Option<&str> {
     pod.status.as_ref()?.pod_ip.as_deref()
 }
 
-fn phase(pod: &Pod) -> &str {
+pub fn created(pod: &Pod) -> Timestamp {
+    pod.creation_timestamp().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
+}
+
+pub fn ray_container(pod: &Pod) -> Option<&Container> {
+    pod.spec.as_ref()?.containers.first()
+}
+
+pub fn port(pod: &Pod, name: &str) -> Option<u16> {
+    let port = ray_container(pod)?.ports.as_ref()?.iter().find(|port| port.name.as_deref() == Some(name))?;
+    port.container_port.try_into().ok()
+}
+
+pub fn phase(pod: &Pod) -> &str {
     pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
+}
+
+pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }
 
 pub fn is_running(pod: &Pod) -> bool {
@@ -35,28 +94,31 @@ pub fn is_running(pod: &Pod) -> bool {
 }
 
 pub fn is_ready(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    is_running(pod) && conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    is_running(pod) && condition(pod, "Ready").is_some_and(|condition| condition.status == "True")
 }
 
-fn container_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+/// Init containers first.
+pub fn container_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     pod.status
         .iter()
         .flat_map(|status| status.init_container_statuses.iter().chain(&status.container_statuses))
         .flatten()
 }
 
+pub fn ray_status(pod: &Pod) -> Option<&ContainerStatus> {
+    let name = &ray_container(pod)?.name;
+    container_statuses(pod).find(|status| status.name == *name)
+}
+
 /// Ray has ended in it, and the kubelet will not start it again.
 pub fn is_dead(pod: &Pod) -> bool {
-    let ray_has_ended = pod.spec.as_ref().is_some_and(|spec| {
-        let is_ray = |status: &&ContainerStatus| spec.containers.first().is_some_and(|ray| ray.name == status.name);
-        spec.restart_policy.as_deref() == Some("Never")
-            && container_statuses(pod)
-                .find(is_ray)
-                .and_then(|status| status.state.as_ref()?.terminated.as_ref())
-                .is_some()
-    });
-    matches!(phase(pod), "Failed" | "Succeeded") || ray_has_ended
+    let ended = ray_status(pod).and_then(|status| status.state.as_ref()?.terminated.as_ref());
+    let stays_ended = match pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref()) {
+        Some("Never") => ended.is_some(),
+        Some("OnFailure") => ended.is_some_and(|ended| ended.exit_code == 0),
+        _ => false,
+    };
+    matches!(phase(pod), "Failed" | "Succeeded") || stays_ended
 }
 
 /// The most telling reason, and its message, for a pod that is not ready.
@@ -67,8 +129,7 @@ pub fn why_not_ready(pod: &Pod) -> (&str, &str) {
         let failed = state.terminated.as_ref().filter(|ended| ended.exit_code != 0);
         waiting.or(failed.map(|ended| (&ended.reason, &ended.message)))
     });
-    let conditions = || pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let unmet = |kind| conditions().find(|condition| condition.type_ == kind && condition.status != "True");
+    let unmet = |kind| condition(pod, kind).filter(|condition| condition.status != "True");
     let of_pod = unmet("PodScheduled").or(unmet("Ready")).map(|condition| (&condition.reason, &condition.message));
     match of_container.or(of_pod) {
         _ if is_deleting(pod) => ("Terminating", ""),

@@ -7,7 +7,13 @@ use anyhow::{Result, anyhow};
 use futures::FutureExt;
 use parking_lot::Mutex;
 use rayfleet_resources::names::ObjectKey;
-use tokio::{sync::Notify, time::timeout};
+use tokio::{
+    sync::{Notify, watch},
+    time::timeout,
+};
+
+/// Whether the workers may act. Without it they end, and when it comes every object gets a pass.
+pub type Permit = watch::Receiver<bool>;
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
@@ -23,26 +29,60 @@ pub enum Next {
     Forget,
 }
 
+/// Pauses that double, up to 30 s.
+#[derive(Default)]
+pub struct Backoff(Duration);
+
+impl Backoff {
+    pub fn next_pause(&mut self) -> Duration {
+        self.0 = (self.0 * 2).clamp(FIRST_RETRY, LONGEST_RETRY);
+        self.0
+    }
+}
+
 pub trait Reconcile: Send + Sync + 'static {
     const KIND: &str;
     /// Kept from pass to pass. It is lost in a restart, so it may save work but must not hold a decision.
     type Memory: Default + Send;
+
+    fn keys(&self) -> Vec<ObjectKey>;
 
     fn reconcile(&self, key: &ObjectKey, memory: &mut Self::Memory) -> impl Future<Output = Result<Next>> + Send;
 }
 
 pub struct Workers<R> {
     reconciler: Arc<R>,
+    permit: Permit,
     running: Mutex<HashMap<ObjectKey, Arc<Notify>>>,
 }
 
 impl<R: Reconcile> Workers<R> {
-    pub fn new(reconciler: Arc<R>) -> Arc<Self> {
-        Arc::new(Self { reconciler, running: Mutex::default() })
+    pub fn start(reconciler: Arc<R>, mut permit: Permit) -> Arc<Self> {
+        let workers = Arc::new(Self { reconciler, permit: permit.clone(), running: Mutex::default() });
+        let resumed = workers.clone();
+        tokio::spawn(async move {
+            loop {
+                if *permit.borrow_and_update() {
+                    resumed.reconciler.keys().into_iter().for_each(|key| resumed.wake(key));
+                }
+                if permit.changed().await.is_err() {
+                    return;
+                }
+            }
+        });
+        workers
+    }
+
+    /// A permit that nobody gives out any more is none.
+    fn may_act(&self) -> bool {
+        *self.permit.borrow() && self.permit.has_changed().is_ok()
     }
 
     pub fn wake(self: &Arc<Self>, key: ObjectKey) {
         let mut running = self.running.lock();
+        if !self.may_act() && !running.contains_key(&key) {
+            return;
+        }
         let woken = running.entry(key).or_insert_with_key(|key| {
             let woken = Arc::<Notify>::default();
             tokio::spawn(self.clone().work(key.clone(), woken.clone()));
@@ -62,11 +102,13 @@ impl<R: Reconcile> Workers<R> {
 
     async fn work(self: Arc<Self>, key: ObjectKey, woken: Arc<Notify>) {
         let mut memory = R::Memory::default();
-        let mut retry = FIRST_RETRY;
+        let mut backoff = Backoff::default();
         woken.notified().await;
         loop {
-            let pass =
-                AssertUnwindSafe(timeout(LONGEST_PASS, self.reconciler.reconcile(&key, &mut memory))).catch_unwind();
+            let pass = async {
+                if self.may_act() { self.reconciler.reconcile(&key, &mut memory).await } else { Ok(Next::Forget) }
+            };
+            let pass = AssertUnwindSafe(timeout(LONGEST_PASS, pass)).catch_unwind();
             let outcome = match pass.await {
                 Ok(Ok(outcome)) => outcome,
                 Ok(Err(_)) => Err(anyhow!("it took longer than {LONGEST_PASS:?}")),
@@ -74,14 +116,13 @@ impl<R: Reconcile> Workers<R> {
             };
             let next = match outcome {
                 Ok(next) => {
-                    retry = FIRST_RETRY;
+                    backoff = Backoff::default();
                     next
                 }
+                Err(error) if super::write::is_stale(&error) => Next::After(backoff.next_pause()),
                 Err(error) => {
                     tracing::warn!(kind = R::KIND, object = %key, cause = ?super::write::explain(&error), "a pass failed");
-                    let pause = retry;
-                    retry = (retry * 2).min(LONGEST_RETRY);
-                    Next::After(pause)
+                    Next::After(backoff.next_pause())
                 }
             };
             match next {

@@ -5,10 +5,11 @@ use kube::{Resource, ResourceExt};
 use rayfleet_proto::{Assignment, ConfigMap};
 use rayfleet_resources::{
     digest,
-    names::ObjectKey,
     ray::{RayService, RayServiceSpec, ServeConfig},
 };
 use serde_json::{Value, json};
+
+use super::delivery::Delivery;
 
 /// Holds the fleet's id. The link changes no RayService or ConfigMap without it.
 pub const FLEET_LABEL: &str = "rayfleet.dev/fleet";
@@ -18,6 +19,9 @@ const CAPACITY: &str = "rayfleet.dev/capacity-percent";
 const FENCE: &str = "rayfleet.dev/fence";
 /// On the head's template. Ray has read the old contents already, so new ones need a new RayCluster.
 const CONFIG_MAPS: &str = "rayfleet.dev/config-maps";
+
+/// The digest of the ConfigMaps that a RayService had when it was adopted. Its RayCluster already runs those.
+const ADOPTED_CONFIG_MAPS: &str = "rayfleet.dev/adopted-config-maps";
 
 /// An epoch and a generation.
 pub type Position = (u64, u64);
@@ -33,24 +37,31 @@ pub fn held_by(service: &RayService) -> (u32, u32) {
     (number(REVISION), number(CAPACITY))
 }
 
+pub fn adopted_config_maps(service: &RayService) -> Option<String> {
+    service.annotations().get(ADOPTED_CONFIG_MAPS).cloned()
+}
+
+pub fn config_maps_digest(assignment: &Assignment) -> String {
+    digest(&json!(assignment.config_maps.iter().map(|map| (&map.name, &map.data)).collect::<Vec<_>>()))
+}
+
 pub fn ray_service(
-    key: &ObjectKey,
-    assignment: &Assignment,
-    fleet_id: &str,
-    ordered_at: Position,
+    delivery: &Delivery<'_>,
     existing: Option<&RayService>,
+    adopted_maps: Option<String>,
 ) -> Result<Value> {
+    let &Delivery { key, assignment, fleet_id, position: ordered_at, .. } = delivery;
     let mut spec: RayServiceSpec =
         serde_json::from_str(&assignment.ray_service).context("reading the assigned spec")?;
-    spec.problems().into_result().context("the assigned spec")?;
+    spec.problems(&assignment.annotations).into_result().context("the assigned spec")?;
     if assignment.capacity_percent < 100 {
         let config = ServeConfig::parse(&spec.serve_config_v2)?.at_share(assignment.capacity_percent);
         spec.serve_config_v2 = format!("{:#}", config.json());
     }
-    if !assignment.config_maps.is_empty() {
-        let contents: Vec<_> = assignment.config_maps.iter().map(|map| (&map.name, &map.data)).collect();
-        let template = &mut spec.ray_cluster_config.head_group_spec.template.json;
-        template["metadata"]["annotations"][CONFIG_MAPS] = digest(&json!(contents)).into();
+    let contents = config_maps_digest(assignment);
+    if !assignment.config_maps.is_empty() && adopted_maps.as_ref() != Some(&contents) {
+        let template = &mut spec.ray_cluster_config.head_group_spec.node.template.json;
+        template["metadata"]["annotations"][CONFIG_MAPS] = contents.into();
     }
 
     // Each session repeats its instructions with a newer generation, and that alone must not cause a write.
@@ -61,6 +72,9 @@ pub fn ray_service(
     annotations[REVISION] = assignment.revision.to_string().into();
     annotations[CAPACITY] = assignment.capacity_percent.to_string().into();
     annotations[FENCE] = format!("{epoch}/{generation}").into();
+    if let Some(digest) = adopted_maps {
+        annotations[ADOPTED_CONFIG_MAPS] = digest.into();
+    }
     Ok(json!({
         "apiVersion": RayService::api_version(&()),
         "kind": RayService::kind(&()),

@@ -6,31 +6,34 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
-use kube::{
-    Api, ResourceExt,
-    api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams},
-};
+use anyhow::Result;
+use kube::{Api, ResourceExt, api::DeleteParams};
 use parking_lot::Mutex;
-use rayfleet_proto::{Assignment, CopyReport, Fence, instruction::Action};
-use rayfleet_resources::{names::ObjectKey, ray::RayService};
+use rayfleet_proto::{CopyReport, Fence, instruction::Action};
+use rayfleet_resources::{
+    names::ObjectKey,
+    ray::{RayService, RayServiceStatus},
+};
 use tokio::sync::Notify;
 
 use super::{
     Exposure,
     assignment::{self, FLEET_LABEL, Position},
+    delivery::{Delivered, Delivery},
     report::{self, Note},
 };
 use crate::{
-    kubernetes::{Caches, Next, Reconcile, is_deleting, key_of, write},
-    ray_service::serve_service_key,
+    kubernetes::{Caches, Next, Permit, Reconcile, ensure, is_deleting, key_of, write},
+    ray_service::serve_service,
+    role::{Role, Roles},
 };
 
 pub struct Copies {
     pub caches: Arc<Caches>,
     fleet_id: String,
     exposure: Exposure,
+    is_operating: Permit,
+    is_stood_down: Permit,
     ledger: Mutex<Ledger>,
     has_news: Notify,
 }
@@ -41,6 +44,8 @@ struct Ledger {
     orders: BTreeMap<ObjectKey, Arc<Order>>,
     /// What the objects themselves cannot show.
     notes: BTreeMap<ObjectKey, Note>,
+    /// What Ray says of the copies that KubeRay runs.
+    findings: BTreeMap<ObjectKey, RayServiceStatus>,
     unreported: BTreeSet<ObjectKey>,
 }
 
@@ -49,19 +54,25 @@ struct Order {
     position: Position,
 }
 
-/// The UID of the RayService for which the ConfigMaps were last written, and their revision.
-type Delivered = Option<(Option<String>, u32)>;
-
 impl Copies {
-    pub fn new(caches: Arc<Caches>, fleet_id: String, exposure: Exposure) -> Self {
-        Self { caches, fleet_id, exposure, ledger: Mutex::default(), has_news: Notify::new() }
+    pub fn new(caches: Arc<Caches>, fleet_id: String, exposure: Exposure, roles: &Roles) -> Self {
+        let (is_operating, is_stood_down) = (roles.permit(&[Role::Operating]), roles.permit(&[Role::StoodDown]));
+        Self {
+            caches,
+            fleet_id,
+            exposure,
+            is_operating,
+            is_stood_down,
+            ledger: Mutex::default(),
+            has_news: Notify::new(),
+        }
     }
 
     fn is_ours(&self, object: &impl ResourceExt) -> bool {
         object.labels().get(FLEET_LABEL) == Some(&self.fleet_id)
     }
 
-    fn own(&self, key: &ObjectKey) -> Option<Arc<RayService>> {
+    pub fn own(&self, key: &ObjectKey) -> Option<Arc<RayService>> {
         self.caches.ray_services.get(key).filter(|service| self.is_ours(&**service))
     }
 
@@ -78,6 +89,14 @@ impl Copies {
         let mut ledger = self.ledger.lock();
         ledger.notes.remove(&key);
         ledger.orders.insert(key, Arc::new(Order { action, position: (fence.epoch, fence.generation) }));
+    }
+
+    pub fn note_finding(&self, key: &ObjectKey, status: Option<RayServiceStatus>) {
+        let mut ledger = self.ledger.lock();
+        ledger.findings.remove(key);
+        ledger.findings.extend(status.map(|status| (key.clone(), status)));
+        ledger.unreported.insert(key.clone());
+        self.has_news.notify_one();
     }
 
     /// Resolves when there are reports to take.
@@ -97,7 +116,14 @@ impl Copies {
             let service = self.own(&key);
             let address =
                 self.caches.services.get(&Exposure::key(&key)).and_then(|exposed| self.exposure.address(&exposed));
-            let report = report::of(&key, service.as_deref(), address, ledger.notes.get(&key));
+            let is_operating = *self.is_operating.borrow();
+            if is_operating || service.is_none() {
+                ledger.findings.remove(&key);
+            }
+            let written = service.as_ref().and_then(|service| service.status.as_ref()).filter(|_| is_operating);
+            let status = written.or(ledger.findings.get(&key)).cloned().unwrap_or_default();
+            let mut report = report::of(&key, service.as_deref(), status, address, ledger.notes.get(&key));
+            report.conditions.extend(self.is_stood_down.borrow().then(report::stood_down));
             // If this report is lost, the next session brings the removal again.
             if report.gone {
                 ledger.notes.remove(&key);
@@ -116,89 +142,21 @@ impl Copies {
     ) -> Result<Option<Note>> {
         let ran = match order.map(|order| (&order.action, order.position)) {
             Some((Action::Remove(_), _)) => return self.remove(key).await,
-            Some((Action::Run(assignment), position)) => self.run(key, assignment, position, delivered).await,
+            Some((Action::Run(assignment), position)) => {
+                Delivery { caches: &self.caches, fleet_id: &self.fleet_id, key, assignment, position }
+                    .run(delivered)
+                    .await
+            }
             None => Ok(()),
         };
         // Whatever became of the assignment, gateways must follow the copy that runs.
-        if let Some(service) = self.own(key).filter(|service| !is_deleting(&**service))
-            && let Some(serve) = self.caches.services.get(&serve_service_key(key))
+        if let Some(service) = self.own(key).filter(|service| !is_deleting(&**service) && !service.spec.suspend)
+            && let Some(serve) = serve_service(&self.caches, &service)
             && let Some(exposed) = self.exposure.service(&service, &serve)
         {
-            write::ensure_service(&self.caches, &*service, exposed).await?;
+            ensure::service(&self.caches, &*service, exposed).await?;
         }
         ran.map(|()| None)
-    }
-
-    async fn run(
-        &self,
-        key: &ObjectKey,
-        assignment: &Assignment,
-        position: Position,
-        delivered: &mut Delivered,
-    ) -> Result<()> {
-        let client = &self.caches.client;
-        let existing = self.own(key);
-        match &existing {
-            // Somebody deleted it. It is made again once it is gone.
-            Some(service) if is_deleting(&**service) => return Ok(()),
-            // New pods must find the new ConfigMaps, so these go first.
-            Some(service) => self.deliver_config_maps(service, assignment, delivered).await?,
-            None => {
-                self.check_config_maps(key, assignment).await?;
-                self.create_namespace(&key.namespace).await?;
-            }
-        }
-        let wanted = assignment::ray_service(key, assignment, &self.fleet_id, position, existing.as_deref())?;
-        let service = write::ensure(client, &self.caches.ray_services, wanted, |live| self.is_ours(live)).await?;
-        self.deliver_config_maps(&service, assignment, delivered).await
-    }
-
-    async fn create_namespace(&self, name: &str) -> Result<()> {
-        let namespaces = Api::<Namespace>::all(self.caches.client.clone());
-        let namespace = Namespace {
-            metadata: ObjectMeta { name: Some(name.to_owned()), ..Default::default() },
-            ..Default::default()
-        };
-        match namespaces.create(&PostParams::default(), &namespace).await {
-            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
-            result => result.map(drop).with_context(|| format!("creating the namespace {name}")),
-        }
-    }
-
-    async fn check_config_maps(&self, key: &ObjectKey, assignment: &Assignment) -> Result<()> {
-        let api = Api::<ConfigMap>::namespaced(self.caches.client.clone(), &key.namespace);
-        for name in assignment.config_maps.iter().map(|map| &map.name) {
-            let live = api.get_metadata_opt(name).await.with_context(|| format!("reading ConfigMap {name}"))?;
-            let is_free = live.is_none_or(|live| self.is_ours(&live));
-            ensure!(
-                is_free,
-                "ConfigMap {}/{name} already exists and belongs to something else, so it is left alone",
-                key.namespace
-            );
-        }
-        Ok(())
-    }
-
-    async fn deliver_config_maps(
-        &self,
-        service: &RayService,
-        assignment: &Assignment,
-        delivered: &mut Delivered,
-    ) -> Result<()> {
-        let delivery = Some((service.uid(), assignment.revision));
-        if *delivered == delivery {
-            return Ok(());
-        }
-        self.check_config_maps(&key_of(service), assignment).await?;
-        // A manager for each service, so that two which share a ConfigMap both stay among its owners.
-        let params = PatchParams::apply(&format!("{}/{}", write::FIELD_MANAGER, service.name_any())).force();
-        for map in &assignment.config_maps {
-            let patch = Patch::Apply(assignment::config_map(service, map, &self.fleet_id));
-            let applied = write::api::<ConfigMap>(&self.caches.client, service).patch(&map.name, &params, &patch).await;
-            applied.with_context(|| format!("applying ConfigMap {}", map.name))?;
-        }
-        *delivered = delivery;
-        Ok(())
     }
 
     async fn remove(&self, key: &ObjectKey) -> Result<Option<Note>> {
@@ -207,6 +165,7 @@ impl Copies {
         let Some(service) = live.filter(|live| self.is_ours(live)) else { return Ok(Some(Note::Gone)) };
         if !is_deleting(&service) {
             // In the foreground, so that it stays until its pods are gone and their GPUs are free.
+            tracing::info!(service = %key, "removing the copy");
             write::delete(&self.caches.client, &service, DeleteParams::foreground()).await?;
         }
         Ok(None)
@@ -216,6 +175,11 @@ impl Copies {
 impl Reconcile for Copies {
     const KIND: &str = "copy";
     type Memory = Delivered;
+
+    fn keys(&self) -> Vec<ObjectKey> {
+        let ordered: Vec<_> = self.ledger.lock().orders.keys().cloned().collect();
+        self.all_own().map(|service| key_of(&*service)).chain(ordered).collect()
+    }
 
     async fn reconcile(&self, key: &ObjectKey, delivered: &mut Delivered) -> Result<Next> {
         let order = self.ledger.lock().orders.get(key).cloned();
@@ -227,6 +191,7 @@ impl Reconcile for Copies {
             match &outcome {
                 Ok(None) => ledger.notes.remove(key),
                 Ok(Some(note)) => ledger.notes.insert(key.clone(), note.clone()),
+                Err(error) if write::is_stale(error) => None,
                 Err(error) => ledger.notes.insert(key.clone(), Note::Refused(write::explain(error))),
             };
         }

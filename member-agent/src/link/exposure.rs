@@ -48,7 +48,8 @@ impl Exposure {
     /// It leads to the same pods and port as the copy's own serve Service.
     pub fn service(&self, copy: &RayService, serve: &Service) -> Option<Value> {
         let serve = serve.spec.as_ref().filter(|_| self.is_chosen())?;
-        let target = &serve.ports.as_ref()?.iter().find(|port| port.name.as_deref() == Some("serve"))?.target_port;
+        let ports = serve.ports.as_ref()?;
+        let target = &ports.iter().find(|port| port.name.as_deref() == Some("serve")).or(ports.first())?.target_port;
         let spec = json!({
             "type": if self.load_balancer { "LoadBalancer" } else { "NodePort" },
             "selector": serve.selector,

@@ -4,11 +4,14 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use rayfleet_proto::{self as proto, CopyReport, ServiceRef, well_known::Timestamp};
 use rayfleet_resources::{
     names::ObjectKey,
-    ray::{ApplicationStatus, RayService, SERVING, SETTLED},
+    ray::{ApplicationStatus, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN},
 };
 
 use super::assignment;
-use crate::kubernetes::{conditions, is_deleting};
+use crate::{
+    kubernetes::{conditions, is_deleting},
+    ray_service::WHY_STOOD_DOWN,
+};
 
 /// What came of an instruction, where the RayService cannot show it.
 #[derive(Clone)]
@@ -17,14 +20,28 @@ pub enum Note {
     Refused(String),
 }
 
-pub fn of(key: &ObjectKey, service: Option<&RayService>, address: Option<String>, note: Option<&Note>) -> CopyReport {
-    let applied = |status: &str, reason: &str, message: &str| proto::Condition {
-        r#type: "Applied".to_owned(),
+fn own_condition(kind: &str, status: &str, reason: &str, message: &str) -> proto::Condition {
+    proto::Condition {
+        r#type: kind.to_owned(),
         status: status.to_owned(),
         reason: reason.to_owned(),
         message: conditions::shorten(message),
         last_transition_time: None,
-    };
+    }
+}
+
+pub fn stood_down() -> proto::Condition {
+    own_condition(STOOD_DOWN, "True", "KubeRayPresent", WHY_STOOD_DOWN)
+}
+
+pub fn of(
+    key: &ObjectKey,
+    service: Option<&RayService>,
+    status: RayServiceStatus,
+    address: Option<String>,
+    note: Option<&Note>,
+) -> CopyReport {
+    let applied = |status, reason, message| own_condition("Applied", status, reason, message);
     let mut report = CopyReport { service: Some(ServiceRef::new(&key.namespace, &key.name)), ..CopyReport::default() };
     match note {
         Some(Note::Gone) => return CopyReport { gone: true, ..report },
@@ -32,14 +49,16 @@ pub fn of(key: &ObjectKey, service: Option<&RayService>, address: Option<String>
         None => report.conditions.extend(service.map(|_| applied("True", "Applied", ""))),
     }
     let Some(service) = service.filter(|service| !is_deleting(*service)) else { return report };
-    let status = service.status.clone().unwrap_or_default();
+
     let is_current = service.metadata.generation == Some(status.observed_generation);
     (report.revision, report.capacity_percent) = assignment::held_by(service);
     report.settled = is_current && conditions::holds(&status.conditions, SETTLED);
     report.serving = conditions::holds(&status.conditions, SERVING);
     report.address = address.unwrap_or_default();
     report.conditions.extend(status.conditions.into_iter().map(condition));
-    let applications = status.active_service_status.application_statuses.into_iter();
+    let (active, pending) = (status.active_service_status, status.pending_service_status);
+    let applications =
+        if active.ray_cluster_name.is_empty() { pending } else { active }.application_statuses.into_iter();
     report.applications = applications.map(|(name, status)| (name, application(status))).collect();
     report
 }

@@ -6,20 +6,37 @@ use anyhow::{Context, Result, anyhow};
 use rayfleet_proto::{Fence, MAX_MESSAGE_BYTES, SessionRequest, agent_api_client::AgentApiClient};
 use rayfleet_resources::names::ObjectKey;
 use rayfleet_startup::{VERSION, join::Identity, reconnect::Reconnect};
-use tokio::{sync::mpsc, time::sleep};
+use tokio::{
+    sync::{mpsc, watch},
+    time::sleep,
+};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::copies::Copies;
-use crate::kubernetes::Workers;
+use crate::{
+    kubernetes::{Permit, Workers},
+    role::Standing,
+};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-pub async fn keep_up(identity: &Identity, copies: &Copies, workers: &Arc<Workers<Copies>>) -> ! {
+/// Only while this replica leads: a member's new session ends its previous one.
+pub async fn keep_up(
+    identity: &Identity,
+    copies: &Copies,
+    workers: &Arc<Workers<Copies>>,
+    mut leading: Permit,
+    standing: watch::Receiver<Standing>,
+) -> Result<()> {
     let (epoch, generation) = copies.newest_applied_fence();
     let mut fence = Fence { epoch, generation, ..identity.lowest_fence() };
     let mut reconnect = Reconnect::default();
     loop {
-        let Err(error) = session(identity, &mut fence, copies, workers).await;
+        leading.wait_for(|is_leading| *is_leading).await?;
+        let error = tokio::select! {
+            Err(error) = session(identity, &mut fence, copies, workers, &standing) => error,
+            _ = leading.wait_for(|is_leading| !is_leading) => anyhow!("the agent's lease has run out"),
+        };
         reconnect.pause_after(&error).await;
     }
 }
@@ -29,6 +46,7 @@ async fn session(
     fence: &mut Fence,
     copies: &Copies,
     workers: &Arc<Workers<Copies>>,
+    standing: &watch::Receiver<Standing>,
 ) -> Result<Infallible> {
     let channel = identity.credentials.connect().await?;
     let mut client = AgentApiClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
@@ -40,7 +58,7 @@ async fn session(
     loop {
         let report = SessionRequest {
             copies: copies.take_reports(),
-            kubernetes_unreachable: !copies.caches.api_health.is_reachable(),
+            kubernetes_unreachable: standing.borrow().is_cut_off,
             agent_version: std::mem::take(&mut agent_version),
         };
         reports.send(report).await.context("the control plane ended the session")?;

@@ -1,49 +1,75 @@
 //! Ray's token authentication.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use k8s_openapi::api::core::v1::Secret;
-use rayfleet_resources::ray::{labels, pod::EnvVar};
+use k8s_openapi::api::core::v1::{Pod, Secret};
+use rayfleet_resources::ray::{
+    labels,
+    pod::{Container, EnvVar, Named, PodSpec},
+};
 use serde_json::{Value, json};
 
 use super::blueprint::Blueprint;
-use crate::kubernetes::write;
+use crate::kubernetes::{pods, write};
 
-const MODE: &str = "RAY_AUTH_MODE";
-const TOKEN: &str = "RAY_AUTH_TOKEN";
+pub const MODE: &str = "RAY_AUTH_MODE";
+pub const TOKEN: &str = "RAY_AUTH_TOKEN";
 const SECRET_KEY: &str = "auth_token";
+const TOKEN_VOLUME: &str = "ray-token";
 
-/// What every Ray process of the cluster needs in its environment, unless its template says otherwise.
-pub fn environment(blueprint: &Blueprint<'_>) -> Vec<EnvVar> {
-    let spec = &blueprint.cluster.spec;
-    let head = &blueprint.head.ray;
-    // From 2.61 Ray does not start without a choice, and an unknown version may be that new.
-    let by_default = (spec.ray_is_at_least(2, 61) != Some(false)).then_some("token");
-    let Some(mode) = spec.auth_mode().or_else(|| head.env_var(MODE)?.value.as_deref()).or(by_default) else {
-        return Vec::new();
-    };
-    let token = mode.eq_ignore_ascii_case("token").then(|| {
-        head.env_var(TOKEN).cloned().unwrap_or_else(|| {
-            let name = users_secret(blueprint).unwrap_or(&blueprint.name);
-            EnvVar::from_source(TOKEN, json!({"secretKeyRef": {"name": name, "key": SECRET_KEY}}))
-        })
-    });
-    [EnvVar::literal(MODE, mode)].into_iter().chain(token).collect()
-}
-
-/// Where the token comes from, if the cluster wants one.
-pub fn token_variable(blueprint: &Blueprint<'_>) -> Option<EnvVar> {
-    environment(blueprint).into_iter().find(|variable| variable.name == TOKEN)
+fn uses_kubernetes_tokens(blueprint: &Blueprint<'_>) -> bool {
+    blueprint.cluster.spec.auth_options.as_ref().is_some_and(|auth| auth.uses_kubernetes_tokens)
 }
 
 fn users_secret<'a>(blueprint: &'a Blueprint<'_>) -> Option<&'a str> {
     blueprint.cluster.spec.auth_options.as_ref()?.secret_name.as_deref()
 }
 
+fn mode<'a>(blueprint: &'a Blueprint<'_>) -> Option<&'a str> {
+    let spec = &blueprint.cluster.spec;
+    // From 2.61 Ray does not start without a choice, and an unknown version may be that new.
+    let by_default = (spec.ray_is_at_least(2, 61) != Some(false)).then_some("token");
+    let in_template = blueprint.head.ray.env_var(MODE).and_then(|variable| variable.value.as_deref());
+    in_template.or(spec.auth_mode()).or(by_default)
+}
+
+fn needs_token(blueprint: &Blueprint<'_>) -> bool {
+    mode(blueprint).is_some_and(|mode| mode.eq_ignore_ascii_case("token")) && !uses_kubernetes_tokens(blueprint)
+}
+
+/// What a new head, and so every Ray process of the cluster, needs in its environment.
+pub fn environment(blueprint: &Blueprint<'_>) -> Vec<EnvVar> {
+    let token = needs_token(blueprint).then(|| {
+        blueprint.head.ray.env_var(TOKEN).cloned().unwrap_or_else(|| {
+            let name = users_secret(blueprint).unwrap_or(&blueprint.name);
+            EnvVar::from_source(TOKEN, json!({"secretKeyRef": {"name": name, "key": SECRET_KEY}}))
+        })
+    });
+    mode(blueprint).map(|mode| EnvVar::literal(MODE, mode)).into_iter().chain(token).collect()
+}
+
+/// What a running head was started with, which may be an older spec, or another operator's defaults.
+pub fn environment_of(head: &Pod) -> Vec<EnvVar> {
+    let variables = pods::ray_container(head).into_iter().flat_map(|ray| ray.env.iter().flatten());
+    let variables = variables.filter(|variable| [MODE, TOKEN].contains(&variable.name.as_str()));
+    variables.filter_map(|variable| serde_json::from_value(json!(variable)).ok()).collect()
+}
+
+/// Gives a container its pod's service account token, where Ray checks tokens with Kubernetes.
+pub fn add_kubernetes_token(blueprint: &Blueprint<'_>, container: &mut Container, spec: &mut PodSpec) {
+    if uses_kubernetes_tokens(blueprint) {
+        container.add_missing_env([EnvVar::literal("RAY_ENABLE_K8S_TOKEN_AUTH", "true")]);
+        let sources = json!({"sources": [{"serviceAccountToken": {"path": "token"}}]});
+        let volume = Named::new(TOKEN_VOLUME, "projected", sources);
+        spec.mount_unless_taken(container, "/var/run/secrets/ray.io/serviceaccount", volume);
+    }
+}
+
 /// A Secret with a new token, if the cluster wants a token and its user has not supplied one.
 pub fn generated_secret(blueprint: &Blueprint<'_>) -> Option<Value> {
     let is_supplied = users_secret(blueprint).is_some() || blueprint.head.ray.env_var(TOKEN).is_some();
-    token_variable(blueprint).filter(|_| !is_supplied)?;
-    let metadata = json!({"name": blueprint.name, "labels": {labels::CLUSTER: blueprint.name}});
-    let token = BASE64_STANDARD.encode(rand::random::<[u8; 32]>());
-    Some(write::child::<Secret>(blueprint.cluster, metadata, json!({"stringData": {SECRET_KEY: token}})))
+    (needs_token(blueprint) && !is_supplied).then(|| {
+        let metadata = json!({"name": blueprint.name, "labels": {labels::CLUSTER: blueprint.name}});
+        let token = BASE64_STANDARD.encode(rand::random::<[u8; 32]>());
+        write::child::<Secret>(blueprint.cluster, metadata, json!({"stringData": {SECRET_KEY: token}}))
+    })
 }

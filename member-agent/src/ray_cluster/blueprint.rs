@@ -6,16 +6,20 @@ use kube::ResourceExt;
 use rayfleet_resources::{
     Problems, names,
     ray::{
-        Embedded, RayCluster, RayClusterSpec, WorkerGroupSpec, labels,
+        Embedded, NodeSpec, RayCluster, RayClusterSpec, WorkerGroupSpec, labels,
         pod::{Container, PodTemplate},
     },
 };
+use serde_json::{Value, json};
 
 pub const SERVE_PORT: u16 = 8000;
 pub const DASHBOARD_PORT: u16 = 8265;
 pub const GCS_PORT: u16 = 6379;
 pub const AGENT_PORT: u16 = 52365;
 pub const METRICS_PORT: u16 = 8080;
+
+/// The labels by which tools made for KubeRay find its objects.
+pub const APP_LABELS: [(&str, &str); 2] = [(labels::APP_NAME, "kuberay"), (labels::CREATED_BY, "kuberay-operator")];
 
 pub struct Blueprint<'a> {
     pub cluster: &'a RayCluster,
@@ -26,11 +30,11 @@ pub struct Blueprint<'a> {
 
 pub struct Group<'a> {
     pub name: &'a str,
+    pub node: &'a NodeSpec,
     /// Its template's first container.
     pub ray: Container,
     /// Its template, without `ray`.
     pub template: PodTemplate,
-    pub params: &'a BTreeMap<String, String>,
     /// Nothing for the head.
     pub scaling: Option<&'a WorkerGroupSpec>,
 }
@@ -40,19 +44,20 @@ impl<'a> Blueprint<'a> {
         let (name, spec) = (cluster.name_any(), &cluster.spec);
         let mut problems = Problems::default();
         problems.check("metadata.name", names::service_name(&name, RayClusterSpec::LONGEST_NAME));
-        problems.nest("spec", spec.problems());
+        problems.nest("spec", spec.problems(cluster.annotations()));
         problems.into_result()?;
 
-        let head = &spec.head_group_spec;
         let workers = spec.worker_group_specs.iter();
         Ok(Self {
             cluster,
             name,
-            head: Group::new(labels::HEAD_GROUP, &head.template, &head.ray_start_params, None),
-            workers: workers
-                .map(|group| Group::new(&group.group_name, &group.template, &group.ray_start_params, Some(group)))
-                .collect(),
+            head: Group::head(cluster),
+            workers: workers.map(|group| Group::new(&group.group_name, &group.node, Some(group))).collect(),
         })
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = &Group<'a>> {
+        [&self.head].into_iter().chain(&self.workers)
     }
 
     /// Whether a RayService made it.
@@ -60,27 +65,36 @@ impl<'a> Blueprint<'a> {
         self.cluster.labels().get(labels::ORIGIN_KIND).is_some_and(|kind| kind == "RayService")
     }
 
-    pub fn dashboard_port(&self) -> u16 {
-        self.head.ray.port("dashboard").unwrap_or_else(|| self.head.port_param("dashboard-port", DASHBOARD_PORT))
+    /// Those of most of its children.
+    pub fn labels(&self) -> Value {
+        let own = [(labels::CLUSTER, self.name.as_str())];
+        json!(own.into_iter().chain(APP_LABELS).collect::<BTreeMap<_, _>>())
+    }
+
+    /// Those of the children that lead to the head.
+    pub fn head_labels(&self) -> Value {
+        let mut all = self.labels();
+        all[labels::IDENTIFIER] = format!("{}-{}", self.name, labels::HEAD).into();
+        all
     }
 }
 
-pub fn head_service_name(owner: &str) -> String {
-    format!("{owner}-head-svc")
+pub fn head_service_name(cluster: &RayCluster) -> String {
+    let chosen = cluster.spec.head_group_spec.head_service.as_ref().and_then(Embedded::name);
+    chosen.map_or_else(|| format!("{}-head-svc", cluster.name_any()), str::to_owned)
 }
 
 impl<'a> Group<'a> {
-    /// Validation has shown that the template parses, and has a container.
-    fn new(
-        name: &'a str,
-        template: &Embedded<PodTemplate>,
-        params: &'a BTreeMap<String, String>,
-        scaling: Option<&'a WorkerGroupSpec>,
-    ) -> Self {
-        let mut template = template.parse().unwrap_or_default();
+    /// If the spec is not valid, the template may be empty.
+    pub fn head(cluster: &'a RayCluster) -> Self {
+        Self::new(labels::HEAD_GROUP, &cluster.spec.head_group_spec.node, None)
+    }
+
+    fn new(name: &'a str, node: &'a NodeSpec, scaling: Option<&'a WorkerGroupSpec>) -> Self {
+        let mut template = node.template.parse().unwrap_or_default();
         let containers = &mut template.spec.containers;
         let ray = if containers.is_empty() { Container::default() } else { containers.remove(0) };
-        Self { name, ray, template, params, scaling }
+        Self { name, node, ray, template, scaling }
     }
 
     pub fn is_head(&self) -> bool {
@@ -91,11 +105,20 @@ impl<'a> Group<'a> {
         if self.is_head() { labels::HEAD } else { labels::WORKER }
     }
 
+    /// Pods in each replica.
+    pub fn hosts(&self) -> usize {
+        self.scaling.map_or(1, |scaling| scaling.num_of_hosts.unsigned_abs() as usize)
+    }
+
     pub fn port_param(&self, name: &str, default: u16) -> u16 {
-        self.params.get(name).and_then(|value| value.parse().ok()).unwrap_or(default)
+        self.node.ray_start_params.get(name).and_then(|value| value.parse().ok()).unwrap_or(default)
     }
 
     pub fn serve_port(&self) -> u16 {
         self.ray.port("serve").unwrap_or(SERVE_PORT)
+    }
+
+    pub fn dashboard_port(&self) -> u16 {
+        self.ray.port("dashboard").unwrap_or_else(|| self.port_param("dashboard-port", DASHBOARD_PORT))
     }
 }

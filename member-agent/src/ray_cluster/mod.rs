@@ -1,31 +1,56 @@
-//! The RayCluster reconciler: keeps a head, its workers and their Service running.
+//! The RayCluster reconciler: keeps a head, its workers and what they need running.
 
 pub mod auth;
+mod autoscaler;
 pub mod blueprint;
+mod deletion;
 mod expectations;
+mod gates;
+mod ingress;
 mod pod;
+mod pod_writes;
+mod redis;
 mod scale;
 pub mod services;
 mod status;
+#[cfg(test)]
+mod tests;
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Pod, Secret};
-use kube::{ResourceExt, api::DeleteParams};
-use rayfleet_resources::{names::ObjectKey, ray::RayCluster};
+use k8s_openapi::api::{
+    core::v1::{Pod, Secret, ServiceAccount},
+    rbac::v1::{Role, RoleBinding},
+};
+use kube::ResourceExt;
+use rayfleet_resources::{
+    names::ObjectKey,
+    ray::{RayCluster, RayClusterStatus, is_managed_elsewhere, labels},
+};
+use serde_json::Value;
 use tokio::time::Instant;
 
-use self::{blueprint::Blueprint, expectations::Expectations, scale::Change, status::Fault};
-use crate::kubernetes::{Caches, Next, Reconcile, Workers, is_deleting, key_of, owner_key, write};
+use self::{
+    blueprint::{Blueprint, head_service_name},
+    expectations::Expectations,
+    pod_writes::Holds,
+    status::{Fault, Seen},
+};
+pub use self::{gates::FeatureGates, pod::TEMPLATE_ANNOTATION};
+use crate::kubernetes::{
+    Caches, Next, Reconcile, Workers, controller, ensure, is_controlled_by, is_deleting, key_of, owner_key,
+    write::{self, Object},
+};
 
-/// How soon to look again while the cache has not caught up with a write.
-const CATCH_UP: Duration = Duration::from_secs(5);
+/// How soon to look again while time alone may change something. Such a look makes no request.
+const TICK: Duration = Duration::from_secs(2);
 
 pub struct Reconciler {
     pub caches: Arc<Caches>,
     pub domain: String,
+    pub gates: FeatureGates,
 }
 
 #[derive(Default)]
@@ -33,83 +58,153 @@ pub struct Memory {
     /// The rest is about this object, and not about an earlier one of the same name.
     uid: Option<String>,
     expectations: Expectations,
+    holds: Holds,
 }
 
 pub fn follow_changes(caches: &Caches, workers: &Arc<Workers<Reconciler>>) {
     caches.ray_clusters.listen(workers.waker(|cluster| Some(key_of(cluster))));
     caches.pods.listen(workers.waker(owner_key::<RayCluster>));
     caches.services.listen(workers.waker(owner_key::<RayCluster>));
+    caches.ingresses.listen(workers.waker(owner_key::<RayCluster>));
+}
+
+/// A RayJob's cluster lives and dies by its job, which the agent does not run.
+fn is_someone_elses(cluster: &RayCluster) -> bool {
+    is_managed_elsewhere(cluster.spec.managed_by.as_deref())
+        || controller(cluster).is_some_and(|owner| owner.kind == "RayJob")
+        || cluster.labels().get(labels::ORIGIN_KIND).is_some_and(|kind| kind == "RayJob")
 }
 
 impl Reconcile for Reconciler {
     const KIND: &str = "RayCluster";
     type Memory = Memory;
 
+    fn keys(&self) -> Vec<ObjectKey> {
+        self.caches.ray_clusters.keys()
+    }
+
     async fn reconcile(&self, key: &ObjectKey, memory: &mut Memory) -> Result<Next> {
-        let Some(cluster) = self.caches.ray_clusters.get(key).filter(|cluster| !is_deleting(&**cluster)) else {
+        let Some(cluster) = self.caches.ray_clusters.get(key).filter(|cluster| !is_someone_elses(cluster)) else {
             return Ok(Next::Forget);
         };
         if memory.uid != cluster.uid() {
             *memory = Memory { uid: cluster.uid(), ..Memory::default() };
         }
         let pods = memory.expectations.overlay(self.caches.pods.owned_by(&*cluster), Instant::now());
-
-        let outcome = match Blueprint::of(&cluster) {
-            Ok(blueprint) => self.converge(&blueprint, &pods, &mut memory.expectations).await,
-            Err(problems) => Err(Fault { reason: status::INVALID_SPEC, error: problems.into() }),
-        };
-        if let Some(status) = status::next(&cluster, &pods, outcome.as_ref().err(), Timestamp::now()) {
-            write::status(&self.caches.client, &*cluster, status).await?;
+        if is_deleting(&*cluster) {
+            return self.see_out(&cluster, &pods, memory).await;
         }
-        match outcome {
-            Err(fault) if fault.reason != status::INVALID_SPEC => Err(fault.error),
-            _ if memory.expectations.are_met() => Ok(Next::OnChange),
-            _ => Ok(Next::After(CATCH_UP)),
+
+        let mut faults = Faults::default();
+        match Blueprint::of(&cluster) {
+            Ok(blueprint) => {
+                // Before any pod, so that no key in Redis goes without its cleanup.
+                let (client, finalizer) = (&self.caches.client, deletion::FINALIZER);
+                if redis::is_used(&cluster) && write::set_finalizer(client, &*cluster, finalizer, true).await? {
+                    return Ok(Next::OnChange);
+                }
+                self.keep_network(&blueprint, &mut faults).await;
+                self.keep_pods(&blueprint, &pods, memory, &mut faults).await;
+            }
+            Err(problems) => faults.first = Some(Fault::new(status::INVALID_SPEC, &problems.into())),
+        }
+        self.report(&cluster, &pods, faults.first.as_ref()).await?;
+
+        let now = Timestamp::now();
+        let is_unsettled = !memory.expectations.are_met() || pods.iter().any(|pod| scale::needs_watching(pod, now));
+        match (faults.to_retry, memory.holds.shortest()) {
+            (Some(error), _) => Err(error),
+            (None, Some(hold)) => Ok(Next::After(hold.min(TICK))),
+            (None, None) => Ok(if is_unsettled { Next::After(TICK) } else { Next::OnChange }),
         }
     }
 }
 
-impl Reconciler {
-    async fn converge(
-        &self,
-        blueprint: &Blueprint<'_>,
-        pods: &[Arc<Pod>],
-        expectations: &mut Expectations,
-    ) -> Result<(), Fault> {
-        let head_service = services::head_service(blueprint);
-        write::ensure_service(&self.caches, blueprint.cluster, head_service)
-            .await
-            .map_err(Fault::of("FailedCreateService"))?;
+/// What went wrong in a pass. A pass goes on after a fault, so that a refused Ingress, say, holds back no pod.
+#[derive(Default)]
+struct Faults {
+    first: Option<Fault>,
+    to_retry: Option<anyhow::Error>,
+}
 
-        for change in scale::changes(blueprint, pods) {
-            let reason = change.failure_reason();
-            self.apply(blueprint, change, expectations).await.map_err(Fault::of(reason))?;
+impl Faults {
+    /// Whether it went well.
+    fn note(&mut self, reason: &'static str, outcome: Result<impl Sized>) -> bool {
+        let Err(error) = outcome else { return true };
+        if !write::is_stale(&error) {
+            self.first.get_or_insert_with(|| Fault::new(reason, &error));
+        }
+        self.to_retry.get_or_insert(error);
+        false
+    }
+}
+
+impl Reconciler {
+    async fn keep_network(&self, blueprint: &Blueprint<'_>, faults: &mut Faults) {
+        let (caches, cluster) = (&self.caches, blueprint.cluster);
+        let wanted = services::all(blueprint);
+        let keys: Vec<_> = wanted.iter().map(ensure::key).collect();
+        for service in wanted {
+            faults.note("FailedCreateService", ensure::service(caches, cluster, service).await);
+        }
+        let pruned = ensure::prune_services(caches, cluster, |service| !keys.contains(&key_of(service))).await;
+        faults.note("FailedDeleteService", pruned);
+
+        let existing = caches.ingresses.owned_by(cluster).pop();
+        match (ingress::build(blueprint, existing.as_ref().map(|ingress| ingress.name_any())), existing) {
+            (Some(wanted), _) => {
+                let applied = async {
+                    let live = ensure::find(&caches.client, Some(&caches.ingresses), &ensure::key(&wanted)).await?;
+                    ensure::child(caches, cluster, live, wanted).await
+                };
+                faults.note("FailedCreateIngress", applied.await);
+            }
+            (None, Some(unwanted)) => {
+                faults.note("FailedDeleteIngress", ensure::remove_child(caches, cluster, &*unwanted).await);
+            }
+            (None, None) => {}
+        }
+    }
+
+    /// What a head needs before it can start. As in KubeRay, an object of the user's own by the same name is used.
+    async fn prepare_for_head(&self, blueprint: &Blueprint<'_>) -> Result<()> {
+        let cluster = blueprint.cluster;
+        self.provide::<Secret>(cluster, auth::generated_secret(blueprint)).await?;
+        let Some(permissions) = autoscaler::permissions(blueprint) else { return Ok(()) };
+        self.provide::<ServiceAccount>(cluster, permissions.account).await?;
+        self.provide::<Role>(cluster, Some(permissions.role)).await?;
+        match ensure::find::<RoleBinding>(&self.caches.client, None, &key_of(cluster)).await? {
+            Some(users) if !is_controlled_by(&users, cluster) => Ok(()),
+            live => ensure::child(&self.caches, cluster, live, permissions.binding).await.map(drop),
+        }
+    }
+
+    async fn provide<K: Object>(&self, cluster: &RayCluster, object: Option<Value>) -> Result<()> {
+        if let Some(object) = object
+            && write::create_if_absent::<K>(&self.caches.client, &object).await?
+        {
+            ensure::announce::<K>(&self.caches, cluster, "Created", &ensure::key(&object).name);
         }
         Ok(())
     }
 
-    async fn apply(
-        &self,
-        blueprint: &Blueprint<'_>,
-        change: Change<'_>,
-        expectations: &mut Expectations,
-    ) -> Result<()> {
-        let client = &self.caches.client;
-        match change {
-            Change::Create { group, index } => {
-                if let Some(secret) = auth::generated_secret(blueprint).filter(|_| group.is_head()) {
-                    write::create_if_absent::<Secret>(client, &secret).await?;
-                }
-                let pod = pod::build(blueprint, group, index, &self.domain);
-                let pod: Pod =
-                    write::create(client, &pod).await.with_context(|| format!("creating a pod of {}", group.name))?;
-                tracing::info!("created Pod {}", key_of(&pod));
-                expectations.created(pod, Instant::now());
-            }
-            Change::Delete(pod) => {
-                write::delete(client, pod, DeleteParams::default()).await?;
-                expectations.deleted(pod);
-            }
+    async fn report(&self, cluster: &RayCluster, pods: &[Arc<Pod>], fault: Option<&Fault>) -> Result<()> {
+        let service_key = ObjectKey { name: head_service_name(cluster), ..key_of(cluster) };
+        let head_service = self.caches.services.get(&service_key);
+        let seen = Seen { pods, head_service: head_service.as_deref(), fault };
+        let Some(status) = status::next(cluster, &seen, self.gates, Timestamp::now()) else { return Ok(()) };
+        if !write::status(&self.caches.client, cluster, &status).await? {
+            return Ok(());
+        }
+        let (events, RayClusterStatus { state, reason, .. }) =
+            (&self.caches.events, cluster.status.clone().unwrap_or_default());
+        if let Some(fault) = fault.filter(|fault| fault.message != reason) {
+            events.warning(cluster, &fault.reason.replacen("Failed", "FailedTo", 1), &fault.message);
+        }
+        match (state.as_str(), status.state.as_str()) {
+            (status::READY, status::UNHEALTHY) => events.warning(cluster, "Unhealthy", &status.reason),
+            (status::UNHEALTHY, status::READY) => events.normal(cluster, "Recovered", "The RayCluster is ready again"),
+            _ => {}
         }
         Ok(())
     }

@@ -1,18 +1,60 @@
-//! The Service in front of a head.
+//! The Services in front of a RayCluster's pods.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Service;
-use rayfleet_resources::ray::labels;
+use kube::ResourceExt;
+use rayfleet_resources::ray::{
+    Embedded,
+    annotations::{self, SERVE_SERVICE},
+    labels,
+};
 use serde_json::{Value, json};
 
 use super::blueprint::{Blueprint, DASHBOARD_PORT, GCS_PORT, METRICS_PORT, SERVE_PORT, head_service_name};
-use crate::kubernetes::write;
+use crate::kubernetes::write::{self, Object};
 
 const CLIENT_PORT: u16 = 10001;
 
+/// A Service in the making. It starts as the user's own, if there is one.
+pub struct Draft {
+    pub labels: Value,
+    pub annotations: Value,
+    pub spec: Value,
+}
+
+impl Draft {
+    fn new(users: Option<&Embedded<Service>>, kind: &str, selector: Value) -> Self {
+        let part = |pointer| users.and_then(|users| users.json.pointer(pointer)).filter(|part| part.is_object());
+        let [labels, annotations, mut spec] =
+            ["/metadata/labels", "/metadata/annotations", "/spec"].map(|at| part(at).cloned().unwrap_or(json!({})));
+        if spec["type"].as_str().is_none_or(str::is_empty) {
+            spec["type"] = kind.into();
+        }
+        spec["selector"] = selector;
+        Self { labels, annotations, spec }
+    }
+
+    fn take_ports(&mut self) -> Vec<Value> {
+        let mut ports: Vec<Value> = serde_json::from_value(self.spec["ports"].take()).unwrap_or_default();
+        for port in ports.iter_mut().filter_map(Value::as_object_mut) {
+            // Go's encoder writes a target port of 0 where there was none.
+            port.retain(|field, value| field != "targetPort" || *value != 0);
+            port.entry("protocol").or_insert("TCP".into());
+        }
+        ports
+    }
+
+    /// `labels` win over the user's.
+    pub fn finish(mut self, owner: &impl Object, name: &str, labels: Value) -> Value {
+        labels.as_object().into_iter().flatten().for_each(|(name, value)| self.labels[name] = value.clone());
+        let metadata = json!({"name": name, "labels": self.labels, "annotations": self.annotations});
+        write::child::<Service>(owner, metadata, json!({"spec": self.spec}))
+    }
+}
+
 /// By name. As in KubeRay, declaring one port drops all the default ones.
-pub fn head_ports(blueprint: &Blueprint<'_>) -> BTreeMap<String, u16> {
+fn head_ports(blueprint: &Blueprint<'_>) -> BTreeMap<String, u16> {
     let head = &blueprint.head;
     let mut ports: BTreeMap<_, _> = (head.ray.ports.iter())
         .map(|port| match port.name.as_str() {
@@ -21,55 +63,87 @@ pub fn head_ports(blueprint: &Blueprint<'_>) -> BTreeMap<String, u16> {
         })
         .collect();
     if ports.is_empty() {
-        let defaults =
-            [("client", CLIENT_PORT), ("dashboard", DASHBOARD_PORT), ("gcs-server", GCS_PORT), ("serve", SERVE_PORT)];
+        let defaults = [
+            ("client", CLIENT_PORT),
+            ("dashboard", head.port_param("dashboard-port", DASHBOARD_PORT)),
+            ("gcs-server", head.port_param("port", GCS_PORT)),
+            ("serve", SERVE_PORT),
+        ];
         ports.extend(defaults.map(|(name, port)| (name.to_owned(), port)));
     }
-    if ports.values().all(|port| *port != METRICS_PORT) {
-        ports.entry("metrics".to_owned()).or_insert(METRICS_PORT);
+    let metrics = head.port_param("metrics-export-port", METRICS_PORT);
+    if ports.values().all(|port| *port != metrics) {
+        ports.entry("metrics".to_owned()).or_insert(metrics);
     }
     ports
 }
 
-pub fn port_list(ports: impl IntoIterator<Item = (String, u16)>) -> Vec<Value> {
-    let entry = |(name, port)| json!({"name": name, "port": port, "protocol": "TCP", "appProtocol": "tcp"});
-    ports.into_iter().map(entry).collect()
+fn service_type<'a>(blueprint: &'a Blueprint<'_>) -> &'a str {
+    let chosen = blueprint.cluster.spec.head_group_spec.service_type.as_deref();
+    chosen.filter(|kind| !kind.is_empty()).unwrap_or("ClusterIP")
 }
 
-pub fn service_type<'a>(blueprint: &'a Blueprint<'_>) -> &'a str {
-    blueprint
-        .cluster
-        .spec
-        .head_group_spec
-        .service_type
-        .as_deref()
-        .filter(|kind| !kind.is_empty())
-        .unwrap_or("ClusterIP")
-}
-
-pub fn head_service_spec(blueprint: &Blueprint<'_>) -> Value {
-    let mut spec = json!({
-        "type": service_type(blueprint),
-        "selector": {labels::CLUSTER: blueprint.name, labels::NODE_TYPE: labels::HEAD},
-        "ports": port_list(head_ports(blueprint)),
-        // Workers must find GCS before the head is ready.
-        "publishNotReadyAddresses": true,
-    });
-    if service_type(blueprint) == "ClusterIP" {
-        spec["clusterIP"] = "None".into();
+pub fn head_draft(blueprint: &Blueprint<'_>) -> Draft {
+    let users = blueprint.cluster.spec.head_group_spec.head_service.as_ref();
+    let selector = json!({labels::CLUSTER: blueprint.name, labels::NODE_TYPE: labels::HEAD});
+    let mut draft = Draft::new(users, service_type(blueprint), selector);
+    let mut ports = draft.take_ports();
+    for (name, port) in head_ports(blueprint) {
+        if ports.iter().all(|own| own["name"] != name && own["port"] != port) {
+            ports.push(json!({"name": name, "port": port, "protocol": "TCP", "appProtocol": "tcp"}));
+        }
     }
-    spec
+    draft.spec["ports"] = ports.into();
+    if users.is_none() && draft.spec["type"] == "ClusterIP" {
+        draft.spec["clusterIP"] = "None".into();
+        // Workers must find GCS before the head is ready.
+        draft.spec["publishNotReadyAddresses"] = true.into();
+    }
+    draft
 }
 
-pub fn head_service(blueprint: &Blueprint<'_>) -> Value {
-    let name = &blueprint.name;
-    let labels = json!({
-        labels::CLUSTER: name,
-        labels::NODE_TYPE: labels::HEAD,
-        labels::IDENTIFIER: format!("{name}-{}", labels::HEAD),
-        labels::APP_NAME: "kuberay",
-        labels::CREATED_BY: "kuberay-operator",
+/// Its ports are the head's `serve` and `serve-*`, each replaced by the user's port of the same name.
+pub fn serve_draft(blueprint: &Blueprint<'_>, users: Option<&Embedded<Service>>, selector: Value) -> Draft {
+    let mut draft = Draft::new(users, service_type(blueprint), selector);
+    let own = draft.take_ports();
+    let mut declared = head_ports(blueprint);
+    declared.retain(|name, _| name == "serve" || name.starts_with("serve-"));
+    if declared.is_empty() && !own.is_empty() {
+        draft.spec["ports"] = own.into();
+        return draft;
+    }
+    if declared.values().all(|port| *port != SERVE_PORT) {
+        declared.entry("serve".to_owned()).or_insert(SERVE_PORT);
+    }
+    let ports = declared.into_iter().map(|(name, port)| {
+        let replacement = own.iter().find(|own| own["name"] == name).cloned();
+        replacement.unwrap_or(json!({"name": name, "port": port, "protocol": "TCP"}))
     });
-    let metadata = json!({"name": head_service_name(name), "labels": labels});
-    write::child::<Service>(blueprint.cluster, metadata, json!({"spec": head_service_spec(blueprint)}))
+    draft.spec["ports"] = ports.collect();
+    draft
+}
+
+/// The head's Service is first.
+pub fn all(blueprint: &Blueprint<'_>) -> Vec<Value> {
+    let (cluster, name) = (blueprint.cluster, &blueprint.name);
+    let (mut head, mut head_labels) = (head_draft(blueprint), blueprint.head_labels());
+    for (name, value) in &cluster.spec.head_service_annotations {
+        head.annotations[name] = value.clone().into();
+    }
+    head_labels[labels::NODE_TYPE] = labels::HEAD.into();
+    let mut services = vec![head.finish(cluster, &head_service_name(cluster), head_labels)];
+
+    if blueprint.workers.iter().any(|group| group.hosts() > 1) {
+        // It gives the hosts of a replica names by which to find each other.
+        let mut draft =
+            Draft::new(None, "ClusterIP", json!({labels::CLUSTER: name, labels::NODE_TYPE: labels::WORKER}));
+        (draft.spec["clusterIP"], draft.spec["publishNotReadyAddresses"]) = ("None".into(), true.into());
+        services.push(draft.finish(cluster, &format!("{name}-headless"), json!({labels::HEADLESS_SERVICE: name})));
+    }
+    if annotations::is_on(cluster.annotations(), SERVE_SERVICE) {
+        let origin = json!({labels::ORIGIN_KIND: "RayCluster", labels::ORIGIN_NAME: name, labels::SERVE: format!("{name}-serve")});
+        let draft = serve_draft(blueprint, None, json!({labels::CLUSTER: name}));
+        services.push(draft.finish(cluster, &format!("{name}-serve-svc"), origin));
+    }
+    services
 }

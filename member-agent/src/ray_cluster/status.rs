@@ -1,73 +1,169 @@
 //! A RayCluster's status, as a pure function of what was observed.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
-use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Time};
+use k8s_openapi::{
+    api::core::v1::{Pod, Service},
+    apimachinery::pkg::{api::resource, apis::meta::v1::Time, util::intstr::IntOrString},
+};
 use kube::ResourceExt;
-use rayfleet_resources::ray::{HEAD_POD_READY, HeadInfo, PROVISIONED, REPLICA_FAILURE, RayCluster, RayClusterStatus};
+use rayfleet_resources::{
+    quantity::{Quantity, is_gpu},
+    ray::{
+        CLUSTER_SUSPENDED, CLUSTER_SUSPENDING, HEAD_POD_READY, HeadInfo, PROVISIONED, REPLICA_FAILURE, RayCluster,
+        RayClusterSpec, RayClusterStatus, WorkerGroupSpec,
+    },
+};
 
-use super::blueprint::head_service_name;
+use super::{FeatureGates, blueprint::head_service_name};
 use crate::kubernetes::{
     conditions::{self, Conditions},
-    pods, write,
+    pods, trouble, write,
 };
 
 pub const INVALID_SPEC: &str = "InvalidRayClusterSpec";
+pub const READY: &str = "ready";
+pub const UNHEALTHY: &str = "unhealthy";
+const SUSPENDED: &str = "suspended";
 
-/// What ended a pass early.
+/// Something that a pass could not do.
+#[derive(Clone, Debug)]
 pub struct Fault {
     pub reason: &'static str,
-    pub error: anyhow::Error,
+    pub message: String,
 }
 
 impl Fault {
-    pub fn of(reason: &'static str) -> impl FnOnce(anyhow::Error) -> Self {
-        move |error| Self { reason, error }
+    pub fn new(reason: &'static str, error: &anyhow::Error) -> Self {
+        Self { reason, message: conditions::shorten(&write::explain(error)) }
     }
 }
 
-/// The status to write, or nothing if the stored one is still right.
-pub fn next(cluster: &RayCluster, all: &[Arc<Pod>], fault: Option<&Fault>, now: Timestamp) -> Option<RayClusterStatus> {
-    let before = cluster.status.clone().unwrap_or_default();
-    let head = all.iter().find(|pod| pods::is_head(pod));
-    let count = |test: fn(&Pod) -> bool| {
-        all.iter().filter(|pod| !pods::is_head(pod) && test(pod)).count().try_into().unwrap_or(i32::MAX)
-    };
-    let groups = cluster.spec.worker_group_specs.iter();
-    let desired = groups.map(|group| u64::from(group.wanted_replicas())).sum::<u64>().try_into().unwrap_or(i32::MAX);
-    let head_is_ready = head.is_some_and(|head| pods::is_ready(head));
-    let is_provisioned =
-        conditions::holds(&before.conditions, PROVISIONED) || (head_is_ready && count(pods::is_ready) >= desired);
+pub struct Seen<'a> {
+    pub pods: &'a [Arc<Pod>],
+    pub head_service: Option<&'a Service>,
+    pub fault: Option<&'a Fault>,
+}
 
-    let mut conditions = Conditions::after(&before.conditions, now);
-    let (reason, message) = match head {
+/// Once it has begun, suspending goes on until every pod is gone: old workers could not join a new head.
+pub fn is_suspending(cluster: &RayCluster) -> bool {
+    cluster.status.as_ref().is_some_and(|status| conditions::holds(&status.conditions, CLUSTER_SUSPENDING))
+}
+
+/// The status to write, or nothing if the stored one is still right.
+pub fn next(cluster: &RayCluster, seen: &Seen<'_>, gates: FeatureGates, now: Timestamp) -> Option<RayClusterStatus> {
+    let before = cluster.status.clone().unwrap_or_default();
+    let mut status = wanted_size(&cluster.spec);
+    let workers = |test: fn(&Pod) -> bool| seen.pods.iter().filter(|pod| pods::is_worker(pod) && test(pod)).count();
+    status.available_worker_replicas = saturated(workers(pods::is_running));
+    status.ready_worker_replicas = saturated(workers(pods::is_ready));
+
+    let head = pods::head(seen.pods);
+    let head_is_ready = head.is_some_and(pods::is_ready);
+    let (head_reason, head_message) = match head {
         None => ("HeadPodNotFound", "there is no head pod"),
         Some(_) if head_is_ready => ("HeadPodRunningAndReady", ""),
         Some(head) => pods::why_not_ready(head),
     };
-    conditions.set(HEAD_POD_READY, head_is_ready, reason, message);
-    let reason = if is_provisioned { "AllPodRunningAndReadyFirstTime" } else { "RayClusterPodsProvisioning" };
-    conditions.set(PROVISIONED, is_provisioned, reason, "");
-    let cause = fault.map(|fault| conditions::shorten(&write::explain(&fault.error))).unwrap_or_default();
-    if let Some(fault) = fault {
-        conditions.set(REPLICA_FAILURE, true, fault.reason, &cause);
+    let suspending = !seen.pods.is_empty() && (cluster.spec.suspend || is_suspending(cluster));
+    let suspended = seen.pods.is_empty() && cluster.spec.suspend;
+    let was_ready = matches!(&*before.state, READY | UNHEALTHY) || conditions::holds(&before.conditions, PROVISIONED);
+    let is_whole = head_is_ready && status.ready_worker_replicas >= status.desired_worker_replicas;
+    let is_provisioned = (was_ready || is_whole) && !suspending && !suspended;
+
+    let trouble = trouble::worst(seen.pods, now).filter(|_| gates.unhealthy_state && !suspending);
+    // A worker that waits for a node is part of an ordinary scale-up.
+    let is_failing = trouble.as_ref().is_some_and(|trouble| trouble.kind != trouble::Kind::Unschedulable);
+    let state = match () {
+        () if suspended => SUSPENDED,
+        () if !is_provisioned => "",
+        () if gates.unhealthy_state && (is_failing || !head_is_ready) => UNHEALTHY,
+        () => READY,
+    };
+    let head_fault = (state == UNHEALTHY).then(|| format!("the head is not ready: {head_reason}"));
+    let fault = seen.fault.map(|fault| fault.message.clone());
+    let reason = fault.or(trouble.map(|trouble| trouble.message)).or(head_fault).unwrap_or_default();
+    (status.state, status.reason) = (state.to_owned(), conditions::shorten(&reason));
+    status.state_transition_times = before.state_transition_times.clone();
+    if !state.is_empty() && state != before.state {
+        status.state_transition_times.insert(state.to_owned(), Time(now));
     }
 
-    let status = RayClusterStatus {
-        state: if is_provisioned { "ready".to_owned() } else { String::new() },
-        reason: cause,
-        conditions: conditions.list,
-        desired_worker_replicas: desired,
-        available_worker_replicas: count(pods::is_running),
-        ready_worker_replicas: count(pods::is_ready),
-        head: HeadInfo {
-            pod_name: head.map(|head| head.name_any()).unwrap_or_default(),
-            pod_ip: head.and_then(|head| pods::ip(head)).unwrap_or_default().to_owned(),
-            service_name: head_service_name(&cluster.name_any()),
-        },
-        observed_generation: cluster.metadata.generation.unwrap_or_default(),
-        last_update_time: before.last_update_time.clone(),
-    };
+    if gates.status_conditions {
+        let mut conditions = Conditions::after(&before.conditions, now);
+        conditions.set(HEAD_POD_READY, head_is_ready, head_reason, head_message);
+        let reason = if is_provisioned { "AllPodRunningAndReadyFirstTime" } else { "RayClusterPodsProvisioning" };
+        conditions.set(PROVISIONED, is_provisioned, reason, "");
+        conditions.set(CLUSTER_SUSPENDED, suspended, CLUSTER_SUSPENDED, "");
+        conditions.set(CLUSTER_SUSPENDING, suspending, CLUSTER_SUSPENDING, "");
+        if let Some(fault) = seen.fault {
+            conditions.set(REPLICA_FAILURE, true, fault.reason, &fault.message);
+        }
+        status.conditions = conditions.list;
+    }
+    status.head = head_info(cluster, head, seen.head_service);
+    status.endpoints = seen.head_service.map(endpoints).unwrap_or_default();
+    status.observed_generation = cluster.metadata.generation.unwrap_or_default();
+    status.last_update_time = before.last_update_time.clone();
     (status != before).then_some(RayClusterStatus { last_update_time: Some(Time(now)), ..status })
+}
+
+fn saturated(count: impl TryInto<i32>) -> i32 {
+    count.try_into().unwrap_or(i32::MAX)
+}
+
+/// The fields that follow from the spec alone.
+fn wanted_size(spec: &RayClusterSpec) -> RayClusterStatus {
+    let groups = || spec.worker_group_specs.iter().filter(|group| !group.suspend);
+    let count = |replicas: fn(&WorkerGroupSpec) -> i32| {
+        saturated(groups().map(|group| u128::from(group.pods_of(replicas(group)))).sum::<u128>())
+    };
+    let workers = groups().map(|group| (&group.node, group.pods_of(group.wanted_replicas())));
+    let mut amounts = Vec::new();
+    for (node, pods) in workers.chain([(&spec.head_group_spec.node, 1)]) {
+        for container in node.template.parse().unwrap_or_default().spec.containers {
+            let mut wanted = container.resources.limits;
+            wanted.extend(container.resources.requests);
+            amounts.extend(wanted.into_iter().map(|(name, amount)| (name, amount.times(pods))));
+        }
+    }
+    let total = |counts: fn(&str) -> bool| {
+        let total: Quantity = amounts.iter().filter(|(name, _)| counts(name)).map(|(_, amount)| *amount).sum();
+        Some(resource::Quantity(total.to_string()))
+    };
+    RayClusterStatus {
+        desired_worker_replicas: count(WorkerGroupSpec::wanted_replicas),
+        min_worker_replicas: count(|group| group.min_replicas),
+        max_worker_replicas: count(|group| group.max_replicas),
+        desired_cpu: total(|name| name == "cpu"),
+        desired_memory: total(|name| name == "memory"),
+        desired_gpu: total(is_gpu),
+        desired_tpu: total(|name| name == "google.com/tpu"),
+        ..RayClusterStatus::default()
+    }
+}
+
+fn head_info(cluster: &RayCluster, head: Option<&Pod>, service: Option<&Service>) -> HeadInfo {
+    let pod_ip = head.and_then(pods::ip).unwrap_or_default();
+    let service_ip = service.and_then(|service| service.spec.as_ref()?.cluster_ip.as_deref()).unwrap_or_default();
+    HeadInfo {
+        pod_name: head.map(ResourceExt::name_any).unwrap_or_default(),
+        pod_ip: pod_ip.to_owned(),
+        service_name: head_service_name(cluster),
+        service_ip: if service_ip == "None" { pod_ip } else { service_ip }.to_owned(),
+    }
+}
+
+fn endpoints(service: &Service) -> BTreeMap<String, String> {
+    let ports = service.spec.iter().flat_map(|spec| spec.ports.iter().flatten());
+    let endpoints = ports.map(|port| {
+        let endpoint = match (port.node_port, &port.target_port) {
+            (Some(number), _) | (None, &Some(IntOrString::Int(number))) => number.to_string(),
+            (None, Some(IntOrString::String(name))) => name.clone(),
+            (None, None) => port.port.to_string(),
+        };
+        (port.name.clone().unwrap_or_default(), endpoint)
+    });
+    endpoints.collect()
 }

@@ -1,39 +1,37 @@
 //! The objects that a RayService owns.
 
-use k8s_openapi::api::core::v1::Service;
 use kube::ResourceExt;
 use rayfleet_resources::{
     digest,
     names::ObjectKey,
-    ray::{RayCluster, RayService, ScaleStrategy, labels},
+    ray::{Embedded, RayCluster, RayService, ServeConfig, annotations, labels},
 };
 use serde_json::{Value, json};
 
+use super::record::Record;
 use crate::{
     kubernetes::{key_of, write},
-    ray_cluster::{
-        blueprint::{Blueprint, head_service_name},
-        services::{head_ports, head_service_spec, port_list, service_type},
-    },
+    ray_cluster::{blueprint::Blueprint, services},
 };
 
 /// As long as KubeRay's random suffix, so that the same names fit.
 const SUFFIX_LENGTH: u32 = 5;
 
-/// Named after all that cannot change in place. So a changed spec has a new name, and creating it twice is harmless.
-pub fn cluster_name(service: &RayService) -> String {
-    let mut spec = service.spec.ray_cluster_config.clone();
-    for group in &mut spec.worker_group_specs {
-        (group.replicas, group.min_replicas, group.max_replicas) = (0, 0, 0);
-        group.scale_strategy = ScaleStrategy::default();
-    }
-    let number = u128::from_str_radix(&digest(&json!([service.uid(), spec])), 16).unwrap_or_default();
-    let digit = |place| char::from_digit((number / 36u128.pow(place) % 36) as u32, 36);
-    format!("{}-{}", service.name_any(), (0..SUFFIX_LENGTH).filter_map(digit).collect::<String>())
+/// The same for as long as the RayCluster is missing from `taken`, so that creating it twice is harmless.
+pub fn cluster_name(service: &RayService, record: &Record, taken: &[String]) -> String {
+    let name = |attempt: u32| {
+        let seed = digest(&json!([service.uid(), record.build, record.rotations, attempt]));
+        let number = u128::from_str_radix(&seed, 16).unwrap_or_default();
+        let digit = |place| char::from_digit((number / 36u128.pow(place) % 36) as u32, 36);
+        format!("{}-{}", service.name_any(), (0..SUFFIX_LENGTH).filter_map(digit).collect::<String>())
+    };
+    (0..).map(name).find(|name| !taken.contains(name)).unwrap_or_default()
 }
 
-pub fn serve_service_key(service: &ObjectKey) -> ObjectKey {
-    ObjectKey::new(&service.namespace, format!("{}-serve-svc", service.name))
+pub fn serve_service_key(service: &RayService) -> ObjectKey {
+    let chosen = service.spec.serve_service.as_ref().and_then(Embedded::name);
+    let name = chosen.map_or_else(|| format!("{}-serve-svc", service.name_any()), str::to_owned);
+    ObjectKey { name, ..key_of(service) }
 }
 
 fn origin_labels(service: &RayService, mut labels: Value) -> Value {
@@ -42,42 +40,26 @@ fn origin_labels(service: &RayService, mut labels: Value) -> Value {
     labels
 }
 
-pub fn cluster(service: &RayService) -> Value {
-    let mut annotations = service.annotations().clone();
-    annotations.retain(|name, _| !name.starts_with("rayfleet.dev/") && !name.starts_with("kubectl.kubernetes.io/"));
+pub fn cluster(service: &RayService, name: &str, record: &Record, config: &ServeConfig) -> Value {
+    let mut annotations = record.annotations(Some(config));
+    annotations.as_object_mut().into_iter().for_each(|own| {
+        own.retain(|_, value| !value.is_null());
+        own.extend(annotations::inherited(service.annotations()).into_iter().map(|(name, value)| (name, value.into())));
+    });
     let labels = origin_labels(service, json!(service.labels()));
-    let metadata = json!({"name": cluster_name(service), "labels": labels, "annotations": annotations});
+    let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
     write::child::<RayCluster>(service, metadata, json!({"spec": service.spec.ray_cluster_config}))
-}
-
-/// Carries edited worker counts over to the running RayCluster.
-pub fn scaling_patch(service: &RayService, cluster: &RayCluster) -> Option<Value> {
-    let mut groups = cluster.spec.worker_group_specs.clone();
-    for (group, wanted) in groups.iter_mut().zip(&service.spec.ray_cluster_config.worker_group_specs) {
-        (group.replicas, group.min_replicas, group.max_replicas) =
-            (wanted.replicas, wanted.min_replicas, wanted.max_replicas);
-    }
-    (groups != cluster.spec.worker_group_specs).then(|| json!({"spec": {"workerGroupSpecs": groups}}))
 }
 
 /// The Services whose names outlast any one RayCluster. The serve Service is last: writing it is the switch.
 pub fn stable_services(service: &RayService, active: &Blueprint<'_>) -> [Value; 2] {
     let name = service.name_any();
-    let mut ports = head_ports(active);
-    ports.retain(|name, _| name.starts_with("serve-"));
-    ports.insert("serve".to_owned(), active.head.serve_port());
-    let serve = json!({"type": service_type(active), "selector": {labels::CLUSTER: active.name, labels::SERVE: "true"}, "ports": port_list(ports)});
-
     let head_labels = json!({labels::IDENTIFIER: format!("{name}-head"), labels::NODE_TYPE: labels::HEAD});
+    let serve_labels = json!({labels::SERVE: format!("{name}-serve")});
+    let selector = json!({labels::CLUSTER: active.name, labels::SERVE: "true"});
+    let serve = services::serve_draft(active, service.spec.serve_service.as_ref(), selector);
     [
-        (head_service_name(&name), head_labels, head_service_spec(active)),
-        (serve_service_key(&key_of(service)).name, json!({labels::SERVE: format!("{name}-serve")}), serve),
+        services::head_draft(active).finish(service, &format!("{name}-head-svc"), origin_labels(service, head_labels)),
+        serve.finish(service, &serve_service_key(service).name, origin_labels(service, serve_labels)),
     ]
-    .map(|(name, labels, spec)| {
-        write::child::<Service>(
-            service,
-            json!({"name": name, "labels": origin_labels(service, labels)}),
-            json!({"spec": spec}),
-        )
-    })
 }

@@ -1,6 +1,6 @@
-//! Ray Serve's REST API, on a head's dashboard.
+//! HTTP to a RayCluster's pods: Serve's REST API on the dashboard, the proxies, and the metrics.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
@@ -10,85 +10,76 @@ use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
-use serde::Deserialize;
+use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 use tokio::time::timeout;
+
+use super::serve_state::ServeState;
+use crate::{kubernetes::pods, ray_cluster::blueprint::SERVE_PORT};
 
 const APPLICATIONS: &str = "/api/serve/applications/";
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// The first submission starts Serve, and Ray waits up to 60 s for its proxies.
 const SUBMIT_TIMEOUT: Duration = Duration::from_secs(70);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Ray lists every replica, at about half a KiB each.
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 
+#[derive(Clone)]
 pub struct Dashboard(Client<HttpConnector, Full<Bytes>>);
 
-pub struct Head<'a> {
-    pub address: SocketAddr,
-    pub token: Option<&'a str>,
+/// A port of one pod, and the cluster's token if that port wants it.
+#[derive(Clone)]
+pub struct Target {
+    address: SocketAddr,
+    token: Option<String>,
 }
 
-/// The part of Ray's answer that the agent reads.
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct ServeState {
-    pub applications: BTreeMap<String, Application>,
-    pub target_capacity: Option<f64>,
-    pub applied_config_id: Option<String>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct Application {
-    pub status: String,
-    pub message: String,
-    pub deployments: BTreeMap<String, Deployment>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct Deployment {
-    pub status: String,
-    pub message: String,
-    pub target_num_replicas: Option<u64>,
-    pub replicas: Vec<Replica>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct Replica {
-    pub state: String,
+impl Target {
+    pub fn new(pod: &Pod, port: u16, token: Option<&str>) -> Result<Self> {
+        let address = SocketAddr::new(pods::ip(pod).context("the pod has no address")?.parse()?, port);
+        Ok(Self { address, token: token.map(|token| token.trim().to_owned()) })
+    }
 }
 
 impl Default for Dashboard {
     fn default() -> Self {
         let mut connector = HttpConnector::new();
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        Self(Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector))
+        let mut builder = Client::builder(TokioExecutor::new());
+        Self(builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector))
     }
 }
 
 impl Dashboard {
-    pub async fn read(&self, head: &Head<'_>) -> Result<ServeState> {
-        let path = format!("{APPLICATIONS}?api_type=declarative");
-        let answer = self.call(head, Method::GET, &path, Bytes::new(), READ_TIMEOUT).await?;
+    pub async fn read(&self, head: &Target) -> Result<ServeState> {
+        let answer = self.get(head, &format!("{APPLICATIONS}?api_type=declarative")).await?;
         serde_json::from_slice(&answer).context("reading Ray's answer")
     }
 
     /// Success means that Ray has accepted the config, not that it runs.
-    pub async fn submit(&self, head: &Head<'_>, config: &Value) -> Result<()> {
+    pub async fn submit(&self, head: &Target, config: &Value) -> Result<()> {
         self.call(head, Method::PUT, APPLICATIONS, config.to_string().into(), SUBMIT_TIMEOUT).await.map(drop)
     }
 
+    pub async fn proxy_answers(&self, pod: &Pod) -> bool {
+        let Ok(proxy) = Target::new(pod, pods::port(pod, "serve").unwrap_or(SERVE_PORT), None) else { return false };
+        self.get(&proxy, "/-/healthz").await.is_ok()
+    }
+
+    pub async fn get(&self, target: &Target, path: &str) -> Result<Bytes> {
+        self.call(target, Method::GET, path, Bytes::new(), READ_TIMEOUT).await
+    }
+
     /// An error may quote the Serve config, so it belongs in a status and never in the log.
-    async fn call(&self, head: &Head<'_>, method: Method, path: &str, body: Bytes, limit: Duration) -> Result<Bytes> {
+    async fn call(&self, target: &Target, method: Method, path: &str, body: Bytes, limit: Duration) -> Result<Bytes> {
         let mut request = Request::builder()
             .method(method)
-            .uri(format!("http://{}{path}", head.address))
+            .uri(format!("http://{}{path}", target.address))
             .header(header::CONTENT_TYPE, "application/json");
-        if let Some(token) = head.token {
-            request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.trim()));
+        if let Some(token) = &target.token {
+            request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
         }
         let exchange = async {
             let (head, body) = self.0.request(request.body(Full::new(body))?).await?.into_parts();

@@ -1,180 +1,179 @@
-//! Tends the head of one RayCluster: reads Serve's state, submits the config, and lets traffic in.
-
-use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
+//! Tends the head of one RayCluster: checks on it, submits its config, and lets traffic in.
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::{Pod, Secret};
+use futures::FutureExt;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use rayfleet_resources::ray::{HEAD_POD_READY, REPLICA_FAILURE, RayCluster, RayService, ServeConfig, labels};
+use rayfleet_resources::ray::{RayCluster, RayService, healing::Healing, labels};
 use serde_json::json;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Reconciler,
-    dashboard::{Head, ServeState},
-    health::{Health, Submission},
+    checks::{Checks, Reading},
+    health::{self, Ailment, Health, ServeHealth},
+    serve_state::{ServeState, Submission},
 };
-use crate::{
-    kubernetes::{conditions, pods, write},
-    ray_cluster::{auth, blueprint::Blueprint},
-};
+use crate::kubernetes::{Backoff, pods, write};
 
-/// A dashboard that misses an answer is no sign that requests are failing, so its last one stands for this long.
-const DASHBOARD_PATIENCE: Duration = Duration::from_secs(3);
-/// Ray would refuse the same config again.
-const RESUBMIT_AFTER: Duration = Duration::from_secs(5);
-/// On the RayCluster: the id of the Serve config that Ray last accepted.
-const SUBMITTED_ANNOTATION: &str = "rayfleet.dev/submitted-config";
-
-/// By the UID of the RayCluster.
-#[derive(Default)]
-pub struct HeadLinks(HashMap<Option<String>, HeadLink>);
+/// How many endpoints are tried before a switch, for one that answers.
+const ENDPOINTS_TRIED: usize = 3;
 
 #[derive(Default)]
-struct HeadLink {
-    token: Option<String>,
-    last_state: Option<ServeState>,
-    failing_since: Option<Instant>,
-    /// The id of a config that Ray refused, when, and why.
-    refused: Option<(String, Instant, String)>,
+pub struct HeadLink {
+    checks: Checks,
+    /// In the background, since Ray may take a minute over it and the other RayCluster must still be watched.
+    submitting: Option<(Submission, AbortOnDropHandle<Result<ServeState>>)>,
+    /// Newer than the record's, until that has been written.
+    pub receipt: Option<String>,
+    refusal: Option<Refusal>,
+    /// Failed checks of the head's proxy in a row. Nothing until it has answered once.
+    proxy_failures: Option<u32>,
 }
 
-impl HeadLinks {
-    pub fn keep_only(&mut self, clusters: &[Arc<RayCluster>]) {
-        self.0.retain(|uid, _| clusters.iter().any(|cluster| cluster.metadata.uid == *uid));
-    }
+struct Refusal {
+    id: String,
+    cause: String,
+    backoff: Backoff,
+    until: Instant,
 }
 
-fn why_no_head(cluster: &RayCluster) -> String {
-    let conditions = cluster.status.as_ref().map_or(&[][..], |status| &status.conditions);
-    let unready = conditions::find(conditions, HEAD_POD_READY).filter(|condition| condition.status != "True");
-    match conditions::find(conditions, REPLICA_FAILURE).or(unready) {
-        Some(condition) if condition.message.is_empty() => format!("the head is not ready: {}", condition.reason),
-        Some(condition) => format!("the head is not ready: {}: {}", condition.reason, condition.message),
-        None => "the head is not ready".to_owned(),
-    }
+/// One RayCluster, and what it should be doing.
+pub struct Charge<'a> {
+    pub service: &'a RayService,
+    pub healing: &'a Healing,
+    pub cluster: &'a RayCluster,
+    /// Without one, it keeps whatever it has.
+    pub submission: Option<&'a Submission>,
+    pub receipt: &'a str,
+    /// It is not yet selected, and must show that it answers before it is.
+    pub is_pending: bool,
 }
 
 impl Reconciler {
-    /// Without a `config` the RayCluster keeps the one that it has.
-    pub(super) async fn tend(
-        &self,
-        service: &RayService,
-        cluster: &RayCluster,
-        config: Option<&ServeConfig>,
-        links: &mut HeadLinks,
-    ) -> Health {
-        let link = links.0.entry(cluster.uid()).or_default();
-        let head = self.caches.pods.owned_by(cluster).into_iter().find(|pod| pods::is_head(pod) && pods::is_ready(pod));
-        let health = match head {
-            Some(head) => self.tend_head(service, cluster, &head, config, link).await,
-            None => {
-                *link = HeadLink::default();
-                Ok(Health::absent(&cluster.name_any(), "HeadNotReady", why_no_head(cluster)))
+    /// Nothing while it is too early to tell.
+    pub(super) async fn tend(&self, charge: &Charge<'_>, link: &mut HeadLink) -> Option<Health> {
+        let &Charge { cluster, healing, .. } = charge;
+        let (all, now) = (self.caches.pods.owned_by(cluster), Timestamp::now());
+        let head = pods::head(&all);
+        let Some(head) = head.filter(|head| pods::is_ready(head)) else {
+            *link = HeadLink::default();
+            // A head that restarts must not be let in on the strength of the one before.
+            if let Some(head) = head.filter(|head| pods::is_running(head)) {
+                self.let_in(charge.service, head, false).await;
             }
+            return Some(Health::new(cluster, &all, None, Some(health::head_ailment(head, now)), now));
         };
-        let health = health.unwrap_or_else(|error| {
-            Health::absent(&cluster.name_any(), "DashboardUnreachable", write::explain(&error))
-        });
-        Health { endpoints: self.count_endpoints(cluster), ..health }
+        if link.checks.follow(head) {
+            *link = HeadLink { checks: std::mem::take(&mut link.checks), ..HeadLink::default() };
+        }
+        self.collect_submission(charge, link);
+        let is_due = link.checks.is_due(healing);
+        if is_due {
+            link.checks.check(&self.caches.client, &self.dashboard, cluster, head, healing.failure_threshold).await;
+        }
+        let state = match link.checks.reading(healing.failure_threshold) {
+            Reading::State(state) => state,
+            Reading::Unreachable(ailment) => return Some(Health::new(cluster, &all, None, Some(ailment), now)),
+            Reading::Undecided => return None,
+        };
+
+        let serve = ServeHealth::of(state);
+        let receipt = link.receipt.as_deref().unwrap_or(charge.receipt);
+        let unsent = charge.submission.filter(|it| link.submitting.is_some() || it.receipt(state) != receipt);
+        let mut ailment = health::serve_ailment(state, healing.rotate_after / 2, now);
+        // A fresh head's proxy passes its checks and takes requests, and swallows them until a replica runs.
+        let is_of_use = serve.can_answer && !charge.service.spec.exclude_head_pod_from_serve_svc;
+        let takes_traffic = is_of_use && self.proxy_is_up(head, link, is_due, healing.failure_threshold).await;
+        self.let_in(charge.service, head, takes_traffic).await;
+        if let Some(submission) = unsent {
+            ailment = Some(self.submit(cluster, head, submission, link).await);
+        }
+
+        if ailment.is_none() && serve.can_answer {
+            let mut endpoints = all.iter().filter(|pod| health::is_endpoint(pod)).take(ENDPOINTS_TRIED).peekable();
+            let answers = match charge.is_pending {
+                true => futures::future::join_all(endpoints.map(|pod| self.dashboard.proxy_answers(pod)))
+                    .await
+                    .contains(&true),
+                false => endpoints.peek().is_some(),
+            };
+            ailment = (!answers).then(|| Ailment::starting("NoEndpoint", "replicas run, but no proxy answers"));
+        }
+        Some(Health::new(cluster, &all, Some(serve), ailment, now))
     }
 
-    async fn tend_head(
-        &self,
-        service: &RayService,
-        cluster: &RayCluster,
-        pod: &Pod,
-        config: Option<&ServeConfig>,
-        link: &mut HeadLink,
-    ) -> Result<Health> {
-        let blueprint = Blueprint::of(cluster)?;
-        let address =
-            SocketAddr::new(pods::ip(pod).context("the head has no address")?.parse()?, blueprint.dashboard_port());
-        let state = self.read_state(&blueprint, address, link).await?;
-        let submission = config.map(Submission::new);
-        let last_submitted = cluster.annotations().get(SUBMITTED_ANNOTATION).map(String::as_str);
-        let unsent = submission.filter(|submission| !submission.is_held_by(&state, last_submitted));
-        let mut health = Health::judge(&blueprint.name, &state, unsent.is_none());
-
-        // Before any submission: a fresh head's proxy takes requests, and swallows them until a replica runs.
-        let takes_traffic = (health.can_answer && !service.spec.exclude_head_pod_from_serve_svc).to_string();
-        let mut outcome = Ok(());
-        if pods::label(pod, labels::SERVE) != takes_traffic {
-            outcome =
-                write::merge(&self.caches.client, pod, json!({"metadata": {"labels": {labels::SERVE: takes_traffic}}}))
-                    .await;
+    async fn proxy_is_up(&self, head: &Pod, link: &mut HeadLink, is_due: bool, threshold: u32) -> bool {
+        // What an earlier agent found stands until the checks say otherwise.
+        if link.proxy_failures.is_none() && pods::label(head, labels::SERVE) == "true" {
+            link.proxy_failures = Some(0);
         }
-        if let Some(submission) = unsent.filter(|_| outcome.is_ok() && link.failing_since.is_none()) {
-            outcome = self.submit(cluster, address, &submission, link).await;
+        if is_due {
+            let failures = link.proxy_failures.map(|failures| failures.saturating_add(1));
+            link.proxy_failures = if self.dashboard.proxy_answers(head).await { Some(0) } else { failures };
         }
-        if let Err(error) = outcome {
-            (health.is_settled, health.reason, health.message) = (false, "UpdateFailed", write::explain(&error));
-        }
-        Ok(health)
+        link.proxy_failures.is_some_and(|failures| failures < threshold)
     }
 
-    async fn read_state(
-        &self,
-        blueprint: &Blueprint<'_>,
-        address: SocketAddr,
-        link: &mut HeadLink,
-    ) -> Result<ServeState> {
-        let read = async {
-            if link.token.is_none() {
-                link.token = self.read_token(blueprint).await?;
+    /// A failure is tried again by the next pass, and must not keep this one from reporting.
+    async fn let_in(&self, service: &RayService, head: &Pod, takes_traffic: bool) {
+        let value = takes_traffic.to_string();
+        if pods::label(head, labels::SERVE) == value {
+            return;
+        }
+        let patch = json!({"metadata": {"labels": {labels::SERVE: value}}});
+        match write::merge_if_unchanged(&self.caches.client, head, patch).await {
+            Ok(_) => {
+                let message = format!("Set {}={value} on the head pod {}", labels::SERVE, head.name_any());
+                self.caches.events.normal(service, "UpdatedHeadPodServeLabel", &message);
             }
-            self.dashboard
-                .read(&Head { address, token: link.token.as_deref() })
-                .await
-                .context("asking the head's dashboard")
-        };
-        match read.await {
+            Err(error) if write::is_stale(&error) => {}
+            Err(error) => tracing::warn!(cause = ?write::explain(&error), "labelling a head"),
+        }
+    }
+
+    async fn submit(&self, cluster: &RayCluster, head: &Pod, submission: &Submission, link: &mut HeadLink) -> Ailment {
+        link.refusal.take_if(|refusal| refusal.id != submission.id);
+        let is_due = link.refusal.as_ref().is_none_or(|refusal| refusal.until <= Instant::now());
+        if is_due && link.submitting.is_none() {
+            let target = link.checks.dashboard_of(&self.caches.client, cluster, head).await;
+            let (dashboard, body) = (self.dashboard.clone(), submission.body());
+            let task = tokio::spawn(async move {
+                let target = target?;
+                dashboard.submit(&target, &body).await?;
+                dashboard.read(&target).await
+            });
+            link.submitting = Some((submission.clone(), AbortOnDropHandle::new(task)));
+        }
+        match &link.refusal {
+            Some(refusal) => Ailment::starting("ConfigRefused", &refusal.cause),
+            None => Ailment::starting("SubmittingConfig", "Ray does not hold the Serve config yet"),
+        }
+    }
+
+    fn collect_submission(&self, charge: &Charge<'_>, link: &mut HeadLink) {
+        let Some((submission, task)) = link.submitting.take_if(|(_, task)| task.is_finished()) else { return };
+        let (events, cluster) = (&self.caches.events, charge.cluster.name_any());
+        let Some(outcome) = tokio::task::unconstrained(task).now_or_never() else { return };
+        match outcome.map_err(Into::into).flatten().context("submitting the Serve config") {
             Ok(state) => {
-                link.failing_since = None;
-                Ok(link.last_state.insert(state).clone())
+                (link.receipt, link.refusal) = (Some(submission.receipt(&state)), None);
+                link.checks.note(Ok(state), charge.healing.failure_threshold);
+                let message = format!("Submitted the Serve config to RayCluster {cluster}");
+                events.normal(charge.service, "UpdatedServeApplications", &message);
             }
             Err(error) => {
-                link.token = None;
-                let is_recent = link.failing_since.get_or_insert_with(Instant::now).elapsed() < DASHBOARD_PATIENCE;
-                link.last_state.clone().filter(|_| is_recent).ok_or(error)
+                let (cause, before) = (write::explain(&error), link.refusal.take());
+                if before.as_ref().is_none_or(|before| before.cause != cause) {
+                    let message = format!("RayCluster {cluster}: {cause}");
+                    events.warning(charge.service, "FailedToUpdateServeApplications", &message);
+                }
+                let mut backoff = before.map(|before| before.backoff).unwrap_or_default();
+                let until = Instant::now() + backoff.next_pause();
+                link.refusal = Some(Refusal { id: submission.id, cause, backoff, until });
             }
         }
-    }
-
-    async fn read_token(&self, blueprint: &Blueprint<'_>) -> Result<Option<String>> {
-        let Some(variable) = auth::token_variable(blueprint) else { return Ok(None) };
-        let Some(source) = variable.value_from else { return Ok(variable.value) };
-        let field =
-            |name| source["secretKeyRef"][name].as_str().context("RAY_AUTH_TOKEN must be a value or a secretKeyRef");
-        let (name, key) = (field("name")?, field("key")?);
-        let secrets = write::api::<Secret>(&self.caches.client, blueprint.cluster);
-        let secret = secrets.get(name).await.with_context(|| format!("reading Ray's token from the Secret {name}"))?;
-        let token = secret.data.and_then(|mut data| String::from_utf8(data.remove(key)?.0).ok());
-        token.map(Some).with_context(|| format!("the Secret {name} has no text under {key}"))
-    }
-
-    async fn submit(
-        &self,
-        cluster: &RayCluster,
-        address: SocketAddr,
-        submission: &Submission<'_>,
-        link: &mut HeadLink,
-    ) -> Result<()> {
-        link.refused.take_if(|(id, at, _)| *id != submission.id || at.elapsed() > RESUBMIT_AFTER);
-        if link.refused.is_none() {
-            tracing::info!(cluster = cluster.name_any(), config = submission.id, "submitting the Serve config");
-            let submitted =
-                self.dashboard.submit(&Head { address, token: link.token.as_deref() }, &submission.body()).await;
-            link.refused = submitted.err().map(|error| (submission.id.clone(), Instant::now(), write::explain(&error)));
-        }
-        if let Some((.., cause)) = &link.refused {
-            anyhow::bail!("submitting the Serve config: {cause}");
-        }
-        write::merge(
-            &self.caches.client,
-            cluster,
-            json!({"metadata": {"annotations": {SUBMITTED_ANNOTATION: submission.id}}}),
-        )
-        .await
     }
 }

@@ -1,141 +1,170 @@
 //! Judges a RayCluster by its applications' replicas. Ray's own health routes stay green when all are dead.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use rayfleet_resources::{
-    digest,
-    ray::{ApplicationStatus, DeploymentStatus, ServeConfig},
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use rayfleet_resources::ray::{
+    ApplicationStatus, DeploymentStatus, REPLICA_FAILURE, RayCluster, RayClusterStatus, labels,
 };
-use serde_json::Value;
 
-use super::dashboard::{Application, ServeState};
-use crate::kubernetes::conditions::shorten;
+use super::serve_state::{Application, Replica, ServeState};
+use crate::kubernetes::{
+    conditions::{self, shorten},
+    elapsed, pods, trouble,
+};
 
-#[derive(Clone, Debug, Default)]
-pub struct Health {
-    pub cluster: String,
-    pub applications: BTreeMap<String, ApplicationStatus>,
-    /// Some application has replicas, so its head's proxy is of use.
-    pub can_answer: bool,
-    /// Every application has.
-    pub all_answer: bool,
-    /// Some application has none, and not because it is still being deployed.
-    pub has_outage: bool,
-    /// Ray runs exactly the wanted config.
-    pub is_settled: bool,
-    /// The pods that the serve Service would select.
-    pub endpoints: usize,
-    /// What keeps it from being settled.
+pub const NO_ROOM: &str = "NoRoom";
+/// A head that has run for this long without becoming ready is no longer just starting.
+const HEAD_STARTS_WITHIN: Duration = Duration::from_secs(5 * 60);
+
+/// Why a RayCluster is not yet, or no longer, what it should be.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ailment {
+    pub kind: Kind,
     pub reason: &'static str,
     pub message: String,
 }
 
-/// A Serve config, ready to be sent.
-pub struct Submission<'a> {
-    config: &'a ServeConfig,
-    pub id: String,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// Waiting for a node, pulling an image or loading a model. Only the start-up deadline applies.
+    Starting,
+    ApplicationFailing,
+    HeadFailing,
 }
 
-impl<'a> Submission<'a> {
-    pub fn new(config: &'a ServeConfig) -> Self {
-        Self { config, id: digest(config.json()) }
-    }
-
-    /// A user's own `config_id` is left as it is.
-    pub fn body(&self) -> Value {
-        let mut body = self.config.json().clone();
-        if body["config_id"].is_null() {
-            body["config_id"] = self.id.clone().into();
-        }
-        body
-    }
-
-    /// `last_submitted` decides where Ray cannot: older versions echo no id, and a user's own may never change.
-    pub fn is_held_by(&self, state: &ServeState, last_submitted: Option<&str>) -> bool {
-        let echoed = state.applied_config_id.as_deref().filter(|_| self.config.json()["config_id"].is_null());
-        echoed.or(last_submitted) == Some(&self.id)
-            && self.config.applications().iter().all(|name| state.applications.contains_key(name))
+impl Ailment {
+    pub fn starting(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { kind: Kind::Starting, reason, message: message.into() }
     }
 }
 
-impl Application {
-    /// One that has autoscaled to zero counts: a request is what wakes it.
-    fn can_answer(&self) -> bool {
-        !self.deployments.is_empty()
-            && self.deployments.values().all(|deployment| {
-                let is_resting = deployment.target_num_replicas == Some(0) || deployment.status == "UPSCALING";
-                deployment
-                    .replicas
-                    .iter()
-                    .any(|replica| matches!(&*replica.state, "RUNNING" | "UPDATING" | "PENDING_MIGRATION"))
-                    || (is_resting && self.status == "RUNNING")
-            })
-    }
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    pub cluster: String,
+    pub cluster_status: RayClusterStatus,
+    /// Nothing if Ray could not be asked.
+    pub serve: Option<ServeHealth>,
+    /// The pods that the serve Service would select.
+    pub endpoints: usize,
+    /// Nothing when Ray runs exactly the wanted config.
+    pub ailment: Option<Ailment>,
+}
 
-    fn describe(&self) -> ApplicationStatus {
-        let deployments = self.deployments.iter().map(|(name, deployment)| {
-            (
-                name.clone(),
-                DeploymentStatus { status: deployment.status.clone(), message: shorten(&deployment.message) },
-            )
-        });
-        ApplicationStatus {
-            status: self.status.clone(),
-            message: shorten(&self.message),
-            serve_deployment_statuses: deployments.collect(),
+#[derive(Clone, Debug, Default)]
+pub struct ServeHealth {
+    pub applications: BTreeMap<String, ApplicationStatus>,
+    /// Some application can, so the head's proxy is of use.
+    pub can_answer: bool,
+    /// Every application can.
+    pub all_answer: bool,
+    /// Some application cannot, and not because it is still being deployed.
+    pub has_outage: bool,
+    pub has_replicas: bool,
+}
+
+impl ServeHealth {
+    pub fn of(state: &ServeState) -> Self {
+        let applications = || state.live_applications().map(|(_, application)| application);
+        let silent = || applications().filter(|application| !application.can_answer());
+        let can_answer = state.target_capacity != Some(0.0) && silent().count() < applications().count();
+        Self {
+            applications: state.applications.iter().map(|(name, it)| (name.clone(), describe(it))).collect(),
+            can_answer,
+            all_answer: can_answer && silent().count() == 0,
+            has_outage: silent().any(|application| !matches!(&*application.status, "NOT_STARTED" | "DEPLOYING")),
+            has_replicas: applications().flat_map(Application::replicas).any(Replica::is_running),
         }
     }
+}
+
+fn describe(application: &Application) -> ApplicationStatus {
+    let deployments = application.deployments.iter().map(|(name, deployment)| {
+        (name.clone(), DeploymentStatus { status: deployment.status.clone(), message: shorten(&deployment.message) })
+    });
+    ApplicationStatus {
+        status: application.status.clone(),
+        message: shorten(&application.message),
+        serve_deployment_statuses: deployments.collect(),
+    }
+}
+
+/// Of a Ray that holds its config. A replica that has been starting for longer than `loading_after` is loading a
+/// model, or waiting for a node: one that crashes is replaced sooner than that.
+pub fn serve_ailment(state: &ServeState, loading_after: Duration, now: Timestamp) -> Option<Ailment> {
+    let is_loading = |replica: &Replica| {
+        replica.state == "STARTING" && now.as_second() as f64 - replica.start_time_s > loading_after.as_secs_f64()
+    };
+    let ailments = state.live_applications().filter(|(_, it)| it.status != "RUNNING").map(|(name, application)| {
+        let deployments = application.deployments.values().map(|deployment| &deployment.message);
+        // The last line of a traceback names the cause.
+        let lines = [&application.message].into_iter().chain(deployments).flat_map(|message| message.lines());
+        let cause = lines.rev().find(|line| !line.trim().is_empty());
+        let cause = cause.map(|cause| format!(": {}", cause.trim())).unwrap_or_default();
+        let (kind, reason) = match application.status.as_str() {
+            "UNHEALTHY" if application.replicas().any(is_loading) => (Kind::Starting, "ApplicationFailed"),
+            "UNHEALTHY" | "DEPLOY_FAILED" => (Kind::ApplicationFailing, "ApplicationFailed"),
+            _ => (Kind::Starting, "Deploying"),
+        };
+        Ailment { kind, reason, message: format!("application {name} is {}{cause}", application.status) }
+    });
+    ailments.min_by_key(|ailment| ailment.kind == Kind::Starting).or_else(|| {
+        let lacks_replicas = state.target_capacity != Some(0.0) && !ServeHealth::of(state).all_answer;
+        lacks_replicas.then(|| Ailment::starting("Deploying", "waiting for replicas"))
+    })
+}
+
+/// Of a RayCluster with no ready head.
+pub fn head_ailment(head: Option<&Pod>, now: Timestamp) -> Ailment {
+    let Some(head) = head else { return Ailment::starting("HeadNotReady", "there is no head pod") };
+    let running = pods::ray_status(head).and_then(|ray| ray.state.as_ref()?.running.as_ref()?.started_at.as_ref());
+    let is_failing = running.is_some_and(|since| elapsed(since.0, now) > HEAD_STARTS_WITHIN)
+        || trouble::of(head, now).is_some_and(|trouble| trouble.kind != trouble::Kind::Unschedulable);
+    Ailment {
+        kind: if is_failing { Kind::HeadFailing } else { Kind::Starting },
+        reason: "HeadNotReady",
+        message: format!("the head is not ready: {}", pods::why_not_ready(head).0),
+    }
+}
+
+pub fn is_endpoint(pod: &Pod) -> bool {
+    pods::is_ready(pod) && pods::label(pod, labels::SERVE) == "true"
 }
 
 impl Health {
-    /// Of a RayCluster whose Serve state cannot be had.
-    pub fn absent(cluster: &str, reason: &'static str, message: impl Into<String>) -> Self {
-        Self { cluster: cluster.to_owned(), reason, message: message.into(), ..Self::default() }
-    }
-
-    /// A RayCluster that never worked is not waited out: it may hold the GPUs that its successor needs.
-    pub fn should_take_over_from(&self, active: &Self, has_served: bool) -> bool {
-        let works = self.is_settled && (self.endpoints > 0 || !self.can_answer);
-        works || !(has_served || active.is_settled || active.can_answer)
-    }
-
-    pub fn judge(cluster: &str, state: &ServeState, holds_config: bool) -> Self {
-        let has_capacity = state.target_capacity != Some(0.0);
-        let applications = || state.applications.iter().filter(|(_, application)| application.status != "DELETING");
-        let silent =
-            || applications().map(|(_, application)| application).filter(|application| !application.can_answer());
-        let can_answer = has_capacity && silent().count() < applications().count();
-        let all_answer = can_answer && silent().count() == 0;
-        let (reason, message) = match applications().find(|(_, application)| application.status != "RUNNING") {
-            _ if !holds_config => ("SubmittingConfig", "Ray does not hold the Serve config yet".to_owned()),
-            Some((name, application)) => {
-                let has_failed = matches!(&*application.status, "DEPLOY_FAILED" | "UNHEALTHY");
-                let messages =
-                    [&application.message].into_iter().chain(application.deployments.values().map(|it| &it.message));
-                // The last line of a traceback names the cause.
-                let cause =
-                    messages.filter_map(|message| message.lines().rfind(|line| !line.trim().is_empty())).next_back();
-                let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
-                let reason = if has_failed { "ApplicationFailed" } else { "Deploying" };
-                (reason, format!("application {name} is {}{cause}", application.status))
-            }
-            None if has_capacity && !all_answer => ("Deploying", "waiting for replicas".to_owned()),
-            None => ("", String::new()),
-        };
-        Self {
-            cluster: cluster.to_owned(),
-            applications: state
-                .applications
-                .iter()
-                .map(|(name, application)| (name.clone(), application.describe()))
-                .collect(),
-            can_answer,
-            all_answer,
-            has_outage: silent().any(|application| !matches!(&*application.status, "NOT_STARTED" | "DEPLOYING")),
-            is_settled: reason.is_empty(),
-            endpoints: 0,
-            reason,
-            message,
+    /// Names the pod's fault, if there is one, in place of a symptom such as "waiting for replicas".
+    pub fn new(
+        cluster: &RayCluster,
+        all: &[Arc<Pod>],
+        serve: Option<ServeHealth>,
+        mut ailment: Option<Ailment>,
+        now: Timestamp,
+    ) -> Self {
+        let cluster_status = cluster.status.clone().unwrap_or_default();
+        let refusal = conditions::find(&cluster_status.conditions, REPLICA_FAILURE);
+        let refusal =
+            refusal.filter(|it| !it.reason.ends_with("Ingress")).map(|it| ("PodsRefused", it.message.clone()));
+        let of_pods = trouble::worst(all, now).map(|trouble| match trouble.kind {
+            trouble::Kind::Unschedulable => (NO_ROOM, trouble.message),
+            kind => (kind.reason(), trouble.message),
+        });
+        if let Some((ailment, cause)) = ailment.as_mut().zip(refusal.or(of_pods))
+            && matches!(ailment.reason, "HeadNotReady" | "Deploying")
+        {
+            (ailment.reason, ailment.message) = cause;
         }
+        let endpoints = all.iter().filter(|pod| is_endpoint(pod)).count();
+        Self { cluster: cluster.name_any(), cluster_status, serve, endpoints, ailment }
+    }
+
+    pub fn can_answer(&self) -> bool {
+        self.serve.as_ref().is_some_and(|serve| serve.can_answer)
+    }
+
+    /// A dashboard that cannot be reached is no proof of this: workers go on serving without their head.
+    pub fn cannot_answer(&self) -> bool {
+        self.endpoints == 0 || self.serve.as_ref().is_some_and(|serve| !serve.can_answer)
     }
 }

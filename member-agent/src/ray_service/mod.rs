@@ -1,89 +1,154 @@
-//! The RayService reconciler: keeps a RayCluster running the Serve config, and replaces it when its spec changes.
+//! The RayService reconciler: keeps a RayCluster running the Serve config, and replaces it when it must.
 
+mod beside_kuberay;
+mod build;
+mod cast;
+mod checks;
 mod children;
 mod dashboard;
+mod decide;
+mod drain;
 mod heads;
 mod health;
+mod pass;
+mod record;
+mod retirement;
+mod serve_state;
 mod status;
+#[cfg(test)]
+mod tests;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Service;
-use kube::{ResourceExt, api::DeleteParams};
+use kube::ResourceExt;
 use rayfleet_resources::{
-    Problems,
-    names::{self, ObjectKey},
-    ray::{RayCluster, RayService, RayServiceSpec, ServeConfig, labels},
+    names::ObjectKey,
+    ray::{RayCluster, RayService, SETTLED, healing::Healing, is_managed_elsewhere, labels},
 };
-use serde_json::json;
 
-pub use self::children::serve_service_key;
-use self::{
+pub use self::{
+    beside_kuberay::{Onlooker, StandDown, WHY_STOOD_DOWN},
     dashboard::Dashboard,
-    heads::HeadLinks,
-    health::Health,
-    status::{Seen, has_served},
 };
-use crate::{
-    kubernetes::{Caches, Next, Reconcile, Workers, is_deleting, key_of, owner_key, pods, write},
-    ray_cluster::blueprint::Blueprint,
+use self::{
+    cast::{Cast, Goal},
+    checks::CHANGING_PERIOD,
+    heads::HeadLink,
+    health::Ailment,
+    pass::Pass,
+    retirement::Retirement,
+    status::{Seen, VALIDATION_FAILED},
+};
+use crate::kubernetes::{
+    Caches, Next, Reconcile, Workers, conditions, ensure, is_deleting, key_of, owner_key, selected_cluster, write,
 };
 
-/// Ray has no watch, so its dashboard is asked: often while a change is under way, and then every second.
-const CHANGING_PERIOD: Duration = Duration::from_millis(400);
-const STEADY_PERIOD: Duration = Duration::from_secs(1);
-const DEFAULT_DELETION_DELAY_SECONDS: i32 = 60;
-/// When a RayCluster stopped being needed, in seconds since the epoch. On the object, so that a restart keeps the timer.
-const RETIRED_ANNOTATION: &str = "rayfleet.dev/retired-at";
+/// KubeRay's, which would keep a RayService that has been taken over from ever going.
+const KUBERAY_FINALIZER: &str = "ray.io/rayservice-finalizer";
+/// Timers are looked at this often, however long the period between checks is.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const RECONCILE_FAILED: &str = "ReconcileFailed";
 
 pub struct Reconciler {
     caches: Arc<Caches>,
     dashboard: Dashboard,
 }
 
-pub fn follow_changes(caches: &Arc<Caches>, workers: &Arc<Workers<Reconciler>>) {
+/// By the UID of the RayCluster.
+#[derive(Default)]
+pub struct Memory(HashMap<Option<String>, ClusterMemory>);
+
+#[derive(Default)]
+struct ClusterMemory {
+    head: HeadLink,
+    retirement: Retirement,
+}
+
+impl Memory {
+    fn of(&mut self, cluster: &RayCluster) -> &mut ClusterMemory {
+        self.0.entry(cluster.uid()).or_default()
+    }
+}
+
+pub fn follow_changes(caches: &Arc<Caches>, workers: &Arc<Workers<impl Reconcile>>) {
     caches.ray_services.listen(workers.waker(|service| Some(key_of(service))));
     caches.ray_clusters.listen(workers.waker(owner_key::<RayService>));
     caches.services.listen(workers.waker(owner_key::<RayService>));
+    let clusters = caches.ray_clusters.clone();
+    caches
+        .pods
+        .listen(workers.waker(move |pod| owner_key::<RayService>(&*clusters.get(&owner_key::<RayCluster>(pod)?)?)));
+}
+
+/// The one that the spec names, or else the one that it used to.
+pub fn serve_service(caches: &Caches, service: &RayService) -> Option<Arc<Service>> {
+    let (key, mut owned) = (children::serve_service_key(service), caches.services.owned_by(service));
+    owned.retain(|owned| is_serve_service(owned));
+    owned.into_iter().max_by_key(|owned| key_of(&**owned) == key)
+}
+
+fn is_serve_service(service: &Service) -> bool {
+    [labels::SERVE, labels::ORIGIN_KIND].iter().all(|label| service.labels().contains_key(*label))
 }
 
 impl Reconcile for Reconciler {
     const KIND: &str = "RayService";
-    type Memory = HeadLinks;
+    type Memory = Memory;
 
-    async fn reconcile(&self, key: &ObjectKey, links: &mut HeadLinks) -> Result<Next> {
-        let Some(service) = self.caches.ray_services.get(key).filter(|service| !is_deleting(&**service)) else {
+    fn keys(&self) -> Vec<ObjectKey> {
+        self.caches.ray_services.keys()
+    }
+
+    async fn reconcile(&self, key: &ObjectKey, memory: &mut Memory) -> Result<Next> {
+        let is_ours = |service: &Arc<RayService>| !is_managed_elsewhere(service.spec.managed_by.as_deref());
+        let Some(service) = self.caches.ray_services.get(key).filter(is_ours) else { return Ok(Next::Forget) };
+        if is_deleting(&*service) {
+            write::set_finalizer(&self.caches.client, &*service, KUBERAY_FINALIZER, false).await?;
             return Ok(Next::Forget);
-        };
-        let mut clusters = self.caches.ray_clusters.owned_by(&*service);
-        clusters.retain(|cluster| !is_deleting(&**cluster));
-        links.keep_only(&clusters);
-
-        let mut seen = Seen::default();
-        let outcome = self.converge(&service, &clusters, links, &mut seen).await;
-        if let Err(error) = &outcome {
-            seen.obstacle = Some(("ReconcileFailed", write::explain(error)));
         }
-        if let Some(status) = status::next(&service, &seen, Timestamp::now()) {
-            write::status(&self.caches.client, &*service, status).await?;
+        let mut clusters = self.caches.ray_clusters.owned_by(&*service);
+        let mut seen = Seen { is_suspending: !clusters.is_empty(), ..Seen::default() };
+        clusters.retain(|cluster| !is_deleting(&**cluster));
+        memory.0.retain(|uid, _| clusters.iter().any(|cluster| cluster.metadata.uid == *uid));
+
+        let (healing, goal) = (Healing::read(service.annotations()).0, Goal::of(&service));
+        seen.obstacle = goal.as_ref().err().map(|problems| Ailment::starting(VALIDATION_FAILED, problems.to_string()));
+        let goal = goal.ok().filter(|_| !service.spec.suspend);
+        let cast = Cast::of(&service, goal.as_ref(), clusters, self.selected(&service).as_deref());
+        let mut pass = Pass { reconciler: self, service: &service, healing, goal: goal.as_ref(), cast };
+        let pause = healing.period.min(LONGEST_PAUSE);
+        let outcome = if service.spec.suspend {
+            self.remove_services(&service, &mut pass.cast).await
+        } else {
+            let Some(checked) = pass.check(memory).await else { return Ok(Next::After(pause)) };
+            pass.act(checked, &mut seen).await
+        };
+        self.report(&service, &mut seen, outcome.as_ref().err()).await?;
+
+        // A condemned RayCluster stays until its successor has inherited its record.
+        if outcome.is_ok() && (service.spec.suspend || pass.cast.wanted.is_some()) {
+            let Cast { members, active, wanted } = &mut pass.cast;
+            for (index, member) in members.iter_mut().enumerate() {
+                let retirement = &mut memory.of(&member.cluster).retirement;
+                if [*active, *wanted].contains(&Some(index)) {
+                    *retirement = Retirement::default();
+                } else if let Err(error) = self.retire(&service, &healing, member, retirement).await
+                    && !write::is_stale(&error)
+                {
+                    tracing::warn!(service = %key, cause = ?write::explain(&error), "retiring a RayCluster");
+                }
+            }
         }
         // No back-off: whatever failed, the applications' health still has to be watched.
-        Ok(Next::After(if outcome.is_ok() && seen.is_changing() { CHANGING_PERIOD } else { STEADY_PERIOD }))
+        Ok(match seen.ailment().map(|ailment| ailment.reason) {
+            _ if service.spec.suspend && !seen.is_suspending && outcome.is_ok() => Next::OnChange,
+            Some("SubmittingConfig" | "Deploying") => Next::After(pause.min(CHANGING_PERIOD)),
+            _ => Next::After(pause),
+        })
     }
-}
-
-fn validate(service: &RayService) -> Result<ServeConfig, Problems> {
-    let mut problems = Problems::default();
-    problems.check("metadata.name", names::service_name(&service.name_any(), RayServiceSpec::LONGEST_NAME));
-    problems.nest("spec", service.spec.problems());
-    problems.into_result()?;
-    ServeConfig::parse(&service.spec.serve_config_v2).map_err(|problem| Problems(vec![problem]))
-}
-
-fn selected_by(service: &Service) -> Option<String> {
-    service.spec.as_ref()?.selector.as_ref()?.get(labels::CLUSTER).cloned()
 }
 
 impl Reconciler {
@@ -91,87 +156,49 @@ impl Reconciler {
         Self { caches, dashboard: Dashboard::default() }
     }
 
-    async fn converge(
-        &self,
-        service: &RayService,
-        clusters: &[Arc<RayCluster>],
-        links: &mut HeadLinks,
-        seen: &mut Seen,
-    ) -> Result<()> {
-        let named = |name: &str| clusters.iter().map(Arc::as_ref).find(|cluster| cluster.name_any() == name);
-        let wanted_name = children::cluster_name(service);
-        let wanted = named(&wanted_name);
-        let active = self.selected_cluster(service).and_then(|name| named(&name));
-        let config = validate(service);
+    /// The serve Service's selector is the record of which RayCluster is active. Status stands in if it is deleted.
+    fn selected(&self, service: &RayService) -> Option<String> {
+        let by_service = serve_service(&self.caches, service).and_then(|it| Some(selected_cluster(&it)?.to_owned()));
+        by_service.or_else(|| Some(service.status.as_ref()?.active_service_status.ray_cluster_name.clone()))
+    }
 
-        // The active RayCluster is looked after even if the new spec is invalid, or its successor cannot be made.
-        if let Some(cluster) = active.filter(|active| config.is_err() || active.name_any() != wanted_name) {
-            seen.active = Some(self.tend(service, cluster, None, links).await);
-        }
-        let config = match config {
-            Ok(config) => config,
-            Err(problems) => {
-                seen.obstacle = Some(("ValidationFailed", problems.to_string()));
-                return Ok(());
-            }
-        };
-        let Some(wanted) = wanted else {
-            seen.pending = Some(Health::absent(&wanted_name, "Initializing", "creating the RayCluster"));
-            return write::create_if_absent::<RayCluster>(&self.caches.client, &children::cluster(service)).await;
-        };
-
-        let health = self.tend(service, wanted, Some(&config), links).await;
-        let takes_over =
-            seen.active.as_ref().is_none_or(|active| health.should_take_over_from(active, has_served(service)));
-        if active.is_some_and(|active| active.uid() == wanted.uid()) {
-            seen.active = Some(health);
-        } else {
-            seen.pending = Some(health);
-        }
-        if let Some(patch) = children::scaling_patch(service, wanted) {
-            write::merge(&self.caches.client, wanted, patch).await?;
-        }
-        let selected = active.filter(|_| !takes_over).unwrap_or(wanted);
-        for stable in children::stable_services(service, &Blueprint::of(selected)?) {
-            write::ensure_service(&self.caches, service, stable).await?;
-        }
-        if let Some(promoted) = seen.pending.take_if(|_| takes_over) {
-            seen.active = Some(promoted);
-        }
-
-        let in_use: Vec<_> = self.caches.services.owned_by(service).iter().filter_map(|it| selected_by(it)).collect();
-        for cluster in clusters {
-            let name = cluster.name_any();
-            let is_needed = name == wanted_name || name == selected.name_any() || in_use.contains(&name);
-            self.retire_unless(is_needed, service, cluster).await?;
+    /// The serve Service goes first, since others are made after its pattern.
+    async fn remove_services(&self, service: &RayService, cast: &mut Cast) -> Result<()> {
+        cast.active = None;
+        let mut owned = self.caches.services.owned_by(service);
+        owned.sort_by_key(|owned| !is_serve_service(owned));
+        for owned in owned {
+            ensure::remove_child(&self.caches, service, &*owned).await?;
         }
         Ok(())
     }
 
-    /// The serve Service's selector is the record of which RayCluster is active. Status stands in if it is deleted.
-    fn selected_cluster(&self, service: &RayService) -> Option<String> {
-        let selected = self.caches.services.get(&serve_service_key(&key_of(service))).and_then(|it| selected_by(&it));
-        selected.or_else(|| Some(service.status.as_ref()?.active_service_status.ray_cluster_name.clone()))
-    }
-
-    async fn retire_unless(&self, is_needed: bool, service: &RayService, cluster: &RayCluster) -> Result<()> {
-        let client = &self.caches.client;
-        let now = Timestamp::now().as_second();
-        let delay = service.spec.ray_cluster_deletion_delay_seconds.unwrap_or(DEFAULT_DELETION_DELAY_SECONDS);
-        let mark =
-            |at: Option<i64>| json!({"metadata": {"annotations": {RETIRED_ANNOTATION: at.map(|at| at.to_string())}}});
-        match (is_needed, cluster.annotations().get(RETIRED_ANNOTATION).and_then(|at| at.parse::<i64>().ok())) {
-            (true, Some(_)) => write::merge(client, cluster, mark(None)).await,
-            (false, None) => write::merge(client, cluster, mark(Some(now))).await,
-            (false, Some(at)) if now.saturating_sub(at) > delay.into() => {
-                write::delete(client, cluster, DeleteParams::default()).await
-            }
-            _ => Ok(()),
+    async fn report(&self, service: &RayService, seen: &mut Seen, error: Option<&anyhow::Error>) -> Result<()> {
+        match error {
+            // What was seen may not be what was decided, and the watch is about to bring another pass.
+            Some(error) if write::is_stale(error) => return Ok(()),
+            Some(error) => seen.obstacle = Some(Ailment::starting(RECONCILE_FAILED, write::explain(error))),
+            None => {}
         }
-    }
-
-    fn count_endpoints(&self, cluster: &RayCluster) -> usize {
-        let pods = self.caches.pods.owned_by(cluster);
-        pods.iter().filter(|pod| pods::is_ready(pod) && pods::label(pod, labels::SERVE) == "true").count()
+        let before = service.status.clone().unwrap_or_default();
+        let Some(status) = status::next(service, &before, seen, Timestamp::now()) else { return Ok(()) };
+        if !write::status(&self.caches.client, service, &status).await? {
+            return Ok(());
+        }
+        let [was, is] = [&before, &status].map(|status| conditions::find(&status.conditions, SETTLED));
+        if let Some(is) = is.filter(|is| was.is_none_or(|was| (&was.reason, &was.message) != (&is.reason, &is.message)))
+        {
+            match is.reason.as_str() {
+                VALIDATION_FAILED => self.caches.events.warning(service, "InvalidRayServiceSpec", &is.message),
+                RECONCILE_FAILED => self.caches.events.warning(service, RECONCILE_FAILED, &is.message),
+                _ => {}
+            }
+        }
+        if before.observed_generation != status.observed_generation {
+            for warning in service.spec.warnings(service.annotations()) {
+                self.caches.events.warning(service, "RayServiceSpecWarning", &format!("spec.{warning}"));
+            }
+        }
+        Ok(())
     }
 }

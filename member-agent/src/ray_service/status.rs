@@ -3,89 +3,121 @@
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use rayfleet_resources::ray::{
-    ClusterServeStatus, READY, RayService, RayServiceStatus, SERVING, SETTLED, UPGRADE_IN_PROGRESS,
+    ClusterServeStatus, READY, RayService, RayServiceStatus, SERVING, SETTLED, SUSPENDED, SUSPENDING,
+    UPGRADE_IN_PROGRESS,
 };
 
-use super::health::Health;
+use super::{
+    decide::DEADLINE_EXCEEDED,
+    health::{Ailment, Health, NO_ROOM},
+};
 use crate::kubernetes::conditions::{self, Conditions};
+
+pub const VALIDATION_FAILED: &str = "ValidationFailed";
+const WAYS_OUT: &str = "The old RayCluster goes on serving. To make room for a second one, add nodes or lower the \
+    workers' replicas; or, at the cost of an outage here, delete the old RayCluster";
 
 /// What one pass found.
 #[derive(Default)]
 pub struct Seen {
     pub active: Option<Health>,
     pub pending: Option<Health>,
-    /// A reason and a message for something that stops the spec from being carried out.
-    pub obstacle: Option<(&'static str, String)>,
+    /// Something that stops the spec from being carried out, and says more than either RayCluster's own ailment.
+    pub obstacle: Option<Ailment>,
+    /// For a suspended RayService: whether anything of it is left.
+    pub is_suspending: bool,
 }
 
 impl Seen {
-    /// The RayCluster that is meant to run the current spec.
-    fn newest(&self) -> Option<&Health> {
-        self.pending.as_ref().or(self.active.as_ref())
-    }
-
-    pub fn is_changing(&self) -> bool {
-        self.newest().is_some_and(|health| matches!(health.reason, "SubmittingConfig" | "Deploying"))
+    /// What keeps the RayCluster that is meant to run the current spec from doing so.
+    pub fn ailment(&self) -> Option<&Ailment> {
+        self.obstacle.as_ref().or_else(|| self.pending.as_ref().or(self.active.as_ref())?.ailment.as_ref())
     }
 }
 
 fn describe(health: Option<&Health>) -> ClusterServeStatus {
     health.map_or_else(ClusterServeStatus::default, |health| ClusterServeStatus {
         ray_cluster_name: health.cluster.clone(),
-        application_statuses: health.applications.clone(),
+        ray_cluster_status: health.cluster_status.clone(),
+        application_statuses: health.serve.as_ref().map(|serve| serve.applications.clone()).unwrap_or_default(),
     })
 }
 
-pub fn has_served(service: &RayService) -> bool {
-    let ready = service.status.as_ref().and_then(|status| conditions::find(&status.conditions, READY));
-    ready.is_some_and(|ready| ready.reason != "Initializing")
-}
-
-/// The status to write, or nothing if the stored one is still right.
-pub fn next(service: &RayService, seen: &Seen, now: Timestamp) -> Option<RayServiceStatus> {
-    let before = service.status.clone().unwrap_or_default();
+/// The status to write, or nothing if `before` is still right.
+pub fn next(service: &RayService, before: &RayServiceStatus, seen: &Seen, now: Timestamp) -> Option<RayServiceStatus> {
     let mut conditions = Conditions::after(&before.conditions, now);
-    let absent = Health::absent("", "Initializing", "there is no RayCluster yet");
-    let active = seen.active.as_ref().unwrap_or(&absent);
-
-    let is_ready = active.endpoints > 0;
-    let reason = match (is_ready, has_served(service)) {
-        (true, _) => "NonZeroServeEndpoints",
-        (false, false) => "Initializing",
-        (false, true) => "ZeroServeEndpoints",
-    };
-    conditions.set(READY, is_ready, reason, "");
-    let is_upgrading = seen.active.is_some() && seen.pending.is_some();
-    let reason = if is_upgrading { "BothActivePendingClustersExist" } else { "NoPendingCluster" };
-    conditions.set(UPGRADE_IN_PROGRESS, is_upgrading, reason, "");
-
-    // It starts to serve when every application does. Adding one later does not stop the others from serving.
-    let goes_on_serving = conditions::holds(&before.conditions, SERVING) && active.can_answer && !active.has_outage;
-    let (reason, message) = match (active.all_answer || goes_on_serving, is_ready) {
-        (true, true) => ("ReplicasRunning", ""),
-        (true, false) => ("NoEndpoint", "replicas run, but no proxy is ready"),
-        (false, _) if active.is_settled => ("NoCapacity", "target_capacity is 0"),
-        (false, _) => (active.reason, &*active.message),
-    };
-    conditions.set(SERVING, reason == "ReplicasRunning", reason, message);
-
-    let newest = seen.newest().unwrap_or(&absent);
-    let (reason, message) = match &seen.obstacle {
-        Some((reason, message)) => (*reason, message.as_str()),
-        None if !newest.is_settled => (newest.reason, &*newest.message),
-        None if is_upgrading => ("NoEndpoint", "the new RayCluster has no ready proxy"),
-        None => ("ConfigRunning", ""),
-    };
-    conditions.set(SETTLED, reason == "ConfigRunning", reason, message);
+    let endpoints = seen.active.as_ref().map_or(0, |active| active.endpoints);
+    if service.spec.suspend {
+        let reason = if seen.is_suspending { "SuspendInProgress" } else { "SuspendComplete" };
+        for kind in [READY, UPGRADE_IN_PROGRESS, SERVING, SETTLED] {
+            conditions.set(kind, kind == SETTLED && !seen.is_suspending, reason, "");
+        }
+        conditions.set(SUSPENDING, seen.is_suspending, reason, "");
+        conditions.set(SUSPENDED, !seen.is_suspending, reason, "");
+    } else {
+        set_kuberays_conditions(&mut conditions, seen, endpoints);
+        set_serving(&mut conditions, seen, conditions::holds(&before.conditions, SERVING));
+        match seen.ailment() {
+            Some(ailment) if ailment.reason == NO_ROOM && seen.active.is_some() && seen.pending.is_some() => {
+                conditions.set(SETTLED, false, NO_ROOM, &format!("{} {WAYS_OUT}", ailment.message));
+            }
+            Some(ailment) => conditions.set(SETTLED, false, ailment.reason, &ailment.message),
+            None if seen.active.is_none() || seen.pending.is_some() => {
+                conditions.set(SETTLED, false, "Switching", "the Services do not select the RayCluster yet");
+            }
+            None => conditions.set(SETTLED, true, "ConfigRunning", ""),
+        }
+        if conditions::find(&before.conditions, SUSPENDED).is_some() {
+            conditions.set(SUSPENDED, false, "RayServiceResumed", "");
+        }
+    }
+    conditions.list.iter_mut().for_each(|condition| condition.observed_generation = service.metadata.generation);
 
     let status = RayServiceStatus {
         active_service_status: describe(seen.active.as_ref()),
         pending_service_status: describe(seen.pending.as_ref()),
         conditions: conditions.list,
-        num_serve_endpoints: active.endpoints.try_into().unwrap_or(i32::MAX),
-        service_status: if is_ready { "Running".to_owned() } else { String::new() },
+        num_serve_endpoints: endpoints.try_into().unwrap_or(i32::MAX),
+        service_status: if endpoints > 0 { "Running".to_owned() } else { String::new() },
         observed_generation: service.metadata.generation.unwrap_or_default(),
         last_update_time: before.last_update_time.clone(),
     };
-    (status != before).then_some(RayServiceStatus { last_update_time: Some(Time(now)), ..status })
+    (status != *before).then_some(RayServiceStatus { last_update_time: Some(Time(now)), ..status })
+}
+
+fn set_kuberays_conditions(conditions: &mut Conditions<'_>, seen: &Seen, endpoints: usize) {
+    let reason = match (&seen.active, seen.obstacle.as_ref().map(|obstacle| obstacle.reason)) {
+        _ if endpoints > 0 => "NonZeroServeEndpoints",
+        (_, Some(VALIDATION_FAILED)) => VALIDATION_FAILED,
+        (Some(_), _) => "ZeroServeEndpoints",
+        (None, Some(DEADLINE_EXCEEDED)) => "InitializingTimeout",
+        (None, _) => "Initializing",
+    };
+    let obstacle = seen.obstacle.as_ref().filter(|_| matches!(reason, VALIDATION_FAILED | "InitializingTimeout"));
+    conditions.set(READY, endpoints > 0, reason, obstacle.map_or("", |obstacle| &obstacle.message));
+    let reason = match (&seen.active, &seen.pending) {
+        (Some(_), Some(_)) => "BothActivePendingClustersExist",
+        (Some(_), None) => "NoPendingCluster",
+        (None, _) => "Initializing",
+    };
+    conditions.set(UPGRADE_IN_PROGRESS, seen.active.is_some() && seen.pending.is_some(), reason, "");
+}
+
+fn set_serving(conditions: &mut Conditions<'_>, seen: &Seen, was_serving: bool) {
+    let Some(active) = &seen.active else {
+        let (reason, message) = seen.ailment().map_or(("Initializing", ""), |it| (it.reason, &it.message));
+        return conditions.set(SERVING, false, reason, message);
+    };
+    // It starts to serve when every application does. Adding one later does not stop the others from serving.
+    let has_replicas = (active.serve.as_ref())
+        .is_some_and(|serve| serve.all_answer || (was_serving && serve.can_answer && !serve.has_outage));
+    match (&active.ailment, has_replicas, active.endpoints > 0) {
+        (_, true, true) => conditions.set(SERVING, true, "ReplicasRunning", ""),
+        (_, true, false) => conditions.set(SERVING, false, "NoEndpoint", "replicas run, but no proxy is ready"),
+        (None, ..) => conditions.set(SERVING, false, "NoCapacity", "target_capacity is 0"),
+        (Some(ailment), _, true) if active.serve.is_none() => {
+            conditions.set_unknown(SERVING, ailment.reason, &ailment.message);
+        }
+        (Some(ailment), ..) => conditions.set(SERVING, false, ailment.reason, &ailment.message),
+    }
 }

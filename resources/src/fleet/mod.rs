@@ -11,7 +11,10 @@ pub use period::Period;
 pub use selector::{Expression, Operator, Selector};
 pub use spec::*;
 
-use crate::names::ObjectKey;
+use crate::{
+    names::ObjectKey,
+    ray::{annotations::Annotations, healing},
+};
 
 pub const API_VERSION: &str = "rayfleet.dev/v1";
 pub const KIND: &str = "FleetService";
@@ -25,6 +28,22 @@ pub struct FleetService {
 }
 
 impl FleetServiceSpec {
+    /// The annotations of a copy: the service's `own`, and the settings that differ from the agent's defaults.
+    pub fn copy_annotations(&self, own: &Annotations) -> Annotations {
+        let settings = |health: &Health, traffic: &Traffic| {
+            [
+                (healing::PERIOD, health.period.to_string()),
+                (healing::FAILURE_THRESHOLD, health.failure_threshold.to_string()),
+                (healing::STARTUP_DEADLINE, health.startup_deadline.to_string()),
+                (healing::ROTATE_AFTER, health.rotate_after.to_string()),
+                (healing::DRAIN, traffic.drain.to_string()),
+            ]
+        };
+        let defaults = settings(&Health::default(), &Traffic::default());
+        let chosen = settings(&self.health, &self.traffic).into_iter().filter(|setting| !defaults.contains(setting));
+        own.clone().into_iter().chain(chosen.map(|(name, value)| (name.to_owned(), value))).collect()
+    }
+
     /// Every host that the service answers to, `NAME.NAMESPACE` first.
     pub fn hosts(&self, key: &ObjectKey) -> Vec<String> {
         let own = format!("{}.{}", key.name, key.namespace);

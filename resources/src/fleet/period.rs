@@ -1,6 +1,6 @@
 //! A length of time in a manifest, such as `500ms`, `30s` or `1h30m`.
 
-use std::time::Duration;
+use std::{fmt, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use serde_json::Value;
@@ -24,19 +24,42 @@ impl Period {
     }
 }
 
+impl fmt::Display for Period {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&humantime::format_duration(self.0).to_string().replace(' ', ""))
+    }
+}
+
+impl From<Duration> for Period {
+    fn from(duration: Duration) -> Self {
+        Self(duration.min(LONGEST))
+    }
+}
+
+impl FromStr for Period {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match humantime::parse_duration(text) {
+            Ok(duration) if duration <= LONGEST => Ok(Self(duration)),
+            Ok(_) => Err(format!("{text:?} is longer than 30 days")),
+            Err(_) => Err(format!("{text:?} is not a duration with a unit, such as 30s or 5m")),
+        }
+    }
+}
+
 impl Serialize for Period {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&humantime::format_duration(self.0).to_string().replace(' ', ""))
+        serializer.collect_str(self)
     }
 }
 
 impl<'de> Deserialize<'de> for Period {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let value = Value::deserialize(deserializer)?;
-        match value.as_str().and_then(|text| humantime::parse_duration(text).ok()) {
-            Some(duration) if duration <= LONGEST => Ok(Self(duration)),
-            Some(_) => Err(D::Error::custom(format_args!("{value} is longer than 30 days"))),
-            None => Err(D::Error::custom(format_args!("{value} is not a duration with a unit, such as 30s or 5m"))),
+        match Value::deserialize(deserializer)? {
+            Value::String(text) => text.parse(),
+            other => other.to_string().parse(),
         }
+        .map_err(D::Error::custom)
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Period, Selector};
-use crate::ray::{Embedded, RayServiceSpec};
+use crate::ray::{Embedded, RayServiceSpec, healing::Healing};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -81,11 +81,18 @@ pub struct Health {
     pub period: Period,
     pub failure_threshold: u32,
     pub startup_deadline: Period,
+    pub rotate_after: Period,
 }
 
 impl Default for Health {
     fn default() -> Self {
-        Self { period: Period::seconds(1), failure_threshold: 3, startup_deadline: Period::seconds(30 * 60) }
+        let Healing { period, failure_threshold, startup_deadline, rotate_after, .. } = Healing::default();
+        Self {
+            period: period.into(),
+            failure_threshold,
+            startup_deadline: startup_deadline.into(),
+            rotate_after: rotate_after.into(),
+        }
     }
 }
 
@@ -154,7 +161,12 @@ pub struct Traffic {
 
 impl Default for Traffic {
     fn default() -> Self {
-        Self { hosts: Vec::new(), retry: Retry::Idempotent, hold: Period::seconds(30), drain: Period::seconds(5 * 60) }
+        Self {
+            hosts: Vec::new(),
+            retry: Retry::Idempotent,
+            hold: Period::seconds(30),
+            drain: Healing::default().drain.into(),
+        }
     }
 }
 

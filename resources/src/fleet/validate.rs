@@ -2,8 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use super::{Capacity, Failback, Failover, FleetService, FleetServiceSpec, Health, Period, Rollout, Strategy};
-use crate::{Problems, names, ray::RayServiceSpec};
+use super::{Capacity, Failback, Failover, FleetService, FleetServiceSpec, Period, Rollout, Strategy};
+use crate::{
+    Problems, names,
+    ray::{
+        RayServiceSpec,
+        annotations::Annotations,
+        healing::{Healing, SHORTEST_PERIOD},
+        is_managed_elsewhere,
+    },
+};
 
 /// A service is one record in the store, and etcd's requests hold 1.5 MiB.
 const MAX_SERVICE_BYTES: usize = 512 << 10;
@@ -17,7 +25,8 @@ impl FleetService {
         problems.check("metadata.name", names::service_name(&self.key.name, RayServiceSpec::LONGEST_NAME));
         problems.check("metadata.namespace", names::dns_label(&self.key.namespace));
         names::check_labels(&mut problems, "metadata.labels", &self.labels);
-        problems.nest("spec", self.spec.problems());
+        problems.nest("", Healing::read(&self.annotations).1);
+        problems.nest("spec", self.spec.problems(&self.annotations));
         let size = serde_json::json!([self.labels, self.annotations, self.spec]).to_string().len();
         let cause =
             format_args!("the service takes {size} bytes with its ConfigMaps; the limit is {MAX_SERVICE_BYTES}");
@@ -26,16 +35,17 @@ impl FleetService {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        let FleetServiceSpec { placement, health, failover, rollout, .. } = &self.spec;
+        let FleetServiceSpec { placement, failover, rollout, ray_service, .. } = &self.spec;
         let without_effect = [
             ("placement.priority", placement.priority != 0),
-            ("health", *health != Health::default()),
             ("failover.appAfter", failover.app_after != Failover::default().app_after),
             ("rollout", *rollout != Rollout { strategy: rollout.strategy, ..Rollout::default() }),
         ];
         let mut warnings: Vec<String> = (without_effect.iter().filter(|(_, is_set)| *is_set))
             .map(|(field, _)| format!("{}: spec.{field} is stored, but has no effect in this version", self.key))
             .collect();
+        let of_ray_service = ray_service.parse().map(|spec| spec.warnings(&self.annotations)).unwrap_or_default();
+        warnings.extend(of_ray_service.into_iter().map(|warning| format!("{}: {warning}", self.key)));
         if placement.wanted_copies() == 1 {
             warnings.push(format!(
                 "{} has no standby: if its member dies, it is down until a new copy has started. \
@@ -48,9 +58,10 @@ impl FleetService {
 }
 
 impl FleetServiceSpec {
-    fn problems(&self) -> Problems {
+    fn problems(&self, annotations: &Annotations) -> Problems {
         let mut problems = Problems::default();
         self.check_placement(&mut problems);
+        self.check_health(&mut problems);
         self.check_config_maps(&mut problems);
         let member_after = self.failover.member_after;
         problems.require(member_after >= Period::seconds(1), "failover.memberAfter", "must be at least 1s");
@@ -70,9 +81,27 @@ impl FleetServiceSpec {
             problems.require(!is_used, field, format_args!("{value} {UNSUPPORTED}"));
         }
         if let Some(ray_service) = problems.keep("rayService", self.ray_service.parse()) {
-            problems.nest("rayService", ray_service.problems());
+            problems.nest("rayService", ray_service.problems(annotations));
+            for (field, manager) in [
+                ("rayService.managedBy", &ray_service.managed_by),
+                ("rayService.rayClusterConfig.managedBy", &ray_service.ray_cluster_config.managed_by),
+            ] {
+                problems.require(!is_managed_elsewhere(manager.as_deref()), field, "would leave no member running it");
+            }
         }
         problems
+    }
+
+    fn check_health(&self, problems: &mut Problems) {
+        let health = &self.health;
+        problems.require(health.failure_threshold >= 1, "health.failureThreshold", "must be at least 1");
+        for (field, period, shortest) in [
+            ("health.period", health.period, SHORTEST_PERIOD.into()),
+            ("health.startupDeadline", health.startup_deadline, Period::seconds(1)),
+            ("health.rotateAfter", health.rotate_after, Period::seconds(1)),
+        ] {
+            problems.require(period >= shortest, field, format_args!("must be at least {shortest}"));
+        }
     }
 
     fn check_placement(&self, problems: &mut Problems) {

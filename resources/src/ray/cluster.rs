@@ -1,13 +1,19 @@
-//! What a RayCluster asks for.
+//! What a RayCluster asks for. Choices are strings, so that a bad one is that object's problem and fails no watch.
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::{core::v1::Service, networking::v1::IngressTLS};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Embedded, RayClusterStatus, is_default, pod::PodTemplate};
+use super::{
+    AuthOptions, AutoscalerOptions, Embedded, FaultToleranceOptions, RayClusterStatus, is_default, pod::PodTemplate,
+};
 use crate::Unknown;
+
+/// The value of `managedBy` that leaves an object to the cluster's Ray operator.
+pub const OPERATOR: &str = "ray.io/kuberay-operator";
 
 /// A Ray head and its groups of workers.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -16,12 +22,21 @@ use crate::Unknown;
 #[kube(
     printcolumn = r#"{"name": "desired workers", "type": "integer", "jsonPath": ".status.desiredWorkerReplicas"}"#,
     printcolumn = r#"{"name": "available workers", "type": "integer", "jsonPath": ".status.availableWorkerReplicas"}"#,
+    printcolumn = r#"{"name": "cpus", "type": "string", "jsonPath": ".status.desiredCPU"}"#,
+    printcolumn = r#"{"name": "memory", "type": "string", "jsonPath": ".status.desiredMemory"}"#,
+    printcolumn = r#"{"name": "gpus", "type": "string", "jsonPath": ".status.desiredGPU"}"#,
+    printcolumn = r#"{"name": "tpus", "type": "string", "jsonPath": ".status.desiredTPU", "priority": 1}"#,
     printcolumn = r#"{"name": "status", "type": "string", "jsonPath": ".status.state"}"#,
-    printcolumn = r#"{"name": "age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+    printcolumn = r#"{"name": "age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name": "head pod IP", "type": "string", "jsonPath": ".status.head.podIP", "priority": 1}"#,
+    printcolumn = r#"{"name": "head service IP", "type": "string", "jsonPath": ".status.head.serviceIP", "priority": 1}"#,
+    printcolumn = r#"{"name": "ready workers", "type": "integer", "jsonPath": ".status.readyWorkerReplicas", "priority": 1}"#,
+    printcolumn = r#"{"name": "reason", "type": "string", "jsonPath": ".status.reason", "priority": 1}"#
 )]
 #[serde(rename_all = "camelCase")]
 pub struct RayClusterSpec {
     pub head_group_spec: HeadGroupSpec,
+    // Always written, like each group's counts and `scaleStrategy`: Ray's autoscaler fails without them.
     #[serde(default)]
     pub worker_group_specs: Vec<WorkerGroupSpec>,
     /// The version of Ray in the images. It picks defaults, never an image.
@@ -29,21 +44,74 @@ pub struct RayClusterSpec {
     pub ray_version: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auth_options: Option<AuthOptions>,
+    /// Runs Ray's autoscaler beside the head. It then owns each group's `replicas`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub enable_in_tree_autoscaling: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub autoscaler_options: Option<AutoscalerOptions>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gcs_fault_tolerance_options: Option<FaultToleranceOptions>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub head_service_annotations: BTreeMap<String, String>,
+    /// Removes every pod.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub suspend: bool,
+    /// With anything but `ray.io/kuberay-operator`, the object is left to that other controller.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub managed_by: Option<String>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
 
+/// What the head and each worker group have in common.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct HeadGroupSpec {
+pub struct NodeSpec {
     /// A pod template whose first container runs Ray.
     pub template: Embedded<PodTemplate>,
     /// Flags for `ray start`, as shell text.
     #[serde(default)]
     pub ray_start_params: BTreeMap<String, String>,
+    /// Ray's logical resources, as quantities. The container's own are not changed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resources: BTreeMap<String, String>,
+    /// Labels for both the pods and the Ray nodes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HeadGroupSpec {
+    #[serde(flatten)]
+    pub node: NodeSpec,
     /// The type of the head's Service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service_type: Option<String>,
+    /// A Service from which the head's is made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub head_service: Option<Embedded<Service>>,
+    /// Adds an Ingress for the dashboard.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub enable_ingress: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ingress_options: Option<IngressOptions>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct IngressOptions {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    /// `Exact`, `Prefix` or `ImplementationSpecific`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path_type: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tls: Vec<Embedded<IngressTLS>>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -52,11 +120,8 @@ pub struct HeadGroupSpec {
 #[serde(rename_all = "camelCase")]
 pub struct WorkerGroupSpec {
     pub group_name: String,
-    /// A pod template whose first container runs Ray.
-    pub template: Embedded<PodTemplate>,
-    /// Flags for `ray start`, as shell text.
-    #[serde(default)]
-    pub ray_start_params: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub node: NodeSpec,
     /// Kept between `minReplicas` and `maxReplicas`.
     #[serde(default)]
     pub replicas: i32,
@@ -64,11 +129,20 @@ pub struct WorkerGroupSpec {
     pub min_replicas: i32,
     #[serde(default = "unlimited")]
     pub max_replicas: i32,
-    /// Pods in each replica.
+    /// Pods in each replica. They are made and removed together.
     #[serde(default = "one")]
     pub num_of_hosts: i32,
     #[serde(default)]
     pub scale_strategy: ScaleStrategy,
+    /// Removes this group's pods.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub suspend: bool,
+    /// Read by version 2 of the autoscaler.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_timeout_seconds: Option<i32>,
+    /// Read by version 2 of the autoscaler.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub priority: i32,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -82,8 +156,13 @@ fn one() -> i32 {
 }
 
 impl WorkerGroupSpec {
-    pub fn wanted_replicas(&self) -> u32 {
-        self.replicas.min(self.max_replicas).max(self.min_replicas).try_into().unwrap_or(0)
+    pub fn wanted_replicas(&self) -> i32 {
+        if self.suspend { 0 } else { self.replicas.min(self.max_replicas).max(self.min_replicas).max(0) }
+    }
+
+    /// How many pods so many replicas are.
+    pub fn pods_of(&self, replicas: i32) -> u64 {
+        u64::try_from(i64::from(replicas) * i64::from(self.num_of_hosts.max(0))).unwrap_or(0)
     }
 }
 
@@ -97,17 +176,9 @@ pub struct ScaleStrategy {
     pub unknown: Unknown,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct AuthOptions {
-    /// `token` or `disabled`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub mode: Option<String>,
-    /// A Secret with the token in `auth_token`. Without it, one is generated.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub secret_name: Option<String>,
-    #[serde(flatten)]
-    pub unknown: Unknown,
+/// Whether a `managedBy` field leaves its object to another controller.
+pub fn is_managed_elsewhere(managed_by: Option<&str>) -> bool {
+    managed_by.is_some_and(|manager| manager != OPERATOR)
 }
 
 impl RayClusterSpec {
@@ -119,5 +190,9 @@ impl RayClusterSpec {
 
     pub fn auth_mode(&self) -> Option<&str> {
         self.auth_options.as_ref()?.mode.as_deref().filter(|mode| !mode.is_empty())
+    }
+
+    pub fn autoscaler_version(&self) -> Option<&str> {
+        self.autoscaler_options.as_ref()?.version.as_deref()
     }
 }

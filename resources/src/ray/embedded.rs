@@ -24,6 +24,13 @@ impl<T: DeserializeOwned> Embedded<T> {
     }
 }
 
+impl<T> Embedded<T> {
+    /// Its `metadata.name`, if it has one.
+    pub fn name(&self) -> Option<&str> {
+        self.json["metadata"]["name"].as_str().filter(|name| !name.is_empty())
+    }
+}
+
 impl<T> JsonSchema for Embedded<T> {
     fn schema_name() -> Cow<'static, str> {
         "Embedded".into()

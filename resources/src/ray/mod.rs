@@ -1,9 +1,12 @@
 //! The `ray.io/v1` resources, compatible with KubeRay's.
 
+pub mod annotations;
 mod cluster;
 mod cluster_status;
 mod embedded;
+pub mod healing;
 pub mod labels;
+mod options;
 pub mod pod;
 mod serve_config;
 mod service;
@@ -13,6 +16,7 @@ pub use cluster::*;
 pub use cluster_status::*;
 pub use embedded::Embedded;
 use kube::CustomResourceExt;
+pub use options::*;
 pub use serve_config::ServeConfig;
 pub use service::*;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::is_default;
 use crate::{Unknown, quantity::Quantity};
@@ -60,9 +60,35 @@ pub struct Container {
     pub other: Unknown,
 }
 
+impl PodSpec {
+    /// Mounts `volume` in one of its containers, unless that has something at `path` already.
+    pub fn mount_unless_taken(&mut self, container: &mut Container, path: &str, volume: Named) {
+        if container.mount_at(path).is_none() {
+            container.volume_mounts.push(Named::new(&volume.name, "mountPath", path));
+            if self.volumes.iter().all(|present| present.name != volume.name) {
+                self.volumes.push(volume);
+            }
+        }
+    }
+}
+
 impl Container {
     pub fn env_var(&self, name: &str) -> Option<&EnvVar> {
         self.env.iter().find(|variable| variable.name == name)
+    }
+
+    /// What the user has set stays.
+    pub fn add_missing_env(&mut self, variables: impl IntoIterator<Item = EnvVar>) {
+        for variable in variables {
+            if self.env_var(&variable.name).is_none() {
+                self.env.push(variable);
+            }
+        }
+    }
+
+    pub fn mount_at(&self, path: &str) -> Option<&Named> {
+        let path_of = |mount: &Named| Some(mount.other.get("mountPath")?.as_str()?.trim_end_matches('/').to_owned());
+        self.volume_mounts.iter().find(|mount| path_of(mount).as_deref() == Some(path))
     }
 
     pub fn port(&self, name: &str) -> Option<u16> {
@@ -99,6 +125,14 @@ pub struct EnvVar {
 impl EnvVar {
     pub fn literal(name: &str, value: impl Into<String>) -> Self {
         Self { name: name.to_owned(), value: Some(value.into()), ..Self::default() }
+    }
+
+    pub fn from_field(name: &str, path: &str) -> Self {
+        Self::from_source(name, json!({"fieldRef": {"fieldPath": path}}))
+    }
+
+    pub fn from_label(name: &str, label: &str) -> Self {
+        Self::from_field(name, &format!("metadata.labels['{label}']"))
     }
 
     pub fn from_source(name: &str, source: Value) -> Self {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Problem, problem, yaml};
+use crate::{Problem, digest, problem, yaml};
 
 /// It has no `Debug`, because a Serve config may hold secrets and must stay out of logs.
 #[derive(Clone)]
@@ -64,6 +64,25 @@ impl ServeConfig {
 
     pub fn target_capacity(&self) -> f64 {
         self.json["target_capacity"].as_f64().unwrap_or(100.0)
+    }
+
+    /// The options that Ray fixes when Serve starts, so that changing them takes a new RayCluster.
+    pub fn startup_options(&self) -> Value {
+        let names = ["proxy_location", "http_options", "grpc_options", "controller_options", "tracing_config"];
+        names.into_iter().map(|name| (name, self.json[name].clone())).collect()
+    }
+
+    /// Identifies what it runs, at any capacity and under any `config_id`.
+    pub fn applications_id(&self) -> String {
+        digest(&self.json["applications"])
+    }
+
+    /// With at least this `target_capacity`.
+    pub fn raised_to(mut self, capacity: f64) -> Self {
+        if capacity > self.target_capacity() {
+            self.json["target_capacity"] = capacity.into();
+        }
+        self
     }
 
     /// Scales the user's own `target_capacity` by the fleet's share. This is the only place that does.

@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::{
+    api::core::v1::Service,
+    apimachinery::pkg::apis::meta::v1::{Condition, Time},
+};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{RayClusterSpec, is_default};
+use super::{Embedded, RayClusterSpec, RayClusterStatus, is_default};
 use crate::Unknown;
 
 /// KubeRay's condition: the serve Service has an endpoint.
@@ -17,6 +20,14 @@ pub const UPGRADE_IN_PROGRESS: &str = "UpgradeInProgress";
 pub const SERVING: &str = "Serving";
 /// Ray runs exactly what the spec says.
 pub const SETTLED: &str = "Settled";
+pub const SUSPENDING: &str = "Suspending";
+pub const SUSPENDED: &str = "Suspended";
+/// The built-in reconcilers have left the object alone, because KubeRay runs in the cluster too.
+pub const STOOD_DOWN: &str = "StoodDown";
+
+pub const NEW_CLUSTER: &str = "NewCluster";
+pub const INCREMENTAL_UPGRADE: &str = "NewClusterWithIncrementalUpgrade";
+pub const NO_UPGRADE: &str = "None";
 
 /// Serve applications, and the RayCluster that runs them.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -39,7 +50,18 @@ pub struct RayServiceSpec {
     /// Sends no requests through the head's proxy.
     #[serde(default, skip_serializing_if = "is_default")]
     pub exclude_head_pod_from_serve_svc: bool,
-    /// How long a replaced RayCluster keeps running. 60 if unset.
+    /// A Service from which the serve Service is made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub serve_service: Option<Embedded<Service>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub upgrade_strategy: Option<UpgradeStrategy>,
+    /// Removes its RayClusters and Services.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub suspend: bool,
+    /// With anything but `ray.io/kuberay-operator`, the object is left to that other controller.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub managed_by: Option<String>,
+    /// The least time for which a replaced RayCluster keeps running. 60 if unset.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ray_cluster_deletion_delay_seconds: Option<i32>,
     /// Ignored, as it is by KubeRay.
@@ -50,6 +72,25 @@ pub struct RayServiceSpec {
     pub deployment_unhealthy_second_threshold: Option<i32>,
     #[serde(flatten)]
     pub unknown: Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct UpgradeStrategy {
+    /// `NewCluster`, which is the default, or `None`. `NewClusterWithIncrementalUpgrade` runs as `NewCluster`.
+    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
+    /// Read only by KubeRay's incremental upgrade.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster_upgrade_options: Option<Embedded<Unknown>>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+impl RayServiceSpec {
+    pub fn upgrade_kind(&self) -> &str {
+        self.upgrade_strategy.as_ref().and_then(|strategy| strategy.kind.as_deref()).unwrap_or(NEW_CLUSTER)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -79,6 +120,9 @@ pub struct RayServiceStatus {
 pub struct ClusterServeStatus {
     #[serde(skip_serializing_if = "is_default")]
     pub ray_cluster_name: String,
+    /// A copy of that RayCluster's own status.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ray_cluster_status: RayClusterStatus,
     #[serde(skip_serializing_if = "is_default")]
     pub application_statuses: BTreeMap<String, ApplicationStatus>,
 }

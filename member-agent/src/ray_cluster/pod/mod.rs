@@ -6,24 +6,45 @@ mod start_command;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use rayfleet_resources::ray::{
-    labels,
-    pod::{Container, Metadata, Named, PodSpec, Port},
+use rayfleet_resources::{
+    digest, names,
+    ray::{
+        annotations::{self, FAULT_TOLERANCE, OVERWRITE_COMMAND, STORAGE_NAMESPACE},
+        labels,
+        pod::{Container, Metadata, Named, PodSpec, Port},
+    },
 };
 use serde_json::{Value, json};
 
-use super::blueprint::{Blueprint, GCS_PORT, Group, METRICS_PORT, head_service_name};
-use crate::kubernetes::write;
+use super::{
+    auth, autoscaler,
+    blueprint::{APP_LABELS, Blueprint, GCS_PORT, Group, METRICS_PORT, head_service_name},
+    redis,
+    scale::Creation,
+};
+use crate::kubernetes::{trouble::EARLY_DEATHS, write};
 
+/// On each pod: the digest of the parts of the spec that it was made from.
+pub const TEMPLATE_ANNOTATION: &str = "rayfleet.dev/template";
 /// Leaves room for `-worker-` and five random characters in the 63 of a host name.
 const LONGEST_NAME_PREFIX: usize = 50;
-const OVERWRITE_COMMAND: &str = "ray.io/overwrite-container-cmd";
-const SHARED_MEMORY: &str = "shared-mem";
+const WAIT_FOR_GCS: &str = "wait-gcs-ready";
+
+/// The place of one pod in its cluster.
+pub struct Seat<'a> {
+    pub creation: &'a Creation<'a>,
+    /// Tells a multi-host replica from the one that it replaces.
+    pub replica_suffix: &'a str,
+    pub host: usize,
+    /// The running head that a worker will join.
+    pub head: Option<&'a Pod>,
+}
 
 /// What the parts of one pod are built from.
 struct Recipe<'a> {
     blueprint: &'a Blueprint<'a>,
     group: &'a Group<'a>,
+    head: Option<&'a Pod>,
     /// The head Service's full DNS name.
     head_host: String,
     gcs_port: u16,
@@ -35,12 +56,20 @@ impl Recipe<'_> {
     }
 }
 
-pub fn build(blueprint: &Blueprint<'_>, group: &Group<'_>, index: u32, domain: &str) -> Value {
-    let namespace = blueprint.cluster.namespace().unwrap_or_default();
+pub fn template_digest(blueprint: &Blueprint<'_>, group: &Group<'_>) -> String {
+    let spec = &blueprint.cluster.spec;
+    let of_head = group.is_head().then(|| json!([spec.autoscaler_options, spec.gcs_fault_tolerance_options]));
+    digest(&json!([group.node, spec.auth_options, of_head]))
+}
+
+pub fn build(blueprint: &Blueprint<'_>, seat: &Seat<'_>, domain: &str) -> Value {
+    let (cluster, group) = (blueprint.cluster, seat.creation.group);
+    let namespace = cluster.namespace().unwrap_or_default();
     let recipe = Recipe {
         blueprint,
         group,
-        head_host: format!("{}.{namespace}.svc.{domain}", head_service_name(&blueprint.name)),
+        head: seat.head,
+        head_host: format!("{}.{namespace}.svc.{domain}", head_service_name(cluster)),
         gcs_port: blueprint.head.port_param("port", GCS_PORT),
     };
     let mut spec = group.template.spec.clone();
@@ -51,15 +80,21 @@ pub fn build(blueprint: &Blueprint<'_>, group: &Group<'_>, index: u32, domain: &
     probes::add(&recipe, &mut ray);
     add_metrics_port(group, &mut ray);
     add_shared_memory(group, &mut ray, &mut spec);
-    spec.containers.insert(0, ray);
-    if !group.is_head() {
+    auth::add_kubernetes_token(blueprint, &mut ray, &mut spec);
+    if group.is_head() {
+        autoscaler::add_to_head(blueprint, &mut ray, &mut spec);
+    } else if spec.init_containers.iter().all(|own| own.name != WAIT_FOR_GCS) {
         spec.init_containers.push(wait_for_gcs(&recipe));
     }
+    if autoscaler::forbids_restarts(blueprint) {
+        spec.other.insert("restartPolicy".into(), "Never".into());
+    }
+    spec.containers.insert(0, ray);
     spec.init_containers.iter_mut().for_each(|container| environment::add_head_address(&recipe, container));
-    write::child::<Pod>(blueprint.cluster, json!(metadata(&recipe, index)), json!({"spec": spec}))
+    write::child::<Pod>(cluster, json!(metadata(&recipe, seat)), json!({"spec": spec}))
 }
 
-fn metadata(Recipe { blueprint, group, .. }: &Recipe<'_>, index: u32) -> Metadata {
+fn metadata(Recipe { blueprint, group, .. }: &Recipe<'_>, seat: &Seat<'_>) -> Metadata {
     let (cluster, node_type) = (&blueprint.name, group.node_type());
     let mut metadata = group.template.metadata.clone();
     let mut prefix = if group.is_head() { cluster.clone() } else { format!("{cluster}-{}", group.name) };
@@ -68,12 +103,10 @@ fn metadata(Recipe { blueprint, group, .. }: &Recipe<'_>, index: u32) -> Metadat
     metadata.other.remove("name");
     metadata.other.insert("generateName".into(), format!("{prefix}-{node_type}-").into());
 
-    for (name, value) in [
-        (labels::IS_RAY_NODE, "yes"),
-        (labels::IDENTIFIER, &format!("{cluster}-{node_type}")),
-        (labels::APP_NAME, "kuberay"),
-        (labels::CREATED_BY, "kuberay-operator"),
-    ] {
+    metadata.labels.extend(group.node.labels.clone());
+    let identifier = format!("{cluster}-{node_type}");
+    for (name, value) in [(labels::IS_RAY_NODE, "yes"), (labels::IDENTIFIER, &identifier)].into_iter().chain(APP_LABELS)
+    {
         metadata.labels.entry(name.to_owned()).or_insert_with(|| value.to_owned());
     }
     let mut set = |name: &str, value: &str| metadata.labels.insert(name.to_owned(), value.to_owned());
@@ -81,26 +114,41 @@ fn metadata(Recipe { blueprint, group, .. }: &Recipe<'_>, index: u32) -> Metadat
     set(labels::NODE_TYPE, node_type);
     set(labels::GROUP, group.name);
     if !group.is_head() {
-        set(labels::REPLICA_INDEX, &index.to_string());
+        set(labels::REPLICA_INDEX, &seat.creation.index.to_string());
+    }
+    if group.hosts() > 1 {
+        set(labels::REPLICA_NAME, &names::fit(group.name, &format!("-{}", seat.replica_suffix), names::MAX_LABEL));
+        set(labels::HOST_INDEX, &seat.host.to_string());
     }
     if blueprint.is_for_serve() {
         // A worker's readiness probe keeps it out of the serve Service; the head is let in by its label.
         set(labels::SERVE, if group.is_head() { "false" } else { "true" });
     }
+
+    let mut annotate = |name: &str, value: String| metadata.annotations.insert(name.to_owned(), value);
+    annotate(TEMPLATE_ANNOTATION, template_digest(blueprint, group));
+    if seat.creation.early_deaths > 0 {
+        annotate(EARLY_DEATHS, seat.creation.early_deaths.to_string());
+    }
+    let uses_redis = redis::is_used(blueprint.cluster);
+    if group.is_head() {
+        annotate(FAULT_TOLERANCE, uses_redis.to_string());
+    }
+    if group.is_head() && uses_redis {
+        annotate(STORAGE_NAMESPACE, redis::storage_namespace(blueprint.cluster));
+    }
     metadata
 }
 
-fn bash() -> Vec<String> {
+pub fn bash() -> Vec<String> {
     ["/bin/bash", "-c", "--"].map(str::to_owned).into()
 }
 
 /// A user's own command runs first, unless it starts Ray itself.
 fn run_ray(recipe: &Recipe<'_>, ray: &mut Container, start: &str) {
     let own = [ray.command.as_slice(), &ray.args].concat().join(" ");
-    let annotations = [recipe.blueprint.cluster.annotations(), &recipe.group.template.metadata.annotations];
-    let is_overwritten = annotations
-        .iter()
-        .any(|map| map.get(OVERWRITE_COMMAND).is_some_and(|value| value.eq_ignore_ascii_case("true")));
+    let places = [recipe.blueprint.cluster.annotations(), &recipe.group.template.metadata.annotations];
+    let is_overwritten = places.iter().any(|place| annotations::is_on(place, OVERWRITE_COMMAND));
     if !is_overwritten && !own.contains("ray start") {
         let first = if own.trim().is_empty() { String::new() } else { format!("{own} && ") };
         ray.command = bash();
@@ -117,19 +165,14 @@ fn add_metrics_port(group: &Group<'_>, ray: &mut Container) {
 
 /// Ray's object store lives in `/dev/shm`, of which a container has only 64 MiB by default.
 fn add_shared_memory(group: &Group<'_>, ray: &mut Container, spec: &mut PodSpec) {
-    let is_mounted =
-        ray.volume_mounts.iter().any(|mount| mount.other.get("mountPath").is_some_and(|path| path == "/dev/shm"));
-    if is_mounted || group.params.contains_key("plasma-directory") {
+    if group.node.ray_start_params.contains_key("plasma-directory") {
         return;
     }
     let mut volume = json!({"medium": "Memory"});
     if let Some(limit) = ray.resources.limit_or_request("memory") {
         volume["sizeLimit"] = json!(limit);
     }
-    if spec.volumes.iter().all(|volume| volume.name != SHARED_MEMORY) {
-        spec.volumes.push(Named::new(SHARED_MEMORY, "emptyDir", volume));
-    }
-    ray.volume_mounts.push(Named::new(SHARED_MEMORY, "mountPath", "/dev/shm"));
+    spec.mount_unless_taken(ray, "/dev/shm", Named::new("shared-mem", "emptyDir", volume));
 }
 
 /// Holds a worker back until GCS listens. It needs only bash: `ray health-check` takes seconds of CPU a try.
@@ -144,5 +187,5 @@ fn wait_for_gcs(recipe: &Recipe<'_>) -> Container {
     other.retain(|field, _| inherited.contains(&field.as_str()));
     let allowance = json!({"cpu": "50m", "memory": "64Mi"});
     other.insert("resources".into(), json!({"requests": allowance, "limits": allowance}));
-    Container { name: "wait-gcs-ready".to_owned(), command: bash(), args: vec![script], other, ..Container::default() }
+    Container { name: WAIT_FOR_GCS.to_owned(), command: bash(), args: vec![script], other, ..Container::default() }
 }

@@ -1,0 +1,64 @@
+//! Kubernetes events. kube's recorder folds those of one reason into the first, and here each is its own change.
+
+use jiff::Timestamp;
+use k8s_openapi::{api::core::v1::Event, apimachinery::pkg::apis::meta::v1::Time};
+use kube::{Api, Client, ResourceExt, api::PostParams};
+use serde_json::json;
+use tokio::sync::mpsc;
+
+use super::{
+    conditions::shorten,
+    key_of,
+    write::{FIELD_MANAGER, Object, explain},
+};
+
+/// Events are sent in the background, and beyond this many they are dropped: none is worth delaying a repair.
+const MAX_WAITING: usize = 1024;
+
+#[derive(Clone)]
+pub struct Events(mpsc::Sender<Event>);
+
+impl Events {
+    pub fn start(client: Client) -> Self {
+        let (sender, mut waiting) = mpsc::channel::<Event>(MAX_WAITING);
+        tokio::spawn(async move {
+            while let Some(event) = waiting.recv().await {
+                let api = Api::namespaced(client.clone(), &event.namespace().unwrap_or_default());
+                if let Err(error) = api.create(&PostParams::default(), &event).await {
+                    tracing::warn!(cause = ?explain(&error.into()), "an event was not recorded");
+                }
+            }
+        });
+        Self(sender)
+    }
+
+    /// The message is logged too.
+    pub fn normal<K: Object>(&self, subject: &K, reason: &str, message: &str) {
+        tracing::info!(kind = %K::kind(&()), object = %key_of(subject), reason, note = ?message);
+        self.record(subject, "Normal", reason, message);
+    }
+
+    /// The message is not logged, since it may quote Ray, and so a Serve config.
+    pub fn warning<K: Object>(&self, subject: &K, reason: &str, message: &str) {
+        tracing::warn!(kind = %K::kind(&()), object = %key_of(subject), reason, "see its events");
+        self.record(subject, "Warning", reason, message);
+    }
+
+    fn record<K: Object>(&self, subject: &K, kind: &str, reason: &str, message: &str) {
+        let now = Time(Timestamp::now());
+        let event = json!({
+            "metadata": {"namespace": subject.namespace(), "generateName": format!("{}.", subject.name_any())},
+            "involvedObject": subject.object_ref(&()),
+            "type": kind,
+            "reason": reason,
+            "message": shorten(message),
+            "source": {"component": FIELD_MANAGER},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        });
+        if serde_json::from_value(event).ok().and_then(|event| self.0.try_send(event).ok()).is_none() {
+            tracing::warn!(reason, "an event was dropped");
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Writes an assignment's objects, and takes over existing ones when it says so.
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use kube::{
+    Api, ResourceExt,
+    api::{ObjectMeta, Patch, PatchParams, PostParams},
+};
+use rayfleet_proto::Assignment;
+use rayfleet_resources::{names::ObjectKey, ray::RayService};
+use serde_json::json;
+
+use super::assignment::{self, FLEET_LABEL, Position};
+use crate::kubernetes::{
+    Caches,
+    ensure::{self, Outcome},
+    is_deleting,
+    write::{self, FIELD_MANAGER},
+};
+
+/// The UID of the RayService for which the ConfigMaps were last written, and their revision.
+pub type Delivered = Option<(Option<String>, u32)>;
+
+pub struct Delivery<'a> {
+    pub caches: &'a Caches,
+    pub fleet_id: &'a str,
+    pub key: &'a ObjectKey,
+    pub assignment: &'a Assignment,
+    pub position: Position,
+}
+
+impl Delivery<'_> {
+    pub async fn run(&self, delivered: &mut Delivered) -> Result<()> {
+        let client = &self.caches.client;
+        let mut live = ensure::find(client, Some(&self.caches.ray_services), self.key).await?;
+        let mut adopted_maps = live.as_ref().and_then(assignment::adopted_config_maps);
+        let mut is_adoption = false;
+        match &live {
+            // Somebody deleted it. It is made again once it is gone.
+            Some(service) if self.is_ours(service) && is_deleting(service) => return Ok(()),
+            // New pods must find the new ConfigMaps, so these go first.
+            Some(service) if self.is_ours(service) => self.deliver_config_maps(service, delivered).await?,
+            Some(service) => {
+                self.require_free::<RayService>(&self.key.name, service)?;
+                ensure!(
+                    self.assignment.capacity_percent == 100,
+                    "RayService {} is not adopted, because as a standby it would lose capacity. Name this member first \
+                     in placement.prefer",
+                    self.key
+                );
+                let is_unchanged = self.check_config_maps().await?;
+                adopted_maps = is_unchanged.then(|| assignment::config_maps_digest(self.assignment));
+                is_adoption = true;
+            }
+            None => {
+                self.check_config_maps().await?;
+                self.create_namespace().await?;
+            }
+        }
+
+        let wanted = assignment::ray_service(self, live.as_ref(), adopted_maps)?;
+        if let Some(service) = live.as_ref().filter(|_| is_adoption) {
+            live = Some(write::replace_field(client, service, "/spec", &wanted["spec"]).await?);
+        }
+        let (service, outcome) = ensure::apply(client, live, wanted).await?;
+        if outcome != Outcome::Unchanged {
+            tracing::info!(service = %self.key, self.assignment.revision, self.assignment.capacity_percent, "applied");
+            self.disown_others(&service).await?;
+        }
+        self.deliver_config_maps(&service, delivered).await
+    }
+
+    fn is_ours(&self, object: &impl ResourceExt) -> bool {
+        object.labels().get(FLEET_LABEL).is_some_and(|fleet| fleet == self.fleet_id)
+    }
+
+    fn require_free<K: write::Object>(&self, name: &str, object: &impl ResourceExt) -> Result<()> {
+        let can_adopt = self.assignment.adopt && !object.labels().contains_key(FLEET_LABEL);
+        ensure::require_ours::<K>(&ObjectKey::new(&self.key.namespace, name), self.is_ours(object) || can_adopt)
+    }
+
+    /// Applying removes a field only if nobody else has a claim on it, as whoever wrote an adopted RayService has.
+    async fn disown_others(&self, service: &RayService) -> Result<()> {
+        let mut managers = service.managed_fields().to_vec();
+        managers.retain(|entry| {
+            let is_ours =
+                entry.manager.as_deref() == Some(FIELD_MANAGER) && entry.operation.as_deref() == Some("Apply");
+            is_ours || json!(entry.fields_v1)["f:spec"].is_null()
+        });
+        if managers.len() < service.managed_fields().len() {
+            write::merge(&self.caches.client, service, json!({"metadata": {"managedFields": managers}})).await?;
+        }
+        Ok(())
+    }
+
+    async fn create_namespace(&self) -> Result<()> {
+        let name = &self.key.namespace;
+        let metadata = ObjectMeta { name: Some(name.clone()), ..ObjectMeta::default() };
+        let namespace = Namespace { metadata, ..Namespace::default() };
+        match Api::all(self.caches.client.clone()).create(&PostParams::default(), &namespace).await {
+            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
+            result => result.map(drop).with_context(|| format!("creating the namespace {name}")),
+        }
+    }
+
+    /// Fails if one is somebody else's. Returns whether all are there already, with the same contents.
+    async fn check_config_maps(&self) -> Result<bool> {
+        let mut are_all_there = true;
+        for map in &self.assignment.config_maps {
+            let key = ObjectKey::new(&self.key.namespace, &map.name);
+            let live = ensure::find::<ConfigMap>(&self.caches.client, None, &key).await?;
+            live.iter().try_for_each(|live| self.require_free::<ConfigMap>(&map.name, live))?;
+            are_all_there &= live.is_some_and(|live| live.data.unwrap_or_default() == map.data);
+        }
+        Ok(are_all_there)
+    }
+
+    async fn deliver_config_maps(&self, service: &RayService, delivered: &mut Delivered) -> Result<()> {
+        let delivery = Some((service.uid(), self.assignment.revision));
+        if *delivered == delivery {
+            return Ok(());
+        }
+        self.check_config_maps().await?;
+        // A manager for each service, so that two which share a ConfigMap both stay among its owners.
+        let params = PatchParams::apply(&format!("{FIELD_MANAGER}/{}", service.name_any())).force();
+        for map in &self.assignment.config_maps {
+            let patch = Patch::Apply(assignment::config_map(service, map, self.fleet_id));
+            let applied = write::api::<ConfigMap>(&self.caches.client, service).patch(&map.name, &params, &patch).await;
+            applied.with_context(|| format!("applying ConfigMap {}", map.name))?;
+        }
+        *delivered = delivery;
+        Ok(())
+    }
+}

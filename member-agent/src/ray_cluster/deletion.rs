@@ -1,0 +1,123 @@
+//! Sees a deleted RayCluster out: its pods go, its keys in Redis are erased, and its finalizer is released.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
+use kube::{ResourceExt, api::DeleteParams};
+use rayfleet_resources::ray::{RayCluster, annotations::CLEANUP_TIMEOUT};
+
+use super::{
+    Memory, Reconciler, TICK,
+    blueprint::Blueprint,
+    redis::{self, CLEANS_UP_AFTER},
+    scale,
+};
+use crate::kubernetes::{Next, elapsed, is_controlled_by, is_deleting, pods, write};
+
+/// KubeRay's name, so that either operator can release what the other added.
+pub const FINALIZER: &str = "ray.io/gcs-ft-redis-cleanup-finalizer";
+const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
+
+enum Cleanup {
+    Waiting(&'static str),
+    Done,
+    /// Trying again would not help.
+    Failed(String),
+}
+
+impl Reconciler {
+    pub(super) async fn see_out(&self, cluster: &RayCluster, all: &[Arc<Pod>], memory: &mut Memory) -> Result<Next> {
+        let has_finalizer = |name| cluster.finalizers().iter().any(|present| present == name);
+        let needs_cleanup = has_finalizer(FINALIZER) && !has_finalizer("orphan");
+        let now = Timestamp::now();
+        let removals = if needs_cleanup { scale::remove_all(all, now) } else { scale::force_overdue(all, now) };
+        let mut outcome = Ok(());
+        for removal in removals {
+            outcome = outcome.and(self.remove_pod(cluster, &removal, memory).await);
+        }
+        if !has_finalizer(FINALIZER) {
+            return outcome.map(|()| Next::After(TICK));
+        }
+
+        let limit = cluster.annotations().get(CLEANUP_TIMEOUT).and_then(|seconds| seconds.parse().ok());
+        let limit = Duration::from_secs(limit.unwrap_or(DEFAULT_TIMEOUT_SECONDS));
+        let is_late = cluster.metadata.deletion_timestamp.as_ref().is_some_and(|at| elapsed(at.0, now) > limit);
+        let progress = if needs_cleanup { self.clean_up(cluster, all).await } else { Ok(Cleanup::Done) };
+        let failure = match outcome.and(progress) {
+            Ok(Cleanup::Done) => None,
+            Ok(Cleanup::Failed(cause)) => Some(cause),
+            Ok(Cleanup::Waiting(what)) if is_late => Some(format!("{what} after {limit:?}")),
+            Err(error) if is_late => Some(write::explain(&error)),
+            Ok(Cleanup::Waiting(_)) => return Ok(Next::After(TICK)),
+            // Not a back-off, which could outlast the limit.
+            Err(error) => {
+                tracing::warn!(cluster = cluster.name_any(), cause = ?write::explain(&error), "cleaning up Redis");
+                return Ok(Next::After(TICK));
+            }
+        };
+        write::set_finalizer(&self.caches.client, cluster, FINALIZER, false).await?;
+        if let Some(cause) = failure {
+            let keys = format!("RAY{}@", redis::storage_namespace(cluster));
+            let message = format!("The keys that start with {keys} were left in Redis: {cause}");
+            self.caches.events.warning(cluster, "ForceDeletedStuckCluster", &message);
+        } else if let Some(job) = self.find_job(cluster).await?.filter(|job| is_for(job, cluster)) {
+            write::delete(&self.caches.client, &job, DeleteParams::background()).await?;
+        }
+        Ok(Next::OnChange)
+    }
+
+    async fn find_job(&self, cluster: &RayCluster) -> Result<Option<Job>> {
+        let name = redis::cleanup_job_name(cluster);
+        let job = write::api::<Job>(&self.caches.client, cluster).get_opt(&name).await;
+        job.with_context(|| format!("reading the Job {name}"))
+    }
+
+    async fn clean_up(&self, cluster: &RayCluster, all: &[Arc<Pod>]) -> Result<Cleanup> {
+        if !redis::is_used(cluster) {
+            return Ok(Cleanup::Done);
+        }
+        // A head that still runs would write its keys again.
+        if all.iter().any(|pod| pods::is_head(pod) && !scale::is_forced(pod)) {
+            return Ok(Cleanup::Waiting("the head had not stopped"));
+        }
+        let sharers = redis::sharers(&self.caches, cluster);
+        if let Some(user) = sharers.iter().find(|other| !self.caches.pods.owned_by(&***other).is_empty()) {
+            return Ok(Cleanup::Failed(format!("the RayCluster {} uses them", user.name_any())));
+        }
+        let (client, name) = (&self.caches.client, redis::cleanup_job_name(cluster));
+        let job = match self.find_job(cluster).await? {
+            Some(job) if is_for(&job, cluster) => job,
+            Some(earlier) if earlier.annotations().contains_key(CLEANS_UP_AFTER) => {
+                if !is_deleting(&earlier) {
+                    write::delete(client, &earlier, DeleteParams::background()).await?;
+                }
+                return Ok(Cleanup::Waiting("an earlier cleanup Job was still there"));
+            }
+            Some(_) => bail!("the Job {name} already exists and belongs to something else"),
+            None => {
+                let job = match Blueprint::of(cluster) {
+                    Ok(blueprint) => redis::cleanup_job(&blueprint),
+                    Err(problems) => return Ok(Cleanup::Failed(problems.to_string())),
+                };
+                if write::create_if_absent::<Job>(client, &job).await? {
+                    self.caches.events.normal(cluster, "CreatedRedisCleanupJob", &format!("Created Job {name}"));
+                }
+                return Ok(Cleanup::Waiting("the cleanup Job had not started"));
+            }
+        };
+        let conditions = job.status.and_then(|status| status.conditions).unwrap_or_default();
+        let holds = |kind| conditions.iter().any(|condition| condition.type_ == kind && condition.status == "True");
+        Ok(match (holds("Complete"), holds("Failed")) {
+            (true, _) => Cleanup::Done,
+            (_, true) => Cleanup::Failed(format!("the Job {name} failed; its log is kept for an hour")),
+            _ => Cleanup::Waiting("the cleanup Job had not finished"),
+        })
+    }
+}
+
+/// KubeRay's Job, which may be under way at a takeover, is owned by its RayCluster.
+fn is_for(job: &Job, cluster: &RayCluster) -> bool {
+    job.annotations().get(CLEANS_UP_AFTER) == cluster.metadata.uid.as_ref() || is_controlled_by(job, cluster)
+}

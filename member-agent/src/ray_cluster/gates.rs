@@ -1,0 +1,34 @@
+//! Switches for teams whose tooling needs KubeRay's older status.
+
+use std::str::FromStr;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FeatureGates {
+    pub status_conditions: bool,
+    pub unhealthy_state: bool,
+}
+
+impl Default for FeatureGates {
+    fn default() -> Self {
+        Self { status_conditions: true, unhealthy_state: true }
+    }
+}
+
+/// Reads `NAME=BOOL,...`, as Kubernetes' own programs do.
+impl FromStr for FeatureGates {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut gates = Self::default();
+        for setting in text.split(',').map(str::trim).filter(|setting| !setting.is_empty()) {
+            let (name, value) = setting.split_once('=').unwrap_or((setting, ""));
+            let gate = match name.trim() {
+                "RayClusterStatusConditions" => &mut gates.status_conditions,
+                "UnhealthyState" => &mut gates.unhealthy_state,
+                _ => return Err(format!("{name:?} is not RayClusterStatusConditions or UnhealthyState")),
+            };
+            *gate = value.trim().to_lowercase().parse().map_err(|_| format!("{name} must be =true or =false"))?;
+        }
+        Ok(gates)
+    }
+}

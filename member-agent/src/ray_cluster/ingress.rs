@@ -1,0 +1,44 @@
+//! The Ingress to a head's dashboard.
+
+use k8s_openapi::api::networking::v1::Ingress;
+use kube::ResourceExt;
+use rayfleet_resources::ray::annotations;
+use serde_json::{Value, json};
+
+use super::blueprint::{Blueprint, head_service_name};
+use crate::kubernetes::write;
+
+const CLASS_ANNOTATION: &str = "kubernetes.io/ingress.class";
+
+/// `existing` is the name of the one that the cluster has: KubeRay cuts long names short.
+pub fn build(blueprint: &Blueprint<'_>, existing: Option<String>) -> Option<Value> {
+    let (cluster, name) = (blueprint.cluster, &blueprint.name);
+    let head = &cluster.spec.head_group_spec;
+    let options = head.enable_ingress.then(|| head.ingress_options.clone().unwrap_or_default())?;
+    let mut annotations = annotations::inherited(cluster.annotations());
+    let class = annotations.remove(CLASS_ANNOTATION);
+    let (path, path_type) = match options.path {
+        Some(path) => (path, "Prefix"),
+        // ingress-nginx admits a regular expression under no other path type.
+        None if annotations.keys().any(|key| key.ends_with("/rewrite-target")) => {
+            (format!("/{name}/(.*)"), "ImplementationSpecific")
+        }
+        None => ("/".to_owned(), "Prefix"),
+    };
+    let backend = json!({"name": head_service_name(cluster), "port": {"number": blueprint.head.dashboard_port()}});
+    let path_type = options.path_type.as_deref().unwrap_or(path_type);
+    let mut rule = json!({"http": {"paths": [{"path": path, "pathType": path_type, "backend": {"service": backend}}]}});
+    if let Some(host) = options.host {
+        rule["host"] = host.into();
+    }
+    let mut spec = json!({"rules": [rule]});
+    if let Some(class) = class {
+        spec["ingressClassName"] = class.into();
+    }
+    if !options.tls.is_empty() {
+        spec["tls"] = json!(options.tls);
+    }
+    let name = existing.unwrap_or_else(|| format!("{name}-head-ingress"));
+    let metadata = json!({"name": name, "labels": blueprint.head_labels(), "annotations": annotations});
+    Some(write::child::<Ingress>(cluster, metadata, json!({"spec": spec})))
+}

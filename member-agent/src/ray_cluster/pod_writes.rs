@@ -1,0 +1,185 @@
+//! Creates and deletes the pods that `scale` asks for.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{ResourceExt, api::DeleteParams};
+use rand::{Rng, distr::Alphanumeric};
+use rayfleet_resources::ray::{RayCluster, labels};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::{
+    Faults, Memory, Reconciler,
+    blueprint::Blueprint,
+    pod::{self, Seat},
+    redis,
+    scale::{self, Creation, Removal},
+    status::{self, Fault},
+};
+use crate::kubernetes::{Backoff, is_deleting, key_of, pods, write};
+
+/// As long as the suffix that the API server adds to a `generateName`.
+const RANDOM_CHARACTERS: usize = 5;
+
+/// The groups whose pods were refused. Every pass would otherwise try again, and a half-made replica causes passes.
+#[derive(Default)]
+pub struct Holds(HashMap<String, Hold>);
+
+struct Hold {
+    backoff: Backoff,
+    until: Instant,
+    /// An edit of the spec ends it.
+    generation: Option<i64>,
+    fault: Fault,
+}
+
+impl Holds {
+    pub fn shortest(&self) -> Option<Duration> {
+        self.0.values().map(|hold| hold.until.saturating_duration_since(Instant::now())).min()
+    }
+}
+
+impl Reconciler {
+    pub(super) async fn keep_pods(
+        &self,
+        blueprint: &Blueprint<'_>,
+        all: &[Arc<Pod>],
+        memory: &mut Memory,
+        faults: &mut Faults,
+    ) {
+        let (cluster, now) = (blueprint.cluster, Timestamp::now());
+        let is_suspending = status::is_suspending(cluster);
+        if cluster.spec.suspend || is_suspending {
+            memory.holds.0.clear();
+            // The condition is saved first, so that a restart in the middle still finishes the job.
+            for removal in scale::remove_all(all, now).iter().filter(|_| is_suspending || !self.gates.status_conditions)
+            {
+                faults.note("FailedDeleteAllPods", self.remove_pod(cluster, removal, memory).await);
+            }
+            return;
+        }
+
+        let changes = scale::changes(blueprint, all, now);
+        let mut head_has_left = true;
+        for removal in &changes.removals {
+            let is_head = pods::is_head(removal.pod);
+            let reason = if is_head { "FailedDeleteHeadPod" } else { "FailedDeleteWorkerPod" };
+            head_has_left &= faults.note(reason, self.remove_pod(cluster, removal, memory).await) || !is_head;
+        }
+        for head in changes.former_heads.iter().filter(|_| head_has_left).collect::<Vec<_>>() {
+            head_has_left &= faults.note("FailedDeleteHeadPod", self.retire_head(head).await);
+        }
+
+        let holds = &mut memory.holds.0;
+        holds.retain(|group, hold| {
+            hold.generation == cluster.metadata.generation && changes.creations.iter().any(|it| it.group.name == group)
+        });
+        let is_replacing_head = changes.creations.first().is_some_and(|creation| creation.group.is_head());
+        let head = pods::head(all).filter(|head| !is_replacing_head && !is_deleting(*head));
+        for creation in changes.creations.iter().filter(|creation| head_has_left || !creation.group.is_head()) {
+            let group = creation.group;
+            if memory.holds.0.get(group.name).is_none_or(|hold| hold.until <= Instant::now()) {
+                let backoff = memory.holds.0.remove(group.name).map(|hold| hold.backoff);
+                let Err(fault) = self.create_replica(blueprint, creation, all, head, memory).await else { continue };
+                let (mut backoff, generation) = (backoff.unwrap_or_default(), cluster.metadata.generation);
+                let until = Instant::now() + backoff.next_pause();
+                memory.holds.0.insert(group.name.to_owned(), Hold { backoff, until, generation, fault });
+            }
+            if let Some(hold) = memory.holds.0.get(group.name) {
+                faults.first.get_or_insert_with(|| hold.fault.clone());
+            }
+        }
+    }
+
+    pub(super) async fn remove_pod(
+        &self,
+        cluster: &RayCluster,
+        &Removal { pod, why, is_forced }: &Removal<'_>,
+        memory: &mut Memory,
+    ) -> Result<()> {
+        let params = DeleteParams { grace_period_seconds: is_forced.then_some(0), ..DeleteParams::default() };
+        if write::delete(&self.caches.client, pod, params).await? {
+            let reason = if pods::is_worker(pod) { "DeletedWorkerPod" } else { "DeletedHeadPod" };
+            self.caches.events.normal(cluster, reason, &format!("Deleted Pod {}: {why}", pod.name_any()));
+        }
+        memory.expectations.deleted(pod);
+        Ok(())
+    }
+
+    /// The head's Service publishes pods that are not ready, and Ray takes up to 30 s to stop.
+    async fn retire_head(&self, head: &Pod) -> Result<()> {
+        let patch = json!({"metadata": {"labels": {labels::NODE_TYPE: "former-head"}}});
+        match write::merge(&self.caches.client, head, patch).await {
+            Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.is_not_found()) => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    async fn create_replica(
+        &self,
+        blueprint: &Blueprint<'_>,
+        creation: &Creation<'_>,
+        all: &[Arc<Pod>],
+        head: Option<&Pod>,
+        memory: &mut Memory,
+    ) -> Result<(), Fault> {
+        let (cluster, group) = (blueprint.cluster, creation.group);
+        if all.is_empty() {
+            self.check_storage_is_free(cluster).map_err(|error| Fault::new("StorageNamespaceInUse", &error))?;
+        }
+        let (reason, failure) = match group.is_head() {
+            true => ("CreatedHeadPod", "FailedCreateHeadPod"),
+            false => ("CreatedWorkerPod", "FailedCreateWorkerPod"),
+        };
+        let create = async {
+            if group.is_head() {
+                self.prepare_for_head(blueprint).await?;
+            }
+            let suffix = rand::rng().sample_iter(Alphanumeric).take(RANDOM_CHARACTERS).map(char::from);
+            let suffix = suffix.collect::<String>().to_lowercase();
+            for host in 0..group.hosts() {
+                let seat = Seat { creation, replica_suffix: &suffix, host, head };
+                let wanted = pod::build(blueprint, &seat, &self.domain);
+                let prefix = wanted["metadata"]["generateName"].as_str().unwrap_or_default();
+                let created = write::create::<Pod>(&self.caches.client, &wanted).await;
+                let created = created
+                    .map_err(|error| anyhow!(without_random_names(&write::explain(&error.into()), prefix)))
+                    .with_context(|| format!("creating a pod of {}", group.name))?;
+                self.caches.events.normal(cluster, reason, &format!("Created Pod {}", created.name_any()));
+                memory.expectations.created(pods::trim(created), Instant::now());
+            }
+            Ok(())
+        };
+        create.await.map_err(|error| Fault::new(failure, &error))
+    }
+
+    /// Of two RayClusters that name the same keys in Redis, the one that runs keeps them, or else the older.
+    fn check_storage_is_free(&self, cluster: &RayCluster) -> Result<()> {
+        let seniority = |cluster: &RayCluster| (cluster.creation_timestamp(), key_of(cluster));
+        for other in redis::sharers(&self.caches, cluster) {
+            let has_claim = is_deleting(&*other) || (!other.spec.suspend && seniority(&other) < seniority(cluster));
+            if has_claim || !self.caches.pods.owned_by(&*other).is_empty() {
+                bail!(
+                    "the RayCluster {} keeps its state under the same Redis storage namespace, {:?}, and this one would \
+                     read it. Remove externalStorageNamespace, or change it",
+                    key_of(&*other),
+                    redis::storage_namespace(cluster),
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A refusal names the pod that would have been made. Each try would otherwise be a new status and a new event.
+pub(super) fn without_random_names(message: &str, prefix: &str) -> String {
+    let mut parts = message.split(prefix);
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |text, part| {
+        let random = part.bytes().take(RANDOM_CHARACTERS).take_while(u8::is_ascii_alphanumeric).count();
+        format!("{text}{prefix}{}", &part[random..])
+    })
+}

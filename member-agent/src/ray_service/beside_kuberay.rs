@@ -1,0 +1,118 @@
+//! RayServices that KubeRay runs: how they really are, and a notice on those that the agent has had to let go.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use kube::ResourceExt;
+use rayfleet_resources::{
+    names::ObjectKey,
+    ray::{RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN, healing::Healing},
+};
+
+use super::{
+    build::Build,
+    cast::Goal,
+    checks::{Checks, Reading},
+    dashboard::Dashboard,
+    health::{self, Ailment, Health, ServeHealth},
+    status::{self, Seen, VALIDATION_FAILED},
+};
+use crate::kubernetes::{
+    Caches, Next, Reconcile,
+    conditions::{self, Conditions},
+    key_of, pods, write,
+};
+
+pub const WHY_STOOD_DOWN: &str = "KubeRay runs in this cluster too, so the agent's reconcilers have stopped. Remove \
+    KubeRay, or start the agent with --ray-operator=external";
+
+/// Works out the status that the built-in reconciler would write, and changes nothing.
+#[derive(Default)]
+pub struct Onlooker {
+    checks: Checks,
+    pub status: RayServiceStatus,
+}
+
+impl Onlooker {
+    /// Whether `status` has changed.
+    pub async fn look(&mut self, caches: &Caches, dashboard: &Dashboard, service: &RayService) -> bool {
+        let Some(seen) = self.see(caches, dashboard, service).await else { return false };
+        status::next(service, &self.status, &seen, Timestamp::now()).map(|status| self.status = status).is_some()
+    }
+
+    async fn see(&mut self, caches: &Caches, dashboard: &Dashboard, service: &RayService) -> Option<Seen> {
+        let (theirs, healing) = (service.status.clone().unwrap_or_default(), Healing::read(service.annotations()).0);
+        let (clusters, now) = (caches.ray_clusters.owned_by(service), Timestamp::now());
+        let named = |name: &str| clusters.iter().find(|cluster| cluster.name_any() == name);
+        let pending = named(&theirs.pending_service_status.ray_cluster_name).map(|cluster| {
+            let ailment = Ailment::starting("Deploying", "KubeRay is starting a new RayCluster");
+            let applications = theirs.pending_service_status.application_statuses.clone();
+            let serve = ServeHealth { applications, ..ServeHealth::default() };
+            Health::new(cluster, &caches.pods.owned_by(&**cluster), Some(serve), Some(ailment), now)
+        });
+        let mut seen = Seen { pending, is_suspending: !clusters.is_empty(), ..Seen::default() };
+        let goal = Goal::of(service);
+        seen.obstacle = goal.as_ref().err().map(|problems| Ailment::starting(VALIDATION_FAILED, problems.to_string()));
+        let waiting = || Ailment::starting("WaitingForKubeRay", "KubeRay has not applied the spec");
+        let Some(cluster) = named(&theirs.active_service_status.ray_cluster_name) else {
+            seen.obstacle = seen.obstacle.or_else(|| seen.pending.is_none().then(waiting));
+            return Some(seen);
+        };
+
+        let all = caches.pods.owned_by(&**cluster);
+        let (serve, ailment) = match pods::head(&all) {
+            Some(head) if pods::is_ready(head) => {
+                self.checks.follow(head);
+                if self.checks.is_due(&healing) {
+                    self.checks.check(&caches.client, dashboard, cluster, head, healing.failure_threshold).await;
+                }
+                match self.checks.reading(healing.failure_threshold) {
+                    Reading::Undecided => return None,
+                    Reading::Unreachable(ailment) => (None, Some(ailment)),
+                    Reading::State(state) => {
+                        let is_applied = goal.is_ok_and(|Goal { submission, .. }| {
+                            let (live, wanted) = (&cluster.spec, &service.spec.ray_cluster_config);
+                            state.seems_to_hold(&submission.config)
+                                && live.worker_group_specs.len() == wanted.worker_group_specs.len()
+                                && Build::adopt(live, wanted, &submission.config).is_some()
+                        });
+                        let ailment = health::serve_ailment(state, healing.rotate_after / 2, now);
+                        (Some(ServeHealth::of(state)), ailment.or_else(|| (!is_applied).then(waiting)))
+                    }
+                }
+            }
+            head => (None, Some(health::head_ailment(head, now))),
+        };
+        seen.active = Some(Health::new(cluster, &all, serve, ailment, now));
+        Some(seen)
+    }
+}
+
+/// Takes the agent's own conditions off the RayServices that it no longer watches, and says why.
+pub struct StandDown(pub Arc<Caches>);
+
+impl Reconcile for StandDown {
+    const KIND: &str = "RayService";
+    type Memory = ();
+
+    fn keys(&self) -> Vec<ObjectKey> {
+        self.0.ray_services.keys()
+    }
+
+    async fn reconcile(&self, key: &ObjectKey, (): &mut ()) -> Result<Next> {
+        let Some(service) = self.0.ray_services.get(key) else { return Ok(Next::Forget) };
+        let mut status = service.status.clone().unwrap_or_default();
+        if conditions::find(&status.conditions, SERVING).is_some() {
+            let mut notice = Conditions::after(&[], Timestamp::now());
+            notice.set(STOOD_DOWN, true, "KubeRayPresent", WHY_STOOD_DOWN);
+            status.conditions.retain(|condition| ![SERVING, SETTLED].contains(&condition.type_.as_str()));
+            status.conditions.extend(notice.list);
+            if write::status(&self.0.client, &*service, status).await? {
+                tracing::warn!(service = %key_of(&*service), "{WHY_STOOD_DOWN}");
+                self.0.events.warning(&*service, STOOD_DOWN, WHY_STOOD_DOWN);
+            }
+        }
+        Ok(Next::Forget)
+    }
+}

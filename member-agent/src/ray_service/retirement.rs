@@ -1,0 +1,77 @@
+//! Deletes the RayClusters that are no longer needed, once no request can be lost by it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Service;
+use kube::ResourceExt;
+use rayfleet_resources::ray::{RayCluster, RayService, healing::Healing};
+use serde_json::json;
+
+use super::{
+    Reconciler,
+    cast::Member,
+    children,
+    drain::{CALM_NEEDED, Drain},
+};
+use crate::kubernetes::{elapsed, ensure, is_controlled_by, key_of, selected_cluster, write};
+
+const DEFAULT_DELAY_SECONDS: i32 = 60;
+
+#[derive(Default)]
+pub struct Retirement {
+    drain: Drain,
+    /// The Service that was last reported as keeping it.
+    kept_by: Option<String>,
+}
+
+impl Reconciler {
+    pub(super) async fn retire(
+        &self,
+        service: &RayService,
+        healing: &Healing,
+        Member { cluster, record, .. }: &mut Member,
+        retirement: &mut Retirement,
+    ) -> Result<()> {
+        let (client, now) = (&self.caches.client, Timestamp::now());
+        let others = self.caches.services.all().into_iter().filter(|other| !is_controlled_by(&**other, &**cluster));
+        if let Some(selector) = others.into_iter().find(|other| selects(other, cluster)) {
+            // One of the RayService's own is only a moment behind the switch.
+            let name = Some(selector.name_any()).filter(|_| !is_controlled_by(&*selector, service));
+            if let Some(name) = name.filter(|name| retirement.kept_by.replace(name.clone()).as_ref() != Some(name)) {
+                let message =
+                    format!("RayCluster {} is kept, because the Service {name} selects it", cluster.name_any());
+                self.caches.events.warning(service, "RayClusterStillSelected", &message);
+            }
+            return Ok(());
+        }
+
+        if record.has_served {
+            let Some(retired_at) = record.retired_at else {
+                record.retired_at = Some(now);
+                let patch = json!({"metadata": {"annotations": record.annotations(None)}});
+                return write::merge_if_unchanged(client, &**cluster, patch).await.map(drop);
+            };
+            let delay = service.spec.ray_cluster_deletion_delay_seconds.unwrap_or(DEFAULT_DELAY_SECONDS);
+            let delay = Duration::from_secs(if service.spec.suspend { 0 } else { delay.unsigned_abs().into() });
+            let (age, pods) = (elapsed(retired_at, now), self.caches.pods.owned_by(&**cluster));
+            let is_drained = age >= healing.drain
+                || (age + CALM_NEEDED >= delay && retirement.drain.is_done(client, &self.dashboard, &pods).await);
+            if age < delay || !is_drained {
+                return Ok(());
+            }
+        }
+
+        // The cache may be behind a switch that this very agent made.
+        let serve = ensure::find::<Service>(client, None, &children::serve_service_key(service)).await?;
+        if serve.is_some_and(|serve| selects(&serve, cluster)) {
+            return Ok(());
+        }
+        ensure::remove_child::<RayCluster>(&self.caches, service, cluster).await
+    }
+}
+
+fn selects(service: &Service, cluster: &RayCluster) -> bool {
+    key_of(service).namespace == key_of(cluster).namespace && selected_cluster(service) == Some(&cluster.name_any())
+}

@@ -1,0 +1,136 @@
+//! What Ray says of Serve, and whether that is the config which it was given.
+
+use std::collections::BTreeMap;
+
+use rayfleet_resources::{digest, ray::ServeConfig};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
+
+/// The part of Ray's answer that the agent reads. It has no `Debug`, since it echoes the Serve config.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct ServeState {
+    pub applications: BTreeMap<String, Application>,
+    pub target_capacity: Option<f64>,
+    pub applied_config_id: Option<String>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Application {
+    pub status: String,
+    #[serde(deserialize_with = "null_as_empty")]
+    pub message: String,
+    pub deployments: BTreeMap<String, Deployment>,
+    pub deployed_app_config: Value,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Deployment {
+    pub status: String,
+    #[serde(deserialize_with = "null_as_empty")]
+    pub message: String,
+    pub target_num_replicas: Option<u64>,
+    pub replicas: Vec<Replica>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Replica {
+    pub state: String,
+    pub start_time_s: f64,
+}
+
+fn null_as_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+impl Replica {
+    pub fn is_running(&self) -> bool {
+        matches!(&*self.state, "RUNNING" | "UPDATING" | "PENDING_MIGRATION")
+    }
+}
+
+impl Application {
+    /// One that has autoscaled to zero counts: a request is what wakes it.
+    pub fn can_answer(&self) -> bool {
+        !self.deployments.is_empty()
+            && self.deployments.values().all(|deployment| {
+                let is_resting = deployment.target_num_replicas == Some(0) || deployment.status == "UPSCALING";
+                deployment.replicas.iter().any(Replica::is_running) || (is_resting && self.status == "RUNNING")
+            })
+    }
+
+    pub fn replicas(&self) -> impl Iterator<Item = &Replica> {
+        self.deployments.values().flat_map(|deployment| &deployment.replicas)
+    }
+}
+
+impl ServeState {
+    pub fn live_applications(&self) -> impl Iterator<Item = (&String, &Application)> {
+        self.applications.iter().filter(|(_, application)| application.status != "DELETING")
+    }
+
+    /// Changes whenever Ray is given another config, by anyone, or loses the one that it had.
+    pub fn fingerprint(&self) -> String {
+        let configs: BTreeMap<_, _> =
+            self.live_applications().map(|(name, it)| (name, &it.deployed_app_config)).collect();
+        digest(&json!([configs, self.target_capacity, self.applied_config_id]))
+    }
+
+    /// For a config that somebody else submitted. Ray echoes it without the keys that it does not know.
+    pub fn seems_to_hold(&self, config: &ServeConfig) -> bool {
+        const ALWAYS_ECHOED: [&str; 4] = ["import_path", "runtime_env", "args", "deployments"];
+        let is_held = |wanted: &Value| {
+            let held = self.applications.get(wanted["name"].as_str().unwrap_or("default"));
+            held.map(|held| &held.deployed_app_config).is_some_and(|held| {
+                ALWAYS_ECHOED.iter().all(|key| held[key].is_null() == wanted[key].is_null()) && agrees(held, wanted)
+            })
+        };
+        self.target_capacity.unwrap_or(100.0) == config.target_capacity()
+            && self.live_applications().count() == config.applications().len()
+            && config.json()["applications"].as_array().into_iter().flatten().all(is_held)
+    }
+}
+
+/// Whether they are the same wherever both have a value of one type. Ray converts some, such as `"2"` to `2`.
+fn agrees(held: &Value, wanted: &Value) -> bool {
+    match (held, wanted) {
+        (Value::Object(held), Value::Object(_)) => held.iter().all(|(key, held)| agrees(held, &wanted[key])),
+        (Value::Array(held), Value::Array(wanted)) => {
+            held.len() == wanted.len() && held.iter().zip(wanted).all(|(held, wanted)| agrees(held, wanted))
+        }
+        (Value::Number(held), Value::Number(wanted)) => held.as_f64() == wanted.as_f64(),
+        (Value::String(_), Value::String(_)) | (Value::Bool(_), Value::Bool(_)) => held == wanted,
+        _ => true,
+    }
+}
+
+/// A Serve config, ready to be sent.
+#[derive(Clone)]
+pub struct Submission {
+    pub config: ServeConfig,
+    pub id: String,
+}
+
+impl Submission {
+    pub fn new(config: ServeConfig) -> Self {
+        Self { id: digest(config.json()), config }
+    }
+
+    /// A user's own `config_id` is left as it is.
+    pub fn body(&self) -> Value {
+        let mut body = self.config.json().clone();
+        if body["config_id"].is_null() {
+            body["config_id"] = self.id.clone().into();
+        }
+        body
+    }
+
+    /// Ties this config to what Ray said just after it had accepted it. Ray holds it for as long as it says the same,
+    /// which works with any version, however that rewrites a config and whether or not it echoes an id.
+    pub fn receipt(&self, state: &ServeState) -> String {
+        format!("{}/{}", self.id, state.fingerprint())
+    }
+}

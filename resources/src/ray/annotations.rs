@@ -1,0 +1,28 @@
+//! The annotations that users of KubeRay set.
+
+use std::collections::BTreeMap;
+
+/// The older way to turn on GCS fault tolerance.
+pub const FAULT_TOLERANCE: &str = "ray.io/ft-enabled";
+pub const STORAGE_NAMESPACE: &str = "ray.io/external-storage-namespace";
+/// Seconds for which a deleted RayCluster may wait for its Redis cleanup.
+pub const CLEANUP_TIMEOUT: &str = "ray.io/gcs-ft-deletion-timeout";
+pub const OVERWRITE_COMMAND: &str = "ray.io/overwrite-container-cmd";
+pub const SERVE_SERVICE: &str = "ray.io/enable-serve-service";
+pub const NO_HEAD_RESTART: &str = "ray.io/disable-provisioned-head-restart";
+pub const INITIALIZING_TIMEOUT: &str = "ray.io/initializing-timeout";
+/// Set by KubeRay on what it makes.
+pub const KUBERAY_VERSION: &str = "ray.io/kuberay-version";
+
+pub type Annotations = BTreeMap<String, String>;
+
+pub fn is_on(annotations: &Annotations, name: &str) -> bool {
+    annotations.get(name).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+}
+
+/// Those that a child object inherits: all but the bookkeeping of rayfleet and of kubectl.
+pub fn inherited(annotations: &Annotations) -> Annotations {
+    let mut inherited = annotations.clone();
+    inherited.retain(|name, _| !name.starts_with("rayfleet.dev/") && !name.starts_with("kubectl.kubernetes.io/"));
+    inherited
+}

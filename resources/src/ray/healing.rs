@@ -1,0 +1,72 @@
+//! How closely a RayService is watched, and how patiently. These are annotations, so that KubeRay's CRD holds them too.
+
+use std::time::Duration;
+
+use super::annotations::{Annotations, INITIALIZING_TIMEOUT};
+use crate::{Problems, fleet::Period};
+
+pub const PERIOD: &str = "rayfleet.dev/health-period";
+pub const FAILURE_THRESHOLD: &str = "rayfleet.dev/failure-threshold";
+pub const STARTUP_DEADLINE: &str = "rayfleet.dev/startup-deadline";
+pub const ROTATE_AFTER: &str = "rayfleet.dev/rotate-after";
+pub const DRAIN: &str = "rayfleet.dev/drain";
+
+pub const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Healing {
+    pub period: Duration,
+    pub failure_threshold: u32,
+    pub startup_deadline: Duration,
+    /// KubeRay's deadline, which covers only a service's first RayCluster.
+    pub initializing_timeout: Option<Duration>,
+    /// For how long something that has worked may fail before its RayCluster is replaced.
+    pub rotate_after: Duration,
+    /// For how long a replaced RayCluster may go on because it still has requests.
+    pub drain: Duration,
+}
+
+impl Default for Healing {
+    fn default() -> Self {
+        Self {
+            period: Duration::from_secs(1),
+            failure_threshold: 3,
+            startup_deadline: Duration::from_secs(30 * 60),
+            initializing_timeout: None,
+            rotate_after: Duration::from_secs(60),
+            drain: Duration::from_secs(5 * 60),
+        }
+    }
+}
+
+impl Healing {
+    /// A setting that is wrong is reported, and keeps its default.
+    pub fn read(annotations: &Annotations) -> (Self, Problems) {
+        let (defaults, mut problems) = (Self::default(), Problems::default());
+        let field = |name| format!("metadata.annotations[{name}]");
+        let mut duration = |name, shortest: Duration| {
+            let text = annotations.get(name)?;
+            let is_seconds = name == INITIALIZING_TIMEOUT && text.bytes().all(|byte| byte.is_ascii_digit());
+            let parsed = if is_seconds { format!("{text}s").parse() } else { text.parse() };
+            let checked = parsed.map(Period::duration).and_then(|duration| {
+                (duration >= shortest).then_some(duration).ok_or(format!("must be at least {shortest:?}"))
+            });
+            checked.map_err(|cause| problems.add(field(name), cause)).ok()
+        };
+        let second = Duration::from_secs(1);
+        let mut healing = Self {
+            period: duration(PERIOD, SHORTEST_PERIOD).unwrap_or(defaults.period),
+            startup_deadline: duration(STARTUP_DEADLINE, second).unwrap_or(defaults.startup_deadline),
+            initializing_timeout: duration(INITIALIZING_TIMEOUT, second),
+            rotate_after: duration(ROTATE_AFTER, second).unwrap_or(defaults.rotate_after),
+            drain: duration(DRAIN, Duration::ZERO).unwrap_or(defaults.drain),
+            ..defaults
+        };
+        match annotations.get(FAILURE_THRESHOLD).map(|text| text.parse()) {
+            None => {}
+            Some(Ok(threshold @ 1..)) => healing.failure_threshold = threshold,
+            Some(_) => problems.add(field(FAILURE_THRESHOLD), "must be a whole number, at least 1"),
+        }
+        (healing, problems)
+    }
+}
