@@ -18,7 +18,7 @@ const RELEASE_GAP: Duration = Duration::from_millis(5);
 
 /// How many requests at a time may be sent again from a copy that is slow, rather than gone. It may be slow because
 /// the service is overloaded, and doubling its requests would then bury the other copies too.
-const MAX_HEDGES: usize = 16;
+pub const MAX_HEDGES: usize = 16;
 
 pub struct Service {
     pub hedges: Semaphore,

@@ -35,7 +35,7 @@ fn a_plain_ray_service_gets_the_defaults_and_the_config_maps_that_it_names() {
             "memberSelector": {}, "prefer": [], "spreadBy": "topology.kubernetes.io/region", "active": 1, "capacity": "Full",
             "standby": {"count": 0, "capacityPercent": 0}, "weights": {}, "priority": 0,
         },
-        "health": {"period": "1s", "failureThreshold": 3, "startupDeadline": "30m"},
+        "health": {"period": "1s", "failureThreshold": 3, "startupDeadline": "30m", "rotateAfter": "1m"},
         "failover": {"memberAfter": "5s", "appAfter": "2m", "failback": "Automatic", "failbackAfter": "5m"},
         "rollout": {"strategy": "MemberByMember", "bake": "30s", "steps": [10, 50, 100], "autoRollback": true},
         "traffic": {"hosts": [], "retry": "Idempotent", "hold": "30s", "drain": "5m"},
@@ -84,7 +84,7 @@ fn a_mistake_is_named_by_file_field_and_cause() {
             "capacityPercent: 101",
             "spec.placement.standby.capacityPercent: must be from 0 to 100",
         ),
-        ("retry: Always", "hold: 30", "spec.traffic.hold: 30 is not a duration with a unit"),
+        ("retry: Always", "hold: 30", "spec.traffic.hold: \"30\" is not a duration with a unit"),
         ("retry: Always", "hosts: [Chat.Example]", "spec.traffic.hosts[0]: \"Chat.Example\" must be a DNS name"),
         (
             "prefer: [east, west, north]",

@@ -1,11 +1,13 @@
 //! The example application, which every test deploys with its own changes.
 
-use std::fs;
+use std::{fs, net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
-use rayfleet_lab::{Fleet, Load, Member, repository};
+use rayfleet_lab::{Answer, Fleet, Load, Member, ask, repository};
 use serde_json::{Value, json};
 use tokio::time::Instant;
+
+use crate::objects::field;
 
 pub const NAME: &str = "word-count";
 pub const HOST: &str = "word-count.default";
@@ -29,7 +31,7 @@ impl Example {
 
     /// Sets the field at a dotted path under `spec`.
     pub fn with(mut self, path: &str, value: Value) -> Self {
-        *path.split('.').fold(&mut self.service["spec"], |parent, field| &mut parent[field]) = value;
+        *field(&mut self.service["spec"], path) = value;
         self
     }
 
@@ -53,8 +55,17 @@ impl Example {
         json!({"apiVersion": "ray.io/v1", "kind": "RayService", "metadata": metadata, "spec": spec})
     }
 
+    pub fn as_ray_cluster(&self) -> Value {
+        let (metadata, spec) = (&self.service["metadata"], &self.service["spec"]["rayService"]["rayClusterConfig"]);
+        json!({"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata, "spec": spec})
+    }
+
     pub async fn apply(&self, fleet: &Fleet) -> Result<String> {
-        fleet.apply(&[self.service.clone(), self.code.clone()]).await
+        self.apply_with(fleet, &[]).await
+    }
+
+    pub async fn apply_with(&self, fleet: &Fleet, flags: &[&str]) -> Result<String> {
+        fleet.apply_with(&[self.service.clone(), self.code.clone()], flags).await
     }
 
     pub async fn deploy(&self, fleet: &Fleet) -> Result<()> {
@@ -83,4 +94,16 @@ pub async fn ray_pods(member: &Member) -> Result<Vec<String>> {
     let describe =
         |pod: &Value| format!("{} {}", pod["metadata"]["uid"], pod["status"]["containerStatuses"][0]["containerID"]);
     Ok(member.list("pods").await?.iter().map(describe).collect())
+}
+
+/// Of one of the example's Services, by the end of its name.
+pub async fn node_port(member: &Member, service: &str, port: &str) -> Result<SocketAddr> {
+    let service = member.get(&format!("service/{NAME}-{service}")).await?;
+    let port = service["spec"]["ports"].as_array().into_iter().flatten().find(|it| it["name"] == port);
+    Ok((member.address, port.and_then(|port| port["nodePort"].as_u64()).context("no node port")?.try_into()?).into())
+}
+
+/// Past the gateway.
+pub async fn ask_directly(member: &Member) -> Result<Answer> {
+    ask(node_port(member, "fleet-svc", "serve").await?, HOST, 0, Duration::ZERO).await
 }

@@ -7,7 +7,13 @@ use rayfleet_lab::{Fleet, ask, holds_for, until};
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::example::{Example, HOST, NAME, SOME, finish, ray_pods};
+use crate::{
+    example::{Example, HOST, NAME, SOME, finish, ray_pods},
+    features::run_in,
+    objects::{Objects, active},
+};
+
+const SERVICE: &str = "rayservice/word-count";
 
 pub async fn new_code_rolls_out_under_load_and_broken_code_stops_at_the_standby(fleet: &mut Fleet) -> Result<()> {
     let example = Example::read()?.with("rayService.rayClusterDeletionDelaySeconds", json!(25));
@@ -39,11 +45,47 @@ pub async fn new_code_rolls_out_under_load_and_broken_code_stops_at_the_standby(
     finish(load).await.map(drop)
 }
 
-pub async fn a_deleted_head_is_replaced_and_given_the_config_again(fleet: &mut Fleet) -> Result<()> {
-    let load = Example::read()?.deploy_under_load(fleet).await?;
-    fleet.members["east"].kubectl(&["delete", "pods", "--selector=ray.io/node-type=head", "--wait=false"]).await?;
+pub async fn a_head_that_crashes_without_redis_is_given_the_config_again(fleet: &mut Fleet) -> Result<()> {
+    let example = Example::read()?.with("rayService.excludeHeadPodFromServeSvc", json!(false));
+    let (load, east) = (example.deploy_under_load(fleet).await?, &fleet.members["east"]);
+    let cluster = active(&east.get(SERVICE).await?).to_owned();
+    run_in(east, "head", "pkill -KILL gcs_server").await?;
+    let crashed = Instant::now();
     fleet.until_copies(NAME, &["east active Failing 0%", "west standby Serving 100%"]).await?;
+
+    // The fresh head's proxy passes its checks long before there is a replica behind it.
+    let deploying = east.until_condition(SERVICE, "Serving", "False Deploying", "").await?;
+    let heads =
+        east.kubectl(&["get", "pods", "--selector=ray.io/node-type=head,ray.io/serve=true", "--output=name"]).await?;
+    assert!(heads.is_empty() && active(&deploying) == cluster, "{heads}");
     fleet.until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"]).await?;
+    print!("[serving again after {:.0} s] ", crashed.elapsed().as_secs_f64());
+    load.until_answers_from("east", Instant::now(), SOME).await?;
+    finish(load).await.map(drop)
+}
+
+/// The replica falls ill for good in any pod that has the file.
+const FALLS_ILL: &str = "class WordCount:
+    def check_health(self):
+        import os
+        assert not os.path.exists('/tmp/ill'), 'this pod is ill'
+";
+
+pub async fn an_application_that_stays_unhealthy_gets_a_new_ray_cluster(fleet: &mut Fleet) -> Result<()> {
+    let mut example = (Example::read()?.with_code_edit("class WordCount:\n", FALLS_ILL))
+        .with("health.rotateAfter", json!("30s"))
+        .with("traffic.drain", json!("20s"))
+        .with("rayService.rayClusterDeletionDelaySeconds", json!(0));
+    example = example.with_code_edit("@serve.deployment", "@serve.deployment(health_check_period_s=1)");
+    let (load, east) = (example.deploy_under_load(fleet).await?, &fleet.members["east"]);
+    let first = active(&east.get(SERVICE).await?).to_owned();
+    run_in(east, "worker", "touch /tmp/ill").await?;
+    east.until_condition(SERVICE, "Serving", "False ApplicationFailed", "UNHEALTHY").await?;
+    load.until_answers_from("west", Instant::now(), SOME).await?;
+
+    assert_ne!(active(&east.until_settled(NAME).await?), first);
+    assert!(east.until_event(NAME, "RotatingRayCluster").await?.contains(&first));
+    east.until_count("rayclusters", 1).await?;
     load.until_answers_from("east", Instant::now(), SOME).await?;
     finish(load).await.map(drop)
 }

@@ -5,9 +5,16 @@ mod agent;
 mod api;
 mod example;
 mod failover;
+mod fake_ray;
+mod features;
+mod kuberay;
 mod lifecycle;
+mod objects;
 mod outage;
+mod ray_cluster;
+mod ray_service;
 mod stage;
+mod upgrades;
 
 use std::{
     process::ExitCode,
@@ -46,19 +53,39 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
             agent::a_copy_is_repaired_and_then_left_in_peace,
             agent::what_the_fleet_does_not_own_is_left_alone,
             agent::without_a_token_it_is_a_stand_alone_operator,
+            ray_cluster::its_children_follow_the_spec_under_the_longest_name,
+            ray_cluster::a_refused_invalid_or_foreign_cluster_delays_no_other_and_makes_no_noise,
+            ray_cluster::redis_keys_have_one_user_and_a_failed_cleanup_says_what_it_left,
+            ray_service::cheap_changes_go_in_place_and_an_idle_service_costs_nothing,
+            ray_service::an_upgrade_switches_only_when_all_is_well_and_survives_restarts,
+            ray_service::rotation_has_a_limit_and_is_only_for_what_once_ran,
+            ray_service::a_missed_deadline_frees_the_pods_and_suspend_and_none_do_as_they_say,
+            kuberay::a_service_is_adopted_watched_and_taken_over_without_a_restart,
+            kuberay::only_one_operator_acts_at_a_time,
         ),
         tests!("", ThreeClusters:
             outage::a_control_plane_restart_disturbs_nothing_even_with_an_agent_cut_off,
             failover::a_hot_standby_loses_no_request_and_the_returning_copy_is_removed,
             failover::without_a_standby_requests_are_held_until_a_new_copy_serves,
             api::grpcurl_lists_the_api_and_reads_global_status,
+            features::an_ephemeral_volume_is_writable_and_a_crash_loop_shows_as_unhealthy,
+            upgrades::an_upgrade_fails_no_request_however_long_and_brings_grpc,
         ),
         tests!("extended::", ThreeClusters:
             failover::a_warm_standby_grows_and_traffic_fails_back_after_a_partition,
             outage::a_restarted_gateway_fails_over_with_the_control_plane_dead,
             lifecycle::new_code_rolls_out_under_load_and_broken_code_stops_at_the_standby,
-            lifecycle::a_deleted_head_is_replaced_and_given_the_config_again,
+            lifecycle::a_head_that_crashes_without_redis_is_given_the_config_again,
+            lifecycle::an_application_that_stays_unhealthy_gets_a_new_ray_cluster,
+            features::the_autoscaler_adds_a_worker_under_demand_and_removes_it_when_idle,
+            features::with_redis_a_killed_head_comes_back_while_the_workers_stay,
+            upgrades::an_upgrade_ends_well_when_the_old_head_and_the_agent_die_in_it,
+            upgrades::a_takeover_and_upgrades_that_cannot_start_leave_the_replica_serving,
         ),
+        match std::env::var_os("KUBERAY_OPERATOR") {
+            Some(_) => tests!("extended::", NoMembers: kuberay::the_real_operator_hands_over_and_takes_back_under_load),
+            None => Vec::new(),
+        },
     ]
     .concat()
 }

@@ -74,6 +74,8 @@ async fn tidy(fleet: &mut Fleet) -> Result<()> {
             .await?;
     }
     for member in fleet.members.values() {
+        let kinds = "rayservices,rayclusters,configmaps,secrets,persistentvolumes";
+        member.kubectl(&["delete", kinds, "--selector=lab=applied", "--wait=false"]).await?;
         fleet.until_member_is(&member.name, "Ready").await?;
         until(&format!("nothing is left in {}", member.name), 60, async || {
             let left = member.kubectl(&["get", "all,configmaps,secrets", "--output=name"]).await?;

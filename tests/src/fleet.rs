@@ -129,8 +129,12 @@ impl Fleet {
     }
 
     pub async fn apply(&self, documents: &[Value]) -> Result<String> {
+        self.apply_with(documents, &[]).await
+    }
+
+    pub async fn apply_with(&self, documents: &[Value], flags: &[&str]) -> Result<String> {
         let text: String = documents.iter().map(|document| format!("---\n{document}\n")).collect();
-        self.cli().args(["apply", "-f", "-"]).run_with_input(&text).await
+        self.cli().args(["apply", "-f", "-"]).args(flags).run_with_input(&text).await
     }
 
     /// Of a service in the namespace `default`.

@@ -7,12 +7,14 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use http::{Request, header};
 use http_body_util::{BodyExt, Full};
-use hyper_util::rt::TokioIo;
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
 use parking_lot::Mutex;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde_json::{Value, json};
 use tokio::{
-    net::TcpStream,
     sync::oneshot,
     task::{JoinHandle, JoinSet},
     time::{Instant, interval, timeout},
@@ -26,6 +28,8 @@ const LONGEST_HANDLER: Duration = Duration::from_millis(500);
 const MAX_REQUESTS: u32 = 45_000;
 /// Longer than any `hold` in the tests.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(330);
+/// Below any server's own, so that no request meets a connection which is just being closed.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 const CUT: &str = "the answer was cut short";
 
 /// A correct answer.
@@ -42,30 +46,52 @@ pub struct Answer {
     pub was_repeated: bool,
 }
 
-/// Sends one request, and checks the answer.
+/// Sends one request on a new connection, and checks the answer.
 pub async fn ask(server: SocketAddr, host: &str, id: u32, handler: Duration) -> Result<Answer> {
-    let words = id % 7;
-    let question = json!({"id": id, "text": "word ".repeat(words as usize), "seconds": handler.as_secs_f64()});
-    let request = Request::post("/").header(header::HOST, host).body(Full::new(Bytes::from(question.to_string())))?;
-    let sent = Instant::now();
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(TcpStream::connect(server).await?)).await?;
-    tokio::spawn(connection);
-    let (head, body) = sender.send_request(request).await?.into_parts();
-    let body = body.collect().await.context(CUT)?.to_bytes();
-    let received = Instant::now();
+    Caller::new(server, host, 0).ask(id, handler).await
+}
 
-    ensure!(head.status.is_success(), "{}: {}", head.status, String::from_utf8_lossy(&body).trim());
-    let answer: Value = serde_json::from_slice(&body)?;
-    ensure!(answer["id"] == id && answer["words"] == words, "{answer} is no answer to {question}");
-    Ok(Answer {
-        member: head.headers.get("x-rayfleet-member").map_or(Ok(""), |name| name.to_str())?.to_owned(),
-        pod: answer["pod"].as_str().unwrap_or_default().to_owned(),
-        sent,
-        received,
-        delay: (received - sent).saturating_sub(handler),
-        was_repeated: head.headers.contains_key("x-rayfleet-deliveries"),
-    })
+/// A client that never sends a request twice.
+#[derive(Clone)]
+pub struct Caller {
+    client: Client<HttpConnector, Full<Bytes>>,
+    url: Arc<str>,
+    host: Arc<str>,
+}
+
+impl Caller {
+    pub fn keeping_connections(server: SocketAddr, host: &str) -> Self {
+        Self::new(server, host, usize::MAX)
+    }
+
+    fn new(server: SocketAddr, host: &str, idle_connections: usize) -> Self {
+        let mut builder = Client::builder(TokioExecutor::new());
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).pool_max_idle_per_host(idle_connections);
+        let client = builder.retry_canceled_requests(false).build_http();
+        Self { client, url: format!("http://{server}/").into(), host: host.into() }
+    }
+
+    pub async fn ask(&self, id: u32, handler: Duration) -> Result<Answer> {
+        let words = id % 7;
+        let question = json!({"id": id, "text": "word ".repeat(words as usize), "seconds": handler.as_secs_f64()});
+        let request = Request::post(&*self.url).header(header::HOST, &*self.host);
+        let sent = Instant::now();
+        let (head, body) = self.client.request(request.body(question.to_string().into())?).await?.into_parts();
+        let body = body.collect().await.context(CUT)?.to_bytes();
+        let received = Instant::now();
+
+        ensure!(head.status.is_success(), "{}: {}", head.status, String::from_utf8_lossy(&body).trim());
+        let answer: Value = serde_json::from_slice(&body)?;
+        ensure!(answer["id"] == id && answer["words"] == words, "{answer} is no answer to {question}");
+        Ok(Answer {
+            member: head.headers.get("x-rayfleet-member").map_or(Ok(""), |name| name.to_str())?.to_owned(),
+            pod: answer["pod"].as_str().unwrap_or_default().to_owned(),
+            sent,
+            received,
+            delay: (received - sent).saturating_sub(handler),
+            was_repeated: head.headers.contains_key("x-rayfleet-deliveries"),
+        })
+    }
 }
 
 pub struct Load {
@@ -83,10 +109,19 @@ pub struct LoadReport {
 }
 
 impl Load {
+    /// With a new connection for each request.
     pub fn start(server: SocketAddr, host: &str) -> Self {
+        Self::run(Caller::new(server, host, 0))
+    }
+
+    pub fn keeping_connections(server: SocketAddr, host: &str) -> Self {
+        Self::run(Caller::keeping_connections(server, host))
+    }
+
+    fn run(caller: Caller) -> Self {
         let report = Arc::<Mutex<LoadReport>>::default();
         let (stop, mut stopped) = oneshot::channel();
-        let (host, results) = (Arc::<str>::from(host), report.clone());
+        let results = report.clone();
         let task = tokio::spawn(async move {
             let (mut ticks, mut random, mut requests) = (interval(PERIOD), StdRng::seed_from_u64(1), JoinSet::new());
             for id in 0..MAX_REQUESTS {
@@ -94,11 +129,10 @@ impl Load {
                     _ = ticks.tick() => {}
                     _ = &mut stopped => break,
                 }
-                let (host, results, handler) =
-                    (host.clone(), results.clone(), LONGEST_HANDLER.mul_f64(random.random()));
+                let (caller, results, handler) =
+                    (caller.clone(), results.clone(), LONGEST_HANDLER.mul_f64(random.random()));
                 requests.spawn(async move {
-                    match timeout(REQUEST_TIMEOUT, ask(server, &host, id, handler)).await.context("no answer").flatten()
-                    {
+                    match timeout(REQUEST_TIMEOUT, caller.ask(id, handler)).await.context("no answer").flatten() {
                         Ok(answer) => results.lock().answers.push(answer),
                         Err(error) => *results.lock().failures.entry(format!("{error:#}")).or_default() += 1,
                     }

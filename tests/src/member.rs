@@ -21,10 +21,10 @@ pub struct Member {
     /// Nothing for a light member, which runs no pods.
     pod_range: Option<String>,
     state: PathBuf,
-    logs: PathBuf,
+    pub(crate) logs: PathBuf,
     node: Option<Child>,
     /// A light member's agent, which runs beside it as a plain process.
-    agent: Option<Child>,
+    pub(crate) agent: Option<Child>,
 }
 
 impl Member {
@@ -139,21 +139,8 @@ impl Member {
         self.lab.command("nft").args(["--file", "-"]).run_with_input(&format!("{script}\n")).await.map(drop)
     }
 
-    /// Installs the agent with its chart. On a light member, it installs the CRDs and starts the agent's program.
-    pub async fn start_agent(&mut self, token: Option<&str>) -> Result<()> {
-        let chart = repository().join("charts/member-agent");
-        if self.pod_range.is_some() {
-            let values = serde_json::json!({"join": {"token": token.unwrap_or_default()}, "expose": {"nodeAddress": self.address}});
-            let mut helm = self.command("helm");
-            helm.args(["install", "agent", "--namespace=rayfleet", "--create-namespace", "--values=-"]).arg(chart);
-            return helm.run_with_input(&values.to_string()).await.map(drop);
-        }
-        self.command("kubectl").args(["apply", "--filename"]).arg(chart.join("crds")).run().await?;
-        self.kubectl(&["wait", "--for=condition=Established", "crds", "--all"]).await?;
-        let mut agent = self.command("rayfleet-agent");
-        agent.arg(format!("--node-address={}", self.address)).args(token.map(|token| format!("--join={token}")));
-        self.agent = Some(agent.start(&self.logs.join("agent.log"))?);
-        Ok(())
+    pub fn is_light(&self) -> bool {
+        self.pod_range.is_none()
     }
 
     pub fn kubeconfig(&self) -> PathBuf {
@@ -175,7 +162,10 @@ impl Member {
         self.command("kubectl").arg("--request-timeout=20s").args(arguments).run().await
     }
 
+    /// With the label `lab=applied`, by which it can be tidied away.
     pub async fn apply(&self, manifest: &Value) -> Result<()> {
+        let mut manifest = manifest.clone();
+        manifest["metadata"]["labels"]["lab"] = "applied".into();
         self.command("kubectl").args(["apply", "--filename=-"]).run_with_input(&manifest.to_string()).await.map(drop)
     }
 
@@ -191,7 +181,7 @@ impl Member {
     /// Writes its objects beside its logs, for whoever has to understand a failure.
     pub async fn save_objects(&self) -> Result<()> {
         if self.node.is_some() {
-            let objects = self.kubectl(&["get", "all,events", "--all-namespaces", "--output=yaml"]).await;
+            let objects = self.kubectl(&["get", "all,events,configmaps", "--all-namespaces", "--output=yaml"]).await;
             fs::write(self.logs.join("objects.yaml"), objects.unwrap_or_else(|error| format!("{error:#}")))?;
         }
         Ok(())

@@ -12,7 +12,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::body::MAX_REPLAY_BYTES;
+use crate::{body::MAX_REPLAY_BYTES, route::MAX_HEDGES};
 
 const KEY: [(&str, &str); 1] = [("idempotency-key", "1")];
 
@@ -204,4 +204,23 @@ async fn a_stream_is_passed_on_as_it_comes_and_is_cut_when_its_copy_dies() {
     first.switch_to(Vanish);
     client.read_to_string(&mut received).await.unwrap();
     assert!(!received.ends_with("0\r\n\r\n") && second.count() == 0, "{received}");
+}
+
+#[tokio::test]
+async fn requests_leave_a_copy_that_is_only_slow_a_few_at_a_time() {
+    let (slow, other) = (Copy::start(Ponder).await, Copy::start(Ponder).await);
+    let gateway = Gateway::start(route(&[&slow, &other])).await;
+    let sent: Vec<_> = (0..3 * MAX_HEDGES).map(|_| gateway.send(request("GET", &[], ""))).collect();
+    until(|| slow.count() == sent.len()).await;
+    slow.switch_to(Freeze);
+    until(|| other.count() >= MAX_HEDGES).await;
+    // It takes a round trip, in which any others would have been sent too.
+    let marker = gateway.send(request("GET", &[("x-marker", "1")], ""));
+    until(|| other.received.borrow().iter().any(|head| head.contains("x-marker"))).await;
+    assert_eq!(other.count(), MAX_HEDGES + 1);
+
+    other.switch_to(Echo);
+    for request in sent.into_iter().chain([marker]) {
+        assert_eq!(outcome(request).await, "200 1");
+    }
 }

@@ -40,7 +40,7 @@ impl Expectations {
         let mut still_awaited = HashSet::new();
         for pod in pods.iter_mut().filter(|pod| !is_deleting(&***pod) && self.deleted.contains(&pod.uid())) {
             still_awaited.insert(pod.uid());
-            Arc::make_mut(pod).metadata.deletion_timestamp = Some(Time(jiff::Timestamp::now()));
+            Arc::make_mut(pod).metadata.deletion_timestamp = Some(Time(jiff::Timestamp::MAX));
         }
         self.deleted = still_awaited;
         pods

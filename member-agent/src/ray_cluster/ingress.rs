@@ -5,7 +5,10 @@ use kube::ResourceExt;
 use rayfleet_resources::ray::annotations;
 use serde_json::{Value, json};
 
-use super::blueprint::{Blueprint, head_service_name};
+use super::{
+    blueprint::{Blueprint, head_service_name},
+    services,
+};
 use crate::kubernetes::write;
 
 const CLASS_ANNOTATION: &str = "kubernetes.io/ingress.class";
@@ -25,7 +28,10 @@ pub fn build(blueprint: &Blueprint<'_>, existing: Option<String>) -> Option<Valu
         }
         None => ("/".to_owned(), "Prefix"),
     };
-    let backend = json!({"name": head_service_name(cluster), "port": {"number": blueprint.head.dashboard_port()}});
+    let service = services::head_draft(blueprint).spec;
+    let port = service["ports"].as_array().into_iter().flatten().find(|port| port["name"] == "dashboard");
+    let port = port.map_or(json!(blueprint.head.dashboard_port()), |port| port["port"].clone());
+    let backend = json!({"name": head_service_name(cluster), "port": {"number": port}});
     let path_type = options.path_type.as_deref().unwrap_or(path_type);
     let mut rule = json!({"http": {"paths": [{"path": path, "pathType": path_type, "backend": {"service": backend}}]}});
     if let Some(host) = options.host {

@@ -1,6 +1,6 @@
 //! Tends the head of one RayCluster: checks on it, submits its config, and lets traffic in.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use futures::FutureExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
@@ -139,11 +139,15 @@ impl Reconciler {
         let is_due = link.refusal.as_ref().is_none_or(|refusal| refusal.until <= Instant::now());
         if is_due && link.submitting.is_none() {
             let target = link.checks.dashboard_of(&self.caches.client, cluster, head).await;
-            let (dashboard, body) = (self.dashboard.clone(), submission.body());
+            let (dashboard, sent) = (self.dashboard.clone(), submission.clone());
             let task = tokio::spawn(async move {
                 let target = target?;
-                dashboard.submit(&target, &body).await?;
-                dashboard.read(&target).await
+                dashboard.submit(&target, &sent.body()).await?;
+                let state = dashboard.read(&target).await?;
+                match sent.config.applications().iter().find(|name| !state.applications.contains_key(*name)) {
+                    Some(name) => bail!("Ray accepted it, but lists no application {name}"),
+                    None => Ok(state),
+                }
             });
             link.submitting = Some((submission.clone(), AbortOnDropHandle::new(task)));
         }

@@ -112,7 +112,9 @@ pub fn serve_ailment(state: &ServeState, loading_after: Duration, now: Timestamp
     });
     ailments.min_by_key(|ailment| ailment.kind == Kind::Starting).or_else(|| {
         let lacks_replicas = state.target_capacity != Some(0.0) && !ServeHealth::of(state).all_answer;
-        lacks_replicas.then(|| Ailment::starting("Deploying", "waiting for replicas"))
+        let is_empty = state.live_applications().next().is_none();
+        let message = if is_empty { "Ray lists no application" } else { "waiting for replicas" };
+        (is_empty || lacks_replicas).then(|| Ailment::starting("Deploying", message))
     })
 }
 

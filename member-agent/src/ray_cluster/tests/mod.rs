@@ -1,0 +1,3 @@
+mod objects;
+mod scaling;
+mod statuses;

@@ -1,0 +1,90 @@
+//! Which edits go in place, and which need a new RayCluster.
+
+use serde_json::json;
+
+use super::{goal, service};
+use crate::ray_service::{build::Build, children, record::Record};
+
+const GROUP: &str = "rayClusterConfig.workerGroupSpecs.0";
+const HEAD_POD: &str = "rayClusterConfig.headGroupSpec.template.spec";
+
+#[test]
+fn a_change_goes_the_cheapest_safe_way() {
+    let template = "template: {spec: {containers: [{name: worker, image: ray}]}}";
+    let group_in_front = format!("[{{groupName: new, {template}}}, {{groupName: cpu, {template}}}]");
+    let with_option = |option| format!("\"{{applications: [{{name: chat, import_path: a}}], {option}}}\"");
+    let cases = [
+        ("serveConfigV2".to_owned(), with_option("target_capacity: 5"), true),
+        (format!("{GROUP}.replicas"), "7".to_owned(), true),
+        (format!("{GROUP}.maxReplicas"), "7".to_owned(), true),
+        ("rayClusterConfig.workerGroupSpecs".to_owned(), group_in_front, true),
+        (format!("{HEAD_POD}.volumes"), "[]".to_owned(), true),
+        ("serveConfigV2".to_owned(), with_option("http_options: {port: 80}"), false),
+        ("serveConfigV2".to_owned(), with_option("proxy_location: HeadOnly"), false),
+        ("rayClusterConfig.workerGroupSpecs".to_owned(), "[]".to_owned(), false),
+        (format!("{GROUP}.numOfHosts"), "2".to_owned(), false),
+        (format!("{HEAD_POD}.containers.0.image"), "newer".to_owned(), false),
+        (format!("{HEAD_POD}.tolerations"), "[{operator: Exists}]".to_owned(), false),
+        (format!("{HEAD_POD}.automountServiceAccountToken"), "false".to_owned(), false),
+    ];
+    for (path, value, is_in_place) in cases {
+        assert_eq!(goal(&[]).build.can_become(&goal(&[(&path, &value)]).build), is_in_place, "{path}: {value}");
+    }
+}
+
+#[test]
+fn the_autoscalers_count_survives_a_sync_and_new_bounds() {
+    let mut edits = vec![("rayClusterConfig.enableInTreeAutoscaling", "true")];
+    let (mut build, mut live) = (goal(&edits).build, service(&edits).spec.ray_cluster_config);
+    live.worker_group_specs[0].replicas = 9;
+    live.worker_group_specs[0].scale_strategy.workers_to_delete = vec!["pod".to_owned()];
+    let mut expected = live.clone();
+    let (replicas, min) = (format!("{GROUP}.replicas"), format!("{GROUP}.minReplicas"));
+    edits.extend([(replicas.as_str(), "1"), (min.as_str(), "3")]);
+    build.update(&goal(&edits).build, &service(&edits).spec.ray_cluster_config, &mut live);
+    expected.worker_group_specs[0].min_replicas = 3;
+    assert_eq!(live, expected);
+}
+
+#[test]
+fn what_kuberay_made_is_recognised_in_its_own_spelling_and_keeps_its_pods() {
+    let container = format!("{HEAD_POD}.containers.0");
+    let (tolerations, replicas) = (format!("{HEAD_POD}.tolerations"), format!("{GROUP}.replicas"));
+    let written = "{name: head, image: ray, ports: [{containerPort: 1}], env: [{name: A, value: ''}], \
+        resources: {limits: {cpu: 0.5, memory: 1024Mi}}, volumeMounts: [{name: a, mountPath: /a, readOnly: false}]}";
+    let encoded = "{name: head, image: ray, ports: [{containerPort: 1, protocol: TCP}], env: [{name: A}], \
+        resources: {limits: {cpu: 500m, memory: 1Gi}}, volumeMounts: [{name: a, mountPath: /a}]}";
+    let edits = [(&*container, written), (&*tolerations, "[{operator: Exists}]")];
+    let (wanted, goal) = (service(&edits).spec.ray_cluster_config, goal(&edits));
+    let left = |container_text| {
+        let defaults = format!("{GROUP}.template.metadata");
+        service(&[(&container, container_text), (&defaults, "{}"), (&replicas, "5")]).spec.ray_cluster_config
+    };
+
+    let mut live = left(encoded);
+    let mut build = Build::adopt(&live, &wanted, &goal.submission.config).unwrap();
+    assert!(build.can_become(&goal.build));
+    build.update(&goal.build, &wanted, &mut live);
+    assert_eq!(live, left(encoded));
+    assert_eq!(Build::adopt(&left(&encoded.replace("500m", "1")), &wanted, &goal.submission.config), None);
+}
+
+/// A release that read these differently would replace every RayCluster when the agent is upgraded.
+#[test]
+fn a_record_of_format_1_still_fits_the_spec_that_it_was_made_from() {
+    let stored = include_str!("record_format_1.json");
+    let mut cluster = crate::samples::cluster(&[]);
+    cluster.metadata.annotations = serde_json::from_value(json!({"rayfleet.dev/record": stored})).unwrap();
+    let (record, goal) = (Record::of(&cluster).unwrap(), goal(&[]));
+    assert_eq!(json!(record.build), json!(goal.build));
+    assert_eq!((&record.config, &record.proven), (&goal.submission.id, &goal.submission.config.applications_id()));
+    assert!(record.has_served && record.rotations.count == 1 && record.given_up.is_some());
+}
+
+#[test]
+fn a_name_is_the_same_until_it_is_taken() {
+    let name = |taken: &[String]| children::cluster_name(&service(&[]), &Record::default(), taken);
+    assert_eq!(name(&[]), name(&["chat-other".to_owned()]));
+    assert_ne!(name(&[]), name(&[name(&[])]));
+    assert_eq!(name(&[]).len(), "chat-xxxxx".len());
+}

@@ -1,0 +1,85 @@
+//! The rules for Ray's specs.
+
+use rayfleet_resources::{
+    ray::{RayServiceSpec, annotations::Annotations, healing::Healing},
+    yaml,
+};
+
+const POD: &str = "template: {spec: {containers: [{name: ray}]}}";
+
+/// Each part is the inside of a YAML mapping.
+fn spec(service: &str, cluster: &str, head: &str, group: &str) -> RayServiceSpec {
+    let with_pod = |part: &str| if part.contains("template") { part.to_owned() } else { format!("{POD}, {part}") };
+    let text = format!(
+        "{{serveConfigV2: 'applications: [{{import_path: a}}]', rayClusterConfig: {{headGroupSpec: {{{}}}, \
+         workerGroupSpecs: [{{groupName: g, {}}}], {cluster}}}, {service}}}",
+        with_pod(head),
+        with_pod(group),
+    );
+    serde_json::from_value(yaml::documents(&text).unwrap().remove(0)).unwrap()
+}
+
+#[test]
+fn what_cannot_work_or_is_not_implemented_is_refused_by_name() {
+    let v2 = "enableInTreeAutoscaling: true, autoscalerOptions: {version: v2}";
+    let redis = "gcsFaultToleranceOptions: {redisAddress: r}";
+    let restarts = "template: {spec: {restartPolicy: Always, containers: [{name: ray}]}}";
+    let redis_env = "template: {spec: {containers: [{name: ray, env: [{name: RAY_REDIS_ADDRESS, value: r}]}]}}";
+    let cases = [
+        (spec("upgradeStrategy: {type: Rolling}", "", "", ""), "upgradeStrategy.type: must be one of NewCluster,"),
+        (spec("serveService: {spec: {ports: 80}}", "", "", ""), "serveService.spec.ports: invalid type"),
+        (spec("", "networkPolicy: {}", "", ""), "rayClusterConfig.networkPolicy: is unknown, or not supported"),
+        (spec("", "upgradeStrategy: {}", "", ""), "rayClusterConfig.upgradeStrategy: is unknown"),
+        (spec("", "managedBy: me", "", ""), "managedBy: must be one of"),
+        (spec("", "", "enableIngres: true", ""), "headGroupSpec.enableIngres: is unknown"),
+        (spec("", "", "headService: {metadata: {name: fixed}}", ""), "headService.metadata.name: must not be set"),
+        (spec("", "", "ingressOptions: {pathType: Regex}", ""), "ingressOptions.pathType: must be one of"),
+        (spec("", "", "", "replica: 1"), "workerGroupSpecs[0].replica: is unknown"),
+        (spec("", "", "", "numOfHosts: 0"), "workerGroupSpecs[0].numOfHosts: must be from 1"),
+        (spec("", "", "", "resources: {GPU: many}"), "workerGroupSpecs[0].resources.GPU: \"many\" is not a quantity"),
+        (spec("", "", "", "resources: {a: '1'}, rayStartParams: {num-cpus: '1'}"), "num-cpus: cannot be used with"),
+        (spec("", "", "", "labels: {'a b': c}"), "workerGroupSpecs[0].labels: \"a b\" must be a label key"),
+        (spec("", "", "", "idleTimeoutSeconds: 5"), "idleTimeoutSeconds: needs autoscalerOptions.version v2"),
+        (spec("", v2, "", "suspend: true"), "workerGroupSpecs[0].suspend: cannot be used with the autoscaler"),
+        (spec("", v2, "", restarts), "workerGroupSpecs[0].template.spec.restartPolicy: must be Never"),
+        (spec("", "autoscalerOptions: {env: [{value: a}]}", "", ""), "autoscalerOptions.env[0]: missing field `name`"),
+        (spec("", "rayVersion: 2.9.0, authOptions: {mode: token}", "", ""), "authOptions.mode: token needs"),
+        (spec("", "gcsFaultToleranceOptions: {backend: rocksdb}", "", ""), "backend: only redis is supported"),
+        (spec("", "gcsFaultToleranceOptions: {}", "", ""), "gcsFaultToleranceOptions.redisAddress: is required"),
+        (spec("", redis, "rayStartParams: {redis-password: x}", ""), "redis-password: use gcsFaultToleranceOptions"),
+        (spec("", "", redis_env, ""), "env: RAY_REDIS_ADDRESS: use gcsFaultToleranceOptions"),
+    ];
+    for (spec, expected) in cases {
+        let problems = spec.problems(&Annotations::new());
+        assert!(problems.0.len() == 1 && problems.to_string().contains(expected), "{expected}: {problems}");
+    }
+    let legacy = Annotations::from([("ray.io/ft-enabled".to_owned(), "true".to_owned())]);
+    assert_eq!(spec("", "", redis_env, "priority: 0").problems(&legacy).0, []);
+    assert_eq!(spec("", v2, "", "idleTimeoutSeconds: 5, priority: 2").problems(&Annotations::new()).0, []);
+}
+
+#[test]
+fn a_pinned_storage_namespace_and_an_incremental_upgrade_get_a_warning() {
+    let pinned = "gcsFaultToleranceOptions: {redisAddress: r, externalStorageNamespace: chat}";
+    let incremental = "upgradeStrategy: {type: NewClusterWithIncrementalUpgrade, clusterUpgradeOptions: {a: 1}}";
+    let (spec, none) = (spec(incremental, pinned, "", ""), Annotations::new());
+    assert_eq!(spec.problems(&none).0, []);
+    let warnings = spec.warnings(&none);
+    assert!(warnings[0].contains("runs as NewCluster"), "{warnings:?}");
+    assert!(warnings[1].contains("externalStorageNamespace") && warnings[1].contains("\"chat\""), "{warnings:?}");
+}
+
+#[test]
+fn a_wrong_health_setting_is_named_and_keeps_its_default() {
+    let settings = [
+        ("rayfleet.dev/health-period", "1ms"),
+        ("rayfleet.dev/failure-threshold", "0"),
+        ("rayfleet.dev/rotate-after", "soon"),
+        ("ray.io/initializing-timeout", "90"),
+    ];
+    let (healing, problems) = Healing::read(&settings.map(|(name, value)| (name.to_owned(), value.to_owned())).into());
+    let initializing_timeout = Some(std::time::Duration::from_secs(90));
+    assert_eq!(healing, Healing { initializing_timeout, ..Healing::default() });
+    assert_eq!(problems.0.len(), 3);
+    assert!(problems.to_string().contains("metadata.annotations[rayfleet.dev/rotate-after]: \"soon\" is not"));
+}

@@ -1,0 +1,151 @@
+//! Short ways to read, change and wait for a member's objects.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use rayfleet_lab::{Fleet, Member, until};
+use serde_json::{Value, json};
+
+/// Long enough for Ray to start on a busy machine.
+pub const PATIENCE: u64 = 300;
+
+pub async fn light_member(fleet: &Fleet) -> Result<Member> {
+    let member = Member::start_light(&fleet.lab, "east").await?;
+    // No controller manager is there to make it, and pods are refused without it.
+    until("pods can be admitted", 30, async || member.kubectl(&["create", "serviceaccount", "default"]).await).await?;
+    Ok(member)
+}
+
+/// A light member whose agent belongs to no fleet. It is the fleet's only so that a failure saves its objects.
+pub async fn stand_alone(fleet: &mut Fleet) -> Result<&mut Member> {
+    let mut member = light_member(fleet).await?;
+    member.start_agent(None).await?;
+    Ok(fleet.members.entry(member.name.clone()).or_insert(member))
+}
+
+pub fn yaml(text: &str) -> Result<Value> {
+    Ok(serde_saphyr::from_str(text)?)
+}
+
+/// The field at a dotted path, in which a number is an index.
+pub fn field<'a>(object: &'a mut Value, path: &str) -> &'a mut Value {
+    path.split('.').fold(object, |parent, step| match step.parse::<usize>() {
+        Ok(index) => &mut parent[index],
+        Err(_) => &mut parent[step],
+    })
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn name(object: &Value) -> &str {
+    text(&object["metadata"]["name"])
+}
+
+/// As `STATUS REASON: MESSAGE`.
+pub fn condition(object: &Value, kind: &str) -> String {
+    let found = object["status"]["conditions"].as_array().into_iter().flatten().find(|it| it["type"] == kind);
+    found
+        .map(|it| format!("{} {}: {}", text(&it["status"]), text(&it["reason"]), text(&it["message"])))
+        .unwrap_or_default()
+}
+
+pub fn active(service: &Value) -> &str {
+    text(&service["status"]["activeServiceStatus"]["rayClusterName"])
+}
+
+pub fn pending(service: &Value) -> &str {
+    text(&service["status"]["pendingServiceStatus"]["rayClusterName"])
+}
+
+pub trait Objects {
+    async fn until_object(&self, what: &str, how: &str, test: impl Fn(&Value) -> bool) -> Result<Value>;
+    async fn until_count(&self, kinds: &str, count: usize) -> Result<Vec<Value>>;
+    /// Until the status is about the current spec, and the condition reads as `start` does, and has `part` in it.
+    async fn until_condition(&self, what: &str, kind: &str, start: &str, part: &str) -> Result<Value>;
+    async fn patch(&self, what: &str, patch: Value) -> Result<()>;
+    /// The messages of an object's events, by reason.
+    async fn events(&self, object: &str) -> Result<BTreeMap<String, Vec<String>>>;
+    /// The API server's own counts of all but watches, for pods, Services, events and Ray's kinds.
+    async fn api_requests(&self) -> Result<Vec<String>>;
+    /// The RayCluster that a RayService's serve Service selects.
+    async fn selected(&self, service: &str) -> Result<String>;
+
+    async fn until_settled(&self, service: &str) -> Result<Value> {
+        self.until_condition(&format!("rayservice/{service}"), "Settled", "True", "").await
+    }
+
+    async fn until_event(&self, object: &str, reason: &str) -> Result<String> {
+        until(&format!("{object} has the event {reason}"), 60, async || {
+            let mut events = self.events(object).await?;
+            events.remove(reason).map(|all| all.join("\n")).ok_or_else(|| anyhow::anyhow!("it has {events:?}"))
+        })
+        .await
+    }
+}
+
+impl Objects for Member {
+    async fn until_object(&self, what: &str, how: &str, test: impl Fn(&Value) -> bool) -> Result<Value> {
+        until(&format!("{what} {how}"), if self.is_light() { 60 } else { PATIENCE }, async || {
+            let object = self.get(what).await?;
+            ensure!(test(&object), "its status is {}", object["status"]);
+            Ok(object)
+        })
+        .await
+    }
+
+    async fn until_count(&self, kinds: &str, count: usize) -> Result<Vec<Value>> {
+        until(&format!("there are {count} {kinds}"), if self.is_light() { 60 } else { PATIENCE }, async || {
+            let all = self.list(kinds).await?;
+            ensure!(all.len() == count, "there are {:?}", all.iter().map(name).collect::<Vec<_>>());
+            Ok(all)
+        })
+        .await
+    }
+
+    async fn until_condition(&self, what: &str, kind: &str, start: &str, part: &str) -> Result<Value> {
+        self.until_object(what, &format!("has {kind} {start} with {part:?}"), |object| {
+            let found = condition(object, kind);
+            object["status"]["observedGeneration"] == object["metadata"]["generation"]
+                && found.starts_with(start)
+                && found.contains(part)
+        })
+        .await
+    }
+
+    async fn patch(&self, what: &str, patch: Value) -> Result<()> {
+        let kind = if patch.is_array() { "--type=json" } else { "--type=merge" };
+        let part = if patch.get("status").is_some() { "--subresource=status" } else { "--subresource=" };
+        self.kubectl(&["patch", what, kind, part, &format!("--patch={patch}")]).await.map(drop)
+    }
+
+    async fn events(&self, object: &str) -> Result<BTreeMap<String, Vec<String>>> {
+        let mut events = BTreeMap::<_, Vec<_>>::new();
+        for event in self.list("events").await?.iter().filter(|event| event["involvedObject"]["name"] == json!(object))
+        {
+            events.entry(text(&event["reason"]).to_owned()).or_default().push(text(&event["message"]).to_owned());
+        }
+        Ok(events)
+    }
+
+    async fn api_requests(&self) -> Result<Vec<String>> {
+        let metrics = self.kubectl(&["get", "--raw", "/metrics"]).await?;
+        let is_counted = |line: &&str| {
+            let is_about = |subject: &str| line.contains(subject);
+            // The API server reads its own Service every ten seconds.
+            let is_service_write = is_about("resource=\"services\"") && !is_about("verb=\"GET\"") && !is_about("LIST");
+            line.starts_with("apiserver_request_total")
+                && (is_about("ray.io") || is_about("\"pods\"") || is_about("\"events\"") || is_service_write)
+                && !is_about("verb=\"WATCH\"")
+        };
+        let counts: Vec<_> = metrics.lines().filter(is_counted).map(str::to_owned).collect();
+        ensure!(!counts.is_empty(), "the API server's metrics have changed their form");
+        Ok(counts)
+    }
+
+    async fn selected(&self, service: &str) -> Result<String> {
+        let serve = self.get(&format!("service/{service}-serve-svc")).await?;
+        Ok(text(&serve["spec"]["selector"]["ray.io/cluster"]).to_owned())
+    }
+}
