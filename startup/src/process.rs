@@ -8,6 +8,8 @@ use tracing_subscriber::EnvFilter;
 /// Sends logs to standard error, filtered by `$RAYFLEET_LOG`.
 pub fn init_logging() {
     let filter = EnvFilter::try_from_env("RAYFLEET_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
+    // kube logs whole responses that it cannot read, and those hold Serve configs and Secrets.
+    let filter = "kube_client=error".parse().into_iter().fold(filter, EnvFilter::add_directive);
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_ansi(std::io::stderr().is_terminal())

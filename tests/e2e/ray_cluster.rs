@@ -75,6 +75,16 @@ pub async fn a_refused_invalid_or_foreign_cluster_delays_no_other_and_makes_no_n
     queued["spec"]["managedBy"] = json!("kueue.x-k8s.io/multikueue");
     of_job["metadata"]["ownerReferences"] =
         json!([{"apiVersion": "ray.io/v1", "kind": "RayJob", "name": "job", "uid": "1", "controller": true}]);
+    // KubeRay's CRD admits even this, and it must not fail the watch for all the others.
+    east.patch(
+        "crd/rayclusters.ray.io",
+        json!([{"op": "add", "path": "/spec/versions/0/schema/openAPIV3Schema/required", "value": []}]),
+    )
+    .await?;
+    let empty = json!({"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": {"name": "empty"}});
+    until("a RayCluster needs no spec", 30, async || east.apply(&empty).await).await?;
+    east.stop_agent().await?;
+    east.resume_agent(&[]).await?;
     for cluster in [&refused, &invalid, &queued, &of_job, &cluster(&"x".repeat(54))?, &fine] {
         east.apply(cluster).await?;
     }

@@ -65,13 +65,13 @@ pub async fn an_upgrade_fails_no_request_however_long_and_brings_grpc(fleet: &mu
     // It outlasts the deletion delay, the gateway's old connections and KubeRay's minute.
     assert_eq!(direct.ask(3, Duration::from_secs(65)).await?.pod, old_pod);
     assert!(old_pod.starts_with(&old));
+    assert_eq!(east.list("rayclusters").await?.len(), 2, "the old RayCluster was deleted under its request");
     drop(direct);
 
     let grpc = node_port(east, "serve-svc", "serve-grpc").await?.to_string();
     assert_eq!(fleet.lab.command("python").args(["-c", GRPC_CLIENT, &grpc]).run().await?, "hello lab\n");
-    let waited = Instant::now();
+
     assert_eq!(name(&east.until_count("rayclusters", 1).await?[0]), new);
-    print!("[the old RayCluster went {:.0} s after that] ", waited.elapsed().as_secs_f64());
     load.until_answers_from("east", Instant::now(), SOME).await?;
     assert_eq!(east.events(NAME).await?["UpdatedServeApplications"].iter().filter(|it| it.contains(&new)).count(), 1);
     let report = finish(load).await?;

@@ -43,10 +43,10 @@ rules:
   # Ray's autoscaler gets an account of its own, and nobody can grant what they do not have.
   - apiGroups: [""]
     resources: [serviceaccounts]
-    verbs: [create]
+    verbs: [get, create]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles]
-    verbs: [create]
+    verbs: [get, create]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [rolebindings]
     verbs: [get, create, patch]

@@ -13,6 +13,7 @@ use futures::StreamExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{
     Api, Client, Resource, ResourceExt,
+    core::DeserializeGuard,
     runtime::{WatchStreamExt, watcher},
 };
 use parking_lot::RwLock;
@@ -67,10 +68,17 @@ where
         let contents = Contents { objects: BTreeMap::new(), by_owner: BTreeSet::new() };
         let cache = Arc::new(Self { contents: RwLock::new(contents), listeners: RwLock::default() });
         let config = config.timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
-        let events = watcher(Api::<K>::all(client.clone()), config).default_backoff();
-        let entry = move |mut object: K| {
-            object.meta_mut().managed_fields = None;
-            (key_of(&object), keep(object))
+        let events = watcher(Api::<DeserializeGuard<K>>::all(client.clone()), config).default_backoff();
+        let entry = move |guarded: DeserializeGuard<K>| {
+            let key = key_of(&guarded);
+            // The cause is not logged, since it may quote the object.
+            let object =
+                guarded.0.inspect_err(|_| tracing::warn!(kind = %K::kind(&()), %key, "ignoring a malformed object"));
+            let kept = object.ok().and_then(|mut object| {
+                object.meta_mut().managed_fields = None;
+                keep(object)
+            });
+            (key, kept)
         };
         let (filled, is_filled) = oneshot::channel();
         let writer = cache.clone();

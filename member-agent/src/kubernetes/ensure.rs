@@ -57,7 +57,9 @@ pub async fn apply<K: Object>(client: &Client, live: Option<K>, mut wanted: Valu
     let (key, params) = (key(&wanted), PatchParams::apply(FIELD_MANAGER).force());
     let api = Api::<K>::namespaced(client.clone(), &key.namespace);
     let applied = api.patch(&key.name, &params, &Patch::Apply(&wanted)).await;
-    Ok((applied.with_context(|| format!("applying {} {key}", K::kind(&())))?, outcome))
+    let applied = applied.with_context(|| format!("applying {} {key}", K::kind(&())))?;
+    let is_same = wanted["metadata"]["resourceVersion"] == json!(applied.resource_version());
+    Ok((applied, if is_same { Outcome::Unchanged } else { outcome }))
 }
 
 /// Applies a child of `owner`, with an event. Returns whether that changed anything.

@@ -105,8 +105,13 @@ impl<R: Reconcile> Workers<R> {
         let mut backoff = Backoff::default();
         woken.notified().await;
         loop {
+            let mut permit = self.permit.clone();
             let pass = async {
-                if self.may_act() { self.reconciler.reconcile(&key, &mut memory).await } else { Ok(Next::Forget) }
+                tokio::select! {
+                    biased;
+                    () = permit.wait_for(|is_given| !is_given).map(drop) => Ok(Next::Forget),
+                    outcome = self.reconciler.reconcile(&key, &mut memory) => outcome,
+                }
             };
             let pass = AssertUnwindSafe(timeout(LONGEST_PASS, pass)).catch_unwind();
             let outcome = match pass.await {

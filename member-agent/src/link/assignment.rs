@@ -41,6 +41,12 @@ pub fn adopted_config_maps(service: &RayService) -> Option<String> {
     service.annotations().get(ADOPTED_CONFIG_MAPS).cloned()
 }
 
+/// As one does that has been a copy before.
+pub fn names_config_maps(service: &RayService) -> bool {
+    let template = &service.spec.ray_cluster_config.head_group_spec.node.template.json;
+    template["metadata"]["annotations"][CONFIG_MAPS].is_string()
+}
+
 pub fn config_maps_digest(assignment: &Assignment) -> String {
     digest(&json!(assignment.config_maps.iter().map(|map| (&map.name, &map.data)).collect::<Vec<_>>()))
 }

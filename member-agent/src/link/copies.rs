@@ -120,8 +120,8 @@ impl Copies {
             if is_operating || service.is_none() {
                 ledger.findings.remove(&key);
             }
-            let written = service.as_ref().and_then(|service| service.status.as_ref()).filter(|_| is_operating);
-            let status = written.or(ledger.findings.get(&key)).cloned().unwrap_or_default();
+            let written = service.as_ref().and_then(|service| service.status.as_ref());
+            let status = ledger.findings.get(&key).or(written).cloned().unwrap_or_default();
             let mut report = report::of(&key, service.as_deref(), status, address, ledger.notes.get(&key));
             report.conditions.extend(self.is_stood_down.borrow().then(report::stood_down));
             // If this report is lost, the next session brings the removal again.
@@ -155,6 +155,9 @@ impl Copies {
             && let Some(exposed) = self.exposure.service(&service, &serve)
         {
             ensure::service(&self.caches, &*service, exposed).await?;
+        }
+        if let Some(service) = self.own(key).filter(|_| !self.exposure.is_chosen()) {
+            ensure::prune_services(&self.caches, &*service, |owned| key_of(owned) == Exposure::key(key)).await?;
         }
         ran.map(|()| None)
     }

@@ -49,7 +49,8 @@ impl Delivery<'_> {
                     self.key
                 );
                 let is_unchanged = self.check_config_maps().await?;
-                adopted_maps = is_unchanged.then(|| assignment::config_maps_digest(self.assignment));
+                adopted_maps = (is_unchanged && !assignment::names_config_maps(service))
+                    .then(|| assignment::config_maps_digest(self.assignment));
                 is_adoption = true;
             }
             None => {

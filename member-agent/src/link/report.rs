@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use rayfleet_proto::{self as proto, CopyReport, ServiceRef, well_known::Timestamp};
 use rayfleet_resources::{
     names::ObjectKey,
-    ray::{ApplicationStatus, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN},
+    ray::{ApplicationStatus, READY, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN},
 };
 
 use super::assignment;
@@ -53,7 +53,9 @@ pub fn of(
     let is_current = service.metadata.generation == Some(status.observed_generation);
     (report.revision, report.capacity_percent) = assignment::held_by(service);
     report.settled = is_current && conditions::holds(&status.conditions, SETTLED);
-    report.serving = conditions::holds(&status.conditions, SERVING);
+    // For the moment before Ray has been asked, KubeRay's word is better than none.
+    let word = if conditions::find(&status.conditions, SERVING).is_some() { SERVING } else { READY };
+    report.serving = conditions::holds(&status.conditions, word);
     report.address = address.unwrap_or_default();
     report.conditions.extend(status.conditions.into_iter().map(condition));
     let (active, pending) = (status.active_service_status, status.pending_service_status);

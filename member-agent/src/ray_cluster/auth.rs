@@ -13,6 +13,7 @@ use crate::kubernetes::{pods, write};
 
 pub const MODE: &str = "RAY_AUTH_MODE";
 pub const TOKEN: &str = "RAY_AUTH_TOKEN";
+const KUBERNETES_TOKENS: &str = "RAY_ENABLE_K8S_TOKEN_AUTH";
 const SECRET_KEY: &str = "auth_token";
 const TOKEN_VOLUME: &str = "ray-token";
 
@@ -33,7 +34,9 @@ fn mode<'a>(blueprint: &'a Blueprint<'_>) -> Option<&'a str> {
 }
 
 fn needs_token(blueprint: &Blueprint<'_>) -> bool {
-    mode(blueprint).is_some_and(|mode| mode.eq_ignore_ascii_case("token")) && !uses_kubernetes_tokens(blueprint)
+    let has_other_source = uses_kubernetes_tokens(blueprint)
+        || ["RAY_AUTH_TOKEN_PATH", KUBERNETES_TOKENS].iter().any(|name| blueprint.head.ray.env_var(name).is_some());
+    mode(blueprint).is_some_and(|mode| mode.eq_ignore_ascii_case("token")) && !has_other_source
 }
 
 /// What a new head, and so every Ray process of the cluster, needs in its environment.
@@ -57,7 +60,7 @@ pub fn environment_of(head: &Pod) -> Vec<EnvVar> {
 /// Gives a container its pod's service account token, where Ray checks tokens with Kubernetes.
 pub fn add_kubernetes_token(blueprint: &Blueprint<'_>, container: &mut Container, spec: &mut PodSpec) {
     if uses_kubernetes_tokens(blueprint) {
-        container.add_missing_env([EnvVar::literal("RAY_ENABLE_K8S_TOKEN_AUTH", "true")]);
+        container.add_missing_env([EnvVar::literal(KUBERNETES_TOKENS, "true")]);
         let sources = json!({"sources": [{"serviceAccountToken": {"path": "token"}}]});
         let volume = Named::new(TOKEN_VOLUME, "projected", sources);
         spec.mount_unless_taken(container, "/var/run/secrets/ray.io/serviceaccount", volume);

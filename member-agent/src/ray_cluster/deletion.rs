@@ -57,13 +57,18 @@ impl Reconciler {
                 return Ok(Next::After(TICK));
             }
         };
+        // One that ran later could erase the keys of a successor. One that has failed stays for its log.
+        if let Ok(Some(job)) = self.find_job(cluster).await
+            && is_for(&job, cluster)
+            && !has_condition(&job, "Failed")
+        {
+            write::delete(&self.caches.client, &job, DeleteParams::background()).await?;
+        }
         write::set_finalizer(&self.caches.client, cluster, FINALIZER, false).await?;
         if let Some(cause) = failure {
             let keys = format!("RAY{}@", redis::storage_namespace(cluster));
             let message = format!("The keys that start with {keys} were left in Redis: {cause}");
             self.caches.events.warning(cluster, "ForceDeletedStuckCluster", &message);
-        } else if let Some(job) = self.find_job(cluster).await?.filter(|job| is_for(job, cluster)) {
-            write::delete(&self.caches.client, &job, DeleteParams::background()).await?;
         }
         Ok(Next::OnChange)
     }
@@ -107,9 +112,7 @@ impl Reconciler {
                 return Ok(Cleanup::Waiting("the cleanup Job had not started"));
             }
         };
-        let conditions = job.status.and_then(|status| status.conditions).unwrap_or_default();
-        let holds = |kind| conditions.iter().any(|condition| condition.type_ == kind && condition.status == "True");
-        Ok(match (holds("Complete"), holds("Failed")) {
+        Ok(match (has_condition(&job, "Complete"), has_condition(&job, "Failed")) {
             (true, _) => Cleanup::Done,
             (_, true) => Cleanup::Failed(format!("the Job {name} failed; its log is kept for an hour")),
             _ => Cleanup::Waiting("the cleanup Job had not finished"),
@@ -120,4 +123,9 @@ impl Reconciler {
 /// KubeRay's Job, which may be under way at a takeover, is owned by its RayCluster.
 fn is_for(job: &Job, cluster: &RayCluster) -> bool {
     job.annotations().get(CLEANS_UP_AFTER) == cluster.metadata.uid.as_ref() || is_controlled_by(job, cluster)
+}
+
+fn has_condition(job: &Job, kind: &str) -> bool {
+    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == kind && condition.status == "True")
 }

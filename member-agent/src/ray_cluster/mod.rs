@@ -18,7 +18,7 @@ mod tests;
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use k8s_openapi::api::{
     core::v1::{Pod, Secret, ServiceAccount},
@@ -106,7 +106,10 @@ impl Reconcile for Reconciler {
                 self.keep_network(&blueprint, &mut faults).await;
                 self.keep_pods(&blueprint, &pods, memory, &mut faults).await;
             }
-            Err(problems) => faults.first = Some(Fault::new(status::INVALID_SPEC, &problems.into())),
+            Err(problems) => {
+                memory.holds = Holds::default();
+                faults.first = Some(Fault::new(status::INVALID_SPEC, &problems.into()));
+            }
         }
         self.report(&cluster, &pods, faults.first.as_ref()).await?;
 
@@ -118,6 +121,13 @@ impl Reconcile for Reconciler {
             (None, None) => Ok(if is_unsettled { Next::After(TICK) } else { Next::OnChange }),
         }
     }
+}
+
+/// One that an earlier RayCluster of the same name has left is about to be collected.
+fn require_lasting<K: Object>(child: &K, cluster: &RayCluster) -> Result<()> {
+    let is_leftover = owner_key::<RayCluster>(child) == Some(key_of(cluster)) && !is_controlled_by(child, cluster);
+    anyhow::ensure!(!is_leftover, "waiting for an earlier RayCluster's {} to be deleted", K::kind(&()));
+    Ok(())
 }
 
 /// What went wrong in a pass. A pass goes on after a fault, so that a refused Ingress, say, holds back no pod.
@@ -174,18 +184,19 @@ impl Reconciler {
         self.provide::<ServiceAccount>(cluster, permissions.account).await?;
         self.provide::<Role>(cluster, Some(permissions.role)).await?;
         match ensure::find::<RoleBinding>(&self.caches.client, None, &key_of(cluster)).await? {
-            Some(users) if !is_controlled_by(&users, cluster) => Ok(()),
+            Some(other) if !is_controlled_by(&other, cluster) => require_lasting(&other, cluster),
             live => ensure::child(&self.caches, cluster, live, permissions.binding).await.map(drop),
         }
     }
 
     async fn provide<K: Object>(&self, cluster: &RayCluster, object: Option<Value>) -> Result<()> {
-        if let Some(object) = object
-            && write::create_if_absent::<K>(&self.caches.client, &object).await?
-        {
-            ensure::announce::<K>(&self.caches, cluster, "Created", &ensure::key(&object).name);
+        let (Some(object), client) = (object, &self.caches.client) else { return Ok(()) };
+        let key = ensure::key(&object);
+        if write::create_if_absent::<K>(client, &object).await? {
+            ensure::announce::<K>(&self.caches, cluster, "Created", &key.name);
+            return Ok(());
         }
-        Ok(())
+        require_lasting(&ensure::find::<K>(client, None, &key).await?.context("it was deleted meanwhile")?, cluster)
     }
 
     async fn report(&self, cluster: &RayCluster, pods: &[Arc<Pod>], fault: Option<&Fault>) -> Result<()> {

@@ -34,7 +34,7 @@ from ray._private.services import get_address
 env = os.environ
 host, port, tls = get_address(env["RAY_REDIS_ADDRESS"].split(",")[0].strip())
 login = {"username": env["REDIS_USERNAME"]} if env.get("REDIS_USERNAME") else {}
-password = env.get("REDIS_PASSWORD", sys.argv[1])
+password = env.get("REDIS_PASSWORD", "".join(sys.argv[1:]))
 sys.exit(not cleanup_redis_storage(host, int(port), password, tls, env["RAY_external_storage_namespace"], **login))
 "#;
 

@@ -191,9 +191,13 @@ fn replicas<'a>(group: &Group<'_>, members: Vec<&'a Pod>) -> Vec<Replica<'a>> {
 
 /// An unschedulable pod is not stuck while its template is current: it is what makes a node autoscaler add a node.
 fn why_stuck(pod: &Pod, template: &str, now: Timestamp) -> Option<&'static str> {
+    // A sidecar's trouble is reported, but is no reason to end a Ray that works.
+    if pods::ray_status(pod).is_some_and(|ray| ray.ready) {
+        return None;
+    }
     let is_outdated = pod.annotations().get(TEMPLATE_ANNOTATION).is_some_and(|made_from| made_from != template);
     let since = |kind| pods::condition(pod, kind).and_then(|it| it.last_transition_time.as_ref()).map(|time| time.0);
-    let unready_for = elapsed(since("Ready").unwrap_or(pods::created(pod)), now);
+    let unready_for = elapsed(since("Ready").max(since("PodScheduled")).unwrap_or(pods::created(pod)), now);
     let is_scheduled = pods::condition(pod, "PodScheduled").is_some_and(|condition| condition.status == "True");
     let has_started = pods::container_statuses(pod).any(|it| it.state.as_ref().is_some_and(|it| it.running.is_some()));
     match trouble::of(pod, now).map(|trouble| trouble.kind) {

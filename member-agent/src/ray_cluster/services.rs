@@ -28,7 +28,8 @@ impl Draft {
         let part = |pointer| users.and_then(|users| users.json.pointer(pointer)).filter(|part| part.is_object());
         let [labels, annotations, mut spec] =
             ["/metadata/labels", "/metadata/annotations", "/spec"].map(|at| part(at).cloned().unwrap_or(json!({})));
-        if spec["type"].as_str().is_none_or(str::is_empty) {
+        spec.as_object_mut().into_iter().for_each(|spec| spec.retain(|_, value| *value != ""));
+        if spec["type"].is_null() {
             spec["type"] = kind.into();
         }
         spec["selector"] = selector;
@@ -38,8 +39,8 @@ impl Draft {
     fn take_ports(&mut self) -> Vec<Value> {
         let mut ports: Vec<Value> = serde_json::from_value(self.spec["ports"].take()).unwrap_or_default();
         for port in ports.iter_mut().filter_map(Value::as_object_mut) {
-            // Go's encoder writes a target port of 0 where there was none.
-            port.retain(|field, value| field != "targetPort" || *value != 0);
+            // Go's encoder writes 0 where there was none.
+            port.retain(|_, value| *value != 0);
             port.entry("protocol").or_insert("TCP".into());
         }
         ports

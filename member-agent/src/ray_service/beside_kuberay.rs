@@ -75,7 +75,7 @@ impl Onlooker {
                             let (live, wanted) = (&cluster.spec, &service.spec.ray_cluster_config);
                             state.seems_to_hold(&submission.config)
                                 && live.worker_group_specs.len() == wanted.worker_group_specs.len()
-                                && Build::adopt(live, wanted, &submission.config).is_some()
+                                && Build::adopt(service, cluster, &submission.config).is_some()
                         });
                         let ailment = health::serve_ailment(state, healing.rotate_after / 2, now);
                         (Some(ServeHealth::of(state)), ailment.or_else(|| (!is_applied).then(waiting)))

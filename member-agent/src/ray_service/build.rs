@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use rayfleet_resources::{
     digest,
     quantity::Quantity,
-    ray::{RayClusterSpec, ScaleStrategy, ServeConfig, WorkerGroupSpec},
+    ray::{NO_UPGRADE, RayCluster, RayClusterSpec, RayService, SETTLED, ScaleStrategy, ServeConfig, WorkerGroupSpec},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+use crate::kubernetes::conditions;
 
 /// What a RayCluster was asked to be. The live spec cannot say: webhooks, people and the autoscaler all change it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -55,7 +57,8 @@ impl Build {
 
     /// For a RayCluster that KubeRay made, if it runs what `wanted` says as far as KubeRay would have made it.
     /// Its counts are taken to be in step, so that taking over removes no pod.
-    pub fn adopt(live: &RayClusterSpec, wanted: &RayClusterSpec, config: &ServeConfig) -> Option<Self> {
+    pub fn adopt(service: &RayService, cluster: &RayCluster, config: &ServeConfig) -> Option<Self> {
+        let (live, wanted) = (&cluster.spec, &service.spec.ray_cluster_config);
         // KubeRay does not carry changes of these over to a running RayCluster.
         let is_same =
             |a, b| [a, b].map(|side| canonical(side, "", &["tolerations", "schedulingGates"])).is_sorted_by(Value::eq);
@@ -63,7 +66,8 @@ impl Build {
             let mut wanted = wanted.worker_group_specs.iter();
             wanted.any(|wanted| is_same(shape_of(live), shape_of(wanted)))
         };
-        (is_same(base_of(live), base_of(wanted)) && live.worker_group_specs.iter().all(has_group)).then(|| {
+        let matches = is_same(base_of(live), base_of(wanted)) && live.worker_group_specs.iter().all(has_group);
+        (matches || has_kuberays_approval(service, cluster)).then(|| {
             let mut build = Self::of(wanted, config);
             build.groups.retain(|name, _| live.worker_group_specs.iter().any(|group| group.group_name == *name));
             build
@@ -111,6 +115,18 @@ impl Build {
             }
         }
     }
+}
+
+/// KubeRay has seen this very spec, and found no need for another RayCluster. What differs then is the work of a
+/// webhook or a person.
+fn has_kuberays_approval(service: &RayService, cluster: &RayCluster) -> bool {
+    service.status.as_ref().is_some_and(|status| {
+        conditions::find(&status.conditions, SETTLED).is_none()
+            && service.metadata.generation == Some(status.observed_generation)
+            && cluster.metadata.name.as_ref() == Some(&status.active_service_status.ray_cluster_name)
+            && status.pending_service_status.ray_cluster_name.is_empty()
+            && service.spec.upgrade_kind() != NO_UPGRADE
+    })
 }
 
 /// The same for all spellings of a spec: as its author wrote it, and as KubeRay's CRD and Go's encoder leave it.

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::{
     build::Build,
-    record::{self, Record},
+    record::{self, GivenUp, Record},
     serve_state::Submission,
 };
 
@@ -69,11 +69,14 @@ impl Cast {
         selected: Option<&str>,
     ) -> Self {
         let member = |cluster: Arc<RayCluster>| {
-            // KubeRay selects a RayCluster only once it works.
-            let unrecorded = || Record { has_served: selected == Some(&cluster.name_any()), ..Record::default() };
+            let name = cluster.name_any();
+            // KubeRay selects a RayCluster only once it works, and keeps the one before for a while.
+            let is_pending =
+                service.status.as_ref().is_some_and(|it| it.pending_service_status.ray_cluster_name == name);
+            let unrecorded = || Record { has_served: selected == Some(&name) || !is_pending, ..Record::default() };
             let mut record = Record::of(&cluster).unwrap_or_else(unrecorded);
             if let Some(goal) = goal.filter(|_| record.build.is_none()) {
-                record.build = Build::adopt(&cluster.spec, &service.spec.ray_cluster_config, &goal.submission.config);
+                record.build = Build::adopt(service, &cluster, &goal.submission.config);
             }
             let fits = goal.zip(record.build.as_ref()).is_some_and(|(goal, build)| build.can_become(&goal.build));
             Member { cluster, record, fits }
@@ -84,7 +87,9 @@ impl Cast {
 
         let wanted = goal.and_then(|goal| {
             let will_do = |Member { record, fits, .. }: &Member| {
-                *fits && !record.is_condemned && record.given_up.as_ref().is_none_or(|it| it.attempt == goal.attempt)
+                // Deleting the active one makes room, which earns another try just as an edit does.
+                let stays_given_up = |given_up: &GivenUp| given_up.attempt == goal.attempt && active.is_some();
+                *fits && !record.is_condemned && record.given_up.as_ref().is_none_or(stays_given_up)
             };
             let stays = |member: &Member| will_do(member) || (!goal.may_replace && member.record.has_served);
             active.filter(|active| stays(&members[*active])).or_else(|| members.iter().position(will_do))

@@ -59,12 +59,13 @@ pub enum Remedy {
 /// What to do about the RayCluster that should run the spec, and does not. It is written into `record`.
 pub fn remedy(
     record: &mut Record,
-    ailment: &Ailment,
+    health: &Health,
     goal: &Goal,
     healing: &Healing,
     is_first: bool,
     now: Timestamp,
 ) -> Remedy {
+    let Some(ailment) = &health.ailment else { return Remedy::Wait };
     let report = |reason, lead: String| {
         Remedy::Report(Ailment { reason, message: format!("{lead}: {}", ailment.message), ..*ailment })
     };
@@ -81,6 +82,8 @@ pub fn remedy(
     // A fresh RayCluster cannot help a config that has never run, or an image that has never started.
     let has_worked = match ailment.kind {
         Kind::HeadFailing => record.has_served || record.rotations.count > 0,
+        // A second RayCluster would only compete for the nodes that this one is waiting for.
+        Kind::Starting if ailment.reason == NO_ROOM || health.can_answer() => false,
         _ => record.proven == goal.submission.config.applications_id(),
     };
     let is_new_fault = record

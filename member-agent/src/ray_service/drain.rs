@@ -93,7 +93,10 @@ pub fn read_traffic(page: &str) -> Option<Traffic> {
         let traffic: &mut Traffic = traffic.get_or_insert_default();
         let is_check = series.contains("route=\"/-/") || series.contains("RayServeAPIService");
         let total = match series.split('{').next().unwrap_or_default() {
-            "ray_serve_num_ongoing_http_requests" | "ray_serve_num_ongoing_grpc_requests" => &mut traffic.ongoing,
+            // A proxy sets its gauge only when it changes, and Ray drops it 20 s later. A replica keeps setting its own.
+            "ray_serve_num_ongoing_http_requests"
+            | "ray_serve_num_ongoing_grpc_requests"
+            | "ray_serve_replica_processing_queries" => &mut traffic.ongoing,
             "ray_serve_num_http_requests_total" | "ray_serve_num_grpc_requests_total" if !is_check => {
                 &mut traffic.finished
             }

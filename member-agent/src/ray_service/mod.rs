@@ -63,6 +63,7 @@ pub struct Memory(HashMap<Option<String>, ClusterMemory>);
 
 #[derive(Default)]
 struct ClusterMemory {
+    is_watched: bool,
     head: HeadLink,
     retirement: Retirement,
 }
@@ -111,6 +112,7 @@ impl Reconcile for Reconciler {
         }
         let mut clusters = self.caches.ray_clusters.owned_by(&*service);
         let mut seen = Seen { is_suspending: !clusters.is_empty(), ..Seen::default() };
+        let taken_names = clusters.iter().map(|cluster| cluster.name_any()).collect();
         clusters.retain(|cluster| !is_deleting(&**cluster));
         memory.0.retain(|uid, _| clusters.iter().any(|cluster| cluster.metadata.uid == *uid));
 
@@ -118,7 +120,7 @@ impl Reconcile for Reconciler {
         seen.obstacle = goal.as_ref().err().map(|problems| Ailment::starting(VALIDATION_FAILED, problems.to_string()));
         let goal = goal.ok().filter(|_| !service.spec.suspend);
         let cast = Cast::of(&service, goal.as_ref(), clusters, self.selected(&service).as_deref());
-        let mut pass = Pass { reconciler: self, service: &service, healing, goal: goal.as_ref(), cast };
+        let mut pass = Pass { reconciler: self, service: &service, healing, goal: goal.as_ref(), cast, taken_names };
         let pause = healing.period.min(LONGEST_PAUSE);
         let outcome = if service.spec.suspend {
             self.remove_services(&service, &mut pass.cast).await

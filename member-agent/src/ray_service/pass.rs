@@ -30,6 +30,8 @@ pub struct Pass<'a> {
     /// Nothing if the spec is invalid.
     pub goal: Option<&'a Goal>,
     pub cast: Cast,
+    /// Of all its RayClusters, those being deleted too, as they were when `cast` was made.
+    pub taken_names: Vec<String>,
 }
 
 /// One of the two RayClusters that are looked after.
@@ -58,7 +60,12 @@ impl Pass<'_> {
         for (index, link) in links.into_iter().flatten() {
             let member = &mut self.cast.members[index];
             link.receipt.iter().for_each(|receipt| member.record.receipt.clone_from(receipt));
-            memory.of(&member.cluster).head = link;
+            let memory = memory.of(&member.cluster);
+            // Time in which no agent was there to give it its config is not held against it.
+            if !std::mem::replace(&mut memory.is_watched, true) && member.record.receipt.is_empty() {
+                member.record.unwell_since = None;
+            }
+            memory.head = link;
         }
         (active.is_some() == self.cast.active.is_some()).then_some(Checked { active, pending })
     }
@@ -83,6 +90,10 @@ impl Pass<'_> {
     /// Whatever fails, `seen` says how things stand.
     pub async fn act(&mut self, Checked { active, pending }: Checked, seen: &mut Seen) -> Result<()> {
         let now = Timestamp::now();
+        // With the active one deleted, the other has room at last, and its time starts now.
+        if let (None, Some(pending)) = (&active, &pending) {
+            self.cast.members[pending.index].record.unwell_since = None;
+        }
         for (tended, is_active) in active.iter().map(|it| (it, true)).chain(pending.iter().map(|it| (it, false))) {
             let record = &mut self.cast.members[tended.index].record;
             if record.given_up.is_none() {
@@ -113,7 +124,9 @@ impl Pass<'_> {
                 );
                 // It has no request that is worth waiting for.
                 self.cast.members[old.index].record.has_served &= switch != Switch::NothingToLose;
-                self.cast.members[new.index].record.has_served |= switch == Switch::Ready;
+                let record = &mut self.cast.members[new.index].record;
+                record.has_served |= switch == Switch::Ready;
+                record.unwell_since.take_if(|_| switch == Switch::NothingToLose);
                 switch
             }
         };
@@ -124,14 +137,14 @@ impl Pass<'_> {
         self.save(active.as_ref()).await?;
         self.announce(&remedy, wanted.filter(|_| pending.is_none()), seen);
         let selected = pending.as_ref().filter(|_| switch != Switch::NotYet).or(active.as_ref());
+        if self.cast.wanted.is_none() {
+            self.create(goal, seen).await?;
+        }
         if let Some(selected) = selected {
             self.select(selected.index).await?;
         }
         if switch == Switch::Ready {
             seen.active = seen.pending.take();
-        }
-        if self.cast.wanted.is_none() {
-            self.create(goal, seen).await?;
         }
         Ok(())
     }
@@ -142,7 +155,7 @@ impl Pass<'_> {
             |record: &Record| record.given_up.as_ref().map(|it| Ailment::starting(DEADLINE_EXCEEDED, &it.because));
         let remedy = match (given_up(record), &wanted.health.ailment) {
             (Some(ailment), _) => Remedy::Report(ailment),
-            (None, Some(ailment)) => decide::remedy(record, ailment, goal, &self.healing, seen.active.is_none(), now),
+            (None, Some(_)) => decide::remedy(record, &wanted.health, goal, &self.healing, seen.active.is_none(), now),
             (None, None) if *fits => Remedy::Wait,
             (None, None) => Remedy::Report(Ailment::starting(
                 "UpgradeDisabled",
@@ -201,7 +214,11 @@ impl Pass<'_> {
     /// The one place that points the Services at a RayCluster.
     async fn select(&mut self, index: usize) -> Result<()> {
         let (caches, cluster) = (&self.reconciler.caches, &self.cast.members[index].cluster);
-        let [head, serve] = children::stable_services(self.service, &Blueprint::of(cluster)?);
+        let blueprint = match Blueprint::of(cluster) {
+            Err(_) if self.cast.active == Some(index) && self.cast.wanted != Some(index) => return Ok(()),
+            blueprint => blueprint?,
+        };
+        let [head, serve] = children::stable_services(self.service, &blueprint);
         let serve_key = ensure::key(&serve);
         ensure::service(caches, self.service, head).await?;
         let has_changed = ensure::service(caches, self.service, serve).await?;
@@ -219,10 +236,7 @@ impl Pass<'_> {
 
     async fn create(&self, goal: &Goal, seen: &mut Seen) -> Result<()> {
         let (caches, record) = (&self.reconciler.caches, self.cast.heir(goal));
-        let namespace = key_of(self.service).namespace;
-        let taken = caches.ray_clusters.keys().into_iter().filter(|key| key.namespace == namespace);
-        let taken: Vec<_> = taken.map(|key| key.name).collect();
-        let name = children::cluster_name(self.service, &record, &taken);
+        let name = children::cluster_name(self.service, &record, &self.taken_names);
         let ailment = Some(Ailment::starting("Initializing", "creating the RayCluster"));
         seen.pending = Some(Health { cluster: name.clone(), ailment, ..Health::default() });
         let cluster = children::cluster(self.service, &name, &record, &goal.submission.config);

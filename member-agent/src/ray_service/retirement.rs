@@ -14,6 +14,7 @@ use super::{
     cast::Member,
     children,
     drain::{CALM_NEEDED, Drain},
+    is_serve_service,
 };
 use crate::kubernetes::{elapsed, ensure, is_controlled_by, key_of, selected_cluster, write};
 
@@ -35,7 +36,11 @@ impl Reconciler {
         retirement: &mut Retirement,
     ) -> Result<()> {
         let (client, now) = (&self.caches.client, Timestamp::now());
-        let others = self.caches.services.all().into_iter().filter(|other| !is_controlled_by(&**other, &**cluster));
+        // KubeRay's incremental upgrades leave each RayCluster a serve Service, which an HTTPRoute may still use.
+        let is_routed =
+            |own: &Service| is_serve_service(own) && !own.annotations().contains_key(ensure::APPLIED_ANNOTATION);
+        let mut others = self.caches.services.all();
+        others.retain(|other| !is_controlled_by(&**other, &**cluster) || is_routed(other));
         if let Some(selector) = others.into_iter().find(|other| selects(other, cluster)) {
             // One of the RayService's own is only a moment behind the switch.
             let name = Some(selector.name_any()).filter(|_| !is_controlled_by(&*selector, service));

@@ -57,8 +57,11 @@ impl Application {
     pub fn can_answer(&self) -> bool {
         !self.deployments.is_empty()
             && self.deployments.values().all(|deployment| {
-                let is_resting = deployment.target_num_replicas == Some(0) || deployment.status == "UPSCALING";
-                deployment.replicas.iter().any(Replica::is_running) || (is_resting && self.status == "RUNNING")
+                let is_resting = deployment.target_num_replicas == Some(0) && deployment.status != "DEPLOY_FAILED";
+                let is_waking = deployment.status == "UPSCALING" && self.status == "RUNNING";
+                // While an application is first deployed, a resting deployment is no sign that it is up.
+                let is_up = self.status == "RUNNING" || self.replicas().any(Replica::is_running);
+                deployment.replicas.iter().any(Replica::is_running) || (is_resting && is_up) || is_waking
             })
     }
 
@@ -81,12 +84,9 @@ impl ServeState {
 
     /// For a config that somebody else submitted. Ray echoes it without the keys that it does not know.
     pub fn seems_to_hold(&self, config: &ServeConfig) -> bool {
-        const ALWAYS_ECHOED: [&str; 4] = ["import_path", "runtime_env", "args", "deployments"];
         let is_held = |wanted: &Value| {
             let held = self.applications.get(wanted["name"].as_str().unwrap_or("default"));
-            held.map(|held| &held.deployed_app_config).is_some_and(|held| {
-                ALWAYS_ECHOED.iter().all(|key| held[key].is_null() == wanted[key].is_null()) && agrees(held, wanted)
-            })
+            held.is_some_and(|held| agrees(&held.deployed_app_config, wanted, false))
         };
         self.target_capacity.unwrap_or(100.0) == config.target_capacity()
             && self.live_applications().count() == config.applications().len()
@@ -94,12 +94,36 @@ impl ServeState {
     }
 }
 
-/// Whether they are the same wherever both have a value of one type. Ray converts some, such as `"2"` to `2`.
-fn agrees(held: &Value, wanted: &Value) -> bool {
+/// Keys that Ray is known to echo whole, in an application and in a deployment.
+const ECHOED: [&str; 8] = [
+    "import_path",
+    "runtime_env",
+    "args",
+    "deployments",
+    "num_replicas",
+    "autoscaling_config",
+    "user_config",
+    "ray_actor_options",
+];
+
+/// Ray drops keys that it does not know, adds defaults, and converts some values, such as `"2"` to `2`. With
+/// `is_whole`, this is inside a value that it leaves as it is.
+fn agrees(held: &Value, wanted: &Value, is_whole: bool) -> bool {
     match (held, wanted) {
-        (Value::Object(held), Value::Object(_)) => held.iter().all(|(key, held)| agrees(held, &wanted[key])),
+        (Value::Object(fields), Value::Object(others)) => fields.keys().chain(others.keys()).all(|key| {
+            let has_both = !held[key].is_null() && !wanted[key].is_null();
+            let must_have_both = is_whole || ECHOED.contains(&key.as_str());
+            match has_both {
+                true => agrees(
+                    &held[key],
+                    &wanted[key],
+                    is_whole || matches!(key.as_str(), "args" | "user_config" | "env_vars"),
+                ),
+                false => !must_have_both || held[key].is_null() == wanted[key].is_null(),
+            }
+        }),
         (Value::Array(held), Value::Array(wanted)) => {
-            held.len() == wanted.len() && held.iter().zip(wanted).all(|(held, wanted)| agrees(held, wanted))
+            held.len() == wanted.len() && held.iter().zip(wanted).all(|(held, wanted)| agrees(held, wanted, is_whole))
         }
         (Value::Number(held), Value::Number(wanted)) => held.as_f64() == wanted.as_f64(),
         (Value::String(_), Value::String(_)) | (Value::Bool(_), Value::Bool(_)) => held == wanted,

@@ -107,6 +107,19 @@ fn no_pod_is_stuck_for_ever_but_one_that_waits_for_a_node_keeps_its_place() {
 }
 
 #[test]
+fn neither_a_sidecar_nor_a_long_wait_for_a_node_makes_a_pod_stuck() {
+    let all = with(pods("head crashing, cpu-0 pulling, cpu-1 ready"), "head", |head| {
+        let statuses = head.status.as_mut().unwrap().container_statuses.as_mut().unwrap();
+        statuses[0].name = "sidecar".into();
+        statuses.extend(pod("head", "ready").status.clone().unwrap().container_statuses.unwrap());
+    });
+    let all = with(all, "cpu-0", |pod| {
+        pod.status.as_mut().unwrap().conditions.as_mut().unwrap()[1].last_transition_time = Some(Time(at(9000)));
+    });
+    assert_eq!(changes(&cluster(&[]), &all, 9999), "");
+}
+
+#[test]
 fn a_head_that_is_stopping_is_replaced_at_once_unless_both_would_write_to_redis() {
     let all = pods("head ready, cpu-0 ready, cpu-1 ready");
     let all = with(all, "head", |head| head.metadata.deletion_timestamp = Some(Time(at(30))));

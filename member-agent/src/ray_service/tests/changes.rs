@@ -1,5 +1,6 @@
 //! Which edits go in place, and which need a new RayCluster.
 
+use rayfleet_resources::ray::RayCluster;
 use serde_json::json;
 
 use super::{goal, service};
@@ -61,12 +62,22 @@ fn what_kuberay_made_is_recognised_in_its_own_spelling_and_keeps_its_pods() {
         service(&[(&container, container_text), (&defaults, "{}"), (&replicas, "5")]).spec.ray_cluster_config
     };
 
-    let mut live = left(encoded);
-    let mut build = Build::adopt(&live, &wanted, &goal.submission.config).unwrap();
+    let adopt =
+        |service: &_, text| Build::adopt(service, &RayCluster::new("theirs", left(text)), &goal.submission.config);
+    let (mut live, mut service) = (left(encoded), service(&edits));
+    let mut build = adopt(&service, encoded).unwrap();
     assert!(build.can_become(&goal.build));
     build.update(&goal.build, &wanted, &mut live);
     assert_eq!(live, left(encoded));
-    assert_eq!(Build::adopt(&left(&encoded.replace("500m", "1")), &wanted, &goal.submission.config), None);
+
+    // One that differs is kept only if KubeRay, having seen the spec, kept it.
+    let changed = encoded.replace("500m", "1");
+    assert_eq!(adopt(&service, &changed), None);
+    let status = json!({"observedGeneration": 1, "activeServiceStatus": {"rayClusterName": "theirs"}});
+    service.status = serde_json::from_value(status).unwrap();
+    assert!(adopt(&service, &changed).is_some());
+    service.metadata.generation = Some(2);
+    assert_eq!(adopt(&service, &changed), None);
 }
 
 /// A release that read these differently would replace every RayCluster when the agent is upgraded.

@@ -36,7 +36,7 @@ fn ail(record: &mut Record, goal: &Goal, kind: Kind, start: i64) -> (i64, String
     for second in 0..4000 {
         let now = at(start + second);
         decide::take_note(record, Some(&goal.submission), &health, false, now);
-        match decide::remedy(record, health.ailment.as_ref().unwrap(), goal, &Healing::default(), false, now) {
+        match decide::remedy(record, &health, goal, &Healing::default(), false, now) {
             Remedy::Wait => {}
             Remedy::Report(ailment) => {
                 assert!(ailment.message.ends_with("Ray's words"));

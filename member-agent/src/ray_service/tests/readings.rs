@@ -44,6 +44,10 @@ fn health_means_replicas() {
         let found = serve_ailment(&state, Duration::from_secs(30), at(second));
         assert_eq!((ServeHealth::of(&state).can_answer, found.map(|found| found.kind)), (can_answer, ailment));
     }
+    let mut partly_resting = state("DEPLOYING", 2, &["RUNNING", "STARTING"]);
+    let resting = state("RUNNING", 0, &[]).applications["chat"].deployments["Model"].clone();
+    partly_resting.applications.get_mut("chat").unwrap().deployments.insert("Resting".into(), resting);
+    assert!(ServeHealth::of(&partly_resting).all_answer);
     let failed = serve_ailment(&state("DEPLOY_FAILED", 1, &[]), Duration::ZERO, at(0)).unwrap();
     assert_eq!(failed.message, "application chat is DEPLOY_FAILED: KeyError");
 }
@@ -82,7 +86,11 @@ fn a_receipt_holds_until_ray_has_lost_or_changed_the_config() {
     assert!(accepted.seems_to_hold(&submission.config));
     let mut other_code = accepted.clone();
     other_code.applications.get_mut("chat").unwrap().deployed_app_config["import_path"] = "other:app".into();
-    for changed in [ServeState::default(), other_code, ServeState { target_capacity: Some(5.0), ..accepted }] {
+    let mut with_arguments = accepted.clone();
+    with_arguments.applications.get_mut("chat").unwrap().deployed_app_config["args"] = json!({"old": 1});
+    for changed in
+        [ServeState::default(), other_code, with_arguments, ServeState { target_capacity: Some(5.0), ..accepted }]
+    {
         assert_ne!(submission.receipt(&changed), receipt);
         assert!(!changed.seems_to_hold(&submission.config));
     }

@@ -48,7 +48,8 @@ pub fn check_autoscaler(problems: &mut Problems, spec: &RayClusterSpec) {
 
     let check_restarts = |problems: &mut Problems, group: &str, node: &NodeSpec| {
         let policy = node.template.json["spec"]["restartPolicy"].as_str();
-        let is_fine = !(is_on && is_v2) || matches!(policy, None | Some("" | "Never"));
+        let is_fine =
+            !(is_on && spec.autoscaler_version() == Some("v2")) || matches!(policy, None | Some("" | "Never"));
         let field = format!("{group}.template.spec.restartPolicy");
         problems.require(is_fine, field, "must be Never, or unset, with version v2 of the autoscaler");
     };
