@@ -64,16 +64,17 @@ pub async fn a_head_that_crashes_without_redis_is_given_the_config_again(fleet: 
     finish(load).await.map(drop)
 }
 
-/// The replica falls ill for good in any pod that has the file.
+/// The replica falls ill for good in any pod that has the file. It fails slowly, since each restart costs a core.
 const FALLS_ILL: &str = "class WordCount:
     def check_health(self):
-        import os
-        assert not os.path.exists('/tmp/ill'), 'this pod is ill'
+        import os, time
+        if os.path.exists('/tmp/ill'):
+            time.sleep(12)
+            raise RuntimeError('this pod is ill')
 ";
 
 pub async fn an_application_that_stays_unhealthy_gets_a_new_ray_cluster(fleet: &mut Fleet) -> Result<()> {
     let mut example = (Example::read()?.with_code_edit("class WordCount:\n", FALLS_ILL))
-        .with("health.rotateAfter", json!("30s"))
         .with("traffic.drain", json!("20s"))
         .with("rayService.rayClusterDeletionDelaySeconds", json!(0));
     example = example.with_code_edit("@serve.deployment", "@serve.deployment(health_check_period_s=1)");

@@ -99,6 +99,8 @@ where
                         writer.change(mem::take(&mut listed));
                         filled.take().map(|filled| filled.send(()));
                     }
+                    // The watch of a quiet kind falls behind the API server's history, and simply lists again.
+                    Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
                     Err(cause) => {
                         tracing::warn!(kind = %K::kind(&()), %cause, "a watch failed; trying again");
                     }

@@ -123,6 +123,8 @@ pub fn cleanup_job(blueprint: &Blueprint<'_>) -> Value {
     job_labels[labels::NODE_TYPE] = "redis-cleanup".into();
     let mut pod_labels = template.metadata.labels;
     pod_labels.extend(serde_json::from_value(job_labels.clone()).unwrap_or(std::collections::BTreeMap::new()));
+    let mut spec = json!(template.spec);
+    make_config_maps_optional(&mut spec);
     json!({
         "apiVersion": Job::api_version(&()),
         "kind": Job::kind(&()),
@@ -139,8 +141,24 @@ pub fn cleanup_job(blueprint: &Blueprint<'_>) -> Value {
             "ttlSecondsAfterFinished": 3600,
             "template": {
                 "metadata": {"labels": pod_labels, "annotations": template.metadata.annotations},
-                "spec": template.spec,
+                "spec": spec,
             },
         },
     })
+}
+
+/// Those that came with a RayService are deleted with it, and the Job would wait for them for ever.
+fn make_config_maps_optional(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(make_config_maps_optional),
+        Value::Object(fields) => {
+            for (name, field) in fields {
+                if name.starts_with("configMap") && field.is_object() {
+                    field["optional"] = true.into();
+                }
+                make_config_maps_optional(field);
+            }
+        }
+        _ => {}
+    }
 }

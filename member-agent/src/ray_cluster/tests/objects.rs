@@ -115,8 +115,8 @@ fn the_longest_names_give_valid_and_distinct_ones_and_a_longer_one_is_refused() 
 #[test]
 fn a_token_is_the_default_only_where_ray_may_need_one() {
     let head_env = "headGroupSpec.template.spec.containers.0.env";
-    let cases: [(&[(&str, &str)], &str, bool); 6] = [
-        (&[], "token chat", true),
+    let cases = [
+        (&[][..], "token chat", true),
         (&[("rayVersion", "nightly")], "token chat", true),
         (&[("rayVersion", "2.60.1")], "", false),
         (&[("authOptions", "{mode: disabled}")], "disabled", false),
