@@ -16,7 +16,7 @@ fn spec(service: &str, cluster: &str, head: &str, group: &str) -> RayServiceSpec
         with_pod(head),
         with_pod(group),
     );
-    serde_json::from_value(yaml::documents(&text).unwrap().remove(0)).unwrap()
+    serde_json::from_value(yaml::documents(&text).expect("YAML").remove(0)).expect("a spec")
 }
 
 #[test]

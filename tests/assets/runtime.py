@@ -28,7 +28,9 @@ def prepare(bundle: str, mounts: dict[str, str], has_one_user: bool) -> None:
         for mount in spec["mounts"]:
             mount["options"] = [option for option in mount.get("options", []) if option != "gid=5"]
     for destination, source in mounts.items():
-        spec["mounts"].append({"destination": destination, "source": source, "type": "bind", "options": ["rbind", "ro"]})
+        spec["mounts"].append(
+            {"destination": destination, "source": source, "type": "bind", "options": ["rbind", "ro"]}
+        )
     with open(path, "w") as file:
         json.dump(spec, file)
 
