@@ -19,6 +19,13 @@ expose:
   # The CIDRs that may reach those load balancers.
   sourceRanges: []
 
+# Room that a node autoscaler would add. Nodes that exist are told by the labels.
+nodePools: []
+  # - maxNodes: 4
+  #   labels: {pool: gpu}
+  #   allocatable: {cpu: 30, memory: 200Gi, nvidia.com/gpu: 4}
+  #   taints: [{key: nvidia.com/gpu, effect: NoSchedule}]
+
 # Who turns RayServices into pods: builtin, external (KubeRay), or auto, which decides at the first start.
 rayOperator: auto
 

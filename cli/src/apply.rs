@@ -13,7 +13,7 @@ use rayfleet_resources::manifest::{self, MAX_INPUT_BYTES, Source};
 use crate::{
     Client,
     commands::{Files, Wait},
-    output, watch,
+    get, output, watch,
 };
 
 impl Files {
@@ -61,7 +61,12 @@ pub async fn apply(mut client: Client, request: ApplyServicesRequest, wait: Wait
     let applied: Vec<_> =
         response.services.iter().filter_map(|applied| Some((applied.service.as_ref()?, applied))).collect();
     for (service, applied) in &applied {
-        output::line(format_args!("{service} {}", applied.outcome))?;
+        output::line(format_args!(
+            "{service} {}{}",
+            applied.outcome,
+            if applied.preview.is_some() { " (dry run)" } else { "" }
+        ))?;
+        applied.preview.iter().try_for_each(get::service_details)?;
     }
     if wait.wait {
         let deadline = wait.deadline();

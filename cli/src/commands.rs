@@ -30,14 +30,73 @@ pub enum Command {
         /// Take over a RayService of the same name in a member that gets a copy. With the same spec, nothing restarts
         #[arg(long)]
         adopt: bool,
+        /// Store nothing, and show what the planner would do first
+        #[arg(long, conflicts_with = "wait")]
+        dry_run: bool,
         #[command(flatten)]
         wait: Wait,
     },
     /// Show services or members
     Get(GetOptions),
-    /// Delete a service, and its copy in every member
+    /// Delete a service, or remove a member
     #[command(subcommand)]
     Delete(Delete),
+    /// Follow and control a service's revisions
+    #[command(subcommand)]
+    Rollout(Rollout),
+    /// Place no new copy in a member
+    Cordon { member: String },
+    /// Undo a cordon or a drain
+    Uncordon { member: String },
+    /// Cordon a member, and move its copies away
+    Drain {
+        member: String,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Move a service to a standby, or to a new copy, without losing a request
+    Failover {
+        service: String,
+        /// The member to leave, if several copies are active
+        #[arg(long, value_name = "MEMBER", default_value = "", hide_default_value = true)]
+        from: String,
+        /// The member of the standby [default: the best]
+        #[arg(long, value_name = "MEMBER", default_value = "", hide_default_value = true)]
+        to: String,
+    },
+    /// Move a service back to a member that it prefers
+    Failback { service: String },
+    /// Stop all placements, rollouts and deletions. Traffic still moves, and standbys still grow
+    Freeze,
+    /// Undo a freeze
+    Unfreeze,
+    /// Why a service's copies are where they are, why not elsewhere, and what it waits for
+    Explain {
+        service: String,
+        #[command(flatten)]
+        format: Output,
+    },
+    /// The decisions that have been made, with their evidence
+    Events {
+        /// Only this service's
+        service: Option<String>,
+        /// Only those about this member
+        #[arg(long, default_value = "", hide_default_value = true)]
+        member: String,
+        /// Only the newest so many; 0 for all
+        #[arg(long, default_value = "100")]
+        limit: u32,
+        #[command(flatten)]
+        format: Output,
+    },
+    /// What would move where if members died, and what would not fit
+    WhatIf {
+        /// A member, or all with a label; may be repeated
+        #[arg(long, value_name = "MEMBER|LABEL=VALUE", required = true)]
+        lose: Vec<String>,
+        #[command(flatten)]
+        format: Output,
+    },
     /// Let an agent or a gateway join
     #[command(subcommand)]
     Token(Token),
@@ -103,9 +162,50 @@ pub enum Delete {
     #[command(alias = "services", alias = "svc")]
     Service {
         name: String,
+        /// Leave its copies running, as plain RayServices
+        #[arg(long)]
+        orphan: bool,
         #[command(flatten)]
         wait: Wait,
     },
+    /// Take a member out of the fleet. Its copies keep running unless it was drained
+    #[command(alias = "members")]
+    Member { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum Rollout {
+    /// How far it has come. Fails if the revision has
+    Status {
+        name: String,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// The revisions that are kept
+    History {
+        name: String,
+        #[command(flatten)]
+        format: Output,
+    },
+    /// Give the new revision to no further copy
+    Pause { name: String },
+    /// Undo a pause
+    Resume { name: String },
+    /// Change the spec back to an earlier revision
+    Undo {
+        name: String,
+        /// [default: the last good one, or the one before that]
+        #[arg(long, value_name = "NUMBER")]
+        to_revision: Option<u32>,
+        #[command(flatten)]
+        wait: Wait,
+    },
+}
+
+#[derive(Args)]
+pub struct Output {
+    #[arg(short, long, default_value = "table")]
+    pub output: Format,
 }
 
 #[derive(Subcommand)]

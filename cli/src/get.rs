@@ -1,8 +1,11 @@
 //! `get`.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use rayfleet_proto::{
-    FleetService, GetMemberRequest, GetServiceRequest, ListMembersRequest, ListServicesRequest, Member, ServiceStatus,
+    Condition, FleetService, GetMemberRequest, GetServiceRequest, ListMembersRequest, ListServicesRequest, Member,
+    MemberUse, ServiceStatus,
 };
 use serde::Serialize;
 use serde_json::json;
@@ -39,7 +42,11 @@ pub async fn get(mut client: Client, options: GetOptions, namespace: String) -> 
             if format == Format::Json { output::json(member) } else { member_table(member.as_slice()) }
         }
         (Kind::Members, None) => {
-            list(&client.list_members(ListMembersRequest {}).await?.into_inner().members, format, member_table)
+            let answer = client.list_members(ListMembersRequest {}).await?.into_inner();
+            if answer.frozen {
+                output::warning("the fleet is frozen");
+            }
+            list(&answer.members, format, member_table)
         }
     }
 }
@@ -74,7 +81,7 @@ fn service_table(services: &[FleetService]) -> Result<()> {
     output::table(["NAMESPACE", "NAME", "PHASE", "PROTECTED", "ACTIVE", "STANDBY"], rows)
 }
 
-fn service_details(status: &ServiceStatus) -> Result<()> {
+pub fn service_details(status: &ServiceStatus) -> Result<()> {
     output::line("")?;
     let copies = status.copies.iter().map(|copy| {
         [
@@ -84,20 +91,43 @@ fn service_details(status: &ServiceStatus) -> Result<()> {
             copy.revision.to_string(),
             format!("{}%", copy.capacity_percent),
             format!("{}%", copy.weight),
+            amounts(&copy.holds),
             copy.reason.clone(),
             output::trouble(copy),
         ]
     });
-    output::table(["MEMBER", "ROLE", "HEALTH", "REVISION", "CAPACITY", "TRAFFIC", "REASON", "MESSAGE"], copies)?;
+    output::table(
+        ["MEMBER", "ROLE", "HEALTH", "REVISION", "CAPACITY", "TRAFFIC", "HOLDS", "REASON", "MESSAGE"],
+        copies,
+    )?;
+    conditions(&status.conditions)
+}
+
+fn amounts(amounts: &BTreeMap<String, String>) -> String {
+    let is_shown = |name: &&String| !name.starts_with("hugepages-") && *name != "ephemeral-storage";
+    amounts
+        .iter()
+        .filter(|(name, _)| is_shown(name))
+        .map(|(name, amount)| format!("{name}={amount}"))
+        .collect::<Vec<_>>()
+        .join(",")
+}
+
+pub fn conditions(conditions: &[Condition]) -> Result<()> {
     output::line("")?;
-    let conditions = status.conditions.iter().cloned().map(|it| [it.r#type, it.status, it.reason, it.message]);
+    let conditions = conditions.iter().cloned().map(|it| [it.r#type, it.status, it.reason, it.message]);
     output::table(["CONDITION", "STATUS", "REASON", "MESSAGE"], conditions)
 }
 
 fn member_table(members: &[Member]) -> Result<()> {
     let rows = members.iter().cloned().map(|member| {
         let labels: Vec<_> = member.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        [member.name, member.state, member.copies.to_string(), member.agent_version, labels.join(",")]
+        let state = match member.r#use() {
+            MemberUse::Cordoned => format!("{},Cordoned", member.state),
+            MemberUse::Draining => format!("{},Draining", member.state),
+            _ => member.state,
+        };
+        [member.name, state, member.copies.to_string(), amounts(&member.free), member.agent_version, labels.join(",")]
     });
-    output::table(["NAME", "STATE", "COPIES", "VERSION", "LABELS"], rows)
+    output::table(["NAME", "STATE", "COPIES", "FREE", "VERSION", "LABELS"], rows)
 }

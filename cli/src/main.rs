@@ -1,7 +1,9 @@
 //! The `rayfleet` command.
 
+mod answers;
 mod apply;
 mod commands;
+mod controls;
 mod get;
 mod output;
 mod watch;
@@ -11,13 +13,13 @@ use std::{path::Path, process::ExitCode};
 use anyhow::{Context, Result};
 use clap::Parser;
 use rayfleet_proto::{
-    ApplyServicesRequest, CreateTokenRequest, DeleteServiceRequest, MAX_MESSAGE_BYTES, ServiceRef,
-    create_token_request::Subject, fleet_api_client::FleetApiClient,
+    ApplyServicesRequest, CreateTokenRequest, FailBackRequest, FailOverRequest, ListEventsRequest, MAX_MESSAGE_BYTES,
+    MemberUse, ServiceRef, create_token_request::Subject, fleet_api_client::FleetApiClient,
 };
 use rayfleet_startup::{config, files, process, tls::Credentials};
 use tonic::transport::Channel;
 
-use crate::commands::{Cli, Command, Delete, Token, TokenOptions};
+use crate::commands::{Cli, Command, Token, TokenOptions};
 
 type Client = FleetApiClient<Channel>;
 
@@ -36,21 +38,40 @@ async fn run(Cli { config, namespace, command }: Cli) -> Result<()> {
         async || anyhow::Ok(Client::new(credentials()?.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES));
     match command {
         Command::Validate(files) => apply::validate(&files.read()?, &namespace),
-        Command::Apply { files, adopt, wait } => {
+        Command::Apply { files, adopt, dry_run, wait } => {
             let manifests = files.read()?;
-            apply::apply(connect().await?, ApplyServicesRequest { manifests, namespace, adopt }, wait).await
+            apply::apply(connect().await?, ApplyServicesRequest { manifests, namespace, adopt, dry_run }, wait).await
         }
         Command::Get(options) => get::get(connect().await?, options, namespace).await,
-        Command::Delete(Delete::Service { name, wait }) => {
-            let mut client = connect().await?;
-            let service = ServiceRef::new(&namespace, &name);
-            client.delete_service(DeleteServiceRequest { namespace, name }).await?;
-            output::line(format_args!("{service} is being deleted"))?;
-            if wait.wait {
-                watch::until_removed(client, &service, wait.deadline()).await?;
-            }
-            Ok(())
+        Command::Delete(what) => controls::delete(connect().await?, what, namespace).await,
+        Command::Rollout(action) => controls::rollout(connect().await?, action, namespace).await,
+        Command::Cordon { member } => {
+            controls::set_member_use(&mut connect().await?, &member, MemberUse::Cordoned, "is cordoned").await
         }
+        Command::Uncordon { member } => {
+            controls::set_member_use(&mut connect().await?, &member, MemberUse::Open, "is uncordoned").await
+        }
+        Command::Drain { member, wait } => controls::drain(connect().await?, member, wait).await,
+        Command::Failover { service, from, to } => {
+            let service = ServiceRef::new(namespace, service);
+            connect().await?.fail_over(FailOverRequest { service: Some(service.clone()), from, to }).await?;
+            output::line(format_args!("{service} is failing over"))
+        }
+        Command::Failback { service } => {
+            let service = ServiceRef::new(namespace, service);
+            connect().await?.fail_back(FailBackRequest { service: Some(service.clone()) }).await?;
+            output::line(format_args!("{service} is failing back"))
+        }
+        Command::Freeze => controls::set_frozen(connect().await?, true).await,
+        Command::Unfreeze => controls::set_frozen(connect().await?, false).await,
+        Command::Explain { service, format } => {
+            answers::explain(connect().await?, ServiceRef::new(namespace, service), format.output).await
+        }
+        Command::Events { service, member, limit, format } => {
+            let service = service.map(|name| ServiceRef::new(namespace, name));
+            answers::events(connect().await?, ListEventsRequest { service, member, limit }, format.output).await
+        }
+        Command::WhatIf { lose, format } => answers::what_if(connect().await?, lose, format.output).await,
         Command::Token(Token::Create(options)) => create_token(connect().await?, options).await,
         Command::Credentials { out } => export(&credentials()?, &out),
     }

@@ -12,7 +12,7 @@ use tabwriter::TabWriter;
 
 const MAX_TROUBLE_CHARS: usize = 160;
 
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 

@@ -16,10 +16,24 @@ pub async fn until_healthy(
     deadline: Option<Instant>,
 ) -> Result<()> {
     follow(client, service, deadline, |status| match status {
-        Some(status) => Ok(status.observed_generation >= generation && status.phase == "Healthy"),
+        Some(status) if status.observed_generation < generation => Ok(false),
+        Some(status) => require_no_failure(status).map(|()| status.phase == "Healthy"),
         None => bail!("{service} was deleted"),
     })
     .await
+}
+
+pub fn require_no_failure(status: &ServiceStatus) -> Result<()> {
+    match status.condition("Progressing") {
+        Some(it) if matches!(&*it.reason, "RollingBack" | "RolledBack" | "RolloutFailed") => {
+            bail!("{}", output::printable(&it.message))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub async fn until_left(client: Client, service: &ServiceRef, member: &str, deadline: Option<Instant>) -> Result<()> {
+    follow(client, service, deadline, |status| Ok(status.is_none_or(|status| status.copy(member).is_none()))).await
 }
 
 pub async fn until_removed(client: Client, service: &ServiceRef, deadline: Option<Instant>) -> Result<()> {
@@ -75,5 +89,9 @@ fn describe(status: &ServiceStatus) -> String {
     });
     let unplaced =
         status.condition("Placed").filter(|placed| placed.status != "True").map(|placed| placed.message.clone());
-    format!("{}: {}", status.phase, copies.chain(unplaced).collect::<Vec<_>>().join(", "))
+    let waiting = status
+        .condition("Progressing")
+        .filter(|it| it.status == "True" && it.reason != "CopyStarting")
+        .map(|it| it.message.clone());
+    format!("{}: {}", status.phase, copies.chain(unplaced).chain(waiting).collect::<Vec<_>>().join(", "))
 }

@@ -31,6 +31,9 @@ struct Options {
     /// Where agents, gateways and the CLI reach it; may be repeated [default: the --listen address]
     #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
     advertise: Vec<HostAndPort>,
+    /// The member that it runs in, if any, so that `Protected` can reckon with losing it too
+    #[arg(long, value_name = "MEMBER")]
+    hosted_in: Option<String>,
     /// Probe copies at loopback addresses, for a fleet on one machine
     #[arg(long)]
     allow_loopback: bool,
@@ -71,7 +74,8 @@ async fn run(options: Options) -> Result<()> {
         tracing::info!(path = %admin_config.display(), "wrote the CLI's config");
     }
 
-    let (fleet, coordinator) = fleet::open(store, &root, Dialer { allow_loopback: options.allow_loopback }).await?;
+    let (fleet, coordinator) =
+        fleet::open(store, &root, Dialer { allow_loopback: options.allow_loopback }, options.hosted_in).await?;
     let hosts = advertised.iter().map(|address| address.host().trim_matches(['[', ']']).to_owned());
     let tls = authority.server_tls(hosts)?;
     tracing::info!(%listening, fleet = root.id, "serving");

@@ -19,6 +19,7 @@ pub struct Link {
     pub fence: Fence,
     pub data: DataDir,
     pub table: Arc<Table>,
+    pub hosted_in: String,
 }
 
 impl Link {
@@ -58,7 +59,8 @@ impl Link {
                 }
             }
             let (probes, draining) = (self.table.take_probe_results(), self.table.draining());
-            let report = StreamRoutesRequest { generation: acknowledged, probes, draining };
+            let (answers, hosted_in) = (self.table.take_answer_counts(), self.hosted_in.clone());
+            let report = StreamRoutesRequest { generation: acknowledged, probes, draining, answers, hosted_in };
             reports.send(report).await.context("the control plane ended the stream")?;
         }
     }

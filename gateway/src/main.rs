@@ -39,6 +39,9 @@ struct Options {
     /// Where to serve HTTP, such as 0.0.0.0:8080
     #[arg(long, value_name = "ADDR")]
     listen: SocketAddr,
+    /// The member that it runs in, if any, so that `Protected` can reckon with losing it too
+    #[arg(long, value_name = "MEMBER")]
+    hosted_in: Option<String>,
     /// Connect to copies at loopback addresses, for a fleet on one machine
     #[arg(long)]
     allow_loopback: bool,
@@ -71,7 +74,10 @@ async fn run(options: Options) -> Result<()> {
     let listener =
         TcpListener::bind(options.listen).await.with_context(|| format!("listening on {}", options.listen))?;
     tracing::info!(listening = %listener.local_addr()?, gateway = identity.name, "serving");
-    tokio::spawn(link::Link { identity, fence, data, table: table.clone() }.keep_up());
+    tokio::spawn(
+        link::Link { identity, fence, data, table: table.clone(), hosted_in: options.hosted_in.unwrap_or_default() }
+            .keep_up(),
+    );
     server::serve(listener, table, terminated).await;
     Ok(())
 }

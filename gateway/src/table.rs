@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::{Mutex, RwLock};
 use rayfleet_probe::Dialer;
-use rayfleet_proto::{self as proto, CopyRef, ProbeResult, ServiceRef, StreamRoutesResponse, Tier};
+use rayfleet_proto::{self as proto, AnswerCount, CopyRef, ProbeResult, ServiceRef, StreamRoutesResponse, Tier};
 use tokio::sync::Notify;
 
 use crate::{
@@ -154,6 +154,21 @@ impl Table {
             }
         }
         results
+    }
+
+    pub fn take_answer_counts(&self) -> Vec<AnswerCount> {
+        let mut counts = Vec::new();
+        for (name, service) in self.contents.read().iter().flat_map(|contents| &contents.services) {
+            for backend in &service.route().backends {
+                let (answers, errors) = backend.upstream.take_counts();
+                counts.extend((answers > 0).then(|| AnswerCount {
+                    copy: Some(copy_ref(name, backend)),
+                    answers,
+                    errors,
+                }));
+            }
+        }
+        counts
     }
 
     /// The copies that the plan gives no traffic, and that still have requests in flight.

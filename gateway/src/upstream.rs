@@ -2,7 +2,10 @@
 
 use std::{
     io,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     task::{Context, Poll},
     time::Duration,
 };
@@ -31,6 +34,9 @@ const MAX_IDLE_CONNECTIONS: usize = 256;
 pub struct Upstream {
     pub address: Address,
     pub prober: Prober,
+    /// Since they were last taken.
+    answers: AtomicU64,
+    errors: AtomicU64,
     dialer: Dialer,
     pool: Arc<Mutex<Option<Pool>>>,
 }
@@ -56,7 +62,7 @@ impl Upstream {
             suspect_pool.lock().take();
             on_change();
         });
-        Arc::new(Self { address, prober, dialer, pool })
+        Arc::new(Self { address, prober, answers: AtomicU64::new(0), errors: AtomicU64::new(0), dialer, pool })
     }
 
     pub fn health(&self) -> Health {
@@ -65,11 +71,21 @@ impl Upstream {
 
     pub async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>, Failure> {
         self.prober.note_use();
-        self.client().request(request).await.map_err(|error| {
+        let count = |response: &Response<Incoming>| {
+            self.answers.fetch_add(1, Ordering::Relaxed);
+            self.errors.fetch_add(response.status().is_server_error().into(), Ordering::Relaxed);
+        };
+        self.client().request(request).await.inspect(count).map_err(|error| {
             // The next request should not trust the other connections that were opened along with this one.
             self.pool.lock().take();
             if error.is_connect() { Failure::NotSent } else { Failure::Lost(error.into()) }
         })
+    }
+
+    /// How many answers it has given since the last call, and how many of those were errors.
+    pub fn take_counts(&self) -> (u64, u64) {
+        let errors = self.errors.swap(0, Ordering::Relaxed);
+        (self.answers.swap(0, Ordering::Relaxed), errors)
     }
 
     /// Resolves once the copy has given no sign of life for `limit`. A slow answer alone never counts as that.

@@ -27,12 +27,8 @@ use crate::{
 #[derive(Parser)]
 #[command(name = "rayfleet-agent", version)]
 struct Options {
-    /// From `rayfleet token create --member`. An identity that is already in the agent's Secret wins over it;
-    /// with neither, the agent is a stand-alone Ray operator
-    #[arg(long, value_name = "TOKEN", env = "RAYFLEET_JOIN", hide_env_values = true)]
-    join: Option<String>,
     #[command(flatten)]
-    exposure: link::Exposure,
+    link: link::Options,
     /// Who turns RayServices into pods
     #[arg(long, value_enum, default_value = "auto")]
     ray_operator: RayOperator,
@@ -83,6 +79,6 @@ async fn operate(client: &Client, leadership: &Leadership, options: Options) -> 
     ray_service::follow_changes(&caches, &Workers::start(Arc::new(notices), roles.permit(&[Role::StoodDown])));
     tokio::select! {
         outcome = roles.follow(&caches, leadership, options.ray_operator) => outcome,
-        outcome = link::run(caches.clone(), &roles, leadership, options.join.as_deref(), options.exposure) => outcome,
+        outcome = link::run(caches.clone(), &roles, leadership, options.link) => outcome,
     }
 }

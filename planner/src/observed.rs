@@ -1,88 +1,40 @@
-//! What agents and probers report. None of it is stored.
+//! What agents, gateways and probers report about one service. None of it is stored.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::BTreeMap;
 
-use crate::Time;
+use rayfleet_resources::ray::Dependency;
 
-const TOGETHER: Duration = Duration::from_secs(60);
+use crate::Refusal;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Presence {
-    /// Its heartbeats arrive.
-    Live,
-    /// It has not had time to connect yet, so its silence means nothing.
-    Awaited,
-    /// `since` is its last heartbeat.
-    Silent { since: Time },
-}
-
-#[derive(Clone, Debug)]
-pub struct Member {
-    pub labels: BTreeMap<String, String>,
-    pub presence: Presence,
-}
-
-/// Every member of the fleet, by name.
-#[derive(Clone, Debug, Default)]
-pub struct Members {
-    by_name: BTreeMap<String, Member>,
-    /// When each silent member was last heard.
-    silences: BTreeSet<(Time, String)>,
-}
-
-impl Members {
-    pub fn insert(&mut self, name: &str, member: Member) {
-        let silence = |member: &Member| match member.presence {
-            Presence::Silent { since } => Some((since, name.to_owned())),
-            _ => None,
-        };
-        let new = silence(&member);
-        if let Some(old) = self.by_name.insert(name.to_owned(), member).as_ref().and_then(silence) {
-            self.silences.remove(&old);
-        }
-        self.silences.extend(new);
-    }
-
-    pub fn get(&self, name: &str) -> Option<&Member> {
-        self.by_name.get(name)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &Member)> {
-        self.by_name.iter().map(|(name, member)| (name.as_str(), member))
-    }
-
-    /// Over half went silent together, so the control plane may be the one that is cut off. Members that had been
-    /// gone for a while before count neither way.
-    pub fn mostly_silent(&self) -> bool {
-        let Some((latest, _)) = self.silences.last() else { return false };
-        let long_gone = self.silences.iter().take_while(|(since, _)| *since + TOGETHER < *latest).count();
-        (self.silences.len() - long_gone) * 2 > self.by_name.len() - long_gone
-    }
-}
-
-/// What is known about one service.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Observed {
     /// By member.
     pub copies: BTreeMap<String, ObservedCopy>,
     /// Every known gateway routes by the previous plan.
     pub route_acknowledged: bool,
+    /// By member: whether each object that its agent has looked for is there.
+    pub dependencies: BTreeMap<String, BTreeMap<Dependency, bool>>,
+    /// What the last good revision has answered.
+    pub baseline: Tally,
+    /// For a service with one copy: where [`crate::rehearse`] last found that its replacement would go.
+    pub rehearsed: Option<Result<String, Refusal>>,
+    /// By member: why, if it were lost, the copy that takes over could not grow beside those of other services.
+    pub crowded_out: BTreeMap<String, Refusal>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ObservedCopy {
     pub report: Option<Report>,
     /// One from each live prober of the copy's planned address.
     pub probes: Vec<Probe>,
     /// It is to get no traffic, but a gateway still has requests in flight on it.
     pub has_requests: bool,
+    /// What it has answered since it settled on its revision.
+    pub tally: Tally,
 }
 
 /// An agent's latest word on its copy.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
     pub gone: bool,
     pub revision: u32,
@@ -90,9 +42,23 @@ pub struct Report {
     /// Ray runs exactly that revision at that capacity.
     pub settled: bool,
     pub serving: bool,
-    /// Something went wrong that waiting will not mend, as opposed to a slow start.
-    pub failed: bool,
+    pub ready_replicas: u32,
+    /// What keeps it from settling, as opposed to a slow start, with the agent's words for it.
+    pub fault: Option<(Fault, String)>,
+    /// The fault is that the assignment could not be written, so `revision` is still the one before.
+    pub is_refused: bool,
+    /// A part of the assignment that the member's own Ray operator would not carry out.
+    pub ignored: Option<String>,
     pub address: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Ray, or the agent, has given up on the revision.
+    Rejected,
+    /// Something crashes or cannot be had, and is being tried again.
+    Ailing,
+    Unschedulable,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,4 +67,28 @@ pub struct Probe {
     /// Nothing while the prober cannot tell yet.
     pub answers: Option<bool>,
     pub ever_answered: bool,
+}
+
+/// Answers that gateways have passed on, and how many of those had a status of 500 or above.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub answers: u64,
+    pub errors: u64,
+}
+
+impl Tally {
+    /// Old answers fade, so that a long calm cannot hide new errors.
+    const MEMORY: u64 = 10_000;
+
+    pub fn add(&mut self, more: Self) {
+        self.answers = self.answers.saturating_add(more.answers);
+        self.errors = self.errors.saturating_add(more.errors.min(more.answers));
+        while self.answers > Self::MEMORY {
+            (self.answers, self.errors) = (self.answers / 2, self.errors / 2);
+        }
+    }
+
+    pub fn error_percent(self) -> u64 {
+        (self.errors * 100).checked_div(self.answers).unwrap_or(0)
+    }
 }

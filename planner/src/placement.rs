@@ -3,24 +3,19 @@
 use rayfleet_resources::fleet::Failback;
 
 use crate::{
-    PlannedCopy, Presence, Reason, Role, Verdict,
+    PlannedCopy, Reason, Refusal, Role, Verdict,
     pass::{Pass, Slot},
 };
-
-/// How good a member is for a new copy. Fields are compared in order, and lower is better.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Suitability<'a> {
-    preference: usize,
-    /// The service's copies that share this member's value of the `spreadBy` label.
-    neighbours: usize,
-    member: &'a str,
-}
 
 impl Slot<'_> {
     pub fn assign(&mut self, role: Role, reason: Reason) {
         (self.copy.role, self.copy.reason) = (role, reason);
         (self.copy.steady_since, self.copy.drain_started) = (None, None);
         self.copy.displaced &= role != Role::Active;
+    }
+
+    pub fn why_unwanted(&self, otherwise: Reason) -> Reason {
+        self.copy.evicted.unwrap_or(if self.is_eligible { otherwise } else { Reason::MemberUnwanted })
     }
 
     /// How soon it could take an active copy's traffic, or nothing if it cannot be relied on to.
@@ -54,20 +49,23 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// The active copy whose role this one will get back, if it stays well.
+    /// The active copy whose role this one will get back, if it stays well or an operator says so.
     pub fn failback_target(&self, slot: &Slot<'_>) -> Option<usize> {
-        let is_automatic = self.desired.spec.failover.failback == Failback::Automatic;
-        let has_claim = is_automatic && slot.copy.displaced && slot.counts() && slot.copy.role == Role::Standby;
+        let may_fail_back = self.desired.spec.failover.failback != Failback::Never;
+        let has_claim = may_fail_back && slot.copy.displaced && slot.counts() && slot.copy.role == Role::Standby;
         let least_preferred = self.ranked(|other| other.holds_active_role().then_some(())).pop()?;
         (has_claim && slot.preference < self.slots[least_preferred].preference).then_some(least_preferred)
     }
 
     pub fn fail_back(&mut self) {
-        let steady_for = self.desired.spec.failover.failback_after.duration();
+        let failover = &self.desired.spec.failover;
+        let is_automatic = failover.failback == Failback::Automatic;
         for index in self.ranked(|slot| (!slot.verdict.is_inconclusive()).then_some(())) {
+            let flaps = self.flaps.get(self.slots[index].member).copied().unwrap_or_default();
+            let steady_for = flaps.stretch(failover.failback_after.duration());
             let target = self.failback_target(&self.slots[index]);
             let slot = &mut self.slots[index];
-            let Some(target) = target.filter(|_| slot.verdict == Verdict::Serving) else {
+            let Some(target) = target.filter(|_| is_automatic && slot.verdict == Verdict::Serving) else {
                 slot.copy.steady_since = None;
                 continue;
             };
@@ -80,35 +78,30 @@ impl<'a> Pass<'a> {
 
     pub fn place_missing_copies(&mut self) {
         let placement = &self.desired.spec.placement;
-        let reason = if self.count(|slot| slot.copy.given_up) > 0 { Reason::Replacement } else { Reason::Placed };
         while self.count(Slot::counts) < placement.wanted_copies() {
-            let Some(member) = self.best_free_member() else { return };
+            let (member, revision, reason) = match self.next_place() {
+                Ok(place) => place,
+                Err(refusal) => return self.unplaced = Some(refusal),
+            };
             // A lost copy keeps its role until `memberAfter`, even if this copy happens to be placed sooner.
             let needs_active = self.count(|slot| slot.is_active() && slot.counts()) < self.wanted_actives();
             let (role, capacity_percent) =
-                if needs_active { (Role::Active, 100) } else { (Role::Standby, placement.standby.capacity_percent) };
-            let revision = self.desired.revision;
-            let copy = PlannedCopy { role, reason, revision, capacity_percent, ..PlannedCopy::default() };
+                if needs_active { (Role::Active, 0) } else { (Role::Standby, placement.standby.capacity_percent) };
+            let proven = revision == self.safe_revision();
+            let copy = PlannedCopy { role, reason, revision, capacity_percent, proven, ..PlannedCopy::default() };
             self.slots.push(self.slot(member, copy));
         }
     }
 
-    fn best_free_member(&self) -> Option<&'a str> {
-        let spread_by = &self.desired.spec.placement.spread_by;
-        let domain = |name| self.members.get(name).and_then(|member| member.labels.get(spread_by));
-        let (presence, best) = (self.members.iter())
-            .filter(|(_, member)| !matches!(member.presence, Presence::Silent { .. }))
-            .filter(|(name, _)| self.slots.iter().all(|slot| slot.member != *name))
-            .map(|(name, member)| (member.presence, self.slot(name, PlannedCopy::default())))
-            .filter(|(_, candidate)| candidate.is_eligible)
-            .map(|(presence, Slot { member, preference, .. })| {
-                let home = domain(member);
-                let neighbours = self.count(|slot| slot.counts() && home.is_some() && domain(slot.member) == home);
-                (presence, Suitability { preference, neighbours, member })
-            })
-            .min_by(|(_, a), (_, b)| a.cmp(b))?;
-        // Placements last, so the best member is waited for rather than passed over for connecting a second late.
-        (presence == Presence::Live).then_some(best.member)
+    fn next_place(&self) -> Result<(&'a str, u32, Reason), Refusal> {
+        let is_leaving = |slot: &Slot<'_>| slot.copy.given_up || slot.copy.evicted.is_some() || !slot.is_eligible;
+        let is_replacement = self.count(|slot| is_leaving(slot) && slot.copy.role != Role::Draining) > 0;
+        if is_replacement || self.desired.paused || !self.has_trial() {
+            let reason = if is_replacement { Reason::Replacement } else { Reason::Placed };
+            return self.replacement().map(|(member, revision)| (member, revision, reason));
+        }
+        // Nothing depends on an added copy, so it may as well try the new revision.
+        self.destination(self.desired.revision).map(|member| (member, self.desired.revision, Reason::Placed))
     }
 
     /// An active copy keeps its role until another has taken it, however bad its state.
@@ -117,7 +110,10 @@ impl<'a> Pass<'a> {
         for index in actives.into_iter().skip(self.wanted_actives()) {
             let slot = &mut self.slots[index];
             let is_lost = slot.verdict == Verdict::Lost || slot.copy.given_up;
-            slot.assign(Role::Standby, if is_lost { Reason::MemberLost } else { Reason::Superseded });
+            slot.assign(
+                Role::Standby,
+                if is_lost { Reason::MemberLost } else { slot.why_unwanted(Reason::Superseded) },
+            );
             slot.copy.displaced |= is_lost;
         }
     }

@@ -1,6 +1,6 @@
 //! Judges a copy by its two witnesses: its agent, and the probes of its address.
 
-use crate::{ObservedCopy, PlannedCopy, Presence, Probe, Role};
+use crate::{Fault, ObservedCopy, PlannedCopy, Presence, Probe, Role};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -79,7 +79,7 @@ pub(crate) fn judge(copy: &mut PlannedCopy, presence: Presence, seen: &ObservedC
 
         (Presence::Live, _) if copy.capacity_percent == 0 && report.settled => Verdict::Idle,
         (Presence::Live, _) if !(report.serving && copy.has_served) => {
-            if copy.has_served || report.failed {
+            if copy.has_served || matches!(report.fault, Some((Fault::Rejected | Fault::Ailing, _))) {
                 Verdict::Failing
             } else {
                 Verdict::Starting

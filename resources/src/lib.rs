@@ -5,6 +5,7 @@ pub mod manifest;
 pub mod names;
 pub mod quantity;
 pub mod ray;
+pub mod scheduling;
 pub mod yaml;
 
 mod problem;

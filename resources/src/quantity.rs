@@ -21,6 +21,14 @@ pub fn is_gpu(resource: &str) -> bool {
 }
 
 impl Quantity {
+    pub fn from_millis(millis: u64) -> Self {
+        Self { millis: millis.into() }
+    }
+
+    pub fn millis(self) -> u64 {
+        self.millis.try_into().unwrap_or(u64::MAX)
+    }
+
     pub fn is_zero(self) -> bool {
         self.millis == 0
     }

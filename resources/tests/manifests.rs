@@ -91,7 +91,22 @@ fn a_mistake_is_named_by_file_field_and_cause() {
             "memberSelector: {tier: gpu}",
             "spec.placement.memberSelector.tier: unknown field",
         ),
-        ("prefer: [east, west, north]", "capacity: Shared", "spec.placement.capacity: Shared is not supported"),
+        ("  traffic:", "  rollout: {steps: [50, 10]}\n  traffic:", "spec.rollout.steps: must be rising"),
+        (
+            "  traffic:",
+            "  overrides: [{patch: [{op: remove, path: /nothing}]}]\n  traffic:",
+            "spec.overrides[0].patch[0]: /nothing: path is invalid",
+        ),
+        (
+            "  traffic:",
+            "  overrides: [{patch: [{op: erase}]}]\n  traffic:",
+            "spec.overrides[0].patch[0].op: unknown variant `erase`",
+        ),
+        (
+            "  traffic:",
+            "  overrides: [{patch: [{op: add, path: /rayClusterConfig/typo, value: 1}]}]\n  traffic:",
+            "rayClusterConfig.typo: is unknown, or not supported by this version (after overrides[0])",
+        ),
         ("  name: word-count\nspec", "  name: 1st\nspec", "metadata.name: \"1st\" must be at most 47"),
         (
             "rayVersion: 2.61.0",

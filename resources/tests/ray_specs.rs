@@ -1,7 +1,7 @@
 //! The rules for Ray's specs.
 
 use rayfleet_resources::{
-    ray::{RayServiceSpec, annotations::Annotations, healing::Healing},
+    ray::{Needs, RayServiceSpec, annotations::Annotations, healing::Healing},
     yaml,
 };
 
@@ -82,4 +82,35 @@ fn a_wrong_health_setting_is_named_and_keeps_its_default() {
     assert_eq!(healing, Healing { initializing_timeout, ..Healing::default() });
     assert_eq!(problems.0.len(), 3);
     assert!(problems.to_string().contains("metadata.annotations[rayfleet.dev/rotate-after]: \"soon\" is not"));
+}
+
+#[test]
+fn a_spec_needs_what_it_names_unless_that_is_optional_or_delivered() {
+    let pod = "numOfHosts: 2, replicas: 3, template: {spec: {serviceAccountName: runner, imagePullSecrets: [{name: pull}], \
+        containers: [{name: ray, envFrom: [{secretRef: {name: maybe, optional: true}}, {configMapRef: {name: flags}}]}], \
+        volumes: [{name: a, secret: {secretName: certs}}, {name: b, configMap: {name: code}}, \
+        {name: c, persistentVolumeClaim: {claimName: weights}}]}}";
+    let redis = "gcsFaultToleranceOptions: {redisPassword: {valueFrom: {secretKeyRef: {name: redis, key: k}}}}";
+    let needs = Needs::of(&spec("", redis, "", pod), ["code"].into_iter());
+    let named = needs.dependencies.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    let expected = "ConfigMap flags, PersistentVolumeClaim weights, Secret certs, Secret pull, Secret redis, ServiceAccount runner";
+    assert_eq!((&*named, needs.groups[1].pods), (expected, 6));
+}
+
+#[test]
+fn only_some_changes_of_a_serve_config_restart_replicas() {
+    let needs = |applications: &str| {
+        let serve_config_v2 = format!("applications: [{applications}]");
+        Needs::of(&RayServiceSpec { serve_config_v2, ..spec("", "", "", "") }, [].into_iter())
+    };
+    for (applications, restarts) in [
+        ("{import_path: a, route_prefix: /b, deployments: [{name: D, num_replicas: 3, user_config: {a: 1}}]}", false),
+        ("{import_path: a}, {name: other, import_path: b}", false),
+        ("{import_path: b}", true),
+        ("{import_path: a, name: renamed}", true),
+        ("{import_path: a, deployments: [{name: D, ray_actor_options: {num_gpus: 1}}]}", true),
+        ("{import_path: a, setting_of_the_future: 1}", true),
+    ] {
+        assert_eq!(needs("{import_path: a}").is_disturbed_by(&needs(applications)), restarts, "{applications}");
+    }
 }

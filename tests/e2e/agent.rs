@@ -14,7 +14,7 @@ use crate::{
 const EVERYTHING: &str = "rayservices,rayclusters,pods,services,configmaps,secrets";
 
 async fn with_light_member(fleet: &mut Fleet) -> Result<()> {
-    let member = light_member(fleet).await?;
+    let member = light_member(fleet, "east").await?;
     fleet.join(vec![member]).await
 }
 

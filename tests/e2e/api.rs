@@ -190,10 +190,10 @@ pub async fn an_apply_is_all_or_nothing_and_a_watch_follows_it(fleet: &mut Fleet
     assert_eq!(created["status"]["conditions"][1]["reason"], "NotEnoughMembers");
     assert_eq!(fleet.apply(std::slice::from_ref(&created)).await?, "default/word-count unchanged\n");
 
-    let plain = example.with("rayService.excludeHeadPodFromServeSvc", json!(true)).as_ray_service();
+    let plain = example.with("rayService.excludeHeadPodFromServeSvc", json!(false)).as_ray_service();
     assert_eq!(fleet.apply(&[plain]).await?, "default/word-count configured\n");
     let mut expected = created["spec"].clone();
-    expected["rayService"]["excludeHeadPodFromServeSvc"] = json!(true);
+    expected["rayService"]["excludeHeadPodFromServeSvc"] = json!(false);
     let changed = get().await?;
     assert_eq!((&changed["spec"], &changed["metadata"]["generation"]), (&expected, &json!(2)));
 

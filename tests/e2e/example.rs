@@ -11,6 +11,8 @@ use crate::objects::field;
 
 pub const NAME: &str = "word-count";
 pub const HOST: &str = "word-count.default";
+/// The head's Ray container, for [`Example::with`].
+pub const HEAD: &str = "rayService.rayClusterConfig.headGroupSpec.template.spec.containers.0";
 /// Two seconds of load.
 pub const SOME: usize = 100;
 
@@ -26,7 +28,7 @@ impl Example {
         let text = fs::read_to_string(repository().join("examples/word-count.yaml"))?;
         let documents: Vec<Value> = serde_saphyr::from_multiple(&text)?;
         let [service, code] = documents.try_into().ok().context("the example should have two documents")?;
-        Ok(Self { service, code })
+        Ok(Self { service, code }.with("rollout.bake", json!("3s")))
     }
 
     /// Sets the field at a dotted path under `spec`.

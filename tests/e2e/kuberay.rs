@@ -93,7 +93,7 @@ fn copy_condition(status: &ServiceStatus, kind: &str) -> String {
 
 pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet: &mut Fleet) -> Result<()> {
     let (east, ray, example) =
-        (light_member(fleet).await?, FakeRay::start().await?, Example::read()?.without_standby());
+        (light_member(fleet, "east").await?, FakeRay::start().await?, Example::read()?.without_standby());
     east.install_crds().await?;
     east.apply(&yaml(OPERATOR)?).await?;
     leave_as_kuberay_would(&east, &example).await?;

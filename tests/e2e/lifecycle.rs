@@ -1,52 +1,21 @@
-//! Changes and faults inside a member.
+//! Faults inside a member.
 
-use std::time::Duration;
-
-use anyhow::{Result, ensure};
-use rayfleet_lab::{Fleet, ask, holds_for, until};
+use anyhow::Result;
+use rayfleet_lab::Fleet;
 use serde_json::json;
 use tokio::time::Instant;
 
 use crate::{
-    example::{Example, HOST, NAME, SOME, finish, ray_pods},
+    example::{Example, NAME, SOME, finish},
     features::run_in,
     objects::{Objects, active},
 };
 
 const SERVICE: &str = "rayservice/word-count";
 
-pub async fn new_code_rolls_out_under_load_and_broken_code_stops_at_the_standby(fleet: &mut Fleet) -> Result<()> {
-    let example = Example::read()?.with("rayService.rayClusterDeletionDelaySeconds", json!(25));
-    let load = example.deploy_under_load(fleet).await?;
-    let first_pods = ray_pods(&fleet.members["east"]).await?;
-
-    example.clone().with_code_edit("import socket", "import no_such_module").apply(fleet).await?;
-    let reports_the_cause =
-        |copy: &rayfleet_proto::CopyStatus| copy.conditions.iter().any(|it| it.message.contains("no_such_module"));
-    fleet
-        .until_status(NAME, "west reports Ray's message", |status| status.copy("west").is_some_and(reports_the_cause))
-        .await?;
-    holds_for("the active copy is left alone", 5, async || {
-        ensure!(fleet.status(NAME).await?.copies[0].revision == 1, "it was given the broken revision");
-        Ok(())
-    })
-    .await?;
-    assert_eq!(ray_pods(&fleet.members["east"]).await?, first_pods);
-
-    example.with_code_edit("socket.gethostname()", "\"new code\"").deploy(fleet).await?;
-    until("only the new RayCluster is left, and answers", 120, async || {
-        ensure!(ask(fleet.gateway.address, HOST, 0, Duration::ZERO).await?.pod == "new code", "the old code answers");
-        let pods = ray_pods(&fleet.members["east"]).await?;
-        ensure!(pods.len() == 2 && pods.iter().all(|pod| !first_pods.contains(pod)), "east has {pods:?}");
-        Ok(())
-    })
-    .await?;
-    load.until_answers_from("east", Instant::now(), SOME).await?;
-    finish(load).await.map(drop)
-}
-
 pub async fn a_head_that_crashes_without_redis_is_given_the_config_again(fleet: &mut Fleet) -> Result<()> {
-    let example = Example::read()?.with("rayService.excludeHeadPodFromServeSvc", json!(false));
+    let example = (Example::read()?.with("rayService.excludeHeadPodFromServeSvc", json!(false)))
+        .with("failover.appAfter", json!("10m"));
     let (load, east) = (example.deploy_under_load(fleet).await?, &fleet.members["east"]);
     let cluster = active(&east.get(SERVICE).await?).to_owned();
     run_in(east, "head", "pkill -KILL gcs_server").await?;
@@ -64,28 +33,37 @@ pub async fn a_head_that_crashes_without_redis_is_given_the_config_again(fleet: 
     finish(load).await.map(drop)
 }
 
-/// The replica falls ill for good in any pod that has the file. It fails slowly, since each restart costs a core.
+/// Every replica falls ill in a pod that has the file `ill`. With `hang` too, it does not even start.
 const FALLS_ILL: &str = "class WordCount:
-    def check_health(self):
+    def __init__(self):
         import os, time
+        while os.path.exists('/tmp/hang'):
+            time.sleep(1)
+
+    def check_health(self):
+        import os
         if os.path.exists('/tmp/ill'):
-            time.sleep(12)
             raise RuntimeError('this pod is ill')
 ";
 
 pub async fn an_application_that_stays_unhealthy_gets_a_new_ray_cluster(fleet: &mut Fleet) -> Result<()> {
     let mut example = (Example::read()?.with_code_edit("class WordCount:\n", FALLS_ILL))
         .with("traffic.drain", json!("20s"))
+        .with("failover.appAfter", json!("10m"))
         .with("rayService.rayClusterDeletionDelaySeconds", json!(0));
     example = example.with_code_edit("@serve.deployment", "@serve.deployment(health_check_period_s=1)");
     let (load, east) = (example.deploy_under_load(fleet).await?, &fleet.members["east"]);
     let first = active(&east.get(SERVICE).await?).to_owned();
-    run_in(east, "worker", "touch /tmp/ill").await?;
+    let worker = east.kubectl(&["get", "pods", "--selector=ray.io/node-type=worker", "--output=name"]).await?;
+    let touch = async |file| east.kubectl(&["exec", worker.trim(), "--container=ray", "--", "touch", file]).await;
+    touch("/tmp/ill").await?;
     east.until_condition(SERVICE, "Serving", "False ApplicationFailed", "UNHEALTHY").await?;
     load.until_answers_from("west", Instant::now(), SOME).await?;
 
-    assert_ne!(active(&east.until_settled(NAME).await?), first);
     assert!(east.until_event(NAME, "RotatingRayCluster").await?.contains(&first));
+    // The restarts and the load would leave the new RayCluster no CPU to start on.
+    touch("/tmp/hang").await?;
+    assert_ne!(active(&east.until_settled(NAME).await?), first);
     east.until_count("rayclusters", 1).await?;
     load.until_answers_from("east", Instant::now(), SOME).await?;
     finish(load).await.map(drop)

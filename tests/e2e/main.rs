@@ -11,8 +11,10 @@ mod kuberay;
 mod lifecycle;
 mod objects;
 mod outage;
+mod placement;
 mod ray_cluster;
 mod ray_service;
+mod rollouts;
 mod stage;
 mod upgrades;
 
@@ -62,6 +64,8 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
             ray_service::a_missed_deadline_frees_the_pods_and_suspend_and_none_do_as_they_say,
             kuberay::a_service_is_adopted_watched_and_taken_over_without_a_restart,
             kuberay::only_one_operator_acts_at_a_time,
+            placement::a_copy_goes_where_its_pods_fit_and_its_secret_is_with_that_members_overrides,
+            placement::orders_survive_a_restart_and_orphans_keep_running,
         ),
         tests!("", ThreeClusters:
             outage::a_control_plane_restart_disturbs_nothing_even_with_an_agent_cut_off,
@@ -70,11 +74,12 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
             api::grpcurl_lists_the_api_and_reads_global_status,
             features::an_ephemeral_volume_is_writable_and_a_crash_loop_shows_as_unhealthy,
             upgrades::an_upgrade_fails_no_request_however_long_and_brings_grpc,
+            rollouts::a_relocation_and_a_drain_fail_no_request_and_errors_roll_back,
         ),
         tests!("extended::", ThreeClusters:
             failover::a_warm_standby_grows_and_traffic_fails_back_after_a_partition,
             outage::a_restarted_gateway_fails_over_with_the_control_plane_dead,
-            lifecycle::new_code_rolls_out_under_load_and_broken_code_stops_at_the_standby,
+            rollouts::broken_code_is_rolled_back_and_replicas_restart_only_away_from_traffic,
             lifecycle::a_head_that_crashes_without_redis_is_given_the_config_again,
             lifecycle::an_application_that_stays_unhealthy_gets_a_new_ray_cluster,
             features::the_autoscaler_adds_a_worker_under_demand_and_removes_it_when_idle,

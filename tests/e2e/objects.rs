@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 /// Long enough for Ray to start on a busy machine.
 pub const PATIENCE: u64 = 300;
 
-pub async fn light_member(fleet: &Fleet) -> Result<Member> {
-    let member = Member::start_light(&fleet.lab, "east").await?;
+pub async fn light_member(fleet: &Fleet, name: &str) -> Result<Member> {
+    let member = Member::start_light(&fleet.lab, name).await?;
     // No controller manager is there to make it, and pods are refused without it.
     until("pods can be admitted", 30, async || member.kubectl(&["create", "serviceaccount", "default"]).await).await?;
     Ok(member)
@@ -18,7 +18,7 @@ pub async fn light_member(fleet: &Fleet) -> Result<Member> {
 
 /// A light member whose agent belongs to no fleet. It is the fleet's only so that a failure saves its objects.
 pub async fn stand_alone(fleet: &mut Fleet) -> Result<&mut Member> {
-    let mut member = light_member(fleet).await?;
+    let mut member = light_member(fleet, "east").await?;
     member.start_agent(None).await?;
     Ok(fleet.members.entry(member.name.clone()).or_insert(member))
 }
@@ -77,7 +77,7 @@ pub trait Objects {
     }
 
     async fn until_event(&self, object: &str, reason: &str) -> Result<String> {
-        until(&format!("{object} has the event {reason}"), 60, async || {
+        until(&format!("{object} has the event {reason}"), PATIENCE, async || {
             let mut events = self.events(object).await?;
             events.remove(reason).map(|all| all.join("\n")).ok_or_else(|| anyhow::anyhow!("it has {events:?}"))
         })

@@ -45,6 +45,12 @@ pub async fn a_control_plane_restart_disturbs_nothing_even_with_an_agent_cut_off
     restart_control_plane(fleet, &load, &connected).await?;
     fleet.members["east"].cut_management_link(fleet.control_plane.address).await?;
     fleet.until_copies(NAME, &cut_off).await?;
+    holds_for("cutting the management link moves nothing", WATCH_SECONDS, async || {
+        let copies = Fleet::copies(&fleet.status(NAME).await?);
+        ensure!(copies == cut_off, "{copies:?}");
+        Ok(())
+    })
+    .await?;
     restart_control_plane(fleet, &load, &cut_off).await?;
     fleet.member("east")?.bring_back().await?;
     fleet.until_copies(NAME, &connected).await?;

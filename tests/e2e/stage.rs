@@ -76,6 +76,7 @@ async fn tidy(fleet: &mut Fleet) -> Result<()> {
     for member in fleet.members.values() {
         let kinds = "rayservices,rayclusters,configmaps,secrets,persistentvolumes";
         member.kubectl(&["delete", kinds, "--selector=lab=applied", "--wait=false"]).await?;
+        fleet.rayfleet(&["uncordon", &member.name]).await?;
         fleet.until_member_is(&member.name, "Ready").await?;
         until(&format!("nothing is left in {}", member.name), 60, async || {
             let left = member.kubectl(&["get", "all,configmaps,secrets", "--output=name"]).await?;

@@ -8,13 +8,12 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::{
-    example::{Example, HOST, NAME, SOME, finish, node_port, ray_pods},
+    example::{Example, HEAD, HOST, NAME, SOME, finish, node_port, ray_pods},
     features::run_in,
     objects::{Objects, PATIENCE, active, condition, name, pending, text},
 };
 
 const SERVICE: &str = "rayservice/word-count";
-const HEAD: &str = "rayService.rayClusterConfig.headGroupSpec.template.spec.containers.0";
 
 const GRPC_OPTIONS: &str = "grpc_options:
   grpc_servicer_functions: [ray.serve.generated.serve_pb2_grpc.add_UserDefinedServiceServicer_to_server]
@@ -82,6 +81,7 @@ pub async fn an_upgrade_fails_no_request_however_long_and_brings_grpc(fleet: &mu
 pub async fn an_upgrade_ends_well_when_the_old_head_and_the_agent_die_in_it(fleet: &mut Fleet) -> Result<()> {
     let example = (Example::read()?.without_standby().with("traffic.hold", json!("4m")))
         .with("traffic.drain", json!("30s"))
+        .with("failover.appAfter", json!("10m"))
         .with("rayService.rayClusterDeletionDelaySeconds", json!(25));
     let load = example.deploy_under_load(fleet).await?;
     example.clone().with_code_edit("socket.gethostname()", "\"new code\"").apply(fleet).await?;
@@ -122,7 +122,7 @@ pub async fn a_takeover_and_upgrades_that_cannot_start_leave_the_replica_serving
     east.until_settled(NAME).await?;
 
     let east = &fleet.members["east"];
-    let example = example.with("health.startupDeadline", json!("20s"));
+    let example = example.with("health.startupDeadline", json!("20s")).with("rollout.autoRollback", json!(false));
     example.clone().with(&format!("{HEAD}.image"), json!("missing.invalid/ray")).apply(fleet).await?;
     east.until_condition(SERVICE, "Settled", "False ImagePullBackOff", "missing.invalid/ray").await?;
     let stalled = east.until_condition(SERVICE, "Settled", "False StartupDeadlineExceeded", "cannot pull").await?;

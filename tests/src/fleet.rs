@@ -128,6 +128,11 @@ impl Fleet {
         self.cli().args(arguments).run().await
     }
 
+    /// What a command prints with `--output=json`.
+    pub async fn json(&self, arguments: &[&str]) -> Result<Value> {
+        Ok(serde_json::from_str(&self.cli().args(arguments).arg("--output=json").run().await?)?)
+    }
+
     pub async fn apply(&self, documents: &[Value]) -> Result<String> {
         self.apply_with(documents, &[]).await
     }
@@ -148,6 +153,17 @@ impl Fleet {
     pub async fn until_copies(&self, name: &str, expected: &[&str]) -> Result<ServiceStatus> {
         self.until_status(name, &format!("its copies are {expected:?}"), |status| Self::copies(status) == expected)
             .await
+    }
+
+    /// `start` is the start of `STATUS REASON`, and `part` is somewhere in the message.
+    pub async fn until_condition(&self, name: &str, kind: &str, start: &str, part: &str) -> Result<ServiceStatus> {
+        until(&format!("{name}: {kind} is {start:?} with {part:?}"), RAY_PATIENCE_SECONDS, async || {
+            let status = self.status(name).await?;
+            let it = status.condition(kind).context("there is no such condition")?;
+            ensure!(format!("{} {}", it.status, it.reason).starts_with(start) && it.message.contains(part), "{it:?}");
+            Ok(status)
+        })
+        .await
     }
 
     pub async fn until_status(
@@ -187,6 +203,8 @@ impl Fleet {
         let services = self.rayfleet(&["get", "services", "--all-namespaces", "--output=json"]).await;
         let path = self.control_plane.log.with_file_name("services.json");
         fs::write(path, services.unwrap_or_else(|error| format!("{error:#}")))?;
+        let events = self.rayfleet(&["events", "--limit=500"]).await.unwrap_or_default();
+        fs::write(self.control_plane.log.with_file_name("events.txt"), events)?;
         try_join_all(self.members.values().map(Member::save_objects)).await.map(drop)
     }
 }

@@ -31,6 +31,9 @@ spec:
             {{- range $name, $isOn := . }}{{ $gates = append $gates (printf "%s=%v" $name $isOn) }}{{ end }}
             - {{ printf "--feature-gates=%s" (join "," $gates) | quote }}
             {{- end }}
+            {{- range .Values.nodePools }}
+            - {{ printf "--node-pool=%s" (toJson .) | quote }}
+            {{- end }}
             {{- with .Values.expose.nodeAddress }}
             - {{ printf "--node-address=%s" . | quote }}
             {{- end }}

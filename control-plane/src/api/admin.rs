@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use rayfleet_proto::{create_token_request::Subject, fleet_api_server::FleetApi, watch_services_response::Event, *};
+use rayfleet_planner::command::Command;
+use rayfleet_proto::{
+    create_token_request::Subject, fleet_api_server::FleetApi, watch_services_response::Event as Change, *,
+};
 use rayfleet_resources::{
     Problems, manifest,
     names::{self, ObjectKey},
@@ -12,7 +15,10 @@ use rayfleet_startup::{join::Role, token::JoinToken};
 use tonic::{Request, Response, Status};
 
 use super::{Answer, Api, Stream, batches};
-use crate::{clock, store::records::TokenRecord};
+use crate::{
+    clock,
+    store::records::{self, TokenRecord},
+};
 
 const DEFAULT_TOKEN_TTL: Duration = Duration::from_secs(24 * 3600);
 const LONGEST_TOKEN_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -22,6 +28,12 @@ const MAX_ERROR_BYTES: usize = 2500;
 
 fn or_default(namespace: &str) -> &str {
     if namespace.is_empty() { "default" } else { namespace }
+}
+
+fn key_of(service: Option<ServiceRef>) -> Result<ObjectKey, Status> {
+    service
+        .map(|service| ObjectKey::new(or_default(&service.namespace), service.name))
+        .ok_or_else(|| invalid("name a service"))
 }
 
 /// An empty filter matches everything.
@@ -61,14 +73,14 @@ fn token_record(request: CreateTokenRequest) -> Result<TokenRecord, Status> {
 #[tonic::async_trait]
 impl FleetApi for Api {
     async fn apply_services(&self, request: Request<ApplyServicesRequest>) -> Answer<ApplyServicesResponse> {
-        let ApplyServicesRequest { manifests, namespace, adopt } = request.into_inner();
+        let ApplyServicesRequest { manifests, namespace, adopt, dry_run } = request.into_inner();
         let read = tokio::task::spawn_blocking(move || {
             let sources: Vec<_> =
                 manifests.iter().map(|Manifest { name, text }| manifest::Source { name, text }).collect();
             manifest::read(&sources, or_default(&namespace))
         });
         let input = read.await.map_err(|error| Status::internal(error.to_string()))?.map_err(invalid)?;
-        self.fleet.call(move |fleet| Box::pin(fleet.apply(input, adopt))).await.map(Response::new)
+        self.fleet.call(move |fleet| Box::pin(fleet.apply(input, adopt, dry_run))).await.map(Response::new)
     }
 
     async fn get_service(&self, request: Request<GetServiceRequest>) -> Answer<GetServiceResponse> {
@@ -100,17 +112,17 @@ impl FleetApi for Api {
                 std::future::ready(matches(&namespace, &key.namespace) && matches(&name, &key.name))
             })
             .map_ok(|(key, service)| match service {
-                Some(service) => Event::Changed(Box::new(Arc::unwrap_or_clone(service))),
-                None => Event::Removed(ServiceRef::new(key.namespace, key.name)),
+                Some(service) => Change::Changed(Box::new(Arc::unwrap_or_clone(service))),
+                None => Change::Removed(ServiceRef::new(key.namespace, key.name)),
             })
             .map_ok(|event| WatchServicesResponse { event: Some(event) });
         Ok(Response::new(events.boxed()))
     }
 
     async fn delete_service(&self, request: Request<DeleteServiceRequest>) -> Answer<DeleteServiceResponse> {
-        let DeleteServiceRequest { namespace, name } = request.into_inner();
+        let DeleteServiceRequest { namespace, name, orphan } = request.into_inner();
         let key = ObjectKey::new(or_default(&namespace), name);
-        self.fleet.call(|fleet| Box::pin(fleet.delete(key))).await?;
+        self.fleet.call(move |fleet| Box::pin(fleet.delete(key, orphan))).await?;
         Ok(Response::new(DeleteServiceResponse {}))
     }
 
@@ -121,8 +133,7 @@ impl FleetApi for Api {
     }
 
     async fn list_members(&self, _: Request<ListMembersRequest>) -> Answer<ListMembersResponse> {
-        let members = self.fleet.with(|fleet| Ok(fleet.all_members())).await?;
-        Ok(Response::new(ListMembersResponse { members }))
+        self.fleet.with(|fleet| Ok(fleet.all_members())).await.map(Response::new)
     }
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Answer<CreateTokenResponse> {
@@ -131,5 +142,75 @@ impl FleetApi for Api {
         let secret = self.fleet.call(|fleet| Box::pin(fleet.create_token(record))).await?;
         let token = JoinToken { addresses: self.addresses.clone(), authority_pin: self.authority.pin.clone(), secret };
         Ok(Response::new(CreateTokenResponse { token: token.reveal(), expire_time }))
+    }
+
+    async fn set_member_use(&self, request: Request<SetMemberUseRequest>) -> Answer<SetMemberUseResponse> {
+        let request = request.into_inner();
+        let usage = match request.r#use() {
+            MemberUse::Open => records::MemberUse::Open,
+            MemberUse::Cordoned => records::MemberUse::Cordoned,
+            MemberUse::Draining => records::MemberUse::Draining,
+            MemberUse::Unspecified => return Err(invalid("use: must be open, cordoned or draining")),
+        };
+        self.fleet.call(move |fleet| Box::pin(fleet.set_member_use(request.name, usage))).await?;
+        Ok(Response::new(SetMemberUseResponse {}))
+    }
+
+    async fn remove_member(&self, request: Request<RemoveMemberRequest>) -> Answer<RemoveMemberResponse> {
+        let name = request.into_inner().name;
+        self.fleet.call(|fleet| Box::pin(fleet.remove_member(name))).await.map(Response::new)
+    }
+
+    async fn set_frozen(&self, request: Request<SetFrozenRequest>) -> Answer<SetFrozenResponse> {
+        let frozen = request.into_inner().frozen;
+        self.fleet.call(move |fleet| Box::pin(fleet.set_frozen(frozen))).await?;
+        Ok(Response::new(SetFrozenResponse {}))
+    }
+
+    async fn fail_over(&self, request: Request<FailOverRequest>) -> Answer<FailOverResponse> {
+        let FailOverRequest { service, from, to } = request.into_inner();
+        let (key, [from, to]) = (key_of(service)?, [from, to].map(|name| Some(name).filter(|name| !name.is_empty())));
+        self.fleet.call(|fleet| Box::pin(fleet.obey(key, Command::FailOver { from, to }))).await?;
+        Ok(Response::new(FailOverResponse {}))
+    }
+
+    async fn fail_back(&self, request: Request<FailBackRequest>) -> Answer<FailBackResponse> {
+        let key = key_of(request.into_inner().service)?;
+        self.fleet.call(|fleet| Box::pin(fleet.obey(key, Command::FailBack))).await?;
+        Ok(Response::new(FailBackResponse {}))
+    }
+
+    async fn set_rollout_paused(&self, request: Request<SetRolloutPausedRequest>) -> Answer<SetRolloutPausedResponse> {
+        let SetRolloutPausedRequest { service, paused } = request.into_inner();
+        let key = key_of(service)?;
+        self.fleet.call(move |fleet| Box::pin(fleet.set_paused(key, paused))).await?;
+        Ok(Response::new(SetRolloutPausedResponse {}))
+    }
+
+    async fn undo_rollout(&self, request: Request<UndoRolloutRequest>) -> Answer<UndoRolloutResponse> {
+        let UndoRolloutRequest { service, to_revision } = request.into_inner();
+        let key = key_of(service)?;
+        self.fleet.call(move |fleet| Box::pin(fleet.undo(key, to_revision))).await.map(Response::new)
+    }
+
+    async fn list_revisions(&self, request: Request<ListRevisionsRequest>) -> Answer<ListRevisionsResponse> {
+        let key = key_of(request.into_inner().service)?;
+        self.fleet.with(move |fleet| fleet.revisions(&key)).await.map(Response::new)
+    }
+
+    async fn explain_service(&self, request: Request<ExplainServiceRequest>) -> Answer<ExplainServiceResponse> {
+        let key = key_of(request.into_inner().service)?;
+        self.fleet.with(move |fleet| fleet.explain(&key)).await.map(Response::new)
+    }
+
+    async fn list_events(&self, request: Request<ListEventsRequest>) -> Answer<ListEventsResponse> {
+        let ListEventsRequest { service, member, limit } = request.into_inner();
+        let key = key_of(service).ok();
+        self.fleet.with(move |fleet| Ok(fleet.list_events(key.as_ref(), &member, limit))).await.map(Response::new)
+    }
+
+    async fn what_if(&self, request: Request<WhatIfRequest>) -> Answer<WhatIfResponse> {
+        let lose = request.into_inner().lose;
+        self.fleet.with(move |fleet| fleet.what_if(&lose)).await.map(Response::new)
     }
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use rayfleet_proto::{
-    ServiceRef, SessionRequest, SessionResponse, StreamRoutesRequest, StreamRoutesResponse, agent_api_server::AgentApi,
-    gateway_api_server::GatewayApi,
+    Instruction, ServiceRef, SessionRequest, SessionResponse, StreamRoutesRequest, StreamRoutesResponse,
+    agent_api_server::AgentApi, gateway_api_server::GatewayApi,
 };
+use rayfleet_resources::names::ObjectKey;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Answer, Api, Stream, batches, caller};
@@ -24,6 +25,11 @@ fn duplex<T: Send + 'static>(
     Ok(Response::new(stream::select(outgoing, ended.into_stream()).boxed()))
 }
 
+/// Ends the checks of an earlier instruction.
+fn nothing_for(key: ObjectKey) -> Instruction {
+    Instruction { service: Some(ServiceRef::new(key.namespace, key.name)), ..Instruction::default() }
+}
+
 #[tonic::async_trait]
 impl AgentApi for Api {
     type SessionStream = Stream<SessionResponse>;
@@ -36,7 +42,11 @@ impl AgentApi for Api {
         let fleet = self.fleet.clone();
         let outgoing = batches(instructions).map_ok(move |batch| SessionResponse {
             fence: Some(fleet.fence(batch.generation)),
-            instructions: batch.changes.into_iter().filter_map(|(_, value)| value).map(Arc::unwrap_or_clone).collect(),
+            instructions: batch
+                .changes
+                .into_iter()
+                .map(|(key, value)| value.map_or_else(|| nothing_for(key), Arc::unwrap_or_clone))
+                .collect(),
         });
         let (fleet, mut messages) = (self.fleet.clone(), request.into_inner().enumerate());
         duplex(outgoing, async move {

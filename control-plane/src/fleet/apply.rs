@@ -1,17 +1,13 @@
 //! Changes to what users want.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rayfleet_proto::{AppliedService, ApplyServicesResponse};
-use rayfleet_resources::{
-    fleet::{FleetService, FleetServiceSpec},
-    manifest::Input,
-    names::ObjectKey,
-};
+use rayfleet_resources::{fleet::FleetService, manifest::Input, names::ObjectKey};
 use tonic::Status;
 
 use super::{
-    Coordinator,
+    Coordinator, not_found,
     service::{Service, revision_id},
     service_ref,
 };
@@ -23,35 +19,52 @@ use crate::{
     },
 };
 
-fn revision_of(spec: &FleetServiceSpec) -> RevisionRecord {
-    RevisionRecord { ray_service: spec.ray_service.json.clone(), config_maps: spec.config_maps.clone() }
-}
-
 /// A tombstone counts as `before` too: members may still hold its revisions, so the numbers go on.
-fn next_record(before: Option<&ServiceRecord>, service: FleetService, adopt: bool) -> ServiceRecord {
+pub(super) fn next_record(before: Option<&ServiceRecord>, service: FleetService, adopt: bool) -> ServiceRecord {
     let FleetService { labels, annotations, spec, .. } = service;
     let (generation, revision, created) = before.map_or((1, 1, clock::now()), |before| {
         let is_new_generation = before.spec != spec || before.deleted.is_some();
-        let is_new_revision = revision_of(&before.spec) != revision_of(&spec);
+        let is_new_revision = before.spec.revision() != spec.revision();
         (before.generation + u32::from(is_new_generation), before.revision + u32::from(is_new_revision), before.created)
     });
-    ServiceRecord { labels, annotations, spec, generation, revision, created, adopt, deleted: None }
+    let paused = before.is_some_and(|before| before.paused && before.deleted.is_none());
+    ServiceRecord {
+        labels,
+        annotations,
+        spec,
+        generation,
+        revision,
+        created,
+        adopt,
+        paused,
+        orphan: false,
+        deleted: None,
+    }
 }
 
 impl Coordinator {
-    pub async fn apply(&mut self, input: Input, adopt: bool) -> Result<ApplyServicesResponse, Status> {
+    pub async fn apply(
+        &mut self,
+        input: Input,
+        adopt: bool,
+        is_dry_run: bool,
+    ) -> Result<ApplyServicesResponse, Status> {
         let mut response = ApplyServicesResponse { services: Vec::new(), warnings: input.notices };
         let mut changed = BTreeMap::new();
-        let mut changes = Changes::default();
         for submitted in input.services {
             let key = submitted.service.key.clone();
             let before = self.services.get(&key).map(|service| &service.record);
+            if before.is_some_and(|record| record.orphan) {
+                let cause = "is being orphaned: wait until its members have confirmed that, or remove those members";
+                return Err(Status::failed_precondition(format!("{key} {cause}")));
+            }
             let alive = before.filter(|record| record.deleted.is_none());
             let service = submitted.merged_into(alive.map(|record| &record.spec));
             service
                 .problems()
                 .into_result()
                 .map_err(|problems| Status::invalid_argument(format!("{key}: {problems}")))?;
+            self.check_overrides(&service)?;
             response.warnings.extend(service.warnings());
 
             let record = next_record(before, service, adopt);
@@ -62,44 +75,88 @@ impl Coordinator {
                 Some(_) => "configured",
             };
             let generation = record.generation;
-            response.services.push(AppliedService { service: service_ref(&key), outcome: outcome.into(), generation });
-            if !is_unchanged {
-                changes.put(&key, &record);
-                if before.is_none_or(|before| before.revision != record.revision) {
-                    changes.put(revision_id(&key, record.revision), &revision_of(&record.spec));
-                }
+            let applied =
+                AppliedService { service: service_ref(&key), outcome: outcome.into(), generation, preview: None };
+            response.services.push(applied);
+            if !is_unchanged || is_dry_run {
                 changed.insert(key, record);
             }
         }
         self.check_hosts(&changed)?;
-        self.store_services(changes, changed).await?;
+        if self.view.is_frozen {
+            response.warnings.push("the fleet is frozen, so no copy is placed or changed until it is unfrozen".into());
+        }
+        if is_dry_run {
+            self.preview(changed, &mut response.services);
+        } else {
+            self.store_services(Changes::default(), changed).await?;
+        }
         Ok(response)
     }
 
-    pub async fn delete(&mut self, key: ObjectKey) -> Result<(), Status> {
-        let service = self.services.get(&key).ok_or_else(|| Status::not_found(format!("there is no service {key}")))?;
-        if service.record.deleted.is_some() {
-            return Ok(());
+    fn check_overrides(&self, service: &FleetService) -> Result<(), Status> {
+        let (revision, mut checked) = (service.spec.revision(), BTreeSet::from([Vec::new()]));
+        for (name, member) in
+            self.view.members.iter().filter(|(_, it)| service.spec.placement.member_selector.matches(&it.labels))
+        {
+            let overrides = revision.overrides_for(&member.labels);
+            if checked.insert(overrides.clone())
+                && let Err(problems) = revision.variant(&overrides, &service.annotations)
+            {
+                return Err(Status::invalid_argument(format!(
+                    "{}: in the member {name}: spec.{problems}",
+                    service.key
+                )));
+            }
         }
-        let tombstone = ServiceRecord { deleted: Some(clock::now()), ..service.record.clone() };
-        let mut changes = Changes::default();
-        changes.put(&key, &tombstone);
+        Ok(())
+    }
+
+    pub async fn delete(&mut self, key: ObjectKey, orphan: bool) -> Result<(), Status> {
+        let record = &self.services.get(&key).ok_or_else(|| not_found(&key))?.record;
+        match record.deleted {
+            Some(_) if record.orphan == orphan => return Ok(()),
+            Some(_) => {
+                return Err(Status::failed_precondition(format!(
+                    "{key} is already being deleted, and in the other way"
+                )));
+            }
+            None if self.view.is_frozen => {
+                return Err(Status::failed_precondition("the fleet is frozen: unfreeze it first"));
+            }
+            None => {}
+        }
+        let tombstone = ServiceRecord { deleted: Some(clock::now()), orphan, ..record.clone() };
+        let changes = self.order(Some(&key), "", if orphan { "Orphaned" } else { "Deleted" });
         self.store_services(changes, BTreeMap::from([(key, tombstone)])).await
     }
 
-    async fn store_services(
+    pub(super) async fn store_services(
         &mut self,
-        changes: Changes,
+        mut changes: Changes,
         records: BTreeMap<ObjectKey, ServiceRecord>,
     ) -> Result<(), Status> {
+        let now = clock::now();
+        for (key, record) in &records {
+            changes.put(key, record);
+            if self.services.get(key).is_none_or(|before| before.record.revision != record.revision) {
+                changes.put(
+                    revision_id(key, record.revision),
+                    &RevisionRecord { contents: record.spec.revision(), created: now },
+                );
+            }
+        }
         self.writer.commit(changes).await?;
         for (key, record) in records {
             tracing::info!(service = %key, record.generation, deleted = record.deleted.is_some(), "stored");
             let service = self.services.entry(key.clone()).or_insert_with(|| Service::new(record.clone()));
-            service.revisions.entry(record.revision).or_insert_with(|| revision_of(&record.spec));
+            service.catalog = service.catalog.with(&record, now);
+            // A revision that is tried again starts with a clean slate.
+            service.tallies.retain(|_, _| service.record.generation == record.generation);
             service.record = record;
             self.agenda.stale.extend([key]);
         }
+        self.agenda.is_rehearsal_due = true;
         // Before answering, so that the caller can read what it wrote.
         Ok(self.replan().await?)
     }

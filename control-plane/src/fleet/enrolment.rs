@@ -41,7 +41,9 @@ impl Coordinator {
         }
         match (token.role, &token.used_by) {
             (Role::Member, None) => {
-                let member = MemberRecord { labels: token.labels.clone(), key_id: key_id.clone(), joined: now };
+                // A cluster that is rebuilt while it is cordoned stays so.
+                let usage = self.members.get_mut(&token.name).map(|member| member.record.usage).unwrap_or_default();
+                let member = MemberRecord { labels: token.labels.clone(), key_id: key_id.clone(), joined: now, usage };
                 let used = TokenRecord { used_by: Some(key_id), ..token.clone() };
                 let mut changes = Changes::default();
                 changes.put(&id, &used);

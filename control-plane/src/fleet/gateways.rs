@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use rayfleet_planner::{Probe, Time};
+use rayfleet_planner::{Probe, Tally, Time};
 use rayfleet_proto::{CopyRef, ProbeResult, StreamRoutesRequest};
 use rayfleet_resources::names::ObjectKey;
 use tonic::Status;
@@ -36,6 +36,7 @@ struct Gateway {
     probes: BTreeMap<ObjectKey, BTreeMap<String, ProbeResult>>,
     is_silent: bool,
     draining: BTreeSet<(ObjectKey, String)>,
+    hosted_in: String,
 }
 
 fn copy_key(copy: &CopyRef) -> Option<(ObjectKey, String)> {
@@ -122,6 +123,12 @@ impl Coordinator {
             gateway.acknowledged = message.generation;
             self.agenda.stale.extend(self.agenda.waiting_for_gateways.iter().cloned());
         }
+        gateway.hosted_in = message.hosted_in;
+        for count in message.answers {
+            if let Some((key, member)) = count.copy.as_ref().and_then(copy_key) {
+                self.hear_answers(key, member, Tally { answers: count.answers, errors: count.errors });
+            }
+        }
         Ok(())
     }
 
@@ -132,6 +139,12 @@ impl Coordinator {
                 tracing::info!(gateway = gateway.name, is_silent, "a gateway replica's state changed");
                 self.agenda.stale.extend(gateway.probes.keys().cloned());
             }
+        }
+        let mut hosts = self.gateways.0.values().filter(|gateway| !gateway.is_silent).map(|gateway| &gateway.hosted_in);
+        let only_host = hosts.next().filter(|first| !first.is_empty() && hosts.all(|other| other == *first));
+        if self.view.gateways_in.as_ref() != only_host {
+            self.view.gateways_in = only_host.cloned();
+            self.agenda.stale.extend(self.services.keys().cloned());
         }
         let mut changes = Changes::default();
         for (id, gateway) in self.gateways.0.extract_if(.., |_, gateway| now >= gateway.last_heard + FORGET_AFTER) {

@@ -11,12 +11,12 @@ use rayfleet_proto::{self as proto, Instruction, SessionRequest};
 use rayfleet_resources::names::ObjectKey;
 use tonic::Status;
 
-use super::{Coordinator, service_key};
+use super::{Coordinator, status::quantities};
 use crate::{
     authority::Caller,
     board::{Board, Follower},
     clock,
-    store::{Revision, records::MemberRecord},
+    store::records::{MemberRecord, MemberUse},
 };
 
 /// Its copies are probed from now on, so that the second witness has spoken by the time that it counts as silent.
@@ -27,20 +27,20 @@ const SILENT_AFTER: Duration = Duration::from_millis(2500);
 const GRACE: Duration = Duration::from_secs(5);
 const MAX_VERSION_CHARS: usize = 64;
 
+#[derive(Default)]
 pub struct Members {
-    by_name: BTreeMap<String, Member>,
-    /// The same members, as the planner sees them.
-    pub view: planner::Members,
+    pub(super) by_name: BTreeMap<String, Member>,
+    /// Counts up, so that the messages of an earlier session can be told apart.
+    last_session: u64,
 }
 
 pub struct Member {
-    record: MemberRecord,
+    pub record: MemberRecord,
     pub instructions: Arc<Board<Instruction>>,
     /// The services that have a copy here.
     pub services: BTreeSet<ObjectKey>,
     /// Its copies need probing.
     pub is_late: bool,
-    /// Counts up, so that the messages of an earlier session can be told apart.
     session: u64,
     last_heartbeat: Option<Time>,
     /// Silence before this is not held against it.
@@ -60,57 +60,21 @@ impl Member {
         };
         (now >= since + LATE_AFTER, presence)
     }
+
+    fn as_planned(&self, presence: Presence) -> planner::Member {
+        let (labels, usage) = (self.record.labels.clone(), self.record.usage);
+        planner::Member {
+            labels,
+            presence,
+            is_cordoned: usage != MemberUse::Open,
+            is_draining: usage == MemberUse::Draining,
+        }
+    }
 }
 
 impl Members {
-    pub fn new(records: BTreeMap<String, MemberRecord>, generation: Revision, now: Time) -> Self {
-        let mut members = Self { by_name: BTreeMap::new(), view: planner::Members::default() };
-        for (name, record) in records {
-            members.insert(&name, record, generation, now);
-        }
-        members
-    }
-
-    fn insert(&mut self, name: &str, record: MemberRecord, generation: Revision, now: Time) {
-        self.view.insert(name, planner::Member { labels: record.labels.clone(), presence: Presence::Awaited });
-        let member = self.by_name.entry(name.to_owned()).or_insert_with(|| Member {
-            record: record.clone(),
-            instructions: Board::new(generation),
-            services: BTreeSet::new(),
-            is_late: false,
-            session: 0,
-            last_heartbeat: None,
-            listening_since: now,
-            agent_version: String::new(),
-        });
-        (member.record, member.last_heartbeat, member.listening_since) = (record, None, now);
-        member.session += 1;
-    }
-
     pub fn get_mut(&mut self, name: &str) -> Option<&mut Member> {
         self.by_name.get_mut(name)
-    }
-
-    /// For time in which no heartbeat could have been heard. A member that was silent before stays so.
-    pub fn excuse_silence(&mut self, now: Time) {
-        for (name, member) in &mut self.by_name {
-            if self.view.get(name).is_some_and(|known| !matches!(known.presence, Presence::Silent { .. })) {
-                member.listening_since = member.last_heartbeat.filter(|at| *at + LATE_AFTER > now).unwrap_or(now);
-            }
-        }
-    }
-
-    fn describe(&self, name: &str) -> Option<proto::Member> {
-        let member = self.by_name.get(name)?;
-        Some(proto::Member {
-            name: name.to_owned(),
-            labels: member.record.labels.clone(),
-            state: state_name(self.view.get(name)?.presence).to_owned(),
-            last_heartbeat_time: member.last_heartbeat.map(clock::timestamp),
-            join_time: Some(clock::timestamp(member.record.joined)),
-            agent_version: member.agent_version.clone(),
-            copies: member.services.len().try_into().unwrap_or(u32::MAX),
-        })
     }
 }
 
@@ -122,25 +86,87 @@ fn state_name(presence: Presence) -> &'static str {
     }
 }
 
+pub fn no_member(name: &str) -> Status {
+    Status::not_found(format!("there is no member {name:?}"))
+}
+
 impl Coordinator {
     pub fn member(&self, name: &str) -> Result<proto::Member, Status> {
-        self.members.describe(name).ok_or_else(|| Status::not_found(format!("there is no member {name:?}")))
+        let (member, known) =
+            self.members.by_name.get(name).zip(self.view.members.get(name)).ok_or_else(|| no_member(name))?;
+        let usage = match member.record.usage {
+            MemberUse::Open => proto::MemberUse::Open,
+            MemberUse::Cordoned => proto::MemberUse::Cordoned,
+            MemberUse::Draining => proto::MemberUse::Draining,
+        };
+        Ok(proto::Member {
+            name: name.to_owned(),
+            labels: member.record.labels.clone(),
+            state: state_name(known.presence).to_owned(),
+            last_heartbeat_time: member.last_heartbeat.map(clock::timestamp),
+            join_time: Some(clock::timestamp(member.record.joined)),
+            agent_version: member.agent_version.clone(),
+            copies: member.services.len().try_into().unwrap_or(u32::MAX),
+            r#use: usage.into(),
+            free: quantities(&self.view.rooms.free_in(name).unwrap_or_default()),
+        })
     }
 
-    pub fn all_members(&self) -> Vec<proto::Member> {
-        self.members.by_name.keys().filter_map(|name| self.members.describe(name)).collect()
+    pub fn all_members(&self) -> proto::ListMembersResponse {
+        let members = self.members.by_name.keys().filter_map(|name| self.member(name).ok()).collect();
+        proto::ListMembersResponse { members, frozen: self.view.is_frozen }
     }
 
     pub(super) fn admit_member(&mut self, name: &str, record: MemberRecord, now: Time) {
-        self.members.insert(name, record, self.writer.latest_revision(), now);
-        self.agenda.stale.extend(self.members.by_name[name].services.iter().cloned());
+        let (instructions, services) = match self.members.by_name.remove(name) {
+            Some(before) => (before.instructions, before.services),
+            None => (Board::new(self.writer.latest_revision()), BTreeSet::new()),
+        };
+        let (session, last_heartbeat, agent_version) = (0, None, String::new());
+        let member = Member {
+            record,
+            instructions,
+            services,
+            is_late: false,
+            session,
+            last_heartbeat,
+            listening_since: now,
+            agent_version,
+        };
+        self.view.members.insert(name, member.as_planned(Presence::Awaited));
+        self.members.by_name.insert(name.to_owned(), member);
+        // A member that was removed may still have copies in the plans.
+        let has_copy = self.services.iter().filter(|(_, service)| service.plan.copies.contains_key(name));
+        self.agenda.stale.extend(has_copy.map(|(key, _)| key.clone()));
+    }
+
+    /// After its record has changed.
+    pub(super) fn refresh_member(&mut self, name: &str) {
+        if let Some((member, known)) = self.members.by_name.get(name).zip(self.view.members.get(name)) {
+            self.view.members.insert(name, member.as_planned(known.presence));
+            self.agenda.stale.extend(member.services.iter().cloned());
+            self.agenda.note_change_of_members();
+        }
+    }
+
+    /// For time in which no heartbeat could have been heard. A member that was silent before stays so.
+    pub(super) fn excuse_members(&mut self, now: Time) {
+        for (name, member) in &mut self.members.by_name {
+            if self.view.members.get(name).is_some_and(|known| !matches!(known.presence, Presence::Silent { .. })) {
+                member.listening_since = member.last_heartbeat.filter(|at| *at + LATE_AFTER > now).unwrap_or(now);
+            }
+        }
     }
 
     /// Returns the session's number, and the instructions to send on it.
     pub fn open_session(&mut self, caller: &Caller) -> Result<(u64, Follower<Instruction>), Status> {
-        let member = self.members.get_mut(&caller.name).filter(|member| member.record.key_id == caller.key_id);
-        let member = member.ok_or_else(|| Status::permission_denied("another cluster has joined as this member"))?;
-        member.session += 1;
+        let Members { by_name, last_session } = &mut self.members;
+        let member = by_name.get_mut(&caller.name).filter(|member| member.record.key_id == caller.key_id);
+        let member = member.ok_or_else(|| {
+            Status::permission_denied("this member has been removed, or another cluster has joined in its name")
+        })?;
+        *last_session += 1;
+        member.session = *last_session;
         Ok((member.session, member.instructions.follow()))
     }
 
@@ -161,19 +187,16 @@ impl Coordinator {
             }
             self.agenda.stale.extend(member.services.iter().cloned());
         }
-        for report in message.copies {
-            // Reports about anything but its planned copies are dropped, which also bounds what is kept.
-            let Some(key) = service_key(report.service.as_ref()).filter(|key| member.services.contains(key)) else {
-                continue;
-            };
-            if let Some(service) = self.services.get_mut(&key) {
-                service.reports.insert(name.to_owned(), report);
-                self.agenda.stale.extend([key]);
-            }
+        let now = clock::now();
+        if !message.kubernetes_unreachable {
+            member.last_heartbeat = Some(now);
+        }
+        self.hear_copies(name, message.copies);
+        self.hear_dependencies(name, message.dependencies);
+        if let Some(update) = message.inventory {
+            self.hear_inventory(name, update);
         }
         if !message.kubernetes_unreachable {
-            let now = clock::now();
-            member.last_heartbeat = Some(now);
             self.check_member(name, now);
         }
         Ok(())
@@ -181,7 +204,7 @@ impl Coordinator {
 
     pub(super) fn check_members(&mut self, now: Time) {
         let has_changed = |(name, member): &(&String, &Member)| {
-            Some(member.standing(now)) != self.members.view.get(name).map(|known| (member.is_late, known.presence))
+            Some(member.standing(now)) != self.view.members.get(name).map(|known| (member.is_late, known.presence))
         };
         let changed: Vec<_> = self.members.by_name.iter().filter(has_changed).map(|(name, _)| name.clone()).collect();
         for name in changed {
@@ -191,7 +214,7 @@ impl Coordinator {
 
     /// Brings the planner's view of one member up to date, and has the services that this affects planned.
     fn check_member(&mut self, name: &str, now: Time) {
-        let Members { by_name, view } = &mut self.members;
+        let (by_name, view) = (&mut self.members.by_name, &mut self.view.members);
         let Some(member) = by_name.get_mut(name) else { return };
         let (is_late, presence) = member.standing(now);
         let has_new_presence = view.get(name).is_none_or(|known| known.presence != presence);
@@ -202,8 +225,8 @@ impl Coordinator {
         if has_new_presence {
             tracing::info!(member = name, state = state_name(presence), "a member's state changed");
             let was_mostly_silent = view.mostly_silent();
-            view.insert(name, planner::Member { labels: member.record.labels.clone(), presence });
-            self.agenda.stale.extend(self.agenda.waiting_for_members.iter().cloned());
+            view.insert(name, member.as_planned(presence));
+            self.agenda.note_change_of_members();
             if view.mostly_silent() != was_mostly_silent {
                 self.agenda.stale.extend(self.services.keys().cloned());
             }
@@ -211,10 +234,7 @@ impl Coordinator {
             if was_mostly_silent && !view.mostly_silent() && presence == Presence::Live {
                 for (name, member) in by_name.iter_mut().filter(|(_, member)| member.is_late) {
                     member.listening_since = now;
-                    view.insert(
-                        name,
-                        planner::Member { labels: member.record.labels.clone(), presence: Presence::Awaited },
-                    );
+                    view.insert(name, member.as_planned(Presence::Awaited));
                 }
             }
         }

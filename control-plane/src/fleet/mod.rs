@@ -1,10 +1,16 @@
 //! The fleet's state, and the one task that changes it. API calls reach it through [`Fleet`].
 
+mod answers;
 mod apply;
+mod catalog;
+mod controls;
+mod decisions;
 mod enrolment;
+mod events;
 mod gateways;
 mod members;
 mod planning;
+mod reports;
 mod service;
 mod status;
 
@@ -17,7 +23,7 @@ use std::{
 use anyhow::{Result, bail};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use rayfleet_planner::Time;
+use rayfleet_planner::{self as planner, Time};
 use rayfleet_probe::Dialer;
 use rayfleet_proto as proto;
 use rayfleet_resources::names::ObjectKey;
@@ -27,13 +33,13 @@ use tokio::{
 };
 use tonic::Status;
 
-use self::{gateways::Gateways, members::Members, service::Service};
+use self::{events::Events, gateways::Gateways, members::Members, service::Service};
 use crate::{
     board::Board,
     clock,
     store::{
         self, Store, Writer,
-        records::{Root, TokenRecord},
+        records::{Root, SettingsRecord, TokenRecord},
     },
 };
 
@@ -62,6 +68,9 @@ pub struct Coordinator {
     services: BTreeMap<ObjectKey, Service>,
     tokens: BTreeMap<String, TokenRecord>,
     members: Members,
+    /// The members, their room and the fleet's settings, as the planner sees them.
+    view: planner::Fleet,
+    events: Events,
     gateways: Gateways,
     agenda: planning::Agenda,
     statuses: Arc<Board<proto::FleetService>>,
@@ -85,7 +94,12 @@ impl Stale {
     }
 }
 
-pub async fn open(store: Arc<dyn Store>, root: &Root, dialer: Dialer) -> Result<(Fleet, Coordinator)> {
+pub async fn open(
+    store: Arc<dyn Store>,
+    root: &Root,
+    dialer: Dialer,
+    hosted_in: Option<String>,
+) -> Result<(Fleet, Coordinator)> {
     let stored = store.list("").await?;
     let now = clock::now();
     let (sender, calls) = mpsc::channel(QUEUE_LENGTH);
@@ -95,12 +109,24 @@ pub async fn open(store: Arc<dyn Store>, root: &Root, dialer: Dialer) -> Result<
         dialer,
         services: Service::load_all(&stored)?,
         tokens: stored.records()?,
-        members: Members::new(stored.records()?, stored.revision, now),
+        members: Members::default(),
+        view: planner::Fleet {
+            is_frozen: stored.records::<SettingsRecord>()?.values().any(|settings| settings.frozen),
+            control_plane_in: hosted_in,
+            ..planner::Fleet::default()
+        },
+        events: Events::new(stored.records()?),
         gateways: Gateways::new(stored.records()?, now),
         agenda: planning::Agenda::default(),
         statuses: Board::new(stored.revision),
         routes: Board::new(stored.revision),
     };
+    for (name, record) in stored.records()? {
+        coordinator.admit_member(&name, record, now);
+    }
+    for (key, service) in &coordinator.services {
+        coordinator.view.reserve(service.desired(key), &service.plan, &service.plan);
+    }
     // Before anyone can connect, so that the first route table is the whole one.
     coordinator.agenda.stale.extend(coordinator.services.keys().cloned());
     coordinator.replan().await?;
@@ -178,11 +204,12 @@ impl Coordinator {
     async fn tick(&mut self, now: Time, has_stalled: bool) -> Result<(), store::Error> {
         if has_stalled {
             tracing::warn!("this process stood still; members get a fresh grace period");
-            self.members.excuse_silence(now);
+            self.excuse_members(now);
             self.gateways.excuse_silence(now);
         }
         self.check_members(now);
         self.agenda.fire_timers(now);
+        self.rehearse_next();
         self.check_gateways(now).await
     }
 }
@@ -195,6 +222,10 @@ impl From<store::Error> for Status {
 
 fn service_ref(key: &ObjectKey) -> Option<proto::ServiceRef> {
     Some(proto::ServiceRef::new(&key.namespace, &key.name))
+}
+
+fn not_found(key: &ObjectKey) -> Status {
+    Status::not_found(format!("there is no service {key}"))
 }
 
 fn service_key(service: Option<&proto::ServiceRef>) -> Option<ObjectKey> {

@@ -6,13 +6,13 @@ use std::{
     sync::Arc,
 };
 
-use rayfleet_planner::{self as planner, Desired, Observed, ObservedCopy, Outcome, Plan, Probe, Report, Time};
-use rayfleet_probe::{Address, Prober};
-use rayfleet_proto::{CopyReport, Instruction};
+use rayfleet_planner::{self as planner, Outcome, Plan, Role, Time};
+use rayfleet_probe::Prober;
+use rayfleet_proto::Instruction;
 use rayfleet_resources::names::ObjectKey;
 
 use super::{
-    Coordinator, Stale,
+    Coordinator, Stale, decisions,
     service::{Service, revision_id},
     status,
 };
@@ -24,6 +24,9 @@ use crate::{
     },
 };
 
+/// So many of a service's newest revisions are kept, beside those that are in use.
+const HISTORY: u32 = 10;
+
 /// What each service waits for, so that an event leads only to the services that it concerns.
 #[derive(Default)]
 pub struct Agenda {
@@ -31,9 +34,18 @@ pub struct Agenda {
     pub waiting_for_members: BTreeSet<ObjectKey>,
     pub waiting_for_gateways: BTreeSet<ObjectKey>,
     timers: BTreeSet<(Time, ObjectKey)>,
+    /// The members whose loss is still to be rehearsed in this round, and whether another round is due.
+    pub unrehearsed: BTreeSet<String>,
+    pub is_rehearsal_due: bool,
 }
 
 impl Agenda {
+    /// In who they are, or in the room that they have.
+    pub fn note_change_of_members(&mut self) {
+        self.stale.extend(self.waiting_for_members.iter().cloned());
+        self.is_rehearsal_due = true;
+    }
+
     pub fn fire_timers(&mut self, now: Time) {
         while self.timers.first().is_some_and(|(at, _)| *at <= now) {
             self.stale.extend(self.timers.pop_first().map(|(_, key)| key));
@@ -49,21 +61,6 @@ fn include(set: &mut BTreeSet<ObjectKey>, key: &ObjectKey, is_included: bool) {
     }
 }
 
-fn read_report(report: &CopyReport) -> Report {
-    let was_refused =
-        report.conditions.iter().any(|condition| condition.r#type == "Applied" && condition.status == "False");
-    let has_failed = report.applications.values().any(|app| matches!(&*app.status, "DEPLOY_FAILED" | "UNHEALTHY"));
-    Report {
-        gone: report.gone,
-        revision: report.revision,
-        capacity_percent: report.capacity_percent,
-        settled: report.settled,
-        serving: report.serving,
-        failed: was_refused || has_failed,
-        address: report.address.parse::<Address>().ok().map(|address| address.to_string()),
-    }
-}
-
 impl Service {
     fn is_finished(&self, plan: &Plan) -> bool {
         self.record.deleted.is_some() && plan.copies.is_empty()
@@ -71,7 +68,7 @@ impl Service {
 
     fn needs_revision(&self, plan: &Plan, number: u32) -> bool {
         !self.is_finished(plan)
-            && (number == self.record.revision || plan.copies.values().any(|copy| copy.revision == number))
+            && (number + HISTORY > self.record.revision || self.revisions_in_use(plan).contains(&number))
     }
 
     fn stage(&self, key: &ObjectKey, plan: &Plan, changes: &mut Changes) {
@@ -81,7 +78,7 @@ impl Service {
         } else if *plan != self.plan {
             changes.put(key, plan);
         }
-        for number in self.revisions.keys().filter(|number| !self.needs_revision(plan, **number)) {
+        for number in self.catalog.revisions().keys().filter(|number| !self.needs_revision(plan, **number)) {
             changes.delete::<RevisionRecord>(revision_id(key, *number));
         }
     }
@@ -90,19 +87,25 @@ impl Service {
 impl Coordinator {
     /// All stale services share one transaction, so that a member's death costs one disk sync and not hundreds.
     pub(super) async fn replan(&mut self) -> Result<(), store::Error> {
-        let stale = mem::take(&mut *self.agenda.stale.keys.lock());
+        let mut stale: Vec<_> = mem::take(&mut *self.agenda.stale.keys.lock()).into_iter().collect();
         if stale.is_empty() {
             return Ok(());
         }
+        stale.sort_by_cached_key(|key| self.services.get(key).map(|service| planner::turn(&service.record.spec)));
         let now = clock::now();
         let mut changes = Changes::default();
         let mut outcomes = Vec::new();
         for key in stale {
             self.aim_probers(&key);
             let Some(service) = self.services.get(&key) else { continue };
-            let record = &service.record;
-            let desired = Desired { spec: &record.spec, revision: record.revision, deleting: record.deleted.is_some() };
-            let outcome = planner::plan(desired, &service.plan, &self.members.view, &self.observe(&key, service), now);
+            let (desired, observed) = (service.desired(&key), self.observe(&key, service));
+            let outcome = planner::plan(desired, &service.plan, &self.view, &observed, now);
+            if self.view.take_in(desired, &service.plan, &outcome) {
+                self.agenda.note_change_of_members();
+            }
+            for event in decisions::between(&key, &service.plan, &outcome, &observed, &self.view, now) {
+                self.events.stage(&mut changes, event);
+            }
             service.stage(&key, &outcome.plan, &mut changes);
             outcomes.push((key, outcome));
         }
@@ -127,38 +130,28 @@ impl Coordinator {
         }
     }
 
-    fn observe(&self, key: &ObjectKey, service: &Service) -> Observed {
-        let copies = service.plan.copies.iter().map(|(member, copy)| {
-            let mut probes = self.gateways.probes_of(key, member, copy.serving_address());
-            probes.extend(service.probers.get(member).map(|(_, prober)| {
-                let liveness = prober.liveness();
-                Probe { by_gateway: false, answers: liveness.answers(), ever_answered: liveness.ever_answered }
-            }));
-            let report = service.reports.get(member).map(read_report);
-            (member.clone(), ObservedCopy { report, probes, has_requests: self.gateways.have_requests_on(key, member) })
-        });
-        Observed {
-            copies: copies.collect(),
-            route_acknowledged: self.gateways.all_acknowledged(service.route_generation),
-        }
-    }
-
     fn publish(&mut self, outcomes: Vec<(ObjectKey, Outcome)>, now: Time) {
         let generation = self.writer.latest_revision();
         let mut instructions: BTreeMap<String, Vec<(ObjectKey, Option<Instruction>)>> = BTreeMap::new();
         let (mut routes, mut statuses) = (Vec::new(), Vec::new());
         for (key, outcome) in outcomes {
             let Some(mut service) = self.services.remove(&key) else { continue };
-            for member in service.plan.copies.keys().chain(outcome.plan.copies.keys()).collect::<BTreeSet<_>>() {
-                let instruction = outcome.plan.copies.get(member).and_then(|copy| service.instruction(&key, copy));
-                instructions.entry(member.clone()).or_default().push((key.clone(), instruction));
-            }
+            let mut concerned: BTreeSet<_> = service.plan.copies.keys().chain(service.checks.keys()).cloned().collect();
             self.adopt(&key, &mut service, &outcome);
+            concerned.extend(service.plan.copies.keys().chain(service.checks.keys()).cloned());
+            for name in concerned {
+                let Some(member) = self.members.get_mut(&name) else { continue };
+                include(&mut member.services, &key, service.plan.copies.contains_key(&name));
+                let instruction = service.instruction(&key, &name, &member.record.labels);
+                instructions.entry(name).or_default().push((key.clone(), instruction));
+            }
             let exists = !service.is_finished(&service.plan);
             let shown = self.statuses.get(&key);
             routes.push((key.clone(), exists.then(|| service.route(&key))));
-            statuses
-                .push((key.clone(), exists.then(|| status::describe(&key, &service, &outcome, shown.as_deref(), now))));
+            statuses.push((
+                key.clone(),
+                exists.then(|| status::describe(&key, &service, &outcome, &self.view.rooms, shown.as_deref(), now)),
+            ));
             if exists {
                 self.services.insert(key, service);
             }
@@ -172,7 +165,7 @@ impl Coordinator {
         }
         for (name, changes) in instructions {
             let Some(member) = self.members.get_mut(&name) else { continue };
-            changes.iter().for_each(|(key, instruction)| include(&mut member.services, key, instruction.is_some()));
+
             member.instructions.post(generation, changes);
         }
         self.statuses.post(generation, statuses);
@@ -182,14 +175,27 @@ impl Coordinator {
     fn adopt(&mut self, key: &ObjectKey, service: &mut Service, outcome: &Outcome) {
         let plan = &outcome.plan;
         if *plan != service.plan {
-            status::log_decisions(key, &service.plan, outcome);
+            let keeps_revision = |member: &String| {
+                plan.copies.get(member).map(|it| it.revision) == service.plan.copies.get(member).map(|it| it.revision)
+            };
+            service
+                .tallies
+                .retain(|member, _| keeps_revision(member) && plan.revisions.good == service.plan.revisions.good);
+            self.agenda.is_rehearsal_due = true;
             service.plan = plan.clone();
             self.agenda.stale.extend([key.clone()]);
         }
-        let mut revisions = mem::take(&mut service.revisions);
-        revisions.retain(|number, _| service.needs_revision(plan, *number));
-        service.revisions = revisions;
+        let obsolete: Vec<_> =
+            service.catalog.revisions().keys().copied().filter(|it| !service.needs_revision(plan, *it)).collect();
+        obsolete.into_iter().for_each(|number| service.catalog.remove(number));
+        service.checks = outcome.checks.clone();
+        service.dependencies.retain(|member, found| {
+            let asked = outcome.checks.get(member);
+            found.retain(|dependency, _| asked.is_some_and(|asked| asked.contains(dependency)));
+            !found.is_empty()
+        });
         service.reports.retain(|member, _| plan.copies.contains_key(member));
+        service.crowded_out.retain(|member, _| plan.copies.get(member).is_some_and(|copy| copy.role == Role::Active));
         self.gateways.keep_probes(key, |member| plan.copies.get(member).is_some_and(|copy| copy.route().is_some()));
 
         let agenda = &mut self.agenda;
@@ -198,7 +204,7 @@ impl Coordinator {
         }
         agenda.timers.extend(outcome.replan_at.map(|at| (at, key.clone())));
         let exists = !service.is_finished(plan);
-        include(&mut agenda.waiting_for_members, key, exists && !outcome.summary.placed.holds);
+        include(&mut agenda.waiting_for_members, key, exists && outcome.waits_for_members);
         include(
             &mut agenda.waiting_for_gateways,
             key,

@@ -1,14 +1,14 @@
 //! One service in memory, and what agents and gateways are told about it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use rayfleet_planner::{Plan, PlannedCopy, Tier, Time};
+use rayfleet_planner::{Desired, Plan, PlannedCopy, Refusal, Tally, Tier, Time};
 use rayfleet_probe::Prober;
 use rayfleet_proto::{self as proto, instruction::Action};
-use rayfleet_resources::{fleet::Retry, names::ObjectKey};
+use rayfleet_resources::{fleet::Retry, names::ObjectKey, ray::Dependency};
 
-use super::service_ref;
+use super::{catalog::Catalog, service_ref};
 use crate::store::{
     Revision, Snapshot,
     records::{RevisionRecord, ServiceRecord},
@@ -16,8 +16,7 @@ use crate::store::{
 
 pub struct Service {
     pub record: ServiceRecord,
-    /// The current revision, and every earlier one that a copy still runs.
-    pub revisions: BTreeMap<u32, RevisionRecord>,
+    pub catalog: Catalog,
     pub plan: Plan,
     /// The latest from each member that has a copy.
     pub reports: BTreeMap<String, proto::CopyReport>,
@@ -26,22 +25,43 @@ pub struct Service {
     /// A gateway that has acknowledged this generation holds the current route.
     pub route_generation: Revision,
     pub replan_at: Option<Time>,
+    /// By member: the objects that its agent is asked to look for, and whether it has found them.
+    pub checks: BTreeMap<String, BTreeSet<Dependency>>,
+    pub dependencies: BTreeMap<String, BTreeMap<Dependency, bool>>,
+    /// By member: what its copy has answered on the revision that is being tried.
+    pub tallies: BTreeMap<String, Tally>,
+    pub baseline: Tally,
+    pub rehearsed: Option<Result<String, Refusal>>,
+    pub crowded_out: BTreeMap<String, Refusal>,
 }
 
 pub fn revision_id(key: &ObjectKey, number: u32) -> String {
     format!("{key}/{number}")
 }
 
+impl ServiceRecord {
+    pub fn desired<'a>(&'a self, key: &'a ObjectKey, catalog: &'a Catalog) -> Desired<'a> {
+        let &Self { generation, revision, paused, .. } = self;
+        Desired { key, spec: &self.spec, generation, revision, deleting: self.deleted.is_some(), paused, catalog }
+    }
+}
+
 impl Service {
     pub fn new(record: ServiceRecord) -> Self {
         Self {
+            catalog: Catalog::new(BTreeMap::new(), &record.annotations),
             record,
-            revisions: BTreeMap::new(),
             plan: Plan::default(),
             reports: BTreeMap::new(),
             probers: BTreeMap::new(),
             route_generation: 0,
             replan_at: None,
+            checks: BTreeMap::new(),
+            dependencies: BTreeMap::new(),
+            tallies: BTreeMap::new(),
+            baseline: Tally::default(),
+            rehearsed: None,
+            crowded_out: BTreeMap::new(),
         }
     }
 
@@ -56,33 +76,65 @@ impl Service {
             service.plan = plans.remove(&id).unwrap_or_default();
             let prefix = format!("{id}/");
             let own = revisions.extract_if(prefix.clone()..format!("{id}0"), |_, _| true);
-            service.revisions =
+            let own =
                 own.filter_map(|(id, revision)| Some((id.strip_prefix(&prefix)?.parse().ok()?, revision))).collect();
-            for number in service.plan.copies.values().map(|copy| copy.revision).chain([service.record.revision]) {
-                ensure!(service.revisions.contains_key(&number), "the store lacks revision {number} of {key}");
+            service.catalog = Catalog::new(own, &service.record.annotations);
+            for number in service.revisions_in_use(&service.plan) {
+                ensure!(
+                    service.catalog.revisions().contains_key(&number),
+                    "the store lacks revision {number} of {key}"
+                );
             }
             services.insert(key, service);
         }
         Ok(services)
     }
 
-    pub fn instruction(&self, key: &ObjectKey, copy: &PlannedCopy) -> Option<proto::Instruction> {
-        let action = if copy.removing {
-            Action::Remove(proto::Removal {})
-        } else {
-            let revision = self.revisions.get(&copy.revision)?;
-            let config_maps = revision.config_maps.iter().cloned();
-            Action::Run(proto::Assignment {
-                revision: copy.revision,
-                ray_service: revision.ray_service.to_string(),
-                config_maps: config_maps.map(|map| proto::ConfigMap { name: map.name, data: map.data }).collect(),
-                capacity_percent: copy.capacity_percent,
-                labels: self.record.labels.clone(),
-                annotations: self.record.spec.copy_annotations(&self.record.annotations),
-                adopt: self.record.adopt,
-            })
-        };
-        Some(proto::Instruction { service: service_ref(key), action: Some(action) })
+    pub fn desired<'a>(&'a self, key: &'a ObjectKey) -> Desired<'a> {
+        self.record.desired(key, &self.catalog)
+    }
+
+    pub fn revisions_in_use(&self, plan: &Plan) -> BTreeSet<u32> {
+        plan.copies
+            .values()
+            .map(|copy| copy.revision)
+            .chain(plan.revisions.good)
+            .chain([self.record.revision])
+            .collect()
+    }
+
+    /// Nothing if the member has no part in the service.
+    pub fn instruction(
+        &self,
+        key: &ObjectKey,
+        member: &str,
+        labels: &BTreeMap<String, String>,
+    ) -> Option<proto::Instruction> {
+        let action = self.plan.copies.get(member).and_then(|copy| self.action(copy, labels));
+        let checks = self.checks.get(member).into_iter().flatten().cloned();
+        let checks: Vec<_> = checks.map(|Dependency { kind, name }| proto::Dependency { kind, name }).collect();
+        (action.is_some() || !checks.is_empty()).then(|| proto::Instruction {
+            service: service_ref(key),
+            action,
+            checks,
+        })
+    }
+
+    fn action(&self, copy: &PlannedCopy, labels: &BTreeMap<String, String>) -> Option<Action> {
+        if copy.removing {
+            return Some(Action::Remove(proto::Removal { orphan: self.record.orphan }));
+        }
+        let config_maps = self.catalog.revisions().get(&copy.revision)?.contents.config_maps.iter().cloned();
+        Some(Action::Run(proto::Assignment {
+            revision: copy.revision,
+            ray_service: self.catalog.ray_service(copy.revision, labels)?,
+            config_maps: config_maps.map(|map| proto::ConfigMap { name: map.name, data: map.data }).collect(),
+            capacity_percent: copy.capacity_percent,
+            labels: self.record.labels.clone(),
+            annotations: self.record.spec.copy_annotations(&self.record.annotations),
+            adopt: self.record.adopt,
+            rebuild: copy.rebuild,
+        }))
     }
 
     pub fn route(&self, key: &ObjectKey) -> proto::Route {

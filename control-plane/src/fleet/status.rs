@@ -1,8 +1,10 @@
-//! A service as users see it, in the API and in the log.
+//! A service as users see it.
 
-use rayfleet_planner::{Finding, Outcome, Plan, Time};
+use std::collections::BTreeMap;
+
+use rayfleet_planner::{Finding, Outcome, Rooms, Time};
 use rayfleet_proto::{self as proto, Condition, CopyStatus, ServiceMetadata, ServiceStatus};
-use rayfleet_resources::{fleet, names::ObjectKey};
+use rayfleet_resources::{fleet, names::ObjectKey, quantity::Quantity, scheduling::Amounts};
 
 use super::service::Service;
 use crate::clock::timestamp;
@@ -12,6 +14,7 @@ pub fn describe(
     key: &ObjectKey,
     service: &Service,
     outcome: &Outcome,
+    rooms: &Rooms,
     shown: Option<&proto::FleetService>,
     now: Time,
 ) -> proto::FleetService {
@@ -48,6 +51,7 @@ pub fn describe(
             address: copy.address.clone().unwrap_or_default(),
             conditions: report.conditions,
             applications: report.applications,
+            holds: quantities(&rooms.held_by(member, key)),
         }
     });
     proto::FleetService {
@@ -68,28 +72,14 @@ pub fn describe(
             observed_generation: record.generation,
             copies: copies.collect(),
             conditions: conditions.map(condition).into(),
+            revision: record.revision,
+            last_good_revision: outcome.plan.revisions.good.unwrap_or(0),
+            rollout_paused: record.paused,
         }),
     }
 }
 
-pub fn log_decisions(key: &ObjectKey, before: &Plan, outcome: &Outcome) {
-    for ((member, copy), health) in outcome.plan.copies.iter().zip(outcome.verdicts.values()) {
-        if before.copies.get(member) != Some(copy) {
-            tracing::info!(
-                service = %key,
-                member,
-                ?health,
-                role = copy.role.as_str(),
-                reason = ?copy.reason,
-                revision = copy.revision,
-                capacity = copy.capacity_percent,
-                weight = copy.weight,
-                removing = copy.removing,
-                "planned"
-            );
-        }
-    }
-    for member in before.copies.keys().filter(|member| !outcome.plan.copies.contains_key(*member)) {
-        tracing::info!(service = %key, member, "a copy is gone");
-    }
+pub fn quantities(amounts: &Amounts) -> BTreeMap<String, String> {
+    let shown = amounts.iter().filter(|(name, amount)| *name != "pods" && (**amount > 0 || name.contains('/')));
+    shown.map(|(name, amount)| (name.clone(), Quantity::from_millis(*amount).to_string())).collect()
 }

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use rayfleet_planner::{Plan, Time};
-use rayfleet_resources::fleet::{ConfigMap, FleetServiceSpec};
+use rayfleet_resources::{
+    fleet::{FleetServiceSpec, Revision},
+    names::ObjectKey,
+};
 use rayfleet_startup::{files, join::Role};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::Value;
 
 use super::{Snapshot, Store, Transaction};
 
@@ -49,16 +51,47 @@ pub struct ServiceRecord {
     /// It was last applied with `--adopt`.
     #[serde(default)]
     pub adopt: bool,
+    #[serde(default)]
+    pub paused: bool,
+    /// It was deleted with `--orphan`.
+    #[serde(default)]
+    pub orphan: bool,
     /// Makes this a tombstone, which stays until every member has confirmed that its copy is gone.
     pub deleted: Option<Time>,
 }
 
-/// What a copy runs, by `NAMESPACE/NAME/NUMBER`. It never changes, and goes when no copy runs it any more.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+/// What a copy runs, by `NAMESPACE/NAME/NUMBER`. It never changes.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct RevisionRecord {
-    pub ray_service: Value,
-    pub config_maps: Vec<ConfigMap>,
+    #[serde(flatten)]
+    pub contents: Revision,
+    #[serde(default)]
+    pub created: Time,
+}
+
+/// What holds for the whole fleet. There is one, under the id `fleet`.
+#[derive(Default, Serialize, Deserialize)]
+pub struct SettingsRecord {
+    pub frozen: bool,
+}
+
+/// By its sequence number, in 16 hex digits.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct EventRecord {
+    pub time: Time,
+    pub service: Option<ObjectKey>,
+    pub member: String,
+    pub reason: String,
+    pub message: String,
+    pub evidence: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum MemberUse {
+    #[default]
+    Open,
+    Cordoned,
+    Draining,
 }
 
 /// By name.
@@ -69,6 +102,8 @@ pub struct MemberRecord {
     /// The only key that may speak for this member.
     pub key_id: String,
     pub joined: Time,
+    #[serde(default, rename = "use")]
+    pub usage: MemberUse,
 }
 
 /// A gateway replica that may hold a route table, by the id of its key.
@@ -99,6 +134,14 @@ impl Record for Plan {
 
 impl Record for RevisionRecord {
     const PREFIX: &str = "revisions/";
+}
+
+impl Record for SettingsRecord {
+    const PREFIX: &str = "settings/";
+}
+
+impl Record for EventRecord {
+    const PREFIX: &str = "events/";
 }
 
 impl Record for MemberRecord {

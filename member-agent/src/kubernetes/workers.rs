@@ -51,7 +51,7 @@ pub trait Reconcile: Send + Sync + 'static {
 }
 
 pub struct Workers<R> {
-    reconciler: Arc<R>,
+    pub reconciler: Arc<R>,
     permit: Permit,
     running: Mutex<HashMap<ObjectKey, Arc<Notify>>>,
 }

@@ -20,6 +20,8 @@ const FENCE: &str = "rayfleet.dev/fence";
 /// On the head's template. Ray has read the old contents already, so new ones need a new RayCluster.
 const CONFIG_MAPS: &str = "rayfleet.dev/config-maps";
 
+/// On the head's template too, for a change that must not restart replicas in place.
+const REBUILD: &str = "rayfleet.dev/rebuild";
 /// The digest of the ConfigMaps that a RayService had when it was adopted. Its RayCluster already runs those.
 const ADOPTED_CONFIG_MAPS: &str = "rayfleet.dev/adopted-config-maps";
 
@@ -65,9 +67,12 @@ pub fn ray_service(
         spec.serve_config_v2 = format!("{:#}", config.json());
     }
     let contents = config_maps_digest(assignment);
+    let template = &mut spec.ray_cluster_config.head_group_spec.node.template.json;
     if !assignment.config_maps.is_empty() && adopted_maps.as_ref() != Some(&contents) {
-        let template = &mut spec.ray_cluster_config.head_group_spec.node.template.json;
         template["metadata"]["annotations"][CONFIG_MAPS] = contents.into();
+    }
+    if assignment.rebuild > 0 {
+        template["metadata"]["annotations"][REBUILD] = assignment.rebuild.to_string().into();
     }
 
     // Each session repeats its instructions with a newer generation, and that alone must not cause a write.

@@ -7,13 +7,12 @@ use std::{
 };
 
 use anyhow::Result;
+use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, ResourceExt, api::DeleteParams};
 use parking_lot::Mutex;
 use rayfleet_proto::{CopyReport, Fence, instruction::Action};
-use rayfleet_resources::{
-    names::ObjectKey,
-    ray::{RayService, RayServiceStatus},
-};
+use rayfleet_resources::{manifest::references::config_maps, names::ObjectKey, ray::RayService};
+use serde_json::json;
 use tokio::sync::Notify;
 
 use super::{
@@ -24,7 +23,7 @@ use super::{
 };
 use crate::{
     kubernetes::{Caches, Next, Permit, Reconcile, ensure, is_deleting, key_of, write},
-    ray_service::serve_service,
+    ray_service::{Finding, serve_service},
     role::{Role, Roles},
 };
 
@@ -45,7 +44,7 @@ struct Ledger {
     /// What the objects themselves cannot show.
     notes: BTreeMap<ObjectKey, Note>,
     /// What Ray says of the copies that KubeRay runs.
-    findings: BTreeMap<ObjectKey, RayServiceStatus>,
+    findings: BTreeMap<ObjectKey, Finding>,
     unreported: BTreeSet<ObjectKey>,
 }
 
@@ -91,11 +90,20 @@ impl Copies {
         ledger.orders.insert(key, Arc::new(Order { action, position: (fence.epoch, fence.generation) }));
     }
 
-    pub fn note_finding(&self, key: &ObjectKey, status: Option<RayServiceStatus>) {
+    /// The copies stay as they are, but are no longer repaired.
+    pub fn forget_orders(&self) {
+        self.ledger.lock().orders.clear();
+    }
+
+    pub fn note_finding(&self, key: &ObjectKey, finding: Option<Finding>) {
         let mut ledger = self.ledger.lock();
         ledger.findings.remove(key);
-        ledger.findings.extend(status.map(|status| (key.clone(), status)));
+        ledger.findings.extend(finding.map(|finding| (key.clone(), finding)));
         ledger.unreported.insert(key.clone());
+        self.has_news.notify_one();
+    }
+
+    pub fn announce_news(&self) {
         self.has_news.notify_one();
     }
 
@@ -121,8 +129,10 @@ impl Copies {
                 ledger.findings.remove(&key);
             }
             let written = service.as_ref().and_then(|service| service.status.as_ref());
-            let status = ledger.findings.get(&key).or(written).cloned().unwrap_or_default();
+            let finding = ledger.findings.get(&key);
+            let status = finding.map(|finding| &finding.status).or(written).cloned().unwrap_or_default();
             let mut report = report::of(&key, service.as_deref(), status, address, ledger.notes.get(&key));
+            report.ignored = finding.map(|finding| finding.ignored.clone()).unwrap_or_default();
             report.conditions.extend(self.is_stood_down.borrow().then(report::stood_down));
             // If this report is lost, the next session brings the removal again.
             if report.gone {
@@ -141,7 +151,7 @@ impl Copies {
         delivered: &mut Delivered,
     ) -> Result<Option<Note>> {
         let ran = match order.map(|order| (&order.action, order.position)) {
-            Some((Action::Remove(_), _)) => return self.remove(key).await,
+            Some((Action::Remove(removal), _)) => return self.remove(key, removal.orphan).await,
             Some((Action::Run(assignment), position)) => {
                 Delivery { caches: &self.caches, fleet_id: &self.fleet_id, key, assignment, position }
                     .run(delivered)
@@ -162,16 +172,35 @@ impl Copies {
         ran.map(|()| None)
     }
 
-    async fn remove(&self, key: &ObjectKey) -> Result<Option<Note>> {
+    async fn remove(&self, key: &ObjectKey, orphan: bool) -> Result<Option<Note>> {
         // Not from the cache, which may not show a RayService that was made a moment ago.
         let live = Api::<RayService>::namespaced(self.caches.client.clone(), &key.namespace).get_opt(&key.name).await?;
         let Some(service) = live.filter(|live| self.is_ours(live)) else { return Ok(Some(Note::Gone)) };
+        if orphan {
+            return self.release(&service).await.map(|()| Some(Note::Gone));
+        }
         if !is_deleting(&service) {
             // In the foreground, so that it stays until its pods are gone and their GPUs are free.
             tracing::info!(service = %key, "removing the copy");
             write::delete(&self.caches.client, &service, DeleteParams::foreground()).await?;
         }
         Ok(None)
+    }
+
+    /// Takes the fleet's marks off a copy, and closes the way in that the fleet had opened. The RayService is last,
+    /// so that a crash leaves nothing half done.
+    async fn release(&self, service: &RayService) -> Result<()> {
+        let (client, key) = (&self.caches.client, key_of(service));
+        let unmark = json!({"metadata": {"labels": {FLEET_LABEL: null}}});
+        for name in config_maps(&json!(service.spec)) {
+            let map = ensure::find::<ConfigMap>(client, None, &ObjectKey { name, ..key.clone() }).await?;
+            // One that another copy shares is still the fleet's.
+            if let Some(map) = map.filter(|map| self.is_ours(map) && map.owner_references().len() == 1) {
+                write::merge(client, &map, unmark.clone()).await?;
+            }
+        }
+        ensure::prune_services(&self.caches, service, |owned| key_of(owned) == Exposure::key(&key)).await?;
+        write::merge(client, service, unmark).await.map(drop)
     }
 }
 

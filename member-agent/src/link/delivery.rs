@@ -96,9 +96,14 @@ impl Delivery<'_> {
 
     async fn create_namespace(&self) -> Result<()> {
         let name = &self.key.namespace;
+        let api = Api::<Namespace>::all(self.caches.client.clone());
+        // An admission policy may refuse the creation before Kubernetes can say that it exists.
+        if api.get_metadata_opt(name).await.is_ok_and(|found| found.is_some()) {
+            return Ok(());
+        }
         let metadata = ObjectMeta { name: Some(name.clone()), ..ObjectMeta::default() };
         let namespace = Namespace { metadata, ..Namespace::default() };
-        match Api::all(self.caches.client.clone()).create(&PostParams::default(), &namespace).await {
+        match api.create(&PostParams::default(), &namespace).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
             result => result.map(drop).with_context(|| format!("creating the namespace {name}")),
         }

@@ -4,8 +4,10 @@
 mod assignment;
 mod copies;
 mod delivery;
+mod dependencies;
 mod exposure;
 mod identity;
+mod inventory;
 mod onlooking;
 mod report;
 mod session;
@@ -13,28 +15,47 @@ mod session;
 use std::sync::Arc;
 
 use anyhow::Result;
+use clap::Args;
 use rayfleet_resources::ray::RayService;
 use rayfleet_startup::join;
 
-pub use self::exposure::Exposure;
-use self::{copies::Copies, identity::IdentitySecret, onlooking::Onlooking};
+use self::{
+    copies::Copies,
+    dependencies::Dependencies,
+    exposure::Exposure,
+    identity::IdentitySecret,
+    inventory::{Inventory, NodePool},
+    onlooking::Onlooking,
+    session::Session,
+};
 use crate::{
     kubernetes::{Caches, Workers, key_of, owner_key},
     ray_service::{self, Dashboard},
     role::{Leadership, Role, Roles},
 };
 
-/// Returns only if the agent was meant to join a fleet and cannot.
-pub async fn run(
-    caches: Arc<Caches>,
-    roles: &Roles,
-    leadership: &Leadership,
-    token: Option<&str>,
+#[derive(Args)]
+#[group(skip)]
+pub struct Options {
+    /// From `rayfleet token create --member`. An identity that is already in the agent's Secret wins over it;
+    /// with neither, the agent is a stand-alone Ray operator
+    #[arg(long, value_name = "TOKEN", env = "RAYFLEET_JOIN", hide_env_values = true)]
+    join: Option<String>,
+    #[command(flatten)]
     exposure: Exposure,
-) -> Result<()> {
+    /// Room that a node autoscaler would add, as `{maxNodes: 4, labels: {pool: gpu}, allocatable: {cpu: 8, ...},
+    /// taints: [...]}`; may be repeated
+    #[arg(long, value_name = "YAML", value_parser = inventory::node_pool)]
+    node_pool: Vec<NodePool>,
+}
+
+/// Returns only if the agent was meant to join a fleet and cannot.
+pub async fn run(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, options: Options) -> Result<()> {
+    let Options { join: token, exposure, node_pool } = options;
     let mut leading = roles.permit(&[Role::Operating, Role::StoodDown, Role::BesideKubeRay]);
     leading.wait_for(|is_leading| *is_leading).await?;
-    let Some(identity) = join::load_or_join(&IdentitySecret::new(&caches.client), token, join::Role::Member).await?
+    let Some(identity) =
+        join::load_or_join(&IdentitySecret::new(&caches.client), token.as_deref(), join::Role::Member).await?
     else {
         tracing::info!("no identity and no --join: running as a stand-alone Ray operator");
         return std::future::pending().await;
@@ -53,5 +74,9 @@ pub async fn run(
         &caches,
         &Workers::start(onlooking, roles.permit(&[Role::StoodDown, Role::BesideKubeRay])),
     );
-    session::keep_up(&identity, &copies, &workers, leading, leadership.standings()).await
+    let dependencies = Workers::start(Arc::new(Dependencies::new(copies)), leading.clone());
+    let inventory = Inventory::start(caches, node_pool).await;
+    Session { identity, copies: workers, dependencies, inventory, standing: leadership.standings() }
+        .keep_up(leading)
+        .await
 }

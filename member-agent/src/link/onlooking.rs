@@ -34,7 +34,7 @@ impl Reconcile for Onlooking {
         }
         let Some(service) = service else { return Ok(Next::Forget) };
         if onlooker.look(&self.copies.caches, &self.dashboard, &service).await {
-            self.copies.note_finding(key, Some(onlooker.status.clone()));
+            self.copies.note_finding(key, Some(onlooker.finding.clone()));
         }
         Ok(Next::After(Healing::read(service.annotations()).0.period.min(Duration::from_secs(1))))
     }

@@ -1,7 +1,7 @@
 //! What the control plane is told about a copy.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use rayfleet_proto::{self as proto, CopyReport, ServiceRef, well_known::Timestamp};
+use rayfleet_proto::{self as proto, CopyReport, Fault, ServiceRef, well_known::Timestamp};
 use rayfleet_resources::{
     names::ObjectKey,
     ray::{ApplicationStatus, READY, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN},
@@ -10,7 +10,7 @@ use rayfleet_resources::{
 use super::assignment;
 use crate::{
     kubernetes::{conditions, is_deleting},
-    ray_service::WHY_STOOD_DOWN,
+    ray_service::{WHY_STOOD_DOWN, running_replicas},
 };
 
 /// What came of an instruction, where the RayService cannot show it.
@@ -56,6 +56,11 @@ pub fn of(
     // For the moment before Ray has been asked, KubeRay's word is better than none.
     let word = if conditions::find(&status.conditions, SERVING).is_some() { SERVING } else { READY };
     report.serving = conditions::holds(&status.conditions, word);
+    report.ready_replicas = running_replicas(&status);
+    if let Some(unsettled) = conditions::find(&status.conditions, SETTLED).filter(|_| is_current && !report.settled) {
+        report.set_fault(fault(&unsettled.reason, &status));
+        report.fault_message.clone_from(&unsettled.message);
+    }
     report.address = address.unwrap_or_default();
     report.conditions.extend(status.conditions.into_iter().map(condition));
     let (active, pending) = (status.active_service_status, status.pending_service_status);
@@ -63,6 +68,27 @@ pub fn of(
         if active.ray_cluster_name.is_empty() { pending } else { active }.application_statuses.into_iter();
     report.applications = applications.map(|(name, status)| (name, application(status))).collect();
     report
+}
+
+fn fault(reason: &str, status: &RayServiceStatus) -> Fault {
+    let (active, pending) = (&status.active_service_status, &status.pending_service_status);
+    let newest = if pending.ray_cluster_name.is_empty() { active } else { pending };
+    let has_given_up = newest.application_statuses.values().any(|application| application.status == "DEPLOY_FAILED");
+    match reason {
+        "ApplicationFailed" if has_given_up => Fault::Rejected,
+        "StartupDeadlineExceeded" | "UpgradeDisabled" | "ValidationFailed" => Fault::Rejected,
+        "ApplicationFailed"
+        | "ConfigRefused"
+        | "CrashLoopBackOff"
+        | "CreateContainerError"
+        | "DashboardUnreachable"
+        | "ImagePullBackOff"
+        | "PodsRefused"
+        | "ReconcileFailed"
+        | "RotationLimitReached" => Fault::Ailing,
+        "NoRoom" => Fault::Unschedulable,
+        _ => Fault::Unspecified,
+    }
 }
 
 fn condition(Condition { type_, status, reason, message, last_transition_time, .. }: Condition) -> proto::Condition {

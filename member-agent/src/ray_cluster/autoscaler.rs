@@ -6,7 +6,7 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 use rayfleet_resources::ray::{
-    labels,
+    autoscaler_resources, labels,
     pod::{Container, EnvVar, Named, PodSpec},
 };
 use serde_json::{Value, json};
@@ -87,7 +87,7 @@ fn container(blueprint: &Blueprint<'_>) -> Container {
     if port != GCS_PORT {
         start += &format!(" --gcs-address 127.0.0.1:{port}");
     }
-    let allowance = json!({"cpu": "500m", "memory": "512Mi"});
+
     let own = |list: Vec<String>, default: Vec<String>| if list.is_empty() { default } else { list };
     let mut fields = json!({
         "name": "autoscaler",
@@ -95,7 +95,7 @@ fn container(blueprint: &Blueprint<'_>) -> Container {
         "imagePullPolicy": options.image_pull_policy.as_deref().unwrap_or("IfNotPresent"),
         "command": own(options.command, bash()),
         "args": own(options.args, vec![start.clone()]),
-        "resources": options.resources.map_or(json!({"requests": allowance, "limits": allowance}), |own| own.json),
+        "resources": options.resources.map_or_else(autoscaler_resources, |own| own.json),
         "securityContext": options.security_context,
         "env": options.env,
         "envFrom": Some(options.env_from).filter(|sources| !sources.is_empty()),

@@ -7,7 +7,10 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use rayfleet_resources::{
     names::ObjectKey,
-    ray::{RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN, healing::Healing},
+    ray::{
+        RayCluster, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN, ServeConfig, WorkerGroupSpec,
+        healing::Healing,
+    },
 };
 
 use super::{
@@ -31,14 +34,38 @@ pub const WHY_STOOD_DOWN: &str = "KubeRay runs in this cluster too, so the agent
 #[derive(Default)]
 pub struct Onlooker {
     checks: Checks,
+    pub finding: Finding,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Finding {
     pub status: RayServiceStatus,
+    /// A part of the spec that KubeRay would not carry out; empty if there is none.
+    pub ignored: String,
+}
+
+fn ignored(service: &RayService, clusters: &[Arc<RayCluster>], seen: &Seen) -> Option<String> {
+    let active =
+        clusters.iter().find(|cluster| seen.active.as_ref().is_some_and(|it| it.cluster == cluster.name_any()))?;
+    let is_reduced = ServeConfig::parse(&service.spec.serve_config_v2).is_ok_and(|it| it.target_capacity() < 100.0);
+    if is_reduced && seen.pending.is_some() {
+        return Some("during an upgrade, KubeRay would raise the capacity only of the new RayCluster".to_owned());
+    }
+    let is_autoscaled = active.spec.enable_in_tree_autoscaling;
+    let counts = |it: &WorkerGroupSpec| (it.min_replicas, it.max_replicas, (!is_autoscaled).then_some(it.replicas));
+    let mut groups = active.spec.worker_group_specs.iter().zip(&service.spec.ray_cluster_config.worker_group_specs);
+    let (_, wanted) = groups.find(|(live, wanted)| seen.pending.is_none() && counts(live) != counts(wanted))?;
+    Some(format!("KubeRay does not carry the worker counts of {} over to the running RayCluster", wanted.group_name))
 }
 
 impl Onlooker {
-    /// Whether `status` has changed.
+    /// Whether `finding` has changed.
     pub async fn look(&mut self, caches: &Caches, dashboard: &Dashboard, service: &RayService) -> bool {
         let Some(seen) = self.see(caches, dashboard, service).await else { return false };
-        status::next(service, &self.status, &seen, Timestamp::now()).map(|status| self.status = status).is_some()
+        let before = &self.finding.status;
+        let status = status::next(service, before, &seen, Timestamp::now()).unwrap_or_else(|| before.clone());
+        let ignored = ignored(service, &caches.ray_clusters.owned_by(service), &seen).unwrap_or_default();
+        std::mem::replace(&mut self.finding, Finding { status, ignored }) != self.finding
     }
 
     async fn see(&mut self, caches: &Caches, dashboard: &Dashboard, service: &RayService) -> Option<Seen> {
@@ -46,8 +73,16 @@ impl Onlooker {
         let (clusters, now) = (caches.ray_clusters.owned_by(service), Timestamp::now());
         let named = |name: &str| clusters.iter().find(|cluster| cluster.name_any() == name);
         let pending = named(&theirs.pending_service_status.ray_cluster_name).map(|cluster| {
-            let ailment = Ailment::starting("Deploying", "KubeRay is starting a new RayCluster");
             let applications = theirs.pending_service_status.application_statuses.clone();
+            // A failure may be that of the spec before.
+            let is_current = service.metadata.generation == Some(theirs.observed_generation);
+            let ailment = match applications.iter().find(|(_, it)| is_current && it.status == "DEPLOY_FAILED") {
+                Some((name, it)) => Ailment::starting(
+                    "ApplicationFailed",
+                    format!("application {name} is DEPLOY_FAILED: {}", it.message),
+                ),
+                None => Ailment::starting("Deploying", "KubeRay is starting a new RayCluster"),
+            };
             let serve = ServeHealth { applications, ..ServeHealth::default() };
             Health::new(cluster, &caches.pods.owned_by(&**cluster), Some(serve), Some(ailment), now)
         });
@@ -77,7 +112,8 @@ impl Onlooker {
                                 && live.worker_group_specs.len() == wanted.worker_group_specs.len()
                                 && Build::adopt(service, cluster, &submission.config).is_some()
                         });
-                        let ailment = health::serve_ailment(state, healing.rotate_after / 2, now);
+                        let ailment = health::serve_ailment(state, healing.rotate_after / 2, now)
+                            .filter(|ailment| is_applied || ailment.reason != "ApplicationFailed");
                         (Some(ServeHealth::of(state)), ailment.or_else(|| (!is_applied).then(waiting)))
                     }
                 }

@@ -41,7 +41,9 @@ pub fn take_note(
     record.retired_at = None;
     if kind.is_none() {
         record.is_condemned = false;
-        if let Some(submission) = submission.filter(|_| health.serve.as_ref().is_some_and(|serve| serve.has_replicas)) {
+        if let Some(submission) =
+            submission.filter(|_| health.serve.as_ref().is_some_and(|serve| serve.running_replicas > 0))
+        {
             record.proven = submission.config.applications_id();
         }
     }

@@ -62,7 +62,7 @@ pub struct ServeHealth {
     pub all_answer: bool,
     /// Some application cannot, and not because it is still being deployed.
     pub has_outage: bool,
-    pub has_replicas: bool,
+    pub running_replicas: usize,
 }
 
 impl ServeHealth {
@@ -75,7 +75,10 @@ impl ServeHealth {
             can_answer,
             all_answer: can_answer && silent().count() == 0,
             has_outage: silent().any(|application| !matches!(&*application.status, "NOT_STARTED" | "DEPLOYING")),
-            has_replicas: applications().flat_map(Application::replicas).any(Replica::is_running),
+            running_replicas: applications()
+                .flat_map(Application::replicas)
+                .filter(|replica| replica.is_running())
+                .count(),
         }
     }
 }

@@ -30,8 +30,9 @@ use rayfleet_resources::{
 };
 
 pub use self::{
-    beside_kuberay::{Onlooker, StandDown, WHY_STOOD_DOWN},
+    beside_kuberay::{Finding, Onlooker, StandDown, WHY_STOOD_DOWN},
     dashboard::Dashboard,
+    status::running_replicas,
 };
 use self::{
     cast::{Cast, Goal},

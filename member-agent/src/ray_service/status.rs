@@ -17,6 +17,14 @@ pub const VALIDATION_FAILED: &str = "ValidationFailed";
 const WAYS_OUT: &str = "The old RayCluster goes on serving. To make room for a second one, add nodes or lower the \
     workers' replicas; or, at the cost of an outage here, delete the old RayCluster";
 
+/// Starts the message of `Serving`. KubeRay's CRD has no field for the number.
+const REPLICA_COUNT: &str = "running replicas: ";
+
+pub fn running_replicas(status: &RayServiceStatus) -> u32 {
+    let serving = conditions::find(&status.conditions, SERVING);
+    serving.and_then(|serving| serving.message.strip_prefix(REPLICA_COUNT)?.parse().ok()).unwrap_or(0)
+}
+
 /// What one pass found.
 #[derive(Default)]
 pub struct Seen {
@@ -112,7 +120,10 @@ fn set_serving(conditions: &mut Conditions<'_>, seen: &Seen, was_serving: bool) 
     let has_replicas = (active.serve.as_ref())
         .is_some_and(|serve| serve.all_answer || (was_serving && serve.can_answer && !serve.has_outage));
     match (&active.ailment, has_replicas, active.endpoints > 0) {
-        (_, true, true) => conditions.set(SERVING, true, "ReplicasRunning", ""),
+        (_, true, true) => {
+            let count = active.serve.as_ref().map_or(0, |serve| serve.running_replicas);
+            conditions.set(SERVING, true, "ReplicasRunning", &format!("{REPLICA_COUNT}{count}"));
+        }
         (_, true, false) => conditions.set(SERVING, false, "NoEndpoint", "replicas run, but no proxy is ready"),
         (None, ..) => conditions.set(SERVING, false, "NoCapacity", "target_capacity is 0"),
         (Some(ailment), _, true) if active.serve.is_none() => {

@@ -1,6 +1,6 @@
 //! The two witnesses, and what follows from their verdicts.
 
-use rayfleet_planner::{Observed, Phase, Presence, Report, Tier};
+use rayfleet_planner::{Fault, Observed, Phase, Presence, Report, Tier};
 use serde_json::json;
 
 use crate::{
@@ -151,12 +151,53 @@ fn a_draining_copy_is_taken_back_if_it_is_needed_after_all() {
 }
 
 #[test]
-fn a_preferred_copy_is_kept_and_fails_back_once_it_has_been_steady() {
+fn a_preferred_copy_is_kept_and_fails_back_after_a_wait_that_grows_with_each_flap() {
     let mut world = World::running(with_standby(100, "Automatic"));
     let waiting = ["a standby Serving 100/0", "b active Serving 100/100", "c standby Serving 100/0"];
     world.kill("a").wait(5).start("c").revive("a").wait(299).expect(&waiting);
-    world.kill("a").revive("a").wait(299).expect(&waiting);
+    world.kill("a").revive("a").wait(599).expect(&waiting);
+    world.kill("a").revive("a").wait(1199).expect(&waiting);
     world.wait(1).expect(&["a active Serving 100/100", "b standby Serving 100/0", "c removing Serving 100/0"]);
+}
+
+#[test]
+fn a_copy_that_fails_again_gets_its_traffic_back_later() {
+    let mut world = World::running(hot());
+    world.fail_probes("a").revive("a").fail_probes("a").revive("a");
+    world.wait(9).expect(&["a active Serving 100/0", "b standby Serving 100/100"]);
+    world.wait(1).expect(&["a active Serving 100/100", "b standby Serving 100/0"]);
+}
+
+#[test]
+fn an_edit_waits_for_a_member_that_is_out_of_contact_and_serving() {
+    let mut world = World::running(json!({}));
+    world.silence("a").add_revision().settle().wait(60);
+    world.expect(&["a active ManagementFault 100/100"]).expect_revisions(&[1]);
+    world.revive("a").expect(&["a active Serving 100/100"]).expect_revisions(&[2]);
+}
+
+#[test]
+fn a_failing_copy_stays_until_its_replacement_serves_however_long_that_takes() {
+    let mut world = World::running(json!({}));
+    world.fail_probes("a").wait(119).expect(&["a active Failing 100/100"]);
+    world.wait(1).wait(3600).expect(&["a standby Failing 100/100", "b active Starting 100/0"]);
+    world.start("b").expect(&["a removing Failing 100/0", "b active Serving 100/100"]);
+}
+
+#[test]
+fn a_replacement_that_fails_too_is_the_last() {
+    let mut world = World::running(json!({}));
+    world.fail_probes("a").wait(120).report_fault("b", Fault::Rejected).wait(86_400);
+    world.expect(&["a standby Failing 100/100", "b active Failing 100/0"]);
+    world.expect_condition("Placed", "false ReplacementFailed");
+    world.revive("a").expect(&["a active Serving 100/100", "b removing Failing 100/0"]);
+}
+
+#[test]
+fn a_returning_copy_shows_as_an_overlap_until_its_requests_have_ended() {
+    let mut world = World::running(hot());
+    world.kill("a").wait(5).start("c").seen("a").has_requests = true;
+    world.revive("a").expect_condition("Progressing", "true Draining: the copy in a has left the route table");
 }
 
 #[test]

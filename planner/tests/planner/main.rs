@@ -1,8 +1,11 @@
 //! The planner, driven through whole stories.
 
+mod controls;
 mod faults;
 mod placement;
-mod random;
+mod protection;
+mod rollouts;
+mod room;
 mod world;
 
 use serde_json::{Value, json};

@@ -3,7 +3,7 @@
 use rayfleet_planner::{Phase, Presence};
 use serde_json::json;
 
-use crate::{hot, warm, world::World};
+use crate::{warm, world::World};
 
 #[test]
 fn copies_follow_the_preference_and_get_traffic_only_when_they_serve() {
@@ -58,14 +58,27 @@ fn a_copy_in_a_deselected_member_goes_only_after_its_successor_serves() {
 }
 
 #[test]
-fn a_revision_goes_to_the_standby_first_and_no_further_until_it_has_settled() {
-    let mut world = World::running(hot());
-    let revisions = |world: &World| world.plan.copies.values().map(|copy| copy.revision).collect::<Vec<_>>();
-    world.revision = 2;
-    assert_eq!(revisions(world.settle().wait(3600)), [1, 2]);
-    assert_eq!(revisions(world.start("b")), [2, 2]);
-    assert_eq!(world.outcome().summary.phase, Phase::Updating);
-    assert_eq!(world.start("a").outcome().summary.phase, Phase::Healthy);
+fn survivors_of_shared_capacity_grow_the_moment_that_a_member_is_lost() {
+    let mut world = World::running(json!({"placement": {"active": 3, "capacity": "Shared"}}));
+    world.start_all().expect(&["a active Serving 34/34", "b active Serving 34/33", "c active Serving 34/33"]);
+    world.kill("a").expect(&["a active Lost 50/0", "b active Serving 50/50", "c active Serving 50/50"]);
+    world.start_all().revive("a");
+    world.expect(&["a active Serving 34/34", "b active Serving 34/33", "c active Serving 34/33"]);
+}
+
+#[test]
+fn weights_follow_ready_replicas_but_not_their_noise_and_explicit_ones_win() {
+    let mut world = World::running(json!({"placement": {"active": 2}}));
+    let mut weights_with = |replicas: [u32; 2]| {
+        for (member, replicas) in ["a", "b"].into_iter().zip(replicas) {
+            world.seen(member).report.as_mut().expect("it has started").ready_replicas = replicas;
+        }
+        world.settle().plan.copies.values().map(|copy| copy.weight).collect::<Vec<_>>()
+    };
+    assert_eq!(weights_with([30, 10]), [75, 25]);
+    assert_eq!(weights_with([28, 11]), [75, 25]);
+    world.spec.placement.weights = [("a".into(), 1), ("b".into(), 9)].into();
+    world.settle().expect(&["a active Serving 100/10", "b active Serving 100/90"]);
 }
 
 #[test]

@@ -1,20 +1,50 @@
 //! A pretend fleet around the real planner. Agents obey at once, and copies start when a test says so.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use rayfleet_planner::*;
-use rayfleet_resources::fleet::FleetServiceSpec;
+use rayfleet_planner::{command::Command, *};
+use rayfleet_resources::{
+    fleet::FleetServiceSpec,
+    names::ObjectKey,
+    ray::{GroupNeeds, Needs},
+    scheduling::Node,
+};
 use serde_json::{Value, json};
 
+pub const GPU: &str = "nvidia.com/gpu";
+
 pub struct World {
+    pub key: ObjectKey,
     pub spec: FleetServiceSpec,
-    pub revision: u32,
+    pub revisions: Shelf,
+    pub generation: u32,
     pub deleting: bool,
-    pub members: Members,
+    pub paused: bool,
+    pub fleet: Fleet,
     pub observed: Observed,
     pub plan: Plan,
     pub now: Time,
     outcome: Option<Outcome>,
+}
+
+/// What each revision needs, from the first on.
+pub struct Shelf(pub Vec<Needs>);
+
+impl Catalog for Shelf {
+    fn needs(&self, revision: u32, labels: &BTreeMap<String, String>) -> Result<Arc<Needs>, String> {
+        match labels.get("override-error") {
+            Some(cause) => Err(cause.clone()),
+            None => Ok(Arc::new(self.0[revision as usize - 1].clone())),
+        }
+    }
+}
+
+pub fn workers(pods: u64, gpus_each: u64) -> GroupNeeds {
+    GroupNeeds { name: "gpu".into(), pods, requests: [(GPU.into(), gpus_each * 1000)].into(), ..GroupNeeds::default() }
 }
 
 pub fn probe(by_gateway: bool, answers: Option<bool>, ever_answered: bool) -> Probe {
@@ -29,10 +59,18 @@ impl World {
             spec["placement"]["prefer"] = json!(["a", "b", "c"]);
         }
         let mut world = Self {
+            key: ObjectKey::new("ml", "chat"),
             spec: serde_json::from_value(spec).expect("a valid spec"),
-            revision: 1,
+            revisions: Shelf(vec![Needs {
+                groups: vec![workers(1, 1)],
+                replica_shapes: [("chat".into(), String::new())].into(),
+                can_rebuild: true,
+                ..Needs::default()
+            }]),
+            generation: 1,
             deleting: false,
-            members: Members::default(),
+            paused: false,
+            fleet: Fleet::default(),
             observed: Observed { route_acknowledged: true, ..Observed::default() },
             plan: Plan::default(),
             now: Time(1_000_000),
@@ -47,25 +85,78 @@ impl World {
     /// With every copy started.
     pub fn running(spec: Value) -> Self {
         let mut world = Self::new(spec);
-        world.settle();
-        for member in world.plan.copies.keys().cloned().collect::<Vec<_>>() {
-            world.start(&member);
-        }
+        world.start_all();
         world
+    }
+
+    pub fn start_all(&mut self) -> &mut Self {
+        for member in self.settle().plan.copies.keys().cloned().collect::<Vec<_>>() {
+            self.start(&member);
+        }
+        self
     }
 
     pub fn add_member(&mut self, name: &str, region: &str) {
         let labels = BTreeMap::from([("topology.kubernetes.io/region".to_owned(), region.to_owned())]);
-        self.members.insert(name, Member { labels, presence: Presence::Live });
+        let member = Member { labels, presence: Presence::Live, is_cordoned: false, is_draining: false };
+        self.fleet.members.insert(name, member);
+        self.set_nodes(name, &[8]);
+    }
+
+    pub fn change_member(&mut self, name: &str, change: impl FnOnce(&mut Member)) -> &mut Self {
+        let mut member = self.fleet.members.get(name).expect("a known member").clone();
+        change(&mut member);
+        self.fleet.members.insert(name, member);
+        self
+    }
+
+    /// The free GPUs of each node.
+    pub fn set_nodes(&mut self, member: &str, gpus: &[u64]) -> &mut Self {
+        let node = |gpus: &u64| Node { free: [(GPU.into(), gpus * 1000)].into(), ..Node::default() };
+        let nodes = gpus.iter().enumerate().map(|(index, gpus)| (index.to_string(), node(gpus))).collect();
+        self.fleet.rooms.change_inventory(member, |inventory| inventory.nodes = nodes);
+        self
+    }
+
+    /// That many of its pods have a node there.
+    pub fn bind(&mut self, member: &str, key: &ObjectKey, pods: u64) -> &mut Self {
+        self.fleet
+            .rooms
+            .change_inventory(member, |it| drop(it.bound.insert(key.clone(), [("gpu".into(), pods)].into())));
+        self
+    }
+
+    pub fn needs(&mut self) -> &mut Needs {
+        self.revisions.0.last_mut().expect("there is always one")
+    }
+
+    /// One that restarts no replica. Nothing is planned yet.
+    pub fn add_revision(&mut self) -> &mut Self {
+        let same = self.needs().clone();
+        self.revisions.0.push(same);
+        self.generation += 1;
+        self
+    }
+
+    pub fn add_restarting_revision(&mut self) -> &mut Self {
+        self.add_revision().needs().replica_shapes.values_mut().for_each(|shape| shape.push('+'));
+        self
+    }
+
+    pub fn desired(&self) -> Desired<'_> {
+        let &Self { generation, deleting, paused, .. } = self;
+        let revision = self.revisions.0.len().try_into().expect("they are few");
+        Desired { key: &self.key, spec: &self.spec, generation, revision, deleting, paused, catalog: &self.revisions }
     }
 
     /// Plans until nothing changes, as the control plane does.
     pub fn settle(&mut self) -> &mut Self {
         for _ in 0..8 {
-            let desired = Desired { spec: &self.spec, revision: self.revision, deleting: self.deleting };
-            let outcome = plan(desired, &self.plan, &self.members, &self.observed, self.now);
+            let (outcome, mut fleet) =
+                (plan(self.desired(), &self.plan, &self.fleet, &self.observed, self.now), self.fleet.clone());
+            fleet.take_in(self.desired(), &self.plan, &outcome);
             let is_still = outcome.plan == self.plan;
-            self.plan = outcome.plan.clone();
+            (self.plan, self.fleet) = (outcome.plan.clone(), fleet);
             self.observed.copies.retain(|member, _| outcome.plan.copies.contains_key(member));
             self.outcome = Some(outcome);
             if is_still {
@@ -73,6 +164,24 @@ impl World {
             }
         }
         panic!("the plan does not come to rest: {:#?}", self.plan);
+    }
+
+    /// Fails with the reason of the refusal.
+    pub fn order(&mut self, command: &Command) -> Result<&mut Self, &'static str> {
+        let plan = command::obey(command, self.desired(), &self.plan, &self.fleet, &self.observed, self.now);
+        self.plan = plan.map_err(|refusal| refusal.reason)?;
+        Ok(self.settle())
+    }
+
+    /// Also leaves the result where `Protected` finds it, as the control plane does.
+    pub fn rehearse(&mut self, lost: &[&str]) -> Fate {
+        let lost: BTreeSet<_> = lost.iter().map(|member| (*member).to_owned()).collect();
+        let service = (self.desired(), &self.plan, self.observed.clone());
+        let rehearsal = rehearse(&[service], &self.fleet, &lost, self.now).remove(0);
+        self.observed.rehearsed = rehearsal.replacement;
+        self.observed.crowded_out = lost.into_iter().zip(rehearsal.crowded_out).collect();
+        self.settle();
+        rehearsal.fate
     }
 
     pub fn seen(&mut self, member: &str) -> &mut ObservedCopy {
@@ -89,9 +198,17 @@ impl World {
         self.settle()
     }
 
+    /// Its agent has the plan's revision, and Ray does not come to run it.
+    pub fn report_fault(&mut self, member: &str, fault: Fault) -> &mut Self {
+        let PlannedCopy { revision, capacity_percent, .. } = self.plan.copies[member];
+        let report = self.seen(member).report.get_or_insert_default();
+        (report.revision, report.capacity_percent, report.settled) = (revision, capacity_percent, false);
+        report.fault = Some((fault, "no weights".to_owned()));
+        self.settle()
+    }
+
     pub fn set_presence(&mut self, name: &str, presence: Presence) {
-        let member = self.members.get(name).expect("a known member").clone();
-        self.members.insert(name, Member { presence, ..member });
+        self.change_member(name, |member| member.presence = presence);
     }
 
     pub fn silence(&mut self, member: &str) -> &mut Self {
@@ -136,6 +253,23 @@ impl World {
 
     pub fn outcome(&self) -> &Outcome {
         self.outcome.as_ref().expect("it has been planned")
+    }
+
+    #[track_caller]
+    pub fn expect_revisions(&mut self, expected: &[u32]) -> &mut Self {
+        assert_eq!(self.plan.copies.values().map(|copy| copy.revision).collect::<Vec<_>>(), expected);
+        self
+    }
+
+    /// `expected` is the start of `STATUS REASON: MESSAGE`.
+    #[track_caller]
+    pub fn expect_condition(&mut self, kind: &str, expected: &str) -> &mut Self {
+        let Summary { placed, progressing, protected, .. } = &self.outcome().summary;
+        let findings = BTreeMap::from([("Placed", placed), ("Progressing", progressing), ("Protected", protected)]);
+        let Finding { holds, reason, message } = findings[kind];
+        let actual = format!("{holds} {reason}: {message}");
+        assert!(actual.starts_with(expected), "{actual}");
+        self
     }
 
     /// Each copy as `MEMBER ROLE VERDICT CAPACITY/WEIGHT`.

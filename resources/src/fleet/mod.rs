@@ -1,6 +1,7 @@
 //! `FleetService`: one RayService spec, and how to run it across members.
 
 mod period;
+mod revision;
 mod selector;
 mod spec;
 mod validate;
@@ -8,6 +9,7 @@ mod validate;
 use std::collections::BTreeMap;
 
 pub use period::Period;
+pub use revision::{Override, Revision, Variant};
 pub use selector::{Expression, Operator, Selector};
 pub use spec::*;
 

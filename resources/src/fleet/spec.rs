@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use super::{Period, Selector};
+use super::{Override, Period, Selector};
 use crate::ray::{Embedded, RayServiceSpec, healing::Healing};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,7 +21,7 @@ pub struct FleetServiceSpec {
     #[serde(default)]
     pub traffic: Traffic,
     #[serde(default)]
-    pub overrides: Vec<Value>,
+    pub overrides: Vec<Override>,
     #[serde(default)]
     pub config_maps: Vec<ConfigMap>,
     pub ray_service: Embedded<RayServiceSpec>,

@@ -2,21 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use super::{Capacity, Failback, Failover, FleetService, FleetServiceSpec, Period, Rollout, Strategy};
+use super::{FleetService, FleetServiceSpec, Period};
 use crate::{
     Problems, names,
     ray::{
         RayServiceSpec,
         annotations::Annotations,
         healing::{Healing, SHORTEST_PERIOD},
-        is_managed_elsewhere,
     },
 };
 
 /// A service is one record in the store, and etcd's requests hold 1.5 MiB.
 const MAX_SERVICE_BYTES: usize = 512 << 10;
 const MAX_HOSTS: usize = 64;
-const UNSUPPORTED: &str = "is not supported by this version";
+const MAX_OVERRIDES: usize = 64;
+const MAX_PATCH_OPERATIONS: usize = 64;
 
 impl FleetService {
     /// Fields are named as in a `FleetService` manifest.
@@ -35,17 +35,9 @@ impl FleetService {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        let FleetServiceSpec { placement, failover, rollout, ray_service, .. } = &self.spec;
-        let without_effect = [
-            ("placement.priority", placement.priority != 0),
-            ("failover.appAfter", failover.app_after != Failover::default().app_after),
-            ("rollout", *rollout != Rollout { strategy: rollout.strategy, ..Rollout::default() }),
-        ];
-        let mut warnings: Vec<String> = (without_effect.iter().filter(|(_, is_set)| *is_set))
-            .map(|(field, _)| format!("{}: spec.{field} is stored, but has no effect in this version", self.key))
-            .collect();
+        let FleetServiceSpec { placement, ray_service, .. } = &self.spec;
         let of_ray_service = ray_service.parse().map(|spec| spec.warnings(&self.annotations)).unwrap_or_default();
-        warnings.extend(of_ray_service.into_iter().map(|warning| format!("{}: {warning}", self.key)));
+        let mut warnings: Vec<_> = of_ray_service.iter().map(|warning| format!("{}: {warning}", self.key)).collect();
         if placement.wanted_copies() == 1 {
             warnings.push(format!(
                 "{} has no standby: if its member dies, it is down until a new copy has started. \
@@ -70,26 +62,33 @@ impl FleetServiceSpec {
         for (index, host) in hosts.iter().enumerate() {
             problems.check(format!("traffic.hosts[{index}]"), names::dns_subdomain(host));
         }
-        for (field, is_used) in [
-            ("placement.capacity: Shared", self.placement.capacity == Capacity::Shared),
-            ("placement.weights", !self.placement.weights.is_empty()),
-            ("failover.failback: Manual", self.failover.failback == Failback::Manual),
-            ("rollout.strategy: Relocate", self.rollout.strategy == Strategy::Relocate),
-            ("overrides", !self.overrides.is_empty()),
-        ] {
-            let (field, value) = field.split_once(": ").unwrap_or((field, "this field"));
-            problems.require(!is_used, field, format_args!("{value} {UNSUPPORTED}"));
-        }
-        if let Some(ray_service) = problems.keep("rayService", self.ray_service.parse()) {
-            problems.nest("rayService", ray_service.problems(annotations));
-            for (field, manager) in [
-                ("rayService.managedBy", &ray_service.managed_by),
-                ("rayService.rayClusterConfig.managedBy", &ray_service.ray_cluster_config.managed_by),
-            ] {
-                problems.require(!is_managed_elsewhere(manager.as_deref()), field, "would leave no member running it");
-            }
+        let steps = &self.rollout.steps;
+        let are_steps = steps.is_sorted_by(|a, b| a < b) && steps.iter().all(|step| (1..=100).contains(step));
+        problems.require(are_steps && !steps.is_empty(), "rollout.steps", "must be rising percentages, from 1 to 100");
+        match self.revision().variant(&[], annotations) {
+            Ok(_) => self.check_overrides(&mut problems, annotations),
+            Err(found) => problems.nest("", found),
         }
         problems
+    }
+
+    /// Which of them apply together depends on the members, so the control plane checks again for each of those.
+    fn check_overrides(&self, problems: &mut Problems, annotations: &Annotations) {
+        if self.overrides.len() > MAX_OVERRIDES || self.overrides.iter().any(|it| it.patch.len() > MAX_PATCH_OPERATIONS)
+        {
+            let cause =
+                format_args!("takes at most {MAX_OVERRIDES} patches, of {MAX_PATCH_OPERATIONS} operations each");
+            return problems.add("overrides", cause);
+        }
+        let revision = self.revision();
+        for (index, chosen) in self.overrides.iter().enumerate() {
+            problems.nest(&format!("overrides[{index}].memberSelector"), chosen.member_selector.problems());
+            if let Err(alone) = revision.variant(&[index], annotations)
+                && revision.variant(&(0..=index).collect::<Vec<_>>(), annotations).is_err()
+            {
+                return problems.nest("", alone);
+            }
+        }
     }
 
     fn check_health(&self, problems: &mut Problems) {
@@ -112,6 +111,9 @@ impl FleetServiceSpec {
         problems.require(percent <= 100, "placement.standby.capacityPercent", "must be from 0 to 100");
         if !placement.spread_by.is_empty() {
             problems.check("placement.spreadBy", names::label_key(&placement.spread_by));
+        }
+        for member in placement.weights.keys() {
+            problems.check("placement.weights", names::dns_label(member));
         }
         for (index, member) in placement.prefer.iter().enumerate() {
             problems.check(format!("placement.prefer[{index}]"), names::dns_label(member));

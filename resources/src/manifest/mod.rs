@@ -1,7 +1,7 @@
 //! Turns the files that a user applies into services.
 
 mod document;
-mod references;
+pub mod references;
 
 use std::collections::{BTreeMap, BTreeSet};
 

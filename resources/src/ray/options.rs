@@ -97,3 +97,9 @@ impl Credential {
         EnvVar { name: name.to_owned(), value: self.value.clone(), value_from, ..EnvVar::default() }
     }
 }
+
+/// Of the autoscaler's container, unless its options say otherwise.
+pub fn autoscaler_resources() -> serde_json::Value {
+    let allowance = serde_json::json!({"cpu": "500m", "memory": "512Mi"});
+    serde_json::json!({"requests": allowance, "limits": allowance})
+}

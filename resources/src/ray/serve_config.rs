@@ -1,11 +1,11 @@
 //! `serveConfigV2`: checked as far as rayfleet relies on it, and otherwise passed to Ray unchanged.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Problem, digest, problem, yaml};
+use crate::{Problem, Unknown, digest, problem, yaml};
 
 /// It has no `Debug`, because a Serve config may hold secrets and must stay out of logs.
 #[derive(Clone)]
@@ -75,6 +75,30 @@ impl ServeConfig {
     /// Identifies what it runs, at any capacity and under any `config_id`.
     pub fn applications_id(&self) -> String {
         digest(&self.json["applications"])
+    }
+
+    /// By application: the digest of all but the settings that Ray is known to change in running replicas.
+    pub fn replica_shapes(&self) -> BTreeMap<String, String> {
+        const LIGHT: [&str; 9] = [
+            "num_replicas",
+            "autoscaling_config",
+            "user_config",
+            "max_ongoing_requests",
+            "max_queued_requests",
+            "health_check_period_s",
+            "health_check_timeout_s",
+            "graceful_shutdown_timeout_s",
+            "graceful_shutdown_wait_loop_s",
+        ];
+        let shape = |application: &Value| {
+            let mut shape = application.clone();
+            let mut deployments: Vec<Unknown> = serde_json::from_value(shape["deployments"].take()).unwrap_or_default();
+            deployments.iter_mut().for_each(|deployment| deployment.retain(|key, _| !LIGHT.contains(&key.as_str())));
+            deployments.retain(|deployment| deployment.keys().any(|key| key != "name"));
+            (shape["deployments"], shape["route_prefix"]) = (deployments.into(), Value::Null);
+            (application["name"].as_str().unwrap_or("default").to_owned(), digest(&shape))
+        };
+        self.json["applications"].as_array().into_iter().flatten().filter(|it| it.is_object()).map(shape).collect()
     }
 
     /// With at least this `target_capacity`.

@@ -15,7 +15,7 @@ use crate::{
 
 fn health(kind: Option<Kind>) -> Health {
     let answers = kind.is_none();
-    let serve = ServeHealth { can_answer: answers, has_replicas: answers, ..ServeHealth::default() };
+    let serve = ServeHealth { can_answer: answers, running_replicas: answers.into(), ..ServeHealth::default() };
     Health {
         serve: Some(serve).filter(|_| kind != Some(Kind::HeadFailing)),
         ailment: kind.map(|kind| Ailment { kind, reason: "Some", message: "Ray's words".to_owned() }),

@@ -1,0 +1,71 @@
+//! `explain`, `events`, `what-if` and `rollout history`.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::Result;
+use rayfleet_proto::{well_known::Timestamp, *};
+
+use crate::{Client, commands::Format, get, output};
+
+fn time(at: Option<Timestamp>) -> String {
+    let since_epoch = at.and_then(|at| UNIX_EPOCH.checked_add(Duration::from_secs(at.seconds.try_into().ok()?)));
+    since_epoch.map(|at| humantime::format_rfc3339_seconds(at).to_string()).unwrap_or_default()
+}
+
+fn name(service: Option<ServiceRef>) -> String {
+    service.map(|service| service.to_string()).unwrap_or_default()
+}
+
+pub async fn explain(mut client: Client, service: ServiceRef, format: Format) -> Result<()> {
+    let answer = client.explain_service(ExplainServiceRequest { service: Some(service) }).await?.into_inner();
+    if format == Format::Json {
+        return output::json(answer);
+    }
+    let rows = answer.members.into_iter().map(|it| [it.member, it.role, it.reason, it.message]);
+    output::table(["MEMBER", "COPY", "REASON", "MESSAGE"], rows)?;
+    get::conditions(&answer.conditions)
+}
+
+pub async fn events(mut client: Client, request: ListEventsRequest, format: Format) -> Result<()> {
+    let answer = client.list_events(request).await?.into_inner();
+    if format == Format::Json {
+        return output::json(answer);
+    }
+    let rows = answer
+        .events
+        .into_iter()
+        .map(|it| [time(it.time), name(it.service), it.member, it.reason, it.message, it.evidence]);
+    output::table(["TIME", "SERVICE", "MEMBER", "REASON", "CHANGE", "EVIDENCE"], rows)
+}
+
+pub async fn what_if(mut client: Client, lose: Vec<String>, format: Format) -> Result<()> {
+    let answer = client.what_if(WhatIfRequest { lose }).await?.into_inner();
+    if format == Format::Json {
+        return output::json(answer);
+    }
+    let (lost, hit) = (answer.lost_members.join(", "), answer.services.len());
+    let down = answer.services.iter().filter(|service| !service.survives).count();
+    let rows = answer.services.into_iter().map(|it| {
+        let unplaced = if it.unplaced.is_empty() || !it.survives {
+            String::new()
+        } else {
+            format!("; no new copy fits: {}", it.unplaced)
+        };
+        [name(it.service), it.survives.to_string(), it.reason, it.new_copies.join(","), it.message + &unplaced]
+    });
+    output::table(["SERVICE", "SURVIVES", "REASON", "NEW COPIES", "MESSAGE"], rows)?;
+    output::line("")?;
+    output::line(format_args!("Losing {lost} would touch {hit} services, and {down} of them would not survive it."))
+}
+
+pub async fn history(mut client: Client, service: ServiceRef, format: Format) -> Result<()> {
+    let answer = client.list_revisions(ListRevisionsRequest { service: Some(service) }).await?.into_inner();
+    if format == Format::Json {
+        return output::json(answer);
+    }
+    let rows = answer
+        .revisions
+        .into_iter()
+        .map(|it| [it.revision.to_string(), time(it.create_time), it.state, it.members.join(","), it.message]);
+    output::table(["REVISION", "CREATED", "STATE", "MEMBERS", "MESSAGE"], rows)
+}

@@ -1,0 +1,124 @@
+//! What agents and gateways say about services, and the planner's view of that.
+
+use rayfleet_planner::{Fault, Observed, ObservedCopy, Probe, Report, Tally};
+use rayfleet_probe::Address;
+use rayfleet_proto::{self as proto, CopyReport, DependencyReport, InventoryUpdate};
+use rayfleet_resources::{
+    names::ObjectKey,
+    ray::Dependency,
+    scheduling::{Node, Taint},
+};
+
+use super::{Coordinator, service::Service, service_key};
+
+/// Twice what Kubernetes supports. A member's further nodes are left out.
+const MAX_NODES: usize = 10_000;
+
+fn read_report(report: &CopyReport) -> Report {
+    let refusal =
+        report.conditions.iter().find(|condition| condition.r#type == "Applied" && condition.status == "False");
+    let fault = match report.fault() {
+        proto::Fault::Unspecified => None,
+        proto::Fault::Rejected => Some(Fault::Rejected),
+        proto::Fault::Ailing => Some(Fault::Ailing),
+        proto::Fault::Unschedulable => Some(Fault::Unschedulable),
+    };
+    let fault = fault.map(|fault| (fault, report.fault_message.clone()));
+    Report {
+        gone: report.gone,
+        revision: report.revision,
+        capacity_percent: report.capacity_percent,
+        settled: report.settled,
+        serving: report.serving,
+        ready_replicas: report.ready_replicas,
+        fault: refusal.map(|refusal| (Fault::Ailing, refusal.message.clone())).or(fault),
+        is_refused: refusal.is_some(),
+        ignored: Some(report.ignored.clone()).filter(|ignored| !ignored.is_empty()),
+        address: report.address.parse::<Address>().ok().map(|address| address.to_string()),
+    }
+}
+
+/// Reports about anything that was not asked for are dropped, which also bounds what is kept.
+impl Coordinator {
+    pub(super) fn hear_copies(&mut self, member: &str, reports: Vec<CopyReport>) {
+        for report in reports {
+            let Some(key) = service_key(report.service.as_ref()) else { continue };
+            if let Some(service) =
+                self.services.get_mut(&key).filter(|service| service.plan.copies.contains_key(member))
+            {
+                service.reports.insert(member.to_owned(), report);
+                self.agenda.stale.extend([key]);
+            }
+        }
+    }
+
+    pub(super) fn hear_dependencies(&mut self, member: &str, reports: Vec<DependencyReport>) {
+        for DependencyReport { service, present, missing } in reports {
+            let Some(key) = service_key(service.as_ref()) else { continue };
+            let Some(Service { checks, dependencies, .. }) = self.services.get_mut(&key) else { continue };
+            let Some(asked) = checks.get(member) else { continue };
+            let found = present.into_iter().map(|it| (it, true)).chain(missing.into_iter().map(|it| (it, false)));
+            let found = found.map(|(proto::Dependency { kind, name }, is_there)| (Dependency { kind, name }, is_there));
+            dependencies.entry(member.to_owned()).or_default().extend(found.filter(|(it, _)| asked.contains(it)));
+            self.agenda.stale.extend([key]);
+            self.agenda.is_rehearsal_due = true;
+        }
+    }
+
+    pub(super) fn hear_inventory(&mut self, member: &str, update: InventoryUpdate) {
+        self.view.rooms.change_inventory(member, |inventory| {
+            if update.complete {
+                inventory.nodes.clear();
+            }
+            update.removed_nodes.iter().for_each(|name| drop(inventory.nodes.remove(name)));
+            for proto::Node { name, labels, taints, free } in update.nodes {
+                let taints = taints.into_iter().map(|proto::Taint { key, value, effect }| Taint { key, value, effect });
+                if inventory.nodes.len() < MAX_NODES || inventory.nodes.contains_key(&name) {
+                    inventory.nodes.insert(name, Node { labels, taints: taints.collect(), free });
+                }
+            }
+            let bound = update.bound.into_iter().filter_map(|it| Some((service_key(it.service.as_ref())?, it.groups)));
+            inventory.bound = bound.collect();
+        });
+        self.refresh_member(member);
+    }
+
+    /// Until a copy has settled, its answers may be those of the revision before.
+    pub(super) fn hear_answers(&mut self, key: ObjectKey, member: String, count: Tally) {
+        let Some(service) = self.services.get_mut(&key) else { return };
+        let Some((copy, report)) = service.plan.copies.get(&member).zip(service.reports.get(&member)) else { return };
+        if !report.settled || report.revision != copy.revision {
+            return;
+        }
+        if service.plan.revisions.good == Some(copy.revision) {
+            return service.baseline.add(count);
+        }
+        service.tallies.entry(member).or_default().add(count);
+        self.agenda.stale.extend((count.errors > 0).then_some(key));
+    }
+
+    pub(super) fn observe(&self, key: &ObjectKey, service: &Service) -> Observed {
+        let copies = service.plan.copies.iter().map(|(member, copy)| {
+            let mut probes = self.gateways.probes_of(key, member, copy.serving_address());
+            probes.extend(service.probers.get(member).map(|(_, prober)| {
+                let liveness = prober.liveness();
+                Probe { by_gateway: false, answers: liveness.answers(), ever_answered: liveness.ever_answered }
+            }));
+            let seen = ObservedCopy {
+                report: service.reports.get(member).map(read_report),
+                probes,
+                has_requests: self.gateways.have_requests_on(key, member),
+                tally: service.tallies.get(member).copied().unwrap_or_default(),
+            };
+            (member.clone(), seen)
+        });
+        Observed {
+            copies: copies.collect(),
+            route_acknowledged: self.gateways.all_acknowledged(service.route_generation),
+            dependencies: service.dependencies.clone(),
+            baseline: service.baseline,
+            rehearsed: service.rehearsed.clone(),
+            crowded_out: service.crowded_out.clone(),
+        }
+    }
+}

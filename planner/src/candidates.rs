@@ -1,0 +1,245 @@
+//! Which member a new copy goes to, and why not to the others.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
+
+use rayfleet_resources::ray::{Dependency, Needs};
+
+use crate::{Presence, Role, pass::Pass};
+
+/// Dependencies are checked ahead in this many members that could take the next copy.
+const SHORTLIST: usize = 2;
+/// A refusal names this many members, and counts the rest.
+const NAMED_IN_REFUSAL: usize = 3;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    NotSelected,
+    Cordoned,
+    Silent,
+    /// A copy of this service could not start there a short while ago.
+    Avoided,
+    OverrideInvalid(String),
+    NoRoom(String),
+    Missing(String),
+    Awaited,
+    RoomUnknown,
+    Unchecked,
+    /// A service with a higher priority waits for its agent's word.
+    Queued,
+}
+
+impl Obstacle {
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::NotSelected => "NotSelected",
+            Self::Cordoned => "Cordoned",
+            Self::Silent => "MemberSilent",
+            Self::Avoided => "RecentlyFailed",
+            Self::OverrideInvalid(_) => "OverrideInvalid",
+            Self::NoRoom(_) => "NoRoom",
+            Self::Missing(_) => "MissingDependency",
+            Self::Awaited | Self::RoomUnknown | Self::Unchecked | Self::Queued => "WaitingForAgent",
+        }
+    }
+
+    /// It will be gone, or turn into another, within seconds.
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Self::Awaited | Self::RoomUnknown | Self::Unchecked | Self::Queued)
+    }
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotSelected => f.write_str("it does not match memberSelector"),
+            Self::Cordoned => f.write_str("it is cordoned"),
+            Self::Silent => f.write_str("its agent is silent"),
+            Self::Avoided => f.write_str("a copy could not be scheduled there a short while ago"),
+            Self::OverrideInvalid(cause) | Self::NoRoom(cause) => f.write_str(cause),
+            Self::Missing(objects) => write!(f, "it lacks {objects}"),
+            Self::Awaited => f.write_str("its agent has not connected yet"),
+            Self::RoomUnknown => f.write_str("its agent has not reported its nodes yet"),
+            Self::Queued => f.write_str("a service with a higher priority is being placed there"),
+            Self::Unchecked => f.write_str("its agent has not yet looked for the objects that the spec names"),
+        }
+    }
+}
+
+/// Why no member takes a copy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub reason: &'static str,
+    pub message: String,
+    /// The member whose word is waited for.
+    pub awaited: Option<String>,
+}
+
+impl Refusal {
+    pub(crate) fn new(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into(), awaited: None }
+    }
+
+    pub(crate) fn frozen() -> Self {
+        Self::new("Frozen", "the fleet is frozen")
+    }
+
+    pub(crate) fn of(member: &str, obstacle: &Obstacle) -> Self {
+        let awaited = obstacle.is_passing().then(|| member.to_owned());
+        Self { reason: obstacle.reason(), message: format!("{member}: {obstacle}"), awaited }
+    }
+}
+
+impl<'a> Pass<'a> {
+    pub fn needs(&self, member: &str, revision: u32) -> Result<Arc<Needs>, Obstacle> {
+        let member = self.fleet.members.get(member).ok_or(Obstacle::Silent)?;
+        self.desired.catalog.needs(revision, &member.labels).map_err(Obstacle::OverrideInvalid)
+    }
+
+    /// The members without a copy, best first: by `prefer`, then by spread, then the least busy.
+    pub fn free_members(&self) -> Vec<&'a str> {
+        let (members, spread_by) = (&self.fleet.members, &self.desired.spec.placement.spread_by);
+        let domain = |name| members.get(name).and_then(|member| member.labels.get(spread_by));
+        let mut free: Vec<_> = members.iter().map(|(name, _)| name).filter(|name| self.find(name).is_none()).collect();
+        free.sort_by_cached_key(|name| {
+            let home = domain(name);
+            let neighbours = self.count(|slot| slot.counts() && home.is_some() && domain(slot.member) == home);
+            (self.preference(name), neighbours, self.fleet.rooms.copies_in(name))
+        });
+        free
+    }
+
+    /// To a new copy.
+    pub fn obstacle(&self, name: &str, revision: u32) -> Option<Obstacle> {
+        let Some(member) = self.fleet.members.get(name) else { return Some(Obstacle::Silent) };
+        let needs = match member.presence {
+            _ if !self.desired.spec.placement.member_selector.matches(&member.labels) => Err(Obstacle::NotSelected),
+            _ if member.is_cordoned || member.is_draining => Err(Obstacle::Cordoned),
+            _ if self.avoided.get(name).is_some_and(|until| *until > self.timers.now) => Err(Obstacle::Avoided),
+            Presence::Silent { .. } => Err(Obstacle::Silent),
+            Presence::Awaited => Err(Obstacle::Awaited),
+            Presence::Live => self.needs(name, revision),
+        };
+        let Ok(needs) = needs else { return needs.err() };
+        let (rooms, key) = (&self.fleet.rooms, self.desired.key);
+        // An autoscaled group may start with no pod, but a member that could never run one is of no use.
+        let least = self.model().filter(|_| needs.is_autoscaled).map(|model| rooms.grown(&needs, model, key, 1));
+        let is_queued = || self.fleet.is_awaited_above(name, self.desired.spec.placement.priority);
+        (rooms.obstacle(name, key, least.as_ref().unwrap_or(&needs)))
+            .or_else(|| self.lacks(name, &needs))
+            .or_else(|| is_queued().then_some(Obstacle::Queued))
+    }
+
+    /// The member of the copy whose size a new one is likely to reach.
+    pub fn model(&self) -> Option<&'a str> {
+        self.slots
+            .iter()
+            .map(|slot| slot.member)
+            .max_by_key(|member| self.fleet.rooms.pods_of(member, self.desired.key))
+    }
+
+    fn has_room_to_grow(&self, member: &str, revision: u32) -> bool {
+        let needs = self.needs(member, revision).ok().filter(|needs| needs.is_autoscaled);
+        let obstacle = |(needs, model): (Arc<Needs>, _)| {
+            self.fleet.rooms.obstacle_to_growth(member, model, self.desired.key, &needs)
+        };
+        needs.zip(self.model()).and_then(obstacle).is_none()
+    }
+
+    pub fn lacks(&self, member: &str, needs: &Needs) -> Option<Obstacle> {
+        let found = |dependency| self.observed.dependencies.get(member)?.get(dependency).copied();
+        let missing: Vec<_> = needs.dependencies.iter().filter(|it| found(it) == Some(false)).collect();
+        if !missing.is_empty() {
+            return Some(Obstacle::Missing(missing.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")));
+        }
+        needs.dependencies.iter().any(|it| found(it).is_none()).then_some(Obstacle::Unchecked)
+    }
+
+    /// Placements last, so a better member whose word is on its way is waited for.
+    pub fn destination(&self, revision: u32) -> Result<&'a str, Refusal> {
+        if self.fleet.is_frozen {
+            return Err(Refusal::frozen());
+        }
+        let (mut refusals, mut tight) = (Vec::new(), None);
+        for member in self.free_members() {
+            match self.obstacle(member, revision) {
+                None if self.has_room_to_grow(member, revision) => return Ok(member),
+                None => tight = tight.or(Some(member)),
+                Some(obstacle) if obstacle.is_passing() => return Err(Refusal::of(member, &obstacle)),
+                Some(Obstacle::NotSelected) => {}
+                Some(obstacle) => refusals
+                    .push((matches!(obstacle, Obstacle::Silent | Obstacle::Cordoned), Refusal::of(member, &obstacle))),
+            }
+        }
+        // Part of the replicas are better than none.
+        if let Some(member) = tight {
+            return Ok(member);
+        }
+        refusals.sort_by_key(|(is_unavailable, _)| *is_unavailable);
+        let mut named: Vec<_> = refusals.iter().take(NAMED_IN_REFUSAL).map(|(_, it)| it.message.clone()).collect();
+        named.extend((refusals.len() > named.len()).then(|| format!("and {} more", refusals.len() - NAMED_IN_REFUSAL)));
+        Err(match refusals.first() {
+            None => Refusal::new("NotEnoughMembers", "no other member matches memberSelector"),
+            Some((true, _)) => Refusal::new("NotEnoughMembers", named.join("; ")),
+            Some((false, first)) => Refusal::new(first.reason, named.join("; ")),
+        })
+    }
+
+    /// For a copy that takes another's place. It runs the last good revision, unless only the newest can run anywhere.
+    pub fn replacement(&self) -> Result<(&'a str, u32), Refusal> {
+        let (safe, target) = (self.safe_revision(), self.target_revision());
+        self.destination(safe).map(|member| (member, safe)).or_else(|refusal| match refusal.awaited {
+            None if target != safe && !self.has_failed() => self.destination(target).map(|member| (member, target)),
+            _ => Err(refusal),
+        })
+    }
+
+    /// The member whose word a new copy waits for.
+    pub fn awaited(&self) -> Option<&str> {
+        self.unplaced.iter().chain(&self.stalled).find_map(|refusal| refusal.awaited.as_deref())
+    }
+
+    /// In the members that have a copy, and in those where the next would go.
+    pub fn checks(&self) -> BTreeMap<String, BTreeSet<Dependency>> {
+        let mut checks = BTreeMap::<_, BTreeSet<_>>::new();
+        let mut check = |member: &str, revision| {
+            for needs in self.needs(member, revision).iter().filter(|needs| !needs.dependencies.is_empty()) {
+                checks.entry(member.to_owned()).or_default().extend(needs.dependencies.iter().cloned());
+            }
+        };
+        let revisions = BTreeSet::from([self.safe_revision(), self.target_revision()]);
+        for slot in self.slots.iter().filter(|slot| slot.copy.role != Role::Draining) {
+            revisions.iter().chain([&slot.copy.revision]).for_each(|revision| check(slot.member, *revision));
+        }
+        let names_objects = |revision: &&u32| {
+            !self.desired.spec.overrides.is_empty()
+                || **revision != self.desired.revision
+                || self.desired.catalog.needs(**revision, &BTreeMap::new()).is_ok_and(|it| !it.dependencies.is_empty())
+        };
+        for &revision in revisions.iter().filter(|_| !self.desired.deleting).filter(names_objects) {
+            let mut hopes = 0;
+            for member in self.free_members() {
+                // What is known to be missing stays known, or a rehearsal would ask for it again and again.
+                let has_gap = self.observed.dependencies.get(member).is_some_and(|it| it.values().any(|found| !found));
+                if hopes >= SHORTLIST && !has_gap {
+                    continue;
+                }
+                match self.obstacle(member, revision) {
+                    None | Some(Obstacle::Unchecked | Obstacle::Queued) => hopes += 1,
+                    Some(Obstacle::Missing(_)) => {}
+                    Some(_) => continue,
+                }
+                check(member, revision);
+            }
+            // Other services may fill the shortlist's members first.
+            if let Some(Ok(member) | Err(Refusal { awaited: Some(member), .. })) = &self.observed.rehearsed {
+                check(member, revision);
+            }
+            self.awaited().into_iter().for_each(|member| check(member, revision));
+        }
+        checks
+    }
+}

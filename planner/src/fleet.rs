@@ -1,0 +1,114 @@
+//! What all services share: the members, and the room in them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use rayfleet_resources::names::ObjectKey;
+
+use crate::{Desired, Outcome, Plan, Rooms, Time};
+
+const TOGETHER: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// Its heartbeats arrive.
+    Live,
+    /// It has not had time to connect yet, so its silence means nothing.
+    Awaited,
+    /// `since` is its last heartbeat.
+    Silent { since: Time },
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub labels: BTreeMap<String, String>,
+    pub presence: Presence,
+    /// It gets no new copy.
+    pub is_cordoned: bool,
+    /// Its copies move away, too.
+    pub is_draining: bool,
+}
+
+/// Every member of the fleet, by name.
+#[derive(Clone, Debug, Default)]
+pub struct Members {
+    by_name: BTreeMap<String, Member>,
+    /// When each silent member was last heard.
+    silences: BTreeSet<(Time, String)>,
+}
+
+impl Members {
+    pub fn insert(&mut self, name: &str, member: Member) {
+        let silence = |member: &Member| match member.presence {
+            Presence::Silent { since } => Some((since, name.to_owned())),
+            _ => None,
+        };
+        let new = silence(&member);
+        if let Some(old) = self.by_name.insert(name.to_owned(), member).as_ref().and_then(silence) {
+            self.silences.remove(&old);
+        }
+        self.silences.extend(new);
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.by_name.remove(name);
+        self.silences.retain(|(_, silent)| silent != name);
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Member> {
+        self.by_name.get(name)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Member)> {
+        self.by_name.iter().map(|(name, member)| (name.as_str(), member))
+    }
+
+    /// Over half went silent together, so the control plane may be the one that is cut off. Members that had been
+    /// gone for a while before count neither way.
+    pub fn mostly_silent(&self) -> bool {
+        let Some((latest, _)) = self.silences.last() else { return false };
+        let long_gone = self.silences.iter().take_while(|(since, _)| *since + TOGETHER < *latest).count();
+        (self.silences.len() - long_gone) * 2 > self.by_name.len() - long_gone
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Fleet {
+    pub members: Members,
+    pub rooms: Rooms,
+    /// No copy is placed, changed or deleted.
+    pub is_frozen: bool,
+    /// The member that the control plane is known to live in.
+    pub control_plane_in: Option<String>,
+    /// The member that every gateway is known to live in.
+    pub gateways_in: Option<String>,
+    /// The services that wait for a member's word, with that member and their priority.
+    pub queue: BTreeMap<ObjectKey, (String, i32)>,
+}
+
+impl Fleet {
+    /// Keeps room for what was planned, and a place in the queue for what waits. Returns whether anything changed.
+    pub fn take_in(&mut self, desired: Desired<'_>, previous: &Plan, outcome: &Outcome) -> bool {
+        let place = outcome.awaited.clone().map(|member| (member, desired.spec.placement.priority));
+        let before = self.queue.remove(desired.key);
+        self.queue.extend(place.clone().map(|place| (desired.key.clone(), place)));
+        self.reserve(desired, previous, &outcome.plan) | (before != place)
+    }
+
+    pub(crate) fn is_awaited_above(&self, member: &str, priority: i32) -> bool {
+        self.queue.values().any(|(awaited, theirs)| awaited == member && *theirs > priority)
+    }
+
+    /// Keeps room for a service's planned copies, so that it is not promised twice. Returns whether anything changed.
+    pub fn reserve(&mut self, desired: Desired<'_>, previous: &Plan, plan: &Plan) -> bool {
+        let mut has_changed = false;
+        for name in previous.copies.keys().chain(plan.copies.keys()) {
+            let copy = plan.copies.get(name).filter(|copy| !copy.removing).zip(self.members.get(name));
+            let needs = copy.and_then(|(copy, member)| desired.catalog.needs(copy.revision, &member.labels).ok());
+            has_changed |= self.rooms.promise(name, desired.key, needs);
+        }
+        has_changed
+    }
+}

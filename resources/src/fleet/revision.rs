@@ -1,0 +1,103 @@
+//! One version of what a service runs, and what its overrides make of that in each member.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{ConfigMap, FleetServiceSpec, Selector};
+use crate::{
+    Problem, Problems, problem,
+    ray::{Needs, RayServiceSpec, annotations::Annotations, is_managed_elsewhere},
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Override {
+    #[serde(default)]
+    pub member_selector: Selector,
+    /// A JSON Patch on `rayService`.
+    pub patch: Vec<Value>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Revision {
+    pub ray_service: Value,
+    pub config_maps: Vec<ConfigMap>,
+    #[serde(default)]
+    pub overrides: Vec<Override>,
+}
+
+/// A revision as one member runs it.
+pub struct Variant {
+    pub ray_service: Value,
+    pub needs: Needs,
+}
+
+/// A `copy` can double a document, so its size is checked after each operation.
+const MAX_PATCHED_BYTES: usize = 1 << 20;
+
+impl FleetServiceSpec {
+    pub fn revision(&self) -> Revision {
+        let (config_maps, overrides) = (self.config_maps.clone(), self.overrides.clone());
+        Revision { ray_service: self.ray_service.json.clone(), config_maps, overrides }
+    }
+
+    pub fn set_revision(&mut self, revision: Revision) {
+        (self.ray_service.json, self.config_maps) = (revision.ray_service, revision.config_maps);
+        self.overrides = revision.overrides;
+    }
+}
+
+impl Revision {
+    /// The indices of the overrides for a member with these labels.
+    pub fn overrides_for(&self, labels: &BTreeMap<String, String>) -> Vec<usize> {
+        (0..self.overrides.len()).filter(|index| self.overrides[*index].member_selector.matches(labels)).collect()
+    }
+
+    /// Applies those overrides in order, and validates the result. Fields are named as under a service's `spec`.
+    pub fn variant(&self, overrides: &[usize], annotations: &Annotations) -> Result<Variant, Problems> {
+        let mut ray_service = self.ray_service.clone();
+        for (index, chosen) in self.overrides.iter().enumerate().filter(|(index, _)| overrides.contains(index)) {
+            for (step, operation) in chosen.patch.iter().enumerate() {
+                let field = format!("overrides[{index}].patch[{step}]");
+                apply(&mut ray_service, operation).map_err(|problem| Problems(vec![problem.under(&field)]))?;
+            }
+        }
+
+        let mut problems = Problems::default();
+        let spec: Option<RayServiceSpec> = problems.keep("", problem::parse(&ray_service));
+        if let Some(spec) = &spec {
+            problems.nest("", spec.problems(annotations));
+            let managers =
+                [("managedBy", &spec.managed_by), ("rayClusterConfig.managedBy", &spec.ray_cluster_config.managed_by)];
+            for (field, manager) in managers {
+                problems.require(!is_managed_elsewhere(manager.as_deref()), field, "would leave no member running it");
+            }
+        }
+        match spec.filter(|_| problems.0.is_empty()) {
+            Some(spec) => {
+                let mut needs = Needs::of(&spec, self.config_maps.iter().map(|map| map.name.as_str()));
+                needs.can_rebuild &= spec.ray_cluster_config.pinned_storage_namespace(annotations).is_none();
+                Ok(Variant { ray_service, needs })
+            }
+            None => {
+                let after =
+                    if overrides.is_empty() { String::new() } else { format!(" (after overrides{overrides:?})") };
+                let name = |it: Problem| Problem { cause: format!("{}{after}", it.cause), ..it }.under("rayService");
+                Err(Problems(problems.0.into_iter().map(name).collect()))
+            }
+        }
+    }
+}
+
+fn apply(document: &mut Value, operation: &Value) -> Result<(), Problem> {
+    let parsed: json_patch::PatchOperation = problem::parse(operation)?;
+    json_patch::patch(document, &[parsed])
+        .map_err(|error| Problem::new("", format_args!("{}: {}", error.path, error.kind)))?;
+    if operation["op"] == "copy" && document.to_string().len() > MAX_PATCHED_BYTES {
+        return Err(Problem::new("", format_args!("makes the spec larger than {MAX_PATCHED_BYTES} bytes")));
+    }
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! What a RayService spec needs of a member: room for its pods, and the objects that it names.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
+
+use serde_json::{Value, json};
+
+use super::{NO_UPGRADE, NodeSpec, RayServiceSpec, ServeConfig, labels};
+use crate::scheduling::{self, Amounts, Constraints};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Needs {
+    pub groups: Vec<GroupNeeds>,
+    pub dependencies: BTreeSet<Dependency>,
+    pub is_autoscaled: bool,
+    /// By application: the digest of all that its replicas cannot change without restarting.
+    pub replica_shapes: BTreeMap<String, String>,
+    /// Its member may start a second RayCluster for it.
+    pub can_rebuild: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct GroupNeeds {
+    pub name: String,
+    /// Every host of every replica.
+    pub pods: u64,
+    /// Of each pod.
+    pub requests: Amounts,
+    pub constraints: Constraints,
+}
+
+/// An object in the service's namespace.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Dependency {
+    pub kind: String,
+    pub name: String,
+}
+
+impl fmt::Display for Dependency {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.name)
+    }
+}
+
+impl Needs {
+    /// `delivered` are the ConfigMaps that come with each copy.
+    pub fn of<'a>(spec: &RayServiceSpec, delivered: impl Iterator<Item = &'a str>) -> Self {
+        let cluster = &spec.ray_cluster_config;
+        let group = |name: &str, node: &NodeSpec, pods| {
+            let pod = &node.template.json["spec"];
+            let (requests, constraints) = (scheduling::pod_requests(pod), Constraints::of(pod));
+            GroupNeeds { name: name.to_owned(), pods, requests, constraints }
+        };
+        let mut head = group(labels::HEAD_GROUP, &cluster.head_group_spec.node, 1);
+        if cluster.enable_in_tree_autoscaling {
+            let resources = cluster.autoscaler_options.as_ref().and_then(|options| options.resources.as_ref());
+            let resources = resources.map_or_else(super::autoscaler_resources, |own| own.json.clone());
+            let mut sidecar = scheduling::pod_requests(&json!({"containers": [{"resources": resources}]}));
+            sidecar.remove("pods");
+            scheduling::combine(&mut head.requests, &sidecar, u64::saturating_add);
+        }
+        let workers = cluster.worker_group_specs.iter();
+        let workers = workers.map(|it| group(&it.group_name, &it.node, it.pods_of(it.wanted_replicas())));
+
+        let mut dependencies = BTreeSet::new();
+        collect(&json!(cluster), &mut dependencies);
+        let delivered: Vec<_> = delivered.collect();
+        dependencies.retain(|Dependency { kind, name }| match kind.as_str() {
+            "ConfigMap" => !delivered.contains(&name.as_str()) && name != "kube-root-ca.crt",
+            // Kubernetes makes it with the namespace.
+            "ServiceAccount" => name != "default",
+            _ => true,
+        });
+        Self {
+            groups: [head].into_iter().chain(workers).collect(),
+            dependencies,
+            is_autoscaled: cluster.enable_in_tree_autoscaling,
+            replica_shapes: ServeConfig::parse(&spec.serve_config_v2).map(|it| it.replica_shapes()).unwrap_or_default(),
+            can_rebuild: spec.upgrade_kind() != NO_UPGRADE,
+        }
+    }
+
+    /// Whether submitting `next` in its place would restart replicas.
+    pub fn is_disturbed_by(&self, next: &Self) -> bool {
+        // An application that goes as another comes may just have a new name.
+        let adds_one = next.replica_shapes.keys().any(|name| !self.replica_shapes.contains_key(name));
+        self.replica_shapes.iter().any(|(name, shape)| next.replica_shapes.get(name).map_or(adds_one, |it| it != shape))
+    }
+}
+
+/// Finds references wherever they are nested. One that is marked optional is none.
+fn collect(value: &Value, found: &mut BTreeSet<Dependency>) {
+    const REFERENCES: [(&str, &str, &str); 9] = [
+        ("Secret", "secret", "secretName"),
+        ("Secret", "secret", "name"),
+        ("Secret", "secretRef", "name"),
+        ("Secret", "secretKeyRef", "name"),
+        ("Secret", "authOptions", "secretName"),
+        ("ConfigMap", "configMap", "name"),
+        ("ConfigMap", "configMapRef", "name"),
+        ("ConfigMap", "configMapKeyRef", "name"),
+        ("PersistentVolumeClaim", "persistentVolumeClaim", "claimName"),
+    ];
+    match value {
+        Value::Array(items) => items.iter().for_each(|item| collect(item, found)),
+        Value::Object(fields) => {
+            let required = REFERENCES.iter().filter(|(_, holder, _)| value[holder]["optional"] != true);
+            let pull_secrets = value["imagePullSecrets"].as_array().into_iter().flatten();
+            let names = (required.map(|(kind, holder, field)| (*kind, &value[holder][field])))
+                .chain(pull_secrets.map(|secret| ("Secret", &secret["name"])))
+                .chain(fields.contains_key("containers").then(|| ("ServiceAccount", &value["serviceAccountName"])));
+            found.extend(names.filter_map(|(kind, name)| {
+                Some(Dependency { kind: kind.to_owned(), name: name.as_str().filter(|it| !it.is_empty())?.to_owned() })
+            }));
+            fields.values().for_each(|field| collect(field, found));
+        }
+        _ => {}
+    }
+}

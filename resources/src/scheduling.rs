@@ -1,0 +1,202 @@
+//! The part of the Kubernetes scheduler's rules that decides whether a pod can fit on a node.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::quantity::Quantity;
+
+/// Thousandths of each resource, by name.
+pub type Amounts = BTreeMap<String, u64>;
+type Labels = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    pub free: Amounts,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Taint {
+    pub key: String,
+    #[serde(default)]
+    pub value: String,
+    pub effect: String,
+}
+
+/// What a pod asks of its node, beside resources.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Constraints {
+    node_selector: Labels,
+    /// A node must meet all the requirements of one of these, if there are any.
+    terms: Vec<Vec<Requirement>>,
+    tolerations: Vec<Toleration>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Requirement {
+    key: String,
+    operator: String,
+    values: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Toleration {
+    key: String,
+    operator: String,
+    value: String,
+    effect: String,
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn lenient<T: Default + serde::de::DeserializeOwned>(value: &Value) -> T {
+    T::deserialize(value).unwrap_or_default()
+}
+
+impl Constraints {
+    /// From a pod's spec.
+    pub fn of(spec: &Value) -> Self {
+        let required = &spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+        Self {
+            node_selector: lenient(&spec["nodeSelector"]),
+            terms: items(&required["nodeSelectorTerms"]).map(|term| lenient(&term["matchExpressions"])).collect(),
+            tolerations: lenient(&spec["tolerations"]),
+        }
+    }
+
+    pub fn admit(&self, node: &Node, requests: &Amounts) -> bool {
+        let is_tolerated = |taint: &Taint| {
+            // The usual admission plug-in has a pod tolerate the taint of each extended resource that it requests.
+            taint.effect == "PreferNoSchedule"
+                || (taint.effect == "NoSchedule" && requests.contains_key(&taint.key))
+                || self.tolerations.iter().any(|toleration| toleration.covers(taint))
+        };
+        let is_met = |term: &Vec<Requirement>| term.iter().all(|requirement| requirement.is_met(&node.labels));
+        self.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
+            && (self.terms.is_empty() || self.terms.iter().any(is_met))
+            && node.taints.iter().all(is_tolerated)
+    }
+}
+
+impl Toleration {
+    fn covers(&self, taint: &Taint) -> bool {
+        (self.effect.is_empty() || self.effect == taint.effect)
+            && (self.key.is_empty() || self.key == taint.key)
+            && (self.operator == "Exists" || self.value == taint.value)
+    }
+}
+
+impl Requirement {
+    fn is_met(&self, labels: &Labels) -> bool {
+        let value = labels.get(&self.key);
+        let number = |text: Option<&String>| text?.parse::<i64>().ok();
+        let order = number(value).zip(number(self.values.first())).map(|(label, bound)| label.cmp(&bound));
+        match self.operator.as_str() {
+            "In" => value.is_some_and(|value| self.values.contains(value)),
+            "NotIn" => value.is_none_or(|value| !self.values.contains(value)),
+            "Exists" => value.is_some(),
+            "DoesNotExist" => value.is_none(),
+            "Gt" => order.is_some_and(|order| order.is_gt()),
+            "Lt" => order.is_some_and(|order| order.is_lt()),
+            _ => false,
+        }
+    }
+}
+
+/// From a map of quantities. What is no quantity is left out.
+pub fn amounts(map: &Value) -> Amounts {
+    let entries = map.as_object().into_iter().flatten();
+    entries.filter_map(|(name, amount)| Some((name.clone(), Quantity::deserialize(amount).ok()?.millis()))).collect()
+}
+
+pub fn combine(total: &mut Amounts, more: &Amounts, by: fn(u64, u64) -> u64) {
+    for (name, amount) in more {
+        let so_far = total.entry(name.clone()).or_default();
+        *so_far = by(*so_far, *amount);
+    }
+}
+
+/// What a pod with this spec takes of its node, with one of the node's `pods`.
+pub fn pod_requests(spec: &Value) -> Amounts {
+    let of = |holder: &Value| {
+        let mut requests = amounts(&holder["resources"]["limits"]);
+        requests.extend(amounts(&holder["resources"]["requests"]));
+        requests
+    };
+    let (mut running, mut peak) = (Amounts::new(), Amounts::new());
+    for init in items(&spec["initContainers"]) {
+        let mut meanwhile = running.clone();
+        combine(&mut meanwhile, &of(init), u64::saturating_add);
+        combine(&mut peak, &meanwhile, u64::max);
+        if init["restartPolicy"] == "Always" {
+            running = meanwhile;
+        }
+    }
+    items(&spec["containers"]).for_each(|container| combine(&mut running, &of(container), u64::saturating_add));
+    combine(&mut running, &peak, u64::max);
+    running.extend(amounts(&spec["resources"]["requests"]));
+    combine(&mut running, &amounts(&spec["overhead"]), u64::saturating_add);
+    running.retain(|_, amount| *amount > 0);
+    running.insert("pods".to_owned(), 1000);
+    running
+}
+
+/// Such as `cpu=4 memory=16Gi`.
+pub fn describe(amounts: &Amounts) -> String {
+    let shown = amounts.iter().filter(|(name, amount)| *name != "pods" && **amount > 0);
+    shown.map(|(name, amount)| format!("{name}={}", Quantity::from_millis(*amount))).collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_takes_the_most_that_it_needs_at_any_time() {
+        let container = |resources| json!({"resources": resources});
+        let spec = json!({
+            "initContainers": [
+                {"restartPolicy": "Always", "resources": {"requests": {"cpu": "100m"}}},
+                container(json!({"requests": {"cpu": 1, "memory": "8Gi"}})),
+            ],
+            "containers": [container(json!({"requests": {"cpu": 2}, "limits": {"cpu": 9, "memory": "1Gi", "a/gpu": 1}}))],
+        });
+        assert_eq!(describe(&pod_requests(&spec)), "a/gpu=1 cpu=2100m memory=8Gi");
+    }
+
+    #[test]
+    fn a_node_must_match_the_selector_and_affinity_and_have_no_other_taint() {
+        let taints = vec![Taint { key: "pool".into(), value: "gpu".into(), effect: "NoSchedule".into() }];
+        let node = Node { labels: lenient(&json!({"zone": "a", "size": "80"})), taints, free: Amounts::new() };
+        let affinity = |terms: Value| {
+            let required = json!({"nodeSelectorTerms": terms});
+            json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}})
+        };
+        let term =
+            |key, operator, value| json!({"matchExpressions": [{"key": key, "operator": operator, "values": [value]}]});
+        let all = json!([{"operator": "Exists"}]);
+        for (spec, expected) in [
+            (json!({}), false),
+            (json!({"tolerations": [{"key": "pool", "value": "cpu"}]}), false),
+            (json!({"tolerations": [{"key": "pool", "value": "gpu"}], "nodeSelector": {"zone": "a"}}), true),
+            (json!({"tolerations": all, "nodeSelector": {"zone": "b"}}), false),
+            (json!({"tolerations": all, "affinity": affinity(json!([term("zone", "NotIn", "a")]))}), false),
+            (
+                json!({"tolerations": all, "affinity": affinity(json!([term("zone", "In", "b"), term("size", "Gt", "40")]))}),
+                true,
+            ),
+        ] {
+            assert_eq!(Constraints::of(&spec).admit(&node, &Amounts::new()), expected, "{spec}");
+        }
+    }
+}
