@@ -1,0 +1,214 @@
+//! The rules of `docs/architecture.md`, checked on each plan. It shares no logic with the planner: it looks only at
+//! the plans, at what the control plane had heard, and at what is really so.
+
+use std::time::Duration;
+
+use rayfleet_planner::{Observed, Plan, PlannedCopy, Presence, Probe, Reason, Report, Role, Time};
+use rayfleet_resources::fleet::Strategy;
+
+use crate::{service::Service, world::World};
+
+pub struct Step<'a> {
+    world: &'a World,
+    index: usize,
+    service: &'a Service,
+    heard: &'a Observed,
+    before: &'a Plan,
+    after: &'a Plan,
+}
+
+impl<'a> Step<'a> {
+    pub fn new(world: &'a World, index: usize, after: &'a Plan) -> Self {
+        let kept = &world.control_plane.services[index];
+        Self { world, index, service: &world.services[index], heard: &kept.observed, before: &kept.plan, after }
+    }
+
+    #[track_caller]
+    fn require(&self, holds: bool, rule: &str) {
+        assert!(holds, "seed {}, service {} at {} s: {rule}", self.world.seed, self.index, self.world.now.0 / 1000);
+    }
+
+    pub fn check(&self) {
+        self.check_traffic();
+        self.check_revisions();
+        for (member, copy) in &self.after.copies {
+            match self.before.copies.get(member) {
+                Some(before) => self.check_change(member, before, copy),
+                None => self.check_placement(member, copy),
+            }
+        }
+        for (member, copy) in self.before.copies.iter().filter(|(member, _)| !self.after.copies.contains_key(*member)) {
+            let is_gone = !self.world.clusters[member.as_str()].copies.contains_key(&self.index);
+            self.require(copy.removing && is_gone, "a copy is forgotten only when its member has deleted it");
+        }
+    }
+
+    fn presence(&self, member: &str) -> Presence {
+        self.world.control_plane.fleet.members.get(member).expect("a known member").presence
+    }
+
+    fn silence(&self, member: &str) -> Option<Time> {
+        if let Presence::Silent { since } = self.presence(member) { Some(since) } else { None }
+    }
+
+    fn report(&self, member: &str) -> Option<&Report> {
+        self.heard.copies.get(member)?.report.as_ref().filter(|_| self.presence(member) == Presence::Live)
+    }
+
+    fn probes(&self, member: &str) -> &[Probe] {
+        self.heard.copies.get(member).map_or(&[], |seen| &seen.probes)
+    }
+
+    fn answers_probes(&self, member: &str) -> bool {
+        self.probes(member).iter().any(|probe| probe.answers == Some(true))
+    }
+
+    fn gateway_sees_it_fail(&self, member: &str) -> bool {
+        !self.answers_probes(member) && self.probes(member).iter().any(|probe| probe.by_gateway && probe.ever_answered)
+    }
+
+    /// By both witnesses.
+    fn is_known_to_serve(&self, member: &str) -> bool {
+        self.report(member).is_some_and(|report| report.serving) && self.answers_probes(member)
+    }
+
+    /// The gateway sends it nothing, and what it has sent has ended or has had its time.
+    fn is_drained(&self, member: &str) -> bool {
+        let (entry, limit) = (&self.world.gateway[self.index], self.service.spec.traffic.drain.duration());
+        let is_overdue = entry.requests.get(member).is_some_and(|(last, _)| *last + limit <= self.world.now);
+        entry.weight(member) == 0 && (!entry.has_requests(member, self.world.now) || is_overdue)
+    }
+
+    fn check_traffic(&self) {
+        let total: u32 = self.after.copies.values().map(|copy| copy.weight).sum();
+        let could_serve = |(member, copy): (&String, &PlannedCopy)| {
+            self.is_known_to_serve(member) && copy.capacity_percent > 0 && !copy.removing && !self.service.deleting
+        };
+        self.require(total == 100 || total == 0, "weights add up");
+        self.require(total > 0 || !self.after.copies.iter().any(could_serve), "a copy that serves is used");
+        for (member, copy) in self.after.copies.iter().filter(|(_, copy)| copy.weight > 0) {
+            self.require(copy.capacity_percent > 0 && copy.route().is_some(), "traffic goes only to replicas");
+            let is_lost = self.silence(member).is_some() && self.gateway_sees_it_fail(member);
+            self.require(!is_lost, "a lost member loses its traffic at once");
+        }
+    }
+
+    fn check_revisions(&self) {
+        let starts = self.after.revisions.good.is_none_or(|good| self.service.quality(good).starts());
+        self.require(starts, "a revision is good only after a replica has run");
+        let newest = self.service.revision();
+        if self.after.revisions.failures.get(&newest) != self.before.revisions.failures.get(&newest)
+            && self.after.revisions.good != Some(newest)
+        {
+            let is_evidence = |it: &Report| it.revision == newest && (it.settled || it.fault.is_some());
+            let mut reports = self.heard.copies.values().filter_map(|seen| seen.report.as_ref());
+            let has_run = self.before.copies.values().any(|copy| copy.revision == newest && copy.proven);
+            let has_errors = self.heard.copies.values().any(|seen| seen.tally.errors > 0);
+            self.require(has_run || has_errors || reports.any(is_evidence), "loading a model is not failing");
+        }
+        let is_replaced =
+            |copy: &&PlannedCopy| copy.evicted == Some(Reason::ApplicationFailing) && copy.role != Role::Draining;
+        self.require(self.after.copies.values().filter(is_replaced).count() <= 1, "one replacement at a time");
+    }
+
+    fn check_use_of_revision(&self, copy: &PlannedCopy) {
+        self.require(!self.world.control_plane.fleet.is_frozen, "a freeze stops placements and rollouts");
+        let failure = self.after.revisions.failures.get(&copy.revision);
+        let has_failed = failure.is_some_and(|failure| failure.generation == self.service.generation);
+        self.require(!has_failed, "a bad revision is not tried again until the spec changes");
+    }
+
+    fn check_placement(&self, member: &str, copy: &PlannedCopy) {
+        self.check_use_of_revision(copy);
+        let known = self.world.control_plane.fleet.members.get(member).expect("a known member");
+        self.require(known.presence == Presence::Live && !known.is_cordoned, "only a live, open member gets a copy");
+        let found = |dependency| self.heard.dependencies.get(member).and_then(|found| found.get(dependency));
+        let has_all = self.service.needs_of(copy.revision).dependencies.iter().all(|it| found(it) == Some(&true));
+        self.require(has_all, "dependencies are checked before they are needed");
+        let plans = self.world.control_plane.services.iter();
+        let taken = plans.filter(|kept| kept.plan.copies.get(member).is_some_and(|copy| !copy.removing)).count();
+        self.require((taken as u64) < self.world.clusters[member].gpus, "no GPU is promised twice");
+        let is_good = self.after.revisions.good.is_none_or(|good| good == copy.revision);
+        let is_careful = self.service.spec.rollout.strategy != Strategy::AllAtOnce;
+        self.require(
+            copy.reason != Reason::Replacement || is_good || !is_careful,
+            "a failover uses the last good revision",
+        );
+    }
+
+    fn check_change(&self, member: &str, before: &PlannedCopy, copy: &PlannedCopy) {
+        self.require(copy.removing || !before.removing, "a deletion stands until it is confirmed");
+        if copy.role == Role::Draining && before.role != Role::Draining {
+            self.check_replacement(copy, self.service.spec.placement.active.into());
+        }
+        if copy.removing && !before.removing {
+            self.check_removal(member, copy);
+        }
+        if copy.given_up && !before.given_up {
+            self.check_loss(member);
+        }
+        if copy.revision != before.revision {
+            self.check_use_of_revision(copy);
+            self.check_update(member, before, copy);
+        }
+        if copy.capacity_percent == 0 && before.capacity_percent > 0 {
+            self.require(self.is_drained(member), "a copy is drained before it loses its replicas");
+        }
+        let fleet = &self.world.control_plane.fleet;
+        if fleet.members.iter().all(|(_, it)| it.presence == Presence::Awaited && !it.is_draining) && before.weight > 0
+        {
+            let is_resized = self.before.copies.values().filter(|copy| copy.weight > 0).count()
+                > self.service.spec.placement.active.into();
+            let is_kept = copy.weight > 0 || is_resized || self.service.deleting;
+            self.require(is_kept && copy.given_up == before.given_up, "a restart moves nothing");
+        }
+    }
+
+    fn check_removal(&self, member: &str, copy: &PlannedCopy) {
+        self.require(!self.world.control_plane.fleet.is_frozen, "a freeze stops deletions");
+        let is_routed = self.world.gateway[self.index].route.contains_key(member);
+        self.require(!is_routed && self.is_drained(member), "a copy is out of the table and drained before it goes");
+        let actives = self.after.copies.values().filter(|copy| copy.role == Role::Active).count();
+        self.check_replacement(copy, actives.max(1));
+    }
+
+    fn check_replacement(&self, copy: &PlannedCopy, actives: usize) {
+        let serves = |(member, copy): &(&String, &PlannedCopy)| {
+            copy.role == Role::Active
+                && self.report(member).is_some_and(|report| report.serving)
+                && !self.gateway_sees_it_fail(member)
+        };
+        let is_replaced = self.after.copies.iter().filter(serves).count() >= actives;
+        let never_ran = copy.reason == Reason::Unschedulable && !copy.has_served;
+        self.require(
+            is_replaced || never_ran || self.service.deleting,
+            "a copy goes only after its replacement serves",
+        );
+    }
+
+    fn check_loss(&self, member: &str) {
+        let is_confirmed = !self.probes(member).is_empty();
+        let wait =
+            if is_confirmed { self.service.spec.failover.member_after.duration() } else { Duration::from_secs(30) };
+        let has_waited = self.silence(member).is_some_and(|since| since + wait <= self.world.now);
+        self.require(has_waited && !self.answers_probes(member), "silent is not dead");
+        let members = self.world.clusters.keys();
+        let recently =
+            |member: &&&str| self.silence(member).is_some_and(|it| it + Duration::from_secs(60) > self.world.now);
+        let is_isolated = members.clone().filter(recently).count() * 2 > members.len();
+        let has_gateway = self.probes(member).iter().any(|probe| probe.by_gateway);
+        self.require(!is_isolated || has_gateway, "when most go silent together, only a gateway can confirm a loss");
+    }
+
+    fn check_update(&self, member: &str, before: &PlannedCopy, copy: &PlannedCopy) {
+        let cluster = &self.world.clusters[member];
+        let running =
+            cluster.copies.get(&self.index).and_then(|real| real.running).filter(|it| it.revision == before.revision);
+        let restarts = self.service.restarts_replicas(before.revision, copy.revision) && copy.rebuild == before.rebuild;
+        let has_settled = self.report(member).is_some_and(|it| it.settled && it.revision == before.revision);
+        let is_careful = self.service.spec.rollout.strategy != Strategy::AllAtOnce;
+        if is_careful && restarts && running.is_some() && has_settled && self.is_known_to_serve(member) {
+            self.require(self.is_drained(member), "replicas restart only where there are no requests");
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! What a user has asked for, and what each revision is really worth.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use rand::{Rng, rngs::StdRng, seq::IndexedRandom};
+use rayfleet_planner::{Catalog, Desired};
+use rayfleet_resources::{
+    fleet::FleetServiceSpec,
+    names::ObjectKey,
+    ray::{Dependency, GroupNeeds, Needs},
+};
+use serde_json::json;
+
+pub const GPU: &str = "nvidia.com/gpu";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Quality {
+    Good,
+    Rejected,
+    CrashLoops,
+    AnswersWithErrors,
+}
+
+impl Quality {
+    pub fn starts(self) -> bool {
+        matches!(self, Self::Good | Self::AnswersWithErrors)
+    }
+}
+
+pub struct Service {
+    pub key: ObjectKey,
+    pub spec: FleetServiceSpec,
+    pub generation: u32,
+    pub deleting: bool,
+    pub paused: bool,
+    revisions: Vec<(Quality, Arc<Needs>)>,
+}
+
+pub fn pick<T: Clone>(random: &mut StdRng, choices: &[T]) -> T {
+    choices.choose(random).expect("there are choices").clone()
+}
+
+impl Service {
+    /// Each copy takes one GPU.
+    pub fn new(name: &str, random: &mut StdRng) -> Self {
+        let spec = json!({
+            "placement": {
+                "prefer": pick(random, &[&[][..], &["a"], &["a", "b", "c"], &["d", "a"]]),
+                "active": pick(random, &[1, 1, 2]),
+                "capacity": pick(random, &["Full", "Shared"]),
+                "standby": {"count": pick(random, &[0, 1, 1]), "capacityPercent": pick(random, &[0, 30, 100])},
+                "priority": random.random_range(0..2),
+            },
+            "failover": {"appAfter": "30s", "failback": pick(random, &["Automatic", "Manual", "Never"]), "failbackAfter": "20s"},
+            "rollout": {
+                "strategy": pick(random, &["MemberByMember", "MemberByMember", "Relocate", "Relocate", "AllAtOnce"]),
+                "bake": "5s",
+                "autoRollback": random.random_bool(0.8),
+            },
+            "traffic": {"drain": "10s"},
+            "rayService": {},
+        });
+        let secret = Dependency { kind: "Secret".into(), name: "token".into() };
+        let needs = Needs {
+            groups: vec![GroupNeeds { pods: 1, requests: [(GPU.into(), 1000)].into(), ..GroupNeeds::default() }],
+            dependencies: random.random_bool(0.5).then_some(secret).into_iter().collect(),
+            replica_shapes: [("model".into(), String::new())].into(),
+            can_rebuild: true,
+            is_autoscaled: false,
+        };
+        Self {
+            key: ObjectKey::new("ml", name),
+            spec: serde_json::from_value(spec).expect("a valid spec"),
+            generation: 1,
+            deleting: false,
+            paused: false,
+            revisions: vec![(if random.random_bool(0.9) { Quality::Good } else { Quality::Rejected }, Arc::new(needs))],
+        }
+    }
+
+    pub fn revision(&self) -> u32 {
+        self.revisions.len().try_into().expect("they are few")
+    }
+
+    pub fn revise(&mut self, quality: Quality, restarts_replicas: bool) {
+        let mut needs = Needs::clone(self.needs_of(self.revision()));
+        if restarts_replicas {
+            needs.replica_shapes.insert("model".into(), self.revision().to_string());
+        }
+        self.revisions.push((quality, Arc::new(needs)));
+        self.generation += 1;
+    }
+
+    pub fn quality(&self, revision: u32) -> Quality {
+        self.revisions[revision as usize - 1].0
+    }
+
+    pub fn needs_of(&self, revision: u32) -> &Arc<Needs> {
+        &self.revisions[revision as usize - 1].1
+    }
+
+    pub fn restarts_replicas(&self, from: u32, to: u32) -> bool {
+        self.needs_of(from).replica_shapes != self.needs_of(to).replica_shapes
+    }
+
+    pub fn desired(&self) -> Desired<'_> {
+        let &Self { generation, deleting, paused, .. } = self;
+        Desired {
+            key: &self.key,
+            spec: &self.spec,
+            generation,
+            revision: self.revision(),
+            deleting,
+            paused,
+            catalog: self,
+        }
+    }
+}
+
+impl Catalog for Service {
+    fn needs(&self, revision: u32, _: &BTreeMap<String, String>) -> Result<Arc<Needs>, String> {
+        Ok(self.needs_of(revision).clone())
+    }
+}
