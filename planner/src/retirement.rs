@@ -96,7 +96,8 @@ impl Pass<'_> {
         });
 
         let limit = self.desired.spec.traffic.drain.duration();
-        let is_safe = self.desired.deleting || self.count(|slot| slot.is_active() && !slot.can_be_relied_on()) == 0;
+        let reliable = self.count(|slot| slot.is_active() && slot.can_be_relied_on());
+        let is_safe = self.desired.deleting || (reliable > 0 && reliable == self.count(Slot::is_active));
         for slot in self.slots.iter_mut().filter(|slot| slot.copy.role == Role::Draining && !slot.copy.removing) {
             let gateways_know =
                 self.observed.route_acknowledged && slot.before.is_some_and(|copy| copy.role == Role::Draining);

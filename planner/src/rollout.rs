@@ -58,9 +58,11 @@ impl Pass<'_> {
     /// Neither the revision that it has now, nor its replicas, are worth keeping.
     fn has_nothing_to_lose(&self, slot: &Slot<'_>) -> bool {
         let copy = &slot.copy;
-
+        // It is also unsettled while only its capacity changes, and its replicas may then have requests.
+        let is_rebuilding = copy.previous.is_some_and(|previous| previous.rebuild != copy.rebuild);
+        let is_harmless = !copy.fit || is_rebuilding || !self.restarts(slot.member, copy.revision);
         (self.revisions.good != Some(copy.revision) && !copy.has_served && slot.verdict != Verdict::Idle)
-            || (self.goes_back(slot) && !copy.proven && !slot.is_settled())
+            || (self.goes_back(slot) && !copy.proven && !slot.is_settled() && is_harmless)
             || (self.revisions.good.is_none() && !copy.fit)
     }
 

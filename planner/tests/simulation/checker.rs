@@ -159,7 +159,7 @@ impl<'a> Step<'a> {
         {
             let is_resized = self.before.copies.values().filter(|copy| copy.weight > 0).count()
                 > self.service.spec.placement.active.into();
-            let is_kept = copy.weight > 0 || is_resized || self.service.deleting;
+            let is_kept = copy.weight > 0 || before.vacating || is_resized || self.service.deleting;
             self.require(is_kept && copy.given_up == before.given_up, "a restart moves nothing");
         }
     }

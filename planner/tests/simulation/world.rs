@@ -125,16 +125,13 @@ impl World {
         // A session's first message holds every report, so those are never late.
         let is_first = control_plane.heartbeats.insert(name.to_owned(), *now).is_none_or(|last| last + SECOND < *now);
         for (index, (service, kept)) in services.iter().zip(&mut control_plane.services).enumerate() {
-            match kept.plan.copies.get(name) {
-                Some(order) => {
-                    if !is_first && random.random_bool(0.9) {
-                        cluster.obey(index, service, order, *now, random);
-                    }
-                    if order.removing || cluster.copies.contains_key(&index) {
-                        cluster.report(name, index, service, *now, random);
-                    }
+            if let Some(order) = kept.plan.copies.get(name) {
+                if !is_first && random.random_bool(0.9) {
+                    cluster.obey(index, service, order, *now, random);
                 }
-                None => cluster.forget_reports(index),
+                if order.removing || cluster.copies.contains_key(&index) {
+                    cluster.report(name, index, service, *now, random);
+                }
             }
             let asked = kept.outcome.as_ref().and_then(|outcome| outcome.checks.get(name));
             match asked.map(|asked| asked.iter().map(|it| (it.clone(), !cluster.lacks_secret)).collect()) {
@@ -227,6 +224,10 @@ impl World {
 
         kept.observed.route_acknowledged &= route_of(&plan) == route_of(&kept.plan);
         kept.observed.copies.retain(|member, _| plan.copies.contains_key(member));
+        // An agent answers each new instruction, even with what it has said before.
+        for (_, cluster) in self.clusters.iter_mut().filter(|(member, _)| !plan.copies.contains_key(**member)) {
+            cluster.forget_reports(index);
+        }
         for (member, seen) in &mut kept.observed.copies {
             if plan.copies[member].revision != kept.plan.copies[member].revision
                 || plan.revisions.good != kept.plan.revisions.good
