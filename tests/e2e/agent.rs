@@ -1,6 +1,6 @@
 //! The agent against a real API server, with nothing running the pods.
 
-use std::fs;
+use std::{env, fs};
 
 use anyhow::{Result, ensure};
 use rayfleet_lab::{Fleet, holds_for, until};
@@ -93,7 +93,9 @@ pub async fn without_a_token_it_is_a_stand_alone_operator(fleet: &mut Fleet) -> 
     let east = stand_alone(fleet).await?;
     let mut service = Example::read()?.as_ray_service();
     let mut broken = Example::read()?.named("broken").as_ray_service();
-    broken["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"] = json!("not a list");
+    // KubeRay's CRDs refuse the wrong type themselves.
+    let containers = if env::var_os("KUBERAY_CRDS").is_some() { json!([]) } else { json!("not a list") };
+    broken["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"] = containers;
     east.apply(&broken).await?;
     east.apply(&service).await?;
     let first = east.until_count("pods", 2).await?;

@@ -146,7 +146,9 @@ pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet
     edited.apply(fleet).await?;
     let east = &fleet.members["east"];
     east.until_object(SERVICE, "has the head as an endpoint too", |it| it["status"]["numServeEndpoints"] == 3).await?;
-    east.kubectl(&["delete", SERVICE, "--timeout=19s"]).await.map(drop)
+    east.kubectl(&["delete", SERVICE, "--wait=false"]).await?;
+    let is_another = |it: &Value| it["metadata"]["uid"] != theirs["metadata"]["uid"];
+    east.until_object(SERVICE, "has gone, and been made again", is_another).await.map(drop)
 }
 
 pub async fn only_one_operator_acts_at_a_time(fleet: &mut Fleet) -> Result<()> {

@@ -19,10 +19,11 @@ impl Member {
         let values = json!({"join": {"token": token.unwrap_or_default()}, "expose": {"nodeAddress": self.address}});
         let mut helm = self.command("helm");
         helm.args(["install", "agent", "--namespace=rayfleet", "--create-namespace", "--values=-"]);
+        helm.args(env::var_os("KUBERAY_CRDS").map(|_| "--skip-crds"));
         helm.arg(repository().join("charts/member-agent")).run_with_input(&values.to_string()).await.map(drop)
     }
 
-    /// KubeRay's own if `$KUBERAY_CRDS` names their folder, and otherwise ours. Helm leaves those that it finds.
+    /// KubeRay's own if `$KUBERAY_CRDS` names their folder, and otherwise ours.
     pub async fn install_crds(&self) -> Result<()> {
         let ours = self.is_light().then(|| repository().join("charts/member-agent/crds").into());
         let Some(folder) = env::var_os("KUBERAY_CRDS").or(ours) else { return Ok(()) };
