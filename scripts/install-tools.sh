@@ -60,13 +60,18 @@ unpack() {
 
 unpack_containerd() { unpack "$1" containerd; }
 
-# The package redis-server is a link to a program in redis-tools. Its libraries come along, so the host needs none.
-unpack_redis() {
+# With the libraries that the host lacks.
+unpack_with_libraries() {
   local libraries
   update_apt
-  mapfile -t libraries < <(apt-cache depends redis-tools | sed -n 's/^ *Depends: \(lib\(jemalloc\|lzf\|atomic\).*\)/\1/p')
-  unpack "$1" redis-server redis-tools "${libraries[@]}"
+  mapfile -t libraries < <(apt-get install --simulate --no-install-recommends "${@:2}" | awk '/^Inst lib/ {print $2}')
+  unpack "$@" "${libraries[@]}"
 }
+
+# The package redis-server is a link to a program in redis-tools.
+unpack_redis() { unpack_with_libraries "$1" redis-server redis-tools; }
+
+unpack_proxies() { unpack_with_libraries "$1" haproxy nginx; }
 
 install_conda_client() { python3 -m venv "$1" && "$1/bin/pip" install -q 'py-rattler~=0.30.0'; }
 
@@ -85,6 +90,7 @@ exec 9>"$tools/.lock" && flock 9
 install_system_packages
 step containerd containerd "Unpacking containerd into $tools" unpack_containerd
 step redis redis-server "Unpacking Redis into $tools" unpack_redis
+step proxies "haproxy nginx" "Unpacking HAProxy and nginx into $tools" unpack_proxies
 step installer py-rattler-0.30 "Installing a conda-forge client into $tools" install_conda_client
 step env "${conda_packages[*]} ${python_packages[*]}" \
   "Installing Kubernetes, etcd, helm, grpcurl, protoc and Python into $tools" install_programs

@@ -18,6 +18,13 @@ expose:
   loadBalancer: false
   # The CIDRs that may reach those load balancers.
   sourceRanges: []
+  # Use your own ingress, which leads each such address to the Service NAME-fleet-svc.
+  urlTemplate: ""  # https://{name}.{namespace}.east.example.com
+  grpcUrlTemplate: ""  # Defaults to urlTemplate.
+  # With urlTemplate: a HOST:PORT that passes TCP through to the port "wake" of the Service rayfleet-agent.
+  wakeAddress: ""
+  # A fixed node port for /ready, which your own load balancer asks.
+  readyNodePort: null
 
 # Room that a node autoscaler would add. Nodes that exist are told by the labels.
 nodePools: []

@@ -1,6 +1,7 @@
 //! The fleet's certificate authority.
 
 use anyhow::{Context, Result};
+pub use rayfleet_startup::caller::{Caller, key_id};
 use rayfleet_startup::{
     join::Role,
     tls::{self, Credentials},
@@ -23,31 +24,6 @@ pub struct Authority {
     pub certificate: String,
     /// The certificate's fingerprint, for join tokens.
     pub pin: String,
-}
-
-/// Who a verified client certificate names.
-#[derive(Clone, Debug)]
-pub struct Caller {
-    pub role: Role,
-    pub name: String,
-    /// Tells apart the holders of one name: a gateway's replicas, or a member and the cluster that it replaced.
-    pub key_id: String,
-}
-
-impl Caller {
-    pub fn from_certificate(der: &[u8]) -> Option<Self> {
-        let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
-        let role = certificate.subject().iter_organization().next()?.as_str().ok()?;
-        Some(Self {
-            role: role.parse().ok()?,
-            name: certificate.subject().iter_common_name().next()?.as_str().ok()?.to_owned(),
-            key_id: key_id(&certificate.public_key().subject_public_key.data),
-        })
-    }
-}
-
-pub fn key_id(public_key: &[u8]) -> String {
-    tls::fingerprint(public_key)
 }
 
 fn params(name: &str, hosts: Vec<String>) -> Result<CertificateParams> {
@@ -79,9 +55,12 @@ impl Authority {
     }
 
     pub fn issue_client(&self, role: Role, name: &str, key: &impl PublicKeyData) -> Result<String> {
-        let mut params = params(name, Vec::new())?;
+        // Gateways call a member's agent too.
+        let is_server = role == Role::Member;
+        let mut params = params(name, is_server.then(|| tls::agent_name(name)).into_iter().collect())?;
         params.distinguished_name.push(DnType::OrganizationName, role.as_str());
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        params.extended_key_usages.extend(is_server.then_some(ExtendedKeyUsagePurpose::ServerAuth));
         Ok(params.signed_by(key, &self.issuer)?.pem())
     }
 

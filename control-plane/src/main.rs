@@ -11,7 +11,7 @@ use std::{net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use clap::Parser;
-use rayfleet_probe::Dialer;
+use rayfleet_probe::{DialOptions, Dialer};
 use rayfleet_startup::{config, files, process};
 use tokio::net::TcpListener;
 use tonic::codegen::http::uri::Authority as HostAndPort;
@@ -34,9 +34,8 @@ struct Options {
     /// The member that it runs in, if any, so that `Protected` can reckon with losing it too
     #[arg(long, value_name = "MEMBER")]
     hosted_in: Option<String>,
-    /// Probe copies at loopback addresses, for a fleet on one machine
-    #[arg(long)]
-    allow_loopback: bool,
+    #[command(flatten)]
+    dial: DialOptions,
 }
 
 fn host_and_port(text: &str) -> Result<HostAndPort, &'static str> {
@@ -74,8 +73,7 @@ async fn run(options: Options) -> Result<()> {
         tracing::info!(path = %admin_config.display(), "wrote the CLI's config");
     }
 
-    let (fleet, coordinator) =
-        fleet::open(store, &root, Dialer { allow_loopback: options.allow_loopback }, options.hosted_in).await?;
+    let (fleet, coordinator) = fleet::open(store, &root, Dialer::new(&options.dial)?, options.hosted_in).await?;
     let hosts = advertised.iter().map(|address| address.host().trim_matches(['[', ']']).to_owned());
     let tls = authority.server_tls(hosts)?;
     tracing::info!(%listening, fleet = root.id, "serving");

@@ -5,17 +5,25 @@ use std::{sync::Arc, time::Duration};
 use bytes::{Bytes, BytesMut};
 use futures::{StreamExt, stream};
 use http_body::{Body as _, Frame};
-use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::UnsyncBoxBody};
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::timeout,
+    time::{Instant, timeout},
 };
 
-pub const MAX_REPLAY_BYTES: usize = 8 << 20;
+use crate::{
+    grpc::{self, FirstMessage, Progress},
+    headers::Kind,
+};
+
 /// The longest pause in a client's upload.
 const UPLOAD_PAUSE: Duration = Duration::from_secs(60);
+/// A client that trickles a body cannot hold on to its memory for longer.
+const KEPT_UPLOAD_LIMIT: Duration = Duration::from_secs(300);
+/// A gRPC client that has said nothing for this long may be waiting for the server to speak first.
+const FIRST_MESSAGE_WITHIN: Duration = Duration::from_secs(1);
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
@@ -26,38 +34,50 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
 
 pub struct RequestBody {
     kept: Bytes,
-    /// What follows `kept`, if the body was too large to keep whole. It can be read once.
+    /// What follows `kept`, if the body was too large to keep whole or is a stream. It can be read once.
     rest: Option<Arc<Mutex<Option<Incoming>>>>,
+    longest_pause: Duration,
     _memory: Option<OwnedSemaphorePermit>,
 }
 
-async fn next_frame(body: &mut Incoming) -> Option<Result<Frame<Bytes>, BoxError>> {
-    match timeout(UPLOAD_PAUSE, body.frame()).await {
-        Ok(frame) => Some(frame?.map_err(BoxError::from)),
-        Err(elapsed) => Some(Err(elapsed.into())),
-    }
-}
-
 impl RequestBody {
-    /// Keeps as much as its own limit and the shared `memory`, counted in bytes, allow.
-    pub async fn read(mut body: Incoming, memory: &Arc<Semaphore>) -> Result<Self, BoxError> {
-        let mut kept = BytesMut::new();
+    /// Keeps as much as `limit` and the shared `memory`, counted in bytes, allow.
+    pub async fn read(mut body: Incoming, kind: Kind, limit: usize, memory: &Arc<Semaphore>) -> Result<Self, BoxError> {
+        let (mut kept, mut first, started) = (BytesMut::new(), FirstMessage::default(), Instant::now());
         let mut reserved: Option<OwnedSemaphorePermit> = None;
-        let mut fits = body.size_hint().lower() <= MAX_REPLAY_BYTES as u64;
-        while fits {
-            let Some(frame) = next_frame(&mut body).await else {
-                return Ok(Self { kept: kept.freeze(), rest: None, _memory: reserved });
+        let (mut fits, mut is_whole) = (body.size_hint().lower() <= limit as u64, body.is_end_stream());
+        while fits && !is_whole {
+            let stream_after = match first.progress() {
+                _ if kind != Kind::Grpc => None,
+                Progress::NotBegun => Some(FIRST_MESSAGE_WITHIN),
+                Progress::Partial => None,
+                Progress::Whole => Some(grpc::END_FOLLOWS_WITHIN),
+                Progress::Followed => break,
             };
-            let Ok(data) = frame?.into_data() else { continue };
+            let data = match timeout(stream_after.unwrap_or(UPLOAD_PAUSE), body.frame()).await {
+                Ok(_) if started.elapsed() > KEPT_UPLOAD_LIMIT => return Err("the upload is too slow".into()),
+                Ok(frame) => frame.transpose()?.and_then(|frame| frame.into_data().ok()),
+                Err(_) if stream_after.is_some() => break,
+                Err(elapsed) => return Err(elapsed.into()),
+            };
+            is_whole = data.is_none() || body.is_end_stream();
+            let data = data.unwrap_or_default();
             kept.extend_from_slice(&data);
+            if kind == Kind::Grpc {
+                first.add(&data);
+            }
             let more = memory.clone().try_acquire_many_owned(data.len().try_into()?).ok();
-            fits = more.is_some() && kept.len() <= MAX_REPLAY_BYTES;
+            fits = more.is_some() && kept.len() <= limit;
             reserved = reserved.into_iter().chain(more).reduce(|mut all, more| {
                 all.merge(more);
                 all
             });
         }
-        Ok(Self { kept: kept.freeze(), rest: Some(Arc::new(Mutex::new(Some(body)))), _memory: reserved })
+        // A buffer that has doubled would take more than was reserved for it.
+        let kept = if kept.capacity() > kept.len() + 64 { Bytes::copy_from_slice(&kept) } else { kept.freeze() };
+        let rest = (!is_whole).then(|| Arc::new(Mutex::new(Some(body))));
+        let longest_pause = if kind == Kind::Grpc { Duration::MAX } else { UPLOAD_PAUSE };
+        Ok(Self { kept, rest, longest_pause, _memory: reserved })
     }
 
     pub fn is_replayable(&self) -> bool {
@@ -67,12 +87,17 @@ impl RequestBody {
     /// The rest is claimed only when it is first read, so an attempt that cannot connect leaves it for the next.
     pub fn for_attempt(&self) -> Body {
         let Some(rest) = self.rest.clone() else { return full(self.kept.clone()) };
-        let rest = stream::once(async move { rest.lock().take() }).flat_map(|body| {
-            stream::unfold(body, async |body| {
-                let mut body = body?;
-                Some((next_frame(&mut body).await?, Some(body)))
-            })
-        });
-        StreamBody::new(BodyStream::new(full(self.kept.clone())).chain(rest)).boxed_unsync()
+        let longest_pause = self.longest_pause;
+        let next = move |body: Option<Incoming>| async move {
+            let mut body = body?;
+            let frame = match timeout(longest_pause, body.frame()).await {
+                Ok(frame) => frame?.map_err(BoxError::from),
+                Err(elapsed) => Err(elapsed.into()),
+            };
+            Some((frame, Some(body)))
+        };
+        let rest = stream::once(async move { rest.lock().take() }).flat_map(move |body| stream::unfold(body, next));
+        let kept = Some(self.kept.clone()).filter(|kept| !kept.is_empty()).map(|kept| Ok(Frame::data(kept)));
+        StreamBody::new(stream::iter(kept).chain(rest)).boxed_unsync()
     }
 }

@@ -1,46 +1,48 @@
 //! One request's way to an answer: choose a copy, send it again when that is safe, and wait while none can serve.
 
-use std::{sync::Arc, time::Duration};
-
-use futures::{StreamExt, stream::FuturesUnordered};
-use http::{HeaderValue, Request, Response, Uri, header, request::Parts};
-
-use http_body_util::BodyExt;
-use rayfleet_probe::Health;
-use rayfleet_proto::Tier;
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, sleep_until},
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
 };
 
+use futures::{StreamExt, stream::FuturesUnordered};
+use http::{HeaderValue, Request, Response, StatusCode, Uri, Version, header, request::Parts, uri::PathAndQuery};
+use http_body_util::BodyExt;
+use rayfleet_probe::{Address, Health};
+use rayfleet_proto::Tier;
+use tokio::time::{Instant, sleep_until};
+use tower::retry::budget::Budget;
+
 use crate::{
-    body::{Body, RequestBody},
-    headers,
+    body::{Body, BoxError, RequestBody},
+    connections::Failure,
+    headers::{self, Kind},
+    proxy::Proxy,
+    refusal::Refusal,
+    release::Release,
     response::Guarded,
     route::{Backend, Route, Service},
-    upstream::Failure,
+    upstream::{InFlight, Upstream},
 };
 
 /// Bounds the harm of a request that crashes whatever it is sent to.
 const MAX_DELIVERIES: usize = 3;
 /// A copy that has just failed this request is left alone for this long, which lets its probes catch up.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// How often a request asks again for a place in the retry budget.
+const BUDGET_PAUSE: Duration = Duration::from_millis(200);
+/// What a waiting request is taken to cost beside its headers and its body: mostly its connection's buffers.
+pub const WAITING_BYTES: usize = 16 << 10;
 
-/// Why the gateway has no copy's answer to give.
-#[derive(Clone, Copy, Debug)]
-pub enum Unanswered {
-    NoCopyServing,
-    TooManyHeld,
-    /// A copy may have acted on the request, and it is not safe to send it again.
-    CopyLost,
-}
+/// With what keeps it counted among its copy's requests.
+type Answer = (Response<Body>, Arc<InFlight>);
 
 pub struct Exchange<'a> {
-    pub service: &'a Service,
+    pub proxy: &'a Proxy,
+    pub service: &'a Arc<Service>,
     pub request: Parts,
+    pub kind: Kind,
     pub body: RequestBody,
-    /// One permit for each request that may wait.
-    pub waiting_room: &'a Semaphore,
 }
 
 /// What has been tried so far.
@@ -51,6 +53,8 @@ struct Attempts {
     paused: Vec<(String, Instant)>,
     /// How many may have reached a copy and were lost.
     lost: usize,
+    /// The copy on which it last broke, until the retry has been paid for.
+    broke_on: Option<Weak<Upstream>>,
 }
 
 impl Attempts {
@@ -58,18 +62,25 @@ impl Attempts {
         self.lost + self.in_flight.len()
     }
 
-    fn next_copy(&mut self, route: &Route, may_repeat: bool) -> Option<Backend> {
-        let now = Instant::now();
-        self.paused.retain(|(_, until)| *until > now);
+    /// A dead copy's requests are free: the survivors have to take its load in any case.
+    fn can_afford_retry(&mut self, service: &Service) -> bool {
+        let is_gone = |it: Arc<Upstream>| matches!(it.health(), Health::Unreachable | Health::Refusing);
+        self.broke_on.take_if(|copy| copy.upgrade().is_none_or(is_gone) || service.retries.withdraw());
+        self.broke_on.is_none()
+    }
+
+    fn next_copy(&mut self, route: &Route, exchange: &Exchange<'_>, may_repeat: bool) -> Option<Backend> {
+        let settings = &exchange.proxy.settings;
+        self.paused.retain(|(_, until)| *until > Instant::now());
         let is_untried = |backend: &Backend| {
             let mut tried =
                 self.in_flight.iter().map(|sent| &sent.member).chain(self.paused.iter().map(|(member, _)| member));
-            !tried.any(|member| *member == backend.member)
+            !tried.any(|member| *member == backend.member) && backend.upstream.address_for(exchange.kind).is_some()
         };
         if self.in_flight.is_empty() {
             // When every copy looks bad, one that still takes connections is better than none.
             let healths = [Health::Answering, Health::Untried, Health::Ailing];
-            return healths.into_iter().find_map(|health| route.choose(health, is_untried)).cloned();
+            return healths.into_iter().find_map(|health| route.choose(health, settings, is_untried)).cloned();
         }
         // An ejected copy may only be slow, so its attempt goes on, and the first answer wins.
         let fails_probes = |sent: &Backend| sent.upstream.health().is_bad();
@@ -82,23 +93,31 @@ impl Attempts {
             return None;
         }
         let is_better = |backend: &Backend| !is_doubted(backend) || self.in_flight.iter().all(fails_probes);
-        route.choose(Health::Answering, |backend| is_untried(backend) && is_better(backend)).cloned()
+        route.choose(Health::Answering, settings, |backend| is_untried(backend) && is_better(backend)).cloned()
     }
 }
 
 impl Exchange<'_> {
-    pub async fn run(self) -> Result<Response<Body>, Unanswered> {
+    pub async fn run(self) -> Result<Answer, Refusal> {
         let mut changes = self.service.subscribe();
+        self.service.retries.deposit();
         let may_repeat = self.body.is_replayable()
-            && (self.service.route().source.retry_always || headers::is_idempotent(&self.request));
+            && (changes.borrow().source.retry_always || headers::is_idempotent(&self.request));
         let mut attempts = Attempts::default();
         let mut answers = FuturesUnordered::new();
         let mut held_until = None;
-        let (mut seat, mut hedge) = (None, None);
+        let (mut seat, mut hedge, mut release) = (None, None, None::<Arc<Release>>);
+        let mut has_turn = true;
         loop {
             let route = changes.borrow_and_update().clone();
             let (hold, silence_limit) = (route.hold(), route.silence_limit());
-            let mut next = attempts.next_copy(&route, may_repeat);
+            let lacks_port = |backend: &Backend| backend.upstream.address_for(self.kind).is_none();
+            if !route.backends.is_empty() && route.backends.iter().all(lacks_port) && attempts.in_flight.is_empty() {
+                return Err(Refusal::NoGrpcPort);
+            }
+            self.proxy.waker.iter().for_each(|waker| waker.rouse(self.service, &route));
+            let mut next = attempts.next_copy(&route, &self, may_repeat);
+            let awaits_budget = next.take_if(|_| !attempts.can_afford_retry(self.service)).is_some();
             let is_only_slow = attempts.in_flight.iter().any(|sent| sent.upstream.health() == Health::Ailing);
             let awaits_hedge = next.take_if(|_| is_only_slow && hedge.is_none()).is_some();
             hedge.take_if(|_| next.is_none() && attempts.in_flight.len() < 2);
@@ -109,49 +128,59 @@ impl Exchange<'_> {
             drop(route);
 
             if let Some(backend) = next {
-                if let Some(_seat) = seat.take() {
-                    self.service.wait_for_release().await;
+                if let Some(release) = release.as_ref().filter(|_| !has_turn) {
+                    drop(backend);
+                    release.wait_for_turn().await;
+                    has_turn = true;
                     continue;
                 }
+                seat = None;
                 attempts.in_flight.push(backend.clone());
                 answers.push(self.attempt(backend, silence_limit, may_repeat));
             }
-            let mut wake_at = attempts.paused.iter().map(|(_, until)| *until).min();
+            let pauses = attempts.paused.iter().map(|(_, until)| *until);
+            let mut wake_at = pauses.chain(awaits_budget.then(|| Instant::now() + BUDGET_PAUSE)).min();
             if attempts.in_flight.is_empty() {
                 let deadline = *held_until.get_or_insert_with(|| Instant::now() + hold);
                 if deadline <= Instant::now() {
-                    return Err(if attempts.lost > 0 { Unanswered::CopyLost } else { Unanswered::NoCopyServing });
+                    return Err(if attempts.lost > 0 { Refusal::CopyLost } else { Refusal::NoCopyServing });
                 }
                 if seat.is_none() {
-                    seat = Some(self.waiting_room.try_acquire().map_err(|_| Unanswered::TooManyHeld)?);
+                    seat = Some(
+                        self.proxy.memory.try_acquire_many(self.cost_of_waiting()).map_err(|_| Refusal::TooManyHeld)?,
+                    );
+                    release = Some(self.service.release());
                 }
+                has_turn = false;
                 wake_at = Some(wake_at.map_or(deadline, |at| at.min(deadline)));
             }
 
             tokio::select! {
-                Some((member, answer)) = answers.next() => {
+                biased;
+                Some((Backend { member, upstream, .. }, answer)) = answers.next() => {
                     match answer {
-                        Ok(mut response) => {
+                        Ok((mut response, in_flight)) => {
+                            release.iter().filter(|_| !response.status().is_server_error()).for_each(|it| it.note_answer());
                             if attempts.deliveries() > 1 {
                                 response.headers_mut().insert(headers::DELIVERIES, attempts.deliveries().into());
                             }
-                            return Ok(response);
+                            return Ok((response, in_flight));
                         }
                         Err(Failure::NotSent) => {}
                         Err(Failure::Lost(cause)) => {
                             tracing::debug!(member, %cause, "a request was lost");
-                            attempts.lost += 1;
+                            (attempts.lost, attempts.broke_on) = (attempts.lost + 1, Some(Arc::downgrade(&upstream)));
                             held_until = None;
                         }
                     }
                     attempts.in_flight.retain(|sent| sent.member != member);
                     attempts.paused.push((member, Instant::now() + RETRY_PAUSE));
                     if attempts.lost >= if may_repeat { MAX_DELIVERIES } else { 1 } {
-                        return Err(Unanswered::CopyLost);
+                        return Err(Refusal::CopyLost);
                     }
                     // Copies that look well but refuse connections must not keep it going for ever.
                     if attempts.in_flight.is_empty() && held_until.is_some_and(|deadline| deadline <= Instant::now()) {
-                        return Err(Unanswered::NoCopyServing);
+                        return Err(Refusal::NoCopyServing);
                     }
                     held_until.get_or_insert_with(|| Instant::now() + hold.max(RETRY_PAUSE));
                 }
@@ -162,39 +191,68 @@ impl Exchange<'_> {
         }
     }
 
+    fn cost_of_waiting(&self) -> u32 {
+        let head: usize = self.request.headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
+        (WAITING_BYTES + head).try_into().unwrap_or(u32::MAX)
+    }
+
     async fn attempt(
         &self,
-        Backend { member, upstream, .. }: Backend,
+        backend: Backend,
         silence_limit: Duration,
         may_repeat: bool,
-    ) -> (String, Result<Response<Body>, Failure>) {
+    ) -> (Backend, Result<Answer, Failure>) {
+        let (upstream, in_flight) = (&backend.upstream, backend.upstream.begin());
         let exchange = async {
-            let mut request = Request::new(self.body.for_attempt());
-            let path = self.request.uri.path_and_query().map_or("/", |path| path.as_str());
-            let uri =
-                Uri::builder().scheme("http").authority(upstream.address.authority().clone()).path_and_query(path);
-            *request.uri_mut() = uri.build().map_err(|error| Failure::Lost(error.into()))?;
-            *request.method_mut() = self.request.method.clone();
-            *request.headers_mut() = self.request.headers.clone();
-            if !self.body.is_replayable() && !request.headers().contains_key(header::CONTENT_LENGTH) {
-                // hyper would otherwise take a GET of unknown length to have no body.
-                request.headers_mut().insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-            }
-
-            let (mut head, body) = upstream.send(request).await?.into_parts();
+            let address = upstream.address_for(self.kind).ok_or(Failure::NotSent)?;
+            let (response, lease) = upstream.send(self.request_to(address).map_err(Failure::Lost)?, self.kind).await?;
+            let (mut head, body) = response.into_parts();
             headers::remove_hop_by_hop(&mut head.headers);
-            head.headers.extend(HeaderValue::from_str(&member).map(|name| (headers::MEMBER, name)));
-            let mut body = Guarded::new(body, upstream.clone(), silence_limit);
-            if may_repeat && !headers::is_stream(&head.headers) {
-                body.gather().await.map_err(Failure::Lost)?;
+            let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;
+            match self.kind {
+                Kind::WebSocket if is_upgrade => headers::ask_for_websocket(&mut head.headers),
+                _ if is_upgrade => return Err(Failure::Lost("the copy switched protocols unasked".into())),
+                _ => {}
             }
-            Ok(Response::from_parts(head, body.boxed_unsync()))
+            head.headers.extend(HeaderValue::from_str(&backend.member).map(|name| (headers::MEMBER, name)));
+            head.version = Version::default();
+            // One that may still be uploading is of no use to the next request.
+            let lease = lease.filter(|_| self.body.is_replayable() && !is_upgrade);
+            let mut body = Guarded::new(body, lease, in_flight.clone(), silence_limit, self.proxy.cut_streams.clone());
+            if may_repeat {
+                body.gather(self.kind, &head.headers).await.map_err(Failure::Lost)?;
+            }
+            Ok((Response::from_parts(head, body.boxed_unsync()), in_flight))
         };
         let answer = tokio::select! {
             biased;
             answer = exchange => answer,
-            cause = Arc::clone(&upstream).fallen_silent(silence_limit) => Err(Failure::Lost(cause)),
+            cause = upstream.clone().fallen_silent(silence_limit) => Err(Failure::Lost(cause)),
         };
-        (member, answer)
+        (backend, answer)
+    }
+
+    fn request_to(&self, address: &Address) -> Result<Request<Body>, BoxError> {
+        let mut request = Request::new(self.body.for_attempt());
+        (*request.method_mut(), *request.headers_mut()) = (self.request.method.clone(), self.request.headers.clone());
+        // A member's own ingress routes by its own name for the copy.
+        if address.is_tls() {
+            request.headers_mut().insert(header::HOST, address.authority().as_str().try_into()?);
+        }
+        let path = self.request.uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"));
+        *request.uri_mut() = if self.kind == Kind::Grpc {
+            let host = request.headers_mut().remove(header::HOST).ok_or("it has no host")?;
+            Uri::builder().scheme(address.scheme()).authority(host.as_bytes()).path_and_query(path).build()?
+        } else {
+            path.into()
+        };
+        if !self.body.is_replayable()
+            && self.kind != Kind::Grpc
+            && !request.headers().contains_key(header::CONTENT_LENGTH)
+        {
+            // hyper would otherwise take a GET of unknown length to have no body.
+            request.headers_mut().insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        Ok(request)
     }
 }

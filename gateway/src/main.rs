@@ -1,9 +1,16 @@
 //! `rayfleet-gateway`: sends each request to a copy that can answer it.
 
 mod body;
+mod certificates;
+mod connections;
 mod exchange;
+mod grpc;
 mod headers;
 mod link;
+mod outcomes;
+mod proxy;
+mod refusal;
+mod release;
 mod response;
 mod route;
 mod saved;
@@ -12,19 +19,27 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod upstream;
+mod wake;
 
 use std::{net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use rayfleet_probe::Dialer;
+use rayfleet_probe::{DialOptions, Dialer};
 use rayfleet_startup::{
     join::{self, Role},
     process,
 };
 use tokio::net::TcpListener;
 
-use crate::{saved::DataDir, table::Table};
+use crate::{
+    link::Link,
+    proxy::{Proxy, Settings},
+    saved::DataDir,
+    server::Listener,
+    table::Table,
+    wake::Waker,
+};
 
 /// The rayfleet failover proxy.
 #[derive(Parser)]
@@ -36,15 +51,22 @@ struct Options {
     /// Holds this replica's identity and its last route table
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
-    /// Where to serve HTTP, such as 0.0.0.0:8080
+    /// Where to serve HTTP/1.1 and HTTP/2, such as 0.0.0.0:8080
     #[arg(long, value_name = "ADDR")]
     listen: SocketAddr,
+    /// Where to serve them over TLS
+    #[arg(long, value_name = "ADDR", requires = "tls_dir")]
+    tls_listen: Option<SocketAddr>,
+    /// Holds tls.crt and tls.key, or folders that each do. Changes are picked up within seconds
+    #[arg(long, value_name = "DIR", requires = "tls_listen")]
+    tls_dir: Option<PathBuf>,
     /// The member that it runs in, if any, so that `Protected` can reckon with losing it too
     #[arg(long, value_name = "MEMBER")]
     hosted_in: Option<String>,
-    /// Connect to copies at loopback addresses, for a fleet on one machine
-    #[arg(long)]
-    allow_loopback: bool,
+    #[command(flatten)]
+    settings: Settings,
+    #[command(flatten)]
+    dial: DialOptions,
 }
 
 #[tokio::main]
@@ -57,11 +79,12 @@ async fn main() -> ExitCode {
 async fn run(options: Options) -> Result<()> {
     // Each request needs a socket on both sides, and a failover holds thousands.
     rlimit::increase_nofile_limit(u64::MAX).context("raising the limit on open files")?;
+    let (dialer, tls) = (Dialer::new(&options.dial)?, options.tls_dir.map(certificates::follow).transpose()?);
     let data = DataDir::open(options.data_dir)?;
     let identity = join::load_or_join(&data, options.join.as_deref(), Role::Gateway).await?;
     let identity = identity.context("this gateway has not joined a fleet yet: pass --join TOKEN")?;
 
-    let table = Arc::new(Table::new(Dialer { allow_loopback: options.allow_loopback }));
+    let table = Arc::new(Table::new(dialer.clone()));
     let mut fence = identity.lowest_fence();
     if let Some(saved) = data.load_routes()? {
         match fence.advance(saved.fence.as_ref()) {
@@ -71,13 +94,15 @@ async fn run(options: Options) -> Result<()> {
     }
 
     let terminated = process::termination()?;
-    let listener =
-        TcpListener::bind(options.listen).await.with_context(|| format!("listening on {}", options.listen))?;
-    tracing::info!(listening = %listener.local_addr()?, gateway = identity.name, "serving");
-    tokio::spawn(
-        link::Link { identity, fence, data, table: table.clone(), hosted_in: options.hosted_in.unwrap_or_default() }
-            .keep_up(),
-    );
-    server::serve(listener, table, terminated).await;
+    let mut listeners = Vec::new();
+    for (address, tls) in [(options.listen, None)].into_iter().chain(options.tls_listen.map(|address| (address, tls))) {
+        let socket = TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?;
+        tracing::info!(listening = %socket.local_addr()?, tls = tls.is_some(), gateway = identity.name, "serving");
+        listeners.push(Listener { socket, tls });
+    }
+    let waker = Waker { credentials: identity.credentials.clone(), dialer };
+    let proxy = Arc::new(Proxy::new(table.clone(), options.settings, Some(waker)));
+    tokio::spawn(Link { identity, fence, data, table, hosted_in: options.hosted_in.unwrap_or_default() }.keep_up());
+    server::serve(listeners, proxy, terminated).await;
     Ok(())
 }

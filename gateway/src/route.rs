@@ -1,29 +1,33 @@
 //! One service's copies, and the choice among them.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Weak, atomic::AtomicBool},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use rayfleet_probe::Health;
 use rayfleet_proto::{self as proto, Tier};
-use tokio::{
-    sync::{Semaphore, watch},
-    time::{Instant, sleep_until},
-};
+use tokio::sync::{Semaphore, watch};
+use tower::retry::budget::TpsBudget;
 
-use crate::upstream::Upstream;
-
-/// Held requests are let go one at a time, so that a copy that has just started is not buried at once.
-const RELEASE_GAP: Duration = Duration::from_millis(5);
+use crate::{proxy::Settings, release::Release, upstream::Upstream};
 
 /// How many requests at a time may be sent again from a copy that is slow, rather than gone. It may be slow because
 /// the service is overloaded, and doubling its requests would then bury the other copies too.
 pub const MAX_HEDGES: usize = 16;
 
+/// For requests that broke on a copy which is still there: in any minute, so many and a share of all the requests.
+pub const RETRIES_A_MINUTE: u32 = 600;
+pub const RETRY_SHARE: f32 = 0.2;
+
 pub struct Service {
     pub hedges: Semaphore,
+    pub retries: TpsBudget,
+    pub is_being_woken: AtomicBool,
     route: watch::Sender<Arc<Route>>,
-    next_release: Mutex<Option<Instant>>,
+    release: Mutex<Weak<Release>>,
 }
 
 #[derive(Default)]
@@ -35,6 +39,7 @@ pub struct Route {
 #[derive(Clone)]
 pub struct Backend {
     pub member: String,
+    pub region: Arc<str>,
     pub tier: Tier,
     pub weight: u32,
     pub upstream: Arc<Upstream>,
@@ -42,7 +47,13 @@ pub struct Backend {
 
 impl Default for Service {
     fn default() -> Self {
-        Self { hedges: Semaphore::new(MAX_HEDGES), route: watch::Sender::default(), next_release: Mutex::default() }
+        Self {
+            hedges: Semaphore::new(MAX_HEDGES),
+            retries: TpsBudget::new(Duration::from_secs(60), RETRIES_A_MINUTE / 60, RETRY_SHARE),
+            is_being_woken: AtomicBool::new(false),
+            route: watch::Sender::default(),
+            release: Mutex::default(),
+        }
     }
 }
 
@@ -64,27 +75,62 @@ impl Service {
         self.route.send_modify(|_| {});
     }
 
-    pub async fn wait_for_release(&self) {
-        let turn = {
-            let mut next = self.next_release.lock();
-            let turn = next.map_or_else(Instant::now, |next| next.max(Instant::now()));
-            *next = Some(turn + RELEASE_GAP);
-            turn
-        };
-        sleep_until(turn).await;
+    pub fn release(&self) -> Arc<Release> {
+        let mut shared = self.release.lock();
+        let release = shared.upgrade().unwrap_or_default();
+        *shared = Arc::downgrade(&release);
+        release
     }
 }
 
 impl Route {
-    /// A copy in the best tier that has one with this health, chosen by weight.
-    pub fn choose(&self, health: Health, is_allowed: impl Fn(&Backend) -> bool) -> Option<&Backend> {
-        let mut usable: Vec<_> =
-            self.backends.iter().filter(|backend| backend.upstream.health() == health && is_allowed(backend)).collect();
+    /// A copy with this health. The tier decides first, then weights that bind, then the region, then the weights.
+    pub fn choose(
+        &self,
+        health: Health,
+        settings: &Settings,
+        is_allowed: impl Fn(&Backend) -> bool,
+    ) -> Option<&Backend> {
+        let is_usable = |backend: &Backend| backend.upstream.fitness() == Some(health) && is_allowed(backend);
+        let chosen = self.choose_among(settings, is_usable)?;
+        if chosen.upstream.ramp() >= 1.0 || rand::random_bool(chosen.upstream.ramp()) {
+            return Some(chosen);
+        }
+        let can_stand_in = |it: &Backend| matches!(it.tier, Tier::Primary | Tier::Standby) && it.upstream.ramp() >= 1.0;
+        self.choose_among(settings, |backend| is_usable(backend) && can_stand_in(backend)).or(Some(chosen))
+    }
+
+    fn choose_among(&self, settings: &Settings, is_usable: impl Fn(&Backend) -> bool) -> Option<&Backend> {
+        let mut usable: Vec<_> = self.backends.iter().filter(|backend| is_usable(backend)).collect();
         // A tier that this release does not know comes last.
         let rank = |backend: &Backend| (backend.tier == Tier::Unspecified, backend.tier);
         let best = usable.iter().map(|backend| rank(backend)).min()?;
         usable.retain(|backend| rank(backend) == best);
-        usable.choose_weighted(&mut rand::rng(), |backend| u64::from(backend.weight.max(1))).ok().copied()
+        if let [only] = usable[..] {
+            return Some(only);
+        }
+
+        let weight = |backend: &&Backend| u64::from(backend.weight.max(1));
+        let is_near = |backend: &&Backend| settings.region.as_deref() == Some(&backend.region);
+        if !self.source.binding_weights && usable.iter().any(is_near) {
+            let is_busy = |backend: &&Backend| backend.upstream.outcomes.lock().is_busy();
+            let has_room =
+                |it: &&Backend| is_near(it) && !is_busy(it) && it.upstream.in_flight() < settings.spill_above;
+            if !usable.iter().any(has_room) {
+                return usable
+                    .into_iter()
+                    .min_by_key(|it| (is_busy(it), it.upstream.in_flight() as u64 * 100 / weight(it)));
+            }
+            usable.retain(has_room);
+        }
+        usable.choose_weighted(&mut rand::rng(), weight).ok().copied()
+    }
+
+    /// Standbys then take some of the traffic, or are about to.
+    pub fn leans_on_standbys(&self) -> bool {
+        let primaries = || self.backends.iter().filter(|backend| backend.tier == Tier::Primary);
+        primaries().any(|backend| backend.upstream.ramp() < 1.0)
+            || (primaries().next().is_some() && primaries().all(|backend| backend.upstream.prober.liveness().failing))
     }
 
     pub fn hold(&self) -> Duration {

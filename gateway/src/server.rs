@@ -1,129 +1,192 @@
-//! The side that clients talk to.
+//! Clients' connections.
 
-use std::{convert::Infallible, net::IpAddr, pin::pin, sync::Arc, time::Duration};
-
-use http::{HeaderValue, Request, Response, StatusCode, header};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::{
-    rt::{TokioIo, TokioTimer},
-    server::graceful::GracefulShutdown,
+use std::{
+    convert::Infallible,
+    io,
+    net::IpAddr,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
 };
+
+use futures::future::join_all;
+use hyper::{
+    server::conn::{http1, http2},
+    service::service_fn,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::{
-    net::TcpListener,
-    sync::Semaphore,
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream},
+    sync::{OwnedSemaphorePermit, Semaphore},
     time::{sleep, timeout},
 };
-
-use crate::{
-    body::{self, Body, RequestBody},
-    exchange::{Exchange, Unanswered},
-    headers,
-    table::Table,
+use tokio_rustls::TlsAcceptor;
+use tokio_util::{
+    sync::CancellationToken,
+    task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
-const MAX_CONNECTIONS: usize = 50_000;
-const MAX_HELD_REQUESTS: usize = 20_000;
-/// For all the request bodies that are kept for sending again.
-const REPLAY_MEMORY_BYTES: usize = 256 << 20;
-/// A connection's buffer, and so the largest request head.
-const MAX_BUFFER_BYTES: usize = 128 << 10;
-/// Also ends idle connections. It is above the 60 s after which common load balancers drop theirs.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(75);
-/// Below Kubernetes' default grace period of 30 s.
-const SHUTDOWN_LIMIT: Duration = Duration::from_secs(25);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+use crate::{body::BoxError, connections, proxy::Proxy};
 
-struct Proxy {
-    table: Arc<Table>,
-    replay_memory: Arc<Semaphore>,
-    waiting_room: Semaphore,
+const MAX_CONNECTIONS: usize = 50_000;
+const MAX_STREAMS: u32 = 256;
+/// An HTTP/1.1 connection's buffer is as large.
+pub const MAX_HEAD_BYTES: u32 = 128 << 10;
+/// Also ends idle connections. It is above the 60 s after which common load balancers drop theirs.
+pub const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
+/// For a client that takes nothing of its response, or does not answer a ping.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(100);
+const HTTP2_START: &[u8] = b"PRI ";
+
+pub struct Listener {
+    pub socket: TcpListener,
+    pub tls: Option<TlsAcceptor>,
+}
+
+/// One connection. It counts as open for as long as this is held, which a WebSocket's tunnel does too.
+pub struct Client {
+    pub address: IpAddr,
+    pub is_tls: bool,
+    has_sent_request: AtomicBool,
+    _slot: OwnedSemaphorePermit,
+    _open: TaskTrackerToken,
 }
 
 /// Serves until `stop`, then lets the requests in flight finish.
-pub async fn serve(listener: TcpListener, table: Arc<Table>, stop: impl Future<Output = ()>) {
-    let replay_memory = Arc::new(Semaphore::new(REPLAY_MEMORY_BYTES));
-    let proxy = Arc::new(Proxy { table, replay_memory, waiting_room: Semaphore::new(MAX_HELD_REQUESTS) });
-    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    let shutdown = GracefulShutdown::new();
-    let mut stop = pin!(stop);
-    loop {
-        let (slot, accepted) = tokio::select! {
-            next = async { (slots.clone().acquire_owned().await, listener.accept().await) } => next,
-            () = &mut stop => break,
-        };
-        let (stream, client) =
-            match accepted.and_then(|(stream, client)| stream.set_nodelay(true).map(|()| (stream, client))) {
-                Ok(accepted) => accepted,
-                Err(cause) => {
-                    tracing::warn!(%cause, "cannot accept a connection");
-                    sleep(ACCEPT_PAUSE).await;
-                    continue;
-                }
+pub async fn serve(listeners: Vec<Listener>, proxy: Arc<Proxy>, stop: impl Future<Output = ()>) {
+    let (slots, open, closing) =
+        (Arc::new(Semaphore::new(MAX_CONNECTIONS)), TaskTracker::new(), CancellationToken::new());
+    let accept = async |Listener { socket, tls }| {
+        while let Ok(slot) = slots.clone().acquire_owned().await {
+            let Ok((stream, peer)) = socket.accept().await.inspect_err(|cause| tracing::warn!(%cause, "cannot accept"))
+            else {
+                sleep(PAUSE).await;
+                continue;
             };
-        let proxy = proxy.clone();
-        let service = service_fn(move |request| {
-            let proxy = proxy.clone();
-            async move { Ok::<_, Infallible>(proxy.answer(request, client.ip()).await) }
-        });
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEADER_TIMEOUT)
-            .max_buf_size(MAX_BUFFER_BYTES)
-            .serve_connection(TokioIo::new(stream), service);
-        let connection = shutdown.watch(connection);
-        tokio::spawn(async move {
-            if let Err(cause) = connection.await {
-                tracing::debug!(%client, %cause, "a connection ended early");
-            }
-            drop(slot);
-        });
+            let (address, is_tls, has_sent_request) = (peer.ip(), tls.is_some(), AtomicBool::new(false));
+            let client = Arc::new(Client { address, is_tls, has_sent_request, _slot: slot, _open: open.token() });
+            let (session, tls) =
+                (Session { proxy: proxy.clone(), client, closing: closing.child_token() }, tls.clone());
+            tokio::spawn(async move {
+                if let Err(cause) = session.run(stream, tls).await {
+                    tracing::debug!(%peer, %cause, "a connection ended early");
+                }
+            });
+        }
+    };
+    let tidy = async {
+        loop {
+            sleep(connections::MAX_AGE).await;
+            proxy.table.close_old_connections();
+        }
+    };
+    let leave = async {
+        stop.await;
+        proxy.is_leaving.store(true, Ordering::Relaxed);
+        sleep(proxy.settings.shutdown_delay).await;
+    };
+    tokio::select! {
+        _ = join_all(listeners.into_iter().map(&accept)) => {}
+        () = leave => {}
+        () = tidy => {}
     }
-    drop(listener);
-    if timeout(SHUTDOWN_LIMIT, shutdown.shutdown()).await.is_err() {
-        tracing::warn!("cutting the requests that are still in flight after {SHUTDOWN_LIMIT:?}");
+    closing.cancel();
+    open.close();
+    if timeout(proxy.settings.shutdown_limit, open.wait()).await.is_err() {
+        tracing::warn!(connections = open.len(), "cutting what is still in flight after --shutdown-limit");
     }
 }
 
-impl Proxy {
-    async fn answer(&self, request: Request<Incoming>, client: IpAddr) -> Response<Body> {
-        let (mut request, body) = request.into_parts();
-        let Some(service) = headers::host(&request).and_then(|host| self.table.find(&host)) else {
-            return if self.table.is_loaded() {
-                refuse(StatusCode::NOT_FOUND, "UnknownHost", "no service has this host; try Host: NAME.NAMESPACE")
-            } else {
-                refuse(StatusCode::SERVICE_UNAVAILABLE, "NoRouteTable", "this gateway has no route table yet")
-            };
-        };
-        let Ok(body) = RequestBody::read(body, &self.replay_memory).await else {
-            return refuse(StatusCode::BAD_REQUEST, "IncompleteBody", "the request's body did not arrive whole");
-        };
-        headers::remove_hop_by_hop(&mut request.headers);
-        headers::add_forwarded_for(&mut request.headers, client);
+struct Session {
+    proxy: Arc<Proxy>,
+    client: Arc<Client>,
+    closing: CancellationToken,
+}
 
-        match (Exchange { service: &service, request, body, waiting_room: &self.waiting_room }).run().await {
-            Ok(response) => response,
-            Err(Unanswered::NoCopyServing) => {
-                refuse(StatusCode::SERVICE_UNAVAILABLE, "NoCopyServing", "no copy of this service can answer now")
-            }
-            Err(Unanswered::TooManyHeld) => {
-                refuse(StatusCode::SERVICE_UNAVAILABLE, "TooManyHeld", "too many requests are waiting for a copy")
-            }
-            Err(Unanswered::CopyLost) => refuse(
-                StatusCode::BAD_GATEWAY,
-                "CopyLost",
-                "a copy failed while it had this request, and may have acted on it",
-            ),
+impl Session {
+    async fn run(self, stream: TcpStream, tls: Option<TlsAcceptor>) -> Result<(), BoxError> {
+        stream.set_nodelay(true)?;
+        #[cfg(target_os = "linux")]
+        socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(STALL_TIMEOUT))?;
+        // Each way is boxed, so that a connection takes only the memory of its own.
+        let Some(tls) = tls else {
+            let is_http2 = self.at_start(starts_http2(&stream)).await?;
+            return self.speak(stream, is_http2).await;
+        };
+        Box::pin(async move {
+            let stream = self.at_start(tls.accept(stream)).await?;
+            let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+            self.speak(stream, is_http2).await
+        })
+        .await
+    }
+
+    async fn at_start<T>(&self, step: impl Future<Output = io::Result<T>>) -> Result<T, BoxError> {
+        // One that has only just connected still gets its answer.
+        let grace = async {
+            self.closing.cancelled().await;
+            sleep(10 * PAUSE).await;
+        };
+        tokio::select! {
+            outcome = timeout(HEAD_TIMEOUT, step) => Ok(outcome??),
+            () = grace => Err("the gateway is stopping".into()),
         }
     }
+
+    async fn speak<S>(self, stream: S, is_http2: bool) -> Result<(), BoxError>
+    where
+        S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    {
+        let Self { proxy, client, closing } = self;
+        let asking = client.clone();
+        let service = service_fn(move |request| {
+            let (proxy, client) = (proxy.clone(), asking.clone());
+            client.has_sent_request.store(true, Ordering::Relaxed);
+            Box::pin(async move { Ok::<_, Infallible>(proxy.answer(request, client).await) })
+        });
+        if !is_http2 {
+            let mut builder = http1::Builder::new();
+            builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
+            builder.max_header_size(MAX_HEAD_BYTES as usize).max_buf_size(MAX_HEAD_BYTES as usize);
+            let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
+            tokio::select! {
+                biased;
+                outcome = &mut connection => return Ok(outcome?),
+                () = closing.cancelled() => connection.as_mut().graceful_shutdown(),
+            }
+            return Ok(connection.await?);
+        }
+
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder.timer(TokioTimer::new()).keep_alive_interval(STALL_TIMEOUT / 2).keep_alive_timeout(STALL_TIMEOUT / 2);
+        builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES);
+        let mut connection = Box::pin(builder.serve_connection(TokioIo::new(stream), service));
+        let goes_idle = async {
+            sleep(HEAD_TIMEOUT).await;
+            while client.has_sent_request.swap(false, Ordering::Relaxed) {
+                sleep(HEAD_TIMEOUT).await;
+            }
+        };
+        tokio::select! {
+            outcome = &mut connection => return Ok(outcome?),
+            _ = closing.run_until_cancelled(goes_idle) => connection.as_mut().graceful_shutdown(),
+        }
+        Ok(connection.await?)
+    }
 }
 
-fn refuse(status: StatusCode, reason: &'static str, message: &str) -> Response<Body> {
-    let mut response = Response::new(body::full(format!("{message}\n")));
-    *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain"));
-    response.headers_mut().insert(headers::ERROR, HeaderValue::from_static(reason));
-    if status == StatusCode::SERVICE_UNAVAILABLE {
-        response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("5"));
+async fn starts_http2(stream: &TcpStream) -> io::Result<bool> {
+    let mut start = [0; HTTP2_START.len()];
+    loop {
+        let length = stream.peek(&mut start).await?;
+        if length == 0 || length == start.len() || !HTTP2_START.starts_with(&start[..length]) {
+            return Ok(start == HTTP2_START);
+        }
+        sleep(PAUSE).await;
     }
-    response
 }

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 
 use crate::{
     route::{Backend, Route, Service},
-    upstream::Upstream,
+    upstream::{Place, Upstream},
 };
 
 pub struct Table {
@@ -47,6 +47,15 @@ impl Unreported {
 
 fn copy_ref(service: &ServiceRef, backend: &Backend) -> CopyRef {
     CopyRef { service: Some(service.clone()), member: backend.member.clone() }
+}
+
+fn place(backend: &proto::Backend) -> Option<Place> {
+    let wake_address = if backend.tier() == Tier::Asleep { Some(backend.wake_address.parse().ok()?) } else { None };
+    Some(Place {
+        address: backend.address.parse().ok()?,
+        grpc_address: backend.grpc_address.parse().ok(),
+        wake_address,
+    })
 }
 
 impl Table {
@@ -99,20 +108,21 @@ impl Table {
         let mut leaving = service.route().backends.clone();
         let mut backends = Vec::new();
         for backend in &source.backends {
-            let Ok(address) = backend.address.parse() else {
+            let Some(place) = place(backend) else {
                 tracing::warn!(service = %name, member = backend.member, "ignoring a copy whose address is not valid");
                 continue;
             };
-            let known = leaving.iter().position(|old| old.member == backend.member && old.upstream.address == address);
+            let known = leaving.iter().position(|old| old.member == backend.member && old.upstream.place == place);
             let upstream = known.map(|index| leaving.swap_remove(index).upstream).unwrap_or_else(|| {
                 let (service, name, unreported) = (Arc::downgrade(service), name.clone(), self.unreported.clone());
-                Upstream::start(self.dialer, address, move || {
+                Upstream::start(self.dialer.clone(), place, move || {
                     service.upgrade().inspect(|service| service.announce_change());
                     unreported.add(&name);
                 })
             });
             backends.push(Backend {
                 member: backend.member.clone(),
+                region: backend.region.as_str().into(),
                 tier: backend.tier(),
                 weight: backend.weight,
                 upstream,
@@ -143,11 +153,11 @@ impl Table {
         let mut results = Vec::new();
         for name in names {
             let Some(service) = contents.as_ref().and_then(|contents| contents.services.get(&name)) else { continue };
-            for backend in &service.route().backends {
+            for backend in service.route().backends.iter().filter(|backend| backend.tier != Tier::Asleep) {
                 let liveness = backend.upstream.prober.liveness();
                 results.extend(liveness.answers().map(|answering| ProbeResult {
                     copy: Some(copy_ref(&name, backend)),
-                    address: backend.upstream.address.to_string(),
+                    address: backend.upstream.place.address.to_string(),
                     answering,
                     ever_answered: liveness.ever_answered,
                 }));
@@ -156,11 +166,17 @@ impl Table {
         results
     }
 
+    pub fn close_old_connections(&self) {
+        for service in self.contents.read().iter().flat_map(|contents| contents.services.values()) {
+            service.route().backends.iter().for_each(|backend| backend.upstream.connections.close_old());
+        }
+    }
+
     pub fn take_answer_counts(&self) -> Vec<AnswerCount> {
         let mut counts = Vec::new();
         for (name, service) in self.contents.read().iter().flat_map(|contents| &contents.services) {
             for backend in &service.route().backends {
-                let (answers, errors) = backend.upstream.take_counts();
+                let (answers, errors) = backend.upstream.outcomes.lock().take_counts();
                 counts.extend((answers > 0).then(|| AnswerCount {
                     copy: Some(copy_ref(name, backend)),
                     answers,
@@ -171,14 +187,18 @@ impl Table {
         counts
     }
 
-    /// The copies that the plan gives no traffic, and that still have requests in flight.
+    /// The copies that the plan gives no traffic, and that still have requests in flight or may get more.
     pub fn draining(&self) -> Vec<CopyRef> {
         let mut copies = Vec::new();
         for (name, service) in self.contents.read().iter().flat_map(|contents| &contents.services) {
+            let route = service.route();
             // Besides its route, only requests hold an upstream.
-            let is_draining =
-                |backend: &&Backend| backend.tier != Tier::Primary && Arc::strong_count(&backend.upstream) > 1;
-            copies.extend(service.route().backends.iter().filter(is_draining).map(|backend| copy_ref(name, backend)));
+            let is_used = |it: &Backend| {
+                Arc::strong_count(&it.upstream) > 1
+                    || (matches!(it.tier, Tier::Standby | Tier::Asleep) && route.leans_on_standbys())
+            };
+            let draining = route.backends.iter().filter(|backend| backend.tier != Tier::Primary && is_used(backend));
+            copies.extend(draining.map(|backend| copy_ref(name, backend)));
         }
         let mut retired = self.retired.lock();
         retired.retain(|(_, upstream)| upstream.strong_count() > 0);

@@ -1,91 +1,138 @@
-//! The connections to one copy.
+//! One copy, as the gateway knows it.
 
 use std::{
-    io,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
-    task::{Context, Poll},
     time::Duration,
 };
 
-use futures::future::BoxFuture;
-use http::{Request, Response, Uri};
+use http::{Request, Response};
 use hyper::body::Incoming;
-use hyper_util::{
-    client::legacy::Client,
-    rt::{TokioExecutor, TokioIo, TokioTimer},
-};
 use parking_lot::Mutex;
 use rayfleet_probe::{Address, Dialer, Health, Prober};
-use tokio::{
-    net::TcpStream,
-    time::{Instant, timeout_at},
+use tokio::time::{Instant, timeout_at};
+
+use crate::{
+    body::{Body, BoxError},
+    connections::{Connections, Failure, Lease},
+    grpc,
+    headers::Kind,
+    outcomes::Outcomes,
 };
 
-use crate::body::{Body, BoxError};
+/// A copy that has recovered gets its whole share only after this.
+pub const RAMP: Duration = Duration::from_secs(10);
 
-/// A connection stays with the pod that it was opened to. This is how soon requests follow a change of pods, and
-/// is well below both Serve's keep-alive (90 s) and the time for which a replaced RayCluster lives on (60 s).
-const POOL_LIFETIME: Duration = Duration::from_secs(20);
-const MAX_IDLE_CONNECTIONS: usize = 256;
+/// When any of this changes, nothing that was learnt about the copy holds any more.
+#[derive(PartialEq)]
+pub struct Place {
+    pub address: Address,
+    pub grpc_address: Option<Address>,
+    /// Its agent's, if it is asleep.
+    pub wake_address: Option<Address>,
+}
 
 pub struct Upstream {
-    pub address: Address,
+    pub place: Place,
     pub prober: Prober,
-    /// Since they were last taken.
-    answers: AtomicU64,
-    errors: AtomicU64,
-    dialer: Dialer,
-    pool: Arc<Mutex<Option<Pool>>>,
+    pub connections: Arc<Connections>,
+    pub outcomes: Mutex<Outcomes>,
+    /// Its agent has said that it serves, although the table has it asleep.
+    pub is_woken: AtomicBool,
+    in_flight: AtomicUsize,
 }
 
-struct Pool {
-    client: Client<Connector, Body>,
-    opened: Instant,
+/// Counts as one of a copy's requests until it is dropped.
+pub struct InFlight {
+    pub upstream: Arc<Upstream>,
 }
 
-pub enum Failure {
-    /// No byte of the request left the gateway, so it is safe to send whatever it is.
-    NotSent,
-    /// The copy may have acted on it.
-    Lost(BoxError),
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.upstream.in_flight.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 impl Upstream {
-    pub fn start(dialer: Dialer, address: Address, on_change: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
-        let pool = Arc::<Mutex<Option<Pool>>>::default();
-        let suspect_pool = pool.clone();
-        let prober = Prober::start(dialer, address.clone(), move || {
-            // After an outage a kept connection may lead nowhere, and would swallow a request that cannot be re-sent.
-            suspect_pool.lock().take();
+    pub fn start(dialer: Dialer, place: Place, on_change: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+        let connections = Arc::new(Connections::new(dialer.clone()));
+        let suspect = connections.clone();
+        let prober = Prober::start(dialer, place.address.clone(), move || {
+            suspect.distrust();
             on_change();
         });
-        Arc::new(Self { address, prober, answers: AtomicU64::new(0), errors: AtomicU64::new(0), dialer, pool })
+        Arc::new(Self {
+            place,
+            prober,
+            connections,
+            outcomes: Mutex::default(),
+            is_woken: false.into(),
+            in_flight: 0.into(),
+        })
     }
 
+    /// By its probes.
     pub fn health(&self) -> Health {
         self.prober.liveness().health
     }
 
-    pub async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>, Failure> {
-        self.prober.note_use();
-        let count = |response: &Response<Incoming>| {
-            self.answers.fetch_add(1, Ordering::Relaxed);
-            self.errors.fetch_add(response.status().is_server_error().into(), Ordering::Relaxed);
-        };
-        self.client().request(request).await.inspect(count).map_err(|error| {
-            // The next request should not trust the other connections that were opened along with this one.
-            self.pool.lock().take();
-            if error.is_connect() { Failure::NotSent } else { Failure::Lost(error.into()) }
-        })
+    /// For a new request. Nothing if it has no replicas to send one to.
+    pub fn fitness(&self) -> Option<Health> {
+        match self.health() {
+            _ if self.place.wake_address.is_some() && !self.is_woken.load(Ordering::Relaxed) => None,
+            health if !health.is_bad() && self.outcomes.lock().is_shunned() => Some(Health::Ailing),
+            health => Some(health),
+        }
     }
 
-    /// How many answers it has given since the last call, and how many of those were errors.
-    pub fn take_counts(&self) -> (u64, u64) {
-        let errors = self.errors.swap(0, Ordering::Relaxed);
-        (self.answers.swap(0, Ordering::Relaxed), errors)
+    /// The part of its share that it should get now, from 0 to 1.
+    pub fn ramp(&self) -> f64 {
+        self.prober.liveness().recovered_at.map_or(1.0, |at| at.elapsed().div_duration_f64(RAMP).min(1.0))
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.load(Ordering::Relaxed)
+    }
+
+    pub fn begin(self: &Arc<Self>) -> Arc<InFlight> {
+        self.in_flight.fetch_add(1, Ordering::Relaxed);
+        Arc::new(InFlight { upstream: self.clone() })
+    }
+
+    pub fn address_for(&self, kind: Kind) -> Option<&Address> {
+        if kind == Kind::Grpc { self.place.grpc_address.as_ref() } else { Some(&self.place.address) }
+    }
+
+    pub async fn send(
+        &self,
+        request: Request<Body>,
+        kind: Kind,
+    ) -> Result<(Response<Incoming>, Option<Lease>), Failure> {
+        let address = self.address_for(kind).ok_or(Failure::NotSent)?;
+        let outcome = match kind {
+            Kind::Grpc => Box::pin(self.connections.send_grpc(address, &self.prober, request))
+                .await
+                .map(|response| (response, None)),
+            _ => self
+                .connections
+                .send(address, &self.prober, request)
+                .await
+                .map(|(response, lease)| (response, Some(lease))),
+        };
+        let mut outcomes = self.outcomes.lock();
+        if let Ok((response, _)) = &outcome {
+            outcomes.note_answer(response.status());
+            if kind == Kind::Grpc && grpc::is_server_error(response.headers()) {
+                outcomes.note_grpc_error();
+            }
+        } else {
+            outcomes.note_failure();
+            // The next request should not trust the other connections that were opened along with this one.
+            self.connections.distrust();
+        }
+        outcome
     }
 
     /// Resolves once the copy has given no sign of life for `limit`. A slow answer alone never counts as that.
@@ -102,40 +149,5 @@ impl Upstream {
             }
         }
         format!("the copy has been silent for {limit:?}").into()
-    }
-
-    fn client(&self) -> Client<Connector, Body> {
-        let mut pool = self.pool.lock();
-        pool.take_if(|pool| pool.opened.elapsed() > POOL_LIFETIME);
-        let pool = pool.get_or_insert_with(|| {
-            let client = Client::builder(TokioExecutor::new())
-                .pool_timer(TokioTimer::new())
-                .pool_idle_timeout(POOL_LIFETIME)
-                .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
-                .build(Connector { dialer: self.dialer, address: self.address.clone() });
-            Pool { client, opened: Instant::now() }
-        });
-        pool.client.clone()
-    }
-}
-
-#[derive(Clone)]
-struct Connector {
-    dialer: Dialer,
-    address: Address,
-}
-
-impl tower::Service<Uri> for Connector {
-    type Response = TokioIo<TcpStream>;
-    type Error = io::Error;
-    type Future = BoxFuture<'static, io::Result<Self::Response>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, _: Uri) -> Self::Future {
-        let Self { dialer, address } = self.clone();
-        Box::pin(async move { dialer.connect(&address).await.map(TokioIo::new) })
     }
 }

@@ -53,7 +53,7 @@ impl<'a> Pass<'a> {
             slot.is_active() && slot.report().is_some_and(|it| it.capacity_percent < slot.copy.capacity_percent)
         };
         let may_shrink = !self.fleet.is_frozen && self.count(|slot| is_short(slot) || is_growing(slot)) == 0;
-        let drain_limit = self.desired.spec.traffic.drain.duration();
+        let traffic = &self.desired.spec.traffic;
         let wanted: Vec<_> = (self.slots.iter().enumerate())
             .map(|(index, slot)| self.wanted_capacity(slot, stand_ins.contains(&index)))
             .collect();
@@ -67,7 +67,7 @@ impl<'a> Pass<'a> {
             let has_traffic = slot.copy.weight > 0;
             let gateways_know = self.observed.route_acknowledged && slot.before.is_some_and(|copy| copy.weight == 0);
             if wanted > slot.copy.capacity_percent
-                || (shrinks && (has_traffic || slot.has_drained(gateways_know, drain_limit, &mut self.timers)))
+                || (shrinks && (has_traffic || slot.has_drained(gateways_know, traffic, &mut self.timers)))
             {
                 slot.copy.capacity_percent = wanted;
                 slot.copy.has_served &= wanted > 0;

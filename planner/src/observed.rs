@@ -50,6 +50,10 @@ pub struct Report {
     /// A part of the assignment that the member's own Ray operator would not carry out.
     pub ignored: Option<String>,
     pub address: Option<String>,
+    pub grpc_address: Option<String>,
+    pub wake_address: Option<String>,
+    /// How many times a gateway has woken it.
+    pub wakes: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

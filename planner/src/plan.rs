@@ -24,6 +24,18 @@ pub struct Plan {
     pub avoided: BTreeMap<String, Time>,
 }
 
+impl Plan {
+    /// For load balancers that know only roles: a copy is active while it has the traffic.
+    pub fn advertised_role(&self, copy: &PlannedCopy) -> Role {
+        match copy.role {
+            _ if copy.weight > 0 => Role::Active,
+            _ if copy.vacating => Role::Draining,
+            Role::Active if self.copies.values().any(|other| other.weight > 0) => Role::Standby,
+            role => role,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Revisions {
@@ -100,6 +112,10 @@ pub struct PlannedCopy {
     /// Its share of the traffic, in percent.
     pub weight: u32,
     pub address: Option<String>,
+    pub grpc_address: Option<String>,
+    /// Where a gateway can ask its agent to wake it, and how many times that is known to have happened.
+    pub wake_address: Option<String>,
+    pub wakes: u32,
     /// Some probe of `address` has been answered.
     pub reached: bool,
     /// It has run replicas since it last had no capacity. Until then, not serving means starting.
@@ -211,6 +227,12 @@ impl PlannedCopy {
     /// The address at which it should answer, if there is one.
     pub fn serving_address(&self) -> Option<&str> {
         self.address.as_deref().filter(|_| self.has_served)
+    }
+
+    /// Its address and its agent's, if it has no replicas yet and a gateway may fall back on it.
+    pub fn sleeper(&self) -> Option<(&str, &str)> {
+        let is_fit_to_wake = !self.has_served && self.proven && !self.given_up && self.role != Role::Draining;
+        self.address.as_deref().zip(self.wake_address.as_deref()).filter(|_| is_fit_to_wake)
     }
 
     /// Its place in the route table, if it has one.

@@ -124,11 +124,11 @@ impl Pass<'_> {
             match (self.weakness(slot, must_grow), host) {
                 (Some(refusal), _) => Fate::Down(refusal),
                 (None, _) if slot.verdict.answers() => Fate::TakenOver(slot.member.to_owned()),
-                (None, Some(host)) => down(
+                (None, Some(host)) if slot.copy.sleeper().is_none() => down(
                     "ControlPlaneInMember",
                     format!("the control plane lives in {host}, and would have to wake {}", slot.member),
                 ),
-                (None, None) => Fate::Woken(slot.member.to_owned()),
+                (None, _) => Fate::Woken(slot.member.to_owned()),
             }
         });
         if let Some(best) = fates.min_by_key(|fate| matches!(fate, Fate::Down(_))) {

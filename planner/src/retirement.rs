@@ -1,6 +1,6 @@
 //! How a copy goes: out of the route table, then drained, then deleted, then confirmed gone.
 
-use std::time::Duration;
+use rayfleet_resources::fleet::Traffic;
 
 use crate::{
     Reason, Role,
@@ -24,12 +24,13 @@ impl Slot<'_> {
             && self.report().is_some_and(|it| it.capacity_percent >= self.copy.capacity_percent)
     }
 
-    /// Whether no gateway sends it requests, and those in flight have ended or have had `limit` to do so.
-    pub fn has_drained(&mut self, gateways_know: bool, limit: Duration, timers: &mut Timers) -> bool {
+    /// Whether no gateway sends it requests, and those in flight have ended or have had their time.
+    pub fn has_drained(&mut self, gateways_know: bool, traffic: &Traffic, timers: &mut Timers) -> bool {
         self.copy.drain_started.take_if(|_| self.copy.weight > 0);
         gateways_know && {
             let started = *self.copy.drain_started.get_or_insert(timers.now);
-            !self.seen.has_requests || timers.has_passed(started + limit)
+            (!self.copy.has_served || timers.has_passed(started + traffic.min_drain.duration()))
+                && (!self.seen.has_requests || timers.has_passed(started + traffic.drain.duration()))
         }
     }
 }
@@ -95,7 +96,6 @@ impl Pass<'_> {
             false => !(slot.copy.removing && slot.seen.report.as_ref().is_some_and(|report| report.gone)),
         });
 
-        let limit = self.desired.spec.traffic.drain.duration();
         let reliable = self.count(|slot| slot.is_active() && slot.can_be_relied_on());
         let is_safe = self.desired.deleting || (reliable > 0 && reliable == self.count(Slot::is_active));
         for slot in self.slots.iter_mut().filter(|slot| slot.copy.role == Role::Draining && !slot.copy.removing) {
@@ -103,7 +103,8 @@ impl Pass<'_> {
                 self.observed.route_acknowledged && slot.before.is_some_and(|copy| copy.role == Role::Draining);
             let may_delete = !self.fleet.is_frozen
                 && (is_safe || slot.copy.reason == Reason::Unschedulable && !slot.copy.has_served);
-            slot.copy.removing = slot.has_drained(gateways_know, limit, &mut self.timers) && may_delete;
+            slot.copy.removing =
+                slot.has_drained(gateways_know, &self.desired.spec.traffic, &mut self.timers) && may_delete;
         }
     }
 }

@@ -127,11 +127,11 @@ impl Pass<'_> {
         // The last copy of the good revision waits while the new one bears the traffic, so that errors can still show.
         let is_last = self.count(|other| other.copy.fit && other.copy.revision == slot.copy.revision) == 1;
         let wait = if is_last { self.bake_time() } else { Default::default() };
-        let limit = self.desired.spec.traffic.drain.duration();
+
         let slot = &mut self.slots[index];
         slot.copy.vacating = true;
         let gateways_know = self.observed.route_acknowledged && slot.copy.weight == 0;
-        if slot.has_drained(gateways_know, limit, &mut self.timers)
+        if slot.has_drained(gateways_know, &self.desired.spec.traffic, &mut self.timers)
             && slot.copy.drain_started.is_some_and(|since| self.timers.has_passed(since + wait))
         {
             self.update(index, false);

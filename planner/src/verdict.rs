@@ -62,6 +62,14 @@ fn weigh(probes: &[Probe]) -> Probes {
 /// Notes in the copy what must be remembered of these observations, and gives the verdict.
 pub(crate) fn judge(copy: &mut PlannedCopy, presence: Presence, seen: &ObservedCopy, mostly_silent: bool) -> Verdict {
     let report = seen.report.clone().filter(|_| presence == Presence::Live).unwrap_or_default();
+    // A woken copy may have requests, so it is lowered as carefully as any other.
+    if report.wakes > copy.wakes {
+        copy.capacity_percent = 100;
+    }
+    if report.address.is_some() {
+        (copy.grpc_address, copy.wakes) = (report.grpc_address, report.wakes);
+        copy.wake_address = report.wake_address.or(copy.wake_address.take());
+    }
     copy.has_served |= report.serving && copy.capacity_percent > 0;
     let mut probes = if copy.serving_address().is_some() { weigh(&seen.probes) } else { Probes::SayNothing };
     if report.address.is_some() && report.address != copy.address {

@@ -2,7 +2,9 @@
 //! this, so that both witnesses follow the same rules.
 
 mod address;
+mod dialer;
 mod prober;
 
-pub use address::{Address, AddressError, Dialer};
+pub use address::{Address, AddressError};
+pub use dialer::{DialOptions, Dialer, Protocol};
 pub use prober::{Health, Liveness, Prober};

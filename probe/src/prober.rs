@@ -20,7 +20,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Address, Dialer};
+use crate::{Address, Dialer, Protocol};
 
 /// Answered by Serve's proxy, so a busy replica does not delay it.
 const PROBE_PATH: &str = "/-/healthz";
@@ -59,6 +59,8 @@ pub struct Liveness {
     pub failing: bool,
     /// Since when it has been [`Health::Unreachable`].
     pub silent_since: Option<Instant>,
+    /// When it last answered again after it had been `failing`.
+    pub recovered_at: Option<Instant>,
 }
 
 impl Liveness {
@@ -118,7 +120,7 @@ impl Drop for Prober {
 
 async fn keep_probing(shared: Arc<Shared>, dialer: Dialer, address: Address, on_change: impl Fn()) {
     let mut unanswered_since = None;
-    let mut last_used = None;
+    let (mut last_used, mut has_warned) = (None, false);
     loop {
         let started = Instant::now();
         let mut record = |health| {
@@ -130,6 +132,11 @@ async fn keep_probing(shared: Arc<Shared>, dialer: Dialer, address: Address, on_
                 ever_answered: before.ever_answered || answered,
                 failing: unanswered_since.is_some_and(|since| since.elapsed() >= FAILING_AFTER),
                 silent_since: (health == Health::Unreachable).then(|| before.silent_since.unwrap_or(started)),
+                recovered_at: if answered && before.failing && before.ever_answered {
+                    Some(Instant::now())
+                } else {
+                    before.recovered_at
+                },
             };
             if after != before {
                 shared.liveness.send_replace(after);
@@ -139,7 +146,7 @@ async fn keep_probing(shared: Arc<Shared>, dialer: Dialer, address: Address, on_
 
         let connected = AtomicBool::new(false);
         let so_far = || if connected.load(Ordering::Relaxed) { Health::Ailing } else { Health::Unreachable };
-        let mut probe = pin!(timeout(PROBE_TIMEOUT, probe(dialer, &address, &connected)));
+        let mut probe = pin!(timeout(PROBE_TIMEOUT, probe(&dialer, &address, &connected, &mut has_warned)));
         let health = loop {
             match timeout(OVERDUE_AFTER, &mut probe).await {
                 Ok(finished) => break finished.unwrap_or_else(|_| so_far()),
@@ -161,11 +168,18 @@ async fn keep_probing(shared: Arc<Shared>, dialer: Dialer, address: Address, on_
 }
 
 /// Each probe opens its own connection, so that it follows the member's Service to the pods that it selects now.
-async fn probe(dialer: Dialer, address: &Address, connected: &AtomicBool) -> Health {
-    let stream = match dialer.connect(address).await {
+async fn probe(dialer: &Dialer, address: &Address, connected: &AtomicBool, has_warned: &mut bool) -> Health {
+    let stream = match dialer.connect(address, Protocol::Http1).await {
         Ok(stream) => stream,
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => return Health::Refusing,
-        Err(_) => return Health::Unreachable,
+        Err(cause) => {
+            // A bad certificate, or an address that is not allowed, will not mend itself.
+            let is_mistake = matches!(cause.kind(), ErrorKind::InvalidData | ErrorKind::PermissionDenied);
+            if is_mistake && !std::mem::replace(has_warned, true) {
+                tracing::warn!(%address, %cause, "cannot connect to a copy");
+            }
+            return Health::Unreachable;
+        }
     };
     connected.store(true, Ordering::Relaxed);
     let exchange = async {

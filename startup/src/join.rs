@@ -82,14 +82,22 @@ enum Stage {
     Joined(Identity),
 }
 
+async fn load_stage(store: &impl IdentityStore) -> Result<Option<Stage>> {
+    let load = async { store.load().await?.map(|json| files::decode_versioned::<Stored>(&json, FORMAT)).transpose() };
+    Ok(load.await.with_context(|| format!("the identity in {}", store.describe()))?.map(|stored| stored.stage))
+}
+
+pub async fn load(store: &impl IdentityStore) -> Result<Option<Identity>> {
+    Ok(load_stage(store)
+        .await?
+        .and_then(|stage| if let Stage::Joined(identity) = stage { Some(identity) } else { None }))
+}
+
 /// The stored identity; else a new one, made by joining with `token`; else nothing.
 /// Joining waits for a control plane that cannot be reached, and fails if it refuses.
 pub async fn load_or_join(store: &impl IdentityStore, token: Option<&str>, role: Role) -> Result<Option<Identity>> {
     let context = || format!("the identity in {}", store.describe());
-    let stored = store.load().await.with_context(context)?;
-    let stored =
-        stored.map(|json| files::decode_versioned::<Stored>(&json, FORMAT)).transpose().with_context(context)?;
-    let saved_key = match stored.map(|stored| stored.stage) {
+    let saved_key = match load_stage(store).await? {
         Some(Stage::Joined(identity)) => return Ok(Some(identity)),
         Some(Stage::Joining { key }) => Some(KeyPair::from_pem(&key).with_context(context)?),
         None => None,

@@ -1,5 +1,6 @@
 //! What every rayfleet program needs to start: logs, signals, TLS, and joining the fleet.
 
+pub mod caller;
 pub mod config;
 pub mod files;
 pub mod join;

@@ -1,4 +1,4 @@
-//! TLS connections to the control plane.
+//! TLS connections between rayfleet's programs.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,7 +15,7 @@ use rustls::{
 };
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, ServerTlsConfig};
 
 /// The name in every control plane's certificate. Clients check it instead of the address, which may change.
 pub const SERVER_NAME: &str = "control-plane.rayfleet";
@@ -24,6 +24,16 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A link whose packets vanish is noticed after one interval and one timeout.
 pub const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(2);
 pub const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The name in the certificate of a member's agent.
+pub fn agent_name(member: &str) -> String {
+    format!("{member}.member.rayfleet")
+}
+
+#[expect(deprecated, reason = "rustls would rather have a post-quantum provider; kube and tonic use this one")]
+pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
 
 /// SHA-256, in hex.
 pub fn fingerprint(bytes: &[u8]) -> String {
@@ -41,18 +51,28 @@ pub struct Credentials {
 
 impl Credentials {
     pub async fn connect(&self) -> Result<Channel> {
-        let tls = ClientTlsConfig::new()
-            .domain_name(SERVER_NAME)
+        connect_to_any(&self.addresses, |endpoint| endpoint.tls_config(self.client_tls(SERVER_NAME))).await
+    }
+
+    pub fn client_tls(&self, server_name: &str) -> ClientTlsConfig {
+        ClientTlsConfig::new()
+            .domain_name(server_name)
             .ca_certificate(Certificate::from_pem(&self.authority))
-            .identity(Identity::from_pem(&self.certificate, &self.key));
-        connect_to_any(&self.addresses, |endpoint| endpoint.tls_config(tls.clone())).await
+            .identity(Identity::from_pem(&self.certificate, &self.key))
+    }
+
+    /// It lets in only those whom the fleet's CA has signed for.
+    pub fn server_tls(&self) -> ServerTlsConfig {
+        ServerTlsConfig::new()
+            .identity(Identity::from_pem(&self.certificate, &self.key))
+            .client_ca_root(Certificate::from_pem(&self.authority))
+            .timeout(CONNECT_TIMEOUT)
     }
 }
 
 /// Connects without a client certificate, to a control plane whose CA has the given fingerprint.
 pub async fn connect_pinned(addresses: &[String], pin: &str) -> Result<Channel> {
-    #[expect(deprecated, reason = "rustls would rather have a post-quantum provider; this only checks signatures")]
-    let algorithms = ring::default_provider().signature_verification_algorithms;
+    let algorithms = provider().signature_verification_algorithms;
     let verifier = Arc::new(PinnedAuthority { pin: pin.to_owned(), algorithms });
     let tls = ClientTlsConfig::new().domain_name(SERVER_NAME);
     connect_to_any(addresses, |endpoint| endpoint.tls_config_with_verifier(tls.clone(), verifier.clone())).await

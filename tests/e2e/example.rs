@@ -7,7 +7,7 @@ use rayfleet_lab::{Answer, Fleet, Load, Member, ask, repository};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::objects::field;
+use crate::objects::{field, text};
 
 pub const NAME: &str = "word-count";
 pub const HOST: &str = "word-count.default";
@@ -50,6 +50,16 @@ impl Example {
         let file = &mut self.code["data"]["word_count.py"];
         *file = file.as_str().unwrap_or_default().replace(old, new).into();
         self
+    }
+
+    /// With the service that comes with Ray for its own tests.
+    pub fn with_grpc(self) -> Self {
+        let servicer = "ray.serve.generated.serve_pb2_grpc.add_UserDefinedServiceServicer_to_server";
+        let config = text(&self.service["spec"]["rayService"]["serveConfigV2"]);
+        let config = format!("grpc_options: {{grpc_servicer_functions: [{servicer}]}}\n{config}");
+        let ports = [("gcs", 6379), ("dashboard", 8265), ("serve", 8000), ("serve-grpc", 9000)];
+        let ports = ports.map(|(name, port)| json!({"name": name, "containerPort": port}));
+        self.with("rayService.serveConfigV2", config.into()).with(&format!("{HEAD}.ports"), json!(ports))
     }
 
     pub fn as_ray_service(&self) -> Value {

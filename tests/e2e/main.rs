@@ -16,6 +16,7 @@ mod ray_cluster;
 mod ray_service;
 mod rollouts;
 mod stage;
+mod traffic;
 mod upgrades;
 
 use std::{
@@ -71,6 +72,7 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
             outage::a_control_plane_restart_disturbs_nothing_even_with_an_agent_cut_off,
             failover::a_hot_standby_loses_no_request_and_the_returning_copy_is_removed,
             failover::without_a_standby_requests_are_held_until_a_new_copy_serves,
+            traffic::a_gateway_wakes_a_warm_standby_with_the_control_plane_dead,
             api::grpcurl_lists_the_api_and_reads_global_status,
             features::an_ephemeral_volume_is_writable_and_a_crash_loop_shows_as_unhealthy,
             upgrades::an_upgrade_fails_no_request_however_long_and_brings_grpc,
@@ -79,6 +81,8 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
         tests!("extended::", ThreeClusters:
             failover::a_warm_standby_grows_and_traffic_fails_back_after_a_partition,
             outage::a_restarted_gateway_fails_over_with_the_control_plane_dead,
+            traffic::grpc_token_streams_and_websockets_work_and_end_cleanly_when_a_member_dies,
+            traffic::haproxy_follows_the_agents_also_with_the_control_plane_dead,
             rollouts::broken_code_is_rolled_back_and_replicas_restart_only_away_from_traffic,
             lifecycle::a_head_that_crashes_without_redis_is_given_the_config_again,
             lifecycle::an_application_that_stays_unhealthy_gets_a_new_ray_cluster,

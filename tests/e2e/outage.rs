@@ -61,10 +61,8 @@ pub async fn a_control_plane_restart_disturbs_nothing_even_with_an_agent_cut_off
 
 pub async fn a_restarted_gateway_fails_over_with_the_control_plane_dead(fleet: &mut Fleet) -> Result<()> {
     Example::read()?.deploy(fleet).await?;
-    let saved = fleet.gateway.data_dir.join("routes.json");
-    until("the gateway has saved both copies", 30, async || {
-        let table = std::fs::read_to_string(&saved)?;
-        ensure!(table.contains("TIER_PRIMARY") && table.contains("TIER_STANDBY"), "{table}");
+    fleet.until_gateway_has_saved("TIER_STANDBY").await?;
+    until("east has the traffic", 30, async || {
         ensure!(ask(fleet.gateway.address, HOST, 0, Duration::ZERO).await?.member == "east", "west answers");
         Ok(())
     })

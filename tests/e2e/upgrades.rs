@@ -10,14 +10,11 @@ use tokio::time::Instant;
 use crate::{
     example::{Example, HEAD, HOST, NAME, SOME, finish, node_port, ray_pods},
     features::run_in,
-    objects::{Objects, PATIENCE, active, condition, name, pending, text},
+    objects::{Objects, PATIENCE, active, condition, name, pending},
 };
 
 const SERVICE: &str = "rayservice/word-count";
 
-const GRPC_OPTIONS: &str = "grpc_options:
-  grpc_servicer_functions: [ray.serve.generated.serve_pb2_grpc.add_UserDefinedServiceServicer_to_server]
-";
 const GRPC_METHOD: &str = "class WordCount:
     async def Method1(self, message):
         from ray.serve.generated.serve_pb2 import UserDefinedResponse
@@ -48,12 +45,7 @@ pub async fn an_upgrade_fails_no_request_however_long_and_brings_grpc(fleet: &mu
     // Straight to the serve Service: a connection that is kept, and a long request.
     let direct = Caller::keeping_connections(node_port(east, "serve-svc", "serve").await?, HOST);
     let old_pod = direct.ask(1, Duration::ZERO).await?.pod;
-    let mut with_grpc = example.clone().with_code_edit("class WordCount:\n", GRPC_METHOD);
-    let config = format!("{GRPC_OPTIONS}{}", text(&example.service["spec"]["rayService"]["serveConfigV2"]));
-    let ports = [("gcs", 6379), ("dashboard", 8265), ("serve", 8000), ("serve-grpc", 9000)];
-    let ports = ports.map(|(name, port)| json!({"name": name, "containerPort": port}));
-    with_grpc = with_grpc.with("rayService.serveConfigV2", config.into()).with(&format!("{HEAD}.ports"), json!(ports));
-    with_grpc.apply(fleet).await?;
+    example.with_code_edit("class WordCount:\n", GRPC_METHOD).with_grpc().apply(fleet).await?;
     let new = pending(&until_upgrading(east).await?).to_owned();
     until("the Services have switched", PATIENCE, async || {
         direct.ask(2, Duration::ZERO).await?;

@@ -56,7 +56,7 @@ impl Member {
         let address = format!("--node-address={}", self.address);
         let patch = json!([
             {"op": "replace", "path": "/spec/replicas", "value": 1},
-            {"op": "replace", "path": "/spec/template/spec/containers/0/args", "value": ([&[&*address], flags].concat())},
+            {"op": "replace", "path": "/spec/template/spec/containers/0/args", "value": ([&[&*address, "--listen=[::]:8081", "--wake-listen=[::]:8443"], flags].concat())},
         ]);
         let patch = format!("--patch={patch}");
         self.kubectl(&["patch", "--namespace=rayfleet", "deployment/rayfleet-agent", "--type=json", &patch]).await?;

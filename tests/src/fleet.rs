@@ -198,6 +198,15 @@ impl Fleet {
         .await
     }
 
+    pub async fn until_gateway_has_saved(&self, part: &str) -> Result<()> {
+        until(&format!("the gateway's saved table has {part}"), 30, async || {
+            let table = fs::read_to_string(self.gateway.data_dir.join("routes.json"))?;
+            ensure!(table.contains(part), "{table}");
+            Ok(())
+        })
+        .await
+    }
+
     /// Writes the state of the fleet and of each member beside their logs.
     pub async fn save_state(&self) -> Result<()> {
         let services = self.rayfleet(&["get", "services", "--all-namespaces", "--output=json"]).await;

@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
-use crate::{Run, image};
+use crate::{Run, image, peers};
 
 /// The address of the tests themselves, and of control planes and gateways.
 pub const HUB: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
@@ -40,8 +40,7 @@ pub struct Lab {
 impl Lab {
     /// Only inside the [`crate::sandbox`], with the folder that it gives.
     pub async fn open(folder: PathBuf) -> Result<Arc<Self>> {
-        let cache =
-            PathBuf::from(env::var_os("RAYFLEET_TOOLS").context("run this through ./dev, which installs its tools")?);
+        let cache = peers::tools_folder()?;
         let program = env::current_exe()?;
         let built = program.ancestors().find(|folder| folder.join(PROGRAMS[0]).is_file());
         let built = built.context("rayfleet is not built: run this through ./dev")?;

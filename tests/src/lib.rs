@@ -8,6 +8,7 @@ mod lab;
 mod load;
 mod member;
 mod node_config;
+pub mod peers;
 mod process;
 mod redis;
 pub mod sandbox;
@@ -15,7 +16,7 @@ mod wait;
 
 pub use fleet::{Fleet, Server};
 pub use lab::{HUB, Lab, repository};
-pub use load::{Answer, Caller, Load, LoadReport, ask};
+pub use load::{Answer, Caller, Load, LoadReport, ask, get};
 pub use member::Member;
 pub use process::Run;
 pub use redis::Redis;

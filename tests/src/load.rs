@@ -51,6 +51,13 @@ pub async fn ask(server: SocketAddr, host: &str, id: u32, handler: Duration) -> 
     Caller::new(server, host, 0).ask(id, handler).await
 }
 
+/// The status and the body, as in `200 ok`.
+pub async fn get(server: SocketAddr, path: &str) -> Result<String> {
+    let response = Caller::new(server, "", 0).client.get(format!("http://{server}{path}").parse()?).await?;
+    let (status, body) = (response.status().as_u16(), response.collect().await?.to_bytes());
+    Ok(format!("{status} {}", String::from_utf8_lossy(&body).trim()))
+}
+
 /// A client that never sends a request twice.
 #[derive(Clone)]
 pub struct Caller {

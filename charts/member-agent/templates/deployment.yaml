@@ -24,6 +24,8 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy | quote }}
           command: [rayfleet-agent]
           args:
+            - --listen=[::]:8081
+            - --wake-listen=[::]:8443
             - {{ printf "--cluster-domain=%s" .Values.clusterDomain | quote }}
             - {{ printf "--ray-operator=%s" .Values.rayOperator | quote }}
             {{- with .Values.featureGates }}
@@ -43,6 +45,22 @@ spec:
             {{- range .Values.expose.sourceRanges }}
             - {{ printf "--source-range=%s" . | quote }}
             {{- end }}
+            {{- with .Values.expose.urlTemplate }}
+            - {{ printf "--url-template=%s" . | quote }}
+            {{- end }}
+            {{- with .Values.expose.grpcUrlTemplate }}
+            - {{ printf "--grpc-url-template=%s" . | quote }}
+            {{- end }}
+            {{- with .Values.expose.wakeAddress }}
+            - {{ printf "--wake-address=%s" . | quote }}
+            {{- end }}
+          ports:
+            - {name: ready, containerPort: 8081}
+            - {name: wake, containerPort: 8443}
+          readinessProbe:
+            httpGet: {path: /healthz, port: ready}
+            periodSeconds: 2
+            timeoutSeconds: 3
           env:
             - name: POD_NAME
               valueFrom:

@@ -10,7 +10,8 @@ use rayfleet_proto::{
 use rayfleet_resources::names::ObjectKey;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Answer, Api, Stream, batches, caller};
+use super::{Answer, Api, Stream, batches};
+use crate::authority::Caller;
 
 /// Sends `outgoing` until `incoming` ends. That has its own task, so that a peer which is slow to read is still heard.
 fn duplex<T: Send + 'static>(
@@ -35,7 +36,7 @@ impl AgentApi for Api {
     type SessionStream = Stream<SessionResponse>;
 
     async fn session(&self, request: Request<Streaming<SessionRequest>>) -> Answer<Self::SessionStream> {
-        let caller = caller(&request)?;
+        let caller = Caller::of(&request)?;
         let name: Arc<str> = caller.name.as_str().into();
         let (session, instructions) = self.fleet.with(move |fleet| fleet.open_session(&caller)).await?;
 
@@ -67,7 +68,7 @@ impl GatewayApi for Api {
         &self,
         request: Request<Streaming<StreamRoutesRequest>>,
     ) -> Answer<Self::StreamRoutesStream> {
-        let caller = caller(&request)?;
+        let caller = Caller::of(&request)?;
         let id: Arc<str> = caller.key_id.as_str().into();
         let stream = self.fleet.call(|fleet| Box::pin(fleet.open_route_stream(caller))).await?;
 

@@ -70,19 +70,7 @@ pub async fn serve(listener: TcpListener, tls: ServerTlsConfig, api: Api) -> Res
 
 /// Guards a whole service, so that a new RPC cannot be left open, and refuses before a body is read.
 fn only<S>(role: Role, service: S) -> InterceptedService<S, impl Interceptor + Clone> {
-    InterceptedService::new(service, move |request: Request<()>| {
-        if caller(&request)?.role == role {
-            Ok(request)
-        } else {
-            Err(Status::permission_denied(format!("this call needs a certificate of the role {}", role.as_str())))
-        }
-    })
-}
-
-fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {
-    let certificates = request.peer_certs();
-    let caller = certificates.and_then(|chain| Caller::from_certificate(chain.first()?));
-    caller.ok_or_else(|| Status::unauthenticated("this call needs a client certificate"))
+    InterceptedService::new(service, move |request: Request<()>| Caller::of(&request)?.require(role).map(|_| request))
 }
 
 /// A batch is taken only when the client is ready for it, which is what lets a slow client skip ahead.

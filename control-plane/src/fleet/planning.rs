@@ -123,7 +123,8 @@ impl Coordinator {
             let Some(address) = copy.serving_address().filter(|_| is_late || !copy.reached) else { continue };
             let prober = running.remove(member).filter(|(probed, _)| probed == address).or_else(|| {
                 let (stale, key) = (self.agenda.stale.clone(), key.clone());
-                let prober = Prober::start(self.dialer, address.parse().ok()?, move || stale.extend([key.clone()]));
+                let prober =
+                    Prober::start(self.dialer.clone(), address.parse().ok()?, move || stale.extend([key.clone()]));
                 Some((address.to_owned(), prober))
             });
             service.probers.extend(prober.map(|prober| (member.clone(), prober)));
@@ -147,7 +148,7 @@ impl Coordinator {
             }
             let exists = !service.is_finished(&service.plan);
             let shown = self.statuses.get(&key);
-            routes.push((key.clone(), exists.then(|| service.route(&key))));
+            routes.push((key.clone(), exists.then(|| service.route(&key, &self.view.members))));
             statuses.push((
                 key.clone(),
                 exists.then(|| status::describe(&key, &service, &outcome, &self.view.rooms, shown.as_deref(), now)),

@@ -23,6 +23,7 @@ fn read_report(report: &CopyReport) -> Report {
         proto::Fault::Ailing => Some(Fault::Ailing),
         proto::Fault::Unschedulable => Some(Fault::Unschedulable),
     };
+    let valid = |address: &str| address.parse::<Address>().is_ok().then(|| address.to_owned());
     let fault = fault.map(|fault| (fault, report.fault_message.clone()));
     Report {
         gone: report.gone,
@@ -34,7 +35,10 @@ fn read_report(report: &CopyReport) -> Report {
         fault: refusal.map(|refusal| (Fault::Ailing, refusal.message.clone())).or(fault),
         is_refused: refusal.is_some(),
         ignored: Some(report.ignored.clone()).filter(|ignored| !ignored.is_empty()),
-        address: report.address.parse::<Address>().ok().map(|address| address.to_string()),
+        address: valid(&report.address),
+        grpc_address: valid(&report.grpc_address),
+        wake_address: valid(&report.wake_address),
+        wakes: report.wakes,
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use rayfleet_planner::{Desired, Plan, PlannedCopy, Refusal, Tally, Tier, Time};
+use rayfleet_planner::{Desired, Members, Plan, PlannedCopy, Refusal, Tally, Tier, Time};
 use rayfleet_probe::Prober;
 use rayfleet_proto::{self as proto, instruction::Action};
 use rayfleet_resources::{fleet::Retry, names::ObjectKey, ray::Dependency};
@@ -13,6 +13,8 @@ use crate::store::{
     Revision, Snapshot,
     records::{RevisionRecord, ServiceRecord},
 };
+
+const REGION_LABEL: &str = "topology.kubernetes.io/region";
 
 pub struct Service {
     pub record: ServiceRecord,
@@ -134,21 +136,31 @@ impl Service {
             annotations: self.record.spec.copy_annotations(&self.record.annotations),
             adopt: self.record.adopt,
             rebuild: copy.rebuild,
+            known_wakes: copy.wakes,
+            role: self.plan.advertised_role(copy).as_str().to_owned(),
         }))
     }
 
-    pub fn route(&self, key: &ObjectKey) -> proto::Route {
+    pub fn route(&self, key: &ObjectKey, members: &Members) -> proto::Route {
         let spec = &self.record.spec;
         let backends = self.plan.copies.iter().filter_map(|(member, copy)| {
-            let (address, tier) = copy.route()?;
-            let tier = match tier {
-                Tier::Primary => proto::Tier::Primary,
-                Tier::Standby => proto::Tier::Standby,
-                Tier::LastResort => proto::Tier::LastResort,
+            let (address, tier, wake_address) = match (copy.route(), copy.sleeper()) {
+                (Some((address, Tier::Primary)), _) => (address, proto::Tier::Primary, ""),
+                (Some((address, Tier::Standby)), _) => (address, proto::Tier::Standby, ""),
+                (Some((address, Tier::LastResort)), _) => (address, proto::Tier::LastResort, ""),
+                (None, sleeper) => sleeper.map(|(address, agent)| (address, proto::Tier::Asleep, agent))?,
             };
-            let (member, address) = (member.clone(), address.to_owned());
-            Some(proto::Backend { member, address, tier: tier.into(), weight: copy.weight })
+            Some(proto::Backend {
+                member: member.clone(),
+                address: address.to_owned(),
+                tier: tier.into(),
+                weight: copy.weight,
+                grpc_address: copy.grpc_address.clone().unwrap_or_default(),
+                region: members.get(member).and_then(|it| it.labels.get(REGION_LABEL)).cloned().unwrap_or_default(),
+                wake_address: wake_address.to_owned(),
+            })
         });
+        let is_shifting = self.plan.copies.values().any(|copy| copy.relocation.is_some() && copy.weight > 0);
         proto::Route {
             service: service_ref(key),
             // A service that is being deleted gives up its hosts at once, so that another can claim them.
@@ -157,6 +169,7 @@ impl Service {
             retry_always: spec.traffic.retry == Retry::Always,
             hold_millis: spec.traffic.hold.millis(),
             silence_millis: spec.failover.member_after.millis(),
+            binding_weights: is_shifting || !spec.placement.weights.is_empty(),
         }
     }
 }

@@ -1,118 +1,47 @@
-//! A gateway on loopback, in front of copies that misbehave on request.
+//! A gateway on loopback, and its clients.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use clap::Parser;
 use http::{Request, Response, header};
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
-use rayfleet_probe::{Dialer, Health};
+use rayfleet_probe::{DialOptions, Dialer, Health};
 use rayfleet_proto::{Backend, Route, ServiceRef, StreamRoutesResponse, Tier};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{TcpListener, TcpStream},
-    sync::watch,
+    sync::Notify,
     task::JoinHandle,
     time::{sleep, timeout},
 };
+use tokio_rustls::TlsAcceptor;
 
-use crate::{server, table::Table};
+use super::copy::Copy;
+use crate::{
+    proxy::{Proxy, Settings},
+    server::{self, Listener},
+    table::Table,
+    upstream::Upstream,
+};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// What a copy does with a request. All but the last two answer probes.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Conduct {
-    /// Answers with the request's own body.
-    Echo,
-    Fail,
-    Reset,
-    /// Sends a response's head, and half of its body.
-    BreakOff,
-    /// Sends a chunked response's head and body, but not its end.
-    BreakOffChunks,
-    /// Sends one event, and keeps the stream open.
-    Stream,
-    /// Waits until it is told to do something else.
-    Ponder,
-    /// Like `Ponder`, and probes wait too.
-    Freeze,
-    /// Like `Ponder`, and new connections are closed at once.
-    Vanish,
-}
-
-pub struct Copy {
-    address: SocketAddr,
-    conduct: watch::Sender<Conduct>,
-    /// The head of each request but the probes.
-    pub received: watch::Sender<Vec<String>>,
-    pub listening: JoinHandle<()>,
-}
-
-impl Copy {
-    pub async fn start(conduct: Conduct) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, conduct, received) =
-            (listener.local_addr().unwrap(), watch::Sender::new(conduct), watch::Sender::default());
-        let (current, log) = (conduct.subscribe(), received.clone());
-        let listening = tokio::spawn(async move {
-            while let Ok((stream, _)) = listener.accept().await {
-                if *current.borrow() != Conduct::Vanish {
-                    tokio::spawn(respond(BufReader::new(stream), current.clone(), log.clone()));
-                }
-            }
-        });
-        Self { address, conduct, received, listening }
-    }
-
-    pub fn switch_to(&self, conduct: Conduct) {
-        self.conduct.send_replace(conduct);
-    }
-
-    pub fn count(&self) -> usize {
-        self.received.borrow().len()
-    }
-}
-
-async fn respond(
-    mut stream: BufReader<TcpStream>,
-    mut conduct: watch::Receiver<Conduct>,
-    log: watch::Sender<Vec<String>>,
-) -> Option<()> {
-    let mut head = String::new();
-    while stream.read_line(&mut head).await.ok().filter(|read| *read > 0)? > 2 {}
-    if head.starts_with("GET /-/healthz") {
-        conduct.wait_for(|conduct| *conduct != Conduct::Freeze).await.ok()?;
-        return stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n").await.ok();
-    }
-    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
-    let mut body = vec![0; length];
-    stream.read_exact(&mut body).await.ok()?;
-    log.send_modify(|log| log.push(head));
-
-    let is_waiting = |conduct: &Conduct| matches!(conduct, Conduct::Ponder | Conduct::Freeze | Conduct::Vanish);
-    let chosen = *conduct.wait_for(|conduct| !is_waiting(conduct)).await.ok()?;
-    let (status, sent) = match chosen {
-        Conduct::BreakOffChunks => {
-            return stream.write_all(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\na\r\n").await.ok();
-        }
-        Conduct::Stream => {
-            let start = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: first\n\n";
-            stream.write_all(start).await.ok()?;
-            return std::future::pending().await;
-        }
-        Conduct::Reset => return None,
-        Conduct::Fail => (500, length),
-        Conduct::BreakOff => (200, length / 2),
-        _ => (200, length),
-    };
-    let head = format!("HTTP/1.1 {status} Done\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n");
-    stream.write_all(&[head.as_bytes(), &body[..sent]].concat()).await.ok()
+#[derive(Parser)]
+struct Flags {
+    #[command(flatten)]
+    settings: Settings,
+    #[command(flatten)]
+    dial: DialOptions,
 }
 
 pub struct Gateway {
     pub address: SocketAddr,
     pub table: Arc<Table>,
+    pub proxy: Arc<Proxy>,
+    pub terminate: Arc<Notify>,
+    pub serving: JoinHandle<()>,
 }
 
 /// The first copy is the primary, named `0`, and the others are standbys.
@@ -121,36 +50,50 @@ pub fn route(copies: &[&Copy]) -> Route {
         member: index.to_string(),
         address: format!("http://{}", copy.address),
         tier: if index == 0 { Tier::Primary } else { Tier::Standby }.into(),
-        weight: 0,
+        ..Backend::default()
     };
     Route {
         service: Some(ServiceRef::new("ml", "chat")),
         hosts: vec!["chat.ml".into()],
         backends: copies.iter().enumerate().map(backend).collect(),
         retry_always: false,
+        binding_weights: false,
         hold_millis: 20_000,
         silence_millis: 20_000,
     }
 }
 
 impl Gateway {
-    pub async fn start_empty() -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let gateway = Self {
-            address: listener.local_addr().unwrap(),
-            table: Arc::new(Table::new(Dialer { allow_loopback: true })),
-        };
-        tokio::spawn(server::serve(listener, gateway.table.clone(), std::future::pending()));
-        gateway
+    pub async fn start_empty(flags: &[&str], tls: Option<TlsAcceptor>) -> Self {
+        let Flags { settings, dial } = Flags::parse_from(["gateway", "--allow-loopback"].iter().chain(flags));
+        let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (address, table) = (socket.local_addr().unwrap(), Arc::new(Table::new(Dialer::new(&dial).unwrap())));
+        let (proxy, terminate) = (Arc::new(Proxy::new(table.clone(), settings, None)), Arc::new(Notify::new()));
+        let serve = server::serve(vec![Listener { socket, tls }], proxy.clone(), terminate.clone().notified_owned());
+        Self { address, table, proxy, terminate, serving: tokio::spawn(serve) }
+    }
+
+    pub async fn start(route: Route) -> Self {
+        Self::start_with(&[], route).await
     }
 
     /// Returns once every copy has answered a probe.
-    pub async fn start(route: Route) -> Self {
-        let gateway = Self::start_empty().await;
+    pub async fn start_with(flags: &[&str], route: Route) -> Self {
+        let (gateway, count) = (Self::start_empty(flags, None).await, route.backends.len());
         gateway.set(route);
-        let service = gateway.table.find("chat.ml").unwrap();
-        until(|| service.route().backends.iter().all(|backend| backend.upstream.health() == Health::Answering)).await;
+        until(|| (0..count).all(|index| gateway.upstream(index).health() == Health::Answering)).await;
         gateway
+    }
+
+    pub fn upstream(&self, index: usize) -> Arc<Upstream> {
+        self.table.find("chat.ml").unwrap().route().backends[index].upstream.clone()
+    }
+
+    /// For what no HTTP library would send.
+    pub async fn send_bytes(&self, bytes: &str) -> BufReader<TcpStream> {
+        let mut client = BufReader::new(TcpStream::connect(self.address).await.unwrap());
+        client.write_all(bytes.as_bytes()).await.unwrap();
+        client
     }
 
     pub fn set(&self, route: Route) {
@@ -207,4 +150,33 @@ pub async fn until(condition: impl Fn() -> bool) {
         }
     };
     timeout(PATIENCE, wait).await.unwrap();
+}
+
+/// Reads lines until one holds `part`, and returns them all.
+pub async fn read_through(client: &mut BufReader<TcpStream>, part: &str) -> String {
+    let mut received = String::new();
+    while !received.contains(part) {
+        assert_ne!(client.read_line(&mut received).await.unwrap(), 0, "{received}");
+    }
+    received
+}
+
+/// Until the connection is closed or reset.
+pub async fn read_rest(mut client: BufReader<TcpStream>) -> String {
+    let mut received = Vec::new();
+    let _ = timeout(PATIENCE, client.read_to_end(&mut received)).await.unwrap();
+    String::from_utf8(received).unwrap()
+}
+
+/// On a paused clock, in steps that are small enough for the sockets to keep up with the timers.
+pub async fn let_time_pass(time: Duration) {
+    const STEP: Duration = Duration::from_millis(50);
+    tokio::time::pause();
+    for _ in 0..time.as_millis() / STEP.as_millis() {
+        tokio::time::advance(STEP).await;
+        for _ in 0..4 {
+            tokio::task::yield_now().await;
+        }
+    }
+    tokio::time::resume();
 }

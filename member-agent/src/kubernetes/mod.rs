@@ -24,13 +24,16 @@ use rayfleet_resources::{
 };
 pub use workers::{Backoff, Next, Permit, Reconcile, Workers};
 
+/// The name of the Service that the chart puts before the agent's own listeners.
+pub const AGENT_SERVICE: &str = "rayfleet-agent";
+
 pub struct Caches {
     pub client: Client,
     pub events: Events,
     pub ray_services: Arc<Cache<RayService>>,
     pub ray_clusters: Arc<Cache<RayCluster>>,
     pub pods: Arc<Cache<Pod>>,
-    /// Those that a Ray object owns, or that select a RayCluster's pods.
+    /// Those that a Ray object owns or that select a RayCluster's pods, and the agent's own.
     pub services: Arc<Cache<Service>>,
     pub ingresses: Arc<Cache<Ingress>>,
 }
@@ -45,7 +48,8 @@ impl Caches {
             // No one label is on all of these, so the others are dropped as they arrive.
             Cache::start(client, Config::default(), |service: Service| {
                 let is_owned = controller(&service).is_some_and(|owner| owner.api_version.starts_with("ray.io/"));
-                (is_owned || selected_cluster(&service).is_some()).then_some(service)
+                (is_owned || selected_cluster(&service).is_some() || key_of(&service).name == AGENT_SERVICE)
+                    .then_some(service)
             }),
             Cache::start(client, Config::default().labels(labels::CLUSTER), Some),
         );

@@ -25,6 +25,12 @@ const REBUILD: &str = "rayfleet.dev/rebuild";
 /// The digest of the ConfigMaps that a RayService had when it was adopted. Its RayCluster already runs those.
 const ADOPTED_CONFIG_MAPS: &str = "rayfleet.dev/adopted-config-maps";
 
+const ROLE: &str = "rayfleet.dev/role";
+/// The user's own `target_capacity` as JSON, to which waking raises a copy that is below full capacity.
+const FULL_CAPACITY: &str = "rayfleet.dev/full-capacity";
+/// How many times a gateway has woken it.
+const WAKES: &str = "rayfleet.dev/wakes";
+
 /// An epoch and a generation.
 pub type Position = (u64, u64);
 
@@ -33,10 +39,30 @@ pub fn position(service: &RayService) -> Option<Position> {
     Some((epoch.parse().ok()?, generation.parse().ok()?))
 }
 
+fn number(service: &RayService, annotation: &str) -> u32 {
+    service.annotations().get(annotation).and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
 /// The revision and the capacity that it holds.
 pub fn held_by(service: &RayService) -> (u32, u32) {
-    let number = |name| service.annotations().get(name).and_then(|text| text.parse().ok()).unwrap_or(0);
-    (number(REVISION), number(CAPACITY))
+    (number(service, REVISION), number(service, CAPACITY))
+}
+
+pub fn wakes(service: &RayService) -> u32 {
+    number(service, WAKES)
+}
+
+pub fn role(service: &RayService) -> &str {
+    service.annotations().get(ROLE).map_or("", String::as_str)
+}
+
+/// The merge patch that raises a copy to full capacity, unless it is there.
+pub fn awakening(service: &RayService) -> Option<Value> {
+    let full = service.annotations().get(FULL_CAPACITY).filter(|_| held_by(service).1 < 100)?;
+    let config =
+        ServeConfig::parse(&service.spec.serve_config_v2).ok()?.with_capacity(serde_json::from_str(full).ok()?);
+    let annotations = json!({CAPACITY: "100", WAKES: wakes(service).saturating_add(1).to_string()});
+    Some(json!({"metadata": {"annotations": annotations}, "spec": {"serveConfigV2": format!("{:#}", config.json())}}))
 }
 
 pub fn adopted_config_maps(service: &RayService) -> Option<String> {
@@ -62,9 +88,14 @@ pub fn ray_service(
     let mut spec: RayServiceSpec =
         serde_json::from_str(&assignment.ray_service).context("reading the assigned spec")?;
     spec.problems(&assignment.annotations).into_result().context("the assigned spec")?;
-    if assignment.capacity_percent < 100 {
-        let config = ServeConfig::parse(&spec.serve_config_v2)?.at_share(assignment.capacity_percent);
-        spec.serve_config_v2 = format!("{:#}", config.json());
+    let (mut labels, mut annotations) = (json!(assignment.labels), json!(assignment.annotations));
+    // The control plane may lower a woken copy only once it knows that it was woken.
+    let wakes = existing.map_or(0, wakes);
+    let capacity = if wakes > assignment.known_wakes { 100 } else { assignment.capacity_percent };
+    if capacity < 100 {
+        let config = ServeConfig::parse(&spec.serve_config_v2)?;
+        annotations[FULL_CAPACITY] = config.json()["target_capacity"].to_string().into();
+        spec.serve_config_v2 = format!("{:#}", config.at_share(capacity).json());
     }
     let contents = config_maps_digest(assignment);
     let template = &mut spec.ray_cluster_config.head_group_spec.node.template.json;
@@ -76,12 +107,13 @@ pub fn ray_service(
     }
 
     // Each session repeats its instructions with a newer generation, and that alone must not cause a write.
-    let unchanged = existing.filter(|service| held_by(service) == (assignment.revision, assignment.capacity_percent));
+    let unchanged = existing.filter(|service| held_by(service) == (assignment.revision, capacity));
     let (epoch, generation) = unchanged.and_then(position).unwrap_or(ordered_at);
-    let (mut labels, mut annotations) = (json!(assignment.labels), json!(assignment.annotations));
     labels[FLEET_LABEL] = fleet_id.into();
     annotations[REVISION] = assignment.revision.to_string().into();
-    annotations[CAPACITY] = assignment.capacity_percent.to_string().into();
+    annotations[CAPACITY] = capacity.to_string().into();
+    annotations[ROLE] = assignment.role.as_str().into();
+    annotations[WAKES] = wakes.to_string().into();
     annotations[FENCE] = format!("{epoch}/{generation}").into();
     if let Some(digest) = adopted_maps {
         annotations[ADOPTED_CONFIG_MAPS] = digest.into();

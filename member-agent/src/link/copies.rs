@@ -115,6 +115,7 @@ impl Copies {
     pub fn report_everything(&self) {
         let Ledger { notes, unreported, .. } = &mut *self.ledger.lock();
         unreported.extend(self.all_own().map(|service| key_of(&*service)).chain(notes.keys().cloned()));
+        self.has_news.notify_one();
     }
 
     pub fn take_reports(&self) -> Vec<CopyReport> {
@@ -122,8 +123,7 @@ impl Copies {
         let keys = mem::take(&mut ledger.unreported);
         let report = |key: ObjectKey| {
             let service = self.own(&key);
-            let address =
-                self.caches.services.get(&Exposure::key(&key)).and_then(|exposed| self.exposure.address(&exposed));
+            let addresses = self.exposure.addresses(&self.caches, &key);
             let is_operating = *self.is_operating.borrow();
             if is_operating || service.is_none() {
                 ledger.findings.remove(&key);
@@ -131,7 +131,7 @@ impl Copies {
             let written = service.as_ref().and_then(|service| service.status.as_ref());
             let finding = ledger.findings.get(&key);
             let status = finding.map(|finding| &finding.status).or(written).cloned().unwrap_or_default();
-            let mut report = report::of(&key, service.as_deref(), status, address, ledger.notes.get(&key));
+            let mut report = report::of(&key, service.as_deref(), status, addresses, ledger.notes.get(&key));
             report.ignored = finding.map(|finding| finding.ignored.clone()).unwrap_or_default();
             report.conditions.extend(self.is_stood_down.borrow().then(report::stood_down));
             // If this report is lost, the next session brings the removal again.

@@ -6,18 +6,22 @@ mod copies;
 mod delivery;
 mod dependencies;
 mod exposure;
+mod health_checks;
 mod identity;
 mod inventory;
 mod onlooking;
+mod readiness;
 mod report;
 mod session;
+mod waking;
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use rayfleet_resources::ray::RayService;
 use rayfleet_startup::join;
+use tokio::net::TcpListener;
 
 use self::{
     copies::Copies,
@@ -26,10 +30,11 @@ use self::{
     identity::IdentitySecret,
     inventory::{Inventory, NodePool},
     onlooking::Onlooking,
+    readiness::Readiness,
     session::Session,
 };
 use crate::{
-    kubernetes::{Caches, Workers, key_of, owner_key},
+    kubernetes::{AGENT_SERVICE, Caches, Workers, key_of, owner_key},
     ray_service::{self, Dashboard},
     role::{Leadership, Role, Roles},
 };
@@ -41,6 +46,12 @@ pub struct Options {
     /// with neither, the agent is a stand-alone Ray operator
     #[arg(long, value_name = "TOKEN", env = "RAYFLEET_JOIN", hide_env_values = true)]
     join: Option<String>,
+    /// Where to serve /ready/NAMESPACE/NAME to load balancers, and /healthz
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<SocketAddr>,
+    /// Where to let the fleet's gateways wake a warm standby
+    #[arg(long, value_name = "ADDR")]
+    wake_listen: Option<SocketAddr>,
     #[command(flatten)]
     exposure: Exposure,
     /// Room that a node autoscaler would add, as `{maxNodes: 4, labels: {pool: gpu}, allocatable: {cpu: 8, ...},
@@ -49,9 +60,29 @@ pub struct Options {
     node_pool: Vec<NodePool>,
 }
 
-/// Returns only if the agent was meant to join a fleet and cannot.
+async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    // `[::]` stands for every address, also on a node without IPv6.
+    let fallback = address.ip().is_unspecified().then(|| SocketAddr::from(([0; 4], address.port())));
+    let addresses: Vec<_> = [address].into_iter().chain(fallback).collect();
+    TcpListener::bind(&addresses[..]).await.with_context(|| format!("listening on {address}"))
+}
+
+/// Returns only if the agent cannot listen, or was meant to join a fleet and cannot.
 pub async fn run(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, options: Options) -> Result<()> {
-    let Options { join: token, exposure, node_pool } = options;
+    let readiness = Readiness::new(caches.clone());
+    if let Some(address) = options.listen {
+        tokio::spawn(health_checks::serve(bind(address).await?, readiness.clone()));
+    }
+    let wake_listen = options.wake_listen;
+    let waking = async {
+        let Some(address) = wake_listen else { return Ok(()) };
+        waking::serve(bind(address).await?, readiness).await
+    };
+    tokio::try_join!(waking, lead(caches, roles, leadership, options)).map(drop)
+}
+
+async fn lead(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, options: Options) -> Result<()> {
+    let Options { join: token, exposure, node_pool, .. } = options;
     let mut leading = roles.permit(&[Role::Operating, Role::StoodDown, Role::BesideKubeRay]);
     leading.wait_for(|is_leading| *is_leading).await?;
     let Some(identity) =
@@ -62,13 +93,23 @@ pub async fn run(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, op
     };
     if !exposure.is_chosen() {
         tracing::warn!(
-            "neither --node-address nor --load-balancer is set, so no gateway can reach this member's copies"
+            "no gateway can reach this member's copies: set --node-address, --load-balancer or --url-template"
         );
     }
     let copies = Arc::new(Copies::new(caches.clone(), identity.fleet_id.clone(), exposure, roles));
     let workers = Workers::start(copies.clone(), leading.clone());
     caches.ray_services.listen(workers.waker(|service| Some(key_of(service))));
     caches.services.listen(workers.waker(owner_key::<RayService>));
+    let (own_service_changed, mut changes) = tokio::sync::watch::channel(());
+    caches.services.listen(move |service| {
+        own_service_changed.send_if_modified(|()| key_of(service).name == AGENT_SERVICE);
+    });
+    let reporting = copies.clone();
+    tokio::spawn(async move {
+        while changes.changed().await.is_ok() {
+            reporting.report_everything();
+        }
+    });
     let onlooking = Arc::new(Onlooking { copies: copies.clone(), dashboard: Dashboard::default() });
     ray_service::follow_changes(
         &caches,

@@ -7,7 +7,7 @@ use rayfleet_resources::{
     ray::{ApplicationStatus, READY, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN},
 };
 
-use super::assignment;
+use super::{assignment, exposure::Addresses};
 use crate::{
     kubernetes::{conditions, is_deleting},
     ray_service::{WHY_STOOD_DOWN, running_replicas},
@@ -38,7 +38,7 @@ pub fn of(
     key: &ObjectKey,
     service: Option<&RayService>,
     status: RayServiceStatus,
-    address: Option<String>,
+    addresses: Addresses,
     note: Option<&Note>,
 ) -> CopyReport {
     let applied = |status, reason, message| own_condition("Applied", status, reason, message);
@@ -61,7 +61,8 @@ pub fn of(
         report.set_fault(fault(&unsettled.reason, &status));
         report.fault_message.clone_from(&unsettled.message);
     }
-    report.address = address.unwrap_or_default();
+    (report.address, report.grpc_address, report.wake_address) = (addresses.http, addresses.grpc, addresses.wake);
+    report.wakes = assignment::wakes(service);
     report.conditions.extend(status.conditions.into_iter().map(condition));
     let (active, pending) = (status.active_service_status, status.pending_service_status);
     let applications =

@@ -9,7 +9,7 @@ mod gates;
 mod ingress;
 mod pod;
 mod pod_writes;
-mod redis;
+pub mod redis;
 mod scale;
 pub mod services;
 mod status;

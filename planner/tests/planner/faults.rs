@@ -241,3 +241,25 @@ fn a_deselected_copy_serves_until_a_promoted_standby_does_and_is_recalled_if_tha
     world.start("b").expect(&["a draining Serving 100/0", "b active Serving 100/100"]);
     world.kill("b").expect(&["a standby Serving 100/100", "b active Lost 100/0"]);
 }
+
+#[test]
+fn a_standby_that_a_gateway_has_woken_is_lowered_only_after_its_requests() {
+    let mut world = World::running(warm());
+    let report = world.seen("b").report.as_mut().expect("it has started");
+    report.wake_address = Some("https://b:2".into());
+    assert_eq!(world.settle().plan.copies["b"].sleeper(), Some(("http://b:1", "https://b:2")));
+
+    let seen = world.seen("b");
+    let report = seen.report.as_mut().expect("it has started");
+    (report.wakes, report.capacity_percent, report.serving, seen.has_requests) = (1, 100, true, true);
+    assert_eq!(world.settle().wait(60).plan.copies["b"].capacity_percent, 100);
+    world.seen("b").has_requests = false;
+    assert_eq!(world.settle().plan.copies["b"].capacity_percent, 0);
+}
+
+#[test]
+fn other_load_balancers_get_min_drain_to_notice() {
+    let mut world = World::running(json!({"traffic": {"minDrain": "20s"}}));
+    world.deleting = true;
+    world.settle().wait(19).expect(&["a draining Serving 100/0"]).wait(1).expect(&["a removing Serving 100/0"]);
+}

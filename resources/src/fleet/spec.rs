@@ -150,12 +150,13 @@ pub enum Strategy {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Traffic {
     pub hosts: Vec<String>,
     pub retry: Retry,
     pub hold: Period,
     pub drain: Period,
+    pub min_drain: Period,
 }
 
 impl Default for Traffic {
@@ -165,6 +166,7 @@ impl Default for Traffic {
             retry: Retry::Idempotent,
             hold: Period::seconds(30),
             drain: Healing::default().drain.into(),
+            min_drain: Period::seconds(0),
         }
     }
 }

@@ -109,6 +109,15 @@ impl ServeConfig {
         self
     }
 
+    /// With this `target_capacity`, or with none for null.
+    pub fn with_capacity(mut self, capacity: Value) -> Self {
+        match self.json.as_object_mut() {
+            Some(fields) if capacity.is_null() => drop(fields.remove("target_capacity")),
+            _ => self.json["target_capacity"] = capacity,
+        }
+        self
+    }
+
     /// Scales the user's own `target_capacity` by the fleet's share. This is the only place that does.
     pub fn at_share(mut self, percent: u32) -> Self {
         if percent < 100 {

@@ -1,0 +1,20 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: rayfleet-agent
+  labels: {{- include "agent.labels" . | nindent 4 }}
+spec:
+  {{- $expose := .Values.expose }}
+  type: {{ if $expose.loadBalancer }}LoadBalancer{{ else if $expose.nodeAddress }}NodePort{{ else }}ClusterIP{{ end }}
+  {{- with $expose.sourceRanges }}
+  loadBalancerSourceRanges: {{ toJson . }}
+  {{- end }}
+  selector: {{- include "agent.labels" . | nindent 4 }}
+  ports:
+    - name: ready
+      port: 8081
+      targetPort: ready
+      {{- with $expose.readyNodePort }}
+      nodePort: {{ int . }}
+      {{- end }}
+    - {name: wake, port: 8443, targetPort: wake}

@@ -1,0 +1,116 @@
+//! Which copy gets a request.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use rayfleet_probe::Health;
+use rayfleet_proto::{Route, Tier};
+
+use super::{
+    copy::{Conduct::*, Copy},
+    rig::{Gateway, let_time_pass, outcome, request, route, until},
+};
+use crate::{connections::MAX_AGE, upstream::RAMP};
+
+/// Two primaries, in the regions `near` and `far`.
+fn two_regions(copies: [&Copy; 2], weights: [u32; 2]) -> Route {
+    let mut route = route(&copies);
+    for ((backend, region), weight) in route.backends.iter_mut().zip(["near", "far"]).zip(weights) {
+        (backend.tier, backend.region, backend.weight) = (Tier::Primary.into(), region.into(), weight);
+    }
+    route
+}
+
+/// The first copy's share of many choices, in percent.
+fn first_share(gateway: &Gateway) -> usize {
+    let route = gateway.table.find("chat.ml").unwrap().route();
+    let choose = || route.choose(Health::Answering, &gateway.proxy.settings, |_| true).unwrap();
+    (0..100_000).filter(|_| choose().member == "0").count() / 1000
+}
+
+#[tokio::test]
+async fn a_drain_beats_binding_weights_which_beat_the_region() {
+    let (near, far) = (Copy::start(Echo).await, Copy::start(Echo).await);
+    let mut route = two_regions([&near, &far], [10, 90]);
+    let gateway = Gateway::start_with(&["--region=near"], route.clone()).await;
+    assert_eq!(first_share(&gateway), 100);
+    route.binding_weights = true;
+    gateway.set(route.clone());
+    assert!((8..12).contains(&first_share(&gateway)));
+    route.backends[0].set_tier(Tier::Standby);
+    gateway.set(route);
+    assert_eq!(first_share(&gateway), 0);
+}
+
+#[tokio::test]
+async fn requests_spill_out_of_a_region_that_is_full_or_busy_or_failing() {
+    let (near, far) = (Copy::start(Ponder).await, Copy::start(Echo).await);
+    let flags = ["--region=near", "--spill-above=2"];
+    let gateway = Gateway::start_with(&flags, two_regions([&near, &far], [50, 50])).await;
+    let sent = [(); 2].map(|()| gateway.send(request("GET", &[], "")));
+    until(|| near.count() == 2).await;
+    assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 1");
+
+    near.switch_to(Busy);
+    for request in sent {
+        assert_eq!(outcome(request).await, "503 0");
+    }
+    assert_eq!(first_share(&gateway), 0);
+    until(|| !gateway.upstream(0).outcomes.lock().is_busy()).await;
+    assert_eq!(first_share(&gateway), 100);
+    near.switch_to(Vanish);
+    until(|| gateway.upstream(0).health().is_bad()).await;
+    assert_eq!(first_share(&gateway), 0);
+}
+
+#[tokio::test]
+async fn a_copy_that_has_recovered_is_ramped_up_and_its_standby_counts_as_in_use_meanwhile() {
+    let (first, second) = (Copy::start(Echo).await, Copy::start(Echo).await);
+    let gateway = Gateway::start(route(&[&first, &second])).await;
+    first.switch_to(Vanish);
+    until(|| gateway.upstream(0).prober.liveness().failing).await;
+    assert_eq!(gateway.table.draining().len(), 1);
+    first.switch_to(Echo);
+    until(|| gateway.upstream(0).health() == Health::Answering).await;
+    let_time_pass(RAMP / 10).await;
+    assert!((5..100).contains(&first_share(&gateway)) && gateway.table.draining().len() == 1);
+    let_time_pass(RAMP).await;
+    assert_eq!((first_share(&gateway), gateway.table.draining().len()), (100, 0));
+}
+
+#[tokio::test]
+async fn a_connection_to_a_copy_is_used_again_until_it_is_old() {
+    let copy = Copy::start(EchoAndStay).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    for (pause, connections) in [(Duration::ZERO, 1), (Duration::ZERO, 1), (MAX_AGE, 2)] {
+        let_time_pass(pause).await;
+        assert_eq!(gateway.outcome_of(request("POST", &[], "a")).await, "200 0");
+        let received = copy.received.borrow();
+        assert_eq!(received.iter().map(|head| head.lines().last()).collect::<BTreeSet<_>>().len(), connections);
+    }
+}
+
+#[tokio::test]
+async fn a_copy_that_is_asleep_gets_no_request_although_it_passes_its_probes() {
+    let copy = Copy::start(Echo).await;
+    let mut route = Route { hold_millis: 50, ..route(&[&copy]) };
+    (route.backends[0].tier, route.backends[0].wake_address) = (Tier::Asleep.into(), "https://agent.invalid:1".into());
+    assert_eq!(Gateway::start(route).await.outcome_of(request("GET", &[], "")).await, "503 NoCopyServing");
+}
+
+#[tokio::test]
+async fn a_copy_that_lost_its_traffic_is_reported_as_draining_until_its_requests_end() {
+    let copy = Copy::start(Ponder).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    let sent = gateway.send(request("POST", &[], "long"));
+    until(|| copy.count() == 1).await;
+    assert_eq!(gateway.table.draining().len(), 0);
+    let mut demoted = route(&[&copy]);
+    demoted.backends[0].set_tier(Tier::Standby);
+    for route in [demoted, route(&[])] {
+        gateway.set(route);
+        assert_eq!(gateway.table.draining().len(), 1);
+    }
+    copy.switch_to(Echo);
+    assert_eq!(outcome(sent).await, "200 0");
+    until(|| gateway.table.draining().is_empty()).await;
+}

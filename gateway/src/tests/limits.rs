@@ -1,0 +1,140 @@
+//! Holding requests, and the bounds on what clients can take.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use rayfleet_proto::Route;
+use tokio::net::TcpStream;
+
+use super::{
+    copy::{Conduct::*, Copy},
+    rig::{Gateway, let_time_pass, outcome, read_rest, read_through, request, route, until},
+};
+use crate::{
+    exchange::WAITING_BYTES,
+    release::{FIRST_WAVE, GAP, Release},
+    server::{HEAD_TIMEOUT, MAX_HEAD_BYTES},
+};
+
+const MIB: usize = 1 << 20;
+
+#[tokio::test]
+async fn requests_are_held_until_a_copy_serves_or_the_hold_ends() {
+    let copy = Copy::start(Echo).await;
+    let gateway = Gateway::start(Route { hold_millis: 50, ..route(&[]) }).await;
+    let refused = gateway.send(request("POST", &[], "late")).await.unwrap().unwrap();
+    assert_eq!((refused.status().as_u16(), refused.headers().contains_key("retry-after")), (503, true));
+
+    gateway.set(route(&[]));
+    let held = gateway.send_and_see_held(request("POST", &[], "patient")).await;
+    gateway.set(route(&[&copy]));
+    assert_eq!(outcome(held).await, "200 0");
+}
+
+#[tokio::test(start_paused = true)]
+async fn held_requests_go_in_a_first_wave_and_then_as_fast_as_answers_come() {
+    let (release, start) = (Release::default(), tokio::time::Instant::now());
+    join_all((0..FIRST_WAVE).map(|_| release.wait_for_turn())).await;
+    release.note_answer();
+    join_all((0..2).map(|_| release.wait_for_turn())).await;
+    assert_eq!(start.elapsed(), Duration::ZERO);
+    join_all((0..10).map(|_| release.wait_for_turn())).await;
+    assert_eq!(start.elapsed(), 10 * GAP);
+}
+
+#[tokio::test]
+async fn waiting_requests_and_kept_bodies_share_the_memory_limit() {
+    let (first, second) = (Copy::start(Reset).await, Copy::start(Echo).await);
+    let gateway = Gateway::start_with(&["--memory-limit=1"], route(&[])).await;
+    let mut held = vec![gateway.send(request("PUT", &[], vec![7; MIB / 2]))];
+    until(|| gateway.proxy.memory.available_permits() < MIB / 2).await;
+    while gateway.proxy.memory.available_permits() > WAITING_BYTES + 1024 {
+        held.push(gateway.send_and_see_held(request("GET", &[], "")).await);
+    }
+    assert_eq!(held.len(), MIB / 2 / WAITING_BYTES - 1);
+    let refused = gateway.send(request("PUT", &[], vec![7; 2048])).await.unwrap().unwrap();
+    assert!(refused.headers()["x-rayfleet-error"] == "TooManyHeld" && refused.headers().contains_key("retry-after"));
+
+    gateway.set(route(&[&second]));
+    assert!(join_all(held.into_iter().map(outcome)).await.iter().all(|outcome| outcome == "200 0"));
+    until(|| gateway.proxy.memory.available_permits() == MIB).await;
+
+    // A body for which there is no room streams through once.
+    gateway.set(route(&[&first, &second]));
+    assert_eq!(gateway.outcome_of(request("PUT", &[], vec![7; MIB / 2])).await, "200 1");
+    assert_eq!(gateway.outcome_of(request("PUT", &[], vec![7; 2 * MIB])).await, "502 CopyLost");
+}
+
+#[tokio::test]
+async fn oversized_headers_are_refused() {
+    let copy = Copy::start(Echo).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    let large = |bytes| format!("x-large: {}\r\n", "a".repeat(bytes));
+    let limit = MAX_HEAD_BYTES as usize;
+    for (headers, status) in [(large(limit / 2), "200"), (large(limit), "431"), (large(1).repeat(200), "431")] {
+        let mut client = gateway.send_bytes(&format!("GET / HTTP/1.1\r\nhost: chat.ml\r\n{headers}\r\n")).await;
+        assert_eq!(&read_through(&mut client, "\r\n").await[9..12], status);
+    }
+    assert_eq!(copy.count(), 1);
+}
+
+#[tokio::test]
+async fn a_message_of_ambiguous_length_smuggles_nothing() {
+    let copy = Copy::start(EchoAndStay).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    let hidden = "GET /hidden HTTP/1.1\r\nhost: chat.ml\r\n\r\n";
+    for lengths in [
+        "content-length: 5\r\ncontent-length: 46",
+        "content-length: 5, 46",
+        "content-length: +5",
+        "transfer-encoding: chunked, identity",
+        "transfer-encoding : chunked",
+        "transfer-encoding: gzip, chunked",
+        "transfer-encoding: chunked\r\ntransfer-encoding: chunked",
+        "content-length: 46\r\ntransfer-encoding: chunked",
+        "transfer-encoding: chunked\r\ncontent-length: 46",
+    ] {
+        let client = gateway
+            .send_bytes(&format!("POST / HTTP/1.1\r\nhost: chat.ml\r\n{lengths}\r\n\r\n0\r\n\r\n{hidden}"))
+            .await;
+        let answers = read_rest(client).await;
+        // RFC 9112 lets the transfer coding win, if the connection is then closed.
+        let may_pass = lengths.contains("content-length") && lengths.contains("transfer-encoding");
+        assert!(answers.starts_with("HTTP/1.1 400") || may_pass, "{lengths}: {answers}");
+        assert_eq!(answers.matches("HTTP/1.1 ").count(), 1, "{lengths}: {answers}");
+    }
+    let received = copy.received.borrow();
+    assert!(
+        !received.iter().any(|head| ["hidden", "chunked", "length: 46"].iter().any(|it| head.contains(it))),
+        "{received:?}"
+    );
+}
+
+#[tokio::test]
+async fn slow_and_silent_clients_time_out() {
+    let copy = Copy::start(Echo).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    let starts = ["", "GET / HTTP/1.1\r\nhost:", "PUT / HTTP/1.1\r\nhost: chat.ml\r\ncontent-length: 9\r\n\r\nhalf"];
+    let clients = join_all(starts.map(|start| gateway.send_bytes(start))).await;
+    let_time_pass(HEAD_TIMEOUT + Duration::from_secs(1)).await;
+    assert!(join_all(clients.into_iter().map(read_rest)).await[2].contains("IncompleteBody"));
+    assert_eq!((copy.count(), gateway.proxy.memory.available_permits()), (0, 256 * MIB));
+}
+
+#[tokio::test]
+async fn on_termination_it_turns_unready_then_stops_listening_and_lets_requests_finish() {
+    let copy = Copy::start(Ponder).await;
+    let gateway = Gateway::start_with(&["--shutdown-delay=1m"], route(&[&copy])).await;
+    let ready =
+        async || read_through(&mut gateway.send_bytes("GET /-/rayfleet/ready HTTP/1.1\r\n\r\n").await, "\n").await;
+    let mut client = gateway.send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await;
+    assert!(ready().await.contains("200"));
+    gateway.terminate.notify_one();
+    assert!(ready().await.contains("503"));
+
+    let_time_pass(Duration::from_secs(61)).await;
+    assert!(TcpStream::connect(gateway.address).await.is_err() && !gateway.serving.is_finished());
+    copy.switch_to(Echo);
+    assert!(read_through(&mut client, "\n").await.contains("200"));
+    until(|| gateway.serving.is_finished()).await;
+}

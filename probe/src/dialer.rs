@@ -1,0 +1,163 @@
+//! Opens connections to copies.
+
+use std::{
+    io::{self, ErrorKind},
+    net::IpAddr,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use rustls::{
+    ClientConfig, RootCertStore,
+    pki_types::{CertificateDer, ServerName, pem::PemObject},
+};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::{
+    net::{TcpStream, lookup_host},
+    time::timeout,
+};
+use tokio_rustls::{TlsConnector, client::TlsStream};
+use tokio_util::either::Either;
+
+use crate::Address;
+
+/// Long enough for one lost SYN to be sent again.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
+
+const KEEP_ALIVE: Duration = Duration::from_secs(3);
+/// When one of a copy's nodes dies, its probes reach the others. Only TCP can tell that this peer is gone.
+#[cfg(target_os = "linux")]
+const DEAD_PEER_AFTER: Duration = Duration::from_secs(30);
+
+pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+
+#[derive(Args, Default)]
+pub struct DialOptions {
+    /// Connect to copies at loopback addresses, for a fleet on one machine
+    #[arg(long)]
+    pub allow_loopback: bool,
+    /// Trust only the CAs in this PEM file for copies at https addresses [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    pub copy_ca: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Protocol {
+    Http1,
+    Http2,
+}
+
+/// A member chooses the address, so it must not be able to point one at the dialling machine itself, or at the
+/// link-local range where clouds serve credentials.
+#[derive(Clone)]
+pub struct Dialer {
+    allow_loopback: bool,
+    /// By [`Protocol`].
+    tls: [TlsConnector; 2],
+}
+
+impl Dialer {
+    pub fn new(options: &DialOptions) -> Result<Self> {
+        let mut roots = RootCertStore::empty();
+        if let Some(path) = &options.copy_ca {
+            let mut read = || {
+                CertificateDer::pem_file_iter(path)?.try_for_each(|authority| anyhow::Ok(roots.add(authority?)?))?;
+                ensure!(!roots.is_empty(), "it holds no PEM certificate");
+                Ok(())
+            };
+            read().with_context(|| format!("--copy-ca {}", path.display()))?;
+        } else {
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        }
+        let builder = ClientConfig::builder_with_provider(rayfleet_startup::tls::provider());
+        let config = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
+        let tls = ["http/1.1", "h2"].map(|protocol| {
+            let mut config = config.clone();
+            config.alpn_protocols = vec![protocol.into()];
+            TlsConnector::from(Arc::new(config))
+        });
+        Ok(Self { allow_loopback: options.allow_loopback, tls })
+    }
+
+    pub async fn connect(&self, address: &Address, protocol: Protocol) -> io::Result<Stream> {
+        let (host, port) = address.host_and_port();
+        let stream = self.connect_tcp(host, port).await?;
+        if !address.is_tls() {
+            return Ok(Either::Left(stream));
+        }
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        let handshake = timeout(HANDSHAKE_TIMEOUT, self.tls[protocol as usize].connect(name, stream));
+        Ok(Either::Right(Box::new(Box::pin(handshake).await??)))
+    }
+
+    pub async fn connect_tcp(&self, host: &str, port: u16) -> io::Result<TcpStream> {
+        let connect = async {
+            let mut outcome = Err(io::Error::new(ErrorKind::NotFound, "the name has no address"));
+            // Checked after resolving, and dialled by IP, so that DNS cannot slip past the check.
+            for target in lookup_host((host, port)).await? {
+                outcome = if self.allows(target.ip()) {
+                    TcpStream::connect(target).await
+                } else {
+                    Err(io::Error::new(ErrorKind::PermissionDenied, "it is a loopback or link-local address"))
+                };
+                if outcome.is_ok() {
+                    break;
+                }
+            }
+            outcome
+        };
+        let stream = timeout(CONNECT_TIMEOUT, connect).await??;
+        stream.set_nodelay(true)?;
+        let socket = SockRef::from(&stream);
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE).with_interval(KEEP_ALIVE))?;
+        #[cfg(target_os = "linux")]
+        socket.set_tcp_user_timeout(Some(DEAD_PEER_AFTER))?;
+        Ok(stream)
+    }
+
+    fn allows(&self, ip: IpAddr) -> bool {
+        match ip.to_canonical() {
+            // Linux treats the unspecified address as loopback.
+            ip if ip.is_loopback() || ip.is_unspecified() => self.allow_loopback,
+            IpAddr::V4(ip) => !ip.is_link_local(),
+            IpAddr::V6(ip) => !ip.is_unicast_link_local(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn dialer(allow_loopback: bool) -> Dialer {
+        Dialer::new(&DialOptions { allow_loopback, copy_ca: None }).unwrap()
+    }
+
+    #[test]
+    fn link_local_is_never_allowed_and_loopback_only_on_request() {
+        let dialers = [false, true].map(dialer);
+        let allows = |allow_loopback: bool, ip: &str| dialers[usize::from(allow_loopback)].allows(ip.parse().unwrap());
+        for ip in ["169.254.0.1", "::ffff:169.254.0.1", "fe80::1"] {
+            assert!(!allows(true, ip), "{ip}");
+        }
+        for ip in ["127.0.0.1", "127.8.8.8", "0.0.0.0", "::1", "::", "::ffff:127.0.0.1"] {
+            assert!(!allows(false, ip) && allows(true, ip), "{ip}");
+        }
+        assert!(allows(false, "192.0.2.1"));
+    }
+
+    #[tokio::test]
+    async fn a_name_that_resolves_to_loopback_is_refused() {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = format!("http://localhost:{}", listener.local_addr().unwrap().port()).parse().unwrap();
+        assert_eq!(
+            dialer(false).connect(&address, Protocol::Http1).await.unwrap_err().kind(),
+            ErrorKind::PermissionDenied
+        );
+        dialer(true).connect(&address, Protocol::Http1).await.unwrap();
+    }
+}

@@ -1,0 +1,101 @@
+//! The loads. Every answer is checked.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use futures::future::try_join_all;
+use http::{Request, Response, header};
+use http_body_util::{BodyExt, Full};
+use hyper::{body::Incoming, client::conn::http1};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::{
+    net::TcpStream,
+    task::JoinSet,
+    time::{Instant, interval},
+};
+
+use crate::{
+    backend::STREAM_PATH,
+    contenders::{Contender, HOST},
+};
+
+pub const STREAMS: usize = 5000;
+const CONNECTIONS: usize = 32;
+const RUN: Duration = Duration::from_secs(3);
+const BODY: &str = r#"{"prompt": "Count the words in this small body, please.", "max_tokens": 16}"#;
+
+struct Connection(http1::SendRequest<Full<Bytes>>);
+
+impl Connection {
+    async fn open(address: SocketAddr) -> Result<Self> {
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        Ok(Self(sender))
+    }
+
+    async fn post(&mut self, path: &str) -> Result<Response<Incoming>> {
+        self.0.ready().await?;
+        let request = Request::post(path).header(header::HOST, HOST).header(header::CONTENT_TYPE, "application/json");
+        Ok(self.0.send_request(request.body(BODY.into())?).await?)
+    }
+
+    async fn echo(&mut self) -> Result<()> {
+        let answer = self.post("/").await?.collect().await?.to_bytes();
+        ensure!(answer == BODY, "{answer:?}");
+        Ok(())
+    }
+}
+
+/// As fast as answers come, on connections that are kept.
+pub async fn requests_a_cpu_second(contender: &Contender) -> Result<f64> {
+    let (address, before, end) = (contender.address, contender.cpu_seconds()?, Instant::now() + RUN);
+    let client = move || async move {
+        let (mut connection, mut count) = (Connection::open(address).await?, 0.0);
+        while Instant::now() < end {
+            connection.echo().await?;
+            count += 1.0;
+        }
+        anyhow::Ok(count)
+    };
+    let counts = try_join_all((0..CONNECTIONS).map(|_| tokio::spawn(client()))).await?;
+    Ok(counts.into_iter().sum::<Result<f64>>()? / (contender.cpu_seconds()? - before))
+}
+
+/// The median and the 99th percentile in milliseconds, of requests that leave each millisecond whatever happens.
+pub async fn latency(address: SocketAddr) -> Result<[f64; 2]> {
+    let idle = Arc::new(Mutex::new(try_join_all((0..CONNECTIONS).map(|_| Connection::open(address))).await?));
+    let (mut ticks, mut requests) = (interval(Duration::from_millis(1)), JoinSet::new());
+    for _ in 0..RUN.as_millis() {
+        ticks.tick().await;
+        let (idle, sent) = (idle.clone(), Instant::now());
+        requests.spawn(async move {
+            let kept = idle.lock().pop();
+            let mut connection = if let Some(kept) = kept { kept } else { Connection::open(address).await? };
+            connection.echo().await?;
+            idle.lock().push(connection);
+            anyhow::Ok(sent.elapsed().as_secs_f64() * 1e3)
+        });
+    }
+    let mut times = requests.join_all().await.into_iter().collect::<Result<Vec<_>>>()?;
+    times.sort_by(f64::total_cmp);
+    Ok([50, 99].map(|percent| times[times.len() * percent / 100]))
+}
+
+/// Resident memory, once every stream has carried a few tokens.
+pub async fn mib_with_streams(contender: &Contender) -> Result<u64> {
+    let mut streams = Vec::new();
+    for _ in 0..STREAMS {
+        streams.push(Connection::open(contender.address).await?.post(STREAM_PATH).await?);
+    }
+    for _ in 0..3 {
+        for stream in &mut streams {
+            let frame = stream.frame().await.context("a stream has ended")??;
+            ensure!(frame.data_ref().is_some_and(|data| data.starts_with(b"data:")), "{frame:?}");
+        }
+    }
+    Ok(contender.memory()? >> 10)
+}
