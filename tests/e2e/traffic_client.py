@@ -3,6 +3,7 @@
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import grpc
 import requests
@@ -14,6 +15,7 @@ gateway, host = sys.argv[1:]
 channel = grpc.insecure_channel(gateway, [("grpc.default_authority", host), ("grpc.enable_retries", 0)])
 stub = serve_pb2_grpc.UserDefinedServiceStub(channel)
 options = {"metadata": [("application", "greeter")], "timeout": 60}
+sockets = ExitStack()
 
 
 def greet(name):
@@ -33,7 +35,8 @@ def open_streams(member):
     response = requests.get(f"http://{gateway}/streams/tokens", headers={"host": host}, stream=True, timeout=60)
     tokens = filter(None, response.iter_lines(chunk_size=None))
     assert [next(tokens), next(tokens)] == [b"data: token"] * 2
-    talk = connect(f"ws://{host}/streams/socket", sock=socket.create_connection(gateway.split(":")))
+    link = socket.create_connection(gateway.split(":"))
+    talk = sockets.enter_context(connect(f"ws://{host}/streams/socket", sock=link))
     talk.send("ping")
     assert talk.recv(60) == "PING"
     assert response.headers["x-rayfleet-member"] == talk.response.headers["x-rayfleet-member"] == member
@@ -61,4 +64,5 @@ with ThreadPoolExecutor(3) as pool:
     error_of(lambda: talk.recv(60), ConnectionClosedError)
     print(f"0 failed gRPC calls of {sum(calls)}")
 
-open_streams("west")[1].close()
+open_streams("west")
+sockets.close()
