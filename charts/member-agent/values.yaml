@@ -10,6 +10,15 @@ join:
   # An agent that has never had one is a stand-alone Ray operator.
   token: ""
 
+# Tried before the addresses that the agent has been told, each as HOST:PORT.
+controlPlaneAddresses: []
+
+# If there are any, the fleet may use only these, such as ml or team-*. kube-* and the agent's own must be named in full.
+allowedNamespaces: []
+
+# More environment variables, such as HTTPS_PROXY.
+env: []
+
 # Ray Serve has no authentication, so a copy is reachable from outside only if you choose one of these.
 expose:
   # Use node ports, which gateways reach at this host.

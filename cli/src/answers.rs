@@ -7,12 +7,12 @@ use rayfleet_proto::{well_known::Timestamp, *};
 
 use crate::{Client, commands::Format, get, output};
 
-fn time(at: Option<Timestamp>) -> String {
+pub fn time(at: Option<Timestamp>) -> String {
     let since_epoch = at.and_then(|at| UNIX_EPOCH.checked_add(Duration::from_secs(at.seconds.try_into().ok()?)));
     since_epoch.map(|at| humantime::format_rfc3339_seconds(at).to_string()).unwrap_or_default()
 }
 
-fn name(service: Option<ServiceRef>) -> String {
+pub fn name(service: Option<ServiceRef>) -> String {
     service.map(|service| service.to_string()).unwrap_or_default()
 }
 
@@ -34,8 +34,8 @@ pub async fn events(mut client: Client, request: ListEventsRequest, format: Form
     let rows = answer
         .events
         .into_iter()
-        .map(|it| [time(it.time), name(it.service), it.member, it.reason, it.message, it.evidence]);
-    output::table(["TIME", "SERVICE", "MEMBER", "REASON", "CHANGE", "EVIDENCE"], rows)
+        .map(|it| [time(it.time), name(it.service), it.member, it.reason, it.actor, it.message, it.evidence]);
+    output::table(["TIME", "SERVICE", "MEMBER", "REASON", "BY", "CHANGE", "EVIDENCE"], rows)
 }
 
 pub async fn what_if(mut client: Client, lose: Vec<String>, format: Format) -> Result<()> {

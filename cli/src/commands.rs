@@ -5,13 +5,14 @@ use std::{path::PathBuf, time::Duration};
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use tokio::time::Instant;
 
+use crate::connection::Login;
+
 /// Runs Ray Serve applications across Kubernetes clusters.
 #[derive(Parser)]
 #[command(name = "rayfleet", version)]
 pub struct Cli {
-    /// The admin.yaml that the control plane wrote
-    #[arg(long, global = true, value_name = "FILE", env = "RAYFLEET_CONFIG")]
-    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub login: Login,
     /// The namespace of services that do not name one
     #[arg(short, long, global = true, default_value = "default")]
     pub namespace: String,
@@ -97,14 +98,71 @@ pub enum Command {
         #[command(flatten)]
         format: Output,
     },
-    /// Let an agent or a gateway join
+    /// Let an agent or a gateway join, or give a person or a program a role
     #[command(subcommand)]
     Token(Token),
-    /// Write the config's certificates and key as PEM files, for grpcurl and other clients
-    Credentials {
-        #[arg(long, value_name = "DIR")]
+    /// The keys and tokens that are trusted
+    Identities(Output),
+    /// Stop trusting a key or a token, and end its streams
+    Revoke {
+        /// Such as member/east or editor/ci, or an id from `identities`
+        #[arg(value_name = "ROLE/NAME|ID")]
+        subject: String,
+    },
+    /// Let a rebuilt cluster take a member's name
+    #[command(subcommand)]
+    Reset(Reset),
+    /// The fleet's certificate authority
+    #[command(subcommand)]
+    Ca(Ca),
+    /// Renew the config, or write parts of it elsewhere
+    Credentials(CredentialsOptions),
+    /// Save the whole store, for `rayfleet-control-plane restore`
+    Backup {
+        #[arg(value_name = "FILE")]
         out: PathBuf,
     },
+    /// How the members differ from the stored plans, as after a restore
+    Differences(Output),
+}
+
+#[derive(Subcommand)]
+pub enum Reset {
+    /// Revoke its key, and let another cluster join in its name
+    Member { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum Ca {
+    /// Replace it. Agents and gateways that connect during the overlap follow by themselves
+    Rotate(RotateOptions),
+}
+
+#[derive(Args)]
+pub struct RotateOptions {
+    /// A CA of your own, in PEM [default: a new one]
+    #[arg(long, value_name = "FILE", requires = "key")]
+    pub cert: Option<PathBuf>,
+    /// Its key, in PKCS #8 PEM
+    #[arg(long, value_name = "FILE", requires = "cert")]
+    pub key: Option<PathBuf>,
+    /// How long the old one is still trusted
+    #[arg(long, default_value = "24h", value_parser = humantime::parse_duration)]
+    pub overlap: Duration,
+}
+
+#[derive(Args)]
+#[group(required = true)]
+pub struct CredentialsOptions {
+    /// Bring its certificate, its CAs and its addresses up to date
+    #[arg(long)]
+    pub renew: bool,
+    /// Write its certificates and its key as PEM files, for grpcurl and other clients
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Write a config with no secret in it, for those who have a --token
+    #[arg(long, value_name = "FILE")]
+    pub public: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -210,7 +268,7 @@ pub struct Output {
 
 #[derive(Subcommand)]
 pub enum Token {
-    /// Print a token for --join
+    /// Print a token for --join, or with --user an API token
     Create(TokenOptions),
 }
 
@@ -223,8 +281,19 @@ pub struct TokenOptions {
     /// For any number of replicas of a gateway
     #[arg(long, value_name = "NAME", group = "subject")]
     pub gateway: Option<String>,
+    /// For a person or a program, whom events call by this name
+    #[arg(long, value_name = "NAME", group = "subject", requires = "role")]
+    pub user: Option<String>,
+    #[arg(long, conflicts_with_all = ["member", "gateway"], value_parser = ["admin", "editor", "viewer"])]
+    pub role: Option<String>,
+    /// Where an editor or a viewer is one; * for everywhere
+    #[arg(long, value_name = "NAME,...", requires = "role", value_delimiter = ',')]
+    pub namespaces: Vec<String>,
+    /// The member can report only addresses in this range; may be repeated
+    #[arg(long, value_name = "CIDR", conflicts_with_all = ["gateway", "user"])]
+    pub address_range: Vec<String>,
     /// A label for the member; may be repeated
-    #[arg(long, value_name = "K=V", conflicts_with = "gateway", value_parser = label)]
+    #[arg(long, value_name = "K=V", conflicts_with_all = ["gateway", "user"], value_parser = label)]
     pub label: Vec<(String, String)>,
     /// How long the token can be used
     #[arg(long, default_value = "24h", value_parser = humantime::parse_duration)]

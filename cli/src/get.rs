@@ -46,6 +46,9 @@ pub async fn get(mut client: Client, options: GetOptions, namespace: String) -> 
             if answer.frozen {
                 output::warning("the fleet is frozen");
             }
+            for peer in &answer.refused {
+                output::warning(&format!("a caller at {} is being refused: {}", peer.address, peer.cause));
+            }
             list(&answer.members, format, member_table)
         }
     }

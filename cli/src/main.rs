@@ -1,41 +1,39 @@
 //! The `rayfleet` command.
 
+mod admin;
 mod answers;
 mod apply;
 mod commands;
+mod connection;
 mod controls;
 mod get;
 mod output;
 mod watch;
 
-use std::{path::Path, process::ExitCode};
+use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Parser;
 use rayfleet_proto::{
-    ApplyServicesRequest, CreateTokenRequest, FailBackRequest, FailOverRequest, ListEventsRequest, MAX_MESSAGE_BYTES,
-    MemberUse, ServiceRef, create_token_request::Subject, fleet_api_client::FleetApiClient,
+    ApplyServicesRequest, FailBackRequest, FailOverRequest, ListEventsRequest, MAX_MESSAGE_BYTES, MemberUse,
+    ServiceRef, fleet_api_client::FleetApiClient,
 };
-use rayfleet_startup::{config, files, process, tls::Credentials};
-use tonic::transport::Channel;
+use rayfleet_startup::process;
 
-use crate::commands::{Cli, Command, Token, TokenOptions};
+use crate::{
+    commands::{Ca, Cli, Command, Reset, Token},
+    connection::Connection,
+};
 
-type Client = FleetApiClient<Channel>;
+type Client = FleetApiClient<Connection>;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     process::exit_code(run(Cli::parse()).await)
 }
 
-async fn run(Cli { config, namespace, command }: Cli) -> Result<()> {
-    let credentials = || {
-        let hint =
-            "no config: pass --config or set RAYFLEET_CONFIG to the admin.yaml in the control plane's data folder";
-        config::read(config.as_deref().context(hint)?)
-    };
-    let connect =
-        async || anyhow::Ok(Client::new(credentials()?.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES));
+async fn run(Cli { login, namespace, command }: Cli) -> Result<()> {
+    let connect = async || anyhow::Ok(Client::new(login.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES));
     match command {
         Command::Validate(files) => apply::validate(&files.read()?, &namespace),
         Command::Apply { files, adopt, dry_run, wait } => {
@@ -72,27 +70,13 @@ async fn run(Cli { config, namespace, command }: Cli) -> Result<()> {
             answers::events(connect().await?, ListEventsRequest { service, member, limit }, format.output).await
         }
         Command::WhatIf { lose, format } => answers::what_if(connect().await?, lose, format.output).await,
-        Command::Token(Token::Create(options)) => create_token(connect().await?, options).await,
-        Command::Credentials { out } => export(&credentials()?, &out),
+        Command::Token(Token::Create(options)) => admin::create_token(login.connect().await?, options).await,
+        Command::Identities(format) => admin::identities(login.connect().await?, format.output).await,
+        Command::Revoke { subject } => admin::revoke(login.connect().await?, subject).await,
+        Command::Reset(Reset::Member { name }) => admin::reset_member(login.connect().await?, name).await,
+        Command::Ca(Ca::Rotate(options)) => admin::rotate(login.connect().await?, options).await,
+        Command::Credentials(options) => login.credentials(options).await,
+        Command::Backup { out } => admin::backup(login.connect().await?, &out).await,
+        Command::Differences(format) => admin::differences(login.connect().await?, format.output).await,
     }
-}
-
-async fn create_token(mut client: Client, options: TokenOptions) -> Result<()> {
-    let request = CreateTokenRequest {
-        subject: options.member.map(Subject::Member).or(options.gateway.map(Subject::Gateway)),
-        labels: options.label.into_iter().collect(),
-        ttl: Some(options.ttl.into()),
-    };
-    output::line(client.create_token(request).await?.into_inner().token)
-}
-
-fn export(credentials: &Credentials, folder: &Path) -> Result<()> {
-    files::create_private_dir(folder)?;
-    for (name, pem) in
-        [("ca.crt", &credentials.authority), ("tls.crt", &credentials.certificate), ("tls.key", &credentials.key)]
-    {
-        files::write_private(&folder.join(name), pem.as_bytes())?;
-        output::line(folder.join(name).display())?;
-    }
-    Ok(())
 }

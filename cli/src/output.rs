@@ -53,6 +53,9 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 /// What a copy's own conditions say is holding it up, in one short line.
 pub fn trouble(copy: &CopyStatus) -> String {
     let unmet = |kind| copy.conditions.iter().find(|condition| condition.r#type == kind && condition.status != "True");
-    let message = unmet("Applied").or_else(|| unmet("Settled")).map_or("", |condition| &condition.message);
+    let message = ["Applied", "AddressAccepted", "Settled"]
+        .into_iter()
+        .find_map(unmet)
+        .map_or("", |condition| &condition.message);
     message.chars().take(MAX_TROUBLE_CHARS).collect()
 }

@@ -2,11 +2,12 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use rayfleet_proto::{
-    Fence, MAX_MESSAGE_BYTES, StreamRoutesRequest, StreamRoutesResponse, gateway_api_client::GatewayApiClient,
+    Fence, MAX_MESSAGE_BYTES, OfferRoutesRequest, StreamRoutesRequest, StreamRoutesResponse,
+    gateway_api_client::GatewayApiClient,
 };
-use rayfleet_startup::{join::Identity, process::describe, reconnect::Reconnect};
+use rayfleet_startup::{process::describe, reconnect::Reconnect, renewal::Keeper};
 use tokio::{sync::mpsc, time::sleep};
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -15,44 +16,51 @@ use crate::{saved::DataDir, table::Table};
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub struct Link {
-    pub identity: Identity,
-    pub fence: Fence,
-    pub data: DataDir,
+    pub keeper: Keeper<DataDir>,
     pub table: Arc<Table>,
     pub hosted_in: String,
 }
 
 impl Link {
-    pub async fn keep_up(mut self) {
-        let mut reconnect = Reconnect::default();
-        loop {
-            let Err(error) = self.stream().await;
-            reconnect.pause_after(&error).await;
-        }
+    /// `fence` is that of the table.
+    pub async fn keep_up(self, mut fence: Fence) {
+        let link = async {
+            let (mut reconnect, mut offered_in) = (Reconnect::default(), 0);
+            loop {
+                let Err(error) = self.stream(&mut fence, &mut offered_in).await;
+                reconnect.pause_after(&error).await;
+            }
+        };
+        tokio::join!(link, self.keeper.keep_fresh());
     }
 
-    async fn stream(&mut self) -> Result<Infallible> {
-        let channel = self.identity.credentials.connect().await?;
+    /// `offered_in` is the last epoch to which the table was offered.
+    async fn stream(&self, fence: &mut Fence, offered_in: &mut u64) -> Result<Infallible> {
+        let channel = self.keeper.connect().await?;
         let mut client = GatewayApiClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (reports, outgoing) = mpsc::channel(1);
-        let mut updates = client.stream_routes(ReceiverStream::new(outgoing)).await?.into_inner();
+        let mut updates = client.stream_routes(fence.request(ReceiverStream::new(outgoing))).await?.into_inner();
+        let first = updates.message().await?.context("the control plane ended the stream")?;
+        let epoch = first.fence.as_ref().map_or(0, |fence| fence.epoch);
+        if self.table.is_loaded() && epoch > fence.epoch.max(*offered_in) {
+            client.offer_routes(OfferRoutesRequest { fence: Some(fence.clone()), routes: self.table.routes() }).await?;
+            *offered_in = epoch;
+            bail!("its store has been restored, so it was first told the routes that are in use");
+        }
+        self.take(first, fence)?;
         tracing::info!("linked to the control plane");
         self.table.report_everything();
         let mut acknowledged = 0;
         loop {
             tokio::select! {
-                update = updates.message() => {
-                    let update = update?.context("the control plane ended the stream")?;
-                    self.fence.advance(update.fence.as_ref()).map_err(|cause| anyhow!("refused a route table: {cause}"))?;
-                    self.table.apply(update);
-                }
+                update = updates.message() => self.take(update?.context("the control plane ended the stream")?, fence)?,
                 () = self.table.news() => {}
                 () = sleep(HEARTBEAT) => {}
             }
             // Only a table on disk is acknowledged: a restart must not bring back a route to a deleted copy.
-            if acknowledged != self.fence.generation && self.table.is_loaded() {
-                match self.save().await {
-                    Ok(()) => acknowledged = self.fence.generation,
+            if acknowledged != fence.generation {
+                match self.save(fence).await {
+                    Ok(()) => acknowledged = fence.generation,
                     Err(error) => {
                         tracing::error!(cause = describe(&error), "cannot save the route table; drains will wait")
                     }
@@ -65,8 +73,14 @@ impl Link {
         }
     }
 
-    async fn save(&self) -> Result<()> {
-        let (fence, routes) = (Some(self.fence.clone()), self.table.routes());
-        self.data.save_routes(StreamRoutesResponse { fence, complete: true, routes, removed: Vec::new() }).await
+    fn take(&self, update: StreamRoutesResponse, fence: &mut Fence) -> Result<()> {
+        fence.advance(update.fence.as_ref()).map_err(|cause| anyhow!("refused a route table: {cause}"))?;
+        self.table.apply(update);
+        Ok(())
+    }
+
+    async fn save(&self, fence: &Fence) -> Result<()> {
+        let (fence, routes) = (Some(fence.clone()), self.table.routes());
+        self.keeper.store.save_routes(StreamRoutesResponse { fence, complete: true, routes, removed: Vec::new() }).await
     }
 }

@@ -29,6 +29,7 @@ use rayfleet_probe::{DialOptions, Dialer};
 use rayfleet_startup::{
     join::{self, Role},
     process,
+    renewal::{AddressOptions, Keeper},
 };
 use tokio::net::TcpListener;
 
@@ -67,6 +68,8 @@ struct Options {
     settings: Settings,
     #[command(flatten)]
     dial: DialOptions,
+    #[command(flatten)]
+    addresses: AddressOptions,
 }
 
 #[tokio::main]
@@ -81,7 +84,7 @@ async fn run(options: Options) -> Result<()> {
     rlimit::increase_nofile_limit(u64::MAX).context("raising the limit on open files")?;
     let (dialer, tls) = (Dialer::new(&options.dial)?, options.tls_dir.map(certificates::follow).transpose()?);
     let data = DataDir::open(options.data_dir)?;
-    let identity = join::load_or_join(&data, options.join.as_deref(), Role::Gateway).await?;
+    let identity = join::load_or_join(&data, options.join.as_deref(), Role::Gateway, "").await?;
     let identity = identity.context("this gateway has not joined a fleet yet: pass --join TOKEN")?;
 
     let table = Arc::new(Table::new(dialer.clone()));
@@ -100,9 +103,10 @@ async fn run(options: Options) -> Result<()> {
         tracing::info!(listening = %socket.local_addr()?, tls = tls.is_some(), gateway = identity.name, "serving");
         listeners.push(Listener { socket, tls });
     }
-    let waker = Waker { credentials: identity.credentials.clone(), dialer };
+    let keeper = Keeper::new(data, identity, options.addresses);
+    let waker = Waker { identity: keeper.identity.subscribe(), dialer };
     let proxy = Arc::new(Proxy::new(table.clone(), options.settings, Some(waker)));
-    tokio::spawn(Link { identity, fence, data, table, hosted_in: options.hosted_in.unwrap_or_default() }.keep_up());
+    tokio::spawn(Link { keeper, table, hosted_in: options.hosted_in.unwrap_or_default() }.keep_up(fence));
     server::serve(listeners, proxy, terminated).await;
     Ok(())
 }

@@ -89,6 +89,10 @@ impl Table {
         }
         routes.extend(update.routes.into_iter().filter_map(|route| Some((route.service.clone()?, Some(route)))));
 
+        routes.retain(|name, route| {
+            !(route.as_ref().is_some_and(|it| it.uncertain) && contents.services.contains_key(name))
+        });
+
         // All old hosts go first, since one update may pass a host from one service to another.
         for service in routes.keys().filter_map(|name| contents.services.get(name)) {
             service.route().source.hosts.iter().for_each(|host| drop(contents.hosts.remove(host)));

@@ -10,11 +10,11 @@ use anyhow::Result;
 use hyper_util::rt::TokioIo;
 use rayfleet_probe::{Address, Dialer};
 use rayfleet_proto::{WakeRequest, wake_api_client::WakeApiClient};
-use rayfleet_startup::{
-    process::describe,
-    tls::{Credentials, agent_name},
+use rayfleet_startup::{join::Identity, process::describe, tls::agent_name};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
 };
-use tokio::time::{sleep, timeout};
 use tonic::transport::{Channel, Endpoint};
 
 use crate::route::{Backend, Route, Service};
@@ -24,7 +24,7 @@ const PERIOD_WHILE_SERVING: Duration = Duration::from_secs(1);
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Waker {
-    pub credentials: Credentials,
+    pub identity: watch::Receiver<Identity>,
     pub dialer: Dialer,
 }
 
@@ -101,7 +101,7 @@ impl Waker {
     /// Through the dialer, since the member chose this address too.
     async fn connect(&self, member: &str, address: &Address) -> Result<Channel> {
         let endpoint = Endpoint::from_shared(address.to_string())?;
-        let endpoint = endpoint.tls_config(self.credentials.client_tls(&agent_name(member)))?;
+        let endpoint = endpoint.tls_config(self.identity.borrow().credentials.client_tls(&agent_name(member)))?;
         let (dialer, address) = (self.dialer.clone(), address.clone());
         let dial = tower::service_fn(move |_| {
             let (dialer, address) = (dialer.clone(), address.clone());

@@ -19,6 +19,7 @@ const NAMED_IN_REFUSAL: usize = 3;
 pub enum Obstacle {
     NotSelected,
     Cordoned,
+    NamespaceRefused,
     Silent,
     /// A copy of this service could not start there a short while ago.
     Avoided,
@@ -37,6 +38,7 @@ impl Obstacle {
         match self {
             Self::NotSelected => "NotSelected",
             Self::Cordoned => "Cordoned",
+            Self::NamespaceRefused => "NamespaceRefused",
             Self::Silent => "MemberSilent",
             Self::Avoided => "RecentlyFailed",
             Self::OverrideInvalid(_) => "OverrideInvalid",
@@ -57,6 +59,7 @@ impl fmt::Display for Obstacle {
         match self {
             Self::NotSelected => f.write_str("it does not match memberSelector"),
             Self::Cordoned => f.write_str("it is cordoned"),
+            Self::NamespaceRefused => f.write_str("it does not let the fleet use this namespace"),
             Self::Silent => f.write_str("its agent is silent"),
             Self::Avoided => f.write_str("a copy could not be scheduled there a short while ago"),
             Self::OverrideInvalid(cause) | Self::NoRoom(cause) => f.write_str(cause),
@@ -118,6 +121,7 @@ impl<'a> Pass<'a> {
         let needs = match member.presence {
             _ if !self.desired.spec.placement.member_selector.matches(&member.labels) => Err(Obstacle::NotSelected),
             _ if member.is_cordoned || member.is_draining => Err(Obstacle::Cordoned),
+            _ if !member.namespaces.allows(&self.desired.key.namespace) => Err(Obstacle::NamespaceRefused),
             _ if self.avoided.get(name).is_some_and(|until| *until > self.timers.now) => Err(Obstacle::Avoided),
             Presence::Silent { .. } => Err(Obstacle::Silent),
             Presence::Awaited => Err(Obstacle::Awaited),

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use rayfleet_resources::names::ObjectKey;
+use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy};
 
 use crate::{Desired, Outcome, Plan, Rooms, Time};
 
@@ -29,6 +29,7 @@ pub struct Member {
     pub is_cordoned: bool,
     /// Its copies move away, too.
     pub is_draining: bool,
+    pub namespaces: NamespacePolicy,
 }
 
 /// Every member of the fleet, by name.

@@ -8,12 +8,9 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::Args;
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, ServerName, pem::PemObject},
-};
+use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     net::{TcpStream, lookup_host},
@@ -62,19 +59,7 @@ pub struct Dialer {
 
 impl Dialer {
     pub fn new(options: &DialOptions) -> Result<Self> {
-        let mut roots = RootCertStore::empty();
-        if let Some(path) = &options.copy_ca {
-            let mut read = || {
-                CertificateDer::pem_file_iter(path)?.try_for_each(|authority| anyhow::Ok(roots.add(authority?)?))?;
-                ensure!(!roots.is_empty(), "it holds no PEM certificate");
-                Ok(())
-            };
-            read().with_context(|| format!("--copy-ca {}", path.display()))?;
-        } else {
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        }
-        let builder = ClientConfig::builder_with_provider(rayfleet_startup::tls::provider());
-        let config = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
+        let config = rayfleet_startup::tls::trusting(options.copy_ca.as_deref()).context("--copy-ca")?;
         let tls = ["http/1.1", "h2"].map(|protocol| {
             let mut config = config.clone();
             config.alpn_protocols = vec![protocol.into()];

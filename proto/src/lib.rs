@@ -31,7 +31,28 @@ impl fmt::Display for ServiceRef {
     }
 }
 
+/// An epoch and a generation.
+pub type Position = (u64, u64);
+
+/// The metadata with which agents and gateways open their streams.
+pub const POSITION_KEY: &str = "rayfleet-position";
+pub const CLUSTER_ID_KEY: &str = "rayfleet-cluster-id";
+
+pub fn parse_position(text: &str) -> Option<Position> {
+    let (epoch, generation) = text.split_once('/')?;
+    Some((epoch.parse().ok()?, generation.parse().ok()?))
+}
+
 impl Fence {
+    /// A call that says how far its sender has come.
+    pub fn request<T>(&self, message: T) -> tonic::Request<T> {
+        let mut request = tonic::Request::new(message);
+        if let Ok(position) = format!("{}/{}", self.epoch, self.generation).parse() {
+            request.metadata_mut().insert(POSITION_KEY, position);
+        }
+        request
+    }
+
     /// Moves this fence up to `offered`, or says why the message that carried it must be refused.
     pub fn advance(&mut self, offered: Option<&Fence>) -> Result<(), String> {
         let offered = offered.ok_or("it carries no fence")?;

@@ -3,6 +3,7 @@
 pub mod fleet;
 pub mod manifest;
 pub mod names;
+pub mod namespaces;
 pub mod quantity;
 pub mod ray;
 pub mod scheduling;

@@ -25,7 +25,7 @@ impl Caller {
         (self.role == role).then_some(self).ok_or_else(refusal)
     }
 
-    fn from_certificate(der: &[u8]) -> Option<Self> {
+    pub fn from_certificate(der: &[u8]) -> Option<Self> {
         let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
         let role = certificate.subject().iter_organization().next()?.as_str().ok()?;
         Some(Self {

@@ -6,20 +6,17 @@ use rcgen::{CertificateParams, KeyPair};
 use serde::{Deserialize, Serialize};
 use tonic::Code;
 
-use crate::{
-    files,
-    reconnect::Reconnect,
-    tls::{self, Credentials},
-    token::JoinToken,
-};
+use crate::{connect, files, reconnect::Reconnect, tls::Credentials, token::JoinToken};
 
 const FORMAT: u32 = 1;
 
-/// What a client certificate allows. It is the certificate's organization.
+/// What a caller may do. In a certificate it is the organization.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     Admin,
+    Editor,
+    Viewer,
     Member,
     Gateway,
 }
@@ -28,7 +25,10 @@ impl std::str::FromStr for Role {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {
-        [Self::Admin, Self::Member, Self::Gateway].into_iter().find(|role| role.as_str() == text).ok_or(())
+        [Self::Admin, Self::Editor, Self::Viewer, Self::Member, Self::Gateway]
+            .into_iter()
+            .find(|role| role.as_str() == text)
+            .ok_or(())
     }
 }
 
@@ -36,6 +36,8 @@ impl Role {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Admin => "admin",
+            Self::Editor => "editor",
+            Self::Viewer => "viewer",
             Self::Member => "member",
             Self::Gateway => "gateway",
         }
@@ -87,15 +89,33 @@ async fn load_stage(store: &impl IdentityStore) -> Result<Option<Stage>> {
     Ok(load.await.with_context(|| format!("the identity in {}", store.describe()))?.map(|stored| stored.stage))
 }
 
-pub async fn load(store: &impl IdentityStore) -> Result<Option<Identity>> {
-    Ok(load_stage(store)
-        .await?
-        .and_then(|stage| if let Stage::Joined(identity) = stage { Some(identity) } else { None }))
+async fn save_stage(store: &impl IdentityStore, stage: Stage) -> Result<()> {
+    let saved = store.save(serde_json::to_vec(&Stored { format: FORMAT, stage })?).await;
+    saved.with_context(|| format!("the identity in {}", store.describe()))
+}
+
+pub async fn save(store: &impl IdentityStore, identity: Identity) -> Result<()> {
+    save_stage(store, Stage::Joined(identity)).await
+}
+
+/// From what was saved, if the join has been completed.
+pub fn decode(json: &[u8]) -> Option<Identity> {
+    let Stage::Joined(identity) = files::decode_versioned::<Stored>(json, FORMAT).ok()?.stage else { return None };
+    Some(identity)
+}
+
+pub fn signing_request(key: &KeyPair) -> Result<String> {
+    Ok(CertificateParams::default().serialize_request(key)?.pem()?)
 }
 
 /// The stored identity; else a new one, made by joining with `token`; else nothing.
 /// Joining waits for a control plane that cannot be reached, and fails if it refuses.
-pub async fn load_or_join(store: &impl IdentityStore, token: Option<&str>, role: Role) -> Result<Option<Identity>> {
+pub async fn load_or_join(
+    store: &impl IdentityStore,
+    token: Option<&str>,
+    role: Role,
+    cluster_id: &str,
+) -> Result<Option<Identity>> {
     let context = || format!("the identity in {}", store.describe());
     let saved_key = match load_stage(store).await? {
         Some(Stage::Joined(identity)) => return Ok(Some(identity)),
@@ -104,28 +124,26 @@ pub async fn load_or_join(store: &impl IdentityStore, token: Option<&str>, role:
     };
     let Some(token) = token else { return Ok(None) };
     let token: JoinToken = token.parse()?;
-    let save =
-        async |stage| store.save(serde_json::to_vec(&Stored { format: FORMAT, stage })?).await.with_context(context);
-
     let key = saved_key.map_or_else(KeyPair::generate, Ok)?;
-    save(Stage::Joining { key: key.serialize_pem() }).await?;
-    let JoinResponse { name, certificate, authority, fleet_id } = join(&token, &key, role).await?;
+    save_stage(store, Stage::Joining { key: key.serialize_pem() }).await?;
+    let JoinResponse { name, certificate, authority, fleet_id } = join(&token, &key, role, cluster_id).await?;
     let credentials = Credentials { addresses: token.addresses, authority, certificate, key: key.serialize_pem() };
     let identity = Identity { name, fleet_id, credentials };
-    save(Stage::Joined(identity.clone())).await?;
+    save(store, identity.clone()).await?;
     tracing::info!(name = identity.name, "joined the fleet");
     Ok(Some(identity))
 }
 
-async fn join(token: &JoinToken, key: &KeyPair, role: Role) -> Result<JoinResponse> {
+async fn join(token: &JoinToken, key: &KeyPair, role: Role, cluster_id: &str) -> Result<JoinResponse> {
     let request = JoinRequest {
         secret: token.secret.clone(),
-        certificate_request: CertificateParams::default().serialize_request(key)?.pem()?,
+        certificate_request: signing_request(key)?,
+        cluster_id: cluster_id.to_owned(),
         role: role.as_str().to_owned(),
     };
     let mut reconnect = Reconnect::default();
     loop {
-        let error = match tls::connect_pinned(&token.addresses, &token.authority_pin).await {
+        let error = match connect::pinned(&token.addresses, &token.authority_pin).await {
             Err(error) => error,
             Ok(channel) => match JoinApiClient::new(channel).join(request.clone()).await {
                 Ok(response) => return Ok(response.into_inner()),

@@ -2,10 +2,13 @@
 
 pub mod caller;
 pub mod config;
+pub mod connect;
 pub mod files;
 pub mod join;
+mod pin;
 pub mod process;
 pub mod reconnect;
+pub mod renewal;
 pub mod tls;
 pub mod token;
 

@@ -1,26 +1,23 @@
 //! TLS connections between rayfleet's programs.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, ensure};
 use rustls::{
-    CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme,
-    client::{
-        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-        verify_server_cert_signed_by_trust_anchor, verify_server_name,
-    },
-    crypto::{WebPkiSupportedAlgorithms, ring, verify_tls12_signature, verify_tls13_signature},
-    pki_types::{CertificateDer, ServerName, UnixTime},
-    server::ParsedCertificate,
+    ClientConfig, RootCertStore,
+    crypto::ring,
+    pki_types::{CertificateDer, pem::PemObject},
 };
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, ServerTlsConfig};
+use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 
 /// The name in every control plane's certificate. Clients check it instead of the address, which may change.
 pub const SERVER_NAME: &str = "control-plane.rayfleet";
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Certificates are backdated by this, so that they are valid on a machine whose clock is behind.
+pub const CLOCK_SKEW: Duration = Duration::from_secs(3600);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 /// A link whose packets vanish is noticed after one interval and one timeout.
 pub const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(2);
 pub const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -41,24 +38,27 @@ pub fn fingerprint(bytes: &[u8]) -> String {
 }
 
 /// Where the control plane is, and how each side proves itself. Certificates and the key are PEM.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Credentials {
     pub addresses: Vec<String>,
     pub authority: String,
+    /// Both are empty for a caller that shows a bearer token.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub certificate: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub key: String,
 }
 
 impl Credentials {
-    pub async fn connect(&self) -> Result<Channel> {
-        connect_to_any(&self.addresses, |endpoint| endpoint.tls_config(self.client_tls(SERVER_NAME))).await
+    /// Without the certificate and the key.
+    pub fn public(&self) -> Self {
+        Self { addresses: self.addresses.clone(), authority: self.authority.clone(), ..Self::default() }
     }
 
     pub fn client_tls(&self, server_name: &str) -> ClientTlsConfig {
-        ClientTlsConfig::new()
-            .domain_name(server_name)
-            .ca_certificate(Certificate::from_pem(&self.authority))
-            .identity(Identity::from_pem(&self.certificate, &self.key))
+        let tls =
+            ClientTlsConfig::new().domain_name(server_name).ca_certificate(Certificate::from_pem(&self.authority));
+        if self.key.is_empty() { tls } else { tls.identity(Identity::from_pem(&self.certificate, &self.key)) }
     }
 
     /// It lets in only those whom the fleet's CA has signed for.
@@ -66,83 +66,23 @@ impl Credentials {
         ServerTlsConfig::new()
             .identity(Identity::from_pem(&self.certificate, &self.key))
             .client_ca_root(Certificate::from_pem(&self.authority))
-            .timeout(CONNECT_TIMEOUT)
+            .timeout(HANDSHAKE_TIMEOUT)
     }
 }
 
-/// Connects without a client certificate, to a control plane whose CA has the given fingerprint.
-pub async fn connect_pinned(addresses: &[String], pin: &str) -> Result<Channel> {
-    let algorithms = provider().signature_verification_algorithms;
-    let verifier = Arc::new(PinnedAuthority { pin: pin.to_owned(), algorithms });
-    let tls = ClientTlsConfig::new().domain_name(SERVER_NAME);
-    connect_to_any(addresses, |endpoint| endpoint.tls_config_with_verifier(tls.clone(), verifier.clone())).await
-}
-
-async fn connect_to_any(
-    addresses: &[String],
-    secure: impl Fn(Endpoint) -> Result<Endpoint, tonic::transport::Error>,
-) -> Result<Channel> {
-    let mut outcome = Err(anyhow!("no address of the control plane is known"));
-    for address in addresses {
-        let connect = async {
-            let endpoint = Endpoint::from_shared(format!("https://{address}"))?
-                .http2_keep_alive_interval(KEEP_ALIVE_INTERVAL)
-                .keep_alive_timeout(KEEP_ALIVE_TIMEOUT);
-            let channel = tokio::time::timeout(CONNECT_TIMEOUT, secure(endpoint)?.connect()).await;
-            anyhow::Ok(channel.map_err(|_| anyhow!("no answer in {CONNECT_TIMEOUT:?}"))??)
+/// For servers outside the fleet. It trusts the CAs in a PEM file, or else the system's.
+pub fn trusting(authorities: Option<&Path>) -> Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    if let Some(path) = authorities {
+        let mut read = || {
+            CertificateDer::pem_file_iter(path)?.try_for_each(|authority| anyhow::Ok(roots.add(authority?)?))?;
+            ensure!(!roots.is_empty(), "it holds no PEM certificate");
+            Ok(())
         };
-        outcome = connect.await.with_context(|| format!("cannot reach the control plane at {address}"));
-        if outcome.is_ok() {
-            break;
-        }
+        read().with_context(|| path.display().to_string())?;
+    } else {
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     }
-    outcome
-}
-
-/// Trusts the one certificate of the server's chain that matches the pin, then verifies as usual.
-#[derive(Debug)]
-struct PinnedAuthority {
-    pin: String,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for PinnedAuthority {
-    fn verify_server_cert(
-        &self,
-        leaf: &CertificateDer<'_>,
-        chain: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        _ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        let authority = chain.iter().find(|certificate| fingerprint(certificate) == self.pin);
-        let mut roots = RootCertStore::empty();
-        roots.add(authority.ok_or(CertificateError::UnknownIssuer)?.clone())?;
-        let leaf = ParsedCertificate::try_from(leaf)?;
-        verify_server_cert_signed_by_trust_anchor(&leaf, &roots, chain, now, self.algorithms.all)?;
-        verify_server_name(&leaf, name)?;
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }

@@ -1,4 +1,4 @@
-//! The one string that lets an agent or a gateway join.
+//! The one string that lets an agent or a gateway join. An API token has the same form.
 
 use std::str::FromStr;
 

@@ -8,15 +8,10 @@ use serde_json::{Value, json};
 
 use crate::{
     example::{Example, NAME},
-    objects::{Objects, light_member, stand_alone},
+    objects::{Objects, stand_alone, with_light_member},
 };
 
 const EVERYTHING: &str = "rayservices,rayclusters,pods,services,configmaps,secrets";
-
-async fn with_light_member(fleet: &mut Fleet) -> Result<()> {
-    let member = light_member(fleet, "east").await?;
-    fleet.join(vec![member]).await
-}
 
 pub async fn a_copy_is_repaired_and_then_left_in_peace(fleet: &mut Fleet) -> Result<()> {
     with_light_member(fleet).await?;

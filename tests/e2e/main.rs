@@ -7,6 +7,7 @@ mod example;
 mod failover;
 mod fake_ray;
 mod features;
+mod identity;
 mod kuberay;
 mod lifecycle;
 mod objects;
@@ -14,8 +15,12 @@ mod outage;
 mod placement;
 mod ray_cluster;
 mod ray_service;
+mod recovery;
+mod replicas;
+mod roles;
 mod rollouts;
 mod stage;
+mod stores;
 mod traffic;
 mod upgrades;
 
@@ -46,12 +51,22 @@ macro_rules! tests {
     };
 }
 
+macro_rules! on_both_stores {
+    ($($tests:tt)+) => { [tests!("", NoMembers: $($tests)+), tests!("etcd::", OnEtcd: $($tests)+)].concat() };
+}
+
 fn all_tests() -> Vec<(&'static str, Setting, Body)> {
     [
         tests!("", NoMembers:
-            api::each_service_is_open_only_to_its_role,
-            api::a_token_admits_only_whom_it_was_made_for,
-            api::acknowledged_writes_survive_kill_9,
+            roles::every_call_is_open_only_to_its_roles,
+            roles::editors_and_viewers_keep_to_their_namespaces_until_they_are_revoked,
+            roles::an_oidc_tokens_groups_decide_its_roles,
+            identity::a_token_admits_only_whom_it_was_made_for,
+            identity::a_name_belongs_to_one_cluster_until_an_admin_resets_it,
+            identity::certificates_are_renewed_and_the_ca_is_replaced_without_a_restart,
+            identity::the_control_plane_can_move_and_be_reached_through_a_proxy,
+            recovery::a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing,
+            stores::the_store_and_the_backup_of_every_release_open_whole,
             api::an_apply_is_all_or_nothing_and_a_watch_follows_it,
             agent::a_copy_is_repaired_and_then_left_in_peace,
             agent::what_the_fleet_does_not_own_is_left_alone,
@@ -67,6 +82,15 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
             kuberay::only_one_operator_acts_at_a_time,
             placement::a_copy_goes_where_its_pods_fit_and_its_secret_is_with_that_members_overrides,
             placement::orders_survive_a_restart_and_orphans_keep_running,
+        ),
+        on_both_stores!(
+            stores::kill_9_loses_no_acknowledged_write_and_halves_none,
+            stores::a_full_disk_is_named_and_loses_nothing,
+            stores::a_backup_restores_whole_and_only_into_an_empty_store,
+        ),
+        tests!("etcd::", OnEtcd: recovery::one_bad_record_affects_one_service_and_a_newer_store_is_refused),
+        tests!("etcd::", Replicated:
+            replicas::a_paused_or_deposed_leader_changes_nothing_and_without_a_quorum_writes_say_so,
         ),
         tests!("", ThreeClusters:
             outage::a_control_plane_restart_disturbs_nothing_even_with_an_agent_cut_off,
@@ -90,6 +114,8 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
             features::with_redis_a_killed_head_comes_back_while_the_workers_stay,
             upgrades::an_upgrade_ends_well_when_the_old_head_and_the_agent_die_in_it,
             upgrades::a_takeover_and_upgrades_that_cannot_start_leave_the_replica_serving,
+            recovery::a_service_that_the_backup_lacks_stays_routed_and_is_taken_up_again,
+            replicas::a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member,
         ),
         match std::env::var_os("KUBERAY_OPERATOR") {
             Some(_) => tests!("extended::", NoMembers: kuberay::the_real_operator_hands_over_and_takes_back_under_load),

@@ -16,6 +16,11 @@ pub async fn light_member(fleet: &Fleet, name: &str) -> Result<Member> {
     Ok(member)
 }
 
+pub async fn with_light_member(fleet: &mut Fleet) -> Result<()> {
+    let member = light_member(fleet, "east").await?;
+    fleet.join(vec![member]).await
+}
+
 /// A light member whose agent belongs to no fleet. It is the fleet's only so that a failure saves its objects.
 pub async fn stand_alone(fleet: &mut Fleet) -> Result<&mut Member> {
     let mut member = light_member(fleet, "east").await?;

@@ -97,7 +97,7 @@ pub async fn orders_survive_a_restart_and_orphans_keep_running(fleet: &mut Fleet
     west.until_count("pods", 2).await?;
     let events = fleet.json(&["events"]).await?;
     let reasons: Vec<_> = events["events"].as_array().into_iter().flatten().map(|it| text(&it["reason"])).collect();
-    assert_eq!(reasons, ["MemberCordoned", "Frozen", "Unfrozen", "Placed"]);
+    assert!(reasons.ends_with(&["Joined", "MemberCordoned", "Frozen", "Applied", "Unfrozen", "Placed"]), "{reasons:?}");
 
     fleet.rayfleet(&["rollout", "pause", NAME]).await?;
     example.clone().with("rayService.rayClusterDeletionDelaySeconds", json!(7)).apply(fleet).await?;

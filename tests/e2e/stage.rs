@@ -14,6 +14,10 @@ use crate::Body;
 pub enum Setting {
     /// A control plane and a gateway of the test's own.
     NoMembers,
+    /// The same, on an etcd of one member.
+    OnEtcd,
+    /// The same, with three replicas on an etcd of three.
+    Replicated,
     /// `east`, `west` and `north`, with their agents, as the last test left them.
     ThreeClusters,
 }
@@ -33,10 +37,12 @@ impl Stage {
         let started = Instant::now();
         let mut fleet = match self.shared.take_if(|_| setting == Setting::ThreeClusters) {
             Some(fleet) => fleet,
+            None if setting == Setting::OnEtcd => Fleet::start_on(&self.lab, Some(1)).await?,
+            None if setting == Setting::Replicated => Fleet::start_on(&self.lab, Some(3)).await?,
             None => Fleet::start(&self.lab).await?,
         };
         let test = async {
-            if setting == Setting::NoMembers {
+            if setting != Setting::ThreeClusters {
                 return body(&mut fleet).await;
             }
             if fleet.members.is_empty() {
@@ -62,7 +68,7 @@ impl Stage {
 
 /// Also shows, after every test, that deleting a service leaves nothing of it in any member.
 async fn tidy(fleet: &mut Fleet) -> Result<()> {
-    fleet.control_plane.start().await?;
+    fleet.start_control_planes().await?;
     fleet.gateway.start().await?;
     for member in fleet.members.values_mut() {
         member.bring_back().await?;

@@ -38,6 +38,11 @@ impl Member {
         agent.start(&self.logs.join(format!("{replica}.log")))
     }
 
+    /// Of a light member.
+    pub async fn until_agent_logs(&self, text: &str) -> Result<()> {
+        crate::server::until_logged(&self.logs.join("agent.log"), text).await
+    }
+
     /// A process is killed, and a pod is deleted.
     pub async fn stop_agent(&mut self) -> Result<()> {
         if self.is_light() {

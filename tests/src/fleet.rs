@@ -1,87 +1,59 @@
 //! A control plane, a gateway and members, run as a user would run them.
 
-use std::{collections::BTreeMap, fs, net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use rayfleet_proto::{GetMemberRequest, GetServiceRequest, ServiceStatus, fleet_api_client::FleetApiClient};
+use rayfleet_proto::{
+    GetMemberRequest, GetServiceRequest, ListMembersRequest, ServiceStatus, fleet_api_client::FleetApiClient,
+};
 use rayfleet_startup::config;
 use serde_json::Value;
-use tokio::{
-    net::TcpStream,
-    process::{Child, Command},
-    sync::OnceCell,
-};
+use tokio::{process::Command, sync::OnceCell};
 use tonic::transport::Channel;
 
-use crate::{HUB, Lab, Member, Run, until};
+use crate::{Etcd, Lab, Member, Run, Server, until};
 
 /// For what waits on Ray, which is slow to start when several clusters share two cores.
 const RAY_PATIENCE_SECONDS: u64 = 300;
 
-/// A control plane or a gateway.
-pub struct Server {
-    pub address: SocketAddr,
-    pub data_dir: PathBuf,
-    pub log: PathBuf,
-    command: Command,
-    process: Option<Child>,
-}
-
-impl Server {
-    fn new(lab: &Lab, fleet: &str, program: &str, port: u16) -> Result<Self> {
-        let (address, data_dir) = (SocketAddr::from((HUB, port)), lab.state_folder(fleet)?.join(program));
-        let mut command = lab.server_command(&format!("rayfleet-{program}"));
-        command.arg(format!("--listen={address}")).arg("--data-dir").arg(&data_dir);
-        Ok(Self {
-            address,
-            data_dir,
-            log: lab.log_folder(fleet)?.join(format!("{program}.log")),
-            command,
-            process: None,
-        })
-    }
-
-    /// Does nothing if it is running.
-    pub async fn start(&mut self) -> Result<()> {
-        if self.process.is_none() {
-            self.process = Some(self.command.start(&self.log)?);
-        }
-        let what = format!("{} is listening (see {})", self.address, self.log.display());
-        until(&what, 60, async || Ok(TcpStream::connect(self.address).await.map(drop)?)).await
-    }
-
-    /// With SIGKILL.
-    pub async fn kill(&mut self) -> Result<()> {
-        Ok(self.process.take().context("it is not running")?.kill().await?)
-    }
-}
-
 pub struct Fleet {
     pub lab: Arc<Lab>,
     pub control_plane: Server,
+    /// The control plane's others, on etcd.
+    pub replicas: Vec<Server>,
+    pub etcd: Option<Etcd>,
     pub gateway: Server,
     pub members: BTreeMap<String, Member>,
     /// Tests ask for status several times a second, and a handshake for each would cost Ray its CPU.
-    channel: OnceCell<Channel>,
+    pub(crate) channel: OnceCell<Channel>,
 }
 
 impl Fleet {
     /// With no members yet.
     pub async fn start(lab: &Arc<Lab>) -> Result<Self> {
+        Self::start_on(lab, None).await
+    }
+
+    /// On an etcd of this size with as many replicas, or else on the embedded store.
+    pub async fn start_on(lab: &Arc<Lab>, etcd: Option<usize>) -> Result<Self> {
         let number = u16::from(lab.take_number()?);
         let folder = format!("{number}-fleet");
         let mut fleet = Self {
             lab: lab.clone(),
             control_plane: Server::new(lab, &folder, "control-plane", 7000 + number)?,
             gateway: Server::new(lab, &folder, "gateway", 8000 + number)?,
+            replicas: Vec::new(),
+            etcd: None,
             members: BTreeMap::new(),
             channel: OnceCell::new(),
         };
-        fleet.control_plane.start().await?;
-        until("the control plane answers", 60, async || fleet.api().await).await?;
+        if let Some(size) = etcd {
+            fleet.use_etcd(size).await?;
+        }
+        fleet.start_control_planes().await?;
         let token = fleet.rayfleet(&["token", "create", "--gateway", "edge"]).await?;
-        fleet.gateway.command.args(["--join", token.trim()]);
+        fleet.gateway.flags.push(format!("--join={}", token.trim()));
         fleet.gateway.start().await?;
         Ok(fleet)
     }
@@ -196,6 +168,12 @@ impl Fleet {
             Ok(())
         })
         .await
+    }
+
+    /// Why callers have lately been refused.
+    pub async fn refusals(&self) -> Result<String> {
+        let refused = self.api().await?.list_members(ListMembersRequest {}).await?.into_inner().refused;
+        Ok(refused.into_iter().map(|peer| peer.cause + "\n").collect())
     }
 
     pub async fn until_gateway_has_saved(&self, part: &str) -> Result<()> {

@@ -2,6 +2,7 @@
 //! and the load to test it with. `docs/lab.md` explains how it works.
 
 mod agent;
+mod etcd;
 mod fleet;
 mod image;
 mod lab;
@@ -9,15 +10,21 @@ mod load;
 mod member;
 mod node_config;
 pub mod peers;
+mod pki;
 mod process;
 mod redis;
+mod replicas;
 pub mod sandbox;
+mod server;
 mod wait;
 
-pub use fleet::{Fleet, Server};
+pub use etcd::Etcd;
+pub use fleet::Fleet;
 pub use lab::{HUB, Lab, repository};
 pub use load::{Answer, Caller, Load, LoadReport, ask, get};
 pub use member::Member;
+pub use pki::write_certificates;
 pub use process::Run;
 pub use redis::Redis;
+pub use server::Server;
 pub use wait::{holds_for, until};

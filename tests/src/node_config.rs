@@ -4,25 +4,17 @@ use std::{fs, net::Ipv4Addr, path::Path};
 
 use anyhow::Result;
 use rayfleet_startup::tls::fingerprint;
-use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use serde_json::json;
 
-use crate::{Lab, image::RAY_IMAGE};
+use crate::{Lab, image::RAY_IMAGE, write_certificates};
 
 pub const API_PORT: u16 = 6443;
 
 pub fn write_api_files(folder: &Path, address: Ipv4Addr) -> Result<()> {
-    let (authority_key, key) = (KeyPair::generate()?, KeyPair::generate()?);
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(DnType::CommonName, "lab CA");
-    fs::write(folder.join("ca.crt"), authority.self_signed(&authority_key)?.pem())?;
-    let names = [&address.to_string(), "127.0.0.1", "10.96.0.1", "kubernetes.default", "kubernetes.default.svc"];
-    let certificate =
-        CertificateParams::new(names.map(str::to_owned))?.signed_by(&key, &Issuer::new(authority, authority_key))?;
-    fs::write(folder.join("tls.crt"), certificate.pem())?;
-    fs::write(folder.join("tls.key"), key.serialize_pem())?;
-
+    write_certificates(
+        folder,
+        &[&address.to_string(), "127.0.0.1", "10.96.0.1", "kubernetes.default", "kubernetes.default.svc"],
+    )?;
     let token = fingerprint(&rand::random::<[u8; 32]>());
     fs::write(folder.join("tokens.csv"), format!("{token},admin,admin,system:masters\n"))?;
     let cluster =

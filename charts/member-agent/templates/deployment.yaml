@@ -33,6 +33,12 @@ spec:
             {{- range $name, $isOn := . }}{{ $gates = append $gates (printf "%s=%v" $name $isOn) }}{{ end }}
             - {{ printf "--feature-gates=%s" (join "," $gates) | quote }}
             {{- end }}
+            {{- range .Values.allowedNamespaces }}
+            - {{ printf "--allow-namespace=%s" . | quote }}
+            {{- end }}
+            {{- range .Values.controlPlaneAddresses }}
+            - {{ printf "--control-plane=%s" . | quote }}
+            {{- end }}
             {{- range .Values.nodePools }}
             - {{ printf "--node-pool=%s" (toJson .) | quote }}
             {{- end }}
@@ -65,6 +71,7 @@ spec:
             - name: POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
+          {{- with .Values.env }}{{ toYaml . | nindent 12 }}{{ end }}
           {{- if .Values.join.token }}
             - name: RAYFLEET_JOIN
               valueFrom:

@@ -81,7 +81,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [rayfleet-agent-identity]
-    verbs: [patch]
+    verbs: [list, watch, patch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, create, update]

@@ -1,216 +1,88 @@
-//! `FleetApi`.
+//! `AdminApi`.
 
-use std::{sync::Arc, time::Duration};
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use rayfleet_proto::{admin_api_server::AdminApi, *};
+use tonic::{Request, Response};
 
-use futures::{StreamExt, TryStreamExt, stream};
-use rayfleet_planner::command::Command;
-use rayfleet_proto::{
-    create_token_request::Subject, fleet_api_server::FleetApi, watch_services_response::Event as Change, *,
-};
-use rayfleet_resources::{
-    Problems, manifest,
-    names::{self, ObjectKey},
-};
-use rayfleet_startup::{join::Role, token::JoinToken};
-use tonic::{Request, Response, Status};
-
-use super::{Answer, Api, Stream, batches};
+use super::{Answer, Api, Stream, internal, invalid, open, up_to_a_year};
 use crate::{
+    access::Grant,
     clock,
-    store::records::{self, TokenRecord},
+    store::{
+        backup,
+        records::{AuthorityRecord, IdentityRecord},
+    },
 };
 
-const DEFAULT_TOKEN_TTL: Duration = Duration::from_secs(24 * 3600);
-const LONGEST_TOKEN_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
-const MAX_MEMBER_LABELS: usize = 64;
-/// A status travels in a header, and clients commonly refuse more than 8 KiB of those.
-const MAX_ERROR_BYTES: usize = 2500;
-
-fn or_default(namespace: &str) -> &str {
-    if namespace.is_empty() { "default" } else { namespace }
-}
-
-fn key_of(service: Option<ServiceRef>) -> Result<ObjectKey, Status> {
-    service
-        .map(|service| ObjectKey::new(or_default(&service.namespace), service.name))
-        .ok_or_else(|| invalid("name a service"))
-}
-
-/// An empty filter matches everything.
-fn matches(filter: &str, value: &str) -> bool {
-    filter.is_empty() || filter == value
-}
-
-fn invalid(error: impl ToString) -> Status {
-    let message = error.to_string();
-    Status::invalid_argument(&message[..message.floor_char_boundary(MAX_ERROR_BYTES)])
-}
-
-fn token_record(request: CreateTokenRequest) -> Result<TokenRecord, Status> {
-    let (role, name) = match request.subject {
-        Some(Subject::Member(name)) => (Role::Member, name),
-        Some(Subject::Gateway(name)) => (Role::Gateway, name),
-        None => return Err(invalid("name a member or a gateway")),
-    };
-    let labels = request.labels;
-    let ttl = request.ttl.map_or(DEFAULT_TOKEN_TTL, |ttl| {
-        Duration::try_from_secs_f64(ttl.seconds as f64 + f64::from(ttl.nanos) / 1e9).unwrap_or_default()
-    });
-    let mut problems = Problems::default();
-    problems.check(role.as_str(), names::dns_label(&name));
-    names::check_labels(&mut problems, "labels", &labels);
-    problems.require(role == Role::Member || labels.is_empty(), "labels", "only members have labels");
-    problems.require(
-        labels.len() <= MAX_MEMBER_LABELS,
-        "labels",
-        format_args!("at most {MAX_MEMBER_LABELS} are allowed"),
-    );
-    problems.require(!ttl.is_zero() && ttl <= LONGEST_TOKEN_TTL, "ttl", "must be above 0 and at most 365 days");
-    problems.into_result().map_err(invalid)?;
-    Ok(TokenRecord { role, name, labels, expires: clock::now() + ttl, used_by: None })
-}
+const MAX_NAME_BYTES: usize = 128;
+const BACKUP_PART_BYTES: usize = 1 << 20;
 
 #[tonic::async_trait]
-impl FleetApi for Api {
-    async fn apply_services(&self, request: Request<ApplyServicesRequest>) -> Answer<ApplyServicesResponse> {
-        let ApplyServicesRequest { manifests, namespace, adopt, dry_run } = request.into_inner();
-        let read = tokio::task::spawn_blocking(move || {
-            let sources: Vec<_> =
-                manifests.iter().map(|Manifest { name, text }| manifest::Source { name, text }).collect();
-            manifest::read(&sources, or_default(&namespace))
-        });
-        let input = read.await.map_err(|error| Status::internal(error.to_string()))?.map_err(invalid)?;
-        self.fleet.call(move |fleet| Box::pin(fleet.apply(input, adopt, dry_run))).await.map(Response::new)
+impl AdminApi for Api {
+    async fn create_api_token(&self, request: Request<CreateApiTokenRequest>) -> Answer<CreateApiTokenResponse> {
+        let (caller, CreateApiTokenRequest { name, role, namespaces, ttl }) = open(request)?;
+        let role = role.parse().map_err(|()| invalid("role: must be admin, editor or viewer"))?;
+        let grant = Grant { role, namespaces };
+        let mut problems = grant.problems();
+        let is_plain = (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic());
+        problems.require(
+            is_plain,
+            "name",
+            format_args!("must be 1 to {MAX_NAME_BYTES} ASCII characters, with no space"),
+        );
+        problems.into_result().map_err(invalid)?;
+        let expires = clock::now() + up_to_a_year("ttl", ttl)?;
+        let record = IdentityRecord { name, grant, created: clock::now(), expires: Some(expires) };
+        let secret = self.fleet.order(&caller, |fleet| Box::pin(fleet.create_api_token(record))).await?;
+        Ok(Response::new(CreateApiTokenResponse {
+            token: self.reveal(secret),
+            expire_time: Some(clock::timestamp(expires)),
+        }))
     }
 
-    async fn get_service(&self, request: Request<GetServiceRequest>) -> Answer<GetServiceResponse> {
-        let GetServiceRequest { namespace, name } = request.into_inner();
-        let key = ObjectKey::new(or_default(&namespace), name);
-        let service =
-            self.fleet.statuses.get(&key).ok_or_else(|| Status::not_found(format!("there is no service {key}")))?;
-        Ok(Response::new(GetServiceResponse { service: Some(Arc::unwrap_or_clone(service)) }))
+    async fn list_identities(&self, _: Request<ListIdentitiesRequest>) -> Answer<ListIdentitiesResponse> {
+        let identities = self.fleet.with(|fleet| Ok(fleet.identities())).await?;
+        Ok(Response::new(ListIdentitiesResponse { identities }))
     }
 
-    async fn list_services(&self, request: Request<ListServicesRequest>) -> Answer<ListServicesResponse> {
-        let namespace = request.into_inner().namespace;
-        let services = (self.fleet.statuses.values().into_iter())
-            .filter(|service| {
-                service.metadata.as_ref().is_some_and(|metadata| matches(&namespace, &metadata.namespace))
-            })
-            .map(Arc::unwrap_or_clone);
-        Ok(Response::new(ListServicesResponse { services: services.collect() }))
+    async fn revoke(&self, request: Request<RevokeRequest>) -> Answer<RevokeResponse> {
+        let (caller, RevokeRequest { subject }) = open(request)?;
+        let revoked = self.fleet.order(&caller, |fleet| Box::pin(fleet.revoke(subject))).await?;
+        Ok(Response::new(RevokeResponse { revoked }))
     }
 
-    type WatchServicesStream = Stream<WatchServicesResponse>;
-
-    async fn watch_services(&self, request: Request<WatchServicesRequest>) -> Answer<Self::WatchServicesStream> {
-        let WatchServicesRequest { namespace, name } = request.into_inner();
-        let events = batches(self.fleet.statuses.follow())
-            .map_ok(|batch| stream::iter(batch.changes).map(Ok::<_, Status>))
-            .try_flatten()
-            .try_filter(move |(key, _)| {
-                std::future::ready(matches(&namespace, &key.namespace) && matches(&name, &key.name))
-            })
-            .map_ok(|(key, service)| match service {
-                Some(service) => Change::Changed(Box::new(Arc::unwrap_or_clone(service))),
-                None => Change::Removed(ServiceRef::new(key.namespace, key.name)),
-            })
-            .map_ok(|event| WatchServicesResponse { event: Some(event) });
-        Ok(Response::new(events.boxed()))
+    async fn reset_member(&self, request: Request<ResetMemberRequest>) -> Answer<ResetMemberResponse> {
+        let (caller, ResetMemberRequest { name }) = open(request)?;
+        self.fleet.order(&caller, |fleet| Box::pin(fleet.reset_member(name))).await?;
+        Ok(Response::new(ResetMemberResponse {}))
     }
 
-    async fn delete_service(&self, request: Request<DeleteServiceRequest>) -> Answer<DeleteServiceResponse> {
-        let DeleteServiceRequest { namespace, name, orphan } = request.into_inner();
-        let key = ObjectKey::new(or_default(&namespace), name);
-        self.fleet.call(move |fleet| Box::pin(fleet.delete(key, orphan))).await?;
-        Ok(Response::new(DeleteServiceResponse {}))
-    }
-
-    async fn get_member(&self, request: Request<GetMemberRequest>) -> Answer<GetMemberResponse> {
-        let name = request.into_inner().name;
-        let member = self.fleet.with(move |fleet| fleet.member(&name)).await?;
-        Ok(Response::new(GetMemberResponse { member: Some(member) }))
-    }
-
-    async fn list_members(&self, _: Request<ListMembersRequest>) -> Answer<ListMembersResponse> {
-        self.fleet.with(|fleet| Ok(fleet.all_members())).await.map(Response::new)
-    }
-
-    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Answer<CreateTokenResponse> {
-        let record = token_record(request.into_inner())?;
-        let expire_time = Some(clock::timestamp(record.expires));
-        let secret = self.fleet.call(|fleet| Box::pin(fleet.create_token(record))).await?;
-        let token = JoinToken { addresses: self.addresses.clone(), authority_pin: self.authority.pin.clone(), secret };
-        Ok(Response::new(CreateTokenResponse { token: token.reveal(), expire_time }))
-    }
-
-    async fn set_member_use(&self, request: Request<SetMemberUseRequest>) -> Answer<SetMemberUseResponse> {
-        let request = request.into_inner();
-        let usage = match request.r#use() {
-            MemberUse::Open => records::MemberUse::Open,
-            MemberUse::Cordoned => records::MemberUse::Cordoned,
-            MemberUse::Draining => records::MemberUse::Draining,
-            MemberUse::Unspecified => return Err(invalid("use: must be open, cordoned or draining")),
+    async fn rotate_authority(&self, request: Request<RotateAuthorityRequest>) -> Answer<RotateAuthorityResponse> {
+        let (caller, RotateAuthorityRequest { certificate, key, overlap }) = open(request)?;
+        let (until, seal) = (clock::now() + up_to_a_year("overlap", overlap)?, &self.settings.seal);
+        let authority = match (&*certificate, &*key) {
+            ("", "") => AuthorityRecord::generate(seal).map_err(internal)?,
+            _ => AuthorityRecord::supplied(&certificate, &key, seal).map_err(invalid)?,
         };
-        self.fleet.call(move |fleet| Box::pin(fleet.set_member_use(request.name, usage))).await?;
-        Ok(Response::new(SetMemberUseResponse {}))
+        self.fleet.order(&caller, move |fleet| Box::pin(fleet.rotate_authority(authority, until))).await?;
+        Ok(Response::new(RotateAuthorityResponse { overlap_end_time: Some(clock::timestamp(until)) }))
     }
 
-    async fn remove_member(&self, request: Request<RemoveMemberRequest>) -> Answer<RemoveMemberResponse> {
-        let name = request.into_inner().name;
-        self.fleet.call(|fleet| Box::pin(fleet.remove_member(name))).await.map(Response::new)
+    type BackupStream = Stream<BackupResponse>;
+
+    async fn backup(&self, request: Request<BackupRequest>) -> Answer<Self::BackupStream> {
+        tracing::info!(by = open(request)?.0.actor, "taking a backup");
+        let (stored, unsealed) = (self.fleet.store.read().await?, !self.settings.seal.is_present());
+        let encoded = tokio::task::spawn_blocking(|| backup::encode(stored, clock::now())).await;
+        let file = Bytes::from(encoded.map_err(internal)?.map_err(internal)?);
+        let parts = stream::iter((0..file.len()).step_by(BACKUP_PART_BYTES)).map(move |start| {
+            Ok(BackupResponse { part: file[start..file.len().min(start + BACKUP_PART_BYTES)].to_vec(), unsealed })
+        });
+        Ok(Response::new(parts.boxed()))
     }
 
-    async fn set_frozen(&self, request: Request<SetFrozenRequest>) -> Answer<SetFrozenResponse> {
-        let frozen = request.into_inner().frozen;
-        self.fleet.call(move |fleet| Box::pin(fleet.set_frozen(frozen))).await?;
-        Ok(Response::new(SetFrozenResponse {}))
-    }
-
-    async fn fail_over(&self, request: Request<FailOverRequest>) -> Answer<FailOverResponse> {
-        let FailOverRequest { service, from, to } = request.into_inner();
-        let (key, [from, to]) = (key_of(service)?, [from, to].map(|name| Some(name).filter(|name| !name.is_empty())));
-        self.fleet.call(|fleet| Box::pin(fleet.obey(key, Command::FailOver { from, to }))).await?;
-        Ok(Response::new(FailOverResponse {}))
-    }
-
-    async fn fail_back(&self, request: Request<FailBackRequest>) -> Answer<FailBackResponse> {
-        let key = key_of(request.into_inner().service)?;
-        self.fleet.call(|fleet| Box::pin(fleet.obey(key, Command::FailBack))).await?;
-        Ok(Response::new(FailBackResponse {}))
-    }
-
-    async fn set_rollout_paused(&self, request: Request<SetRolloutPausedRequest>) -> Answer<SetRolloutPausedResponse> {
-        let SetRolloutPausedRequest { service, paused } = request.into_inner();
-        let key = key_of(service)?;
-        self.fleet.call(move |fleet| Box::pin(fleet.set_paused(key, paused))).await?;
-        Ok(Response::new(SetRolloutPausedResponse {}))
-    }
-
-    async fn undo_rollout(&self, request: Request<UndoRolloutRequest>) -> Answer<UndoRolloutResponse> {
-        let UndoRolloutRequest { service, to_revision } = request.into_inner();
-        let key = key_of(service)?;
-        self.fleet.call(move |fleet| Box::pin(fleet.undo(key, to_revision))).await.map(Response::new)
-    }
-
-    async fn list_revisions(&self, request: Request<ListRevisionsRequest>) -> Answer<ListRevisionsResponse> {
-        let key = key_of(request.into_inner().service)?;
-        self.fleet.with(move |fleet| fleet.revisions(&key)).await.map(Response::new)
-    }
-
-    async fn explain_service(&self, request: Request<ExplainServiceRequest>) -> Answer<ExplainServiceResponse> {
-        let key = key_of(request.into_inner().service)?;
-        self.fleet.with(move |fleet| fleet.explain(&key)).await.map(Response::new)
-    }
-
-    async fn list_events(&self, request: Request<ListEventsRequest>) -> Answer<ListEventsResponse> {
-        let ListEventsRequest { service, member, limit } = request.into_inner();
-        let key = key_of(service).ok();
-        self.fleet.with(move |fleet| Ok(fleet.list_events(key.as_ref(), &member, limit))).await.map(Response::new)
-    }
-
-    async fn what_if(&self, request: Request<WhatIfRequest>) -> Answer<WhatIfResponse> {
-        let lose = request.into_inner().lose;
-        self.fleet.with(move |fleet| fleet.what_if(&lose)).await.map(Response::new)
+    async fn list_differences(&self, _: Request<ListDifferencesRequest>) -> Answer<ListDifferencesResponse> {
+        self.fleet.with(|fleet| Ok(fleet.differences())).await.map(Response::new)
     }
 }

@@ -1,26 +1,81 @@
 //! `JoinApi`.
 
-use rayfleet_proto::{JoinRequest, JoinResponse, join_api_server::JoinApi};
+use rayfleet_proto::{JoinRequest, JoinResponse, RenewRequest, RenewResponse, join_api_server::JoinApi};
+use rayfleet_startup::{caller::key_id, join::Role, tls};
 use rcgen::{CertificateSigningRequestParams, PublicKeyData};
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
-use super::{Answer, Api};
-use crate::authority;
+use super::{Answer, Api, internal, invalid, peer};
+use crate::access::YEAR;
+
+const MAX_CLUSTER_ID_BYTES: usize = 128;
+
+/// This checks the request's signature, which proves that it was made with that key.
+fn key_of(certificate_request: &str) -> Result<rcgen::PublicKey, Status> {
+    let parsed = CertificateSigningRequestParams::from_pem(certificate_request);
+    Ok(parsed.map_err(|error| invalid(format!("certificate_request: {error}")))?.public_key)
+}
+
+impl Api {
+    /// With the name of its holder.
+    fn certify(&self, key: &rcgen::PublicKey) -> Result<(String, String), Status> {
+        let holder = self.fleet.registry.key(&key_id(key.der_bytes()))?;
+        let role = holder.grants[0].role;
+        // A person's config may lie unused for months.
+        let lifetime = if role == Role::Admin { YEAR } else { self.settings.certificate_lifetime };
+        Ok((self.authority.issue(role, &holder.name, key, lifetime).map_err(internal)?, holder.name))
+    }
+
+    async fn enrol(&self, request: JoinRequest) -> Result<JoinResponse, Status> {
+        let JoinRequest { secret, certificate_request, role, cluster_id } = request;
+        let (key, token_id) = (key_of(&certificate_request)?, tls::fingerprint(secret.as_bytes()));
+        let id = key_id(key.der_bytes());
+        match role.parse() {
+            Ok(Role::Admin) if token_id == tls::fingerprint(self.authority.replica_secret.as_bytes()) => {
+                self.fleet.call(|fleet| Box::pin(fleet.trust_replica(id))).await?;
+            }
+            Ok(Role::Member) if !(1..=MAX_CLUSTER_ID_BYTES).contains(&cluster_id.len()) => {
+                return Err(invalid(format!("cluster_id: must have 1 to {MAX_CLUSTER_ID_BYTES} bytes")));
+            }
+            Ok(role @ (Role::Member | Role::Gateway)) => {
+                self.fleet.call(move |fleet| Box::pin(fleet.join(token_id, role, id, cluster_id))).await?;
+            }
+            _ => return Err(invalid("role: must be member or gateway")),
+        }
+        let (certificate, name) = self.certify(&key)?;
+        Ok(JoinResponse {
+            name,
+            certificate,
+            authority: self.authority.bundle.clone(),
+            fleet_id: self.fleet.fence(0).fleet_id,
+        })
+    }
+}
 
 #[tonic::async_trait]
 impl JoinApi for Api {
     async fn join(&self, request: Request<JoinRequest>) -> Answer<JoinResponse> {
-        let JoinRequest { secret, certificate_request, role } = request.into_inner();
-        let role = role.parse().map_err(|()| Status::invalid_argument("role: must be member or gateway"))?;
-        // This checks the request's signature, which proves that the caller holds the key.
-        let key = CertificateSigningRequestParams::from_pem(&certificate_request)
-            .map_err(|error| Status::invalid_argument(format!("certificate_request: {error}")))?
-            .public_key;
-        let key_id = authority::key_id(key.der_bytes());
-        let name = self.fleet.call(move |fleet| Box::pin(fleet.join(secret, role, key_id))).await?;
-        let certificate =
-            self.authority.issue_client(role, &name, &key).map_err(|error| Status::internal(error.to_string()))?;
-        let (authority, fleet_id) = (self.authority.certificate.clone(), self.fleet.fence(0).fleet_id);
-        Ok(Response::new(JoinResponse { name, certificate, authority, fleet_id }))
+        let address = peer(&request)?.address;
+        self.failed_joins.check(address)?;
+        self.enrol(request.into_inner()).await.map(Response::new).inspect_err(|refusal| match refusal.code() {
+            Code::Unauthenticated | Code::InvalidArgument => {
+                self.failed_joins.note(address);
+                self.refusals.note(address, "its join token was refused");
+            }
+            Code::FailedPrecondition => {
+                self.refusals.note(address, "it is another cluster than its member is bound to")
+            }
+            _ => {}
+        })
+    }
+
+    async fn renew(&self, request: Request<RenewRequest>) -> Answer<RenewResponse> {
+        let (address, mut certificate) = (peer(&request)?.address, String::new());
+        if !request.get_ref().certificate_request.is_empty() {
+            let certified = self.certify(&key_of(&request.get_ref().certificate_request)?);
+            (certificate, _) = certified.inspect_err(|_| self.refusals.note(address, "its key is not trusted"))?;
+        }
+        let (authority, addresses) = (self.authority.bundle.clone(), self.settings.addresses.clone());
+        Ok(Response::new(RenewResponse { certificate, authority, addresses }))
     }
 }

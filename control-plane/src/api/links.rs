@@ -3,27 +3,36 @@
 use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use rayfleet_proto::{
-    Instruction, ServiceRef, SessionRequest, SessionResponse, StreamRoutesRequest, StreamRoutesResponse,
-    agent_api_server::AgentApi, gateway_api_server::GatewayApi,
-};
+use rayfleet_proto::{agent_api_server::AgentApi, gateway_api_server::GatewayApi, *};
 use rayfleet_resources::names::ObjectKey;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Answer, Api, Stream, batches};
-use crate::authority::Caller;
+use super::{Answer, Api, Stream, batches, open};
 
-/// Sends `outgoing` until `incoming` ends. That has its own task, so that a peer which is slow to read is still heard.
+/// Sends `outgoing` until `incoming` ends, or the caller is `distrusted`. Those have their own task, so that a peer
+/// which is slow to read is still heard.
 fn duplex<T: Send + 'static>(
     outgoing: impl futures::Stream<Item = Result<T, Status>> + Send + 'static,
     incoming: impl Future<Output = Result<(), Status>> + Send + 'static,
+    distrusted: impl Future<Output = Status> + Send + 'static,
 ) -> Answer<Stream<T>> {
-    let ended = tokio::spawn(incoming).map(|outcome| match outcome {
-        Ok(Ok(())) => Err(Status::cancelled("the client ended the stream")),
-        Ok(Err(status)) => Err(status),
-        Err(error) => Err(Status::internal(error.to_string())),
+    let ended = tokio::spawn(async {
+        tokio::select! {
+            biased;
+            status = distrusted => status,
+            outcome = incoming => outcome.err().unwrap_or_else(|| Status::cancelled("the client ended the stream")),
+        }
     });
-    Ok(Response::new(stream::select(outgoing, ended.into_stream()).boxed()))
+    let ended = ended.map(|outcome| Err(outcome.unwrap_or_else(super::internal))).into_stream();
+    Ok(Response::new(stream::select_with_strategy(ended, outgoing, |(): &mut ()| stream::PollNext::Left).boxed()))
+}
+
+fn metadata<'a, T>(request: &'a Request<T>, key: &str) -> &'a str {
+    request.metadata().get(key).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+fn position<T>(request: &Request<T>) -> Position {
+    parse_position(metadata(request, POSITION_KEY)).unwrap_or_default()
 }
 
 /// Ends the checks of an earlier instruction.
@@ -36,9 +45,17 @@ impl AgentApi for Api {
     type SessionStream = Stream<SessionResponse>;
 
     async fn session(&self, request: Request<Streaming<SessionRequest>>) -> Answer<Self::SessionStream> {
-        let caller = Caller::of(&request)?;
+        let (position, cluster) = (position(&request), metadata(&request, CLUSTER_ID_KEY).to_owned());
+        let (address, (caller, messages)) = (super::peer(&request)?.address, open(request)?);
         let name: Arc<str> = caller.name.as_str().into();
-        let (session, instructions) = self.fleet.with(move |fleet| fleet.open_session(&caller)).await?;
+        let member = name.clone();
+        let opened = self.fleet.call(move |fleet| Box::pin(fleet.open_session(member, cluster, position))).await;
+        let (session, instructions) = opened.inspect_err(|refusal| {
+            if refusal.code() == tonic::Code::FailedPrecondition {
+                self.refusals
+                    .note(address, "its agent is in another cluster than its member, or is ahead of the store");
+            }
+        })?;
 
         let fleet = self.fleet.clone();
         let outgoing = batches(instructions).map_ok(move |batch| SessionResponse {
@@ -49,14 +66,15 @@ impl AgentApi for Api {
                 .map(|(key, value)| value.map_or_else(|| nothing_for(key), Arc::unwrap_or_clone))
                 .collect(),
         });
-        let (fleet, mut messages) = (self.fleet.clone(), request.into_inner().enumerate());
-        duplex(outgoing, async move {
+        let (fleet, mut messages) = (self.fleet.clone(), messages.enumerate());
+        let incoming = async move {
             while let Some((index, message)) = messages.next().await {
                 let (name, message) = (name.clone(), message?);
                 fleet.with(move |fleet| fleet.hear_member(&name, session, message, index == 0)).await?;
             }
             Ok(())
-        })
+        };
+        duplex(outgoing, incoming, self.fleet.registry.distrusted(&caller))
     }
 }
 
@@ -68,9 +86,10 @@ impl GatewayApi for Api {
         &self,
         request: Request<Streaming<StreamRoutesRequest>>,
     ) -> Answer<Self::StreamRoutesStream> {
-        let caller = Caller::of(&request)?;
-        let id: Arc<str> = caller.key_id.as_str().into();
-        let stream = self.fleet.call(|fleet| Box::pin(fleet.open_route_stream(caller))).await?;
+        let (position, (caller, messages)) = (position(&request), open(request)?);
+        let (id, name): (Arc<str>, _) = (caller.id.clone().unwrap_or_default().into(), caller.name.clone());
+        let replica = id.clone();
+        let stream = self.fleet.call(move |fleet| Box::pin(fleet.open_route_stream(replica, name, position))).await?;
 
         let fleet = self.fleet.clone();
         let outgoing = batches(self.fleet.routes.follow()).map_ok(move |batch| {
@@ -84,13 +103,21 @@ impl GatewayApi for Api {
             }
             update
         });
-        let (fleet, mut messages) = (self.fleet.clone(), request.into_inner());
-        duplex(outgoing, async move {
+        let (fleet, mut messages) = (self.fleet.clone(), messages);
+        let incoming = async move {
             while let Some(message) = messages.message().await? {
                 let id = id.clone();
                 fleet.with(move |fleet| fleet.hear_gateway(&id, stream, message)).await?;
             }
             Ok(())
-        })
+        };
+        duplex(outgoing, incoming, self.fleet.registry.distrusted(&caller))
+    }
+
+    async fn offer_routes(&self, request: Request<OfferRoutesRequest>) -> Answer<OfferRoutesResponse> {
+        let OfferRoutesRequest { fence, routes } = request.into_inner();
+        let position = fence.map(|fence| (fence.epoch, fence.generation)).unwrap_or_default();
+        self.fleet.call(move |fleet| Box::pin(fleet.inherit_routes(position, routes))).await?;
+        Ok(Response::new(OfferRoutesResponse {}))
     }
 }

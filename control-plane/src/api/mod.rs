@@ -1,76 +1,144 @@
-//! The gRPC server, and who may call what.
+//! The gRPC API of a leader.
 
 mod admin;
+mod fleet;
 mod join;
+mod limits;
 mod links;
+mod permissions;
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::{StreamExt, stream::BoxStream};
+use hyper::body::Incoming;
 use rayfleet_proto::{
-    DESCRIPTORS, MAX_MESSAGE_BYTES, agent_api_server::AgentApiServer, fleet_api_server::FleetApiServer,
-    gateway_api_server::GatewayApiServer, join_api_server::JoinApiServer,
+    DESCRIPTORS, MAX_MESSAGE_BYTES, admin_api_server::AdminApiServer, agent_api_server::AgentApiServer,
+    fleet_api_server::FleetApiServer, gateway_api_server::GatewayApiServer, join_api_server::JoinApiServer, well_known,
 };
-use rayfleet_startup::{join::Role, tls};
-use tokio::net::TcpListener;
-use tonic::{
-    Request, Response, Status,
-    service::{Interceptor, interceptor::InterceptedService},
-    transport::{Server, ServerTlsConfig, server::TcpIncoming},
-};
+use rayfleet_startup::token::JoinToken;
+use tonic::{Request, Response, Status, service::Routes};
+use tower::ServiceExt;
 
+use self::limits::{FailedJoins, Watches};
 use crate::{
-    authority::{Authority, Caller},
+    access::{Authority, Oidc, Principal, Seal, YEAR},
     board::{Batch, Follower},
+    door::Refusals,
     fleet::Fleet,
 };
 
 /// Anyone may call it, so it takes no more than a certificate request needs.
 const MAX_JOIN_BYTES: usize = 16 << 10;
-const MAX_STREAMS_PER_CONNECTION: u32 = 256;
+/// Twice the largest apply, which then gets the clearer error.
+const MAX_REQUEST_BYTES: usize = 8 << 20;
+/// A status travels in a header, and clients commonly refuse more than 8 KiB of those.
+const MAX_ERROR_BYTES: usize = 2500;
+const DAY: Duration = Duration::from_secs(24 * 3600);
 
 type Answer<T> = Result<Response<T>, Status>;
 type Stream<T> = BoxStream<'static, Result<T, Status>>;
 
-pub struct Api {
-    pub fleet: Fleet,
-    pub authority: Authority,
-    /// For join tokens.
+/// What holds for a replica's whole life.
+pub struct Settings {
+    /// For tokens and renewals.
     pub addresses: Vec<String>,
+    pub own_address: String,
+    pub certificate_lifetime: Duration,
+    pub seal: Seal,
+    pub oidc: Option<Arc<Oidc>>,
 }
 
-pub async fn serve(listener: TcpListener, tls: ServerTlsConfig, api: Api) -> Result<()> {
-    let api = Arc::new(api);
-    let (_, health) = tonic_health::server::health_reporter();
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-    };
-    let admin = FleetApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let agents = AgentApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let gateways = GatewayApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    Server::builder()
-        .tls_config(tls)?
-        .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
-        .http2_keepalive_interval(Some(tls::KEEP_ALIVE_INTERVAL * 5))
-        .http2_keepalive_timeout(Some(tls::KEEP_ALIVE_TIMEOUT * 2))
-        .add_service(health)
-        .add_service(JoinApiServer::from_arc(api).max_decoding_message_size(MAX_JOIN_BYTES))
-        .add_service(only(Role::Admin, admin))
-        .add_service(only(Role::Admin, reflection().build_v1()?))
-        .add_service(only(Role::Admin, reflection().build_v1alpha()?))
-        .add_service(only(Role::Member, agents))
-        .add_service(only(Role::Gateway, gateways))
-        .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
-        .await?;
-    Ok(())
+/// The other end of a connection.
+#[derive(Clone)]
+pub struct Peer {
+    pub address: IpAddr,
+    /// From its certificate, if it showed one.
+    pub key_id: Option<String>,
 }
 
-/// Guards a whole service, so that a new RPC cannot be left open, and refuses before a body is read.
-fn only<S>(role: Role, service: S) -> InterceptedService<S, impl Interceptor + Clone> {
-    InterceptedService::new(service, move |request: Request<()>| Caller::of(&request)?.require(role).map(|_| request))
+pub struct Api {
+    fleet: Fleet,
+    authority: Arc<Authority>,
+    settings: Arc<Settings>,
+    refusals: Arc<Refusals>,
+    failed_joins: FailedJoins,
+    watches: Watches,
+}
+
+#[derive(Clone)]
+pub struct Server {
+    api: Arc<Api>,
+    routes: Routes,
+}
+
+impl Api {
+    pub fn new(fleet: Fleet, authority: Arc<Authority>, settings: Arc<Settings>, refusals: Arc<Refusals>) -> Self {
+        Self { fleet, authority, settings, refusals, failed_joins: FailedJoins::default(), watches: Watches::default() }
+    }
+
+    pub fn serve(self) -> Result<Server> {
+        let api = Arc::new(self);
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let routes = Routes::new(tonic_health::server::health_reporter().1)
+            .add_service(reflection().build_v1()?)
+            .add_service(reflection().build_v1alpha()?)
+            .add_service(JoinApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_JOIN_BYTES))
+            .add_service(FleetApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+            .add_service(AdminApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+            .add_service(AgentApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .add_service(GatewayApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES));
+        Ok(Server { api, routes: routes.prepare() })
+    }
+
+    fn reveal(&self, secret: String) -> String {
+        JoinToken { addresses: self.settings.addresses.clone(), authority_pin: self.authority.pin(), secret }.reveal()
+    }
+}
+
+impl Server {
+    /// A caller is refused before its body is read.
+    pub async fn answer(self, mut request: http::Request<Incoming>, peer: Peer) -> http::Response<tonic::body::Body> {
+        match self.api.admit(request.uri().path(), request.headers(), &peer).await {
+            Ok(caller) => caller.into_iter().for_each(|caller| drop(request.extensions_mut().insert(caller))),
+            Err(refusal) => return refusal.into_http(),
+        }
+        request.extensions_mut().insert(peer);
+        let Ok(response) = self.routes.oneshot(request).await;
+        response
+    }
+}
+
+/// Who is asking, and what.
+fn open<T>(mut request: Request<T>) -> Result<(Principal, T), Status> {
+    let caller = request.extensions_mut().remove().ok_or_else(|| Status::internal("the caller was not identified"))?;
+    Ok((caller, request.into_inner()))
+}
+
+fn peer<T>(request: &Request<T>) -> Result<Peer, Status> {
+    request.extensions().get().cloned().ok_or_else(|| internal("the peer is not known"))
+}
+
+fn invalid(error: impl ToString) -> Status {
+    let message = error.to_string();
+    Status::invalid_argument(&message[..message.floor_char_boundary(MAX_ERROR_BYTES)])
+}
+
+fn internal(error: impl ToString) -> Status {
+    Status::internal(error.to_string())
+}
+
+/// A day if it is not given.
+fn up_to_a_year(field: &str, given: Option<well_known::Duration>) -> Result<Duration, Status> {
+    let duration = given.map_or(DAY, |it| {
+        Duration::try_from_secs_f64(it.seconds as f64 + f64::from(it.nanos) / 1e9).unwrap_or_default()
+    });
+    let refusal = || invalid(format!("{field}: must be above 0 and at most 365 days"));
+    (!duration.is_zero() && duration <= YEAR).then_some(duration).ok_or_else(refusal)
 }
 
 /// A batch is taken only when the client is ready for it, which is what lets a slow client skip ahead.

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rayfleet_proto::{AppliedService, ApplyServicesResponse};
+use rayfleet_planner::Plan;
+use rayfleet_proto::{AppliedService, ApplyServicesResponse, Route};
 use rayfleet_resources::{fleet::FleetService, manifest::Input, names::ObjectKey};
 use tonic::Status;
 
@@ -67,7 +68,10 @@ impl Coordinator {
             self.check_overrides(&service)?;
             response.warnings.extend(service.warnings());
 
-            let record = next_record(before, service, adopt);
+            let mut record = next_record(before, service, adopt);
+            if before.is_none_or(|before| before.revision != record.revision) {
+                record.revision = record.revision.max(self.highest_reported_revision(&key) + 1);
+            }
             let is_unchanged = before == Some(&record);
             let outcome = match alive {
                 None => "created",
@@ -89,7 +93,12 @@ impl Coordinator {
         if is_dry_run {
             self.preview(changed, &mut response.services);
         } else {
-            self.store_services(Changes::default(), changed).await?;
+            let mut changes = Changes::default();
+            for (key, ServiceRecord { generation, revision, .. }) in &changed {
+                let message = format!("generation {generation}, with revision {revision}");
+                self.record_order(&mut changes, Some(key), "", "Applied", message);
+            }
+            self.store_services(changes, changed).await?;
         }
         Ok(response)
     }
@@ -113,6 +122,15 @@ impl Coordinator {
     }
 
     pub async fn delete(&mut self, key: ObjectKey, orphan: bool) -> Result<(), Status> {
+        if let Some(cause) = self.damaged.get(&key) {
+            return Err(Status::failed_precondition(format!(
+                "{cause}: apply {key} again first, so that its copies are known"
+            )));
+        }
+        if !self.services.contains_key(&key) && self.inherited.contains_key(&key) && self.review.is_none() {
+            let changes = self.order(Some(&key), "", "RouteDeleted", "its copies are left running");
+            return Ok(self.store_inherited(changes, [(key, None)].into()).await?);
+        }
         let record = &self.services.get(&key).ok_or_else(|| not_found(&key))?.record;
         match record.deleted {
             Some(_) if record.orphan == orphan => return Ok(()),
@@ -127,7 +145,8 @@ impl Coordinator {
             None => {}
         }
         let tombstone = ServiceRecord { deleted: Some(clock::now()), orphan, ..record.clone() };
-        let changes = self.order(Some(&key), "", if orphan { "Orphaned" } else { "Deleted" });
+        let mut changes = self.order(Some(&key), "", if orphan { "Orphaned" } else { "Deleted" }, "");
+        self.inherited.remove(&key).iter().for_each(|_| changes.delete::<Route>(&key));
         self.store_services(changes, BTreeMap::from([(key, tombstone)])).await
     }
 
@@ -139,6 +158,17 @@ impl Coordinator {
         let now = clock::now();
         for (key, record) in &records {
             changes.put(key, record);
+            if self.damaged.remove(key).is_some() {
+                changes.delete::<Plan>(key);
+            }
+            // Copies that are ahead of a restored store take what is applied now, and do not go back first.
+            if let Some(Service { plan, reports, .. }) = self.services.get_mut(key).filter(|_| self.review.is_some()) {
+                let is_ahead = |member: &String, planned| reports.get(member).is_some_and(|it| it.revision > planned);
+                for (_, copy) in plan.copies.iter_mut().filter(|(member, copy)| is_ahead(member, copy.revision)) {
+                    copy.revision = record.revision;
+                }
+                changes.put(key, plan);
+            }
             if self.services.get(key).is_none_or(|before| before.record.revision != record.revision) {
                 changes.put(
                     revision_id(key, record.revision),

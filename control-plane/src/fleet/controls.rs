@@ -25,7 +25,7 @@ impl Coordinator {
     pub async fn set_member_use(&mut self, name: String, usage: MemberUse) -> Result<(), Status> {
         let record =
             MemberRecord { usage, ..self.members.get_mut(&name).ok_or_else(|| no_member(&name))?.record.clone() };
-        let mut changes = self.order(None, &name, &format!("Member{usage:?}"));
+        let mut changes = self.order(None, &name, &format!("Member{usage:?}"), "");
         changes.put(&name, &record);
         self.writer.commit(changes).await?;
         self.members.get_mut(&name).into_iter().for_each(|member| member.record.usage = usage);
@@ -35,9 +35,9 @@ impl Coordinator {
 
     pub async fn remove_member(&mut self, name: String) -> Result<RemoveMemberResponse, Status> {
         self.members.get_mut(&name).ok_or_else(|| no_member(&name))?;
-        let mut changes = self.order(None, &name, "MemberRemoved");
+        let mut changes = self.order(None, &name, "MemberRemoved", "");
         changes.delete::<MemberRecord>(&name);
-        self.writer.commit(changes).await?;
+        self.change_trust(changes, self.credentials_of(&name), None).await?;
         let services = self.members.by_name.remove(&name).map(|member| member.services).unwrap_or_default();
         self.view.members.remove(&name);
         self.view.rooms.forget(&name);
@@ -49,8 +49,9 @@ impl Coordinator {
     }
 
     pub async fn set_frozen(&mut self, frozen: bool) -> Result<(), Status> {
-        let mut changes = self.order(None, "", if frozen { "Frozen" } else { "Unfrozen" });
-        changes.put("fleet", &SettingsRecord { frozen });
+        let mut changes = self.order(None, "", if frozen { "Frozen" } else { "Unfrozen" }, "");
+        self.review.take_if(|_| !frozen);
+        changes.put("fleet", &SettingsRecord { frozen, review: self.review });
         self.writer.commit(changes).await?;
         self.view.is_frozen = frozen;
         self.agenda.stale.extend(self.services.keys().cloned());
@@ -64,7 +65,7 @@ impl Coordinator {
         let plan = command::obey(&command, desired, &service.plan, &self.view, &observed, clock::now())
             .map_err(|refusal| Status::failed_precondition(format!("{key} cannot move: {}", refusal.message)))?;
         let reason = if matches!(command, Command::FailBack) { "FailbackOrdered" } else { "FailoverOrdered" };
-        let mut changes = self.order(Some(&key), "", reason);
+        let mut changes = self.order(Some(&key), "", reason, "");
         changes.put(&key, &plan);
         self.writer.commit(changes).await?;
         self.services.entry(key.clone()).and_modify(|service| service.plan = plan);
@@ -74,7 +75,7 @@ impl Coordinator {
 
     pub async fn set_paused(&mut self, key: ObjectKey, paused: bool) -> Result<(), Status> {
         let record = ServiceRecord { paused, ..self.living(&key)?.record.clone() };
-        let changes = self.order(Some(&key), "", if paused { "RolloutPaused" } else { "RolloutResumed" });
+        let changes = self.order(Some(&key), "", if paused { "RolloutPaused" } else { "RolloutResumed" }, "");
         self.store_services(changes, BTreeMap::from([(key, record)])).await
     }
 
@@ -98,7 +99,7 @@ impl Coordinator {
         // A paused rollout would never bring it back.
         let record = ServiceRecord { paused: false, ..next_record(Some(record), service, record.adopt) };
         let response = UndoRolloutResponse { restored_revision: number, generation: record.generation };
-        let changes = self.order(Some(&key), "", "RolloutUndone");
+        let changes = self.order(Some(&key), "", "RolloutUndone", format!("to the contents of revision {number}"));
         self.store_services(changes, BTreeMap::from([(key, record)])).await?;
         Ok(response)
     }

@@ -18,7 +18,15 @@ pub fn between(
     let (plan, mut events) = (&outcome.plan, Vec::new());
     let mut add = |member: &str, reason: &str, message: String, evidence: String| {
         let (member, reason) = (member.to_owned(), reason.to_owned());
-        events.push(EventRecord { time: now, service: Some(key.clone()), member, reason, message, evidence });
+        events.push(EventRecord {
+            time: now,
+            service: Some(key.clone()),
+            member,
+            reason,
+            message,
+            evidence,
+            actor: String::new(),
+        });
     };
     for (revision, failure) in
         plan.revisions.failures.iter().filter(|(it, new)| before.revisions.failures.get(it) != Some(new))

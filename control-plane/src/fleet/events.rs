@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use rayfleet_proto::{Event, ListEventsResponse};
 use rayfleet_resources::names::ObjectKey;
+use rayfleet_startup::join::Role;
 
 use super::{Coordinator, service_ref};
 use crate::{
+    access::Principal,
     clock,
     store::{Changes, records::EventRecord},
 };
@@ -30,7 +32,7 @@ impl Events {
         }
         // Not the evidence, which may quote Ray, and so a Serve config.
         let service = event.service.as_ref().map(ToString::to_string);
-        tracing::info!(service, member = event.member, reason = event.reason, "{}", event.message);
+        tracing::info!(service, event.member, event.reason, event.actor, "{}", event.message);
         let last = self.0.last_key_value().and_then(|(id, _)| u64::from_str_radix(id, 16).ok());
         let id = format!("{:016x}", last.map_or(0, |last| last + 1));
         changes.put(&id, &event);
@@ -42,24 +44,53 @@ impl Events {
 }
 
 impl Coordinator {
-    /// The start of a transaction that carries out an operator's order.
-    pub(super) fn order(&mut self, service: Option<&ObjectKey>, member: &str, reason: &str) -> Changes {
-        let (mut changes, message) = (Changes::default(), "ordered by an operator".to_owned());
-        let (time, service, member, reason) = (clock::now(), service.cloned(), member.to_owned(), reason.to_owned());
-        self.events
-            .stage(&mut changes, EventRecord { time, service, member, reason, message, evidence: String::new() });
+    /// The start of a transaction, with the event that says what it does and who has ordered that.
+    pub(super) fn order(
+        &mut self,
+        service: Option<&ObjectKey>,
+        member: &str,
+        reason: &str,
+        message: impl Into<String>,
+    ) -> Changes {
+        let mut changes = Changes::default();
+        self.record_order(&mut changes, service, member, reason, message.into());
         changes
     }
 
-    pub fn list_events(&self, service: Option<&ObjectKey>, member: &str, limit: u32) -> ListEventsResponse {
+    pub(super) fn record_order(
+        &mut self,
+        changes: &mut Changes,
+        service: Option<&ObjectKey>,
+        member: &str,
+        reason: &str,
+        message: String,
+    ) {
+        let (time, service, member, reason) = (clock::now(), service.cloned(), member.to_owned(), reason.to_owned());
+        let (actor, evidence) = (self.actor.clone(), String::new());
+        self.events.stage(changes, EventRecord { time, service, member, reason, message, evidence, actor });
+    }
+
+    /// Only admins see those that are about no service.
+    pub fn list_events(
+        &self,
+        caller: &Principal,
+        service: Option<&ObjectKey>,
+        member: &str,
+        limit: u32,
+    ) -> ListEventsResponse {
         let matches = |event: &&EventRecord| {
-            (service.is_none() || event.service.as_ref() == service) && (member.is_empty() || event.member == member)
+            (service.is_none() || event.service.as_ref() == service)
+                && (member.is_empty() || event.member == member)
+                && event
+                    .service
+                    .as_ref()
+                    .map_or(caller.is(Role::Admin), |key| caller.is_in(Role::Viewer, &key.namespace))
         };
         let newest =
             self.events.0.values().rev().filter(matches).take(if limit == 0 { MAX_EVENTS } else { limit as usize });
-        let describe = |EventRecord { time, service, member, reason, message, evidence }| {
+        let describe = |EventRecord { time, service, member, reason, message, evidence, actor }| {
             let (time, service) = (Some(clock::timestamp(time)), service.as_ref().and_then(service_ref));
-            Event { time, service, member, reason, message, evidence }
+            Event { time, service, member, reason, message, evidence, actor }
         };
         let mut events: Vec<_> = newest.cloned().map(describe).collect();
         events.reverse();

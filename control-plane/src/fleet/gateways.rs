@@ -2,17 +2,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
 use rayfleet_planner::{Probe, Tally, Time};
-use rayfleet_proto::{CopyRef, ProbeResult, StreamRoutesRequest};
+use rayfleet_proto::{CopyRef, Position, ProbeResult, StreamRoutesRequest};
 use rayfleet_resources::names::ObjectKey;
 use tonic::Status;
 
 use super::{Coordinator, service_key};
 use crate::{
-    authority::Caller,
     clock,
     store::{self, Changes, Revision, records::GatewayRecord},
 };
@@ -54,6 +54,10 @@ impl Gateways {
         self.0.values_mut().filter(|gateway| !gateway.is_silent).for_each(|gateway| gateway.last_heard = now);
     }
 
+    pub fn knows(&self, id: &str) -> bool {
+        self.0.contains_key(id)
+    }
+
     pub fn all_acknowledged(&self, generation: Revision) -> bool {
         self.0.values().all(|gateway| gateway.acknowledged >= generation)
     }
@@ -90,15 +94,16 @@ impl Gateways {
 
 impl Coordinator {
     /// Returns the stream's number. The replica is stored first, so that no table is out there unaccounted for.
-    pub async fn open_route_stream(&mut self, caller: Caller) -> Result<u64, Status> {
-        if !self.gateways.0.contains_key(&caller.key_id) {
+    pub async fn open_route_stream(&mut self, id: Arc<str>, name: String, position: Position) -> Result<u64, Status> {
+        self.check_position(position, true).await?;
+        if !self.gateways.knows(&id) {
             let mut changes = Changes::default();
-            changes.put(&caller.key_id, &GatewayRecord { name: caller.name.clone() });
+            changes.put(&id, &GatewayRecord { name: name.clone() });
             self.writer.commit(changes).await?;
         }
-        let gateway = self.gateways.0.entry(caller.key_id).or_default();
+        let gateway = self.gateways.0.entry(id.to_string()).or_default();
         // Its probe results stay until it sends new ones: without them a copy could seem to have no witness.
-        (gateway.name, gateway.last_heard) = (caller.name, clock::now());
+        (gateway.name, gateway.last_heard) = (name, clock::now());
         gateway.stream += 1;
         Ok(gateway.stream)
     }

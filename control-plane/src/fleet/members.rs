@@ -8,12 +8,11 @@ use std::{
 
 use rayfleet_planner::{self as planner, Presence, Time};
 use rayfleet_proto::{self as proto, Instruction, SessionRequest};
-use rayfleet_resources::names::ObjectKey;
+use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy};
 use tonic::Status;
 
-use super::{Coordinator, status::quantities};
+use super::{Coordinator, status::quantities, strays::Stray};
 use crate::{
-    authority::Caller,
     board::{Board, Follower},
     clock,
     store::records::{MemberRecord, MemberUse},
@@ -26,6 +25,7 @@ const SILENT_AFTER: Duration = Duration::from_millis(2500);
 /// How long a member has to connect after it joins or the control plane starts.
 const GRACE: Duration = Duration::from_secs(5);
 const MAX_VERSION_CHARS: usize = 64;
+const MAX_NAMESPACE_PATTERNS: usize = 1000;
 
 #[derive(Default)]
 pub struct Members {
@@ -39,6 +39,11 @@ pub struct Member {
     pub instructions: Arc<Board<Instruction>>,
     /// The services that have a copy here.
     pub services: BTreeSet<ObjectKey>,
+    /// Its copies that no plan has.
+    pub strays: BTreeMap<ObjectKey, Stray>,
+    /// It has listed its copies since this term began.
+    pub has_reported: bool,
+    namespaces: NamespacePolicy,
     /// Its copies need probing.
     pub is_late: bool,
     session: u64,
@@ -68,6 +73,7 @@ impl Member {
             presence,
             is_cordoned: usage != MemberUse::Open,
             is_draining: usage == MemberUse::Draining,
+            namespaces: self.namespaces.clone(),
         }
     }
 }
@@ -114,7 +120,7 @@ impl Coordinator {
 
     pub fn all_members(&self) -> proto::ListMembersResponse {
         let members = self.members.by_name.keys().filter_map(|name| self.member(name).ok()).collect();
-        proto::ListMembersResponse { members, frozen: self.view.is_frozen }
+        proto::ListMembersResponse { members, frozen: self.view.is_frozen, ..Default::default() }
     }
 
     pub(super) fn admit_member(&mut self, name: &str, record: MemberRecord, now: Time) {
@@ -127,6 +133,9 @@ impl Coordinator {
             record,
             instructions,
             services,
+            strays: BTreeMap::new(),
+            has_reported: false,
+            namespaces: NamespacePolicy::default(),
             is_late: false,
             session,
             last_heartbeat,
@@ -159,12 +168,16 @@ impl Coordinator {
     }
 
     /// Returns the session's number, and the instructions to send on it.
-    pub fn open_session(&mut self, caller: &Caller) -> Result<(u64, Follower<Instruction>), Status> {
+    pub async fn open_session(
+        &mut self,
+        name: Arc<str>,
+        cluster: String,
+        position: proto::Position,
+    ) -> Result<(u64, Follower<Instruction>), Status> {
+        self.members.get_mut(&name).ok_or_else(|| no_member(&name))?.record.require_cluster(&name, &cluster)?;
+        self.check_position(position, false).await?;
         let Members { by_name, last_session } = &mut self.members;
-        let member = by_name.get_mut(&caller.name).filter(|member| member.record.key_id == caller.key_id);
-        let member = member.ok_or_else(|| {
-            Status::permission_denied("this member has been removed, or another cluster has joined in its name")
-        })?;
+        let member = by_name.get_mut(&*name).ok_or_else(|| no_member(&name))?;
         *last_session += 1;
         member.session = *last_session;
         Ok((member.session, member.instructions.follow()))
@@ -182,6 +195,12 @@ impl Coordinator {
         let member = member.ok_or_else(|| Status::aborted("a newer session of this member has begun"))?;
         if is_first {
             member.agent_version = message.agent_version.escape_default().take(MAX_VERSION_CHARS).collect();
+            let proto::NamespacePolicy { allowed, reserved } = message.namespaces.unwrap_or_default();
+            let bounded = |patterns: Vec<String>| {
+                patterns.into_iter().filter(|it| it.len() < 65).take(MAX_NAMESPACE_PATTERNS).collect()
+            };
+            member.namespaces = NamespacePolicy { allowed: bounded(allowed), reserved: bounded(reserved) };
+            (member.strays, member.has_reported) = (BTreeMap::new(), true);
             for key in &member.services {
                 self.services.get_mut(key).and_then(|service| service.reports.remove(name));
             }
@@ -190,6 +209,10 @@ impl Coordinator {
         let now = clock::now();
         if !message.kubernetes_unreachable {
             member.last_heartbeat = Some(now);
+        }
+        if is_first {
+            self.refresh_member(name);
+            self.note_stray_news();
         }
         self.hear_copies(name, message.copies);
         self.hear_dependencies(name, message.dependencies);

@@ -11,8 +11,10 @@ mod gateways;
 mod members;
 mod planning;
 mod reports;
+mod root;
 mod service;
 mod status;
+mod strays;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,7 +22,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use rayfleet_planner::{self as planner, Time};
@@ -33,13 +35,15 @@ use tokio::{
 };
 use tonic::Status;
 
-use self::{events::Events, gateways::Gateways, members::Members, service::Service};
+pub use self::events::Events;
+use self::{gateways::Gateways, members::Members, service::Service};
 use crate::{
+    access::{Principal, Registry},
     board::Board,
     clock,
     store::{
-        self, Store, Writer,
-        records::{Root, SettingsRecord, TokenRecord},
+        self, Snapshot, Store, Writer,
+        records::{MemberRecord, Root, SettingsRecord, TokenRecord},
     },
 };
 
@@ -58,6 +62,9 @@ pub struct Fleet {
     fence: proto::Fence,
     pub statuses: Arc<Board<proto::FleetService>>,
     pub routes: Arc<Board<proto::Route>>,
+    pub registry: Registry,
+    /// Only for reading.
+    pub store: Arc<dyn Store>,
 }
 
 /// Owns everything. A change is stored first and published second, so nobody acts on what a crash could undo.
@@ -66,6 +73,18 @@ pub struct Coordinator {
     writer: Writer,
     dialer: Dialer,
     services: BTreeMap<ObjectKey, Service>,
+    /// The services whose records cannot be read, with the cause. Nothing is done about their copies.
+    damaged: BTreeMap<ObjectKey, String>,
+    inherited: BTreeMap<ObjectKey, proto::Route>,
+    has_stray_news: bool,
+    /// As in [`SettingsRecord`].
+    review: Option<proto::Position>,
+    root: Root,
+    /// The root has changed.
+    has_ended: bool,
+    /// Who has ordered what is being done, if anyone.
+    actor: String,
+    registry: Registry,
     tokens: BTreeMap<String, TokenRecord>,
     members: Members,
     /// The members, their room and the fleet's settings, as the planner sees them.
@@ -96,32 +115,47 @@ impl Stale {
 
 pub async fn open(
     store: Arc<dyn Store>,
-    root: &Root,
+    stored: Snapshot,
+    root: Root,
     dialer: Dialer,
     hosted_in: Option<String>,
 ) -> Result<(Fleet, Coordinator)> {
-    let stored = store.list("").await?;
+    let settings = stored.records::<SettingsRecord>().into_values().next().unwrap_or_default();
+    // A member that seems to have been removed would have its copies replaced.
+    let is_unsure = stored.attempts::<SettingsRecord>().any(|(_, it)| it.is_err())
+        || stored.attempts::<MemberRecord>().any(|(_, it)| it.is_err());
+    let (services, damaged) = Service::load_all(&stored);
+    let fence = proto::Fence { fleet_id: root.id.clone(), epoch: root.epoch, generation: 0 };
+    let inherited = stored.records::<proto::Route>().into_values();
     let now = clock::now();
     let (sender, calls) = mpsc::channel(QUEUE_LENGTH);
     let mut coordinator = Coordinator {
         calls,
-        writer: Writer::new(store, &stored),
+        writer: Writer::new(store.clone(), stored.revision),
         dialer,
-        services: Service::load_all(&stored)?,
-        tokens: stored.records()?,
+        services,
+        damaged,
+        inherited: inherited.filter_map(|route| Some((service_key(route.service.as_ref())?, route))).collect(),
+        has_stray_news: false,
+        review: settings.review,
+        root,
+        has_ended: false,
+        actor: String::new(),
+        registry: Registry::new(stored.records()),
+        tokens: stored.records(),
         members: Members::default(),
         view: planner::Fleet {
-            is_frozen: stored.records::<SettingsRecord>()?.values().any(|settings| settings.frozen),
+            is_frozen: settings.frozen || is_unsure,
             control_plane_in: hosted_in,
             ..planner::Fleet::default()
         },
-        events: Events::new(stored.records()?),
-        gateways: Gateways::new(stored.records()?, now),
+        events: Events::new(stored.records()),
+        gateways: Gateways::new(stored.records(), now),
         agenda: planning::Agenda::default(),
         statuses: Board::new(stored.revision),
         routes: Board::new(stored.revision),
     };
-    for (name, record) in stored.records()? {
+    for (name, record) in stored.records() {
         coordinator.admit_member(&name, record, now);
     }
     for (key, service) in &coordinator.services {
@@ -130,9 +164,14 @@ pub async fn open(
     // Before anyone can connect, so that the first route table is the whole one.
     coordinator.agenda.stale.extend(coordinator.services.keys().cloned());
     coordinator.replan().await?;
+    coordinator.post_routes(coordinator.inherited.keys().chain(coordinator.damaged.keys()).cloned().collect());
+    let damaged = coordinator.damaged.iter().map(|(key, cause)| (key.clone(), Some(status::of_damaged(key, cause))));
+    coordinator.statuses.post(stored.revision, damaged);
     let fleet = Fleet {
         calls: sender,
-        fence: proto::Fence { fleet_id: root.id.clone(), epoch: root.epoch, generation: 0 },
+        fence,
+        store,
+        registry: coordinator.registry.clone(),
         statuses: coordinator.statuses.clone(),
         routes: coordinator.routes.clone(),
     };
@@ -150,11 +189,29 @@ impl Fleet {
         &self,
         work: impl for<'a> FnOnce(&'a mut Coordinator) -> BoxFuture<'a, Result<T, Status>> + Send + 'static,
     ) -> Result<T, Status> {
-        let stopping = || Status::unavailable("the control plane is stopping");
+        let stopping = || Status::unavailable("the control plane is stopping, or another replica takes over");
         let (reply, answer) = oneshot::channel();
         let call: Call = Box::new(|coordinator| Box::pin(async { drop(reply.send(work(coordinator).await)) }));
         self.calls.send(call).await.map_err(|_| stopping())?;
         answer.await.map_err(|_| stopping())?
+    }
+
+    /// [`Self::call`] for a change, whose events name who has ordered it.
+    pub async fn order<T: Send + 'static>(
+        &self,
+        caller: &Principal,
+        work: impl for<'a> FnOnce(&'a mut Coordinator) -> BoxFuture<'a, Result<T, Status>> + Send + 'static,
+    ) -> Result<T, Status> {
+        let actor = caller.actor.clone();
+        self.call(|coordinator| {
+            Box::pin(async {
+                coordinator.actor = actor;
+                let outcome = work(coordinator).await;
+                coordinator.actor.clear();
+                outcome
+            })
+        })
+        .await
     }
 
     /// [`Self::call`] for work that does not touch the store.
@@ -167,8 +224,8 @@ impl Fleet {
 }
 
 impl Coordinator {
-    /// Returns only if the store fails. Starting again from what is on disk is then the safe way on.
-    pub async fn run(mut self) -> Result<()> {
+    /// Returns when the store fails or the root changes. Starting again from what is stored is then the safe way on.
+    pub async fn run(mut self) -> Result<(), store::Error> {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut last_tick = clock::now();
@@ -185,12 +242,16 @@ impl Coordinator {
             };
             // Heartbeats that have already arrived count before anyone is judged.
             for _ in 0..self.calls.len() {
-                if let Ok(call) = self.calls.try_recv() {
+                if self.writer.failure().is_none()
+                    && !self.has_ended
+                    && let Ok(call) = self.calls.try_recv()
+                {
                     call(&mut self).await;
                 }
             }
-            if let Some(failure) = self.writer.failure() {
-                bail!("{failure}");
+            self.writer.failure().cloned().map_or(Ok(()), Err)?;
+            if self.has_ended {
+                return Ok(());
             }
             if is_tick {
                 let now = clock::now();
@@ -210,13 +271,17 @@ impl Coordinator {
         self.check_members(now);
         self.agenda.fire_timers(now);
         self.rehearse_next();
+        if std::mem::take(&mut self.has_stray_news) {
+            self.tend_inherited().await?;
+        }
+        self.check_overlap(now).await?;
         self.check_gateways(now).await
     }
 }
 
 impl From<store::Error> for Status {
     fn from(error: store::Error) -> Self {
-        Self::unavailable(error.to_string())
+        Self::unavailable(format!("{error}. The change may or may not have been stored"))
     }
 }
 

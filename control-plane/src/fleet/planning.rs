@@ -143,12 +143,14 @@ impl Coordinator {
             for name in concerned {
                 let Some(member) = self.members.get_mut(&name) else { continue };
                 include(&mut member.services, &key, service.plan.copies.contains_key(&name));
-                let instruction = service.instruction(&key, &name, &member.record.labels);
+                // What a restored store would order may long have been overtaken.
+                let instruction =
+                    service.instruction(&key, &name, &member.record.labels).filter(|_| self.review.is_none());
                 instructions.entry(name).or_default().push((key.clone(), instruction));
             }
             let exists = !service.is_finished(&service.plan);
             let shown = self.statuses.get(&key);
-            routes.push((key.clone(), exists.then(|| service.route(&key, &self.view.members))));
+            routes.push(key.clone());
             statuses.push((
                 key.clone(),
                 exists.then(|| status::describe(&key, &service, &outcome, &self.view.rooms, shown.as_deref(), now)),
@@ -158,18 +160,25 @@ impl Coordinator {
             }
         }
 
-        for key in self.routes.post(generation, routes) {
-            if let Some(service) = self.services.get_mut(&key) {
-                service.route_generation = generation;
-                self.agenda.stale.extend([key]);
-            }
-        }
+        self.post_routes(routes);
+        self.note_stray_news();
         for (name, changes) in instructions {
             let Some(member) = self.members.get_mut(&name) else { continue };
 
             member.instructions.post(generation, changes);
         }
         self.statuses.post(generation, statuses);
+    }
+
+    pub(super) fn post_routes(&mut self, keys: Vec<ObjectKey>) {
+        let generation = self.writer.latest_revision();
+        let routes: Vec<_> = keys.iter().map(|key| (key.clone(), self.route(key))).collect();
+        for key in self.routes.post(generation, routes) {
+            if let Some(service) = self.services.get_mut(&key) {
+                service.route_generation = generation;
+                self.agenda.stale.extend([key]);
+            }
+        }
     }
 
     /// Takes a stored plan into memory, and lets go of what it no longer needs.

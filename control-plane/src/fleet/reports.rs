@@ -1,5 +1,8 @@
 //! What agents and gateways say about services, and the planner's view of that.
 
+use std::net::IpAddr;
+
+use ipnet::IpNet;
 use rayfleet_planner::{Fault, Observed, ObservedCopy, Probe, Report, Tally};
 use rayfleet_probe::Address;
 use rayfleet_proto::{self as proto, CopyReport, DependencyReport, InventoryUpdate};
@@ -23,7 +26,7 @@ fn read_report(report: &CopyReport) -> Report {
         proto::Fault::Ailing => Some(Fault::Ailing),
         proto::Fault::Unschedulable => Some(Fault::Unschedulable),
     };
-    let valid = |address: &str| address.parse::<Address>().is_ok().then(|| address.to_owned());
+    let valid = |address: &str| (!address.is_empty()).then(|| address.to_owned());
     let fault = fault.map(|fault| (fault, report.fault_message.clone()));
     Report {
         gone: report.gone,
@@ -42,16 +45,36 @@ fn read_report(report: &CopyReport) -> Report {
     }
 }
 
-/// Reports about anything that was not asked for are dropped, which also bounds what is kept.
+/// A name counts as outside every range, since its member could point it anywhere.
+fn drop_foreign_addresses(report: &mut CopyReport, ranges: &[IpNet]) {
+    let is_allowed = |address: Address| {
+        let ip = address.host_and_port().0.parse::<IpAddr>();
+        ranges.is_empty() || ip.is_ok_and(|ip| ranges.iter().any(|range| range.contains(&ip.to_canonical())))
+    };
+    let addresses = [&mut report.address, &mut report.grpc_address, &mut report.wake_address];
+    let refused = addresses.into_iter().filter(|text| !text.is_empty() && !text.parse().is_ok_and(is_allowed));
+    if let Some(last) = refused.map(std::mem::take).last() {
+        let message = format!("{last:.300} is no address that this member may report");
+        let (kind, status, reason) = ("AddressAccepted".into(), "False".into(), "AddressRefused".into());
+        report.conditions.push(proto::Condition { r#type: kind, status, reason, message, last_transition_time: None });
+    }
+}
+
+/// Reports about anything that was not asked for are dropped or counted, which also bounds what is kept.
 impl Coordinator {
     pub(super) fn hear_copies(&mut self, member: &str, reports: Vec<CopyReport>) {
-        for report in reports {
-            let Some(key) = service_key(report.service.as_ref()) else { continue };
-            if let Some(service) =
-                self.services.get_mut(&key).filter(|service| service.plan.copies.contains_key(member))
-            {
-                service.reports.insert(member.to_owned(), report);
-                self.agenda.stale.extend([key]);
+        for mut report in reports {
+            let (Some(key), Some(known)) = (service_key(report.service.as_ref()), self.members.get_mut(member)) else {
+                continue;
+            };
+            drop_foreign_addresses(&mut report, &known.record.address_ranges);
+            match self.services.get_mut(&key).filter(|service| service.plan.copies.contains_key(member)) {
+                Some(service) => {
+                    known.strays.remove(&key);
+                    service.reports.insert(member.to_owned(), report);
+                    self.agenda.stale.extend([key]);
+                }
+                None => self.hear_stray(member, key, report),
             }
         }
     }

@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, ensure};
 use rayfleet_planner::{Desired, Members, Plan, PlannedCopy, Refusal, Tally, Tier, Time};
 use rayfleet_probe::Prober;
 use rayfleet_proto::{self as proto, instruction::Action};
-use rayfleet_resources::{fleet::Retry, names::ObjectKey, ray::Dependency};
+use rayfleet_resources::{
+    fleet::{Failover, Retry, Traffic},
+    names::ObjectKey,
+    ray::Dependency,
+};
 
 use super::{catalog::Catalog, service_ref};
 use crate::store::{
@@ -41,6 +44,17 @@ pub fn revision_id(key: &ObjectKey, number: u32) -> String {
     format!("{key}/{number}")
 }
 
+pub fn empty_route(key: &ObjectKey, traffic: &Traffic, failover: &Failover) -> proto::Route {
+    proto::Route {
+        service: service_ref(key),
+        hosts: vec![format!("{}.{}", key.name, key.namespace)],
+        retry_always: traffic.retry == Retry::Always,
+        hold_millis: traffic.hold.millis(),
+        silence_millis: failover.member_after.millis(),
+        ..proto::Route::default()
+    }
+}
+
 impl ServiceRecord {
     pub fn desired<'a>(&'a self, key: &'a ObjectKey, catalog: &'a Catalog) -> Desired<'a> {
         let &Self { generation, revision, paused, .. } = self;
@@ -67,29 +81,41 @@ impl Service {
         }
     }
 
-    pub fn load_all(stored: &Snapshot) -> Result<BTreeMap<ObjectKey, Self>> {
-        let mut plans = stored.records::<Plan>()?;
-        let mut revisions = stored.records::<RevisionRecord>()?;
-        let mut services = BTreeMap::new();
-        for (id, record) in stored.records::<ServiceRecord>()? {
-            let (namespace, name) = id.split_once('/').with_context(|| format!("the store has a service {id:?}"))?;
-            let key = ObjectKey::new(namespace, name);
-            let mut service = Self::new(record);
-            service.plan = plans.remove(&id).unwrap_or_default();
+    /// Those that are whole, and the cause for each of the others.
+    pub fn load_all(stored: &Snapshot) -> (BTreeMap<ObjectKey, Self>, BTreeMap<ObjectKey, String>) {
+        let mut plans: BTreeMap<_, _> = stored.attempts::<Plan>().collect();
+        let mut revisions = stored.records::<RevisionRecord>();
+        let (mut services, mut damaged) = (BTreeMap::new(), BTreeMap::new());
+        for (id, record) in stored.attempts::<ServiceRecord>() {
+            let Some(key) = id.split_once('/').map(|(namespace, name)| ObjectKey::new(namespace, name)) else {
+                continue;
+            };
             let prefix = format!("{id}/");
             let own = revisions.extract_if(prefix.clone()..format!("{id}0"), |_, _| true);
             let own =
                 own.filter_map(|(id, revision)| Some((id.strip_prefix(&prefix)?.parse().ok()?, revision))).collect();
-            service.catalog = Catalog::new(own, &service.record.annotations);
-            for number in service.revisions_in_use(&service.plan) {
-                ensure!(
-                    service.catalog.revisions().contains_key(&number),
-                    "the store lacks revision {number} of {key}"
-                );
+            match record.and_then(|record| Self::assemble(record, plans.remove(id).transpose()?, own)) {
+                Ok(service) => drop(services.insert(key, service)),
+                Err(cause) => {
+                    tracing::error!(service = %key, cause, "leaving a service's copies as they are");
+                    damaged.insert(key, cause);
+                }
             }
-            services.insert(key, service);
         }
-        Ok(services)
+        (services, damaged)
+    }
+
+    fn assemble(
+        record: ServiceRecord,
+        plan: Option<Plan>,
+        revisions: BTreeMap<u32, RevisionRecord>,
+    ) -> Result<Self, String> {
+        let catalog = Catalog::new(revisions, &record.annotations);
+        let service = Self { catalog, plan: plan.unwrap_or_default(), ..Self::new(record) };
+        match service.revisions_in_use(&service.plan).iter().find(|it| !service.catalog.revisions().contains_key(it)) {
+            Some(number) => Err(format!("the store's record of revision {number} is missing or damaged")),
+            None => Ok(service),
+        }
     }
 
     pub fn desired<'a>(&'a self, key: &'a ObjectKey) -> Desired<'a> {
@@ -162,14 +188,11 @@ impl Service {
         });
         let is_shifting = self.plan.copies.values().any(|copy| copy.relocation.is_some() && copy.weight > 0);
         proto::Route {
-            service: service_ref(key),
             // A service that is being deleted gives up its hosts at once, so that another can claim them.
             hosts: if self.record.deleted.is_some() { Vec::new() } else { spec.hosts(key) },
             backends: backends.collect(),
-            retry_always: spec.traffic.retry == Retry::Always,
-            hold_millis: spec.traffic.hold.millis(),
-            silence_millis: spec.failover.member_after.millis(),
             binding_weights: is_shifting || !spec.placement.weights.is_empty(),
+            ..empty_route(key, &spec.traffic, &spec.failover)
         }
     }
 }

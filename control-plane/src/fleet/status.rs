@@ -83,3 +83,25 @@ pub fn quantities(amounts: &Amounts) -> BTreeMap<String, String> {
     let shown = amounts.iter().filter(|(name, amount)| *name != "pods" && (**amount > 0 || name.contains('/')));
     shown.map(|(name, amount)| (name.clone(), Quantity::from_millis(*amount).to_string())).collect()
 }
+
+pub fn of_damaged(key: &ObjectKey, cause: &str) -> proto::FleetService {
+    let message = format!("{cause}. Its copies and its route are left as they are. Apply it again to mend it");
+    let condition = Condition {
+        r#type: "Placed".into(),
+        status: "False".into(),
+        reason: "RecordDamaged".into(),
+        message,
+        last_transition_time: None,
+    };
+    proto::FleetService {
+        api_version: fleet::API_VERSION.to_owned(),
+        kind: fleet::KIND.to_owned(),
+        metadata: Some(ServiceMetadata {
+            name: key.name.clone(),
+            namespace: key.namespace.clone(),
+            ..Default::default()
+        }),
+        spec: None,
+        status: Some(ServiceStatus { phase: "Unhealthy".into(), conditions: vec![condition], ..Default::default() }),
+    }
+}

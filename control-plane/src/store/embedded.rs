@@ -1,91 +1,117 @@
 //! The store as one redb file.
 
-use std::{fs::OpenOptions, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc};
+use std::{
+    fs::{File, OpenOptions},
+    io::Read,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
-use anyhow::Context;
+use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use parking_lot::Mutex;
+use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, backends::InMemoryBackend};
 
-use super::{Entry, Error, Revision, Snapshot, Store, Transaction};
+use super::{Error, Revision, Snapshot, Store, Writes};
 
-const ENTRIES: TableDefinition<&str, (Revision, &[u8])> = TableDefinition::new("entries");
+const ENTRIES: TableDefinition<&str, &[u8]> = TableDefinition::new("entries");
 const COUNTERS: TableDefinition<&str, Revision> = TableDefinition::new("counters");
 const REVISION: &str = "revision";
 /// The control plane reads the store only when it starts, so a large cache would be wasted.
 const CACHE_BYTES: usize = 4 << 20;
 
-pub struct EmbeddedStore(Arc<Database>);
+pub struct EmbeddedStore {
+    path: PathBuf,
+    /// Opened on first use, and again after an error, since redb takes no write after one.
+    database: Arc<Mutex<Option<Database>>>,
+    _lock: File,
+}
+
+fn open_private(path: &Path) -> std::io::Result<File> {
+    OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
+}
+
+fn read(database: &Database) -> Result<Snapshot, redb::Error> {
+    let read = database.begin_read()?;
+    if read.list_tables()?.next().is_none() {
+        return Ok(Snapshot::default());
+    }
+    let revision = read.open_table(COUNTERS)?.get(REVISION)?.map_or(0, |counter| counter.value());
+    let mut snapshot = Snapshot { revision, ..Snapshot::default() };
+    for row in read.open_table(ENTRIES)?.iter()? {
+        let (key, value) = row?;
+        snapshot.entries.insert(key.value().to_owned(), value.value().to_vec());
+    }
+    Ok(snapshot)
+}
 
 impl EmbeddedStore {
-    pub fn open(path: &Path) -> anyhow::Result<Self> {
+    /// Opening the file changes it, so a copy in memory is verified first, and shown to `accept`.
+    pub fn open(path: &Path, accept: impl FnOnce(&Snapshot) -> Result<()>) -> Result<Self> {
         let open = || {
-            // Private, because it holds the CA's key.
-            OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)?;
-            let database = Database::builder().set_cache_size(CACHE_BYTES).create(path)?;
-            let transaction = database.begin_write()?;
-            transaction.open_table(ENTRIES)?;
-            transaction.open_table(COUNTERS)?;
-            transaction.commit()?;
-            anyhow::Ok(Self(Arc::new(database)))
+            let lock = open_private(&path.with_extension("lock"))?;
+            lock.try_lock().map_err(|_| anyhow!("another control plane is using it"))?;
+            let (mut file, copy, mut part) = (open_private(path)?, InMemoryBackend::new(), vec![0; 1 << 20]);
+            copy.set_len(file.metadata()?.len())?;
+            let mut offset = 0;
+            while let length @ 1.. = file.read(&mut part)? {
+                copy.write(offset, &part[..length])?;
+                offset += length as u64;
+            }
+            let mut builder = Database::builder();
+            let copy = builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).create_with_backend(copy);
+            let verified = copy.map_err(redb::Error::from).and_then(|copy| read(&copy));
+            accept(&verified.context("it is damaged: move it away, and restore a backup")?)?;
+            anyhow::Ok(Self { path: path.to_owned(), database: Arc::default(), _lock: lock })
         };
-        open().with_context(|| format!("opening the store {}", path.display()))
+        open().with_context(|| format!("cannot use the store {}, which is left as it is", path.display()))
     }
 
     async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Database) -> Result<T, redb::Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let database = self.0.clone();
-        let finished = tokio::task::spawn_blocking(move || work(&database).map_err(|error| error.to_string())).await;
-        finished.unwrap_or_else(|error| Err(error.to_string())).map_err(Error::Failed)
+        let (path, database) = (self.path.clone(), self.database.clone());
+        let finished = tokio::task::spawn_blocking(move || {
+            let mut kept = database.lock();
+            let open = || Database::builder().set_cache_size(CACHE_BYTES).create(&path);
+            let attempt = || {
+                let database = kept.take().map_or_else(open, Ok)?;
+                work(&database).inspect(|_| *kept = Some(database))
+            };
+            attempt().map_err(|error: redb::Error| format!("{}: {error}", path.display()))
+        });
+        finished.await.unwrap_or_else(|error| Err(error.to_string())).map_err(Error::Failed)
     }
 }
 
 #[async_trait]
 impl Store for EmbeddedStore {
-    async fn list(&self, prefix: &str) -> Result<Snapshot, Error> {
-        let prefix = prefix.to_owned();
-        self.run(move |database| {
-            let read = database.begin_read()?;
-            let revision = read.open_table(COUNTERS)?.get(REVISION)?.map_or(0, |counter| counter.value());
-            let mut entries = Vec::new();
-            for row in read.open_table(ENTRIES)?.range(prefix.as_str()..)? {
-                let (key, stored) = row?;
-                if !key.value().starts_with(&prefix) {
-                    break;
-                }
-                let (revision, value) = stored.value();
-                entries.push(Entry { key: key.value().to_owned(), value: value.to_vec(), revision });
-            }
-            Ok(Snapshot { revision, entries })
-        })
-        .await
+    async fn read(&self) -> Result<Snapshot, Error> {
+        self.run(read).await
     }
 
-    async fn commit(&self, transaction: Transaction) -> Result<Revision, Error> {
+    async fn commit(&self, after: Revision, writes: Writes) -> Result<(), Error> {
         self.run(move |database| {
-            let write = database.begin_write()?;
-            let revision = {
-                let mut entries = write.open_table(ENTRIES)?;
-                for (key, expected) in transaction.expected {
-                    if entries.get(key.as_str())?.map(|stored| stored.value().0) != expected {
-                        return Ok(Err(Error::Conflict(key)));
-                    }
+            let mut write = database.begin_write()?;
+            // Otherwise damage to the newest commit would pass for a crash, and be rolled back without a word.
+            write.set_two_phase_commit(true);
+            {
+                let (mut counters, mut entries) = (write.open_table(COUNTERS)?, write.open_table(ENTRIES)?);
+                if counters.insert(REVISION, after + 1)?.map_or(0, |counter| counter.value()) != after {
+                    return Ok(Err(Error::Deposed));
                 }
-                let mut counters = write.open_table(COUNTERS)?;
-                let revision = counters.get(REVISION)?.map_or(0, |counter| counter.value()) + 1;
-                counters.insert(REVISION, revision)?;
-                for (key, value) in &transaction.writes {
+                for (key, value) in &writes {
                     match value {
-                        Some(value) => entries.insert(key.as_str(), (revision, value.as_slice()))?,
+                        Some(value) => entries.insert(key.as_str(), value.as_slice())?,
                         None => entries.remove(key.as_str())?,
                     };
                 }
-                revision
-            };
+            }
             // redb's default durability syncs the file before this returns.
             write.commit()?;
-            Ok(Ok(revision))
+            Ok(Ok(()))
         })
         .await?
     }
@@ -93,42 +119,43 @@ impl Store for EmbeddedStore {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
-    fn transaction(expected: &[(&str, Option<Revision>)], writes: &[(&str, Option<&str>)]) -> Transaction {
-        Transaction {
-            expected: expected.iter().map(|(key, revision)| ((*key).into(), *revision)).collect(),
-            writes: writes.iter().map(|(key, value)| ((*key).into(), value.map(Into::into))).collect(),
-        }
+    fn writes(writes: &[(&str, Option<&str>)]) -> Writes {
+        writes.iter().map(|(key, value)| ((*key).into(), value.map(Into::into))).collect()
     }
 
     #[tokio::test]
-    async fn a_transaction_applies_whole_or_not_at_all_and_revisions_outlive_a_restart() {
+    async fn a_stale_transaction_is_refused_and_the_others_outlive_a_restart() {
         let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("store");
-        let store = EmbeddedStore::open(&path).unwrap();
-        let create = transaction(&[("a/1", None)], &[("a/1", Some("x")), ("a/2", Some("y")), ("b/1", Some("z"))]);
-        assert_eq!(store.commit(create).await.unwrap(), 1);
-
-        let before = store.list("").await.unwrap();
-        for stale in [("a/1", None), ("a/1", Some(7)), ("a/3", Some(1))] {
-            let refused = store.commit(transaction(&[stale], &[("a/2", None)])).await;
-            assert!(matches!(refused, Err(Error::Conflict(key)) if key == stale.0));
-        }
-        assert_eq!(store.list("").await.unwrap(), before);
-
-        store.commit(transaction(&[("a/1", Some(1))], &[("a/1", None)])).await.unwrap();
+        let open = || EmbeddedStore::open(&folder.path().join("store"), |_| Ok(()));
+        let store = open().unwrap();
+        assert!(format!("{:#}", open().err().unwrap()).contains("another control plane"));
+        store.commit(0, writes(&[("a", Some("x")), ("b", Some("y"))])).await.unwrap();
+        assert!(matches!(store.commit(0, writes(&[("b", None)])).await, Err(Error::Deposed)));
+        store.commit(1, writes(&[("a", None)])).await.unwrap();
         drop(store);
-        let entries = vec![Entry { key: "a/2".into(), value: b"y".into(), revision: 1 }];
-        assert_eq!(EmbeddedStore::open(&path).unwrap().list("a/").await.unwrap(), Snapshot { revision: 2, entries });
+        assert_eq!(
+            open().unwrap().read().await.unwrap(),
+            Snapshot { revision: 2, entries: [("b".into(), "y".into())].into() }
+        );
     }
 
-    #[test]
-    fn a_file_that_is_not_a_store_is_refused_and_left_alone() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let contents = "not a store\n".repeat(1000);
-        std::fs::write(file.path(), &contents).unwrap();
-        assert!(EmbeddedStore::open(file.path()).is_err());
-        assert_eq!(std::fs::read_to_string(file.path()).unwrap(), contents);
+    #[tokio::test]
+    async fn a_file_that_is_damaged_or_not_accepted_is_left_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("store");
+        EmbeddedStore::open(&path, |_| Ok(())).unwrap().commit(0, writes(&[("a", Some("precious"))])).await.unwrap();
+        let whole = fs::read(&path).unwrap();
+        let mut flipped = whole.clone();
+        flipped[whole.windows(8).position(|bytes| bytes == b"precious").unwrap()] ^= 1;
+        let (halved, foreign) = (whole[..whole.len() / 2].to_vec(), b"not a store\n".repeat(1000));
+        for (contents, cause) in [(flipped, "damaged"), (halved, "damaged"), (foreign, "damaged"), (whole, "too new")] {
+            fs::write(&path, &contents).unwrap();
+            let error = format!("{:#}", EmbeddedStore::open(&path, |_| Err(anyhow!("too new"))).err().unwrap());
+            assert!(error.contains(cause) && fs::read(&path).unwrap() == contents, "{error}");
+        }
     }
 }

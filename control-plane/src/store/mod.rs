@@ -1,9 +1,12 @@
-//! Durable state. The interface is the part of etcd's model that the control plane needs: one revision counter
-//! for the whole store, and transactions that apply only if what they depend on has not changed.
+//! Durable state: values by key, and one counter. Only the leader writes, so it needs no finer conditions.
 
+pub mod backup;
 mod embedded;
+pub mod etcd;
 pub mod records;
 mod writer;
+
+use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 pub use embedded::EmbeddedStore;
@@ -12,41 +15,30 @@ pub use writer::{Changes, Writer};
 /// Rises by one with each transaction.
 pub type Revision = u64;
 
-#[derive(Debug, PartialEq)]
-pub struct Entry {
-    pub key: String,
-    pub value: Vec<u8>,
-    /// The transaction that last wrote it.
-    pub revision: Revision,
-}
+/// Nothing deletes the key.
+pub type Writes = BTreeMap<String, Option<Vec<u8>>>;
 
-/// Entries in key order, as they were at one revision.
-#[derive(Debug, PartialEq)]
+/// Everything, as it was at one revision.
+#[derive(Debug, Default, PartialEq)]
 pub struct Snapshot {
     pub revision: Revision,
-    pub entries: Vec<Entry>,
+    pub entries: BTreeMap<String, Vec<u8>>,
 }
 
-#[derive(Default)]
-pub struct Transaction {
-    /// The revision that each key must still have; nothing for a key that must be absent.
-    pub expected: Vec<(String, Option<Revision>)>,
-    /// Nothing deletes the key.
-    pub writes: Vec<(String, Option<Vec<u8>>)>,
-}
-
-#[derive(Debug, thiserror::Error)]
+/// It may pass, unlike an error in what is stored.
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0} was changed by another writer")]
-    Conflict(String),
+    #[error("this replica no longer leads")]
+    Deposed,
     #[error("the store failed: {0}")]
     Failed(String),
 }
 
 #[async_trait]
 pub trait Store: Send + Sync {
-    async fn list(&self, prefix: &str) -> Result<Snapshot, Error>;
+    async fn read(&self) -> Result<Snapshot, Error>;
 
-    /// Applies every write or none, and returns only once they would survive a crash.
-    async fn commit(&self, transaction: Transaction) -> Result<Revision, Error>;
+    /// Applies every write or none, if the store is still at the revision `after`. Returns once they would survive
+    /// a crash. After an error they may have been applied all the same.
+    async fn commit(&self, after: Revision, writes: Writes) -> Result<(), Error>;
 }

@@ -3,8 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
 use rayfleet_planner::{Plan, Time};
+use rayfleet_proto::{Position, Route};
 use rayfleet_resources::{
     fleet::{FleetServiceSpec, Revision},
     names::ObjectKey,
@@ -12,30 +14,49 @@ use rayfleet_resources::{
 use rayfleet_startup::{files, join::Role};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Snapshot, Store, Transaction};
+use super::Snapshot;
+use crate::{
+    access::{Authority, Grant, Seal},
+    clock,
+};
 
 const FORMAT: u32 = 1;
-const ROOT_KEY: &str = "fleet";
 
 /// A kind of value, stored under `PREFIX` followed by its id.
 pub trait Record: Serialize + DeserializeOwned {
     const PREFIX: &str;
 }
 
-/// The fleet itself, and the format of the whole store.
-#[derive(Serialize, Deserialize)]
+/// The fleet itself, and the format of the whole store. Its id is empty.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Root {
     format: u32,
     pub id: String,
     pub epoch: u64,
     pub authority: AuthorityRecord,
+    pub outgoing: Option<OutgoingAuthority>,
 }
 
-/// Both in PEM.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct AuthorityRecord {
+    /// In PEM.
     pub certificate: String,
-    pub key: String,
+    pub key: StoredKey,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum StoredKey {
+    /// In PEM.
+    Plain(String),
+    /// That under ChaCha20-Poly1305, after its nonce, in hex.
+    Sealed(String),
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct OutgoingAuthority {
+    pub authority: AuthorityRecord,
+    pub until: Time,
 }
 
 /// What the user asked, by `NAMESPACE/NAME`.
@@ -73,6 +94,14 @@ pub struct RevisionRecord {
 #[derive(Default, Serialize, Deserialize)]
 pub struct SettingsRecord {
     pub frozen: bool,
+    /// From a restore until the fleet is unfrozen: how far the newest routes go that it knows from before.
+    pub review: Option<Position>,
+}
+
+impl SettingsRecord {
+    pub fn after_restore(position: Position) -> Self {
+        Self { frozen: true, review: Some(position) }
+    }
 }
 
 /// By its sequence number, in 16 hex digits.
@@ -84,6 +113,7 @@ pub struct EventRecord {
     pub reason: String,
     pub message: String,
     pub evidence: String,
+    pub actor: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -99,8 +129,10 @@ pub enum MemberUse {
 #[serde(rename_all = "camelCase")]
 pub struct MemberRecord {
     pub labels: BTreeMap<String, String>,
-    /// The only key that may speak for this member.
-    pub key_id: String,
+    /// If there are any, it can report only addresses in these.
+    pub address_ranges: Vec<IpNet>,
+    /// The id of the only cluster that may be this member. Nothing after a reset.
+    pub cluster: Option<String>,
     pub joined: Time,
     #[serde(default, rename = "use")]
     pub usage: MemberUse,
@@ -112,13 +144,25 @@ pub struct GatewayRecord {
     pub name: String,
 }
 
-/// By the hash of its secret, which is itself never stored.
+/// A key by its id, or an API token by the hash of its secret.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct IdentityRecord {
+    pub name: String,
+    #[serde(flatten)]
+    pub grant: Grant,
+    pub created: Time,
+    /// Every token has this, and no key.
+    pub expires: Option<Time>,
+}
+
+/// A join token, by the hash of its secret, which is itself never stored.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TokenRecord {
     pub role: Role,
     pub name: String,
     pub labels: BTreeMap<String, String>,
+    pub address_ranges: Vec<IpNet>,
     pub expires: Time,
     /// The id of the key that a member joined with.
     pub used_by: Option<String>,
@@ -156,29 +200,73 @@ impl Record for TokenRecord {
     const PREFIX: &str = "tokens/";
 }
 
+impl Record for IdentityRecord {
+    const PREFIX: &str = "identities/";
+}
+
+/// One that leads to copies which no plan knows, by `NAMESPACE/NAME`.
+impl Record for Route {
+    const PREFIX: &str = "inherited/";
+}
+
+impl Record for Root {
+    const PREFIX: &str = Self::KEY;
+}
+
 impl Snapshot {
-    /// Every record of one kind, by id.
-    pub fn records<R: Record>(&self) -> Result<BTreeMap<String, R>> {
-        let of_kind = self.entries.iter().filter_map(|entry| Some((entry.key.strip_prefix(R::PREFIX)?, entry)));
-        of_kind
-            .map(|(id, entry)| {
-                let record = serde_json::from_slice(&entry.value);
-                Ok((id.to_owned(), record.with_context(|| format!("the store's record {} is damaged", entry.key))?))
-            })
-            .collect()
+    /// Every record of one kind by id, or what is wrong with it.
+    pub fn attempts<R: Record>(&self) -> impl Iterator<Item = (&str, Result<R, String>)> {
+        self.entries.range(R::PREFIX.to_owned()..).map_while(|(key, value)| {
+            // Not serde's own words, which may quote a Serve config.
+            let damaged =
+                |error: serde_json::Error| format!("the store's record {key} is damaged, at byte {}", error.column());
+            Some((key.strip_prefix(R::PREFIX)?, serde_json::from_slice(value).map_err(damaged)))
+        })
+    }
+
+    /// Those that are whole.
+    pub fn records<R: Record>(&self) -> BTreeMap<String, R> {
+        let whole = |(id, attempt): (&str, Result<R, String>)| {
+            Some((id.to_owned(), attempt.inspect_err(|cause| tracing::error!(cause, "ignoring a record")).ok()?))
+        };
+        self.attempts().filter_map(whole).collect()
     }
 }
 
-/// The stored root. An empty store gets a new one, with a new identity and CA.
-pub async fn load_or_found_fleet(store: &dyn Store, new_authority: fn() -> Result<AuthorityRecord>) -> Result<Root> {
-    let Snapshot { revision, entries } = store.list(ROOT_KEY).await?;
-    if revision > 0 {
-        let entry = entries.first().context("the store has been written to, but holds no fleet")?;
-        return files::decode_versioned(&entry.value, FORMAT).context("the store cannot be used");
+impl Root {
+    pub const KEY: &str = "fleet";
+
+    pub fn found(authority: AuthorityRecord) -> Self {
+        Self { format: FORMAT, id: hex::encode(rand::random::<[u8; 16]>()), epoch: 1, authority, outgoing: None }
     }
-    let root =
-        Root { format: FORMAT, id: hex::encode(rand::random::<[u8; 16]>()), epoch: 1, authority: new_authority()? };
-    let writes = vec![(ROOT_KEY.to_owned(), Some(serde_json::to_vec(&root)?))];
-    store.commit(Transaction { expected: vec![(ROOT_KEY.to_owned(), None)], writes }).await?;
-    Ok(root)
+
+    pub fn decode(json: &[u8]) -> Result<Self> {
+        files::decode_versioned(json, FORMAT).context("the store's record of the fleet cannot be used")
+    }
+
+    /// Nothing if the store is empty.
+    pub fn of(stored: &Snapshot) -> Result<Option<Self>> {
+        let json = stored.entries.get(Self::KEY);
+        ensure!(json.is_some() || *stored == Snapshot::default(), "the store has been written to, but holds no fleet");
+        json.map(|json| Self::decode(json)).transpose()
+    }
+
+    pub fn open_authority(&self, seal: &Seal) -> Result<Authority> {
+        Authority::load(&self.authority, self.outgoing.as_ref().map(|outgoing| &outgoing.authority), seal)
+    }
+
+    /// Seals the keys that were stored before there was a key file.
+    pub fn seal(&mut self, seal: &Seal) -> Result<()> {
+        for record in self.outgoing.iter_mut().map(|it| &mut it.authority).chain([&mut self.authority]) {
+            if let StoredKey::Plain(pem) = &record.key {
+                record.key = seal.close(pem)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The time makes it higher than that of an earlier restore too, even before any peer has been heard.
+    pub fn start_epoch_above(&mut self, heard: u64) {
+        self.epoch = (self.epoch.max(heard) + 1).max(clock::now().0 / 1000);
+    }
 }

@@ -1,17 +1,16 @@
-//! Writes records, on the condition that nobody else has changed them since they were read.
+//! Writes records, on the condition that nobody else has written since they were read.
 
-use std::{collections::HashMap, fmt::Display, sync::Arc};
+use std::{fmt::Display, sync::Arc};
 
-use super::{Error, Revision, Snapshot, Store, Transaction, records::Record};
+use super::{Error, Revision, Store, Writes, records::Record};
 
 pub struct Writer {
     store: Arc<dyn Store>,
-    revisions: HashMap<String, Revision>,
     latest: Revision,
-    failure: Option<String>,
+    failure: Option<Error>,
 }
 
-/// Writes that are applied together.
+/// Writes that are applied together. Of two for one record, the later wins.
 #[derive(Default)]
 pub struct Changes(Vec<(String, Option<serde_json::Result<Vec<u8>>>)>);
 
@@ -23,12 +22,19 @@ impl Changes {
     pub fn delete<R: Record>(&mut self, id: impl Display) {
         self.0.push((format!("{}{id}", R::PREFIX), None));
     }
+
+    pub fn encode(self) -> Result<Writes, Error> {
+        let encode = |(key, value): (String, Option<serde_json::Result<_>>)| match value.transpose() {
+            Ok(value) => Ok((key, value)),
+            Err(error) => Err(Error::Failed(format!("encoding {key}: {error}"))),
+        };
+        self.0.into_iter().map(encode).collect()
+    }
 }
 
 impl Writer {
-    pub fn new(store: Arc<dyn Store>, read: &Snapshot) -> Self {
-        let revisions = read.entries.iter().map(|entry| (entry.key.clone(), entry.revision)).collect();
-        Self { store, revisions, latest: read.revision, failure: None }
+    pub fn new(store: Arc<dyn Store>, latest: Revision) -> Self {
+        Self { store, latest, failure: None }
     }
 
     pub fn latest_revision(&self) -> Revision {
@@ -36,31 +42,17 @@ impl Writer {
     }
 
     /// Set once a write has failed. It may or may not be on disk, so what is in memory can no longer be trusted.
-    pub fn failure(&self) -> Option<&str> {
-        self.failure.as_deref()
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
     }
 
     /// Does not touch the store if there are no changes.
     pub async fn commit(&mut self, changes: Changes) -> Result<(), Error> {
-        let mut transaction = Transaction::default();
-        let mut written = Vec::new();
-        for (key, value) in changes.0 {
-            let value = value.transpose().map_err(|error| Error::Failed(format!("encoding {key}: {error}")))?;
-            transaction.expected.push((key.clone(), self.revisions.get(&key).copied()));
-            written.push((key.clone(), value.is_some()));
-            transaction.writes.push((key, value));
-        }
-        if written.is_empty() {
-            return Ok(());
-        }
-        self.latest =
-            self.store.commit(transaction).await.inspect_err(|error| self.failure = Some(error.to_string()))?;
-        for (key, exists) in written {
-            if exists {
-                self.revisions.insert(key, self.latest);
-            } else {
-                self.revisions.remove(&key);
-            }
+        self.failure.clone().map_or(Ok(()), Err)?;
+        if !changes.0.is_empty() {
+            let commit = async { self.store.commit(self.latest, changes.encode()?).await }.await;
+            commit.inspect_err(|error| self.failure = Some(error.clone()))?;
+            self.latest += 1;
         }
         Ok(())
     }

@@ -58,6 +58,7 @@ pub fn route(copies: &[&Copy]) -> Route {
         backends: copies.iter().enumerate().map(backend).collect(),
         retry_always: false,
         binding_weights: false,
+        uncertain: false,
         hold_millis: 20_000,
         silence_millis: 20_000,
     }

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 use kube::{Resource, ResourceExt};
-use rayfleet_proto::{Assignment, ConfigMap};
+pub use rayfleet_proto::Position;
+use rayfleet_proto::{Assignment, ConfigMap, parse_position};
 use rayfleet_resources::{
     digest,
     ray::{RayService, RayServiceSpec, ServeConfig},
@@ -31,12 +32,8 @@ const FULL_CAPACITY: &str = "rayfleet.dev/full-capacity";
 /// How many times a gateway has woken it.
 const WAKES: &str = "rayfleet.dev/wakes";
 
-/// An epoch and a generation.
-pub type Position = (u64, u64);
-
 pub fn position(service: &RayService) -> Option<Position> {
-    let (epoch, generation) = service.annotations().get(FENCE)?.split_once('/')?;
-    Some((epoch.parse().ok()?, generation.parse().ok()?))
+    parse_position(service.annotations().get(FENCE)?)
 }
 
 fn number(service: &RayService, annotation: &str) -> u32 {

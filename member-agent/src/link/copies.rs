@@ -6,12 +6,14 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, ResourceExt, api::DeleteParams};
 use parking_lot::Mutex;
 use rayfleet_proto::{CopyReport, Fence, instruction::Action};
-use rayfleet_resources::{manifest::references::config_maps, names::ObjectKey, ray::RayService};
+use rayfleet_resources::{
+    manifest::references::config_maps, names::ObjectKey, namespaces::NamespacePolicy, ray::RayService,
+};
 use serde_json::json;
 use tokio::sync::Notify;
 
@@ -29,6 +31,7 @@ use crate::{
 
 pub struct Copies {
     pub caches: Arc<Caches>,
+    pub namespaces: NamespacePolicy,
     fleet_id: String,
     exposure: Exposure,
     is_operating: Permit,
@@ -54,10 +57,17 @@ struct Order {
 }
 
 impl Copies {
-    pub fn new(caches: Arc<Caches>, fleet_id: String, exposure: Exposure, roles: &Roles) -> Self {
+    pub fn new(
+        caches: Arc<Caches>,
+        fleet_id: String,
+        exposure: Exposure,
+        namespaces: NamespacePolicy,
+        roles: &Roles,
+    ) -> Self {
         let (is_operating, is_stood_down) = (roles.permit(&[Role::Operating]), roles.permit(&[Role::StoodDown]));
         Self {
             caches,
+            namespaces,
             fleet_id,
             exposure,
             is_operating,
@@ -152,6 +162,9 @@ impl Copies {
     ) -> Result<Option<Note>> {
         let ran = match order.map(|order| (&order.action, order.position)) {
             Some((Action::Remove(removal), _)) => return self.remove(key, removal.orphan).await,
+            Some(_) if !self.namespaces.allows(&key.namespace) => {
+                Err(anyhow!("this member does not let the fleet use the namespace {}", key.namespace))
+            }
             Some((Action::Run(assignment), position)) => {
                 Delivery { caches: &self.caches, fleet_id: &self.fleet_id, key, assignment, position }
                     .run(delivered)

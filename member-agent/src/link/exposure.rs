@@ -10,6 +10,7 @@ use rayfleet_resources::{
     names::{self, ObjectKey},
     ray::RayService,
 };
+use rayfleet_startup::renewal::host_and_port;
 use serde_json::{Value, json};
 
 use crate::{
@@ -53,10 +54,6 @@ pub struct Addresses {
 fn host(text: &str) -> Result<String, &'static str> {
     let is_host = text.parse::<IpAddr>().is_ok() || names::dns_subdomain(text).is_ok();
     is_host.then(|| text.to_owned()).ok_or("expected an IP address or a DNS name, without a port")
-}
-
-fn host_and_port(text: &str) -> Result<Authority, &'static str> {
-    text.parse().ok().filter(|it: &Authority| it.port().is_some() && !text.contains('@')).ok_or("expected HOST:PORT")
 }
 
 fn fill(template: &str, copy: &ObjectKey) -> String {

@@ -1,12 +1,17 @@
-//! The Secret, in the agent's own namespace, that holds its key and certificate.
+//! Who this agent is: its cluster, and the Secret in its own namespace that holds its key and certificate.
 
-use anyhow::Result;
-use k8s_openapi::{ByteString, api::core::v1::Secret};
+use anyhow::{Context, Result};
+use futures::{Stream, StreamExt};
+use k8s_openapi::{
+    ByteString,
+    api::core::v1::{Namespace, Secret},
+};
 use kube::{
     Api, Client,
     api::{Patch, PatchParams},
+    runtime::{WatchStreamExt, watcher},
 };
-use rayfleet_startup::join::IdentityStore;
+use rayfleet_startup::join::{self, Identity, IdentityStore};
 use serde_json::json;
 
 use crate::kubernetes::write::{FIELD_MANAGER, explain};
@@ -20,6 +25,19 @@ impl IdentitySecret {
     pub fn new(client: &Client) -> Self {
         Self(Api::default_namespaced(client.clone()))
     }
+
+    /// What the leader saves, now and after each renewal.
+    pub fn follow(self) -> impl Stream<Item = Identity> {
+        let config = watcher::Config::default().fields(&format!("metadata.name={NAME}"));
+        let secrets = watcher(self.0, config).default_backoff().applied_objects();
+        secrets.filter_map(async |secret| join::decode(&secret.ok()?.data?.get(KEY)?.0))
+    }
+}
+
+/// That namespace is made with the cluster, and cannot be deleted.
+pub async fn of_cluster(client: &Client) -> Result<String> {
+    let namespace = Api::<Namespace>::all(client.clone()).get_metadata("kube-system").await.map_err(plain);
+    namespace.context("reading the namespace kube-system")?.metadata.uid.context("kube-system has no UID")
 }
 
 fn plain(error: kube::Error) -> anyhow::Error {

@@ -19,8 +19,11 @@ use std::{net::SocketAddr, sync::Arc};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use rayfleet_resources::ray::RayService;
-use rayfleet_startup::join;
+use rayfleet_resources::{names, namespaces::NamespacePolicy, ray::RayService};
+use rayfleet_startup::{
+    join,
+    renewal::{AddressOptions, Keeper},
+};
 use tokio::net::TcpListener;
 
 use self::{
@@ -46,6 +49,12 @@ pub struct Options {
     /// with neither, the agent is a stand-alone Ray operator
     #[arg(long, value_name = "TOKEN", env = "RAYFLEET_JOIN", hide_env_values = true)]
     join: Option<String>,
+    #[command(flatten)]
+    addresses: AddressOptions,
+    /// Let the fleet use only such namespaces, as in `ml` or `team-*`; may be repeated. Those called kube-*, and the
+    /// agent's own, must be named in full [default: all but those]
+    #[arg(long, value_name = "PATTERN", value_parser = pattern, value_delimiter = ',')]
+    allow_namespace: Vec<String>,
     /// Where to serve /ready/NAMESPACE/NAME to load balancers, and /healthz
     #[arg(long, value_name = "ADDR")]
     listen: Option<SocketAddr>,
@@ -58,6 +67,20 @@ pub struct Options {
     /// taints: [...]}`; may be repeated
     #[arg(long, value_name = "YAML", value_parser = inventory::node_pool)]
     node_pool: Vec<NodePool>,
+}
+
+fn pattern(text: &str) -> Result<String, String> {
+    names::dns_label(&text.strip_suffix('*').map_or(text.to_owned(), |start| format!("{start}x")))
+        .map(|()| text.to_owned())
+}
+
+fn namespace_policy(allowed: Vec<String>, own: &str) -> NamespacePolicy {
+    // A kubeconfig that names no namespace puts the agent where services go that name none.
+    if own == "default" {
+        tracing::warn!("the agent keeps its identity in the namespace default, where the fleet's pods can read it");
+    }
+    let reserved = ["kube-*", "rayfleet", own].into_iter().filter(|name| *name != "default").map(str::to_owned);
+    NamespacePolicy { allowed, reserved: reserved.collect() }
 }
 
 async fn bind(address: SocketAddr) -> Result<TcpListener> {
@@ -82,12 +105,11 @@ pub async fn run(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, op
 }
 
 async fn lead(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, options: Options) -> Result<()> {
-    let Options { join: token, exposure, node_pool, .. } = options;
+    let Options { join: token, exposure, node_pool, addresses, allow_namespace, .. } = options;
     let mut leading = roles.permit(&[Role::Operating, Role::StoodDown, Role::BesideKubeRay]);
     leading.wait_for(|is_leading| *is_leading).await?;
-    let Some(identity) =
-        join::load_or_join(&IdentitySecret::new(&caches.client), token.as_deref(), join::Role::Member).await?
-    else {
+    let (secret, cluster_id) = (IdentitySecret::new(&caches.client), identity::of_cluster(&caches.client).await?);
+    let Some(identity) = join::load_or_join(&secret, token.as_deref(), join::Role::Member, &cluster_id).await? else {
         tracing::info!("no identity and no --join: running as a stand-alone Ray operator");
         return std::future::pending().await;
     };
@@ -96,7 +118,8 @@ async fn lead(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, optio
             "no gateway can reach this member's copies: set --node-address, --load-balancer or --url-template"
         );
     }
-    let copies = Arc::new(Copies::new(caches.clone(), identity.fleet_id.clone(), exposure, roles));
+    let namespaces = namespace_policy(allow_namespace, caches.client.default_namespace());
+    let copies = Arc::new(Copies::new(caches.clone(), identity.fleet_id.clone(), exposure, namespaces, roles));
     let workers = Workers::start(copies.clone(), leading.clone());
     caches.ray_services.listen(workers.waker(|service| Some(key_of(service))));
     caches.services.listen(workers.waker(owner_key::<RayService>));
@@ -117,7 +140,10 @@ async fn lead(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, optio
     );
     let dependencies = Workers::start(Arc::new(Dependencies::new(copies)), leading.clone());
     let inventory = Inventory::start(caches, node_pool).await;
-    Session { identity, copies: workers, dependencies, inventory, standing: leadership.standings() }
-        .keep_up(leading)
-        .await
+    let (keeper, standing) = (Keeper::new(secret, identity, addresses), leadership.standings());
+    let session = Session { keeper, cluster_id, copies: workers, dependencies, inventory, standing };
+    tokio::select! {
+        outcome = session.keep_up(leading) => outcome,
+        never = session.keeper.keep_fresh() => match never {},
+    }
 }

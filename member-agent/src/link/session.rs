@@ -3,9 +3,11 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use rayfleet_proto::{Fence, Instruction, MAX_MESSAGE_BYTES, SessionRequest, agent_api_client::AgentApiClient};
-use rayfleet_resources::names::ObjectKey;
-use rayfleet_startup::{VERSION, join::Identity, reconnect::Reconnect};
+use rayfleet_proto::{
+    CLUSTER_ID_KEY, Fence, Instruction, MAX_MESSAGE_BYTES, SessionRequest, agent_api_client::AgentApiClient,
+};
+use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy};
+use rayfleet_startup::{VERSION, reconnect::Reconnect, renewal::Keeper};
 use tokio::{
     sync::{mpsc, watch},
     time::sleep,
@@ -16,6 +18,7 @@ use tonic::{Code, Status};
 use super::{
     copies::Copies,
     dependencies::Dependencies,
+    identity::IdentitySecret,
     inventory::{Inventory, Told},
 };
 use crate::{
@@ -26,7 +29,8 @@ use crate::{
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub struct Session {
-    pub identity: Identity,
+    pub keeper: Keeper<IdentitySecret>,
+    pub cluster_id: String,
     pub copies: Arc<Workers<Copies>>,
     pub dependencies: Arc<Workers<Dependencies>>,
     pub inventory: Arc<Inventory>,
@@ -37,7 +41,7 @@ impl Session {
     /// Only while this replica leads: a member's new session ends its previous one.
     pub async fn keep_up(&self, mut leading: Permit) -> Result<()> {
         let (epoch, generation) = self.copies.reconciler.newest_applied_fence();
-        let mut fence = Fence { epoch, generation, ..self.identity.lowest_fence() };
+        let mut fence = Fence { epoch, generation, ..self.keeper.identity.borrow().lowest_fence() };
         let mut reconnect = Reconnect::default();
         loop {
             leading.wait_for(|is_leading| *is_leading).await?;
@@ -45,7 +49,7 @@ impl Session {
                 Err(error) = self.run(&mut fence) => error,
                 _ = leading.wait_for(|is_leading| !is_leading) => anyhow!("the agent's lease has run out"),
             };
-            if error.downcast_ref::<Status>().is_some_and(|status| status.code() == Code::PermissionDenied) {
+            if error.downcast_ref::<Status>().is_some_and(|status| status.code() == Code::Unauthenticated) {
                 self.copies.reconciler.forget_orders();
             }
             reconnect.pause_after(&error).await;
@@ -54,14 +58,20 @@ impl Session {
 
     async fn run(&self, fence: &mut Fence) -> Result<Infallible> {
         let (copies, dependencies) = (&self.copies.reconciler, &self.dependencies.reconciler);
-        let channel = self.identity.credentials.connect().await?;
+        let channel = self.keeper.connect().await?;
         let mut client = AgentApiClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (reports, outgoing) = mpsc::channel(1);
-        let mut incoming = client.session(ReceiverStream::new(outgoing)).await?.into_inner();
-        tracing::info!(member = self.identity.name, "linked to the control plane");
+        let mut request = fence.request(ReceiverStream::new(outgoing));
+        request.metadata_mut().insert(CLUSTER_ID_KEY, self.cluster_id.parse()?);
+        let mut incoming = client.session(request).await?.into_inner();
+        // They may be those of a store that has been set back since. This session repeats those that hold.
+        copies.forget_orders();
+        tracing::info!(member = self.keeper.identity.borrow().name, "linked to the control plane");
         copies.report_everything();
         dependencies.forget_all();
         let (mut agent_version, mut told) = (VERSION.to_owned(), Told::default());
+        let NamespacePolicy { allowed, reserved } = copies.namespaces.clone();
+        let mut namespaces = Some(rayfleet_proto::NamespacePolicy { allowed, reserved });
         loop {
             let report = SessionRequest {
                 copies: copies.take_reports(),
@@ -69,6 +79,7 @@ impl Session {
                 agent_version: std::mem::take(&mut agent_version),
                 inventory: self.inventory.update(&mut told),
                 dependencies: dependencies.take_reports(),
+                namespaces: namespaces.take(),
             };
             reports.send(report).await.context("the control plane ended the session")?;
             tokio::select! {
@@ -85,7 +96,9 @@ impl Session {
 
     fn follow(&self, Instruction { service, action, checks }: Instruction, fence: &Fence) {
         let Some(key) = service.map(|service| ObjectKey::new(service.namespace, service.name)) else { return };
-        self.dependencies.reconciler.ask(&key, checks);
+        // Not even whether a Secret exists is told of a namespace that is closed to the fleet.
+        let is_open = self.copies.reconciler.namespaces.allows(&key.namespace);
+        self.dependencies.reconciler.ask(&key, if is_open { checks } else { Vec::new() });
         self.dependencies.wake(key.clone());
         if let Some(action) = action {
             self.copies.reconciler.instruct(key.clone(), action, fence);

@@ -1,8 +1,9 @@
 //! `WakeApi`: a gateway that has no serving copy raises this member's standby, with no word from the control plane.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use futures::{StreamExt, stream};
 use kube::ResourceExt;
 use rayfleet_proto::{
     WakeRequest, WakeResponse,
@@ -11,22 +12,18 @@ use rayfleet_proto::{
 use rayfleet_resources::names::ObjectKey;
 use rayfleet_startup::{
     caller::Caller,
-    join::{self, Role},
+    join::{Identity, Role},
     tls,
 };
-use tokio::{net::TcpListener, time::sleep};
-use tonic::{
-    Request, Response, Status,
-    service::interceptor::InterceptedService,
-    transport::{Server, server::TcpIncoming},
-};
+use tokio::net::TcpListener;
+use tonic::{Request, Response, Status, service::interceptor::InterceptedService, transport::Server};
 
 use super::{
     assignment::{self, FLEET_LABEL},
     identity::IdentitySecret,
     readiness::Readiness,
 };
-use crate::kubernetes::{Backoff, is_deleting, write};
+use crate::kubernetes::{is_deleting, write};
 
 const MAX_REQUEST_BYTES: usize = 4 << 10;
 const MAX_STREAMS: u32 = 256;
@@ -37,15 +34,24 @@ struct Waking {
     fleet_id: String,
 }
 
+/// It starts anew with each certificate.
 pub async fn serve(listener: TcpListener, readiness: Arc<Readiness>) -> Result<()> {
-    // Only the leader joins, and it reports what is wrong with the Secret.
-    let (secret, mut backoff) = (IdentitySecret::new(&readiness.caches.client), Backoff::default());
-    let identity = loop {
-        match join::load(&secret).await {
-            Ok(Some(identity)) => break identity,
-            _ => sleep(backoff.next_pause()).await,
-        }
-    };
+    let mut identities = pin!(IdentitySecret::new(&readiness.caches.client).follow());
+    let mut next = identities.next().await;
+    while let Some(identity) = next {
+        next = tokio::select! {
+            next = identities.next() => next,
+            outcome = serve_as(identity, &listener, readiness.clone()) => return outcome,
+        };
+    }
+    Ok(())
+}
+
+async fn serve_as(identity: Identity, listener: &TcpListener, readiness: Arc<Readiness>) -> Result<()> {
+    let connections = stream::repeat(()).then(async |()| {
+        let (connection, _) = listener.accept().await?;
+        connection.set_nodelay(true).map(|()| connection)
+    });
     let api = WakeApiServer::new(Waking { readiness, fleet_id: identity.fleet_id });
     let gateways_only = |request: Request<()>| Caller::of(&request)?.require(Role::Gateway).map(|_| request);
     Server::builder()
@@ -54,7 +60,7 @@ pub async fn serve(listener: TcpListener, readiness: Arc<Readiness>) -> Result<(
         .max_concurrent_streams(MAX_STREAMS)
         .http2_keepalive_interval(Some(tls::KEEP_ALIVE_INTERVAL * 5))
         .add_service(InterceptedService::new(api.max_decoding_message_size(MAX_REQUEST_BYTES), gateways_only))
-        .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
+        .serve_with_incoming(connections)
         .await?;
     Ok(())
 }

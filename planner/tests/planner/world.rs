@@ -98,7 +98,13 @@ impl World {
 
     pub fn add_member(&mut self, name: &str, region: &str) {
         let labels = BTreeMap::from([("topology.kubernetes.io/region".to_owned(), region.to_owned())]);
-        let member = Member { labels, presence: Presence::Live, is_cordoned: false, is_draining: false };
+        let member = Member {
+            labels,
+            presence: Presence::Live,
+            is_cordoned: false,
+            is_draining: false,
+            namespaces: Default::default(),
+        };
         self.fleet.members.insert(name, member);
         self.set_nodes(name, &[8]);
     }

@@ -64,7 +64,13 @@ impl World {
         let clusters = MEMBERS.map(|name| (name, Cluster::with_gpus(pick(&mut random, &[1, 2, 2]))));
         for (name, cluster) in &clusters {
             let labels = [("topology.kubernetes.io/region".into(), pick(&mut random, &["x", "y", "z"]).into())].into();
-            let member = Member { labels, presence: Presence::Awaited, is_cordoned: false, is_draining: false };
+            let member = Member {
+                labels,
+                presence: Presence::Awaited,
+                is_cordoned: false,
+                is_draining: false,
+                namespaces: Default::default(),
+            };
             control_plane.fleet.members.insert(name, member);
             let node = Node { free: [(GPU.into(), cluster.gpus * 1000)].into(), ..Node::default() };
             control_plane

@@ -88,8 +88,9 @@ pub async fn latency(address: SocketAddr) -> Result<[f64; 2]> {
 /// Resident memory, once every stream has carried a few tokens.
 pub async fn mib_with_streams(contender: &Contender) -> Result<u64> {
     let mut streams = Vec::new();
-    for _ in 0..STREAMS {
-        streams.push(Connection::open(contender.address).await?.post(STREAM_PATH).await?);
+    while streams.len() < STREAMS {
+        let open = async |_| Connection::open(contender.address).await?.post(STREAM_PATH).await;
+        streams.extend(try_join_all((0..STREAMS / 20).map(open)).await?);
     }
     for _ in 0..3 {
         for stream in &mut streams {

@@ -1,0 +1,90 @@
+//! Tokens, identities, the CA and recovery.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use rayfleet_proto::{admin_api_client::AdminApiClient, create_token_request::Subject, *};
+use rayfleet_startup::files;
+use serde_json::json;
+
+use crate::{
+    Client,
+    answers::{name, time},
+    commands::{Format, RotateOptions, TokenOptions},
+    connection::Connection,
+    output,
+};
+
+fn client(connection: Connection) -> AdminApiClient<Connection> {
+    AdminApiClient::new(connection).max_decoding_message_size(MAX_MESSAGE_BYTES)
+}
+
+pub async fn create_token(connection: Connection, options: TokenOptions) -> Result<()> {
+    let TokenOptions { member, gateway, user, label, address_range, role, namespaces, ttl } = options;
+    let ttl = Some(ttl.into());
+    if let Some((name, role)) = user.zip(role) {
+        let request = CreateApiTokenRequest { name, role, namespaces, ttl };
+        return output::line(client(connection).create_api_token(request).await?.into_inner().token);
+    }
+    let subject = member.map(Subject::Member).or(gateway.map(Subject::Gateway));
+    let request =
+        CreateTokenRequest { subject, labels: label.into_iter().collect(), ttl, address_ranges: address_range };
+    output::line(Client::new(connection).create_token(request).await?.into_inner().token)
+}
+
+fn identity_table(identities: Vec<TrustedIdentity>) -> Result<()> {
+    let rows = identities.into_iter().map(|it| {
+        let id = format!("{:.12}", it.id);
+        [id, it.kind, it.role, it.name, it.namespaces.join(","), time(it.create_time), time(it.expire_time)]
+    });
+    output::table(["ID", "KIND", "ROLE", "NAME", "NAMESPACES", "CREATED", "EXPIRES"], rows)
+}
+
+pub async fn identities(connection: Connection, format: Format) -> Result<()> {
+    let identities = client(connection).list_identities(ListIdentitiesRequest {}).await?.into_inner().identities;
+    if format == Format::Json { output::json(json!({"items": identities})) } else { identity_table(identities) }
+}
+
+pub async fn revoke(connection: Connection, subject: String) -> Result<()> {
+    identity_table(client(connection).revoke(RevokeRequest { subject }).await?.into_inner().revoked)
+}
+
+pub async fn reset_member(connection: Connection, name: String) -> Result<()> {
+    client(connection).reset_member(ResetMemberRequest { name: name.clone() }).await?;
+    output::line(format_args!("{name} is locked out, and another cluster may join in its name"))
+}
+
+pub async fn rotate(connection: Connection, RotateOptions { cert, key, overlap }: RotateOptions) -> Result<()> {
+    let read = |path: &Path| fs::read_to_string(path).with_context(|| format!("reading {}", path.display()));
+    let [certificate, key] = [cert, key].map(|path| path.as_deref().map_or(Ok(String::new()), read));
+    let request = RotateAuthorityRequest { certificate: certificate?, key: key?, overlap: Some(overlap.into()) };
+    let end = time(client(connection).rotate_authority(request).await?.into_inner().overlap_end_time);
+    output::line(format_args!(
+        "the old CA is trusted until {end}; by then, run `rayfleet credentials --renew` on each config"
+    ))
+}
+
+pub async fn backup(connection: Connection, out: &Path) -> Result<()> {
+    let (mut parts, mut file) = (client(connection).backup(BackupRequest {}).await?.into_inner(), Vec::new());
+    while let Some(BackupResponse { part, unsealed }) = parts.message().await? {
+        if unsealed && file.is_empty() {
+            output::warning("the control plane has no --key-file, so whoever can read this backup is an admin");
+        }
+        file.extend(part);
+    }
+    ensure!(serde_json::from_slice::<serde::de::IgnoredAny>(&file).is_ok(), "the backup did not arrive whole");
+    files::write_private(out, &file)?;
+    output::line(out.display())
+}
+
+pub async fn differences(connection: Connection, format: Format) -> Result<()> {
+    let answer = client(connection).list_differences(ListDifferencesRequest {}).await?.into_inner();
+    if format == Format::Json {
+        return output::json(answer);
+    }
+    if answer.in_review {
+        output::warning("the store was restored: no member is told anything until `rayfleet unfreeze`");
+    }
+    let rows = answer.differences.into_iter().map(|it| [name(it.service), it.member, it.reason, it.message]);
+    output::table(["SERVICE", "MEMBER", "REASON", "MESSAGE"], rows)
+}

@@ -1,0 +1,64 @@
+//! Who may make which call. The calls about services go on to check the namespace.
+
+use http::{HeaderMap, header::AUTHORIZATION};
+use rayfleet_startup::{join::Role, tls, token::JoinToken};
+use tonic::Status;
+
+use super::{Api, Peer};
+use crate::access::Principal;
+
+/// Nothing if anyone may. What is not named here is for admins, so that a new call cannot be left open.
+fn role_for(path: &str) -> Option<Role> {
+    let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
+    Some(match (service.strip_prefix("rayfleet.v1.").unwrap_or(service), method) {
+        ("grpc.health.v1.Health", "Check" | "Watch") | ("JoinApi", "Join" | "Renew") => return None,
+        ("AgentApi", _) => Role::Member,
+        ("GatewayApi", _) => Role::Gateway,
+        ("grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection", _)
+        | (
+            "FleetApi",
+            "GetService" | "ListServices" | "WatchServices" | "ListRevisions" | "ExplainService" | "ListEvents"
+            | "GetMember" | "ListMembers" | "WhatIf",
+        ) => Role::Viewer,
+        (
+            "FleetApi",
+            "ApplyServices" | "DeleteService" | "FailOver" | "FailBack" | "SetRolloutPaused" | "UndoRollout",
+        ) => Role::Editor,
+        _ => Role::Admin,
+    })
+}
+
+impl Api {
+    /// Nothing for a call that needs no identity.
+    pub(super) async fn admit(
+        &self,
+        path: &str,
+        headers: &HeaderMap,
+        peer: &Peer,
+    ) -> Result<Option<Principal>, Status> {
+        let Some(role) = role_for(path) else { return Ok(None) };
+        let caller = self.identify(headers, peer).await?;
+        if !caller.is(role) {
+            return Err(Status::permission_denied(format!(
+                "this call needs the role {}, which {} lacks",
+                role.as_str(),
+                caller.actor
+            )));
+        }
+        Ok(Some(caller))
+    }
+
+    async fn identify(&self, headers: &HeaderMap, peer: &Peer) -> Result<Principal, Status> {
+        let unknown = || Status::unauthenticated("this call needs a client certificate or a bearer token");
+        let Some(header) = headers.get(AUTHORIZATION) else {
+            return self.fleet.registry.key(peer.key_id.as_deref().ok_or_else(unknown)?);
+        };
+        let words = header.to_str().ok().and_then(|text| text.split_once(' '));
+        let (_, token) = words.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(unknown)?;
+        match (token.parse::<JoinToken>(), &self.settings.oidc) {
+            (Ok(token), _) => self.fleet.registry.token(&tls::fingerprint(token.secret.as_bytes())),
+            (Err(_), Some(oidc)) => oidc.verify(token.trim()).await,
+            (Err(_), None) => Err(Status::unauthenticated("the bearer token is no API token, and OIDC is not set up")),
+        }
+    }
+}

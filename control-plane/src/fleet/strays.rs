@@ -1,0 +1,201 @@
+//! Copies that the store does not know, as after a restore. They are never deleted, and stay routed.
+
+use std::collections::BTreeMap;
+
+use rayfleet_planner::Presence;
+use rayfleet_proto::{Backend, CopyReport, Difference, ListDifferencesResponse, Position, Route, Tier};
+use rayfleet_resources::names::ObjectKey;
+use tonic::Status;
+
+use super::{Coordinator, service::empty_route, service_key, service_ref};
+use crate::store::{self, Changes, records::SettingsRecord};
+
+/// Of one member's, and of inherited routes.
+const MAX_STRAYS: usize = 20_000;
+
+/// What is kept of its report.
+#[derive(PartialEq)]
+pub struct Stray {
+    pub revision: u32,
+    /// Nothing unless it serves.
+    backend: Option<Backend>,
+}
+
+fn places(route: &Route) -> Vec<(&str, &str)> {
+    route.backends.iter().map(|backend| (&*backend.member, &*backend.address)).collect()
+}
+
+impl Coordinator {
+    pub(super) fn hear_stray(&mut self, name: &str, key: ObjectKey, report: CopyReport) {
+        let Some(member) = self.members.get_mut(name) else { return };
+        let CopyReport { revision, address, grpc_address, serving, .. } = report;
+        let backend = Backend {
+            member: name.to_owned(),
+            address,
+            grpc_address,
+            tier: Tier::Standby.into(),
+            ..Backend::default()
+        };
+        member.strays.remove(&key);
+        if revision > 0 && member.strays.len() < MAX_STRAYS && key.to_string().len() < 128 {
+            member
+                .strays
+                .insert(key, Stray { revision, backend: Some(backend).filter(|it| serving && !it.address.is_empty()) });
+        }
+        self.note_stray_news();
+    }
+
+    /// In an ordinary fleet it costs nothing.
+    pub(super) fn note_stray_news(&mut self) {
+        self.has_stray_news |= self.review.is_some() || !self.inherited.is_empty() || !self.damaged.is_empty();
+    }
+
+    /// The highest that any member runs. One that the store has lost must not lend its number to other contents.
+    pub(super) fn highest_reported_revision(&self, key: &ObjectKey) -> u32 {
+        let planned = self.services.get(key).into_iter().flat_map(|it| it.reports.values()).map(|it| it.revision);
+        let strays = self.members.by_name.values().filter_map(|member| Some(member.strays.get(key)?.revision));
+        let is_in_doubt = self.review.is_some() || self.damaged.contains_key(key);
+        is_in_doubt.then(|| planned.chain(strays).max()).flatten().unwrap_or(0).min(u32::MAX / 2)
+    }
+
+    /// A gateway's table from before the restore is the newest word on where traffic went.
+    pub async fn inherit_routes(&mut self, position: Position, routes: Vec<Route>) -> Result<(), Status> {
+        if self.review.is_none_or(|newest| position <= newest) {
+            return Ok(());
+        }
+        let (mut changes, mut inherited) = (Changes::default(), BTreeMap::new());
+        self.review = Some(position);
+        changes.put("fleet", &SettingsRecord::after_restore(position));
+        for route in routes.into_iter().take(MAX_STRAYS) {
+            let Some(key) = service_key(route.service.as_ref()) else { continue };
+            let planned = self.services.get(&key).map(|service| service.route(&key, &self.view.members));
+            let is_known = planned.is_some_and(|planned| planned == route);
+            inherited.insert(
+                key,
+                Some(Route { uncertain: false, ..route }).filter(|it| !is_known && !it.backends.is_empty()),
+            );
+        }
+        Ok(self.store_inherited(changes, inherited).await?)
+    }
+
+    pub(super) async fn store_inherited(
+        &mut self,
+        mut changes: Changes,
+        mut routes: BTreeMap<ObjectKey, Option<Route>>,
+    ) -> Result<(), store::Error> {
+        routes.retain(|key, route| self.inherited.get(key) != route.as_ref());
+        for (key, route) in &routes {
+            self.inherited.remove(key);
+            self.inherited.extend(route.clone().map(|route| (key.clone(), route)));
+            match route {
+                Some(route) => changes.put(key, route),
+                None => changes.delete::<Route>(key),
+            }
+        }
+        self.writer.commit(changes).await?;
+        self.post_routes(routes.into_keys().collect());
+        Ok(())
+    }
+
+    /// Adds the copies that only their members have told of, and drops those that are gone or that a plan now routes.
+    pub(super) async fn tend_inherited(&mut self) -> Result<(), store::Error> {
+        let is_in_doubt = |key: &ObjectKey| self.review.is_some() || self.damaged.contains_key(key);
+        let mut routes = self.inherited.clone();
+        for (key, route) in &mut routes {
+            route.backends.retain(|backend| {
+                let copy = self.services.get(key).and_then(|service| service.plan.copies.get(&backend.member));
+                let member = self.members.by_name.get(&backend.member).filter(|member| member.has_reported);
+                match copy {
+                    Some(copy) => is_in_doubt(key) || (copy.route().is_none() && copy.sleeper().is_none()),
+                    None => member.is_none_or(|member| member.strays.contains_key(key)),
+                }
+            });
+        }
+        for (key, stray) in
+            self.members.by_name.values().flat_map(|member| &member.strays).filter(|(key, _)| is_in_doubt(key))
+        {
+            let Some(backend) = stray.backend.as_ref().filter(|_| routes.len() < MAX_STRAYS) else { continue };
+            let route = routes.entry(key.clone()).or_insert_with(|| match self.services.get(key) {
+                Some(service) => service.route(key, &self.view.members),
+                None => empty_route(key, &Default::default(), &Default::default()),
+            });
+            if route.backends.iter().all(|known| known.member != backend.member) {
+                route.backends.push(backend.clone());
+            }
+        }
+        let routes = routes.into_iter().map(|(key, route)| (key, Some(route).filter(|it| !it.backends.is_empty())));
+        self.store_inherited(Changes::default(), routes.collect()).await
+    }
+
+    /// What gateways are told.
+    pub(super) fn route(&self, key: &ObjectKey) -> Option<Route> {
+        let (planned, inherited) = (self.services.get(key), self.inherited.get(key));
+        if self.damaged.contains_key(key) {
+            let known =
+                inherited.cloned().unwrap_or_else(|| empty_route(key, &Default::default(), &Default::default()));
+            return Some(Route { uncertain: true, ..known });
+        }
+        let Some(service) = planned.filter(|_| self.review.is_none() || inherited.is_none()) else {
+            return inherited.cloned();
+        };
+        let mut route = service.route(key, &self.view.members);
+        for backend in inherited.iter().flat_map(|route| &route.backends) {
+            if !places(&route).iter().any(|(member, _)| *member == backend.member) {
+                route.backends.push(Backend { tier: backend.tier().max(Tier::Standby).into(), ..backend.clone() });
+            }
+        }
+        Some(route)
+    }
+
+    pub fn differences(&self) -> ListDifferencesResponse {
+        let mut differences = Vec::new();
+        let mut add = |key: Option<&ObjectKey>, member: &str, reason: &str, message: String| {
+            let (service, member, reason) = (key.and_then(service_ref), member.to_owned(), reason.to_owned());
+            differences.push(Difference { service, member, reason, message });
+        };
+        for (name, member) in &self.members.by_name {
+            if !member.has_reported || self.view.members.get(name).is_some_and(|it| it.presence != Presence::Live) {
+                add(None, name, "NotHeard", "what runs there is not known".to_owned());
+                continue;
+            }
+            for (key, stray) in &member.strays {
+                add(
+                    Some(key),
+                    name,
+                    "UnknownCopy",
+                    format!("revision {} runs there, and is left alone", stray.revision),
+                );
+            }
+            for (key, service) in member.services.iter().filter_map(|key| self.services.get_key_value(key)) {
+                let Some(copy) = service.plan.copies.get(name) else { continue };
+                let (reason, message) = match service.reports.get(name).filter(|report| report.revision > 0) {
+                    Some(_) if copy.removing || copy.role == rayfleet_planner::Role::Draining => {
+                        ("ToBeRemoved", "it runs, and the plan is to delete it".to_owned())
+                    }
+                    None => ("MissingCopy", format!("the plan has it as {}, but it is not there", copy.role.as_str())),
+                    Some(it) if it.revision != copy.revision => (
+                        "OtherRevision",
+                        format!("it runs revision {}, and the plan is for {}", it.revision, copy.revision),
+                    ),
+                    Some(it) if it.capacity_percent != copy.capacity_percent => (
+                        "OtherCapacity",
+                        format!("it runs at {}%, and the plan is for {}%", it.capacity_percent, copy.capacity_percent),
+                    ),
+                    Some(_) => continue,
+                };
+                add(Some(key), name, reason, message);
+            }
+        }
+        for (key, route) in &self.inherited {
+            for (member, address) in places(route) {
+                add(
+                    Some(key),
+                    member,
+                    "InheritedRoute",
+                    format!("{address} stays routed, for {}", route.hosts.join(", ")),
+                );
+            }
+        }
+        ListDifferencesResponse { in_review: self.review.is_some(), differences }
+    }
+}

@@ -1,0 +1,123 @@
+//! The command line.
+
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::{Args, Parser, Subcommand};
+use http::uri::Authority as HostAndPort;
+use rayfleet_probe::DialOptions;
+use rayfleet_startup::{files, renewal::host_and_port};
+
+use crate::{
+    access::{Seal, YEAR},
+    store::{
+        EmbeddedStore,
+        etcd::{Etcd, EtcdOptions},
+        records::Root,
+    },
+};
+
+/// The rayfleet control plane.
+#[derive(Parser)]
+#[command(
+    name = "rayfleet-control-plane",
+    version,
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub storage: Storage,
+    #[command(flatten)]
+    pub serving: Serving,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Fill an empty store from a backup. The fleet then starts frozen
+    Restore {
+        /// From `rayfleet backup`
+        #[arg(long, value_name = "FILE")]
+        from: PathBuf,
+        #[command(flatten)]
+        storage: Storage,
+    },
+}
+
+#[derive(Args)]
+pub struct Storage {
+    /// Holds admin.yaml, which is the CLI's config, and the store unless that is in etcd
+    #[arg(long, value_name = "DIR", required = true)]
+    data_dir: Option<PathBuf>,
+    /// Seal the CA's key, in the store and in backups, with the secret in this file
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
+    #[command(flatten)]
+    etcd: EtcdOptions,
+}
+
+#[derive(Args)]
+pub struct Serving {
+    /// Where to serve gRPC, such as 0.0.0.0:7443
+    #[arg(long, value_name = "ADDR", required = true)]
+    pub listen: Option<SocketAddr>,
+    /// Where agents, gateways and the CLI reach the control plane; may be repeated [default: the --listen address]
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port, value_delimiter = ',')]
+    pub advertise: Vec<HostAndPort>,
+    /// With --etcd: where the other replicas reach this one [default: the --listen address]
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
+    pub peer_address: Option<HostAndPort>,
+    /// The member that it runs in, if any, so that `Protected` can reckon with losing it too
+    #[arg(long, value_name = "MEMBER", conflicts_with = "etcd")]
+    pub hosted_in: Option<String>,
+    /// At the first start, use this CA instead of making one
+    #[arg(long, value_name = "FILE", requires = "ca_key")]
+    pub ca_cert: Option<PathBuf>,
+    /// Its key, in PKCS #8 PEM
+    #[arg(long, value_name = "FILE", requires = "ca_cert")]
+    pub ca_key: Option<PathBuf>,
+    /// Of the certificates of agents and gateways, which renew them after a third of it
+    #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = lifetime)]
+    pub certificate_lifetime: Duration,
+    /// Take the bearer tokens of the OpenID Connect provider that this file describes
+    #[arg(long, value_name = "FILE")]
+    pub oidc: Option<PathBuf>,
+    #[command(flatten)]
+    pub dial: DialOptions,
+}
+
+fn lifetime(text: &str) -> Result<Duration, &'static str> {
+    let lifetime = humantime::parse_duration(text).ok();
+    lifetime.filter(|it| (Duration::from_secs(6)..=YEAR).contains(it)).ok_or("expected a duration from 6s to 365d")
+}
+
+pub enum Backing {
+    Embedded(Arc<EmbeddedStore>),
+    Etcd(Arc<Etcd>),
+}
+
+impl Storage {
+    pub fn data_dir(&self) -> Result<&PathBuf> {
+        self.data_dir.as_ref().context("--data-dir is missing")
+    }
+
+    pub fn seal(&self) -> Result<Seal> {
+        Seal::read(self.key_file.as_deref())
+    }
+
+    pub fn open(&self, seal: &Seal) -> Result<Backing> {
+        files::create_private_dir(self.data_dir()?)?;
+        if let Some(etcd) = self.etcd.client()? {
+            if !seal.is_present() {
+                tracing::warn!("without --key-file, whoever can read etcd has the CA's key, and so is an admin");
+            }
+            return Ok(Backing::Etcd(etcd));
+        }
+        let store = EmbeddedStore::open(&self.data_dir()?.join("store.redb"), |stored| {
+            Root::of(stored)?.map(|root| root.open_authority(seal)).transpose().map(drop)
+        });
+        Ok(Backing::Embedded(Arc::new(store?)))
+    }
+}

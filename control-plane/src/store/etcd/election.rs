@@ -1,0 +1,79 @@
+//! One replica leads, for as long as it can renew its lease.
+
+use std::{sync::Arc, time::Duration};
+
+use etcd_client::{Compare, CompareOp, PutOptions, Txn, TxnOp};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::{Error, Etcd, QUICK};
+
+pub(super) const LEADER: &str = "leader";
+const LEASE: Duration = Duration::from_secs(5);
+const RENEW_EVERY: Duration = Duration::from_millis(500);
+
+#[derive(Clone, PartialEq)]
+pub struct Leader {
+    pub address: String,
+    lease: i64,
+}
+
+/// One replica's time as the leader. It is also the store, which takes no write once that is over.
+pub struct Tenure {
+    pub(super) etcd: Arc<Etcd>,
+    pub(super) lease: i64,
+    began: Instant,
+}
+
+impl Etcd {
+    pub async fn leader(&self) -> Result<Option<Leader>, Error> {
+        let pair = self.get(LEADER).await?;
+        Ok(pair.map(|pair| Leader { address: String::from_utf8_lossy(pair.value()).into_owned(), lease: pair.lease() }))
+    }
+
+    /// Nothing if another replica was faster.
+    pub async fn campaign(self: &Arc<Self>, address: &str) -> Result<Option<Tenure>, Error> {
+        let (began, key, seconds) = (Instant::now(), &self.key(LEADER), LEASE.as_secs().cast_signed());
+        let lease = self.ask(QUICK, |mut client| async move { client.lease_grant(seconds, None).await }).await?.id();
+        let claim = Txn::new().when([Compare::create_revision(&**key, CompareOp::Equal, 0)]).and_then([TxnOp::put(
+            &**key,
+            address,
+            Some(PutOptions::new().with_lease(lease)),
+        )]);
+        let claim = &claim;
+        self.ask(QUICK, |mut client| async move { client.txn(claim.clone()).await }).await?;
+        // Not by that answer, which a repeat would turn into a no.
+        let has_won = self.leader().await?.is_some_and(|leader| leader.lease == lease);
+        Ok(has_won.then(|| Tenure { etcd: self.clone(), lease, began }))
+    }
+}
+
+impl Tenure {
+    /// Renews the lease, and returns once etcd may have given it up.
+    pub async fn hold(&self) -> Error {
+        let (mut renewed, mut cause, lease) = (self.began, Error::Deposed, self.lease);
+        loop {
+            let renew = async {
+                sleep(RENEW_EVERY).await;
+                let asked = Instant::now();
+                if self.etcd.leader().await?.is_none_or(|leader| leader.lease != lease) {
+                    return Err(Error::Deposed);
+                }
+                self.etcd.ask(QUICK, |mut client| async move { client.lease_keep_alive(lease).await }).await?;
+                Ok(asked)
+            };
+            match timeout_at(renewed + LEASE, renew).await {
+                Ok(Ok(asked)) => (renewed, cause) = (asked, Error::Deposed),
+                Ok(Err(error @ Error::Failed(_))) => cause = error,
+                Ok(Err(error)) => return error,
+                Err(_) => return cause,
+            }
+        }
+    }
+
+    /// So that the next leader need not wait for the lease to run out.
+    pub async fn resign(&self) {
+        let lease = self.lease;
+        let _ =
+            timeout(QUICK, self.etcd.ask(QUICK, |mut client| async move { client.lease_revoke(lease).await })).await;
+    }
+}

@@ -1,0 +1,138 @@
+//! Keeps an identity's certificate, the CAs that it trusts and the control plane's addresses up to date.
+
+use std::{
+    convert::Infallible,
+    sync::atomic::{AtomicBool, Ordering},
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use http::uri::Authority;
+use rayfleet_proto::{RenewRequest, RenewResponse, join_api_client::JoinApiClient};
+use rcgen::KeyPair;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tonic::transport::Channel;
+
+use crate::{
+    join::{self, Identity, IdentityStore},
+    process::describe,
+    tls::{CLOCK_SKEW, Credentials},
+};
+
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Args, Clone, Default)]
+pub struct AddressOptions {
+    /// Try this address of the control plane before those that are known; may be repeated
+    #[arg(long, global = true, value_name = "HOST:PORT", value_parser = host_and_port)]
+    control_plane: Vec<Authority>,
+}
+
+pub fn host_and_port(text: &str) -> Result<Authority, &'static str> {
+    text.parse().ok().filter(|it: &Authority| it.port().is_some() && !text.contains('@')).ok_or("expected HOST:PORT")
+}
+
+impl AddressOptions {
+    pub fn before(&self, known: &[String]) -> Vec<String> {
+        self.control_plane.iter().map(Authority::to_string).chain(known.iter().cloned()).collect()
+    }
+}
+
+impl Credentials {
+    /// It shows no certificate, so it works after that has expired. Without a key, only the rest is brought up to date.
+    pub async fn renewed(&self) -> Result<Self> {
+        let key = (!self.key.is_empty()).then(|| KeyPair::from_pem(&self.key)).transpose()?;
+        let request =
+            RenewRequest { certificate_request: key.iter().map(join::signing_request).collect::<Result<_>>()? };
+        let mut client = JoinApiClient::new(self.public().connect().await?);
+        let answer = timeout(CALL_TIMEOUT, client.renew(request)).await.context("renewing the certificate")??;
+        let RenewResponse { certificate, authority, addresses } = answer.into_inner();
+        Ok(Self { addresses, authority, certificate, key: self.key.clone() })
+    }
+
+    /// When the certificate was issued, and for how long.
+    fn validity(&self) -> Option<(SystemTime, Duration)> {
+        let (_, pem) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()).ok()?;
+        let validity = pem.parse_x509().ok()?.validity().clone();
+        let time = |seconds: i64| Some(UNIX_EPOCH + Duration::from_secs(seconds.try_into().ok()?));
+        let issued = time(validity.not_before.timestamp())? + CLOCK_SKEW;
+        Some((issued, time(validity.not_after.timestamp())?.duration_since(issued).ok()?))
+    }
+
+    /// After a third of its life, so that the rest can bridge an outage of the control plane.
+    fn is_due(&self) -> bool {
+        self.validity().is_none_or(|(issued, lifetime)| SystemTime::now() >= issued + lifetime / 3)
+    }
+
+    /// Most renewals bring nothing that is worth a write.
+    pub fn is_outdated_by(&self, newer: &Self) -> bool {
+        self.is_due() || (&self.authority, &self.addresses) != (&newer.authority, &newer.addresses)
+    }
+}
+
+pub struct Keeper<S> {
+    pub store: S,
+    pub identity: watch::Sender<Identity>,
+    options: AddressOptions,
+    is_unsaved: AtomicBool,
+}
+
+impl<S: IdentityStore> Keeper<S> {
+    pub fn new(store: S, identity: Identity, options: AddressOptions) -> Self {
+        Self { store, identity: watch::Sender::new(identity), options, is_unsaved: AtomicBool::new(false) }
+    }
+
+    fn credentials(&self) -> Credentials {
+        let credentials = self.identity.borrow().credentials.clone();
+        Credentials { addresses: self.options.before(&credentials.addresses), ..credentials }
+    }
+
+    /// It renews first, because the control plane ends every connection when its CAs or its addresses change.
+    pub async fn connect(&self) -> Result<Channel> {
+        self.renew().await?;
+        self.credentials().connect().await
+    }
+
+    async fn renew(&self) -> Result<()> {
+        let newer = self.credentials().renewed().await?;
+        if self.identity.borrow().credentials.is_outdated_by(&newer) {
+            tracing::info!(addresses = ?newer.addresses, "renewed the certificate");
+            self.is_unsaved.store(true, Ordering::Relaxed);
+            self.identity.send_modify(|identity| identity.credentials = newer);
+        }
+        Ok(())
+    }
+
+    /// To be run beside everything else. A renewal that cannot be saved is still used.
+    pub async fn keep_fresh(&self) -> Infallible {
+        let mut changes = self.identity.subscribe();
+        loop {
+            if let Err(error) = self.tend(&mut changes).await {
+                tracing::warn!(cause = describe(&error), "cannot renew or save the certificate; trying again");
+            }
+            let lifetime = changes.borrow().credentials.validity().map_or(Duration::ZERO, |(_, lifetime)| lifetime);
+            tokio::select! {
+                _ = changes.changed() => {}
+                () = sleep((lifetime / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)) => {}
+            }
+        }
+    }
+
+    async fn tend(&self, changes: &mut watch::Receiver<Identity>) -> Result<()> {
+        if !self.is_unsaved.load(Ordering::Relaxed) && self.credentials().is_due() {
+            self.renew().await?;
+        }
+        let identity = changes.borrow_and_update().clone();
+        if self.is_unsaved.swap(false, Ordering::Relaxed) {
+            let saved = timeout(CALL_TIMEOUT, join::save(&self.store, identity)).await.context("saving").flatten();
+            saved.inspect_err(|_| self.is_unsaved.store(true, Ordering::Relaxed))?;
+        }
+        Ok(())
+    }
+}

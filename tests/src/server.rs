@@ -1,0 +1,83 @@
+//! A control plane or a gateway, as a process on the hub.
+
+use std::{
+    fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, ensure};
+use tokio::{
+    net::TcpStream,
+    process::{Child, Command},
+};
+
+use crate::{HUB, Lab, Run, until};
+
+pub struct Server {
+    pub address: SocketAddr,
+    pub data_dir: PathBuf,
+    pub log: PathBuf,
+    /// For its next start. Those about the store are also for `restore`.
+    pub flags: Vec<String>,
+    pub store_flags: Vec<String>,
+    lab: Arc<Lab>,
+    program: String,
+    process: Option<Child>,
+}
+
+impl Server {
+    pub(crate) fn new(lab: &Arc<Lab>, folder: &str, program: &str, port: u16) -> Result<Self> {
+        Ok(Self {
+            address: (HUB, port).into(),
+            data_dir: lab.state_folder(folder)?.join(program),
+            log: lab.log_folder(folder)?.join(format!("{program}.log")),
+            flags: Vec::new(),
+            store_flags: Vec::new(),
+            lab: lab.clone(),
+            program: format!("rayfleet-{program}"),
+            process: None,
+        })
+    }
+
+    /// With its data folder and its store.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.lab.server_command(&self.program);
+        command.args(arguments).arg("--data-dir").arg(&self.data_dir).args(&self.store_flags);
+        command
+    }
+
+    /// Does nothing if it is running.
+    pub async fn start(&mut self) -> Result<()> {
+        if self.process.is_none() {
+            self.process =
+                Some(self.command(&[&format!("--listen={}", self.address)]).args(&self.flags).start(&self.log)?);
+        }
+        let what = format!("{} is listening (see {})", self.address, self.log.display());
+        until(&what, 60, async || Ok(TcpStream::connect(self.address).await.map(drop)?)).await
+    }
+
+    /// With SIGKILL.
+    pub async fn kill(&mut self) -> Result<()> {
+        Ok(self.process.take().context("it is not running")?.kill().await?)
+    }
+
+    /// Such as `STOP`.
+    pub async fn signal(&self, name: &str) -> Result<()> {
+        let id = self.process.as_ref().and_then(Child::id).context("it is not running")?;
+        self.lab.command("bash").args(["-c", &format!("kill -{name} {id}")]).run().await.map(drop)
+    }
+
+    pub async fn until_logged(&self, text: &str) -> Result<()> {
+        until_logged(&self.log, text).await
+    }
+}
+
+pub(crate) async fn until_logged(log: &Path, text: &str) -> Result<()> {
+    until(&format!("{} has {text:?}", log.display()), 90, async || {
+        ensure!(fs::read_to_string(log)?.contains(text), "it does not");
+        Ok(())
+    })
+    .await
+}
