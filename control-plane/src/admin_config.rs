@@ -19,9 +19,10 @@ const RETRY_PERIOD: Duration = Duration::from_secs(5);
 const PERIOD: Duration = Duration::from_secs(24 * 3600);
 
 pub async fn keep(path: &Path, authority: &Authority, settings: &Settings) -> Infallible {
-    let mut complaint = None;
+    // Kept from attempt to attempt, so that a disk which is full does not leave a trail of trusted keys.
+    let (mut complaint, mut new_key) = (None, None);
     loop {
-        let cause = refresh(path, authority, settings).await.err().map(|error| describe(&error));
+        let cause = refresh(path, authority, settings, &mut new_key).await.err().map(|error| describe(&error));
         if cause.is_some() && cause != complaint {
             tracing::warn!(path = %path.display(), cause, "cannot bring the CLI's config up to date");
         }
@@ -30,25 +31,25 @@ pub async fn keep(path: &Path, authority: &Authority, settings: &Settings) -> In
     }
 }
 
-async fn refresh(path: &Path, authority: &Authority, settings: &Settings) -> Result<()> {
-    let here = Credentials {
-        addresses: vec![settings.own_address.clone()],
-        authority: authority.bundle.clone(),
-        ..Credentials::default()
-    };
+async fn refresh(path: &Path, authority: &Authority, settings: &Settings, new_key: &mut Option<KeyPair>) -> Result<()> {
+    let here = Credentials { authority: authority.bundle.clone(), ..Credentials::default() };
+    let channel = here.connect_directly(settings.listening).await?;
     if path.exists() {
         let saved = config::read(path)?;
-        let newer = Credentials { key: saved.key.clone(), ..here }.renewed().await?;
+        let newer = saved.renewed_through(channel).await?;
         return if saved.is_outdated_by(&newer) { config::write(path, newer) } else { Ok(()) };
     }
-    let key = KeyPair::generate()?;
+    let key = match new_key {
+        Some(key) => key,
+        None => new_key.insert(KeyPair::generate()?),
+    };
     let request = JoinRequest {
         secret: authority.replica_secret.clone(),
-        certificate_request: join::signing_request(&key)?,
+        certificate_request: join::signing_request(key)?,
         role: Role::Admin.as_str().to_owned(),
         cluster_id: String::new(),
     };
-    let certificate = JoinApiClient::new(here.connect().await?).join(request).await?.into_inner().certificate;
+    let certificate = JoinApiClient::new(channel).join(request).await?.into_inner().certificate;
     config::write(
         path,
         Credentials { addresses: settings.addresses.clone(), certificate, key: key.serialize_pem(), ..here },

@@ -1,7 +1,17 @@
 //! The listener. A leader serves a connection itself. A follower passes its bytes on, so that TLS, and with it the
 //! caller's identity, ends at the leader. Every connection ends with the term that it began in.
 
-use std::{collections::BTreeMap, convert::Infallible, net::IpAddr, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    net::IpAddr,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use anyhow::Result;
 use hyper::{server::conn::http2, service::service_fn};
@@ -27,6 +37,7 @@ const MAX_CONNECTIONS: usize = 20_000;
 const MAX_STREAMS: u32 = 256;
 const MAX_HEADER_BYTES: u32 = 32 << 10;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_CALL_WITHIN: Duration = Duration::from_secs(30);
 /// For a leader to appear, and for the last answers of a term to leave.
 const MOMENT: Duration = Duration::from_secs(1);
 const MAX_REFUSALS: usize = 100;
@@ -145,7 +156,10 @@ impl Door {
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let peer =
             Peer { address, key_id: certificate.and_then(|der| Caller::from_certificate(der)).map(|it| it.key_id) };
+        let has_asked = Arc::new(AtomicBool::new(false));
+        let asking = has_asked.clone();
         let service = service_fn(move |request| {
+            asking.store(true, Ordering::Relaxed);
             let (door, posture, peer) = (self.clone(), posture.clone(), peer.clone());
             async move {
                 Ok::<_, Infallible>(match posture {
@@ -161,6 +175,8 @@ impl Door {
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
         tokio::select! {
             outcome = &mut connection => return Ok(outcome?),
+            // hyper's keep-alive starts only once the client has spoken.
+            false = async { sleep(FIRST_CALL_WITHIN).await; has_asked.load(Ordering::Relaxed) } => connection.as_mut().graceful_shutdown(),
             _ = postures.changed() => connection.as_mut().graceful_shutdown(),
         }
         Ok(timeout(MOMENT, connection).await??)

@@ -67,7 +67,8 @@ pub async fn run(storage: Storage, options: Serving) -> Result<()> {
         (_, given) => or_listening(given.into_iter().collect(), "--peer-address")?[0].to_string(),
     };
     let addresses = advertised.iter().map(ToString::to_string).collect();
-    let settings = Settings { addresses, own_address, certificate_lifetime: options.certificate_lifetime, seal, oidc };
+    let settings =
+        Settings { addresses, own_address, listening, certificate_lifetime: options.certificate_lifetime, seal, oidc };
     let replica = Replica {
         settings: Arc::new(settings),
         door: Door::open(listener),

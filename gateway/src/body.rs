@@ -1,9 +1,15 @@
 //! Request bodies that can be sent again.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use bytes::{Bytes, BytesMut};
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
@@ -35,9 +41,14 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
 pub struct RequestBody {
     kept: Bytes,
     /// What follows `kept`, if the body was too large to keep whole or is a stream. It can be read once.
-    rest: Option<Arc<Mutex<Option<Incoming>>>>,
+    rest: Option<Arc<Rest>>,
     longest_pause: Duration,
     _memory: Option<OwnedSemaphorePermit>,
+}
+
+struct Rest {
+    unread: Mutex<Option<Incoming>>,
+    has_broken: AtomicBool,
 }
 
 impl RequestBody {
@@ -75,13 +86,18 @@ impl RequestBody {
         }
         // A buffer that has doubled would take more than was reserved for it.
         let kept = if kept.capacity() > kept.len() + 64 { Bytes::copy_from_slice(&kept) } else { kept.freeze() };
-        let rest = (!is_whole).then(|| Arc::new(Mutex::new(Some(body))));
+        let rest = (!is_whole).then(|| Arc::new(Rest { unread: Mutex::new(Some(body)), has_broken: false.into() }));
         let longest_pause = if kind == Kind::Grpc { Duration::MAX } else { UPLOAD_PAUSE };
         Ok(Self { kept, rest, longest_pause, _memory: reserved })
     }
 
     pub fn is_replayable(&self) -> bool {
         self.rest.is_none()
+    }
+
+    /// The client has failed to send the rest, which is no fault of a copy's.
+    pub fn has_broken(&self) -> bool {
+        self.rest.as_ref().is_some_and(|rest| rest.has_broken.load(Ordering::Relaxed))
     }
 
     /// The rest is claimed only when it is first read, so an attempt that cannot connect leaves it for the next.
@@ -96,7 +112,10 @@ impl RequestBody {
             };
             Some((frame, Some(body)))
         };
-        let rest = stream::once(async move { rest.lock().take() }).flat_map(move |body| stream::unfold(body, next));
+        let watched = rest.clone();
+        let rest =
+            stream::once(async move { rest.unread.lock().take() }).flat_map(move |body| stream::unfold(body, next));
+        let rest = rest.inspect_err(move |_| watched.has_broken.store(true, Ordering::Relaxed));
         let kept = Some(self.kept.clone()).filter(|kept| !kept.is_empty()).map(|kept| Ok(Frame::data(kept)));
         StreamBody::new(stream::iter(kept).chain(rest)).boxed_unsync()
     }

@@ -1,6 +1,6 @@
 //! The connections to one copy. hyper-util's pool has no maximum age, and does not say whether a request has left.
 
-use std::time::Duration;
+use std::{error::Error, time::Duration};
 
 use http::{Request, Response};
 use hyper::{
@@ -18,10 +18,15 @@ use crate::body::{Body, BoxError};
 /// is well below both Serve's keep-alive (90 s) and the time for which a replaced RayCluster lives on (60 s).
 pub const MAX_AGE: Duration = Duration::from_secs(20);
 const MAX_IDLE: usize = 256;
+pub const STREAM_WINDOW: u32 = 512 << 10;
+/// Far more than a stream's, so that clients which do not read cannot stall the other calls.
+const SHARED_WINDOW: u32 = 1 << 30;
 
 pub enum Failure {
     /// No byte of the request left the gateway, so it is safe to send whatever it is.
     NotSent,
+    /// The copy says that it has not acted on it, but a body that streams has been used up.
+    Declined(BoxError),
     /// The copy may have acted on it.
     Lost(BoxError),
 }
@@ -43,6 +48,14 @@ struct Pool {
 pub struct Lease {
     sender: http1::SendRequest<Body>,
     opened: Instant,
+}
+
+/// RFC 9113, section 8.7.
+fn is_declined(error: &hyper::Error) -> bool {
+    let cause = error.source().and_then(|cause| cause.downcast_ref::<h2::Error>()).filter(|it| it.is_remote());
+    cause.is_some_and(|it| {
+        it.reason() == Some(if it.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM })
+    })
 }
 
 /// A request that is still connecting can go elsewhere as soon as the probes know better.
@@ -121,6 +134,7 @@ impl Connections {
         let mut sender = while_reachable(prober, self.shared(address)).await?;
         sender.try_send_request(request).await.map_err(|mut error| match error.take_message() {
             Some(_) => Failure::NotSent,
+            None if is_declined(error.error()) => Failure::Declined(error.into_error().into()),
             None => Failure::Lost(error.into_error().into()),
         })
     }
@@ -131,7 +145,9 @@ impl Connections {
             return Ok(sender);
         }
         let (opened, stream) = (Instant::now(), self.dialer.connect(address, Protocol::Http2).await?);
-        let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(SHARED_WINDOW);
+        let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
         self.pool.lock().shared = Some((sender.clone(), opened));
         Ok(sender)

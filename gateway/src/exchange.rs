@@ -9,7 +9,6 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use http::{HeaderValue, Request, Response, StatusCode, Uri, Version, header, request::Parts, uri::PathAndQuery};
 use http_body_util::BodyExt;
 use rayfleet_probe::{Address, Health};
-use rayfleet_proto::Tier;
 use tokio::time::{Instant, sleep_until};
 use tower::retry::budget::Budget;
 
@@ -80,14 +79,17 @@ impl Attempts {
         if self.in_flight.is_empty() {
             // When every copy looks bad, one that still takes connections is better than none.
             let healths = [Health::Answering, Health::Untried, Health::Ailing];
-            return healths.into_iter().find_map(|health| route.choose(health, settings, is_untried)).cloned();
+            // But an ingress with nothing behind it is worse than waiting for a standby to wake.
+            let is_of_use = |it: &Backend| {
+                is_untried(it) && !(it.upstream.prober.liveness().is_erring && route.sleepers().next().is_some())
+            };
+            return healths.into_iter().find_map(|health| route.choose(health, settings, is_of_use)).cloned();
         }
         // An ejected copy may only be slow, so its attempt goes on, and the first answer wins.
         let fails_probes = |sent: &Backend| sent.upstream.health().is_bad();
         // A proxy whose replicas are dead passes its probes and never answers. Only the plan knows of that.
-        let is_doubted = |sent: &Backend| {
-            route.backends.iter().any(|backend| backend.member == sent.member && backend.tier == Tier::LastResort)
-        };
+        let is_doubted =
+            |sent: &Backend| route.backends.iter().any(|backend| backend.member == sent.member && backend.is_doubted);
         let is_ejected = |sent: &Backend| fails_probes(sent) || is_doubted(sent);
         if !may_repeat || self.deliveries() >= MAX_DELIVERIES || !self.in_flight.iter().all(is_ejected) {
             return None;
@@ -166,8 +168,10 @@ impl Exchange<'_> {
                             }
                             return Ok((response, in_flight));
                         }
+                        Err(_) if self.body.has_broken() => return Err(Refusal::IncompleteBody),
                         Err(Failure::NotSent) => {}
-                        Err(Failure::Lost(cause)) => {
+                        Err(Failure::Declined(_)) if self.body.is_replayable() => {}
+                        Err(Failure::Lost(cause) | Failure::Declined(cause)) => {
                             tracing::debug!(member, %cause, "a request was lost");
                             (attempts.lost, attempts.broke_on) = (attempts.lost + 1, Some(Arc::downgrade(&upstream)));
                             held_until = None;
@@ -205,7 +209,8 @@ impl Exchange<'_> {
         let (upstream, in_flight) = (&backend.upstream, backend.upstream.begin());
         let exchange = async {
             let address = upstream.address_for(self.kind).ok_or(Failure::NotSent)?;
-            let (response, lease) = upstream.send(self.request_to(address).map_err(Failure::Lost)?, self.kind).await?;
+            let (response, lease) =
+                upstream.send(self.request_to(address).map_err(Failure::Lost)?, self.kind, &self.body).await?;
             let (mut head, body) = response.into_parts();
             headers::remove_hop_by_hop(&mut head.headers);
             let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use clap::Args;
-use http::{Request, Response, StatusCode, header, request::Parts};
+use http::{Method, Request, Response, StatusCode, header, request::Parts};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use tokio::{io::copy_bidirectional, sync::Semaphore};
@@ -79,11 +79,16 @@ impl Proxy {
 
     pub async fn answer(&self, request: Request<Incoming>, client: Arc<Client>) -> Response<Body> {
         let (request, body) = request.into_parts();
-        if request.uri.path() == READY_PATH {
-            return self.readiness();
-        }
-        let kind = Kind::of(&request);
-        self.forward(request, body, kind, client).await.unwrap_or_else(|refusal| refusal.into_response(kind))
+        let (kind, is_head) = (Kind::of(&request), request.method == Method::HEAD);
+        let own = match request.uri.path() {
+            READY_PATH => self.readiness(),
+            _ => match self.forward(request, body, kind, client).await {
+                Ok(response) => return response,
+                Err(refusal) => refusal.into_response(kind),
+            },
+        };
+        // hyper drops the body only in HTTP/1.1.
+        own.map(|text| if is_head { body::full("") } else { text })
     }
 
     fn readiness(&self) -> Response<Body> {

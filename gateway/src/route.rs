@@ -41,6 +41,7 @@ pub struct Backend {
     pub member: String,
     pub region: Arc<str>,
     pub tier: Tier,
+    pub is_doubted: bool,
     pub weight: u32,
     pub upstream: Arc<Upstream>,
 }

@@ -7,7 +7,7 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -30,7 +30,11 @@ use tokio_util::{
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
-use crate::{body::BoxError, connections, proxy::Proxy};
+use crate::{
+    body::BoxError,
+    connections::{self, STREAM_WINDOW},
+    proxy::Proxy,
+};
 
 const MAX_CONNECTIONS: usize = 50_000;
 const MAX_STREAMS: u32 = 256;
@@ -41,6 +45,8 @@ pub const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
 /// For a client that takes nothing of its response, or does not answer a ping.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(100);
+/// On termination, a client that has only just connected has this long to send its request.
+const GRACE: Duration = Duration::from_secs(1);
 const HTTP2_START: &[u8] = b"PRI ";
 
 pub struct Listener {
@@ -52,7 +58,7 @@ pub struct Listener {
 pub struct Client {
     pub address: IpAddr,
     pub is_tls: bool,
-    has_sent_request: AtomicBool,
+    requests: AtomicU64,
     _slot: OwnedSemaphorePermit,
     _open: TaskTrackerToken,
 }
@@ -68,8 +74,8 @@ pub async fn serve(listeners: Vec<Listener>, proxy: Arc<Proxy>, stop: impl Futur
                 sleep(PAUSE).await;
                 continue;
             };
-            let (address, is_tls, has_sent_request) = (peer.ip(), tls.is_some(), AtomicBool::new(false));
-            let client = Arc::new(Client { address, is_tls, has_sent_request, _slot: slot, _open: open.token() });
+            let (address, is_tls, requests) = (peer.ip(), tls.is_some(), AtomicU64::new(0));
+            let client = Arc::new(Client { address, is_tls, requests, _slot: slot, _open: open.token() });
             let (session, tls) =
                 (Session { proxy: proxy.clone(), client, closing: closing.child_token() }, tls.clone());
             tokio::spawn(async move {
@@ -127,10 +133,9 @@ impl Session {
     }
 
     async fn at_start<T>(&self, step: impl Future<Output = io::Result<T>>) -> Result<T, BoxError> {
-        // One that has only just connected still gets its answer.
         let grace = async {
             self.closing.cancelled().await;
-            sleep(10 * PAUSE).await;
+            sleep(GRACE).await;
         };
         tokio::select! {
             outcome = timeout(HEAD_TIMEOUT, step) => Ok(outcome??),
@@ -146,9 +151,14 @@ impl Session {
         let asking = client.clone();
         let service = service_fn(move |request| {
             let (proxy, client) = (proxy.clone(), asking.clone());
-            client.has_sent_request.store(true, Ordering::Relaxed);
+            client.requests.fetch_add(1, Ordering::Relaxed);
             Box::pin(async move { Ok::<_, Infallible>(proxy.answer(request, client).await) })
         });
+        let requests = || client.requests.load(Ordering::Relaxed);
+        let is_closing = async {
+            closing.cancelled().await;
+            sleep(if requests() == 0 { GRACE } else { Duration::ZERO }).await;
+        };
         if !is_http2 {
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
@@ -157,25 +167,32 @@ impl Session {
             tokio::select! {
                 biased;
                 outcome = &mut connection => return Ok(outcome?),
-                () = closing.cancelled() => connection.as_mut().graceful_shutdown(),
+                () = is_closing => connection.as_mut().graceful_shutdown(),
             }
             return Ok(connection.await?);
         }
 
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.timer(TokioTimer::new()).keep_alive_interval(STALL_TIMEOUT / 2).keep_alive_timeout(STALL_TIMEOUT / 2);
+        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(16 * STREAM_WINDOW);
         builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES);
         let mut connection = Box::pin(builder.serve_connection(TokioIo::new(stream), service));
         let goes_idle = async {
-            sleep(HEAD_TIMEOUT).await;
-            while client.has_sent_request.swap(false, Ordering::Relaxed) {
+            let mut before = None;
+            while before.replace(requests()) != Some(requests()) {
                 sleep(HEAD_TIMEOUT).await;
             }
         };
         tokio::select! {
             outcome = &mut connection => return Ok(outcome?),
-            _ = closing.run_until_cancelled(goes_idle) => connection.as_mut().graceful_shutdown(),
+            () = goes_idle => {}
+            () = is_closing => {}
         }
+        // One that has not finished its preface would never hear of a graceful end.
+        if requests() == 0 {
+            return Ok(());
+        }
+        connection.as_mut().graceful_shutdown();
         Ok(connection.await?)
     }
 }

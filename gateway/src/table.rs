@@ -90,7 +90,8 @@ impl Table {
         routes.extend(update.routes.into_iter().filter_map(|route| Some((route.service.clone()?, Some(route)))));
 
         routes.retain(|name, route| {
-            !(route.as_ref().is_some_and(|it| it.uncertain) && contents.services.contains_key(name))
+            !(route.as_ref().is_some_and(|it| it.uncertain)
+                && contents.services.get(name).is_some_and(|held| !held.route().source.uncertain))
         });
 
         // All old hosts go first, since one update may pass a host from one service to another.
@@ -128,6 +129,7 @@ impl Table {
                 member: backend.member.clone(),
                 region: backend.region.as_str().into(),
                 tier: backend.tier(),
+                is_doubted: backend.doubted,
                 weight: backend.weight,
                 upstream,
             });

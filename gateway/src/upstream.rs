@@ -15,7 +15,7 @@ use rayfleet_probe::{Address, Dialer, Health, Prober};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
-    body::{Body, BoxError},
+    body::{Body, BoxError, RequestBody},
     connections::{Connections, Failure, Lease},
     grpc,
     headers::Kind,
@@ -109,6 +109,7 @@ impl Upstream {
         &self,
         request: Request<Body>,
         kind: Kind,
+        body: &RequestBody,
     ) -> Result<(Response<Incoming>, Option<Lease>), Failure> {
         let address = self.address_for(kind).ok_or(Failure::NotSent)?;
         let outcome = match kind {
@@ -127,7 +128,7 @@ impl Upstream {
             if kind == Kind::Grpc && grpc::is_server_error(response.headers()) {
                 outcomes.note_grpc_error();
             }
-        } else {
+        } else if !body.has_broken() {
             outcomes.note_failure();
             // The next request should not trust the other connections that were opened along with this one.
             self.connections.distrust();

@@ -13,7 +13,7 @@ use rayfleet_proto::{WakeRequest, wake_api_client::WakeApiClient};
 use rayfleet_startup::{join::Identity, process::describe, tls::agent_name};
 use tokio::{
     sync::watch,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tonic::transport::{Channel, Endpoint};
 
@@ -21,6 +21,7 @@ use crate::route::{Backend, Route, Service};
 
 const PERIOD: Duration = Duration::from_millis(200);
 const PERIOD_WHILE_SERVING: Duration = Duration::from_secs(1);
+const NEXT_AFTER: Duration = Duration::from_secs(120);
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Waker {
@@ -29,7 +30,7 @@ pub struct Waker {
 }
 
 impl Route {
-    fn sleepers(&self) -> impl Iterator<Item = (&Backend, &Address)> {
+    pub fn sleepers(&self) -> impl Iterator<Item = (&Backend, &Address)> {
         self.backends.iter().filter_map(|backend| Some((backend, backend.upstream.place.wake_address.as_ref()?)))
     }
 
@@ -50,10 +51,10 @@ impl Waker {
     }
 
     async fn keep_awake(self: Arc<Self>, service: Arc<Service>) {
-        let (mut channels, mut complaint) = (HashMap::new(), None);
+        let (mut channels, mut complaint, started) = (HashMap::new(), None, Instant::now());
         while let Some(route) = Some(service.route()).filter(|route| route.needs_waking()) {
-            let mut pause = PERIOD;
-            // One is enough, so the next is asked only if this one's agent does not answer.
+            let (mut pause, mut starting) = (PERIOD, 0);
+            // One is enough, so the next is asked only if this one's agent does not answer, or it takes too long.
             for (backend, address) in route.sleepers() {
                 backend.upstream.prober.note_use();
                 let request = WakeRequest { service: route.source.service.clone() };
@@ -65,7 +66,10 @@ impl Waker {
                             service.announce_change();
                         }
                         pause = if serving { PERIOD_WHILE_SERVING } else { PERIOD };
-                        break;
+                        starting += 1;
+                        if serving || started.elapsed() < NEXT_AFTER * starting {
+                            break;
+                        }
                     }
                     Err(error) => {
                         channels.remove(&backend.member);

@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, ErrorKind},
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     path::PathBuf,
     sync::Arc,
     time::Duration,
@@ -10,11 +10,12 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Args;
+use futures::{StreamExt, stream::FuturesUnordered};
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     net::{TcpStream, lookup_host},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::either::Either;
@@ -23,6 +24,8 @@ use crate::Address;
 
 /// Long enough for one lost SYN to be sent again.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+/// Each of a name's addresses has this long to itself, so that a dead one does not hide the others.
+const HEAD_START: Duration = Duration::from_millis(150);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
@@ -81,17 +84,24 @@ impl Dialer {
 
     pub async fn connect_tcp(&self, host: &str, port: u16) -> io::Result<TcpStream> {
         let connect = async {
-            let mut outcome = Err(io::Error::new(ErrorKind::NotFound, "the name has no address"));
             // Checked after resolving, and dialled by IP, so that DNS cannot slip past the check.
-            for target in lookup_host((host, port)).await? {
-                outcome = if self.allows(target.ip()) {
-                    TcpStream::connect(target).await
-                } else {
-                    Err(io::Error::new(ErrorKind::PermissionDenied, "it is a loopback or link-local address"))
-                };
-                if outcome.is_ok() {
-                    break;
+            let targets =
+                lookup_host((host, port)).await.map_err(|cause| io::Error::new(ErrorKind::NotFound, cause))?;
+            let attempt = |(target, turn): (SocketAddr, u32)| async move {
+                if !self.allows(target.ip()) {
+                    return Err(io::Error::new(ErrorKind::PermissionDenied, "it is a loopback or link-local address"));
                 }
+                if turn > 0 {
+                    sleep(HEAD_START * turn).await;
+                }
+                TcpStream::connect(target).await
+            };
+            let mut attempts: FuturesUnordered<_> = targets.zip(0..).map(attempt).collect();
+            let mut outcome = Err(io::Error::new(ErrorKind::NotFound, "the name has no address"));
+            while outcome.is_err()
+                && let Some(next) = attempts.next().await
+            {
+                outcome = next;
             }
             outcome
         };

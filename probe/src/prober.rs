@@ -32,6 +32,9 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Others are told only of a fault that lasts, because they act on it at a higher cost than a re-sent request.
 const FAILING_AFTER: Duration = Duration::from_millis(900);
 
+/// ENFILE and EMFILE.
+const OUT_OF_FILES: [i32; 2] = [23, 24];
+
 /// What the latest probe found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Health {
@@ -40,7 +43,7 @@ pub enum Health {
     Answering,
     /// It takes connections, but its answer is late or is an error.
     Ailing,
-    /// It takes no new connection, but is there to say so, and those that are open may still work.
+    /// No new connection can be made, but those that are open may still work.
     Refusing,
     Unreachable,
 }
@@ -54,6 +57,8 @@ impl Health {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Liveness {
     pub health: Health,
+    /// It is ailing by its own word, and is not just late.
+    pub is_erring: bool,
     pub ever_answered: bool,
     /// It has not answered for long enough to tell the planner.
     pub failing: bool,
@@ -106,7 +111,7 @@ impl Prober {
 
     /// Says that a request depends on this address.
     pub fn note_use(&self) {
-        if !self.shared.used.swap(true, Ordering::Relaxed) {
+        if !self.shared.used.load(Ordering::Relaxed) && !self.shared.used.swap(true, Ordering::Relaxed) {
             self.shared.use_resumed.notify_one();
         }
     }
@@ -123,12 +128,13 @@ async fn keep_probing(shared: Arc<Shared>, dialer: Dialer, address: Address, on_
     let (mut last_used, mut has_warned) = (None, false);
     loop {
         let started = Instant::now();
-        let mut record = |health| {
+        let mut record = |health, is_erring| {
             let before = *shared.liveness.borrow();
             let answered = health == Health::Answering;
             unanswered_since = if answered { None } else { unanswered_since.or(Some(started)) };
             let after = Liveness {
                 health,
+                is_erring,
                 ever_answered: before.ever_answered || answered,
                 failing: unanswered_since.is_some_and(|since| since.elapsed() >= FAILING_AFTER),
                 silent_since: (health == Health::Unreachable).then(|| before.silent_since.unwrap_or(started)),
@@ -147,13 +153,14 @@ async fn keep_probing(shared: Arc<Shared>, dialer: Dialer, address: Address, on_
         let connected = AtomicBool::new(false);
         let so_far = || if connected.load(Ordering::Relaxed) { Health::Ailing } else { Health::Unreachable };
         let mut probe = pin!(timeout(PROBE_TIMEOUT, probe(&dialer, &address, &connected, &mut has_warned)));
-        let health = loop {
+        let finished = loop {
             match timeout(OVERDUE_AFTER, &mut probe).await {
-                Ok(finished) => break finished.unwrap_or_else(|_| so_far()),
-                Err(_) => record(so_far()),
+                Ok(finished) => break finished,
+                Err(_) => record(so_far(), false),
             }
         };
-        record(health);
+        let (is_erring, health) = (finished == Ok(Health::Ailing), finished.unwrap_or_else(|_| so_far()));
+        record(health, is_erring);
 
         sleep(FAST_PERIOD).await;
         if shared.used.swap(false, Ordering::Relaxed) || shared.liveness.receiver_count() > 0 {
@@ -172,6 +179,11 @@ async fn probe(dialer: &Dialer, address: &Address, connected: &AtomicBool, has_w
     let stream = match dialer.connect(address, Protocol::Http1).await {
         Ok(stream) => stream,
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => return Health::Refusing,
+        // No name service, port or file descriptor here says nothing of the connections that are open.
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AddrNotAvailable) => {
+            return Health::Refusing;
+        }
+        Err(error) if error.raw_os_error().is_some_and(|code| OUT_OF_FILES.contains(&code)) => return Health::Refusing,
         Err(cause) => {
             // A bad certificate, or an address that is not allowed, will not mend itself.
             let is_mistake = matches!(cause.kind(), ErrorKind::InvalidData | ErrorKind::PermissionDenied);

@@ -1,6 +1,10 @@
 //! Reaching whichever replica of the control plane can answer.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Error, Result, anyhow};
 use futures::{StreamExt, stream::FuturesUnordered};
@@ -38,6 +42,12 @@ const HEAD_START: Duration = Duration::from_millis(200);
 impl Credentials {
     pub async fn connect(&self) -> Result<Channel> {
         to_any(&self.addresses, |endpoint| endpoint.tls_config(self.client_tls(SERVER_NAME))).await
+    }
+
+    /// Never through a proxy, for a replica that calls itself.
+    pub async fn connect_directly(&self, address: SocketAddr) -> Result<Channel> {
+        let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(self.client_tls(SERVER_NAME))?;
+        Ok(timeout(CONNECT_TIMEOUT, endpoint.connect()).await??)
     }
 }
 

@@ -11,10 +11,7 @@ use clap::Args;
 use http::uri::Authority;
 use rayfleet_proto::{RenewRequest, RenewResponse, join_api_client::JoinApiClient};
 use rcgen::KeyPair;
-use tokio::{
-    sync::watch,
-    time::{sleep, timeout},
-};
+use tokio::{sync::watch, time::timeout};
 use tonic::transport::Channel;
 
 use crate::{
@@ -47,10 +44,14 @@ impl AddressOptions {
 impl Credentials {
     /// It shows no certificate, so it works after that has expired. Without a key, only the rest is brought up to date.
     pub async fn renewed(&self) -> Result<Self> {
+        self.renewed_through(self.public().connect().await?).await
+    }
+
+    pub async fn renewed_through(&self, channel: Channel) -> Result<Self> {
         let key = (!self.key.is_empty()).then(|| KeyPair::from_pem(&self.key)).transpose()?;
         let request =
             RenewRequest { certificate_request: key.iter().map(join::signing_request).collect::<Result<_>>()? };
-        let mut client = JoinApiClient::new(self.public().connect().await?);
+        let mut client = JoinApiClient::new(channel);
         let answer = timeout(CALL_TIMEOUT, client.renew(request)).await.context("renewing the certificate")??;
         let RenewResponse { certificate, authority, addresses } = answer.into_inner();
         Ok(Self { addresses, authority, certificate, key: self.key.clone() })
@@ -117,22 +118,17 @@ impl<S: IdentityStore> Keeper<S> {
                 tracing::warn!(cause = describe(&error), "cannot renew or save the certificate; trying again");
             }
             let lifetime = changes.borrow().credentials.validity().map_or(Duration::ZERO, |(_, lifetime)| lifetime);
-            tokio::select! {
-                _ = changes.changed() => {}
-                () = sleep((lifetime / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)) => {}
-            }
+            let _ = timeout((lifetime / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE), changes.changed()).await;
         }
     }
 
     async fn tend(&self, changes: &mut watch::Receiver<Identity>) -> Result<()> {
-        if !self.is_unsaved.load(Ordering::Relaxed) && self.credentials().is_due() {
-            self.renew().await?;
-        }
+        let renewed = if self.credentials().is_due() { self.renew().await } else { Ok(()) };
         let identity = changes.borrow_and_update().clone();
         if self.is_unsaved.swap(false, Ordering::Relaxed) {
             let saved = timeout(CALL_TIMEOUT, join::save(&self.store, identity)).await.context("saving").flatten();
             saved.inspect_err(|_| self.is_unsaved.store(true, Ordering::Relaxed))?;
         }
-        Ok(())
+        renewed
     }
 }

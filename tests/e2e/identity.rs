@@ -79,6 +79,7 @@ pub async fn a_token_admits_only_whom_it_was_made_for(fleet: &mut Fleet) -> Resu
 
     let again = fleet.rayfleet(&["token", "create", "--member", "east"]).await?;
     join_with(&Saves::default(), &again, Role::Member, "a").await?;
+    assert_eq!(fleet.json(&["get", "members", "east"]).await?["labels"], json!({"tier": "gpu"}));
     assert!(failure(first.credentials.renewed().await).contains("not trusted"));
     saves.0.lock().pop();
     assert!(failure(join_with(&saves, &token, Role::Member, "a").await).contains("revoked"));
@@ -175,6 +176,10 @@ pub async fn certificates_are_renewed_and_the_ca_is_replaced_without_a_restart(f
         fleet.cli().current_dir(&folder).args(["ca", "rotate", "--overlap=15s"]).args(files).run().await
     };
     assert!(failure(rotate("tls").await).contains("not a CA's"));
+    let mut openssl = fleet.lab.command("openssl");
+    openssl.current_dir(&folder).args(["req", "-x509", "-nodes", "-subj", "/DC=com/DC=example", "-keyout", "odd.key"]);
+    openssl.args(["-out", "odd.crt"]).run().await?;
+    assert!(failure(rotate("odd").await).contains("would not be accepted"));
     rotate("ca").await?;
     let own = fs::read_to_string(folder.join("ca.crt"))?;
     until_both_have_saved(fleet, "both CAs", |it| it.credentials.authority == stale.authority.clone() + &own).await?;

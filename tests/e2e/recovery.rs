@@ -76,6 +76,18 @@ pub async fn a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing(
     fleet.control_plane.kill().await?;
     fs::copy(fleet.path("old.redb"), own.join("store.redb"))?;
     fleet.control_plane.data_dir = own;
+    fleet.gateway.kill().await?;
+    fleet.start_control_planes().await?;
+    fleet.members["east"].until_agent_logs("store is older").await?;
+    // The store's counter overtakes the agent's.
+    for _ in 0..30 {
+        fleet.rayfleet(&["uncordon", "east"]).await?;
+    }
+    nothing_changes(fleet, &before).await?;
+    assert!(fleet.rayfleet(&["events"]).await?.contains("MemberAhead"));
+    fleet.control_plane.kill().await?;
+    fs::copy(fleet.path("old.redb"), fleet.control_plane.data_dir.join("store.redb"))?;
+    fleet.gateway.start().await?;
     fleet.start_control_planes().await?;
     until_differences(fleet, &differences).await?;
     assert!(fleet.rayfleet(&["events"]).await?.contains("StoreSetBack"));
@@ -115,6 +127,14 @@ pub async fn one_bad_record_affects_one_service_and_a_newer_store_is_refused(fle
     nothing_changes(fleet, &before).await?;
 
     fleet.control_plane.kill().await?;
+    fleet.etcd()?.ctl(&["put", "/rayfleet/records/members/east", "[]"]).await?;
+    fleet.start_control_planes().await?;
+    fleet.until_condition("other", "Placed", "False RecordDamaged", "record of east").await?;
+    fleet.rayfleet(&["delete", "member", "east"]).await?;
+    fleet.until_condition("other", "Placed", "False NotEnoughMembers", "").await?;
+    nothing_changes(fleet, &before).await?;
+
+    fleet.control_plane.kill().await?;
     fleet.etcd()?.ctl(&["put", "/rayfleet/records/fleet", "{\"format\": 2}"]).await?;
     let records = fleet.etcd()?.ctl(&["get", "--prefix", "/rayfleet/re"]).await?;
     let listen = format!("--listen={}", fleet.control_plane.address);
@@ -137,7 +157,9 @@ pub async fn a_service_that_the_backup_lacks_stays_routed_and_is_taken_up_again(
     load.until_answers_from("east", Instant::now(), SOME).await?;
     until_differences(fleet, &differences).await?;
 
-    example.deploy(fleet).await?;
+    // The copy that serves keeps its place, although another member is now preferred.
+    example.with("placement.prefer", json!(["west"])).deploy(fleet).await?;
+    fleet.until_copies(NAME, &["east active Serving 100%"]).await?;
     until_differences(fleet, &[]).await?;
     load.until_answers_from("east", Instant::now(), SOME).await?;
     assert_eq!(ray_pods(&fleet.members["east"]).await?, pods);

@@ -11,7 +11,11 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, PublicKeyData,
 };
-use rustls::{RootCertStore, ServerConfig, pki_types::CertificateDer, server::WebPkiClientVerifier};
+use rustls::{
+    RootCertStore, ServerConfig,
+    pki_types::{CertificateDer, UnixTime},
+    server::WebPkiClientVerifier,
+};
 use time::OffsetDateTime;
 use tokio_rustls::TlsAcceptor;
 
@@ -54,6 +58,19 @@ impl Signer {
         ensure!(*parsed.public_key().subject_public_key.data == *key.der_bytes(), "the key is not that certificate's");
         Ok(Self { issuer: Issuer::from_ca_cert_pem(certificate, key)?, certificate: pem.contents.into() })
     }
+
+    /// Name constraints, or a subject that repeats a field, would otherwise lock everyone out.
+    fn try_out(&self) -> Result<()> {
+        ensure!(x509_parser::parse_x509_certificate(&self.certificate)?.1.validity().is_valid(), "it is not valid now");
+        let (names, mut roots) = (
+            vec![tls::SERVER_NAME.to_owned(), tls::agent_name("any"), "localhost".into(), "127.0.0.1".into()],
+            RootCertStore::empty(),
+        );
+        roots.add(self.certificate.clone())?;
+        let trial = params("trial", names, YEAR)?.signed_by(&KeyPair::generate()?, &self.issuer)?;
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider()).build()?;
+        Ok(verifier.verify_client_cert(trial.der(), &[], UnixTime::now()).map(drop)?)
+    }
 }
 
 impl AuthorityRecord {
@@ -69,7 +86,7 @@ impl AuthorityRecord {
     pub fn supplied(certificate: &str, key: &str, seal: &Seal) -> Result<Self> {
         // It is sent to everyone, so it must not bring along a key that was in the same file.
         ensure!(certificate.matches("-----BEGIN").count() == 1, "the CA's certificate must be exactly one PEM block");
-        Signer::new(certificate, key)?;
+        Signer::new(certificate, key)?.try_out().context("certificates from this CA would not be accepted")?;
         Ok(Self { certificate: format!("{}\n", certificate.trim()), key: seal.close(key)? })
     }
 }

@@ -73,7 +73,7 @@ impl Oidc {
         read().with_context(|| format!("--oidc {}", path.display()))
     }
 
-    pub async fn verify(&self, token: &str) -> Result<Principal, Status> {
+    pub async fn verify(self: &Arc<Self>, token: &str) -> Result<Principal, Status> {
         let claims =
             self.claims(token).await.map_err(|error| Status::unauthenticated(format!("the bearer token: {error}")))?;
         let Config { username_claim, groups_claim, groups, .. } = &self.config;
@@ -87,15 +87,18 @@ impl Oidc {
         Ok(Principal { actor: format!("oidc/{name}"), name, id: None, grants, expires })
     }
 
-    async fn claims(&self, token: &str) -> Result<Value> {
+    async fn claims(self: &Arc<Self>, token: &str) -> Result<Value> {
         let header = jsonwebtoken::decode_header(token).ok().context("it is neither an API token nor a JWT")?;
         let find = || {
             let keys = self.keys.read();
             let key = keys.all.iter().find(|(id, _)| *id == header.kid || header.kid.is_none());
             (key.map(|(_, key)| key.clone()), keys.fetched.is_some_and(|at| at.elapsed() < KEYS_KEPT_FOR))
         };
-        if !matches!(find(), (Some(_), true)) {
-            self.refresh().await;
+        match find() {
+            (Some(_), true) => {}
+            (Some(_), false) if self.last_attempt.try_lock().is_err() => {}
+            (Some(_), false) => drop(tokio::spawn(self.clone().refresh())),
+            (None, _) => self.clone().refresh().await,
         }
         let key = find().0.context("its key is not one of the provider's, or those cannot be fetched")?;
         // The key decides which algorithms are possible, and never the token.
@@ -107,11 +110,13 @@ impl Oidc {
         Ok(jsonwebtoken::decode(token, &key, &validation)?.claims)
     }
 
-    async fn refresh(&self) {
+    async fn refresh(self: Arc<Self>) {
         let mut last_attempt = self.last_attempt.lock().await;
         if last_attempt.is_some_and(|at| at.elapsed() < SHORTEST_PAUSE) {
             return;
         }
+        // Also now, since the caller may give up.
+        *last_attempt = Some(Instant::now());
         match timeout(FETCH_TIMEOUT, self.fetch_keys()).await.context("no answer").flatten() {
             Ok(keys) => *self.keys.write() = keys,
             Err(error) => tracing::warn!(cause = describe(&error), "cannot fetch the OIDC provider's keys"),

@@ -49,7 +49,8 @@ impl AgentApi for Api {
         let (address, (caller, messages)) = (super::peer(&request)?.address, open(request)?);
         let name: Arc<str> = caller.name.as_str().into();
         let member = name.clone();
-        let opened = self.fleet.call(move |fleet| Box::pin(fleet.open_session(member, cluster, position))).await;
+        let opened =
+            self.fleet.order(&caller, move |fleet| Box::pin(fleet.open_session(member, cluster, position))).await;
         let (session, instructions) = opened.inspect_err(|refusal| {
             if refusal.code() == tonic::Code::FailedPrecondition {
                 self.refusals
@@ -89,7 +90,8 @@ impl GatewayApi for Api {
         let (position, (caller, messages)) = (position(&request), open(request)?);
         let (id, name): (Arc<str>, _) = (caller.id.clone().unwrap_or_default().into(), caller.name.clone());
         let replica = id.clone();
-        let stream = self.fleet.call(move |fleet| Box::pin(fleet.open_route_stream(replica, name, position))).await?;
+        let stream =
+            self.fleet.order(&caller, move |fleet| Box::pin(fleet.open_route_stream(replica, name, position))).await?;
 
         let fleet = self.fleet.clone();
         let outgoing = batches(self.fleet.routes.follow()).map_ok(move |batch| {
@@ -115,9 +117,9 @@ impl GatewayApi for Api {
     }
 
     async fn offer_routes(&self, request: Request<OfferRoutesRequest>) -> Answer<OfferRoutesResponse> {
-        let OfferRoutesRequest { fence, routes } = request.into_inner();
+        let (caller, OfferRoutesRequest { fence, routes }) = open(request)?;
         let position = fence.map(|fence| (fence.epoch, fence.generation)).unwrap_or_default();
-        self.fleet.call(move |fleet| Box::pin(fleet.inherit_routes(position, routes))).await?;
+        self.fleet.order(&caller, move |fleet| Box::pin(fleet.inherit_routes(position, routes))).await?;
         Ok(Response::new(OfferRoutesResponse {}))
     }
 }

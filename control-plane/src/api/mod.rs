@@ -7,7 +7,11 @@ mod limits;
 mod links;
 mod permissions;
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use futures::{StreamExt, stream::BoxStream};
@@ -44,6 +48,7 @@ pub struct Settings {
     /// For tokens and renewals.
     pub addresses: Vec<String>,
     pub own_address: String,
+    pub listening: SocketAddr,
     pub certificate_lifetime: Duration,
     pub seal: Seal,
     pub oidc: Option<Arc<Oidc>>,

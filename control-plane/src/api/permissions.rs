@@ -37,7 +37,9 @@ impl Api {
         peer: &Peer,
     ) -> Result<Option<Principal>, Status> {
         let Some(role) = role_for(path) else { return Ok(None) };
-        let caller = self.identify(headers, peer).await?;
+        let caller = self.identify(headers, peer).await;
+        let caller =
+            caller.inspect_err(|_| self.refusals.note(peer.address, "it has no key or token that is trusted"))?;
         if !caller.is(role) {
             return Err(Status::permission_denied(format!(
                 "this call needs the role {}, which {} lacks",

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rayfleet_planner::Plan;
 use rayfleet_proto::{AppliedService, ApplyServicesResponse, Route};
 use rayfleet_resources::{fleet::FleetService, manifest::Input, names::ObjectKey};
 use tonic::Status;
@@ -123,9 +122,7 @@ impl Coordinator {
 
     pub async fn delete(&mut self, key: ObjectKey, orphan: bool) -> Result<(), Status> {
         if let Some(cause) = self.damaged.get(&key) {
-            return Err(Status::failed_precondition(format!(
-                "{cause}: apply {key} again first, so that its copies are known"
-            )));
+            return Err(Status::failed_precondition(cause));
         }
         if !self.services.contains_key(&key) && self.inherited.contains_key(&key) && self.review.is_none() {
             let changes = self.order(Some(&key), "", "RouteDeleted", "its copies are left running");
@@ -155,20 +152,14 @@ impl Coordinator {
         mut changes: Changes,
         records: BTreeMap<ObjectKey, ServiceRecord>,
     ) -> Result<(), Status> {
-        let now = clock::now();
+        let (now, mut plans) = (clock::now(), BTreeMap::new());
         for (key, record) in &records {
             changes.put(key, record);
-            if self.damaged.remove(key).is_some() {
-                changes.delete::<Plan>(key);
+            if let Some(plan) = self.caught_up(key, record) {
+                changes.put(key, &plan);
+                plans.insert(key.clone(), plan);
             }
-            // Copies that are ahead of a restored store take what is applied now, and do not go back first.
-            if let Some(Service { plan, reports, .. }) = self.services.get_mut(key).filter(|_| self.review.is_some()) {
-                let is_ahead = |member: &String, planned| reports.get(member).is_some_and(|it| it.revision > planned);
-                for (_, copy) in plan.copies.iter_mut().filter(|(member, copy)| is_ahead(member, copy.revision)) {
-                    copy.revision = record.revision;
-                }
-                changes.put(key, plan);
-            }
+            self.damaged.remove(key);
             if self.services.get(key).is_none_or(|before| before.record.revision != record.revision) {
                 changes.put(
                     revision_id(key, record.revision),
@@ -184,6 +175,7 @@ impl Coordinator {
             // A revision that is tried again starts with a clean slate.
             service.tallies.retain(|_, _| service.record.generation == record.generation);
             service.record = record;
+            plans.remove(&key).into_iter().for_each(|plan| self.replace_plan(&key, plan));
             self.agenda.stale.extend([key]);
         }
         self.agenda.is_rehearsal_due = true;

@@ -34,7 +34,10 @@ impl Coordinator {
     }
 
     pub async fn remove_member(&mut self, name: String) -> Result<RemoveMemberResponse, Status> {
-        self.members.get_mut(&name).ok_or_else(|| no_member(&name))?;
+        self.has_ended = self.unreadable_members.contains(&name);
+        if !self.has_ended {
+            self.members.get_mut(&name).ok_or_else(|| no_member(&name))?;
+        }
         let mut changes = self.order(None, &name, "MemberRemoved", "");
         changes.delete::<MemberRecord>(&name);
         self.change_trust(changes, self.credentials_of(&name), None).await?;
@@ -50,7 +53,10 @@ impl Coordinator {
 
     pub async fn set_frozen(&mut self, frozen: bool) -> Result<(), Status> {
         let mut changes = self.order(None, "", if frozen { "Frozen" } else { "Unfrozen" }, "");
-        self.review.take_if(|_| !frozen);
+        if !frozen && self.review.is_some() {
+            self.catch_up_all(&mut changes);
+            self.review = None;
+        }
         changes.put("fleet", &SettingsRecord { frozen, review: self.review });
         self.writer.commit(changes).await?;
         self.view.is_frozen = frozen;

@@ -114,6 +114,9 @@ impl Coordinator {
     }
 
     pub async fn trust_replica(&mut self, key_id: String) -> Result<(), Status> {
+        if self.registry.key(&key_id).is_ok() {
+            return Ok(());
+        }
         let changes = self.order(None, "", "Joined", format!("a replica's admin.yaml, with the key {key_id:.12}"));
         self.change_trust(changes, Vec::new(), Some((key_id, key_record(Role::Admin, "admin")))).await
     }
@@ -150,9 +153,14 @@ impl Coordinator {
 
         let before = self.members.get_mut(name).map(|member| member.record.clone());
         before.iter().try_for_each(|before| before.require_cluster(name, &cluster))?;
+        let kept = before.as_ref();
         let member = MemberRecord {
-            labels: token.labels.clone(),
-            address_ranges: token.address_ranges.clone(),
+            labels: kept.filter(|_| token.labels.is_empty()).map_or(&token.labels, |it| &it.labels).clone(),
+            address_ranges: kept
+                .filter(|_| token.address_ranges.is_empty())
+                .map_or(&token.address_ranges, |it| &it.address_ranges)
+                .clone(),
+            ahead_in: None,
             cluster: Some(cluster),
             joined: now,
             // A cluster that is rebuilt while it is cordoned stays so.
@@ -165,6 +173,7 @@ impl Coordinator {
         self.change_trust(changes, same_name, added).await?;
         self.tokens.insert(token_id, used);
         self.admit_member(name, member, now);
+        self.has_ended = self.unreadable_members.contains(name);
         Ok(())
     }
 

@@ -95,7 +95,7 @@ impl Gateways {
 impl Coordinator {
     /// Returns the stream's number. The replica is stored first, so that no table is out there unaccounted for.
     pub async fn open_route_stream(&mut self, id: Arc<str>, name: String, position: Position) -> Result<u64, Status> {
-        self.check_position(position, true).await?;
+        self.check_position(position, None).await?;
         if !self.gateways.knows(&id) {
             let mut changes = Changes::default();
             changes.put(&id, &GatewayRecord { name: name.clone() });

@@ -175,7 +175,7 @@ impl Coordinator {
         position: proto::Position,
     ) -> Result<(u64, Follower<Instruction>), Status> {
         self.members.get_mut(&name).ok_or_else(|| no_member(&name))?.record.require_cluster(&name, &cluster)?;
-        self.check_position(position, false).await?;
+        self.check_position(position, Some(&name)).await?;
         let Members { by_name, last_session } = &mut self.members;
         let member = by_name.get_mut(&*name).ok_or_else(|| no_member(&name))?;
         *last_session += 1;

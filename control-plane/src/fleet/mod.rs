@@ -5,6 +5,7 @@ mod apply;
 mod catalog;
 mod controls;
 mod decisions;
+mod differences;
 mod enrolment;
 mod events;
 mod gateways;
@@ -75,12 +76,13 @@ pub struct Coordinator {
     services: BTreeMap<ObjectKey, Service>,
     /// The services whose records cannot be read, with the cause. Nothing is done about their copies.
     damaged: BTreeMap<ObjectKey, String>,
+    unreadable_members: BTreeSet<String>,
     inherited: BTreeMap<ObjectKey, proto::Route>,
     has_stray_news: bool,
     /// As in [`SettingsRecord`].
     review: Option<proto::Position>,
     root: Root,
-    /// The root has changed.
+    /// What is stored must be read anew.
     has_ended: bool,
     /// Who has ordered what is being done, if anyone.
     actor: String,
@@ -120,11 +122,13 @@ pub async fn open(
     dialer: Dialer,
     hosted_in: Option<String>,
 ) -> Result<(Fleet, Coordinator)> {
-    let settings = stored.records::<SettingsRecord>().into_values().next().unwrap_or_default();
-    // A member that seems to have been removed would have its copies replaced.
-    let is_unsure = stored.attempts::<SettingsRecord>().any(|(_, it)| it.is_err())
-        || stored.attempts::<MemberRecord>().any(|(_, it)| it.is_err());
-    let (services, damaged) = Service::load_all(&stored);
+    // If they cannot be read, the fleet may have been in review.
+    let settings =
+        stored.attempts::<SettingsRecord>().next().map(|(_, it)| it.unwrap_or(SettingsRecord::after_restore((0, 0))));
+    let settings = settings.unwrap_or_default();
+    let unreadable_members =
+        stored.attempts::<MemberRecord>().filter(|(_, it)| it.is_err()).map(|(name, _)| name.to_owned()).collect();
+    let (services, damaged) = Service::load_all(&stored, &unreadable_members);
     let fence = proto::Fence { fleet_id: root.id.clone(), epoch: root.epoch, generation: 0 };
     let inherited = stored.records::<proto::Route>().into_values();
     let now = clock::now();
@@ -135,6 +139,7 @@ pub async fn open(
         dialer,
         services,
         damaged,
+        unreadable_members,
         inherited: inherited.filter_map(|route| Some((service_key(route.service.as_ref())?, route))).collect(),
         has_stray_news: false,
         review: settings.review,
@@ -144,11 +149,7 @@ pub async fn open(
         registry: Registry::new(stored.records()),
         tokens: stored.records(),
         members: Members::default(),
-        view: planner::Fleet {
-            is_frozen: settings.frozen || is_unsure,
-            control_plane_in: hosted_in,
-            ..planner::Fleet::default()
-        },
+        view: planner::Fleet { is_frozen: settings.frozen, control_plane_in: hosted_in, ..planner::Fleet::default() },
         events: Events::new(stored.records()),
         gateways: Gateways::new(stored.records(), now),
         agenda: planning::Agenda::default(),

@@ -46,13 +46,17 @@ fn read_report(report: &CopyReport) -> Report {
 }
 
 /// A name counts as outside every range, since its member could point it anywhere.
-fn drop_foreign_addresses(report: &mut CopyReport, ranges: &[IpNet]) {
+pub fn may_report(address: &str, ranges: &[IpNet]) -> bool {
     let is_allowed = |address: Address| {
         let ip = address.host_and_port().0.parse::<IpAddr>();
         ranges.is_empty() || ip.is_ok_and(|ip| ranges.iter().any(|range| range.contains(&ip.to_canonical())))
     };
+    address.is_empty() || address.parse().is_ok_and(is_allowed)
+}
+
+fn drop_foreign_addresses(report: &mut CopyReport, ranges: &[IpNet]) {
     let addresses = [&mut report.address, &mut report.grpc_address, &mut report.wake_address];
-    let refused = addresses.into_iter().filter(|text| !text.is_empty() && !text.parse().is_ok_and(is_allowed));
+    let refused = addresses.into_iter().filter(|text| !may_report(text, ranges));
     if let Some(last) = refused.map(std::mem::take).last() {
         let message = format!("{last:.300} is no address that this member may report");
         let (kind, status, reason) = ("AddressAccepted".into(), "False".into(), "AddressRefused".into());

@@ -82,7 +82,10 @@ impl Service {
     }
 
     /// Those that are whole, and the cause for each of the others.
-    pub fn load_all(stored: &Snapshot) -> (BTreeMap<ObjectKey, Self>, BTreeMap<ObjectKey, String>) {
+    pub fn load_all(
+        stored: &Snapshot,
+        unreadable_members: &BTreeSet<String>,
+    ) -> (BTreeMap<ObjectKey, Self>, BTreeMap<ObjectKey, String>) {
         let mut plans: BTreeMap<_, _> = stored.attempts::<Plan>().collect();
         let mut revisions = stored.records::<RevisionRecord>();
         let (mut services, mut damaged) = (BTreeMap::new(), BTreeMap::new());
@@ -94,7 +97,17 @@ impl Service {
             let own = revisions.extract_if(prefix.clone()..format!("{id}0"), |_, _| true);
             let own =
                 own.filter_map(|(id, revision)| Some((id.strip_prefix(&prefix)?.parse().ok()?, revision))).collect();
-            match record.and_then(|record| Self::assemble(record, plans.remove(id).transpose()?, own)) {
+            let loaded = record.and_then(|record| Self::assemble(record, plans.remove(id).transpose()?, own));
+            let loaded = loaded.map_err(|cause| format!("{cause}: apply the service again")).and_then(|service| {
+                // It would seem to have been removed, and have its copy replaced.
+                match service.plan.copies.keys().find(|member| unreadable_members.contains(*member)) {
+                    Some(member) => Err(format!(
+                        "the store's record of {member} is damaged: let that member join again, or remove it"
+                    )),
+                    None => Ok(Self { route_generation: stored.revision, ..service }),
+                }
+            });
+            match loaded {
                 Ok(service) => drop(services.insert(key, service)),
                 Err(cause) => {
                     tracing::error!(service = %key, cause, "leaving a service's copies as they are");
@@ -184,6 +197,7 @@ impl Service {
                 grpc_address: copy.grpc_address.clone().unwrap_or_default(),
                 region: members.get(member).and_then(|it| it.labels.get(REGION_LABEL)).cloned().unwrap_or_default(),
                 wake_address: wake_address.to_owned(),
+                doubted: tier == proto::Tier::LastResort && !copy.fit,
             })
         });
         let is_shifting = self.plan.copies.values().any(|copy| copy.relocation.is_some() && copy.weight > 0);

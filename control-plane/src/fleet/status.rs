@@ -85,7 +85,7 @@ pub fn quantities(amounts: &Amounts) -> BTreeMap<String, String> {
 }
 
 pub fn of_damaged(key: &ObjectKey, cause: &str) -> proto::FleetService {
-    let message = format!("{cause}. Its copies and its route are left as they are. Apply it again to mend it");
+    let message = format!("{cause}. Its copies and its route are left as they are");
     let condition = Condition {
         r#type: "Placed".into(),
         status: "False".into(),

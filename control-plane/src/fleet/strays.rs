@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use rayfleet_planner::Presence;
-use rayfleet_proto::{Backend, CopyReport, Difference, ListDifferencesResponse, Position, Route, Tier};
+use rayfleet_proto::{Backend, CopyReport, Position, Route, Tier};
 use rayfleet_resources::names::ObjectKey;
 use tonic::Status;
 
-use super::{Coordinator, service::empty_route, service_key, service_ref};
+use super::{Coordinator, reports::may_report, service::empty_route, service_key};
 use crate::store::{self, Changes, records::SettingsRecord};
 
 /// Of one member's, and of inherited routes.
@@ -17,18 +16,16 @@ const MAX_STRAYS: usize = 20_000;
 #[derive(PartialEq)]
 pub struct Stray {
     pub revision: u32,
+    pub capacity_percent: u32,
+    pub rebuild: u32,
     /// Nothing unless it serves.
-    backend: Option<Backend>,
-}
-
-fn places(route: &Route) -> Vec<(&str, &str)> {
-    route.backends.iter().map(|backend| (&*backend.member, &*backend.address)).collect()
+    pub backend: Option<Backend>,
 }
 
 impl Coordinator {
     pub(super) fn hear_stray(&mut self, name: &str, key: ObjectKey, report: CopyReport) {
         let Some(member) = self.members.get_mut(name) else { return };
-        let CopyReport { revision, address, grpc_address, serving, .. } = report;
+        let CopyReport { revision, capacity_percent, rebuild, address, grpc_address, serving, .. } = report;
         let backend = Backend {
             member: name.to_owned(),
             address,
@@ -38,9 +35,15 @@ impl Coordinator {
         };
         member.strays.remove(&key);
         if revision > 0 && member.strays.len() < MAX_STRAYS && key.to_string().len() < 128 {
-            member
-                .strays
-                .insert(key, Stray { revision, backend: Some(backend).filter(|it| serving && !it.address.is_empty()) });
+            member.strays.insert(
+                key,
+                Stray {
+                    revision,
+                    capacity_percent,
+                    rebuild,
+                    backend: Some(backend).filter(|it| serving && !it.address.is_empty()),
+                },
+            );
         }
         self.note_stray_news();
     }
@@ -50,23 +53,20 @@ impl Coordinator {
         self.has_stray_news |= self.review.is_some() || !self.inherited.is_empty() || !self.damaged.is_empty();
     }
 
-    /// The highest that any member runs. One that the store has lost must not lend its number to other contents.
-    pub(super) fn highest_reported_revision(&self, key: &ObjectKey) -> u32 {
-        let planned = self.services.get(key).into_iter().flat_map(|it| it.reports.values()).map(|it| it.revision);
-        let strays = self.members.by_name.values().filter_map(|member| Some(member.strays.get(key)?.revision));
-        let is_in_doubt = self.review.is_some() || self.damaged.contains_key(key);
-        is_in_doubt.then(|| planned.chain(strays).max()).flatten().unwrap_or(0).min(u32::MAX / 2)
-    }
-
     /// A gateway's table from before the restore is the newest word on where traffic went.
     pub async fn inherit_routes(&mut self, position: Position, routes: Vec<Route>) -> Result<(), Status> {
         if self.review.is_none_or(|newest| position <= newest) {
             return Ok(());
         }
-        let (mut changes, mut inherited) = (Changes::default(), BTreeMap::new());
+        let (mut changes, mut inherited) =
+            (self.order(None, "", "RoutesInherited", "from a gateway's table"), BTreeMap::new());
         self.review = Some(position);
         changes.put("fleet", &SettingsRecord::after_restore(position));
-        for route in routes.into_iter().take(MAX_STRAYS) {
+        for mut route in routes.into_iter().take(MAX_STRAYS) {
+            route.backends.retain(|backend| {
+                let ranges = self.members.by_name.get(&backend.member).map_or(&[][..], |it| &it.record.address_ranges);
+                [&backend.address, &backend.grpc_address, &backend.wake_address].iter().all(|it| may_report(it, ranges))
+            });
             let Some(key) = service_key(route.service.as_ref()) else { continue };
             let planned = self.services.get(&key).map(|service| service.route(&key, &self.view.members));
             let is_known = planned.is_some_and(|planned| planned == route);
@@ -93,7 +93,10 @@ impl Coordinator {
             }
         }
         self.writer.commit(changes).await?;
-        self.post_routes(routes.into_keys().collect());
+        if !routes.is_empty() {
+            // Any planned route may have lost a host to these, or have got one back.
+            self.post_routes(routes.into_keys().chain(self.services.keys().cloned()).collect());
+        }
         Ok(())
     }
 
@@ -139,63 +142,14 @@ impl Coordinator {
             return inherited.cloned();
         };
         let mut route = service.route(key, &self.view.members);
+        let is_newer =
+            |other: &ObjectKey| other != key && (self.review.is_some() || !self.services.contains_key(other));
+        route.hosts.retain(|host| !self.inherited.iter().any(|(other, it)| it.hosts.contains(host) && is_newer(other)));
         for backend in inherited.iter().flat_map(|route| &route.backends) {
-            if !places(&route).iter().any(|(member, _)| *member == backend.member) {
+            if route.backends.iter().all(|known| known.member != backend.member) {
                 route.backends.push(Backend { tier: backend.tier().max(Tier::Standby).into(), ..backend.clone() });
             }
         }
         Some(route)
-    }
-
-    pub fn differences(&self) -> ListDifferencesResponse {
-        let mut differences = Vec::new();
-        let mut add = |key: Option<&ObjectKey>, member: &str, reason: &str, message: String| {
-            let (service, member, reason) = (key.and_then(service_ref), member.to_owned(), reason.to_owned());
-            differences.push(Difference { service, member, reason, message });
-        };
-        for (name, member) in &self.members.by_name {
-            if !member.has_reported || self.view.members.get(name).is_some_and(|it| it.presence != Presence::Live) {
-                add(None, name, "NotHeard", "what runs there is not known".to_owned());
-                continue;
-            }
-            for (key, stray) in &member.strays {
-                add(
-                    Some(key),
-                    name,
-                    "UnknownCopy",
-                    format!("revision {} runs there, and is left alone", stray.revision),
-                );
-            }
-            for (key, service) in member.services.iter().filter_map(|key| self.services.get_key_value(key)) {
-                let Some(copy) = service.plan.copies.get(name) else { continue };
-                let (reason, message) = match service.reports.get(name).filter(|report| report.revision > 0) {
-                    Some(_) if copy.removing || copy.role == rayfleet_planner::Role::Draining => {
-                        ("ToBeRemoved", "it runs, and the plan is to delete it".to_owned())
-                    }
-                    None => ("MissingCopy", format!("the plan has it as {}, but it is not there", copy.role.as_str())),
-                    Some(it) if it.revision != copy.revision => (
-                        "OtherRevision",
-                        format!("it runs revision {}, and the plan is for {}", it.revision, copy.revision),
-                    ),
-                    Some(it) if it.capacity_percent != copy.capacity_percent => (
-                        "OtherCapacity",
-                        format!("it runs at {}%, and the plan is for {}%", it.capacity_percent, copy.capacity_percent),
-                    ),
-                    Some(_) => continue,
-                };
-                add(Some(key), name, reason, message);
-            }
-        }
-        for (key, route) in &self.inherited {
-            for (member, address) in places(route) {
-                add(
-                    Some(key),
-                    member,
-                    "InheritedRoute",
-                    format!("{address} stays routed, for {}", route.hosts.join(", ")),
-                );
-            }
-        }
-        ListDifferencesResponse { in_review: self.review.is_some(), differences }
     }
 }

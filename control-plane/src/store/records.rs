@@ -29,10 +29,12 @@ pub trait Record: Serialize + DeserializeOwned {
 
 /// The fleet itself, and the format of the whole store. Its id is empty.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Root {
     format: u32,
     pub id: String,
     pub epoch: u64,
+    pub epoch_began: Time,
     pub authority: AuthorityRecord,
     pub outgoing: Option<OutgoingAuthority>,
 }
@@ -133,6 +135,8 @@ pub struct MemberRecord {
     pub address_ranges: Vec<IpNet>,
     /// The id of the only cluster that may be this member. Nothing after a reset.
     pub cluster: Option<String>,
+    /// The epoch in which its agent was found to be ahead of the store, which no later write makes good.
+    pub ahead_in: Option<u64>,
     pub joined: Time,
     #[serde(default, rename = "use")]
     pub usage: MemberUse,
@@ -237,7 +241,14 @@ impl Root {
     pub const KEY: &str = "fleet";
 
     pub fn found(authority: AuthorityRecord) -> Self {
-        Self { format: FORMAT, id: hex::encode(rand::random::<[u8; 16]>()), epoch: 1, authority, outgoing: None }
+        Self {
+            format: FORMAT,
+            id: hex::encode(rand::random::<[u8; 16]>()),
+            epoch: 1,
+            epoch_began: clock::now(),
+            authority,
+            outgoing: None,
+        }
     }
 
     pub fn decode(json: &[u8]) -> Result<Self> {
@@ -267,6 +278,7 @@ impl Root {
 
     /// The time makes it higher than that of an earlier restore too, even before any peer has been heard.
     pub fn start_epoch_above(&mut self, heard: u64) {
-        self.epoch = (self.epoch.max(heard) + 1).max(clock::now().0 / 1000);
+        self.epoch_began = clock::now();
+        self.epoch = (self.epoch.max(heard) + 1).max(self.epoch_began.0 / 1000);
     }
 }

@@ -24,7 +24,10 @@ fn two_regions(copies: [&Copy; 2], weights: [u32; 2]) -> Route {
 fn first_share(gateway: &Gateway) -> usize {
     let route = gateway.table.find("chat.ml").unwrap().route();
     let choose = || route.choose(Health::Answering, &gateway.proxy.settings, |_| true).unwrap();
-    (0..100_000).filter(|_| choose().member == "0").count() / 1000
+    tokio::time::pause();
+    let count = (0..20_000).filter(|_| choose().member == "0").count();
+    tokio::time::resume();
+    count / 200
 }
 
 #[tokio::test]
@@ -95,6 +98,21 @@ async fn a_copy_that_is_asleep_gets_no_request_although_it_passes_its_probes() {
     let mut route = Route { hold_millis: 50, ..route(&[&copy]) };
     (route.backends[0].tier, route.backends[0].wake_address) = (Tier::Asleep.into(), "https://agent.invalid:1".into());
     assert_eq!(Gateway::start(route).await.outcome_of(request("GET", &[], "")).await, "503 NoCopyServing");
+}
+
+#[tokio::test]
+async fn an_ingress_with_nothing_behind_it_is_tried_only_if_there_is_no_standby_to_wake() {
+    let (ingress, standby) = (Copy::start(Echo).await, Copy::start(Echo).await);
+    let mut route = route(&[&ingress, &standby]);
+    (route.backends[1].tier, route.backends[1].wake_address) = (Tier::Asleep.into(), "https://agent.invalid:1".into());
+    let gateway = Gateway::start(route.clone()).await;
+    ingress.switch_to(Hollow);
+    until(|| gateway.upstream(0).prober.liveness().is_erring).await;
+    let held = gateway.send_and_see_held(request("GET", &[], "")).await;
+    assert_eq!(ingress.count(), 0);
+    route.backends.pop();
+    gateway.set(route);
+    assert_eq!(outcome(held).await, "503 0");
 }
 
 #[tokio::test]

@@ -22,6 +22,8 @@ pub enum Conduct {
     EchoAndStay,
     Fail,
     Busy,
+    /// Like `Busy`, to probes too.
+    Hollow,
     /// Takes an upgrade, and then sends back every byte.
     Tunnel,
     Reset,
@@ -91,8 +93,9 @@ async fn respond(
     let mut head = String::new();
     while stream.read_line(&mut head).await.ok().filter(|read| *read > 0)? > 2 {}
     if head.starts_with("GET /-/healthz") {
-        conduct.wait_for(|conduct| *conduct != Conduct::Freeze).await.ok()?;
-        return stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n").await.ok();
+        let status =
+            if *conduct.wait_for(|it| *it != Conduct::Freeze).await.ok()? == Conduct::Hollow { 503 } else { 200 };
+        return stream.write_all(format!("HTTP/1.1 {status} Done\r\ncontent-length: 0\r\n\r\n").as_bytes()).await.ok();
     }
     let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
     let mut body = vec![0; length];
@@ -113,7 +116,7 @@ async fn respond(
         Conduct::Tunnel => b"HTTP/1.1 101 Switching\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n".into(),
         Conduct::Reset => return stream.get_ref().set_zero_linger().ok().and(None),
         Conduct::Fail => answer(500, length),
-        Conduct::Busy => answer(503, length),
+        Conduct::Busy | Conduct::Hollow => answer(503, length),
         Conduct::BreakOff | Conduct::Stall => answer(200, length / 2),
         _ => answer(200, length),
     };

@@ -115,6 +115,10 @@ async fn a_retryable_request_leaves_a_copy_that_passes_its_probes_but_that_the_p
     let sent = gateway.send(request("GET", &[], ""));
     until(|| first.count() == 1).await;
     route.backends[0].set_tier(Tier::LastResort);
+    gateway.set(route.clone());
+    // One that is only being vacated keeps its requests.
+    assert_eq!((gateway.outcome_of(request("GET", &[], "")).await, second.count()), ("200 1".into(), 1));
+    route.backends[0].doubted = true;
     gateway.set(route);
     assert_eq!(outcome(sent).await, "200 1");
 }

@@ -114,10 +114,17 @@ async fn a_message_of_ambiguous_length_smuggles_nothing() {
 async fn slow_and_silent_clients_time_out() {
     let copy = Copy::start(Echo).await;
     let gateway = Gateway::start(route(&[&copy])).await;
-    let starts = ["", "GET / HTTP/1.1\r\nhost:", "PUT / HTTP/1.1\r\nhost: chat.ml\r\ncontent-length: 9\r\n\r\nhalf"];
+    let starts = [
+        "",
+        "GET / HTTP/1.1\r\nhost:",
+        "PUT / HTTP/1.1\r\nhost: chat.ml\r\ncontent-length: 9\r\n\r\nhalf",
+        "PUT / HTTP/1.1\r\nhost: chat.ml\r\ncontent-length: 99999999\r\n\r\nstreamed",
+        "PRI ",
+    ];
     let clients = join_all(starts.map(|start| gateway.send_bytes(start))).await;
     let_time_pass(HEAD_TIMEOUT + Duration::from_secs(1)).await;
-    assert!(join_all(clients.into_iter().map(read_rest)).await[2].contains("IncompleteBody"));
+    let answers = join_all(clients.into_iter().map(read_rest)).await;
+    assert!(answers[2..4].iter().all(|answer| answer.contains("IncompleteBody")), "{answers:?}");
     assert_eq!((copy.count(), gateway.proxy.memory.available_permits()), (0, 256 * MIB));
 }
 

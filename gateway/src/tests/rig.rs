@@ -166,7 +166,7 @@ pub async fn read_through(client: &mut BufReader<TcpStream>, part: &str) -> Stri
 pub async fn read_rest(mut client: BufReader<TcpStream>) -> String {
     let mut received = Vec::new();
     let _ = timeout(PATIENCE, client.read_to_end(&mut received)).await.unwrap();
-    String::from_utf8(received).unwrap()
+    String::from_utf8_lossy(&received).into_owned()
 }
 
 /// On a paused clock, in steps that are small enough for the sockets to keep up with the timers.

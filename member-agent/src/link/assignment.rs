@@ -49,6 +49,11 @@ pub fn wakes(service: &RayService) -> u32 {
     number(service, WAKES)
 }
 
+pub fn rebuild(service: &RayService) -> u32 {
+    let template = &service.spec.ray_cluster_config.head_group_spec.node.template.json;
+    template["metadata"]["annotations"][REBUILD].as_str().and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
 pub fn role(service: &RayService) -> &str {
     service.annotations().get(ROLE).map_or("", String::as_str)
 }

@@ -10,19 +10,21 @@ use rayfleet_resources::{
     ray::{RayService, RayServiceStatus, SERVING},
 };
 use tokio::{
+    net::TcpStream,
     sync::watch,
     time::{Instant, timeout},
 };
 
-use super::assignment::FLEET_LABEL;
+use super::{Exposure, assignment::FLEET_LABEL};
 use crate::{
     kubernetes::{Caches, conditions, is_deleting, key_of},
-    ray_cluster::redis,
+    ray_cluster::{blueprint::SERVE_PORT, redis},
     ray_service::{Dashboard, Onlooker},
 };
 
 /// However many ask, Ray and the caches are not looked at more often.
 const FRESH_FOR: Duration = Duration::from_millis(100);
+const STALE_AFTER: Duration = Duration::from_secs(3);
 /// A dashboard that is slower than this does not hold up the answer. The last one stands.
 const PATIENCE: Duration = Duration::from_millis(500);
 
@@ -50,20 +52,23 @@ impl Readiness {
     }
 
     pub async fn can_serve(self: &Arc<Self>, service: Arc<RayService>) -> bool {
-        // The leader looks every second, and so notices an outage sooner than a slow health check would.
-        let written = service.status.as_ref().and_then(|status| conditions::find(&status.conditions, SERVING));
-        if is_deleting(&*service) || written.is_some_and(|serving| serving.status == "False") {
+        if is_deleting(&*service) {
             return false;
         }
         let witness = self.witness(&service);
         let mut verdict = witness.can_serve.subscribe();
         let idle = witness.onlooker.lock().take_if(|(_, looked)| looked.is_none_or(|at| at.elapsed() >= FRESH_FOR));
         let is_looking = witness.onlooker.lock().is_none();
-        if let Some((mut onlooker, _)) = idle {
+        if let Some((mut onlooker, looked)) = idle {
+            // It believes bad news only when repeated, which at a slow health check's pace would take too long.
+            if looked.is_none_or(|at| at.elapsed() >= STALE_AFTER) {
+                onlooker = Onlooker::default();
+                onlooker.finding.status = service.status.clone().unwrap_or_default();
+            }
             let this = self.clone();
             tokio::spawn(async move {
                 onlooker.look(&this.caches, &this.dashboard, &service).await;
-                let can_serve = this.judge(&service, &onlooker.finding.status);
+                let can_serve = this.judge(&service, &onlooker.finding.status).await;
                 *witness.onlooker.lock() = Some((onlooker, Some(Instant::now())));
                 witness.can_serve.send_replace(can_serve);
             });
@@ -80,18 +85,24 @@ impl Readiness {
             return known.clone();
         }
         witnesses.retain(|uid, witness| self.copy(&witness.key).is_some_and(|copy| copy.uid() == *uid));
-        let mut onlooker = Onlooker::default();
-        onlooker.finding.status = service.status.clone().unwrap_or_default();
-        let can_serve = watch::Sender::new(self.judge(service, &onlooker.finding.status));
-        let witness = Witness { key: key_of(service), onlooker: Mutex::new(Some((onlooker, None))), can_serve };
+        let is_serving = service.status.as_ref().is_some_and(|status| conditions::holds(&status.conditions, SERVING));
+        let (onlooker, can_serve) = (Mutex::new(Some((Onlooker::default(), None))), watch::Sender::new(is_serving));
+        let witness = Witness { key: key_of(service), onlooker, can_serve };
         witnesses.entry(service.uid()).or_insert(Arc::new(witness)).clone()
     }
 
-    fn judge(&self, service: &RayService, status: &RayServiceStatus) -> bool {
+    async fn judge(&self, service: &RayService, status: &RayServiceStatus) -> bool {
         let Some(serving) = conditions::find(&status.conditions, SERVING) else { return false };
-        // Ray cannot be asked, but proxies are ready. Replicas outlive a dashboard, and with Redis a head too.
+        // Ray cannot be asked. Replicas outlive a dashboard, and with Redis a head too.
         let outlives_head = || self.caches.ray_clusters.owned_by(service).iter().any(|it| redis::is_used(it));
-        serving.status == "True"
-            || (serving.status == "Unknown" && (serving.reason == "DashboardUnreachable" || outlives_head()))
+        let may_live = serving.status == "Unknown" && (serving.reason == "DashboardUnreachable" || outlives_head());
+        serving.status == "True" || (may_live && self.has_proxy(service).await)
+    }
+
+    /// Not by the cached pods, which stay ready for as long as the Kubernetes API is away.
+    async fn has_proxy(&self, service: &RayService) -> bool {
+        let exposed = self.caches.services.get(&Exposure::key(&key_of(service)));
+        let Some(address) = exposed.and_then(|it| it.spec.as_ref()?.cluster_ip.clone()) else { return false };
+        matches!(timeout(PATIENCE, TcpStream::connect((address, SERVE_PORT))).await, Ok(Ok(_)))
     }
 }

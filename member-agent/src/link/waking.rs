@@ -27,6 +27,8 @@ use crate::kubernetes::{is_deleting, write};
 
 const MAX_REQUEST_BYTES: usize = 4 << 10;
 const MAX_STREAMS: u32 = 256;
+/// A certificate is checked only when its connection opens.
+const MAX_CONNECTION_AGE: Duration = Duration::from_secs(600);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Waking {
@@ -57,6 +59,7 @@ async fn serve_as(identity: Identity, listener: &TcpListener, readiness: Arc<Rea
     Server::builder()
         .tls_config(identity.credentials.server_tls())?
         .timeout(CALL_TIMEOUT)
+        .max_connection_age(MAX_CONNECTION_AGE)
         .max_concurrent_streams(MAX_STREAMS)
         .http2_keepalive_interval(Some(tls::KEEP_ALIVE_INTERVAL * 5))
         .add_service(InterceptedService::new(api.max_decoding_message_size(MAX_REQUEST_BYTES), gateways_only))
