@@ -20,7 +20,8 @@ impl Pass<'_> {
     pub fn roll_out(&mut self) {
         let target = self.target_revision();
         let is_halted = self.has_failed() && target == self.desired.revision;
-        let may_act = !self.fleet.is_frozen && !is_halted && !(self.desired.paused && target == self.desired.revision);
+        let is_paused = self.desired.paused && target == self.desired.revision;
+        let may_act = !self.fleet.is_frozen && !is_halted && !is_paused;
         let strategy = self.desired.spec.rollout.strategy;
         let outdated = self.ranked(|slot| {
             let goes_later = match strategy {

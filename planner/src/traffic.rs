@@ -35,7 +35,7 @@ impl Pass<'_> {
         let rank = |slot: &Slot<'_>| {
             let has_traffic = slot.copy.weight > 0 || slot.copy.relocation.is_none() && self.is_source(slot);
             // Traffic that is being served moves only to a copy that has finished growing.
-            let is_growing = !has_traffic && !(slot.is_settled() && slot.copy.capacity_percent >= self.active_share());
+            let is_growing = !has_traffic && (!slot.is_settled() || slot.copy.capacity_percent < self.active_share());
             (is_growing, slot.copy.role, !slot.counts(), !has_traffic)
         };
         let is_first_choice = |slot: &Slot<'_>| !self.is_sidelined(slot) && slot.copy.relocation.is_none();

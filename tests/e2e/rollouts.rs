@@ -1,12 +1,13 @@
 //! Rollouts and moves across members, with real Ray under load.
 
 use anyhow::{Context, Result};
-use rayfleet_lab::{Fleet, Load};
+use rayfleet_lab::{Fleet, Load, until};
 use serde_json::json;
 use tokio::time::Instant;
 
 use crate::{
     example::{Example, HEAD, HOST, NAME, SOME, finish, ray_pods},
+    features::run_in,
     objects::{Objects, text},
 };
 
@@ -74,6 +75,14 @@ pub async fn broken_code_is_rolled_back_and_replicas_restart_only_away_from_traf
     assert!(status.copies.iter().all(|copy| copy.revision == 1) && status.revision == 2);
     west.until_count("pods", 2).await?;
     assert_eq!((ray_pods(east).await?, ray_pods(west).await?), pods);
+
+    // The next restart must not load the broken code, so the kubelet is made to look sooner than it would.
+    let worker = west.kubectl(&["get", "pods", "--selector=ray.io/node-type=worker", "--output=yaml"]).await?;
+    assert!(worker.contains("rayfleet.dev/mounts-refreshed"));
+    until("the old code is mounted again", 120, async || {
+        run_in(west, "worker", "grep 'import socket' /app/word_count.py").await
+    })
+    .await?;
 
     let config = text(&example.service["spec"]["rayService"]["serveConfigV2"]);
     let restarting = config.replace("import_path:", "runtime_env: {env_vars: {EDITION: second}}\n    import_path:");

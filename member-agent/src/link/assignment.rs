@@ -6,7 +6,7 @@ pub use rayfleet_proto::Position;
 use rayfleet_proto::{Assignment, ConfigMap, parse_position};
 use rayfleet_resources::{
     digest,
-    ray::{RayService, RayServiceSpec, ServeConfig},
+    ray::{RayClusterSpec, RayService, RayServiceSpec, ServeConfig},
 };
 use serde_json::{Value, json};
 
@@ -71,10 +71,9 @@ pub fn adopted_config_maps(service: &RayService) -> Option<String> {
     service.annotations().get(ADOPTED_CONFIG_MAPS).cloned()
 }
 
-/// As one does that has been a copy before.
-pub fn names_config_maps(service: &RayService) -> bool {
-    let template = &service.spec.ray_cluster_config.head_group_spec.node.template.json;
-    template["metadata"]["annotations"][CONFIG_MAPS].is_string()
+/// The digest of those that it was made for. Nothing if it has never been a copy's.
+pub fn config_maps_of(spec: &RayClusterSpec) -> Option<String> {
+    spec.head_group_spec.node.template.json["metadata"]["annotations"][CONFIG_MAPS].as_str().map(str::to_owned)
 }
 
 pub fn config_maps_digest(assignment: &Assignment) -> String {

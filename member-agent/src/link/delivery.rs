@@ -18,6 +18,8 @@ use crate::kubernetes::{
     write::{self, FIELD_MANAGER},
 };
 
+const REFRESHED: &str = "rayfleet.dev/mounts-refreshed";
+
 /// The UID of the RayService for which the ConfigMaps were last written, and their revision.
 pub type Delivered = Option<(Option<String>, u32)>;
 
@@ -49,7 +51,7 @@ impl Delivery<'_> {
                     self.key
                 );
                 let is_unchanged = self.check_config_maps().await?;
-                adopted_maps = (is_unchanged && !assignment::names_config_maps(service))
+                adopted_maps = (is_unchanged && assignment::config_maps_of(&service.spec.ray_cluster_config).is_none())
                     .then(|| assignment::config_maps_digest(self.assignment));
                 is_adoption = true;
             }
@@ -126,7 +128,7 @@ impl Delivery<'_> {
         if *delivered == delivery {
             return Ok(());
         }
-        self.check_config_maps().await?;
+        let were_current = self.check_config_maps().await?;
         // A manager for each service, so that two which share a ConfigMap both stay among its owners.
         let params = PatchParams::apply(&format!("{FIELD_MANAGER}/{}", service.name_any())).force();
         for map in &self.assignment.config_maps {
@@ -134,7 +136,27 @@ impl Delivery<'_> {
             let applied = write::api::<ConfigMap>(&self.caches.client, service).patch(&map.name, &params, &patch).await;
             applied.with_context(|| format!("applying ConfigMap {}", map.name))?;
         }
+        if !were_current {
+            self.refresh_mounts(service).await?;
+        }
         *delivered = delivery;
+        Ok(())
+    }
+
+    /// After a rollback, the RayCluster that stays would show the bad contents to any replica that restarts in the
+    /// next minute or two. A kubelet refreshes a pod's volumes at once when its annotations change.
+    async fn refresh_mounts(&self, service: &RayService) -> Result<()> {
+        let (digest, (epoch, generation)) = (assignment::config_maps_digest(self.assignment), self.position);
+        let touch = json!({"metadata": {"annotations": {REFRESHED: format!("{epoch}/{generation}")}}});
+        for cluster in self.caches.ray_clusters.owned_by(service) {
+            if assignment::config_maps_of(&cluster.spec).or(assignment::adopted_config_maps(service)).as_ref()
+                == Some(&digest)
+            {
+                for pod in self.caches.pods.owned_by(&*cluster) {
+                    write::merge(&self.caches.client, &*pod, touch.clone()).await?;
+                }
+            }
+        }
         Ok(())
     }
 }

@@ -70,7 +70,7 @@ fn template(text: &str) -> Result<String, &'static str> {
         .ok_or("expected https://HOST[:PORT] or http://HOST:PORT, with {name} and perhaps {namespace} in HOST")
 }
 
-fn port<'a>(service: &'a Service, is_wanted: impl Fn(&str) -> bool) -> Option<&'a ServicePort> {
+fn port(service: &Service, is_wanted: impl Fn(&str) -> bool) -> Option<&ServicePort> {
     service.spec.as_ref()?.ports.as_ref()?.iter().find(|port| is_wanted(port.name.as_deref().unwrap_or_default()))
 }
 

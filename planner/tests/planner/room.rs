@@ -70,7 +70,7 @@ fn a_hundred_services_of_a_dead_member_are_placed_at_once_by_priority_and_no_gpu
         .map(|number| {
             let mut spec = world.spec.clone();
             spec.placement.priority = number * 37 % 100;
-            (ObjectKey::new("ml", &format!("model-{number}")), spec)
+            (ObjectKey::new("ml", format!("model-{number}")), spec)
         })
         .collect();
     services.sort_by_key(|(_, spec)| turn(spec));

@@ -81,7 +81,8 @@ impl Cluster {
 
     pub fn obey(&mut self, index: usize, service: &Service, order: &PlannedCopy, now: Time, random: &mut StdRng) {
         if order.removing {
-            return drop(self.copies.remove(&index));
+            self.copies.remove(&index);
+            return;
         }
         let assigned =
             Config { revision: order.revision, capacity_percent: order.capacity_percent, rebuild: order.rebuild };
