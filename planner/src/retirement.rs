@@ -26,7 +26,6 @@ impl Slot<'_> {
 
     /// Whether no gateway sends it requests, and those in flight have ended or have had their time.
     pub fn has_drained(&mut self, gateways_know: bool, traffic: &Traffic, timers: &mut Timers) -> bool {
-        self.copy.drain_started.take_if(|_| self.copy.weight > 0);
         gateways_know && {
             let started = *self.copy.drain_started.get_or_insert(timers.now);
             (!self.copy.has_served || timers.has_passed(started + traffic.min_drain.duration()))

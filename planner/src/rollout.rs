@@ -28,7 +28,11 @@ impl Pass<'_> {
                 Strategy::Relocate => !slot.is_active(),
                 _ => slot.copy.weight > 0 && slot.copy.fit,
             };
-            let order = (!slot.copy.vacating, goes_later, slot.verdict == Verdict::Failing);
+            // One that will never settle on its revision cannot take another's traffic, so it must not wait for that.
+            let is_stuck = slot.copy.fit
+                && slot.copy.troubled_since.is_some()
+                && self.revisions.failures.contains_key(&slot.copy.revision);
+            let order = (!is_stuck, !slot.copy.vacating, goes_later, slot.verdict == Verdict::Failing);
             (may_act && self.takes_part(slot) && slot.is_live && slot.copy.revision != target).then_some(order)
         });
 
@@ -112,7 +116,10 @@ impl Pass<'_> {
 
         let can_stand_in = |other: &Slot<'_>| {
             let is_able = other.is_live && other.readiness_to_take_over().is_some();
-            other.member != slot.member && (is_able || (other.holds_active_role() && other.verdict == Verdict::Serving))
+            let may_get_traffic = other.copy.role != Role::Draining && !self.is_rolled_back(other);
+            other.member != slot.member
+                && may_get_traffic
+                && (is_able || (other.holds_active_role() && other.verdict == Verdict::Serving))
         };
         if slot.copy.weight > 0 && self.count(can_stand_in) == 0 {
             self.slots[index].copy.vacating = false;

@@ -16,9 +16,11 @@ impl Pass<'_> {
 
     /// It can serve, but its traffic should be elsewhere if there is anywhere.
     pub fn is_sidelined(&self, slot: &Slot<'_>) -> bool {
-        let is_rolled_back =
-            slot.copy.revision == self.desired.revision && self.target_revision() != slot.copy.revision;
-        slot.copy.vacating || slot.copy.rests_until.is_some() || is_rolled_back
+        slot.copy.vacating || slot.copy.rests_until.is_some() || self.is_rolled_back(slot)
+    }
+
+    pub fn is_rolled_back(&self, slot: &Slot<'_>) -> bool {
+        slot.copy.revision == self.desired.revision && self.target_revision() != slot.copy.revision
     }
 
     pub fn share_traffic(&mut self) {
@@ -29,6 +31,7 @@ impl Pass<'_> {
             self.slots[index].copy.weight = weight;
         }
         self.shift_traffic();
+        self.slots.iter_mut().filter(|slot| slot.copy.weight > 0).for_each(|slot| slot.copy.drain_started = None);
     }
 
     fn carriers(&self) -> Vec<usize> {

@@ -90,6 +90,9 @@ impl Member {
             if self.pod_range.is_some() {
                 self.kubectl(&["wait", "--for=condition=Ready", "--timeout=5s", &format!("node/{}", self.name)])
                     .await?;
+                // A new node keeps one for a few seconds more, and the fleet would place its copies elsewhere.
+                let taints = self.get(&format!("node/{}", self.name)).await?["spec"]["taints"].take();
+                ensure!(taints.is_null(), "its node has the taints {taints}");
             }
             Ok(())
         })

@@ -19,6 +19,8 @@ use std::{
 };
 
 const SEEDS_IN_CI: u64 = 400;
+/// Each has once found a stuck rollout, or a restart under requests.
+const TELLING_SEEDS: [u64; 4] = [1798203318000364, 1798203318001089, 1798203318003120, 1798203318015594];
 const FAILURES_FOR_EACH_CORE: usize = 4;
 
 fn setting(name: &str) -> Option<u64> {
@@ -30,6 +32,7 @@ fn seeded_faults_keep_the_rules_and_end_in_rest() {
     if let Some(seed) = setting("SIM_SEED") {
         return world::run(seed, true);
     }
+    TELLING_SEEDS.into_iter().for_each(|seed| world::run(seed, false));
     let deadline = setting("SIM_SECONDS").map(|seconds| Instant::now() + Duration::from_secs(seconds));
     let first = deadline.and(SystemTime::UNIX_EPOCH.elapsed().ok()).map_or(0, |now| now.as_secs() * 1_000_000);
     let (next, passed) = (AtomicU64::new(first), AtomicU64::new(0));
