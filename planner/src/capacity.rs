@@ -44,7 +44,8 @@ impl<'a> Pass<'a> {
     }
 
     pub fn set_capacities(&mut self) {
-        let mut stand_ins = self.ranked(|slot| slot.readiness_to_take_over().filter(|_| !self.is_sidelined(slot)));
+        let mut stand_ins =
+            self.ranked(|slot| slot.readiness_to_take_over().filter(|_| slot.in_service() && !self.is_sidelined(slot)));
         stand_ins.truncate(self.count(|slot| self.is_impaired(slot)));
         let is_short = |slot: &Slot<'_>| {
             slot.is_active() && !(slot.verdict.answers() && slot.copy.capacity_percent >= self.active_share())

@@ -29,10 +29,9 @@ impl Pass<'_> {
                 _ => slot.copy.weight > 0 && slot.copy.fit,
             };
             // One that will never settle on its revision cannot take another's traffic, so it must not wait for that.
-            let is_stuck = slot.copy.fit
-                && slot.copy.troubled_since.is_some()
-                && self.revisions.failures.contains_key(&slot.copy.revision);
-            let order = (!is_stuck, !slot.copy.vacating, goes_later, slot.verdict == Verdict::Failing);
+            let is_stuck = slot.copy.fit && slot.copy.troubled_since.is_some() && !slot.copy.proven;
+            let stuck_first = (!is_stuck, is_stuck && slot.copy.weight > 0);
+            let order = (stuck_first, !slot.copy.vacating, goes_later, slot.verdict == Verdict::Failing);
             (may_act && self.takes_part(slot) && slot.is_live && slot.copy.revision != target).then_some(order)
         });
 

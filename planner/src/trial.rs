@@ -55,6 +55,12 @@ impl Pass<'_> {
         if self.revisions.good.is_none() {
             let working = self.slots.iter().filter(|slot| slot.shows_revision_works());
             self.revisions.good = working.map(|slot| slot.copy.revision).max();
+            // They were placed with the newest only because none was good yet.
+            for slot in
+                self.slots.iter_mut().filter(|slot| self.revisions.good.is_some_and(|good| slot.copy.revision > good))
+            {
+                slot.copy.proven = false;
+            }
         }
         let usual = self.revisions.usual_error_percent.unwrap_or(self.observed.baseline.error_percent());
         self.revisions.usual_error_percent = self.has_trial().then_some(usual);
@@ -117,11 +123,13 @@ impl Pass<'_> {
             .filter(|it| has_steps(&it.from))
             .map_or(1, |_| self.desired.spec.rollout.steps.len());
         let is_suspect = self.has_failed() && slot.copy.revision == self.desired.revision;
+        // Also a copy that is draining, since it may be recalled.
+        let is_untried = self.has_trial() && slot.copy.revision == self.desired.revision;
         let slot = &mut self.slots[index];
         if slot.copy.proven || slot.verdict.is_inconclusive() {
             return;
         }
-        let is_well = slot.shows_revision_works() || (!is_on_trial && slot.is_settled() && slot.verdict.is_ready());
+        let is_well = slot.shows_revision_works() || (!is_untried && slot.is_settled() && slot.verdict.is_ready());
         slot.copy.baking_since = (is_well && !is_suspect).then(|| slot.copy.baking_since.unwrap_or(self.timers.now));
         if slot.copy.baking_since.is_some_and(|since| self.timers.has_passed(since + bake)) {
             match &mut slot.copy.relocation {

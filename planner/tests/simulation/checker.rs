@@ -159,7 +159,8 @@ impl<'a> Step<'a> {
         {
             let is_resized = self.before.copies.values().filter(|copy| copy.weight > 0).count()
                 > self.service.spec.placement.active.into();
-            let is_kept = copy.weight > 0 || before.vacating || is_resized || self.service.deleting;
+            let was_leaving = before.vacating || self.before.revisions.failures.contains_key(&before.revision);
+            let is_kept = copy.weight > 0 || was_leaving || is_resized || self.service.deleting;
             self.require(is_kept && copy.given_up == before.given_up, "a restart moves nothing");
         }
     }

@@ -19,8 +19,18 @@ use std::{
 };
 
 const SEEDS_IN_CI: u64 = 400;
-/// Each has once found a stuck rollout, or a restart under requests.
-const TELLING_SEEDS: [u64; 4] = [1798203318000364, 1798203318001089, 1798203318003120, 1798203318015594];
+/// Each leads to a rare state in which a rollout could get stuck, or go wrong.
+const TELLING_SEEDS: [u64; 9] = [
+    1798204461024759,
+    1798203318000364,
+    1798203318001089,
+    1798203318003120,
+    1798203318015594,
+    1798204198009694,
+    1798204461013926,
+    1798204461019379,
+    1798204461022914,
+];
 const FAILURES_FOR_EACH_CORE: usize = 4;
 
 fn setting(name: &str) -> Option<u64> {
