@@ -4,7 +4,7 @@
 use std::{
     collections::BTreeMap,
     convert::Infallible,
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     pin::pin,
     sync::{
         Arc,
@@ -18,7 +18,7 @@ use hyper::{server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use rayfleet_proto::RefusedPeer;
-use rayfleet_startup::{caller::Caller, tls};
+use rayfleet_startup::{caller::Caller, listen, tls};
 use tokio::{
     io::copy_bidirectional,
     net::{TcpListener, TcpStream},
@@ -94,6 +94,10 @@ impl Door {
         *self.tls.lock() = Some(tls);
     }
 
+    pub fn posture(&self) -> Posture {
+        self.posture.borrow().clone()
+    }
+
     pub fn take(&self, posture: Posture) {
         self.posture.send_replace(posture);
     }
@@ -104,22 +108,16 @@ impl Door {
     }
 
     async fn accept(self: Arc<Self>, listener: TcpListener) {
-        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(slot) = slots.clone().acquire_owned().await {
-            let Ok((stream, peer)) =
-                listener.accept().await.inspect_err(|cause| tracing::warn!(%cause, "cannot accept"))
-            else {
-                sleep(MOMENT / 10).await;
-                continue;
-            };
+        let attend = |stream, peer: SocketAddr, slot| {
             let door = self.clone();
             tokio::spawn(async move {
-                if let Err(cause) = door.attend(stream, peer.ip().to_canonical()).await {
+                if let Err(cause) = door.attend(stream, peer.ip()).await {
                     tracing::debug!(%peer, %cause, "a connection ended early");
                 }
                 drop(slot);
             });
-        }
+        };
+        listen::accept(listener, Arc::new(Semaphore::new(MAX_CONNECTIONS)), attend).await;
     }
 
     async fn attend(self: Arc<Self>, mut stream: TcpStream, address: IpAddr) -> Result<()> {

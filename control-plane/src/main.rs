@@ -7,6 +7,7 @@ mod board;
 mod clock;
 mod door;
 mod fleet;
+mod metrics;
 mod options;
 mod replica;
 mod restore;
@@ -15,16 +16,17 @@ mod store;
 use std::process::ExitCode;
 
 use clap::Parser;
-use rayfleet_startup::process;
 
 use crate::options::{Cli, Command};
 
+const PROGRAM: &str = "rayfleet-control-plane";
+
 #[tokio::main]
 async fn main() -> ExitCode {
-    let Cli { command, storage, serving } = Cli::parse();
-    process::init_logging();
-    process::exit_code(match command {
-        Some(Command::Restore { from, storage }) => restore::run(&from, &storage).await,
-        None => replica::run(storage, serving).await,
-    })
+    let Cli { command, storage, serving, telemetry } = Cli::parse();
+    let metrics_listen = telemetry.metrics_listen;
+    match command {
+        Some(Command::Restore { from, storage }) => telemetry.around(PROGRAM, restore::run(&from, &storage)).await,
+        None => telemetry.around(PROGRAM, replica::run(storage, serving, metrics_listen)).await,
+    }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 use http::uri::Authority as HostAndPort;
 use rayfleet_probe::DialOptions;
-use rayfleet_startup::{files, renewal::host_and_port};
+use rayfleet_startup::{files, renewal::host_and_port, telemetry::Telemetry};
 
 use crate::{
     access::{Seal, YEAR},
@@ -20,7 +20,7 @@ use crate::{
 /// The rayfleet control plane.
 #[derive(Parser)]
 #[command(
-    name = "rayfleet-control-plane",
+    name = crate::PROGRAM,
     version,
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true
@@ -32,6 +32,8 @@ pub struct Cli {
     pub storage: Storage,
     #[command(flatten)]
     pub serving: Serving,
+    #[command(flatten)]
+    pub telemetry: Telemetry,
 }
 
 #[derive(Subcommand)]

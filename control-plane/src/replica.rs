@@ -1,13 +1,17 @@
 //! One process's life. It leads, follows or waits, one term after another. Whatever goes wrong in a term, the next
 //! starts from what is stored.
 
-use std::{convert::Infallible, fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{convert::Infallible, fs, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use rayfleet_probe::Dialer;
-use rayfleet_startup::process::{self, describe};
-use tokio::{net::TcpListener, time::sleep};
+use rayfleet_startup::{
+    listen,
+    metrics::{self, Observatory},
+    process::{self, describe},
+};
+use tokio::time::sleep;
 
 use crate::{
     access::{Authority, Oidc, Seal},
@@ -44,14 +48,14 @@ fn own_authority(options: &Serving, seal: &Seal) -> Result<Option<AuthorityRecor
     read().map(Some).with_context(|| format!("--ca-cert {} and --ca-key {}", certificate.display(), key.display()))
 }
 
-pub async fn run(storage: Storage, options: Serving) -> Result<()> {
+pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<SocketAddr>) -> Result<()> {
     let (terminated, seal) = (process::termination()?, storage.seal()?);
     let (own_authority, dialer) = (own_authority(&options, &seal)?, Dialer::new(&options.dial)?);
     let oidc = options.oidc.as_deref().map(Oidc::read).transpose()?;
     // Each member and each gateway replica keeps a connection, and a follower two.
     rlimit::increase_nofile_limit(u64::MAX).context("raising the limit on open files")?;
     let listen = options.listen.context("--listen is missing")?;
-    let listener = TcpListener::bind(listen).await.with_context(|| format!("listening on {listen}"))?;
+    let listener = listen::bind(listen).await?;
     let listening = listener.local_addr()?;
     let or_listening = |given: Vec<_>, flag: &str| match given {
         given if !given.is_empty() => Ok(given),
@@ -79,6 +83,7 @@ pub async fn run(storage: Storage, options: Serving) -> Result<()> {
         admin_config: storage.data_dir()?.join("admin.yaml"),
         tenure: Mutex::default(),
     };
+    Observatory::open(crate::PROGRAM, metrics_listen).await?.show(replica.door.clone());
     tracing::info!(%listening, "listening");
     // Nothing needs a graceful end: what was acknowledged is on disk, and every client reconnects.
     let outcome = tokio::select! {
@@ -158,6 +163,7 @@ impl Replica {
     fn show(&self, root: &Root) -> Result<Authority> {
         let authority = root.open_authority(&self.settings.seal)?;
         self.door.show(authority.acceptor(&self.hosts)?);
+        metrics::note_certificate("ca", &authority.bundle);
         Ok(authority)
     }
 

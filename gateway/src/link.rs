@@ -7,7 +7,7 @@ use rayfleet_proto::{
     Fence, MAX_MESSAGE_BYTES, OfferRoutesRequest, StreamRoutesRequest, StreamRoutesResponse,
     gateway_api_client::GatewayApiClient,
 };
-use rayfleet_startup::{process::describe, reconnect::Reconnect, renewal::Keeper};
+use rayfleet_startup::{metrics, process::describe, reconnect::Reconnect, renewal::Keeper};
 use tokio::{sync::mpsc, time::sleep};
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -49,6 +49,7 @@ impl Link {
         }
         self.take(first, fence)?;
         tracing::info!("linked to the control plane");
+        metrics::note_link(true);
         self.table.report_everything();
         let mut acknowledged = 0;
         loop {

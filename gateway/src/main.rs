@@ -7,6 +7,7 @@ mod exchange;
 mod grpc;
 mod headers;
 mod link;
+mod metrics;
 mod outcomes;
 mod proxy;
 mod refusal;
@@ -28,10 +29,12 @@ use clap::Parser;
 use rayfleet_probe::{DialOptions, Dialer};
 use rayfleet_startup::{
     join::{self, Role},
+    listen,
+    metrics::Observatory,
     process,
     renewal::{AddressOptions, Keeper},
+    telemetry::Telemetry,
 };
-use tokio::net::TcpListener;
 
 use crate::{
     link::Link,
@@ -42,9 +45,14 @@ use crate::{
     wake::Waker,
 };
 
+const PROGRAM: &str = "rayfleet-gateway";
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// The rayfleet failover proxy.
 #[derive(Parser)]
-#[command(name = "rayfleet-gateway", version)]
+#[command(name = PROGRAM, version)]
 struct Options {
     /// From `rayfleet token create --gateway`; needed only until the data folder holds an identity
     #[arg(long, value_name = "TOKEN", env = "RAYFLEET_JOIN", hide_env_values = true)]
@@ -70,19 +78,21 @@ struct Options {
     dial: DialOptions,
     #[command(flatten)]
     addresses: AddressOptions,
+    #[command(flatten)]
+    telemetry: Telemetry,
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
     let options = Options::parse();
-    process::init_logging();
-    process::exit_code(run(options).await)
+    options.telemetry.clone().around(PROGRAM, run(options)).await
 }
 
 async fn run(options: Options) -> Result<()> {
     // Each request needs a socket on both sides, and a failover holds thousands.
     rlimit::increase_nofile_limit(u64::MAX).context("raising the limit on open files")?;
     let (dialer, tls) = (Dialer::new(&options.dial)?, options.tls_dir.map(certificates::follow).transpose()?);
+    let observatory = Observatory::open(PROGRAM, options.telemetry.metrics_listen).await?;
     let data = DataDir::open(options.data_dir)?;
     let identity = join::load_or_join(&data, options.join.as_deref(), Role::Gateway, "").await?;
     let identity = identity.context("this gateway has not joined a fleet yet: pass --join TOKEN")?;
@@ -99,13 +109,14 @@ async fn run(options: Options) -> Result<()> {
     let terminated = process::termination()?;
     let mut listeners = Vec::new();
     for (address, tls) in [(options.listen, None)].into_iter().chain(options.tls_listen.map(|address| (address, tls))) {
-        let socket = TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?;
+        let socket = listen::bind(address).await?;
         tracing::info!(listening = %socket.local_addr()?, tls = tls.is_some(), gateway = identity.name, "serving");
         listeners.push(Listener { socket, tls });
     }
     let keeper = Keeper::new(data, identity, options.addresses);
     let waker = Waker { identity: keeper.identity.subscribe(), dialer };
     let proxy = Arc::new(Proxy::new(table.clone(), options.settings, Some(waker)));
+    observatory.show(proxy.clone());
     tokio::spawn(Link { keeper, table, hosted_in: options.hosted_in.unwrap_or_default() }.keep_up(fence));
     server::serve(listeners, proxy, terminated).await;
     Ok(())

@@ -12,12 +12,14 @@ use clap::Args;
 use http::{Method, Request, Response, StatusCode, header, request::Parts};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
-use tokio::{io::copy_bidirectional, sync::Semaphore};
+use rayfleet_startup::metrics::Observable;
+use tokio::{io::copy_bidirectional, sync::Semaphore, time::Instant};
 
 use crate::{
     body::{self, Body, RequestBody},
     exchange::Exchange,
     headers::{self, Kind},
+    metrics::Refusals,
     refusal::Refusal,
     server::Client,
     table::Table,
@@ -61,6 +63,7 @@ pub struct Proxy {
     pub waker: Option<Arc<Waker>>,
     /// Responses that ended in an error after they had begun to reach the client.
     pub cut_streams: Arc<AtomicU64>,
+    pub refusals: Refusals,
     pub is_leaving: AtomicBool,
 }
 
@@ -73,6 +76,7 @@ impl Proxy {
             memory,
             waker: waker.map(Arc::new),
             cut_streams: Arc::default(),
+            refusals: Refusals::default(),
             is_leaving: false.into(),
         }
     }
@@ -84,7 +88,10 @@ impl Proxy {
             READY_PATH => self.readiness(),
             _ => match self.forward(request, body, kind, client).await {
                 Ok(response) => return response,
-                Err(refusal) => refusal.into_response(kind),
+                Err(refusal) => {
+                    self.refusals.note(refusal);
+                    refusal.into_response(kind)
+                }
             },
         };
         // hyper drops the body only in HTTP/1.1.
@@ -92,7 +99,7 @@ impl Proxy {
     }
 
     fn readiness(&self) -> Response<Body> {
-        let is_ready = self.table.is_loaded() && !self.is_leaving.load(Ordering::Relaxed);
+        let is_ready = self.is_ready();
         let state = serde_json::json!({"ready": is_ready, "cutStreams": self.cut_streams.load(Ordering::Relaxed)});
         let mut response = Response::new(body::full(format!("{state}\n")));
         *response.status_mut() = if is_ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
@@ -111,12 +118,18 @@ impl Proxy {
         let unknown = || if self.table.is_loaded() { Refusal::UnknownHost } else { Refusal::NoRouteTable };
         let authority = headers::authority(&request).ok_or_else(unknown)?;
         let service = self.table.find(&headers::route_host(&authority)).ok_or_else(unknown)?;
-        let limit = usize::from(self.settings.replay_limit) << 20;
+        let (limit, started) = (usize::from(self.settings.replay_limit) << 20, Instant::now());
         let body = RequestBody::read(body, kind, limit, &self.memory).await.map_err(|_| Refusal::IncompleteBody)?;
         headers::prepare(&mut request, kind, &authority, &client, self.settings.behind_proxy);
         let upgrade = request.extensions.remove::<OnUpgrade>().filter(|_| kind == Kind::WebSocket);
 
-        let (mut response, in_flight) = Exchange { proxy: self, service: &service, request, kind, body }.run().await?;
+        let outcome = Exchange { proxy: self, service: &service, request, kind, body }.run().await;
+        let (status, was_resent) = match &outcome {
+            Ok((response, _)) => (response.status(), response.headers().contains_key(headers::DELIVERIES)),
+            Err(refusal) => (refusal.status(), false),
+        };
+        service.traffic.get_or_init(Default::default).note(status, was_resent, started.elapsed());
+        let (mut response, in_flight) = outcome?;
         if let Some(ours) = upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
             let theirs = hyper::upgrade::on(&mut response);
             tokio::spawn(tunnel(

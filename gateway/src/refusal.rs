@@ -8,7 +8,7 @@ use crate::{
     headers::{self, Kind},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Refusal {
     /// It could be read in two ways, or asks for what a reverse proxy does not do.
     BadRequest,
@@ -23,6 +23,21 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    pub const ALL: [Self; 8] = [
+        Self::BadRequest,
+        Self::IncompleteBody,
+        Self::UnknownHost,
+        Self::NoGrpcPort,
+        Self::NoRouteTable,
+        Self::NoCopyServing,
+        Self::TooManyHeld,
+        Self::CopyLost,
+    ];
+
+    pub fn status(self) -> StatusCode {
+        self.explain().0
+    }
+
     fn explain(self) -> (StatusCode, Code, &'static str) {
         let unavailable = |message| (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable, message);
         let bad = |message| (StatusCode::BAD_REQUEST, Code::InvalidArgument, message);

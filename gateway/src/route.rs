@@ -1,7 +1,7 @@
 //! One service's copies, and the choice among them.
 
 use std::{
-    sync::{Arc, Weak, atomic::AtomicBool},
+    sync::{Arc, OnceLock, Weak, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -12,7 +12,7 @@ use rayfleet_proto::{self as proto, Tier};
 use tokio::sync::{Semaphore, watch};
 use tower::retry::budget::TpsBudget;
 
-use crate::{proxy::Settings, release::Release, upstream::Upstream};
+use crate::{metrics::Traffic, proxy::Settings, release::Release, upstream::Upstream};
 
 /// How many requests at a time may be sent again from a copy that is slow, rather than gone. It may be slow because
 /// the service is overloaded, and doubling its requests would then bury the other copies too.
@@ -26,6 +26,7 @@ pub struct Service {
     pub hedges: Semaphore,
     pub retries: TpsBudget,
     pub is_being_woken: AtomicBool,
+    pub traffic: OnceLock<Traffic>,
     route: watch::Sender<Arc<Route>>,
     release: Mutex<Weak<Release>>,
 }
@@ -52,6 +53,7 @@ impl Default for Service {
             hedges: Semaphore::new(MAX_HEDGES),
             retries: TpsBudget::new(Duration::from_secs(60), RETRIES_A_MINUTE / 60, RETRY_SHARE),
             is_being_woken: AtomicBool::new(false),
+            traffic: OnceLock::new(),
             route: watch::Sender::default(),
             release: Mutex::default(),
         }

@@ -3,7 +3,7 @@
 use std::{
     convert::Infallible,
     io,
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     pin::pin,
     sync::{
         Arc,
@@ -18,6 +18,7 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use rayfleet_startup::listen;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
@@ -68,12 +69,7 @@ pub async fn serve(listeners: Vec<Listener>, proxy: Arc<Proxy>, stop: impl Futur
     let (slots, open, closing) =
         (Arc::new(Semaphore::new(MAX_CONNECTIONS)), TaskTracker::new(), CancellationToken::new());
     let accept = async |Listener { socket, tls }| {
-        while let Ok(slot) = slots.clone().acquire_owned().await {
-            let Ok((stream, peer)) = socket.accept().await.inspect_err(|cause| tracing::warn!(%cause, "cannot accept"))
-            else {
-                sleep(PAUSE).await;
-                continue;
-            };
+        let attend = |stream, peer: SocketAddr, slot| {
             let (address, is_tls, requests) = (peer.ip(), tls.is_some(), AtomicU64::new(0));
             let client = Arc::new(Client { address, is_tls, requests, _slot: slot, _open: open.token() });
             let (session, tls) =
@@ -83,7 +79,8 @@ pub async fn serve(listeners: Vec<Listener>, proxy: Arc<Proxy>, stop: impl Futur
                     tracing::debug!(%peer, %cause, "a connection ended early");
                 }
             });
-        }
+        };
+        listen::accept(socket, slots.clone(), attend).await;
     };
     let tidy = async {
         loop {

@@ -71,6 +71,10 @@ impl Table {
         self.contents.read().as_ref()?.hosts.get(host).cloned()
     }
 
+    pub fn services(&self) -> BTreeMap<ServiceRef, Arc<Service>> {
+        self.contents.read().as_ref().map(|contents| contents.services.clone()).unwrap_or_default()
+    }
+
     pub fn routes(&self) -> Vec<proto::Route> {
         let contents = self.contents.read();
         contents

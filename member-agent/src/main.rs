@@ -2,6 +2,7 @@
 
 mod kubernetes;
 mod link;
+mod metrics;
 mod ray_cluster;
 mod ray_service;
 mod role;
@@ -13,19 +14,23 @@ use std::{process::ExitCode, sync::Arc};
 use anyhow::{Context, Result};
 use clap::Parser;
 use kube::Client;
-use rayfleet_startup::process;
+use rayfleet_resources::names;
+use rayfleet_startup::{metrics::Observatory, process, telemetry::Telemetry};
 
 use crate::{
-    kubernetes::{Caches, Workers},
+    kubernetes::{Caches, Scope, Workers},
+    metrics::Agent,
     ray_cluster::FeatureGates,
     role::{Leadership, RayOperator, Role, Roles},
 };
+
+const PROGRAM: &str = "rayfleet-agent";
 
 /// Runs RayServices and RayClusters in one Kubernetes cluster, on its own or as a member of a fleet.
 ///
 /// It uses $KUBECONFIG, or its pod's service account.
 #[derive(Parser)]
-#[command(name = "rayfleet-agent", version)]
+#[command(name = PROGRAM, version)]
 struct Options {
     #[command(flatten)]
     link: link::Options,
@@ -41,13 +46,21 @@ struct Options {
     /// What this replica is called in the agents' Lease. No two running replicas may share it [default: random]
     #[arg(long, value_name = "NAME", env = "POD_NAME")]
     replica_name: Option<String>,
+    /// Work only in this namespace, and need no right outside such namespaces and the agent's own; may be repeated
+    #[arg(long, value_name = "NAME", value_parser = namespace, value_delimiter = ',', conflicts_with_all = ["allow_namespace", "node_pool"])]
+    watch_namespace: Vec<String>,
+    #[command(flatten)]
+    telemetry: Telemetry,
+}
+
+fn namespace(text: &str) -> Result<String, String> {
+    names::dns_label(text).map(|()| text.to_owned())
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
     let options = Options::parse();
-    process::init_logging();
-    process::exit_code(run(options).await)
+    options.telemetry.clone().around(PROGRAM, run(options)).await
 }
 
 async fn run(mut options: Options) -> Result<()> {
@@ -65,7 +78,10 @@ async fn run(mut options: Options) -> Result<()> {
 }
 
 async fn operate(client: &Client, leadership: &Leadership, options: Options) -> Result<()> {
-    let (caches, roles) = (Caches::start(client).await, Roles::default());
+    let observatory = Observatory::open(PROGRAM, options.telemetry.metrics_listen).await?;
+    let scope = Scope(options.watch_namespace.into_iter().collect());
+    let (caches, roles) = (Caches::start(client, scope).await, Roles::default());
+    observatory.show(Arc::new(Agent { caches: caches.clone(), standing: leadership.standings() }));
     let operating = roles.permit(&[Role::Operating]);
     let clusters = ray_cluster::Reconciler {
         caches: caches.clone(),

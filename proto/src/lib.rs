@@ -75,6 +75,15 @@ impl ServiceStatus {
         self.conditions.iter().find(|condition| condition.r#type == kind)
     }
 
+    pub fn holds(&self, kind: &str) -> bool {
+        self.condition(kind).is_some_and(|condition| condition.status == "True")
+    }
+
+    /// Why the newest revision has failed, if it has.
+    pub fn failure(&self) -> Option<&Condition> {
+        self.condition("Progressing").filter(|it| matches!(&*it.reason, "RollingBack" | "RolledBack" | "RolloutFailed"))
+    }
+
     pub fn copy(&self, member: &str) -> Option<&CopyStatus> {
         self.copies.iter().find(|copy| copy.member == member)
     }

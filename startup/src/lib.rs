@@ -1,16 +1,20 @@
-//! What every rayfleet program needs to start: logs, signals, TLS, and joining the fleet.
+//! What every rayfleet program needs to start: telemetry, signals, listeners, TLS, and joining the fleet.
 
 pub mod caller;
 pub mod config;
 pub mod connect;
 pub mod files;
 pub mod join;
+pub mod listen;
+pub mod metrics;
 mod pin;
 pub mod process;
 pub mod reconnect;
 pub mod renewal;
+pub mod telemetry;
 pub mod tls;
 pub mod token;
+pub mod traces;
 
 /// The version of the running program.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

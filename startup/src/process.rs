@@ -1,21 +1,8 @@
-//! A server program's life: logging, termination signals and the exit code.
+//! A server program's life: termination signals and the exit code.
 
-use std::{io::IsTerminal, process::ExitCode};
+use std::process::ExitCode;
 
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
-
-/// Sends logs to standard error, filtered by `$RAYFLEET_LOG`.
-pub fn init_logging() {
-    let filter = EnvFilter::try_from_env("RAYFLEET_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
-    // kube logs whole responses that it cannot read, and those hold Serve configs and Secrets.
-    let filter = "kube_client=error".parse().into_iter().fold(filter, EnvFilter::add_directive);
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_writer(std::io::stderr)
-        .init();
-}
 
 /// Resolves on the first SIGTERM or SIGINT after this call.
 pub fn termination() -> std::io::Result<impl Future<Output = ()>> {

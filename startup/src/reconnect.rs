@@ -36,6 +36,7 @@ impl Reconnect {
         if self.attempt_started.elapsed() > WORKED_AFTER {
             *self = Self::default();
         }
+        crate::metrics::note_link(false);
         let cause = describe(error);
         if cause != self.last_cause {
             tracing::warn!(cause, "no link to the control plane; trying again");

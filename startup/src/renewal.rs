@@ -16,6 +16,7 @@ use tonic::transport::Channel;
 
 use crate::{
     join::{self, Identity, IdentityStore},
+    metrics,
     process::describe,
     tls::{CLOCK_SKEW, Credentials},
 };
@@ -117,6 +118,7 @@ impl<S: IdentityStore> Keeper<S> {
             if let Err(error) = self.tend(&mut changes).await {
                 tracing::warn!(cause = describe(&error), "cannot renew or save the certificate; trying again");
             }
+            metrics::note_certificate("identity", &changes.borrow().credentials.certificate);
             let lifetime = changes.borrow().credentials.validity().map_or(Duration::ZERO, |(_, lifetime)| lifetime);
             let _ = timeout((lifetime / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE), changes.changed()).await;
         }

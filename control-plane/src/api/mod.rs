@@ -106,6 +106,10 @@ impl Api {
 }
 
 impl Server {
+    pub fn fleet(&self) -> &Fleet {
+        &self.api.fleet
+    }
+
     /// A caller is refused before its body is read.
     pub async fn answer(self, mut request: http::Request<Incoming>, peer: Peer) -> http::Response<tonic::body::Body> {
         match self.api.admit(request.uri().path(), request.headers(), &peer).await {

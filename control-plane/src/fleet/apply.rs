@@ -175,6 +175,7 @@ impl Coordinator {
             // A revision that is tried again starts with a clean slate.
             service.tallies.retain(|_, _| service.record.generation == record.generation);
             service.record = record;
+            service.trace.begin();
             plans.remove(&key).into_iter().for_each(|plan| self.replace_plan(&key, plan));
             self.agenda.stale.extend([key]);
         }

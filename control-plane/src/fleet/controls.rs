@@ -74,7 +74,10 @@ impl Coordinator {
         let mut changes = self.order(Some(&key), "", reason, "");
         changes.put(&key, &plan);
         self.writer.commit(changes).await?;
-        self.services.entry(key.clone()).and_modify(|service| service.plan = plan);
+        self.services.entry(key.clone()).and_modify(|service| {
+            service.plan = plan;
+            service.trace.begin();
+        });
         self.agenda.stale.extend([key]);
         Ok(self.replan().await?)
     }

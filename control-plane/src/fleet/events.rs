@@ -1,7 +1,8 @@
 //! The stored record of decisions and orders.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::LazyLock};
 
+use prometheus_client::metrics::{counter::Counter, family::Family};
 use rayfleet_proto::{Event, ListEventsResponse};
 use rayfleet_resources::names::ObjectKey;
 use rayfleet_startup::join::Role;
@@ -16,6 +17,8 @@ use crate::{
 /// The oldest go first.
 const MAX_EVENTS: usize = 10_000;
 const MAX_TEXT_BYTES: usize = 500;
+
+pub static DECISIONS: LazyLock<Family<[(&str, String); 1], Counter>> = LazyLock::new(Family::default);
 
 /// By sequence number, in hex.
 pub struct Events(BTreeMap<String, EventRecord>);
@@ -33,6 +36,7 @@ impl Events {
         // Not the evidence, which may quote Ray, and so a Serve config.
         let service = event.service.as_ref().map(ToString::to_string);
         tracing::info!(service, event.member, event.reason, event.actor, "{}", event.message);
+        DECISIONS.get_or_create(&[("reason", event.reason.clone())]).inc();
         let last = self.0.last_key_value().and_then(|(id, _)| u64::from_str_radix(id, 16).ok());
         let id = format!("{:016x}", last.map_or(0, |last| last + 1));
         changes.put(&id, &event);

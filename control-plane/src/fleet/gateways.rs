@@ -93,6 +93,10 @@ impl Gateways {
 }
 
 impl Coordinator {
+    pub fn live_gateways(&self) -> u32 {
+        self.gateways.0.values().filter(|gateway| !gateway.is_silent).fold(0, |count, _| count + 1)
+    }
+
     /// Returns the stream's number. The replica is stored first, so that no table is out there unaccounted for.
     pub async fn open_route_stream(&mut self, id: Arc<str>, name: String, position: Position) -> Result<u64, Status> {
         self.check_position(position, None).await?;

@@ -8,7 +8,7 @@ use std::{
 
 use rayfleet_planner::{self as planner, Presence, Time};
 use rayfleet_proto::{self as proto, Instruction, SessionRequest};
-use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy};
+use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy, quantity::is_gpu};
 use tonic::Status;
 
 use super::{Coordinator, status::quantities, strays::Stray};
@@ -105,6 +105,11 @@ impl Coordinator {
             MemberUse::Cordoned => proto::MemberUse::Cordoned,
             MemberUse::Draining => proto::MemberUse::Draining,
         };
+        let free = self.view.rooms.free_in(name).unwrap_or_default();
+        let gpus = free
+            .iter()
+            .filter(|(resource, _)| is_gpu(resource))
+            .fold(0, |sum, (_, millis)| (millis / 1000).saturating_add(sum));
         Ok(proto::Member {
             name: name.to_owned(),
             labels: member.record.labels.clone(),
@@ -114,7 +119,8 @@ impl Coordinator {
             agent_version: member.agent_version.clone(),
             copies: member.services.len().try_into().unwrap_or(u32::MAX),
             r#use: usage.into(),
-            free: quantities(&self.view.rooms.free_in(name).unwrap_or_default()),
+            free: quantities(&free),
+            free_gpus: gpus.try_into().unwrap_or(u32::MAX),
         })
     }
 

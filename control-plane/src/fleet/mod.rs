@@ -16,6 +16,7 @@ mod root;
 mod service;
 mod status;
 mod strays;
+mod trace;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -35,8 +36,9 @@ use tokio::{
     time::{MissedTickBehavior, interval},
 };
 use tonic::Status;
+use tracing::{Instrument, Span};
 
-pub use self::events::Events;
+pub use self::events::{DECISIONS, Events};
 use self::{gateways::Gateways, members::Members, service::Service};
 use crate::{
     access::{Principal, Registry},
@@ -203,11 +205,11 @@ impl Fleet {
         caller: &Principal,
         work: impl for<'a> FnOnce(&'a mut Coordinator) -> BoxFuture<'a, Result<T, Status>> + Send + 'static,
     ) -> Result<T, Status> {
-        let actor = caller.actor.clone();
+        let (actor, span) = (caller.actor.clone(), Span::current());
         self.call(|coordinator| {
             Box::pin(async {
                 coordinator.actor = actor;
-                let outcome = work(coordinator).await;
+                let outcome = work(coordinator).instrument(span).await;
                 coordinator.actor.clear();
                 outcome
             })

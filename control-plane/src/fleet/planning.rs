@@ -94,7 +94,7 @@ impl Coordinator {
         stale.sort_by_cached_key(|key| self.services.get(key).map(|service| planner::turn(&service.record.spec)));
         let now = clock::now();
         let mut changes = Changes::default();
-        let mut outcomes = Vec::new();
+        let (mut outcomes, mut spans) = (Vec::new(), Vec::new());
         for key in stale {
             self.aim_probers(&key);
             let Some(service) = self.services.get(&key) else { continue };
@@ -103,10 +103,11 @@ impl Coordinator {
             if self.view.take_in(desired, &service.plan, &outcome) {
                 self.agenda.note_change_of_members();
             }
-            for event in decisions::between(&key, &service.plan, &outcome, &observed, &self.view, now) {
-                self.events.stage(&mut changes, event);
-            }
+            let decisions = decisions::between(&key, &service.plan, &outcome, &observed, &self.view, now);
             service.stage(&key, &outcome.plan, &mut changes);
+            let trace = self.services.get_mut(&key).map(|service| &mut service.trace);
+            spans.extend(trace.and_then(|trace| trace.note(&key, &decisions, outcome.summary.phase, now)));
+            decisions.into_iter().for_each(|event| self.events.stage(&mut changes, event));
             outcomes.push((key, outcome));
         }
         self.writer.commit(changes).await?;
@@ -144,8 +145,14 @@ impl Coordinator {
                 let Some(member) = self.members.get_mut(&name) else { continue };
                 include(&mut member.services, &key, service.plan.copies.contains_key(&name));
                 // What a restored store would order may long have been overtaken.
-                let instruction =
+                let mut instruction =
                     service.instruction(&key, &name, &member.record.labels).filter(|_| self.review.is_none());
+                // A decision about another member is no news here.
+                if let Some((new, old)) = instruction.as_mut().zip(member.instructions.get(&key))
+                    && new.action == old.action
+                {
+                    new.traceparent.clone_from(&old.traceparent);
+                }
                 instructions.entry(name).or_default().push((key.clone(), instruction));
             }
             let exists = !service.is_finished(&service.plan);

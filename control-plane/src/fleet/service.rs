@@ -6,18 +6,16 @@ use rayfleet_planner::{Desired, Members, Plan, PlannedCopy, Refusal, Tally, Tier
 use rayfleet_probe::Prober;
 use rayfleet_proto::{self as proto, instruction::Action};
 use rayfleet_resources::{
-    fleet::{Failover, Retry, Traffic},
+    fleet::{Failover, REGION_LABEL, Retry, Traffic},
     names::ObjectKey,
     ray::Dependency,
 };
 
-use super::{catalog::Catalog, service_ref};
+use super::{catalog::Catalog, service_ref, trace::Trace};
 use crate::store::{
     Revision, Snapshot,
     records::{RevisionRecord, ServiceRecord},
 };
-
-const REGION_LABEL: &str = "topology.kubernetes.io/region";
 
 pub struct Service {
     pub record: ServiceRecord,
@@ -38,6 +36,7 @@ pub struct Service {
     pub baseline: Tally,
     pub rehearsed: Option<Result<String, Refusal>>,
     pub crowded_out: BTreeMap<String, Refusal>,
+    pub trace: Trace,
 }
 
 pub fn revision_id(key: &ObjectKey, number: u32) -> String {
@@ -78,6 +77,7 @@ impl Service {
             baseline: Tally::default(),
             rehearsed: None,
             crowded_out: BTreeMap::new(),
+            trace: Trace::default(),
         }
     }
 
@@ -158,6 +158,7 @@ impl Service {
             service: service_ref(key),
             action,
             checks,
+            traceparent: self.trace.latest.clone(),
         })
     }
 

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 pub use embedded::EmbeddedStore;
-pub use writer::{Changes, Writer};
+pub use writer::{COMMIT_SECONDS, Changes, Writer};
 
 /// Rises by one with each transaction.
 pub type Revision = u64;

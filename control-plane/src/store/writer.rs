@@ -1,8 +1,16 @@
 //! Writes records, on the condition that nobody else has written since they were read.
 
-use std::{fmt::Display, sync::Arc};
+use std::{
+    fmt::Display,
+    sync::{Arc, LazyLock},
+    time::Instant,
+};
+
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
 use super::{Error, Revision, Store, Writes, records::Record};
+
+pub static COMMIT_SECONDS: LazyLock<Histogram> = LazyLock::new(|| Histogram::new(exponential_buckets(0.001, 2.5, 10)));
 
 pub struct Writer {
     store: Arc<dyn Store>,
@@ -50,7 +58,9 @@ impl Writer {
     pub async fn commit(&mut self, changes: Changes) -> Result<(), Error> {
         self.failure.clone().map_or(Ok(()), Err)?;
         if !changes.0.is_empty() {
+            let started = Instant::now();
             let commit = async { self.store.commit(self.latest, changes.encode()?).await }.await;
+            COMMIT_SECONDS.observe(started.elapsed().as_secs_f64());
             commit.inspect_err(|error| self.failure = Some(error.clone()))?;
             self.latest += 1;
         }

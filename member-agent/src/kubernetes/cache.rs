@@ -9,8 +9,8 @@ use std::{
     sync::Arc,
 };
 
-use futures::StreamExt;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use futures::{StreamExt, future::join_all};
+use k8s_openapi::{NamespaceResourceScope, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{
     Api, Client, Resource, ResourceExt,
     core::DeserializeGuard,
@@ -27,6 +27,20 @@ use super::key_of;
 const WATCH_SECONDS: u32 = 60;
 /// Whole objects are in memory only a page at a time.
 const PAGE_SIZE: u32 = 100;
+
+/// The namespaces that the agent works in. With none, it works in all.
+#[derive(Clone, Default)]
+pub struct Scope(pub BTreeSet<String>);
+
+impl Scope {
+    pub fn is_whole_cluster(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn and(&self, namespace: &str) -> Self {
+        Self(self.0.iter().cloned().chain((!self.is_whole_cluster()).then(|| namespace.to_owned())).collect())
+    }
+}
 
 type Listener<K> = Box<dyn Fn(&K) + Send + Sync>;
 
@@ -65,10 +79,35 @@ where
 {
     /// Returns once the first full list is in. `keep` drops the fields, or the objects, that nobody reads.
     pub async fn start(client: &Client, config: watcher::Config, keep: fn(K) -> Option<K>) -> Arc<Self> {
+        Self::following(vec![Api::all(client.clone())], config, keep).await
+    }
+
+    pub async fn within(scope: &Scope, client: &Client, config: watcher::Config, keep: fn(K) -> Option<K>) -> Arc<Self>
+    where
+        K: Resource<Scope = NamespaceResourceScope>,
+    {
+        if scope.is_whole_cluster() {
+            return Self::start(client, config, keep).await;
+        }
+        Self::following(scope.0.iter().map(|name| Api::namespaced(client.clone(), name)).collect(), config, keep).await
+    }
+
+    async fn following(
+        apis: Vec<Api<DeserializeGuard<K>>>,
+        config: watcher::Config,
+        keep: fn(K) -> Option<K>,
+    ) -> Arc<Self> {
         let contents = Contents { objects: BTreeMap::new(), by_owner: BTreeSet::new() };
         let cache = Arc::new(Self { contents: RwLock::new(contents), listeners: RwLock::default() });
         let config = config.timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
-        let events = watcher(Api::<DeserializeGuard<K>>::all(client.clone()), config).default_backoff();
+        join_all(apis.into_iter().map(|api| cache.clone().follow(api, config.clone(), keep))).await;
+        cache
+    }
+
+    async fn follow(self: Arc<Self>, api: Api<DeserializeGuard<K>>, config: watcher::Config, keep: fn(K) -> Option<K>) {
+        let namespace = api.namespace().map(str::to_owned);
+        let is_listed = move |key: &&ObjectKey| namespace.as_ref().is_none_or(|own| *own == key.namespace);
+        let events = watcher(api, config).default_backoff();
         let entry = move |guarded: DeserializeGuard<K>| {
             let key = key_of(&guarded);
             // The cause is not logged, since it may quote the object.
@@ -81,22 +120,22 @@ where
             (key, kept)
         };
         let (filled, is_filled) = oneshot::channel();
-        let writer = cache.clone();
+
         tokio::spawn(async move {
             let (mut events, mut filled, mut listed) = (pin!(events), Some(filled), BTreeMap::new());
             while let Some(event) = events.next().await {
                 match event {
-                    Ok(watcher::Event::Apply(object)) => writer.change([entry(object)]),
-                    Ok(watcher::Event::Delete(object)) => writer.change([(key_of(&object), None)]),
+                    Ok(watcher::Event::Apply(object)) => self.change([entry(object)]),
+                    Ok(watcher::Event::Delete(object)) => self.change([(key_of(&object), None)]),
                     Ok(watcher::Event::Init) => listed.clear(),
                     Ok(watcher::Event::InitApply(object)) => {
                         listed.extend(Some(entry(object)).filter(|(_, kept)| kept.is_some()))
                     }
                     Ok(watcher::Event::InitDone) => {
-                        for key in writer.contents.read().objects.keys() {
+                        for key in self.contents.read().objects.keys().filter(&is_listed) {
                             listed.entry(key.clone()).or_default();
                         }
-                        writer.change(mem::take(&mut listed));
+                        self.change(mem::take(&mut listed));
                         filled.take().map(|filled| filled.send(()));
                     }
                     // The watch of a quiet kind falls behind the API server's history, and simply lists again.
@@ -108,7 +147,6 @@ where
             }
         });
         let _ = is_filled.await;
-        cache
     }
 
     fn change(&self, changes: impl IntoIterator<Item = (ObjectKey, Option<K>)>) {
@@ -129,6 +167,10 @@ where
 
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<K>> {
         self.contents.read().objects.get(key).cloned()
+    }
+
+    pub fn count(&self) -> usize {
+        self.contents.read().objects.len()
     }
 
     pub fn keys(&self) -> Vec<ObjectKey> {

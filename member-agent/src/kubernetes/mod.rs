@@ -11,7 +11,7 @@ pub mod write;
 
 use std::sync::Arc;
 
-pub use cache::{Cache, controller};
+pub use cache::{Cache, Scope, controller};
 pub use events::Events;
 use k8s_openapi::api::{
     core::v1::{Pod, Service},
@@ -22,13 +22,14 @@ use rayfleet_resources::{
     names::ObjectKey,
     ray::{RayCluster, RayService, labels},
 };
-pub use workers::{Backoff, Next, Permit, Reconcile, Workers};
+pub use workers::{Backoff, FAILED_PASSES, Next, PASS_SECONDS, Permit, Reconcile, Workers};
 
 /// The name of the Service that the chart puts before the agent's own listeners.
 pub const AGENT_SERVICE: &str = "rayfleet-agent";
 
 pub struct Caches {
     pub client: Client,
+    pub scope: Scope,
     pub events: Events,
     pub ray_services: Arc<Cache<RayService>>,
     pub ray_clusters: Arc<Cache<RayCluster>>,
@@ -40,21 +41,22 @@ pub struct Caches {
 
 impl Caches {
     /// Returns once every cache holds its first full list.
-    pub async fn start(client: &Client) -> Arc<Self> {
+    pub async fn start(client: &Client, scope: Scope) -> Arc<Self> {
+        let with_own = scope.and(client.default_namespace());
         let (ray_services, ray_clusters, pods, services, ingresses) = tokio::join!(
-            Cache::start(client, Config::default(), Some),
-            Cache::start(client, Config::default(), Some),
-            Cache::start(client, Config::default().labels(labels::NODE_TYPE), |pod| Some(pods::trim(pod))),
+            Cache::within(&scope, client, Config::default(), Some),
+            Cache::within(&scope, client, Config::default(), Some),
+            Cache::within(&scope, client, Config::default().labels(labels::NODE_TYPE), |pod| Some(pods::trim(pod))),
             // No one label is on all of these, so the others are dropped as they arrive.
-            Cache::start(client, Config::default(), |service: Service| {
+            Cache::within(&with_own, client, Config::default(), |service: Service| {
                 let is_owned = controller(&service).is_some_and(|owner| owner.api_version.starts_with("ray.io/"));
                 (is_owned || selected_cluster(&service).is_some() || key_of(&service).name == AGENT_SERVICE)
                     .then_some(service)
             }),
-            Cache::start(client, Config::default().labels(labels::CLUSTER), Some),
+            Cache::within(&scope, client, Config::default().labels(labels::CLUSTER), Some),
         );
         let (client, events) = (client.clone(), Events::start(client.clone()));
-        Arc::new(Self { client, events, ray_services, ray_clusters, pods, services, ingresses })
+        Arc::new(Self { client, scope, events, ray_services, ray_clusters, pods, services, ingresses })
     }
 }
 

@@ -1,15 +1,25 @@
 //! One task for each object. A slow or broken object delays no other, passes over one object never overlap, and
 //! what a reconciler remembers about an object goes when the object does.
 
-use std::{collections::HashMap, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    panic::AssertUnwindSafe,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
 use futures::FutureExt;
 use parking_lot::Mutex;
+use prometheus_client::metrics::{
+    counter::Counter,
+    family::Family,
+    histogram::{Histogram, exponential_buckets},
+};
 use rayfleet_resources::names::ObjectKey;
 use tokio::{
     sync::{Notify, watch},
-    time::timeout,
+    time::{Instant, timeout},
 };
 
 /// Whether the workers may act. Without it they end, and when it comes every object gets a pass.
@@ -19,6 +29,11 @@ const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// A request to an API server whose packets vanish would otherwise hang for minutes.
 const LONGEST_PASS: Duration = Duration::from_secs(120);
+
+type ByKind<M> = LazyLock<Family<[(&'static str, &'static str); 1], M>>;
+pub static PASS_SECONDS: ByKind<Histogram> =
+    LazyLock::new(|| Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 9))));
+pub static FAILED_PASSES: ByKind<Counter> = LazyLock::new(Family::default);
 
 /// When the next pass is due, if nothing changes before.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -105,7 +120,7 @@ impl<R: Reconcile> Workers<R> {
         let mut backoff = Backoff::default();
         woken.notified().await;
         loop {
-            let mut permit = self.permit.clone();
+            let (mut permit, started) = (self.permit.clone(), Instant::now());
             let pass = async {
                 tokio::select! {
                     biased;
@@ -119,12 +134,15 @@ impl<R: Reconcile> Workers<R> {
                 Ok(Err(_)) => Err(anyhow!("it took longer than {LONGEST_PASS:?}")),
                 Err(_) => Err(anyhow!("it panicked")),
             };
+            let has_failed = outcome.as_ref().is_err_and(|error| !super::write::is_stale(error));
+            PASS_SECONDS.get_or_create(&[("kind", R::KIND)]).observe(started.elapsed().as_secs_f64());
+            FAILED_PASSES.get_or_create(&[("kind", R::KIND)]).inc_by(has_failed.into());
             let next = match outcome {
                 Ok(next) => {
                     backoff = Backoff::default();
                     next
                 }
-                Err(error) if super::write::is_stale(&error) => Next::After(backoff.next_pause()),
+                Err(_) if !has_failed => Next::After(backoff.next_pause()),
                 Err(error) => {
                     tracing::warn!(kind = R::KIND, object = %key, cause = ?super::write::explain(&error), "a pass failed");
                     Next::After(backoff.next_pause())

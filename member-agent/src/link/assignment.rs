@@ -6,9 +6,11 @@ pub use rayfleet_proto::Position;
 use rayfleet_proto::{Assignment, ConfigMap, parse_position};
 use rayfleet_resources::{
     digest,
-    ray::{RayClusterSpec, RayService, RayServiceSpec, ServeConfig},
+    ray::{RayClusterSpec, RayService, RayServiceSpec, ServeConfig, annotations::TRACEPARENT},
 };
+use rayfleet_startup::traces;
 use serde_json::{Value, json};
+use tracing::Span;
 
 use super::delivery::Delivery;
 
@@ -116,6 +118,13 @@ pub fn ray_service(
     annotations[ROLE] = assignment.role.as_str().into();
     annotations[WAKES] = wakes.to_string().into();
     annotations[FENCE] = format!("{epoch}/{generation}").into();
+    let traceparent = match unchanged {
+        Some(service) => service.annotations().get(TRACEPARENT).cloned(),
+        None => Some(traces::traceparent(&Span::current())).filter(|it| !it.is_empty()),
+    };
+    if let Some(traceparent) = traceparent {
+        annotations[TRACEPARENT] = traceparent.into();
+    }
     if let Some(digest) = adopted_maps {
         annotations[ADOPTED_CONFIG_MAPS] = digest.into();
     }

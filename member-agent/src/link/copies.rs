@@ -14,8 +14,10 @@ use rayfleet_proto::{CopyReport, Fence, instruction::Action};
 use rayfleet_resources::{
     manifest::references::config_maps, names::ObjectKey, namespaces::NamespacePolicy, ray::RayService,
 };
+use rayfleet_startup::step;
 use serde_json::json;
 use tokio::sync::Notify;
+use tracing::{Instrument, Span};
 
 use super::{
     Exposure,
@@ -54,6 +56,8 @@ struct Ledger {
 struct Order {
     action: Action,
     position: Position,
+    /// Taken by the first pass, so that later repairs are no part of that trace.
+    traceparent: Mutex<Option<String>>,
 }
 
 impl Copies {
@@ -94,10 +98,11 @@ impl Copies {
         self.all_own().filter_map(|service| assignment::position(&service)).max().unwrap_or_default()
     }
 
-    pub fn instruct(&self, key: ObjectKey, action: Action, fence: &Fence) {
+    pub fn instruct(&self, key: ObjectKey, action: Action, fence: &Fence, traceparent: String) {
         let mut ledger = self.ledger.lock();
         ledger.notes.remove(&key);
-        ledger.orders.insert(key, Arc::new(Order { action, position: (fence.epoch, fence.generation) }));
+        let (position, traceparent) = ((fence.epoch, fence.generation), Mutex::new(Some(traceparent)));
+        ledger.orders.insert(key, Arc::new(Order { action, position, traceparent }));
     }
 
     /// The copies stay as they are, but are no longer repaired.
@@ -228,7 +233,9 @@ impl Reconcile for Copies {
 
     async fn reconcile(&self, key: &ObjectKey, delivered: &mut Delivered) -> Result<Next> {
         let order = self.ledger.lock().orders.get(key).cloned();
-        let outcome = self.carry_out(key, order.as_deref(), delivered).await;
+        let parent = order.as_ref().and_then(|order| order.traceparent.lock().take()).filter(|it| !it.is_empty());
+        let span = parent.map_or_else(Span::none, |parent| step!(&parent, "carry out", service = %key));
+        let outcome = self.carry_out(key, order.as_deref(), delivered).instrument(span).await;
 
         let mut ledger = self.ledger.lock();
         // A newer instruction has its own pass coming, and this outcome says nothing about it.

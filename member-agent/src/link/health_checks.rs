@@ -1,45 +1,23 @@
 //! The plain HTTP listener that load balancers ask.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use http::{Response, StatusCode, Uri, header};
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use http::{StatusCode, Uri};
 use rayfleet_resources::names::ObjectKey;
-use tokio::{net::TcpListener, sync::Semaphore, time::sleep};
+use rayfleet_startup::listen;
+use tokio::net::TcpListener;
 
 use super::{assignment, readiness::Readiness};
 
-const MAX_CONNECTIONS: usize = 512;
-const MAX_HEAD_BYTES: usize = 8 << 10;
-const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
-
 pub async fn serve(listener: TcpListener, readiness: Arc<Readiness>) {
-    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(slot) = slots.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await.inspect_err(|cause| tracing::warn!(%cause, "cannot accept"))
-        else {
-            sleep(Duration::from_millis(100)).await;
-            continue;
-        };
+    let respond = move |uri| {
         let readiness = readiness.clone();
-        let service = service_fn(move |request| {
-            let readiness = readiness.clone();
-            async move {
-                let (status, text) = answer(&readiness, request.uri()).await;
-                let mut response = Response::new(format!("{text}\n"));
-                *response.status_mut() = status;
-                response.headers_mut().insert(header::CACHE_CONTROL, header::HeaderValue::from_static("no-store"));
-                Ok::<_, Infallible>(response)
-            }
-        });
-        tokio::spawn(async move {
-            let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
-            let _ = builder.keep_alive(false).serve_connection(TokioIo::new(stream), service).await;
-            drop(slot);
-        });
-    }
+        async move {
+            let (status, text) = answer(&readiness, &uri).await;
+            listen::text(status, text)
+        }
+    };
+    listen::serve_plainly(listener, respond).await;
 }
 
 async fn answer(readiness: &Arc<Readiness>, uri: &Uri) -> (StatusCode, &'static str) {

@@ -117,6 +117,9 @@ impl Inventory {
     /// Returns once it has something to tell.
     pub async fn start(caches: Arc<Caches>, pools: Vec<NodePool>) -> Arc<Self> {
         let inventory = Arc::new(Self { caches, pools, watched: OnceCell::new(), has_changed: AtomicBool::new(false) });
+        if !inventory.caches.scope.is_whole_cluster() {
+            return inventory;
+        }
         let filled = inventory.clone();
         let watch = tokio::spawn(async move {
             let placed = Config::default().fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");

@@ -17,14 +17,14 @@ mod waking;
 
 use std::{net::SocketAddr, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
 use rayfleet_resources::{names, namespaces::NamespacePolicy, ray::RayService};
 use rayfleet_startup::{
     join,
+    listen::bind,
     renewal::{AddressOptions, Keeper},
 };
-use tokio::net::TcpListener;
 
 use self::{
     copies::Copies,
@@ -83,13 +83,6 @@ fn namespace_policy(allowed: Vec<String>, own: &str) -> NamespacePolicy {
     NamespacePolicy { allowed, reserved: reserved.collect() }
 }
 
-async fn bind(address: SocketAddr) -> Result<TcpListener> {
-    // `[::]` stands for every address, also on a node without IPv6.
-    let fallback = address.ip().is_unspecified().then(|| SocketAddr::from(([0; 4], address.port())));
-    let addresses: Vec<_> = [address].into_iter().chain(fallback).collect();
-    TcpListener::bind(&addresses[..]).await.with_context(|| format!("listening on {address}"))
-}
-
 /// Returns only if the agent cannot listen, or was meant to join a fleet and cannot.
 pub async fn run(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, options: Options) -> Result<()> {
     let readiness = Readiness::new(caches.clone());
@@ -108,7 +101,7 @@ async fn lead(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, optio
     let Options { join: token, exposure, node_pool, addresses, allow_namespace, .. } = options;
     let mut leading = roles.permit(&[Role::Operating, Role::StoodDown, Role::BesideKubeRay]);
     leading.wait_for(|is_leading| *is_leading).await?;
-    let (secret, cluster_id) = (IdentitySecret::new(&caches.client), identity::of_cluster(&caches.client).await?);
+    let (secret, cluster_id) = (IdentitySecret::new(&caches.client), identity::of_cluster(&caches).await?);
     let Some(identity) = join::load_or_join(&secret, token.as_deref(), join::Role::Member, &cluster_id).await? else {
         tracing::info!("no identity and no --join: running as a stand-alone Ray operator");
         return std::future::pending().await;
@@ -118,7 +111,8 @@ async fn lead(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, optio
             "no gateway can reach this member's copies: set --node-address, --load-balancer or --url-template"
         );
     }
-    let namespaces = namespace_policy(allow_namespace, caches.client.default_namespace());
+    let allowed = allow_namespace.into_iter().chain(caches.scope.0.clone()).collect();
+    let namespaces = namespace_policy(allowed, caches.client.default_namespace());
     let copies = Arc::new(Copies::new(caches.clone(), identity.fleet_id.clone(), exposure, namespaces, roles));
     let workers = Workers::start(copies.clone(), leading.clone());
     caches.ray_services.listen(workers.waker(|service| Some(key_of(service))));

@@ -18,7 +18,7 @@ pub struct Onlooking {
 }
 
 impl Reconcile for Onlooking {
-    const KIND: &str = "copy";
+    const KIND: &str = "copy beside KubeRay";
     /// With the UID of the RayService that it is about.
     type Memory = (Option<String>, Onlooker);
 

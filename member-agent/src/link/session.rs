@@ -7,7 +7,7 @@ use rayfleet_proto::{
     CLUSTER_ID_KEY, Fence, Instruction, MAX_MESSAGE_BYTES, SessionRequest, agent_api_client::AgentApiClient,
 };
 use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy};
-use rayfleet_startup::{VERSION, reconnect::Reconnect, renewal::Keeper};
+use rayfleet_startup::{VERSION, metrics, reconnect::Reconnect, renewal::Keeper};
 use tokio::{
     sync::{mpsc, watch},
     time::sleep,
@@ -67,6 +67,7 @@ impl Session {
         // They may be those of a store that has been set back since. This session repeats those that hold.
         copies.forget_orders();
         tracing::info!(member = self.keeper.identity.borrow().name, "linked to the control plane");
+        metrics::note_link(true);
         copies.report_everything();
         dependencies.forget_all();
         let (mut agent_version, mut told) = (VERSION.to_owned(), Told::default());
@@ -94,14 +95,14 @@ impl Session {
         }
     }
 
-    fn follow(&self, Instruction { service, action, checks }: Instruction, fence: &Fence) {
+    fn follow(&self, Instruction { service, action, checks, traceparent }: Instruction, fence: &Fence) {
         let Some(key) = service.map(|service| ObjectKey::new(service.namespace, service.name)) else { return };
         // Not even whether a Secret exists is told of a namespace that is closed to the fleet.
         let is_open = self.copies.reconciler.namespaces.allows(&key.namespace);
         self.dependencies.reconciler.ask(&key, if is_open { checks } else { Vec::new() });
         self.dependencies.wake(key.clone());
         if let Some(action) = action {
-            self.copies.reconciler.instruct(key.clone(), action, fence);
+            self.copies.reconciler.instruct(key.clone(), action, fence, traceparent);
             self.copies.wake(key);
         }
     }

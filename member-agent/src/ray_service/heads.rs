@@ -6,9 +6,11 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use rayfleet_resources::ray::{RayCluster, RayService, healing::Healing, labels};
+use rayfleet_startup::{step, traces};
 use serde_json::json;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::{Instrument, Span};
 
 use super::{
     Reconciler,
@@ -140,7 +142,9 @@ impl Reconciler {
         if is_due && link.submitting.is_none() {
             let target = link.checks.dashboard_of(&self.caches.client, cluster, head).await;
             let (dashboard, sent) = (self.dashboard.clone(), submission.clone());
-            let task = tokio::spawn(async move {
+            let parent = traces::traceparent(&Span::current());
+            let span = step!(&parent, "submit to Ray", otel.kind = "client", ray_cluster = cluster.name_any());
+            let task = async move {
                 let target = target?;
                 dashboard.submit(&target, &sent.body()).await?;
                 let state = dashboard.read(&target).await?;
@@ -148,7 +152,8 @@ impl Reconciler {
                     Some(name) => bail!("Ray accepted it, but lists no application {name}"),
                     None => Ok(state),
                 }
-            });
+            };
+            let task = tokio::spawn(task.instrument(span));
             link.submitting = Some((submission.clone(), AbortOnDropHandle::new(task)));
         }
         match &link.refusal {

@@ -14,6 +14,7 @@ mod pass;
 mod record;
 mod retirement;
 mod serve_state;
+mod settling;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -29,6 +30,8 @@ use rayfleet_resources::{
     ray::{RayCluster, RayService, SETTLED, healing::Healing, is_managed_elsewhere, labels},
 };
 
+use tracing::Instrument;
+
 pub use self::{
     beside_kuberay::{Finding, Onlooker, StandDown, WHY_STOOD_DOWN},
     dashboard::Dashboard,
@@ -41,6 +44,7 @@ use self::{
     health::Ailment,
     pass::Pass,
     retirement::Retirement,
+    settling::Settling,
     status::{Seen, VALIDATION_FAILED},
 };
 use crate::kubernetes::{
@@ -98,13 +102,13 @@ fn is_serve_service(service: &Service) -> bool {
 
 impl Reconcile for Reconciler {
     const KIND: &str = "RayService";
-    type Memory = Memory;
+    type Memory = (Memory, Settling);
 
     fn keys(&self) -> Vec<ObjectKey> {
         self.caches.ray_services.keys()
     }
 
-    async fn reconcile(&self, key: &ObjectKey, memory: &mut Memory) -> Result<Next> {
+    async fn reconcile(&self, key: &ObjectKey, (memory, settling): &mut Self::Memory) -> Result<Next> {
         let is_ours = |service: &Arc<RayService>| !is_managed_elsewhere(service.spec.managed_by.as_deref());
         let Some(service) = self.caches.ray_services.get(key).filter(is_ours) else { return Ok(Next::Forget) };
         if is_deleting(&*service) {
@@ -126,8 +130,11 @@ impl Reconcile for Reconciler {
         let outcome = if service.spec.suspend {
             self.remove_services(&service, &mut pass.cast).await
         } else {
-            let Some(checked) = pass.check(memory).await else { return Ok(Next::After(pause)) };
-            pass.act(checked, &mut seen).await
+            let span = settling.span(&service);
+            let Some(checked) = pass.check(memory).instrument(span.clone()).await else {
+                return Ok(Next::After(pause));
+            };
+            pass.act(checked, &mut seen).instrument(span).await
         };
         self.report(&service, &mut seen, outcome.as_ref().err()).await?;
 

@@ -4,7 +4,9 @@ use anyhow::Result;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use rayfleet_resources::ray::{RayCluster, RayService, healing::Healing};
+use rayfleet_startup::{step, traces};
 use serde_json::json;
+use tracing::{Instrument, Span};
 
 use super::{
     Memory, Reconciler,
@@ -240,7 +242,8 @@ impl Pass<'_> {
         let ailment = Some(Ailment::starting("Initializing", "creating the RayCluster"));
         seen.pending = Some(Health { cluster: name.clone(), ailment, ..Health::default() });
         let cluster = children::cluster(self.service, &name, &record, &goal.submission.config);
-        if write::create_if_absent::<RayCluster>(&caches.client, &cluster).await? {
+        let span = step!(&traces::traceparent(&Span::current()), "create RayCluster", ray_cluster = name);
+        if write::create_if_absent::<RayCluster>(&caches.client, &cluster).instrument(span).await? {
             ensure::announce::<RayCluster>(caches, self.service, "Created", &name);
         }
         Ok(())

@@ -7,9 +7,9 @@ use k8s_openapi::api::{
     apps::v1::{Deployment, DeploymentSpec},
     coordination::v1::Lease,
 };
-use kube::{Client, ResourceExt, runtime::watcher::Config};
+use kube::{ResourceExt, runtime::watcher::Config};
 
-use crate::kubernetes::{Cache, elapsed, key_of};
+use crate::kubernetes::{Cache, Caches, elapsed, key_of};
 
 /// Twice KubeRay's own lease duration, for clocks that disagree.
 const LEASE_LASTS: Duration = Duration::from_secs(30);
@@ -29,11 +29,13 @@ fn keep_operator(deployment: Deployment) -> Option<Deployment> {
 }
 
 impl KubeRay {
-    pub async fn watch(client: &Client) -> Self {
+    pub async fn watch(Caches { client, scope, .. }: &Caches) -> Self {
         let deployments = Config::default().labels("app.kubernetes.io/name in (kuberay, kuberay-operator)");
         let leases = Config::default().fields("metadata.name=ray-operator-leader");
-        let (deployments, leases) =
-            tokio::join!(Cache::start(client, deployments, keep_operator), Cache::start(client, leases, Some));
+        let (deployments, leases) = tokio::join!(
+            Cache::within(scope, client, deployments, keep_operator),
+            Cache::within(scope, client, leases, Some)
+        );
         Self { deployments, leases }
     }
 

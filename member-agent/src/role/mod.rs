@@ -80,7 +80,7 @@ impl Roles {
 
     /// Returns only once another agent has taken over, since what this one remembers is then out of date.
     pub async fn follow(&self, caches: &Arc<Caches>, leadership: &Leadership, asked: RayOperator) -> Result<()> {
-        let (kuberay, mut standings) = (KubeRay::watch(&caches.client).await, leadership.standings());
+        let (kuberay, mut standings) = (KubeRay::watch(caches).await, leadership.standings());
         let mut chosen = None;
         loop {
             let standing = *standings.borrow_and_update();

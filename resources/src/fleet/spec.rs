@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::{Override, Period, Selector};
 use crate::ray::{Embedded, RayServiceSpec, healing::Healing};
 
+pub const REGION_LABEL: &str = "topology.kubernetes.io/region";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct FleetServiceSpec {
@@ -45,7 +47,7 @@ impl Default for Placement {
         Self {
             member_selector: Selector::default(),
             prefer: Vec::new(),
-            spread_by: "topology.kubernetes.io/region".to_owned(),
+            spread_by: REGION_LABEL.to_owned(),
             active: 1,
             capacity: Capacity::Full,
             standby: Standby::default(),

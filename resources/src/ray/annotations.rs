@@ -14,6 +14,9 @@ pub const INITIALIZING_TIMEOUT: &str = "ray.io/initializing-timeout";
 /// Set by KubeRay on what it makes.
 pub const KUBERAY_VERSION: &str = "ray.io/kuberay-version";
 
+/// The W3C trace context of whatever last changed a RayService.
+pub const TRACEPARENT: &str = "rayfleet.dev/traceparent";
+
 pub type Annotations = BTreeMap<String, String>;
 
 pub fn is_on(annotations: &Annotations, name: &str) -> bool {

@@ -1,0 +1,38 @@
+//! What the agent tells Prometheus.
+
+use std::sync::Arc;
+
+use rayfleet_startup::metrics::{Observable, Sheet};
+use tokio::sync::watch;
+
+use crate::{
+    kubernetes::{Caches, FAILED_PASSES, PASS_SECONDS},
+    role::Standing,
+};
+
+pub struct Agent {
+    pub caches: Arc<Caches>,
+    pub standing: watch::Receiver<Standing>,
+}
+
+impl Observable for Agent {
+    /// Its caches are filled. Load balancers must still reach it while the Kubernetes API is away.
+    fn is_ready(&self) -> bool {
+        true
+    }
+
+    async fn measure(&self, sheet: &mut Sheet) {
+        let (Standing { is_leading, is_cut_off, .. }, caches) = (*self.standing.borrow(), &self.caches);
+        sheet.gauge("agent_leader", "1 while this replica holds the Lease", is_leading);
+        sheet.gauge("agent_kubernetes_reachable", "1 while the Kubernetes API answers", !is_cut_off);
+        let counts = [
+            ("RayService", caches.ray_services.count()),
+            ("RayCluster", caches.ray_clusters.count()),
+            ("Pod", caches.pods.count()),
+        ];
+        let counts = counts.map(|(kind, count)| (vec![("kind", kind.to_owned())], count as f64));
+        sheet.gauges("agent_objects", "The Ray objects and pods that it watches", counts);
+        sheet.add("agent_pass_seconds", "The time of one pass over one object", PASS_SECONDS.clone());
+        sheet.add("agent_failed_passes", "Those that ended in an error", FAILED_PASSES.clone());
+    }
+}
