@@ -17,6 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .type_attribute(".rayfleet.v1.ServiceRef", "#[derive(PartialOrd, Ord)]")
         .type_attribute(".rayfleet.v1.CopyRef", "#[derive(PartialOrd, Ord)]")
         .boxed(".rayfleet.v1.WatchServicesResponse.event.changed")
+        .boxed(".rayfleet.v1.AppliedService.proposed")
         .compile_fds(descriptors)?;
     // Zero values are written too, so that JSON shows `ready: false` and `weight: 0`.
     pbjson_build::Builder::new()

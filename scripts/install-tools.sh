@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs what the lab and the checks need into $RAYFLEET_TOOLS. Steps that are already done are skipped.
+# Installs what the lab needs into $RAYFLEET_TOOLS, and with `all` what only the tests need too.
+# Steps that are already done are skipped.
 set -euo pipefail
 
 tools=${RAYFLEET_TOOLS:?run this through ./dev}
@@ -8,8 +9,11 @@ here=$(dirname "$(readlink -f "$0")")
 conda_packages=(kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm etcd cni-plugins coredns grpcurl
   libprotobuf shellcheck python=3.11 pip)
 python_packages=('ray[serve]==2.61.0' 'ruff~=0.17.0' 'mypy~=2.5.0')
+linters=(buf actionlint)
+stub_packages=('grpcio-tools~=1.76' 'mypy-protobuf>=3.6' types-grpcio types-protobuf)
 # command:package
 system_packages=(cc:build-essential crun:crun ip:iproute2 nft:nftables conntrack:conntrack unshare:util-linux)
+[ "${1:-}" != all ] || system_packages+=(buildah:buildah chromium:chromium chromedriver:chromium-driver curl:curl)
 
 say() { printf '==> %s\n' "$*" >&2; }
 fail() { printf 'error: %s\n' "$*" >&2; exit 1; }
@@ -73,6 +77,19 @@ unpack_redis() { unpack_with_libraries "$1" redis-server redis-tools; }
 
 unpack_proxies() { unpack_with_libraries "$1" haproxy nginx; }
 
+# Later releases have promtool in a package of its own.
+unpack_prometheus() {
+  local packages
+  update_apt
+  mapfile -t packages < <(apt-cache --names-only search '^(prometheus|promtool)$' | cut -d ' ' -f 1)
+  unpack "$1" "${packages[@]}"
+}
+
+install_linters() { "$tools/installer/bin/python" "$here/conda_install.py" "$1" "$tools/downloads" "${linters[@]}"; }
+
+# Apart from Ray, which has its own idea of the protobuf version.
+install_stub_maker() { python3 -m venv "$1" && "$1/bin/pip" install -q "${stub_packages[@]}"; }
+
 install_conda_client() { python3 -m venv "$1" && "$1/bin/pip" install -q 'py-rattler~=0.30.0'; }
 
 install_programs() {
@@ -94,3 +111,7 @@ step proxies "haproxy nginx" "Unpacking HAProxy and nginx into $tools" unpack_pr
 step installer py-rattler-0.30 "Installing a conda-forge client into $tools" install_conda_client
 step env "${conda_packages[*]} ${python_packages[*]}" \
   "Installing Kubernetes, etcd, helm, grpcurl, protoc and Python into $tools" install_programs
+[ "${1:-}" = all ] || exit 0
+step prometheus "prometheus promtool" "Unpacking Prometheus into $tools" unpack_prometheus
+step linters "${linters[*]}" "Installing ${linters[*]} into $tools" install_linters
+step grpc "${stub_packages[*]}" "Installing gRPC for Python into $tools" install_stub_maker

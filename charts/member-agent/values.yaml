@@ -1,14 +1,9 @@
-image:
-  # An image with rayfleet-agent on its PATH.
-  repository: rayfleet
-  # Defaults to the chart's appVersion.
-  tag: ""
-  pullPolicy: IfNotPresent
-
 join:
   # From `rayfleet token create --member NAME`. It is needed only until the agent has joined.
   # An agent that has never had one is a stand-alone Ray operator.
   token: ""
+  # Or a Secret of your own, with the key "token".
+  existingSecret: ""
 
 # Tried before the addresses that the agent has been told, each as HOST:PORT.
 controlPlaneAddresses: []
@@ -16,8 +11,11 @@ controlPlaneAddresses: []
 # If there are any, the fleet may use only these, such as ml or team-*. kube-* and the agent's own must be named in full.
 allowedNamespaces: []
 
-# More environment variables, such as HTTPS_PROXY.
-env: []
+# If there are any, the agent gets rights only in these and in its own. They must exist, and rayOperator must be chosen.
+watchNamespaces: []
+
+# auto installs and upgrades Ray's CRDs unless somebody else's are there, such as KubeRay's. Or always, or never.
+crds: auto
 
 # Ray Serve has no authentication, so a copy is reachable from outside only if you choose one of these.
 expose:
@@ -55,5 +53,40 @@ featureGates: {}
 
 clusterDomain: cluster.local
 
+image:
+  repository: rayfleet
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Each as {name: SECRET}.
+  pullSecrets: []
+
+log:
+  # text or json.
+  format: text
+  filter: info
+# An OTLP/gRPC collector for traces, such as http://collector.monitoring:4317.
+otlpEndpoint: ""
+# Needs the Prometheus operator. Without it, scrape each pod's port "metrics".
+serviceMonitor: {enabled: false, labels: {}, interval: 30s}
+
 resources:
   requests: {cpu: 50m, memory: 64Mi}
+# With several replicas, only one is evicted at a time.
+disruptionBudget: true
+# Node labels over whose values the replicas are spread, where they can be.
+spreadBy: [topology.kubernetes.io/zone, kubernetes.io/hostname]
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+podLabels: {}
+podAnnotations: {}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+# More environment variables, such as HTTPS_PROXY, and more flags.
+env: []
+extraArgs: []

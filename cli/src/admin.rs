@@ -4,8 +4,7 @@ use std::{fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use rayfleet_proto::{admin_api_client::AdminApiClient, create_token_request::Subject, *};
-use rayfleet_startup::files;
-use serde_json::json;
+use rayfleet_startup::{VERSION, files};
 
 use crate::{
     Client,
@@ -20,16 +19,28 @@ fn client(connection: Connection) -> AdminApiClient<Connection> {
 }
 
 pub async fn create_token(connection: Connection, options: TokenOptions) -> Result<()> {
-    let TokenOptions { member, gateway, user, label, address_range, role, namespaces, ttl } = options;
+    let TokenOptions { member, gateway, user, label, address_range, role, namespaces, ttl, helm } = options;
     let ttl = Some(ttl.into());
     if let Some((name, role)) = user.zip(role) {
         let request = CreateApiTokenRequest { name, role, namespaces, ttl };
         return output::line(client(connection).create_api_token(request).await?.into_inner().token);
     }
+    let is_member = member.is_some();
     let subject = member.map(Subject::Member).or(gateway.map(Subject::Gateway));
     let request =
         CreateTokenRequest { subject, labels: label.into_iter().collect(), ttl, address_ranges: address_range };
-    output::line(Client::new(connection).create_token(request).await?.into_inner().token)
+    let token = Client::new(connection).create_token(request).await?.into_inner().token;
+    output::line(helm.map_or(token.clone(), |charts| helm_line(&charts, is_member, &token)))
+}
+
+fn helm_line(charts: &str, is_member: bool, token: &str) -> String {
+    let (release, chart) = if is_member { ("agent", "member-agent") } else { ("gateway", "gateway") };
+    let mut source = format!("{}/{chart}", charts.trim_end_matches('/'));
+    if !source.chars().all(|c| c.is_ascii_alphanumeric() || "/:._-".contains(c)) {
+        source = format!("'{}'", source.replace('\'', r"'\''"));
+    }
+    let version = if charts.starts_with("oci://") { format!(" --version {VERSION}") } else { String::new() };
+    format!("helm install {release} {source}{version} --namespace rayfleet --create-namespace --set join.token={token}")
 }
 
 fn identity_table(identities: Vec<TrustedIdentity>) -> Result<()> {
@@ -42,7 +53,7 @@ fn identity_table(identities: Vec<TrustedIdentity>) -> Result<()> {
 
 pub async fn identities(connection: Connection, format: Format) -> Result<()> {
     let identities = client(connection).list_identities(ListIdentitiesRequest {}).await?.into_inner().identities;
-    if format == Format::Json { output::json(json!({"items": identities})) } else { identity_table(identities) }
+    if format.is_data() { format.print(output::list(identities)) } else { identity_table(identities) }
 }
 
 pub async fn revoke(connection: Connection, subject: String) -> Result<()> {
@@ -79,8 +90,8 @@ pub async fn backup(connection: Connection, out: &Path) -> Result<()> {
 
 pub async fn differences(connection: Connection, format: Format) -> Result<()> {
     let answer = client(connection).list_differences(ListDifferencesRequest {}).await?.into_inner();
-    if format == Format::Json {
-        return output::json(answer);
+    if format.is_data() {
+        return format.print(answer);
     }
     if answer.in_review {
         output::warning("the store was restored: no member is told anything until `rayfleet unfreeze`");

@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::Result;
 use rayfleet_proto::{well_known::Timestamp, *};
 
-use crate::{Client, commands::Format, get, output};
+use crate::{Client, commands::Format, describe, output};
 
 pub fn time(at: Option<Timestamp>) -> String {
     let since_epoch = at.and_then(|at| UNIX_EPOCH.checked_add(Duration::from_secs(at.seconds.try_into().ok()?)));
@@ -18,18 +18,18 @@ pub fn name(service: Option<ServiceRef>) -> String {
 
 pub async fn explain(mut client: Client, service: ServiceRef, format: Format) -> Result<()> {
     let answer = client.explain_service(ExplainServiceRequest { service: Some(service) }).await?.into_inner();
-    if format == Format::Json {
-        return output::json(answer);
+    if format.is_data() {
+        return format.print(answer);
     }
     let rows = answer.members.into_iter().map(|it| [it.member, it.role, it.reason, it.message]);
     output::table(["MEMBER", "COPY", "REASON", "MESSAGE"], rows)?;
-    get::conditions(&answer.conditions)
+    describe::conditions(&answer.conditions)
 }
 
 pub async fn events(mut client: Client, request: ListEventsRequest, format: Format) -> Result<()> {
     let answer = client.list_events(request).await?.into_inner();
-    if format == Format::Json {
-        return output::json(answer);
+    if format.is_data() {
+        return format.print(answer);
     }
     let rows = answer
         .events
@@ -40,8 +40,8 @@ pub async fn events(mut client: Client, request: ListEventsRequest, format: Form
 
 pub async fn what_if(mut client: Client, lose: Vec<String>, format: Format) -> Result<()> {
     let answer = client.what_if(WhatIfRequest { lose }).await?.into_inner();
-    if format == Format::Json {
-        return output::json(answer);
+    if format.is_data() {
+        return format.print(answer);
     }
     let (lost, hit) = (answer.lost_members.join(", "), answer.services.len());
     let down = answer.services.iter().filter(|service| !service.survives).count();
@@ -60,8 +60,8 @@ pub async fn what_if(mut client: Client, lose: Vec<String>, format: Format) -> R
 
 pub async fn history(mut client: Client, service: ServiceRef, format: Format) -> Result<()> {
     let answer = client.list_revisions(ListRevisionsRequest { service: Some(service) }).await?.into_inner();
-    if format == Format::Json {
-        return output::json(answer);
+    if format.is_data() {
+        return format.print(answer);
     }
     let rows = answer
         .revisions

@@ -1,9 +1,10 @@
 //! The command line.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
-use tokio::time::Instant;
+
+use rayfleet_proto::PHASES;
 
 use crate::connection::Login;
 
@@ -13,9 +14,6 @@ use crate::connection::Login;
 pub struct Cli {
     #[command(flatten)]
     pub login: Login,
-    /// The namespace of services that do not name one
-    #[arg(short, long, global = true, default_value = "default")]
-    pub namespace: String,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -25,23 +23,19 @@ pub enum Command {
     /// Check manifests without a control plane
     Validate(Files),
     /// Create or update the services in manifests: all of them, or none
-    Apply {
-        #[command(flatten)]
-        files: Files,
-        /// Take over a RayService of the same name in a member that gets a copy. With the same spec, nothing restarts
-        #[arg(long)]
-        adopt: bool,
-        /// Store nothing, and show what the planner would do first
-        #[arg(long, conflicts_with = "wait")]
-        dry_run: bool,
-        #[command(flatten)]
-        wait: Wait,
-    },
-    /// Show services or members
+    Apply(ApplyOptions),
+    /// Show what an apply would change. Exits with 1 if that is anything
+    Diff(Files),
+    /// List services, members or pinned clusters
     Get(GetOptions),
-    /// Delete a service, or remove a member
-    #[command(subcommand)]
-    Delete(Delete),
+    /// All about one service or member, with its latest events
+    Describe { kind: Kind, name: String },
+    /// The whole fleet in a few numbers
+    Status(Output),
+    /// Wait until services are in some state
+    Wait(WaitOptions),
+    /// Delete services, or remove a member
+    Delete(DeleteOptions),
     /// Follow and control a service's revisions
     #[command(subcommand)]
     Rollout(Rollout),
@@ -124,6 +118,118 @@ pub enum Command {
     },
     /// How the members differ from the stored plans, as after a restore
     Differences(Output),
+    /// Keep the ways into several fleets, and switch between them
+    #[command(subcommand)]
+    Context(ContextAction),
+    /// Print a script that completes commands, as in `source <(rayfleet completion bash)`
+    Completion { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum ContextAction {
+    /// Save --config, --token and --namespace under a name. The first becomes the current one
+    Set { name: String },
+    /// Make one the current one
+    Use { name: String },
+    /// Show them all
+    List,
+    /// Forget one
+    Delete { name: String },
+}
+
+#[derive(Args)]
+pub struct ApplyOptions {
+    #[command(flatten)]
+    pub files: Files,
+    /// Take over a RayService of the same name in a member that gets a copy. With the same spec, nothing restarts
+    #[arg(long)]
+    pub adopt: bool,
+    /// Change a service although it comes from a FleetService object in Kubernetes
+    #[arg(long)]
+    pub take_over: bool,
+    /// Fail if a service has changed since `get -o yaml` printed this manifest
+    #[arg(long)]
+    pub if_unchanged: bool,
+    /// Store nothing, and show what the planner would do first
+    #[arg(long, conflicts_with = "wait")]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub wait: Wait,
+}
+
+#[derive(Args)]
+pub struct WaitOptions {
+    #[arg(value_name = "SERVICE", required = true)]
+    pub names: Vec<String>,
+    /// healthy, which fails if the revision does; delete; phase=PHASE; or condition=TYPE[=False]
+    #[arg(long = "for", value_name = "STATE", default_value = "healthy")]
+    pub goal: Goal,
+    /// How long to wait
+    #[arg(long, default_value = "30m", value_parser = humantime::parse_duration)]
+    pub timeout: Duration,
+}
+
+#[derive(Clone)]
+pub enum Goal {
+    Healthy,
+    Deleted,
+    Phase(String),
+    Condition(String, String),
+}
+
+impl FromStr for Goal {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let one_of = |word: &str, known: &[&str]| {
+            let found = known.iter().find(|it| it.eq_ignore_ascii_case(word));
+            found.map(ToString::to_string).ok_or_else(|| format!("expected one of {}", known.join(", ")))
+        };
+        let condition = |kind, status| {
+            Ok(Self::Condition(
+                one_of(kind, &["Available", "Placed", "Progressing", "Protected"])?,
+                one_of(status, &["True", "False"])?,
+            ))
+        };
+        match text.split('=').collect::<Vec<_>>()[..] {
+            ["healthy"] => Ok(Self::Healthy),
+            ["delete"] => Ok(Self::Deleted),
+            ["phase", phase] => one_of(phase, &PHASES).map(Self::Phase),
+            ["condition", kind] => condition(kind, "True"),
+            ["condition", kind, status] => condition(kind, status),
+            _ => Err("expected healthy, delete, phase=PHASE or condition=TYPE[=False]".to_owned()),
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(subcommand_negates_reqs = true)]
+pub struct DeleteOptions {
+    #[command(subcommand)]
+    pub what: Option<Delete>,
+    /// Delete the services in this file or folder, or in standard input for -; may be repeated
+    #[arg(short = 'f', long = "filename", value_name = "FILE", required = true)]
+    pub paths: Vec<PathBuf>,
+    /// Look into a folder's folders too
+    #[arg(short = 'R', long)]
+    pub recursive: bool,
+    #[command(flatten)]
+    pub how: Deletion,
+}
+
+#[derive(Args)]
+pub struct Deletion {
+    /// Leave the copies running, as plain RayServices
+    #[arg(long)]
+    pub orphan: bool,
+    /// Delete a service although it comes from a FleetService object in Kubernetes
+    #[arg(long)]
+    pub take_over: bool,
+    /// A service that is not there is no error
+    #[arg(long)]
+    pub ignore_not_found: bool,
+    #[command(flatten)]
+    pub wait: Wait,
 }
 
 #[derive(Subcommand)]
@@ -157,6 +263,9 @@ pub struct CredentialsOptions {
     /// Bring its certificate, its CAs and its addresses up to date
     #[arg(long)]
     pub renew: bool,
+    /// Print it, with its key, as to take it out of a pod
+    #[arg(long, conflicts_with_all = ["renew", "out", "public"])]
+    pub print: bool,
     /// Write its certificates and its key as PEM files, for grpcurl and other clients
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -167,9 +276,12 @@ pub struct CredentialsOptions {
 
 #[derive(Args)]
 pub struct Files {
-    /// A YAML or JSON file, or - for standard input; may be repeated
+    /// A YAML or JSON file, a folder of those, or - for standard input; may be repeated
     #[arg(short = 'f', long = "filename", value_name = "FILE", required = true)]
     pub paths: Vec<PathBuf>,
+    /// Look into a folder's folders too
+    #[arg(short = 'R', long)]
+    pub recursive: bool,
 }
 
 #[derive(Args)]
@@ -179,39 +291,48 @@ pub struct Wait {
     pub wait: bool,
     /// How long --wait waits
     #[arg(long, default_value = "30m", value_parser = humantime::parse_duration)]
-    timeout: Duration,
-}
-
-impl Wait {
-    /// Nothing if it is too far away to count to.
-    pub fn deadline(&self) -> Option<Instant> {
-        Instant::now().checked_add(self.timeout)
-    }
+    pub timeout: Duration,
 }
 
 #[derive(Args)]
 pub struct GetOptions {
     pub kind: Kind,
     pub name: Option<String>,
-    /// List the services of every namespace
+    /// Look in every namespace
     #[arg(short = 'A', long, conflicts_with = "name")]
     pub all_namespaces: bool,
+    /// Only those with these labels, as in tier=gpu,env!=dev
+    #[arg(short = 'l', long, conflicts_with = "name")]
+    pub selector: Option<String>,
+    /// Only the services with a copy there
+    #[arg(long, conflicts_with = "name")]
+    pub member: Option<String>,
+    /// Only the services in this phase
+    #[arg(long, conflicts_with = "name", value_parser = PHASES)]
+    pub phase: Option<String>,
+    /// Go on printing each one that changes
+    #[arg(short, long)]
+    pub watch: bool,
     #[arg(short, long, default_value = "table")]
     pub output: Format,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Kind {
     #[value(alias = "service", alias = "svc")]
     Services,
     #[value(alias = "member")]
     Members,
+    #[value(alias = "cluster")]
+    Clusters,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
     Table,
+    Wide,
     Json,
+    Yaml,
 }
 
 #[derive(Subcommand)]
@@ -219,12 +340,10 @@ pub enum Delete {
     /// Drain a service's copies, then delete them
     #[command(alias = "services", alias = "svc")]
     Service {
-        name: String,
-        /// Leave its copies running, as plain RayServices
-        #[arg(long)]
-        orphan: bool,
+        #[arg(value_name = "NAME", required = true)]
+        names: Vec<String>,
         #[command(flatten)]
-        wait: Wait,
+        how: Deletion,
     },
     /// Take a member out of the fleet. Its copies keep running unless it was drained
     #[command(alias = "members")]
@@ -295,6 +414,9 @@ pub struct TokenOptions {
     /// A label for the member; may be repeated
     #[arg(long, value_name = "K=V", conflicts_with_all = ["gateway", "user"], value_parser = label)]
     pub label: Vec<(String, String)>,
+    /// Print the whole `helm install` line, for the charts in this folder or oci:// repository
+    #[arg(long, value_name = "CHARTS", num_args = 0..=1, default_missing_value = "./charts", conflicts_with = "user")]
+    pub helm: Option<String>,
     /// How long the token can be used
     #[arg(long, default_value = "24h", value_parser = humantime::parse_duration)]
     pub ttl: Duration,

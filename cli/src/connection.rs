@@ -4,21 +4,29 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
+use rayfleet_proto::{MAX_MESSAGE_BYTES, ServiceRef};
 use rayfleet_startup::{
     config,
     connect::{self, Bearer},
     files,
+    process::describe,
     renewal::AddressOptions,
     tls::Credentials,
     token::JoinToken,
 };
-use tonic::{service::interceptor::InterceptedService, transport::Channel};
+use tonic::{Status, service::interceptor::InterceptedService, transport::Channel};
 
-use crate::{commands::CredentialsOptions, output};
+use crate::{
+    Client,
+    commands::CredentialsOptions,
+    contexts::{self, Contexts},
+    output,
+};
 
 pub type Connection = InterceptedService<Channel, Bearer>;
 
 #[derive(Args)]
+#[command(next_help_heading = "Global options")]
 pub struct Login {
     /// The admin.yaml that the control plane wrote, or a config from `rayfleet credentials --public`
     #[arg(long, global = true, value_name = "FILE", env = "RAYFLEET_CONFIG")]
@@ -26,14 +34,57 @@ pub struct Login {
     /// An API token, which needs no config, or an OIDC token
     #[arg(long, global = true, value_name = "TOKEN", env = "RAYFLEET_TOKEN", hide_env_values = true)]
     token: Option<String>,
+    /// One from `rayfleet context list` [default: the current one, unless there is a config or a token]
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
+    /// The namespace of services that do not name one [default: the context's, or default]
+    #[arg(short, long, global = true)]
+    namespace: Option<String>,
     #[command(flatten)]
     addresses: AddressOptions,
 }
 
 impl Login {
+    /// A context that is named wins over a config or a token, which may only be left over in the environment.
+    pub fn in_context(self) -> Result<Self> {
+        if self.context.is_none() && (self.config.is_some() || self.token.is_some()) {
+            return Ok(self);
+        }
+        let contexts = Contexts::read()?;
+        let Some(name) = self.context.as_ref().or(contexts.current.as_ref()) else { return Ok(self) };
+        let contexts::Context { config, token, namespace } = contexts.get(name)?.clone();
+        Ok(Self { config, token, namespace: self.namespace.or(namespace), ..self })
+    }
+
+    pub fn as_context(&self) -> Result<contexts::Context> {
+        let config = self
+            .config
+            .as_ref()
+            .map(|path| config::read(path).and_then(|_| Ok(std::path::absolute(path)?)))
+            .transpose()?;
+        Ok(contexts::Context { config, token: self.token.clone(), namespace: self.namespace.clone() })
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.namespace.as_deref().unwrap_or("default")
+    }
+
+    /// From `NAME`, from `NAMESPACE/NAME` as it is printed, or from kubectl's `service/NAME`.
+    pub fn service(&self, name: &str) -> ServiceRef {
+        match name.split_once('/') {
+            Some(("service" | "services" | "svc", name)) => ServiceRef::new(self.namespace(), name),
+            Some((namespace, name)) => ServiceRef::new(namespace, name),
+            None => ServiceRef::new(self.namespace(), name),
+        }
+    }
+
+    pub async fn client(&self) -> Result<Client> {
+        Ok(Client::new(self.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    }
+
     fn config(&self) -> Result<(&Path, Credentials)> {
         let hint = "no config: pass --config or set RAYFLEET_CONFIG to the admin.yaml in the control plane's data \
-            folder, or set RAYFLEET_TOKEN to an API token";
+            folder, or set RAYFLEET_TOKEN to an API token, or use `rayfleet context`";
         let path = self.config.as_deref().context(hint)?;
         Ok((path, config::read(path)?))
     }
@@ -45,10 +96,11 @@ impl Login {
     pub async fn connect(&self) -> Result<Connection> {
         let api_token = self.token.as_ref().and_then(|token| token.parse::<JoinToken>().ok());
         let channel = match api_token.filter(|_| self.config.is_none()) {
-            Some(token) => connect::pinned(&self.addresses.before(&token.addresses), &token.authority_pin).await?,
-            None if self.token.is_some() => self.reachable(self.config()?.1.public()).connect().await?,
-            None => self.reachable(self.config()?.1).connect().await?,
+            Some(token) => connect::pinned(&self.addresses.before(&token.addresses), &token.authority_pin).await,
+            None if self.token.is_some() => self.reachable(self.config()?.1.public()).connect().await,
+            None => self.reachable(self.config()?.1).connect().await,
         };
+        let channel = channel.map_err(|error| Status::unavailable(describe(&error)))?;
         Ok(InterceptedService::new(channel, Bearer::new(self.token.as_deref())?))
     }
 
@@ -58,6 +110,9 @@ impl Login {
             credentials = self.reachable(credentials).renewed().await?;
             config::write(path, credentials.clone())?;
             output::line(path.display())?;
+        }
+        if options.print {
+            output::write(&std::fs::read(path)?)?;
         }
         if let Some(path) = options.public {
             config::write(&path, credentials.public())?;

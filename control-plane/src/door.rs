@@ -13,9 +13,12 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
-use hyper::{server::conn::http2, service::service_fn};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use anyhow::{Error, Result};
+use hyper::service::service_fn;
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto,
+};
 use parking_lot::Mutex;
 use rayfleet_proto::RefusedPeer;
 use rayfleet_startup::{caller::Caller, listen, tls};
@@ -29,7 +32,7 @@ use tokio_rustls::TlsAcceptor;
 use tonic::Status;
 
 use crate::{
-    api::{Peer, Server},
+    api::{self, Peer, Server},
     clock,
 };
 
@@ -162,21 +165,29 @@ impl Door {
             async move {
                 Ok::<_, Infallible>(match posture {
                     Posture::Leading(server) => server.answer(request, peer).await,
-                    _ => Status::unavailable(format!("the control plane cannot act: {}", door.why_idle.lock()))
-                        .into_http(),
+                    _ => api::refuse(
+                        &request,
+                        Status::unavailable(format!("the control plane cannot act: {}", door.why_idle.lock())),
+                    ),
                 })
             }
         });
-        let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder.timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEADER_BYTES);
-        builder.keep_alive_interval(tls::KEEP_ALIVE_INTERVAL * 5).keep_alive_timeout(tls::KEEP_ALIVE_TIMEOUT * 2);
+        let mut builder = auto::Builder::new(TokioExecutor::new());
+        builder
+            .http1()
+            .timer(TokioTimer::new())
+            .header_read_timeout(FIRST_CALL_WITHIN)
+            .max_buf_size(MAX_HEADER_BYTES as usize);
+        let mut http2 = builder.http2();
+        http2.timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEADER_BYTES);
+        http2.keep_alive_interval(tls::KEEP_ALIVE_INTERVAL * 5).keep_alive_timeout(tls::KEEP_ALIVE_TIMEOUT * 2);
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
         tokio::select! {
-            outcome = &mut connection => return Ok(outcome?),
+            outcome = &mut connection => return outcome.map_err(Error::from_boxed),
             // hyper's keep-alive starts only once the client has spoken.
             false = async { sleep(FIRST_CALL_WITHIN).await; has_asked.load(Ordering::Relaxed) } => connection.as_mut().graceful_shutdown(),
             _ = postures.changed() => connection.as_mut().graceful_shutdown(),
         }
-        Ok(timeout(MOMENT, connection).await??)
+        timeout(MOMENT, connection).await?.map_err(Error::from_boxed)
     }
 }

@@ -7,6 +7,7 @@ mod board;
 mod clock;
 mod door;
 mod fleet;
+mod gitops;
 mod metrics;
 mod options;
 mod replica;

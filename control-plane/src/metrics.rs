@@ -60,6 +60,7 @@ fn measure_services(services: &[Arc<FleetService>], sheet: &mut Sheet) {
     };
     flag("service_available", "1 while some copy serves", |it| it.holds("Available"));
     flag("service_protected", "1 while it would survive the loss of any one member", |it| it.holds("Protected"));
+    flag("service_launched", "1 once a replica of some revision has run", |it| it.last_good_revision > 0);
     flag("service_healthy", "1 in the phase Healthy", |it| it.phase == "Healthy");
     flag("service_rollout_failed", "1 from a revision's failure until the spec changes", |it| it.failure().is_some());
     flag("service_rollout_pending", "1 while the newest revision is neither good, failed nor paused", |it| {

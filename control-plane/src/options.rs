@@ -10,6 +10,7 @@ use rayfleet_startup::{files, renewal::host_and_port, telemetry::Telemetry};
 
 use crate::{
     access::{Seal, YEAR},
+    gitops::GitOpsOptions,
     store::{
         EmbeddedStore,
         etcd::{Etcd, EtcdOptions},
@@ -62,7 +63,7 @@ pub struct Storage {
 
 #[derive(Args)]
 pub struct Serving {
-    /// Where to serve gRPC, such as 0.0.0.0:7443
+    /// Where to serve gRPC, REST and the status page, such as 0.0.0.0:7443
     #[arg(long, value_name = "ADDR", required = true)]
     pub listen: Option<SocketAddr>,
     /// Where agents, gateways and the CLI reach the control plane; may be repeated [default: the --listen address]
@@ -88,6 +89,8 @@ pub struct Serving {
     pub oidc: Option<PathBuf>,
     #[command(flatten)]
     pub dial: DialOptions,
+    #[command(flatten)]
+    pub gitops: GitOpsOptions,
 }
 
 fn lifetime(text: &str) -> Result<Duration, &'static str> {

@@ -1,7 +1,7 @@
 //! One process's life. It leads, follows or waits, one term after another. Whatever goes wrong in a term, the next
 //! starts from what is stored.
 
-use std::{convert::Infallible, fs, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{convert::Infallible, fs, future::pending, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
@@ -12,6 +12,7 @@ use rayfleet_startup::{
     process::{self, describe},
 };
 use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     access::{Authority, Oidc, Seal},
@@ -19,6 +20,7 @@ use crate::{
     api::{Api, Settings},
     door::{Door, Posture},
     fleet,
+    gitops::GitOps,
     options::{Backing, Serving, Storage},
     store::{
         self, Changes, Store,
@@ -35,6 +37,7 @@ struct Replica {
     settings: Arc<Settings>,
     door: Arc<Door>,
     dialer: Dialer,
+    gitops: Option<GitOps>,
     hosted_in: Option<String>,
     hosts: Vec<String>,
     own_authority: Option<AuthorityRecord>,
@@ -77,6 +80,7 @@ pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<Sock
         settings: Arc::new(settings),
         door: Door::open(listener),
         dialer,
+        gitops: options.gitops.connect().await?,
         hosted_in: options.hosted_in,
         hosts: advertised.iter().map(|address| address.host().trim_matches(['[', ']']).to_owned()).collect(),
         own_authority,
@@ -195,8 +199,17 @@ impl Replica {
         tracing::info!(fleet = root.id, root.epoch, "leading");
         let (fleet, coordinator) =
             fleet::open(store, stored, root, self.dialer.clone(), self.hosted_in.clone()).await?;
-        let api = Api::new(fleet, authority.clone(), self.settings.clone(), self.door.refusals.clone());
+        let api = Api::new(fleet.clone(), authority.clone(), self.settings.clone(), self.door.refusals.clone());
         self.door.take(Posture::Leading(api.serve()?));
-        self.with_admin_config(&authority, async { Ok(coordinator.run().await?) }).await
+        let objects = async {
+            let Some(gitops) = &self.gitops else { return pending().await };
+            gitops.run(&fleet).await
+        };
+        // In a task of its own, so that nothing else in this term can hold it up.
+        let coordinator = AbortOnDropHandle::new(tokio::spawn(coordinator.run()));
+        tokio::select! {
+        ended = self.with_admin_config(&authority, async { Ok(coordinator.await??) }) => ended,
+        never = objects => match never {},
+        }
     }
 }

@@ -47,14 +47,10 @@ struct Options {
     #[arg(long, value_name = "NAME", env = "POD_NAME")]
     replica_name: Option<String>,
     /// Work only in this namespace, and need no right outside such namespaces and the agent's own; may be repeated
-    #[arg(long, value_name = "NAME", value_parser = namespace, value_delimiter = ',', conflicts_with_all = ["allow_namespace", "node_pool"])]
+    #[arg(long, value_name = "NAME", value_parser = names::parse_dns_label, value_delimiter = ',', conflicts_with_all = ["allow_namespace", "node_pool"])]
     watch_namespace: Vec<String>,
     #[command(flatten)]
     telemetry: Telemetry,
-}
-
-fn namespace(text: &str) -> Result<String, String> {
-    names::dns_label(text).map(|()| text.to_owned())
 }
 
 #[tokio::main]

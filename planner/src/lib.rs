@@ -8,6 +8,7 @@ mod eviction;
 mod fleet;
 mod observed;
 mod pass;
+mod pinned;
 mod placement;
 mod plan;
 mod protection;

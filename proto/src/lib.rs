@@ -19,6 +19,9 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 /// The largest message that any program sends or accepts on an authenticated call.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
+/// What `ServiceStatus.phase` can be.
+pub const PHASES: [&str; 4] = ["Updating", "Healthy", "Degraded", "Unhealthy"];
+
 impl ServiceRef {
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
         Self { namespace: namespace.into(), name: name.into() }
@@ -67,6 +70,12 @@ impl Fence {
         }
         self.clone_from(offered);
         Ok(())
+    }
+}
+
+impl FleetService {
+    pub fn reference(&self) -> ServiceRef {
+        self.metadata.as_ref().map(|metadata| ServiceRef::new(&metadata.namespace, &metadata.name)).unwrap_or_default()
     }
 }
 

@@ -11,7 +11,7 @@ pub mod yaml;
 
 mod problem;
 
-pub use problem::{Problem, Problems};
+pub use problem::{Problem, Problems, parse};
 
 /// Fields that pass through without being understood.
 pub type Unknown = serde_json::Map<String, serde_json::Value>;

@@ -20,6 +20,11 @@ impl ObjectKey {
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
         Self { namespace: namespace.into(), name: name.into() }
     }
+
+    /// Under which the room of the pinned cluster of this name is counted. No service's name has a slash.
+    pub fn as_pinned(&self) -> Self {
+        Self::new(&self.namespace, format!("cluster/{}", self.name))
+    }
 }
 
 impl fmt::Display for ObjectKey {
@@ -49,6 +54,11 @@ fn check(holds: bool, text: &str, rule: impl fmt::Display) -> Result<(), String>
 pub fn dns_label(text: &str) -> Result<(), String> {
     let rule = "at most 63 lower-case letters, digits and '-', with no '-' at either end";
     check(text.len() <= MAX_LABEL && is_dns_word(text), text, rule)
+}
+
+/// For the command line.
+pub fn parse_dns_label(text: &str) -> Result<String, String> {
+    dns_label(text).map(|()| text.to_owned())
 }
 
 /// A name from which Service names are made.

@@ -32,6 +32,12 @@ impl Problem {
 #[error("{}", .0.iter().map(Problem::to_string).collect::<Vec<_>>().join("; "))]
 pub struct Problems(pub Vec<Problem>);
 
+impl From<Problem> for Problems {
+    fn from(problem: Problem) -> Self {
+        Self(vec![problem])
+    }
+}
+
 impl Problems {
     pub fn add(&mut self, field: impl Into<String>, cause: impl fmt::Display) {
         self.0.push(Problem::new(field, cause));
@@ -71,7 +77,7 @@ impl Problems {
 }
 
 /// Reads a typed value, naming the field that does not fit.
-pub(crate) fn parse<T: DeserializeOwned>(value: &Value) -> Result<T, Problem> {
+pub fn parse<T: DeserializeOwned>(value: &Value) -> Result<T, Problem> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let path = error.path().to_string();
         Problem::new(if path == "." { String::new() } else { path }, error.inner())

@@ -1,18 +1,41 @@
 //! The one place that reads YAML.
 
+use serde::de::DeserializeOwned;
 use serde_json::Value;
+
+pub(crate) fn read<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saphyr::Error> {
+    // No snippet: these errors reach logs and statuses, and the text may be a Serve config.
+    serde_saphyr::from_multiple_with_options(
+        text,
+        serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: true },
+    )
+}
 
 /// The documents in YAML or JSON text, read as kubectl reads them. Empty documents are left out.
 pub fn documents(text: &str) -> Result<Vec<Value>, String> {
-    // No snippet: these errors reach logs and statuses, and the text may be a Serve config.
-    let options = serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: true };
-    let documents: Vec<Value> =
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| error.to_string())?;
+    let documents = read::<Value>(text).or_else(|error| {
+        let cause = error.to_string();
+        json_stream(text).filter(|_| !cause.contains("duplicate")).ok_or(cause)
+    })?;
     Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
 }
 
+/// Some JSON is no YAML: objects with nothing between them, as `jq` prints them, and strings with control characters.
+fn json_stream(text: &str) -> Option<Vec<Value>> {
+    const MAX_DOCUMENTS: usize = 1024;
+    let values = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();
+    let values = values.take(MAX_DOCUMENTS + 1).collect::<Result<Vec<Value>, _>>().ok()?;
+    ((1..=MAX_DOCUMENTS).contains(&values.len()) && values.iter().all(Value::is_object)).then_some(values)
+}
+
+/// Text that [`documents`], and kubectl, read back as the same value.
+pub fn write(value: &Value) -> Result<String, serde_saphyr::SerializeError> {
+    // Folding would make a change of one word look like a change of many lines.
+    serde_saphyr::to_string_with_options(value, serde_saphyr::ser_options! { folded_wrap_chars: usize::MAX })
+}
+
 /// Kubernetes treats a field that is null as one that is absent.
-pub(crate) fn drop_nulls(value: &mut Value) {
+pub fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());

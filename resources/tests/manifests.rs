@@ -1,9 +1,9 @@
 //! Manifests, from text to services.
 
 use rayfleet_resources::{
-    fleet::FleetService,
+    fleet::{FleetService, FleetServiceSpec},
     manifest::{self, Input, Invalid, Source},
-    ray, yaml,
+    yaml,
 };
 use serde_json::{Value, json};
 
@@ -121,12 +121,12 @@ fn a_mistake_is_named_by_file_field_and_cause() {
         (" replicas: 1", " maxReplicas: -1", "workerGroupSpecs[0].maxReplicas: must be at least minReplicas"),
         ("import_path:", "importPath:", "spec.rayService.serveConfigV2.applications[0]: missing field `import_path`"),
         ("rayfleet.dev/v1", "rayfleet.dev/v2", "apiVersion: must be rayfleet.dev/v1"),
-        ("\ndata:", "\nbinaryData:", "ConfigMap default/word-count-code: binaryData: is unknown"),
+        ("\ndata:", "\nbinaryData:", "ConfigMap default/word-count-code: binaryData: cannot go through"),
         ("west, north]", "west, north", "line"),
     ];
     for (old, new, expected) in cases {
         let error = read(&EXAMPLE.replacen(old, new, 1)).expect_err(new).to_string();
-        assert!(error.starts_with("app.yaml: ") && error.contains(expected), "{new}: {error}");
+        assert!(error.starts_with("app.yaml:") && error.contains(expected), "{new}: {error}");
     }
 }
 
@@ -135,6 +135,7 @@ fn input_that_is_empty_repeated_or_huge_is_refused() {
     let laughs: String =
         (1..30).map(|level| format!("l{level}: &l{level} [*l{0}, *l{0}, *l{0}]\n", level - 1)).collect();
     let cases = [
+        (r#"{"kind": "a", "kind": "b"}"#.to_owned(), "duplicate"),
         ("# nothing\n".to_owned(), "there is no FleetService or RayService"),
         (format!("{EXAMPLE}---\n{EXAMPLE}"), "appears twice"),
         (format!("{EXAMPLE}    # {}\n", "x".repeat(600 << 10)), "the limit is 524288"),
@@ -149,9 +150,64 @@ fn input_that_is_empty_repeated_or_huge_is_refused() {
 }
 
 #[test]
-fn the_charts_crds_are_those_of_the_types() {
-    for (name, expected) in ray::crd_files().unwrap() {
-        let path = format!("{}/../charts/member-agent/crds/{name}", env!("CARGO_MANIFEST_DIR"));
-        assert!(std::fs::read_to_string(path).unwrap() == expected, "{name} is stale: run ./dev generate");
+fn a_mistake_has_its_line_and_its_likely_fix() {
+    for (old, new, expected) in [
+        ("standby:", "standbys:", "did you mean standby?"),
+        ("retry: Always", "retry: always", "did you mean Always?"),
+        ("kind: FleetService", "kind: Fleetservice", "did you mean FleetService?"),
+        ("rayVersion:", "ray_version:", "did you mean rayVersion?"),
+        ("volumeMounts:", "volumeMount:", "did you mean volumeMounts?"),
+        (r#"num-cpus: "0""#, "num-cpus: 0", "rayStartParams.num-cpus: must be text; put it in quotes"),
+        ("Seconds: 5", "Seconds: '5'", "must be a whole number, without quotes"),
+        ("num_replicas: 1", "num_replicas: many", "deployments[0].num_replicas: must be a whole number, or auto"),
+        ("excludeHeadPodFromServeSvc: true", "serveConfig: {}", "write it as serveConfigV2"),
+    ] {
+        let line = EXAMPLE.lines().position(|line| line.contains(old)).unwrap() + 1;
+        let error = read(&EXAMPLE.replacen(old, new, 1)).expect_err(new).to_string();
+        assert!(
+            error.lines().all(|it| it.starts_with(&format!("app.yaml:{line}: ")) && it.contains(expected)),
+            "{error}"
+        );
     }
+}
+
+#[test]
+fn what_is_not_known_passes_through_with_a_notice() {
+    let text = EXAMPLE
+        .replace("max_ongoing_requests", "max_ongoing_request")
+        .replace("terminationGracePeriodSeconds", "later");
+    let others = "apiVersion: kustomize.config.k8s.io/v1beta1\nkind: Kustomization\n---\n\
+        {apiVersion: v1, kind: ConfigMap, metadata: {name: logo}, binaryData: {a: AA==}}";
+    let input = read(&format!("{text}---\n{others}")).unwrap();
+    let notices = input.notices.join("\n");
+    for part in
+        ["did you mean max_ongoing_requests?", "spec.later: is passed on", "Kustomization: skipped", "logo: skipped"]
+    {
+        assert!(notices.contains(part), "{part}: {notices}");
+    }
+    assert_eq!(
+        input.services[0].service.spec.ray_service.json,
+        yaml::documents(&text).unwrap()[0]["spec"]["rayService"]
+    );
+}
+
+#[test]
+fn an_export_with_the_servers_defaults_changes_nothing() {
+    let (existing, (_, mut plain, code)) = (service(EXAMPLE), example_documents());
+    plain["apiVersion"] = json!("ray.io/v1alpha1");
+    plain["metadata"]["labels"] = json!({"rayfleet.dev/fleet": "f", "kustomize.toolkit.fluxcd.io/name": "apps"});
+    let group = &mut plain["spec"]["rayClusterConfig"]["workerGroupSpecs"][0];
+    (group["numOfHosts"], group["maxReplicas"], group["scaleStrategy"]) = (json!(1), json!(i32::MAX), json!({}));
+    group["template"]["metadata"] = json!({"creationTimestamp": null});
+    assert_eq!(
+        read(&format!("{plain:#}\n{code:#}")).unwrap().services.remove(0).merged_into(Some(&existing.spec)),
+        existing
+    );
+}
+
+#[test]
+fn the_manual_has_every_setting_with_its_default() {
+    let manual = include_str!("../../docs/manifest.md").split("```yaml").nth(1).and_then(|it| it.split("```").next());
+    let documented = yaml::documents(manual.unwrap()).unwrap().remove(0)["spec"].take();
+    assert_eq!(documented, json!(serde_json::from_value::<FleetServiceSpec>(json!({"rayService": {}})).unwrap()));
 }

@@ -1,7 +1,7 @@
 """The lab's container runtime: runtime.py SETTINGS_JSON CRUN_ARGUMENT...
 
 It is crun without cgroups. The lab's image is only a skeleton, so the host's folders
-are mounted into each container just before it is created.
+are mounted into each of its containers just before it is created.
 """
 
 import json
@@ -27,7 +27,8 @@ def prepare(bundle: str, mounts: dict[str, str], has_one_user: bool) -> None:
         spec["process"]["user"] = {"uid": 0, "gid": 0}
         for mount in spec["mounts"]:
             mount["options"] = [option for option in mount.get("options", []) if option != "gid=5"]
-    for destination, source in mounts.items():
+    is_skeleton = "LAB_SKELETON=1" in spec["process"]["env"]
+    for destination, source in mounts.items() if is_skeleton else []:
         spec["mounts"].append(
             {"destination": destination, "source": source, "type": "bind", "options": ["rbind", "ro"]}
         )

@@ -62,6 +62,13 @@ impl Example {
         self.with("rayService.serveConfigV2", config.into()).with(&format!("{HEAD}.ports"), json!(ports))
     }
 
+    /// For kubectl, which folds no ConfigMap in.
+    pub fn as_object(&self) -> Value {
+        self.clone()
+            .with("configMaps", json!([{"name": self.code["metadata"]["name"], "data": self.code["data"]}]))
+            .service
+    }
+
     pub fn as_ray_service(&self) -> Value {
         let (metadata, spec) = (&self.service["metadata"], &self.service["spec"]["rayService"]);
         json!({"apiVersion": "ray.io/v1", "kind": "RayService", "metadata": metadata, "spec": spec})

@@ -3,20 +3,28 @@
 
 mod agent;
 mod api;
+mod api_server;
+mod cli;
+mod curl;
 mod example;
 mod failover;
 mod fake_ray;
 mod features;
+mod gitops;
 mod identity;
+mod install;
 mod kuberay;
 mod lifecycle;
+mod monitoring;
 mod objects;
 mod outage;
+mod page;
 mod placement;
 mod ray_cluster;
 mod ray_service;
 mod recovery;
 mod replicas;
+mod rest;
 mod roles;
 mod rollouts;
 mod stage;
@@ -67,6 +75,14 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
             recovery::a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing,
             stores::the_store_and_the_backup_of_every_release_open_whole,
             api::an_apply_is_all_or_nothing_and_a_watch_follows_it,
+            api::lists_filter_and_page_watches_resume_and_stale_writes_are_refused,
+            rest::a_service_is_driven_over_rest_and_every_documented_route_keeps_to_its_role,
+            api_server::the_same_body_changes_nothing_and_what_was_made_outlasts_a_restart,
+            cli::it_has_kubectls_habits,
+            page::it_asks_for_a_token_and_stays_small_with_a_thousand_services,
+            gitops::a_service_has_one_source_and_only_a_deliberate_delete_deletes_it,
+            install::the_agents_chart_keeps_its_own_crds_and_leaves_any_other_alone,
+            install::a_fleet_from_the_charts_is_driven_by_kubectl_watched_upgraded_and_survives_a_death,
             agent::a_copy_is_repaired_and_then_left_in_peace,
             agent::what_the_fleet_does_not_own_is_left_alone,
             agent::without_a_token_it_is_a_stand_alone_operator,
@@ -83,6 +99,7 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
             ray_service::rotation_has_a_limit_and_is_only_for_what_once_ran,
             ray_service::a_missed_deadline_frees_the_pods_and_suspend_and_none_do_as_they_say,
             kuberay::only_one_operator_acts_at_a_time,
+            install::the_charts_take_an_etcd_a_ca_and_certificates_from_secrets,
             ray_cluster::a_refused_invalid_or_foreign_cluster_delays_no_other_and_makes_no_noise,
         ),
         on_both_stores!(
@@ -97,10 +114,12 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
         tests!("", ThreeClusters:
             failover::a_hot_standby_loses_no_request_and_the_returning_copy_is_removed,
             traffic::a_gateway_wakes_a_warm_standby_with_the_control_plane_dead,
-            api::grpcurl_lists_the_api_and_reads_global_status,
+            api::grpcurl_and_python_read_global_status,
         ),
         tests!("extended::", ThreeClusters:
             outage::a_control_plane_restart_disturbs_nothing_even_with_an_agent_cut_off,
+            api_server::a_cluster_from_a_compute_template_runs_with_its_volume_and_its_ingress,
+            page::it_follows_a_failover_and_shows_rays_markup_as_text,
             failover::without_a_standby_requests_are_held_until_a_new_copy_serves,
             features::an_ephemeral_volume_is_writable_and_a_crash_loop_shows_as_unhealthy,
             upgrades::an_upgrade_fails_no_request_however_long_and_brings_grpc,

@@ -85,6 +85,15 @@ pub async fn a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing(
     }
     nothing_changes(fleet, &before).await?;
     assert!(fleet.rayfleet(&["events"]).await?.contains("MemberAhead"));
+
+    // With no gateway to say that it was set back, a backup of it is restored.
+    let (set_back, own) = (fleet.backup("set-back.json").await?, fleet.control_plane.data_dir.clone());
+    fleet.control_plane.kill().await?;
+    fleet.restore(&set_back).await?;
+    fleet.start_control_planes().await?;
+    until_differences(fleet, &differences).await?;
+    nothing_changes(fleet, &before).await?;
+    fleet.control_plane.data_dir = own;
     fleet.control_plane.kill().await?;
     fs::copy(fleet.path("old.redb"), fleet.control_plane.data_dir.join("store.redb"))?;
     fleet.gateway.start().await?;
@@ -130,6 +139,22 @@ pub async fn one_bad_record_affects_one_service_and_a_newer_store_is_refused(fle
     fleet.etcd()?.ctl(&["put", "/rayfleet/records/members/east", "[]"]).await?;
     fleet.start_control_planes().await?;
     fleet.until_condition("other", "Placed", "False RecordDamaged", "record of east").await?;
+    let token = fleet.rayfleet(&["token", "create", "--member=east"]).await?;
+    let east = fleet.member("east")?;
+    east.stop_agent().await?;
+    east.kubectl(&["delete", "secret", "rayfleet-agent-identity"]).await?;
+    east.start_agent(Some(token.trim())).await?;
+    fleet.until_member_is("east", "Ready").await?;
+    fleet
+        .until_status("other", "its copy is reported", |it| {
+            it.copy("east").is_some_and(|copy| !copy.conditions.is_empty())
+        })
+        .await?;
+    nothing_changes(fleet, &before).await?;
+
+    fleet.control_plane.kill().await?;
+    fleet.etcd()?.ctl(&["put", "/rayfleet/records/members/east", "[]"]).await?;
+    fleet.start_control_planes().await?;
     fleet.rayfleet(&["delete", "member", "east"]).await?;
     fleet.until_condition("other", "Placed", "False NotEnoughMembers", "").await?;
     nothing_changes(fleet, &before).await?;

@@ -98,6 +98,15 @@ pub async fn a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member(f
     fleet.rayfleet(&["unfreeze"]).await?;
     fleet.until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"]).await?;
 
+    // As in an upgrade.
+    for index in 0..3 {
+        let replica = fleet.control_planes().nth(index).context("no such replica")?;
+        replica.stop().await?;
+        replica.start().await?;
+        fleet.leader().await?;
+    }
+    fleet.until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"]).await?;
+
     let etcd_leader = fleet.etcd()?.leader().await?;
     fleet.leader().await?.kill().await?;
     fleet.etcd()?.kill(etcd_leader).await?;

@@ -34,7 +34,8 @@ const OPEN_TO: [(&str, &str); 7] = [
     ("nobody viewer editor admin member gateway", "Join Renew"),
     (
         "viewer editor admin",
-        "GetService ListServices WatchServices GetMember ListMembers ListRevisions ExplainService ListEvents WhatIf",
+        "GetService ListServices WatchServices GetMember ListMembers ListRevisions ExplainService ListEvents WhatIf \
+         GetFleetSummary ListClusters",
     ),
     ("editor admin", "ApplyServices DeleteService FailOver FailBack SetRolloutPaused UndoRollout"),
     (
@@ -46,12 +47,6 @@ const OPEN_TO: [(&str, &str); 7] = [
     ("gateway", "StreamRoutes OfferRoutes"),
     ("", "Wake"),
 ];
-
-async fn api_token(fleet: &Fleet, name: &str, role: &str, namespaces: &str) -> Result<String> {
-    let token =
-        fleet.rayfleet(&["token", "create", "--user", name, "--role", role, "--namespaces", namespaces]).await?;
-    Ok(token.trim().to_owned())
-}
 
 /// The call has no message, so one that is let in fails for that, and changes nothing.
 async fn is_let_in(credentials: &Credentials, token: Option<&str>, path: &str) -> Result<bool> {
@@ -72,8 +67,8 @@ pub async fn every_call_is_open_only_to_its_roles(fleet: &mut Fleet) -> Result<(
     let (member_token, gateway_token) = (join_token("--member").await?, join_token("--gateway").await?);
     let callers = [
         ("nobody", admin.public(), None),
-        ("viewer", admin.public(), Some(api_token(fleet, "v", "viewer", "*").await?)),
-        ("editor", admin.public(), Some(api_token(fleet, "e", "editor", "*").await?)),
+        ("viewer", admin.public(), Some(fleet.api_token("v", "viewer", "*").await?)),
+        ("editor", admin.public(), Some(fleet.api_token("e", "editor", "*").await?)),
         ("admin", admin.clone(), None),
         ("member", join_with(&Saves::default(), &member_token, Role::Member, "a").await?.credentials, None),
         ("gateway", join_with(&Saves::default(), &gateway_token, Role::Gateway, "").await?.credentials, None),
@@ -112,7 +107,7 @@ fn in_namespace(namespace: &str) -> Result<String> {
 
 pub async fn editors_and_viewers_keep_to_their_namespaces_until_they_are_revoked(fleet: &mut Fleet) -> Result<()> {
     let (editor, viewer) =
-        (api_token(fleet, "ci", "editor", "ml").await?, api_token(fleet, "ann", "viewer", "ml").await?);
+        (fleet.api_token("ci", "editor", "ml").await?, fleet.api_token("ann", "viewer", "ml").await?);
     let run = async |token: &str, command: &str, input: &str| {
         fleet.lab.command("rayfleet").env("RAYFLEET_TOKEN", token).args(command.split(' ')).run_with_input(input).await
     };

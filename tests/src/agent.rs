@@ -16,16 +16,15 @@ impl Member {
             let join: Vec<_> = token.iter().map(|token| format!("--join={token}")).collect();
             return self.resume_agent(&join.iter().map(String::as_str).collect::<Vec<_>>()).await;
         }
-        let values = json!({"join": {"token": token.unwrap_or_default()}, "expose": {"nodeAddress": self.address}});
-        let mut helm = self.command("helm");
-        helm.args(["install", "agent", "--namespace=rayfleet", "--create-namespace", "--values=-"]);
-        helm.args(env::var_os("KUBERAY_CRDS").map(|_| "--skip-crds"));
-        helm.arg(repository().join("charts/member-agent")).run_with_input(&values.to_string()).await.map(drop)
+        // No CPU, so that two pods of one core each fit beside it on a machine with two.
+        let (join, resources) = (json!({"token": token.unwrap_or_default()}), json!({"requests": {"cpu": "0"}}));
+        let values = json!({"join": join, "expose": {"nodeAddress": self.address}, "resources": resources});
+        self.helm("member-agent", values).await.map(drop)
     }
 
     /// KubeRay's own if `$KUBERAY_CRDS` names their folder, and otherwise ours.
     pub async fn install_crds(&self) -> Result<()> {
-        let ours = self.is_light().then(|| repository().join("charts/member-agent/crds").into());
+        let ours = self.is_light().then(|| repository().join("charts/member-agent/definitions").into());
         let Some(folder) = env::var_os("KUBERAY_CRDS").or(ours) else { return Ok(()) };
         self.command("kubectl").args(["apply", "--server-side", "--filename"]).arg(folder).run().await?;
         self.kubectl(&["wait", "--for=condition=Established", "crds", "--all"]).await.map(drop)
@@ -61,7 +60,7 @@ impl Member {
         let address = format!("--node-address={}", self.address);
         let patch = json!([
             {"op": "replace", "path": "/spec/replicas", "value": 1},
-            {"op": "replace", "path": "/spec/template/spec/containers/0/args", "value": ([&[&*address, "--listen=[::]:8081", "--wake-listen=[::]:8443"], flags].concat())},
+            {"op": "replace", "path": "/spec/template/spec/containers/0/args", "value": ([&[&*address, "--listen=[::]:8081", "--wake-listen=[::]:8443", "--metrics-listen=[::]:9090"], flags].concat())},
         ]);
         let patch = format!("--patch={patch}");
         self.kubectl(&["patch", "--namespace=rayfleet", "deployment/rayfleet-agent", "--type=json", &patch]).await?;

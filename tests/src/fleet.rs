@@ -84,6 +84,28 @@ impl Fleet {
         self.control_plane.data_dir.join("admin.yaml")
     }
 
+    /// From here on, the CLI and the API go by this config, as for a control plane that runs in a cluster.
+    pub fn log_in(&mut self, config: &str) -> Result<()> {
+        self.channel.take();
+        Ok(fs::write(self.admin_config(), config)?)
+    }
+
+    pub async fn api_token(&self, name: &str, role: &str, namespaces: &str) -> Result<String> {
+        let token =
+            self.rayfleet(&["token", "create", "--user", name, "--role", role, "--namespaces", namespaces]).await?;
+        Ok(token.trim().to_owned())
+    }
+
+    /// The folder with `ca.crt`, and with the admin's `tls.crt` and `tls.key`.
+    pub async fn certificates(&self) -> Result<PathBuf> {
+        self.cli()
+            .args(["credentials", "--out"])
+            .arg(self.path("credentials"))
+            .run()
+            .await
+            .map(|_| self.path("credentials"))
+    }
+
     pub async fn api(&self) -> Result<FleetApiClient<Channel>> {
         let channel =
             self.channel.get_or_try_init(async || config::read(&self.admin_config())?.connect().await).await?;

@@ -1,4 +1,4 @@
-//! The one image that every pod runs. It is only a skeleton, into which the runtime mounts the host's `/usr`, the
+//! The one image that nearly every pod runs. It is only a skeleton, into which the runtime mounts the host's `/usr`, the
 //! lab's Python and Ray, and rayfleet's programs. So nothing large is copied for each cluster.
 
 use std::{
@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::Result;
 use rayfleet_startup::{VERSION, tls::fingerprint};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{Lab, Run, repository, sandbox};
 
@@ -34,6 +34,34 @@ impl Lab {
         self.folder.join("state/image/image.tar")
     }
 
+    /// From the Dockerfile's last stage, and the programs under test. Returns its archive, and the chart values for it.
+    pub async fn build_release_image(&self) -> Result<(PathBuf, Value)> {
+        let folder = self.state_folder("release-image")?;
+        let (archive, name) = (folder.join("image.tar"), "localhost/rayfleet");
+        if !archive.exists() {
+            self.command("bash")
+                .arg(repository().join("scripts/image-root.sh"))
+                .arg(&self.programs)
+                .arg(folder.join("root"))
+                .run()
+                .await?;
+            fs::copy(repository().join("Dockerfile"), folder.join("Dockerfile"))?;
+            let context = format!("--build-context=root={}", folder.join("root").display());
+            let (tag, target) =
+                (format!("--tag={name}:{VERSION}"), format!("docker-archive:image.tar:{name}:{VERSION}"));
+            for arguments in [
+                &["build", "--isolation=chroot", &context, &tag, "."][..],
+                &["push", &format!("{name}:{VERSION}"), &target],
+            ] {
+                let mut buildah = self.command("buildah");
+                buildah.current_dir(&folder).arg("--storage-driver=vfs");
+                buildah.args(["root", "runroot"].map(|flag| format!("--{flag}={}/buildah-{flag}", folder.display())));
+                buildah.args(arguments).run().await?;
+            }
+        }
+        Ok((archive, json!({"repository": name, "pullPolicy": "Never"})))
+    }
+
     pub(crate) fn runtime(&self) -> PathBuf {
         self.folder.join("state/image/runtime")
     }
@@ -55,6 +83,7 @@ pub async fn build(lab: &Lab) -> Result<()> {
     let tools = lab.tools.display().to_string();
     let layer = format!("sha256:{}", fingerprint(&fs::read(folder.join("layer.tar"))?));
     let mut environment = RAY_SETTINGS.map(str::to_owned).to_vec();
+    environment.push("LAB_SKELETON=1".to_owned());
     environment.push(format!("PATH={tools}/bin:{PROGRAMS_MOUNT}:/usr/bin:/usr/sbin"));
     let config = json!({
         "architecture": "amd64",

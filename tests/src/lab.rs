@@ -43,6 +43,7 @@ impl Lab {
         let cache = peers::tools_folder()?;
         let program = env::current_exe()?;
         let built = program.ancestors().find(|folder| folder.join(PROGRAMS[0]).is_file());
+        let built = env::var_os("RAYFLEET_PROGRAMS").map(PathBuf::from).or(built.map(Path::to_owned));
         let built = built.context("rayfleet is not built: run this through ./dev")?;
         let programs = create(folder.join("state/programs"))?;
         for name in PROGRAMS {
@@ -58,12 +59,21 @@ impl Lab {
         Ok(Arc::new(lab))
     }
 
-    /// A program of rayfleet's or one of the lab's tools, with none of the user's own settings for it.
+    /// A program of rayfleet's or one of the lab's tools, away from the checkout and the user's own settings.
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().env("PATH", &self.path).env("HOME", self.folder.join("state"));
+        command
+            .current_dir(self.folder.join("state"))
+            .env_clear()
+            .env("PATH", &self.path)
+            .env("HOME", self.folder.join("state"));
         command.envs(env::var_os("RAYFLEET_LOG").map(|filter| ("RAYFLEET_LOG", filter)));
         command
+    }
+
+    /// One that `./dev install` has put at this path in its folder.
+    pub fn tool(&self, path: &str) -> Command {
+        self.command(&self.tools.with_file_name(path).display().to_string())
     }
 
     /// The same in a session of its own, to which the kernel gives a share of the CPU as large as each pod's.
@@ -85,11 +95,11 @@ impl Lab {
         Ok(number)
     }
 
-    pub(crate) fn state_folder(&self, name: &str) -> Result<PathBuf> {
+    pub fn state_folder(&self, name: &str) -> Result<PathBuf> {
         create(self.folder.join("state").join(name))
     }
 
-    pub(crate) fn log_folder(&self, name: &str) -> Result<PathBuf> {
+    pub fn log_folder(&self, name: &str) -> Result<PathBuf> {
         create(self.folder.join("logs").join(name))
     }
 }

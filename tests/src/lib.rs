@@ -2,8 +2,10 @@
 //! and the load to test it with. `docs/lab.md` explains how it works.
 
 mod agent;
+mod browser;
 mod etcd;
 mod fleet;
+mod helm;
 mod image;
 mod lab;
 mod load;
@@ -18,6 +20,7 @@ pub mod sandbox;
 mod server;
 mod wait;
 
+pub use browser::Browser;
 pub use etcd::Etcd;
 pub use fleet::Fleet;
 pub use lab::{HUB, Lab, repository};
@@ -26,5 +29,5 @@ pub use member::Member;
 pub use pki::write_certificates;
 pub use process::Run;
 pub use redis::Redis;
-pub use server::Server;
+pub use server::{Server, until_logged};
 pub use wait::{holds_for, until};

@@ -99,6 +99,10 @@ impl Member {
         .await
     }
 
+    pub(crate) fn node_id(&self) -> Option<u32> {
+        self.node.as_ref()?.id()
+    }
+
     fn cable(&self) -> String {
         format!("member{}", self.number)
     }

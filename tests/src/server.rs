@@ -22,6 +22,7 @@ pub struct Server {
     /// For its next start. Those about the store are also for `restore`.
     pub flags: Vec<String>,
     pub store_flags: Vec<String>,
+    pub kubeconfig: Option<PathBuf>,
     lab: Arc<Lab>,
     program: String,
     process: Option<Child>,
@@ -35,6 +36,7 @@ impl Server {
             log: lab.log_folder(folder)?.join(format!("{program}.log")),
             flags: Vec::new(),
             store_flags: Vec::new(),
+            kubeconfig: None,
             lab: lab.clone(),
             program: format!("rayfleet-{program}"),
             process: None,
@@ -45,6 +47,7 @@ impl Server {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = self.lab.server_command(&self.program);
         command.args(arguments).arg("--data-dir").arg(&self.data_dir).args(&self.store_flags);
+        command.envs(self.kubeconfig.iter().map(|path| ("KUBECONFIG", path)));
         command
     }
 
@@ -63,6 +66,14 @@ impl Server {
         Ok(self.process.take().context("it is not running")?.kill().await?)
     }
 
+    /// With SIGTERM, on which it must end well.
+    pub async fn stop(&mut self) -> Result<()> {
+        self.signal("TERM").await?;
+        let status = self.process.take().context("it is not running")?.wait().await?;
+        ensure!(status.success(), "it ended with {status}");
+        Ok(())
+    }
+
     /// Such as `STOP`.
     pub async fn signal(&self, name: &str) -> Result<()> {
         let id = self.process.as_ref().and_then(Child::id).context("it is not running")?;
@@ -74,7 +85,7 @@ impl Server {
     }
 }
 
-pub(crate) async fn until_logged(log: &Path, text: &str) -> Result<()> {
+pub async fn until_logged(log: &Path, text: &str) -> Result<()> {
     until(&format!("{} has {text:?}", log.display()), 90, async || {
         ensure!(fs::read_to_string(log)?.contains(text), "it does not");
         Ok(())

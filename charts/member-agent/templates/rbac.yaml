@@ -1,98 +1,102 @@
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: rayfleet-agent
-  labels: {{- include "agent.labels" . | nindent 4 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: rayfleet-agent
-  labels: {{- include "agent.labels" . | nindent 4 }}
-rules:
-  - apiGroups: [ray.io]
-    resources: [rayservices, rayclusters]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [ray.io]
-    resources: [rayservices/status, rayclusters/status]
-    verbs: [patch]
-  # Some clusters require this of whoever sets blockOwnerDeletion.
-  - apiGroups: [ray.io]
-    resources: [rayservices/finalizers, rayclusters/finalizers]
-    verbs: [update]
-  - apiGroups: [""]
-    resources: [pods, services]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [""]
-    resources: [configmaps]
-    verbs: [get, create, patch]
-  # Ray's authentication tokens.
-  - apiGroups: [""]
-    resources: [secrets]
-    verbs: [get, create]
-  - apiGroups: [""]
-    resources: [namespaces]
-    verbs: [get, create]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
-  - apiGroups: [networking.k8s.io]
-    resources: [ingresses]
-    verbs: [get, list, watch, create, patch, delete]
-  # Erasing a deleted RayCluster's keys from Redis.
-  - apiGroups: [batch]
-    resources: [jobs]
-    verbs: [get, create, delete]
-  # Ray's autoscaler gets an account of its own, and nobody can grant what they do not have.
-  - apiGroups: [""]
-    resources: [serviceaccounts]
-    verbs: [get, create]
-  - apiGroups: [rbac.authorization.k8s.io]
-    resources: [roles]
-    verbs: [get, create]
-  - apiGroups: [rbac.authorization.k8s.io]
-    resources: [rolebindings]
-    verbs: [get, create, patch]
-  - apiGroups: [""]
-    resources: [pods/resize]
-    verbs: [patch]
-  # The room in the cluster, and whether the claims that a spec names exist.
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list, watch]
-  - apiGroups: [""]
-    resources: [persistentvolumeclaims]
-    verbs: [get]
-  # Noticing KubeRay.
-  - apiGroups: [apps]
-    resources: [deployments]
-    verbs: [list, watch]
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    resourceNames: [ray-operator-leader]
-    verbs: [list, watch]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: rayfleet-agent
-  labels: {{- include "agent.labels" . | nindent 4 }}
-rules:
-  - apiGroups: [""]
-    resources: [secrets]
-    resourceNames: [rayfleet-agent-identity]
-    verbs: [list, watch, patch]
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [get, create, update]
-{{- range list "ClusterRole" "Role" }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: {{ . }}Binding
-metadata:
-  name: rayfleet-agent
-  labels: {{- include "agent.labels" $ | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ . }}, name: rayfleet-agent}
-subjects:
-  - {kind: ServiceAccount, name: rayfleet-agent, namespace: {{ $.Release.Namespace | quote }}}
+{{- define "agent.rulesWhereRayRuns" }}
+- apiGroups: [ray.io]
+  resources: [rayservices, rayclusters]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [ray.io]
+  resources: [rayservices/status, rayclusters/status]
+  verbs: [patch]
+# Some clusters require this of whoever sets blockOwnerDeletion.
+- apiGroups: [ray.io]
+  resources: [rayservices/finalizers, rayclusters/finalizers]
+  verbs: [update]
+- apiGroups: [""]
+  resources: [pods, services]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [get, create, patch]
+# Ray's authentication tokens.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get, create]
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+- apiGroups: [networking.k8s.io]
+  resources: [ingresses]
+  verbs: [get, list, watch, create, patch, delete]
+# Erasing a deleted RayCluster's keys from Redis.
+- apiGroups: [batch]
+  resources: [jobs]
+  verbs: [get, create, delete]
+# Ray's autoscaler gets an account of its own, and nobody can grant what they do not have.
+- apiGroups: [""]
+  resources: [serviceaccounts]
+  verbs: [get, create]
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [roles]
+  verbs: [get, create]
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [rolebindings]
+  verbs: [get, create, patch]
+- apiGroups: [""]
+  resources: [pods/resize]
+  verbs: [patch]
+# Whether the claims that a spec names exist.
+- apiGroups: [""]
+  resources: [persistentvolumeclaims]
+  verbs: [get]
+# Noticing KubeRay.
+- apiGroups: [apps]
+  resources: [deployments]
+  verbs: [list, watch]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [ray-operator-leader]
+  verbs: [list, watch]
+{{- end }}
+
+{{- define "agent.rulesForTheWholeCluster" }}
+{{- include "agent.rulesWhereRayRuns" . }}
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [create]
+# The room in the cluster.
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [list, watch]
+{{- end }}
+
+{{- define "agent.rulesAtHome" }}
+# The right to create cannot be limited to a name.
+- apiGroups: [""]
+  resources: [secrets, configmaps]
+  verbs: [create]
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [rayfleet-agent-identity]
+  verbs: [get, list, watch, patch]
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [rayfleet-agent-operator]
+  verbs: [get, patch]
+- apiGroups: [""]
+  resources: [services]
+  verbs: [list, watch]
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get, create, update]
+{{- end }}
+
+{{- include "rayfleet.grant" (list . "Role" "rayfleet-agent" .Release.Namespace (include "agent.rulesAtHome" .)) }}
+{{- range .Values.watchNamespaces }}
+{{- include "rayfleet.grant" (list $ "Role" "rayfleet-agent-ray" . (include "agent.rulesWhereRayRuns" $)) }}
+{{- else }}
+{{- include "rayfleet.grant" (list . "ClusterRole" "rayfleet-agent" "" (include "agent.rulesForTheWholeCluster" .)) }}
 {{- end }}

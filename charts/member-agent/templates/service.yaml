@@ -1,15 +1,13 @@
 apiVersion: v1
 kind: Service
-metadata:
-  name: rayfleet-agent
-  labels: {{- include "agent.labels" . | nindent 4 }}
+metadata: {{- include "rayfleet.metadata" . | nindent 2 }}
 spec:
   {{- $expose := .Values.expose }}
   type: {{ if $expose.loadBalancer }}LoadBalancer{{ else if $expose.nodeAddress }}NodePort{{ else }}ClusterIP{{ end }}
   {{- with $expose.sourceRanges }}
   loadBalancerSourceRanges: {{ toJson . }}
   {{- end }}
-  selector: {{- include "agent.labels" . | nindent 4 }}
+  selector: {{- include "rayfleet.selector" . | nindent 4 }}
   ports:
     - name: ready
       port: 8081

@@ -133,7 +133,7 @@ impl Authority {
             WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider()).allow_unauthenticated();
         let builder = ServerConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
         let mut config = builder.with_client_cert_verifier(clients.build()?).with_single_cert(chain, key.into())?;
-        config.alpn_protocols = vec!["h2".into()];
+        config.alpn_protocols = vec!["h2".into(), "http/1.1".into()];
         Ok(Arc::new(config).into())
     }
 }

@@ -31,10 +31,10 @@ impl AdminApi for Api {
             "name",
             format_args!("must be 1 to {MAX_NAME_BYTES} ASCII characters, with no space"),
         );
-        problems.into_result().map_err(invalid)?;
+        problems.into_result().map_err(super::mistakes::of_fields)?;
         let expires = clock::now() + up_to_a_year("ttl", ttl)?;
         let record = IdentityRecord { name, grant, created: clock::now(), expires: Some(expires) };
-        let secret = self.fleet.order(&caller, |fleet| Box::pin(fleet.create_api_token(record))).await?;
+        let secret = self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.create_api_token(record))).await?;
         Ok(Response::new(CreateApiTokenResponse {
             token: self.reveal(secret),
             expire_time: Some(clock::timestamp(expires)),
@@ -48,13 +48,13 @@ impl AdminApi for Api {
 
     async fn revoke(&self, request: Request<RevokeRequest>) -> Answer<RevokeResponse> {
         let (caller, RevokeRequest { subject }) = open(request)?;
-        let revoked = self.fleet.order(&caller, |fleet| Box::pin(fleet.revoke(subject))).await?;
+        let revoked = self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.revoke(subject))).await?;
         Ok(Response::new(RevokeResponse { revoked }))
     }
 
     async fn reset_member(&self, request: Request<ResetMemberRequest>) -> Answer<ResetMemberResponse> {
         let (caller, ResetMemberRequest { name }) = open(request)?;
-        self.fleet.order(&caller, |fleet| Box::pin(fleet.reset_member(name))).await?;
+        self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.reset_member(name))).await?;
         Ok(Response::new(ResetMemberResponse {}))
     }
 
@@ -65,7 +65,7 @@ impl AdminApi for Api {
             ("", "") => AuthorityRecord::generate(seal).map_err(internal)?,
             _ => AuthorityRecord::supplied(&certificate, &key, seal).map_err(invalid)?,
         };
-        self.fleet.order(&caller, move |fleet| Box::pin(fleet.rotate_authority(authority, until))).await?;
+        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.rotate_authority(authority, until))).await?;
         Ok(Response::new(RotateAuthorityResponse { overlap_end_time: Some(clock::timestamp(until)) }))
     }
 

@@ -2,11 +2,8 @@
 
 use std::sync::Arc;
 
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use rayfleet_planner::command::Command;
-use rayfleet_proto::{
-    create_token_request::Subject, fleet_api_server::FleetApi, watch_services_response::Event as Change, *,
-};
+use rayfleet_proto::{create_token_request::Subject, fleet_api_server::FleetApi, *};
 use rayfleet_resources::{
     Problems, manifest,
     names::{self, ObjectKey},
@@ -14,10 +11,11 @@ use rayfleet_resources::{
 use rayfleet_startup::join::Role;
 use tonic::{Request, Response, Status};
 
-use super::{Answer, Api, Stream, batches, internal, invalid, open, up_to_a_year};
+use super::{Answer, Api, Stream, internal, invalid, listing::shows, mistakes, open, up_to_a_year};
 use crate::{
     access::Principal,
     clock,
+    fleet::Claim,
     store::records::{self, TokenRecord},
 };
 
@@ -32,19 +30,6 @@ fn or_default(namespace: &str) -> &str {
 fn key_for(caller: &Principal, role: Role, service: Option<ServiceRef>) -> Result<ObjectKey, Status> {
     let ServiceRef { namespace, name } = service.ok_or_else(|| invalid("name a service"))?;
     caller.require(role, or_default(&namespace)).map(|()| ObjectKey::new(or_default(&namespace), name))
-}
-
-/// Whether a list shows a namespace. An empty filter shows all of the caller's.
-fn shows(caller: Principal, filter: String) -> Result<impl Fn(&str) -> bool, Status> {
-    if !filter.is_empty() {
-        caller.require(Role::Viewer, &filter)?;
-    }
-    Ok(move |namespace: &str| matches(&filter, namespace) && caller.is_in(Role::Viewer, namespace))
-}
-
-/// An empty filter matches everything.
-fn matches(filter: &str, value: &str) -> bool {
-    filter.is_empty() || filter == value
 }
 
 fn token_record(request: CreateTokenRequest) -> Result<TokenRecord, Status> {
@@ -71,22 +56,27 @@ fn token_record(request: CreateTokenRequest) -> Result<TokenRecord, Status> {
         "address_ranges",
         format_args!("must be at most {MAX_ADDRESS_RANGES} CIDRs, such as 10.1.0.0/16"),
     );
-    problems.into_result().map_err(invalid)?;
+    problems.into_result().map_err(mistakes::of_fields)?;
     Ok(TokenRecord { role, name, labels, address_ranges, expires: clock::now() + ttl, used_by: None })
 }
 
 #[tonic::async_trait]
 impl FleetApi for Api {
     async fn apply_services(&self, request: Request<ApplyServicesRequest>) -> Answer<ApplyServicesResponse> {
-        let (caller, ApplyServicesRequest { manifests, namespace, adopt, dry_run }) = open(request)?;
+        let (caller, ApplyServicesRequest { manifests, namespace, adopt, dry_run, expected_versions, take_over }) =
+            open(request)?;
+        let claim = Claim { takes_over: take_over, expected_versions, ..Claim::default() };
         let read = tokio::task::spawn_blocking(move || {
             let sources: Vec<_> =
                 manifests.iter().map(|Manifest { name, text }| manifest::Source { name, text }).collect();
             manifest::read(&sources, or_default(&namespace))
         });
-        let input = read.await.map_err(internal)?.map_err(invalid)?;
+        let input = read.await.map_err(internal)?.map_err(mistakes::of_manifests)?;
         input.services.iter().try_for_each(|it| caller.require(Role::Editor, &it.service.key.namespace))?;
-        self.fleet.order(&caller, move |fleet| Box::pin(fleet.apply(input, adopt, dry_run))).await.map(Response::new)
+        self.fleet
+            .order(&caller.actor, move |fleet| Box::pin(fleet.apply(input, claim, adopt, dry_run)))
+            .await
+            .map(Response::new)
     }
 
     async fn get_service(&self, request: Request<GetServiceRequest>) -> Answer<GetServiceResponse> {
@@ -98,37 +88,36 @@ impl FleetApi for Api {
     }
 
     async fn list_services(&self, request: Request<ListServicesRequest>) -> Answer<ListServicesResponse> {
-        let (caller, ListServicesRequest { namespace }) = open(request)?;
-        let shows = shows(caller, namespace)?;
-        let services = (self.fleet.statuses.values().into_iter())
-            .filter(|service| service.metadata.as_ref().is_some_and(|metadata| shows(&metadata.namespace)))
-            .map(Arc::unwrap_or_clone);
-        Ok(Response::new(ListServicesResponse { services: services.collect() }))
+        let (caller, request) = open(request)?;
+        self.list(caller, request, |_| true).map(Response::new)
     }
 
     type WatchServicesStream = Stream<WatchServicesResponse>;
 
     async fn watch_services(&self, request: Request<WatchServicesRequest>) -> Answer<Self::WatchServicesStream> {
-        let (caller, WatchServicesRequest { namespace, name }) = open(request)?;
-        let (counted, distrusted) = (self.watches.begin(&caller)?, self.fleet.registry.distrusted(&caller));
-        let (shows, ended) =
-            (shows(caller, namespace)?, distrusted.map(|status| Err(status).inspect_err(|_| drop(counted))));
-        let events = batches(self.fleet.statuses.follow())
-            .map_ok(|batch| stream::iter(batch.changes).map(Ok::<_, Status>))
-            .try_flatten()
-            .try_filter(move |(key, _)| std::future::ready(shows(&key.namespace) && matches(&name, &key.name)))
-            .map_ok(|(key, service)| match service {
-                Some(service) => Change::Changed(Box::new(Arc::unwrap_or_clone(service))),
-                None => Change::Removed(ServiceRef::new(key.namespace, key.name)),
-            })
-            .map_ok(|event| WatchServicesResponse { event: Some(event) });
-        Ok(Response::new(stream::select(ended.into_stream(), events).boxed()))
+        let (caller, request) = open(request)?;
+        self.watch(caller, request).map(Response::new)
+    }
+
+    async fn get_fleet_summary(&self, request: Request<GetFleetSummaryRequest>) -> Answer<GetFleetSummaryResponse> {
+        self.summary(open(request)?.0).await.map(Response::new)
+    }
+
+    async fn list_clusters(&self, request: Request<ListClustersRequest>) -> Answer<ListClustersResponse> {
+        let (caller, ListClustersRequest { namespace }) = open(request)?;
+        let shows = shows(caller, namespace)?;
+        let clusters =
+            self.fleet.with(move |fleet| Ok(fleet.clusters(|key| shows(&key.namespace)).map(|(_, it)| it).collect()));
+        Ok(Response::new(ListClustersResponse { clusters: clusters.await? }))
     }
 
     async fn delete_service(&self, request: Request<DeleteServiceRequest>) -> Answer<DeleteServiceResponse> {
-        let (caller, DeleteServiceRequest { namespace, name, orphan }) = open(request)?;
+        let (caller, DeleteServiceRequest { namespace, name, orphan, resource_version, take_over }) = open(request)?;
         let key = key_for(&caller, Role::Editor, Some(ServiceRef { namespace, name }))?;
-        self.fleet.order(&caller, move |fleet| Box::pin(fleet.delete(key, orphan))).await?;
+        let expected_versions =
+            (!resource_version.is_empty()).then(|| (key.to_string(), resource_version)).into_iter().collect();
+        let claim = Claim { takes_over: take_over, expected_versions, ..Claim::default() };
+        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.delete(key, claim, orphan))).await?;
         Ok(Response::new(DeleteServiceResponse {}))
     }
 
@@ -148,7 +137,7 @@ impl FleetApi for Api {
         let (caller, request) = open(request)?;
         let record = token_record(request)?;
         let expire_time = Some(clock::timestamp(record.expires));
-        let secret = self.fleet.order(&caller, |fleet| Box::pin(fleet.create_token(record))).await?;
+        let secret = self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.create_token(record))).await?;
         Ok(Response::new(CreateTokenResponse { token: self.reveal(secret), expire_time }))
     }
 
@@ -160,18 +149,18 @@ impl FleetApi for Api {
             MemberUse::Draining => records::MemberUse::Draining,
             MemberUse::Unspecified => return Err(invalid("use: must be open, cordoned or draining")),
         };
-        self.fleet.order(&caller, move |fleet| Box::pin(fleet.set_member_use(request.name, usage))).await?;
+        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.set_member_use(request.name, usage))).await?;
         Ok(Response::new(SetMemberUseResponse {}))
     }
 
     async fn remove_member(&self, request: Request<RemoveMemberRequest>) -> Answer<RemoveMemberResponse> {
         let (caller, RemoveMemberRequest { name }) = open(request)?;
-        self.fleet.order(&caller, |fleet| Box::pin(fleet.remove_member(name))).await.map(Response::new)
+        self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.remove_member(name))).await.map(Response::new)
     }
 
     async fn set_frozen(&self, request: Request<SetFrozenRequest>) -> Answer<SetFrozenResponse> {
         let (caller, SetFrozenRequest { frozen }) = open(request)?;
-        self.fleet.order(&caller, move |fleet| Box::pin(fleet.set_frozen(frozen))).await?;
+        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.set_frozen(frozen))).await?;
         Ok(Response::new(SetFrozenResponse {}))
     }
 
@@ -181,28 +170,28 @@ impl FleetApi for Api {
             key_for(&caller, Role::Editor, service)?,
             [from, to].map(|name| Some(name).filter(|name| !name.is_empty())),
         );
-        self.fleet.order(&caller, |fleet| Box::pin(fleet.obey(key, Command::FailOver { from, to }))).await?;
+        self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.obey(key, Command::FailOver { from, to }))).await?;
         Ok(Response::new(FailOverResponse {}))
     }
 
     async fn fail_back(&self, request: Request<FailBackRequest>) -> Answer<FailBackResponse> {
         let (caller, request) = open(request)?;
         let key = key_for(&caller, Role::Editor, request.service)?;
-        self.fleet.order(&caller, |fleet| Box::pin(fleet.obey(key, Command::FailBack))).await?;
+        self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.obey(key, Command::FailBack))).await?;
         Ok(Response::new(FailBackResponse {}))
     }
 
     async fn set_rollout_paused(&self, request: Request<SetRolloutPausedRequest>) -> Answer<SetRolloutPausedResponse> {
         let (caller, SetRolloutPausedRequest { service, paused }) = open(request)?;
         let key = key_for(&caller, Role::Editor, service)?;
-        self.fleet.order(&caller, move |fleet| Box::pin(fleet.set_paused(key, paused))).await?;
+        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.set_paused(key, paused))).await?;
         Ok(Response::new(SetRolloutPausedResponse {}))
     }
 
     async fn undo_rollout(&self, request: Request<UndoRolloutRequest>) -> Answer<UndoRolloutResponse> {
         let (caller, UndoRolloutRequest { service, to_revision }) = open(request)?;
         let key = key_for(&caller, Role::Editor, service)?;
-        self.fleet.order(&caller, move |fleet| Box::pin(fleet.undo(key, to_revision))).await.map(Response::new)
+        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.undo(key, to_revision))).await.map(Response::new)
     }
 
     async fn list_revisions(&self, request: Request<ListRevisionsRequest>) -> Answer<ListRevisionsResponse> {

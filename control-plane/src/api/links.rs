@@ -50,22 +50,31 @@ impl AgentApi for Api {
         let name: Arc<str> = caller.name.as_str().into();
         let member = name.clone();
         let opened =
-            self.fleet.order(&caller, move |fleet| Box::pin(fleet.open_session(member, cluster, position))).await;
-        let (session, instructions) = opened.inspect_err(|refusal| {
+            self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.open_session(member, cluster, position))).await;
+        let (session, instructions, clusters) = opened.inspect_err(|refusal| {
             if refusal.code() == tonic::Code::FailedPrecondition {
                 self.refusals
                     .note(address, "its agent is in another cluster than its member, or is ahead of the store");
             }
         })?;
 
-        let fleet = self.fleet.clone();
-        let outgoing = batches(instructions).map_ok(move |batch| SessionResponse {
-            fence: Some(fleet.fence(batch.generation)),
-            instructions: batch
+        let instructions = batches(instructions).map_ok(|batch| {
+            let instructions = batch
                 .changes
                 .into_iter()
-                .map(|(key, value)| value.map_or_else(|| nothing_for(key), Arc::unwrap_or_clone))
-                .collect(),
+                .map(|(key, value)| value.map_or_else(|| nothing_for(key), Arc::unwrap_or_clone));
+            (batch.generation, SessionResponse { instructions: instructions.collect(), ..SessionResponse::default() })
+        });
+        let clusters = batches(clusters).map_ok(|batch| {
+            let clusters = batch.changes.into_iter().filter_map(|(_, value)| value.map(Arc::unwrap_or_clone));
+            (batch.generation, SessionResponse { clusters: clusters.collect(), ..SessionResponse::default() })
+        });
+        // The two boards are not posted to in step, and an agent refuses a fence that goes back.
+        let (fleet, mut newest) =
+            (self.fleet.clone(), if position.0 == self.fleet.fence(0).epoch { position.1 } else { 0 });
+        let outgoing = stream::select(instructions, clusters).map_ok(move |(generation, response)| {
+            newest = newest.max(generation);
+            SessionResponse { fence: Some(fleet.fence(newest)), ..response }
         });
         let (fleet, mut messages) = (self.fleet.clone(), messages.enumerate());
         let incoming = async move {
@@ -90,8 +99,10 @@ impl GatewayApi for Api {
         let (position, (caller, messages)) = (position(&request), open(request)?);
         let (id, name): (Arc<str>, _) = (caller.id.clone().unwrap_or_default().into(), caller.name.clone());
         let replica = id.clone();
-        let stream =
-            self.fleet.order(&caller, move |fleet| Box::pin(fleet.open_route_stream(replica, name, position))).await?;
+        let stream = self
+            .fleet
+            .order(&caller.actor, move |fleet| Box::pin(fleet.open_route_stream(replica, name, position)))
+            .await?;
 
         let fleet = self.fleet.clone();
         let outgoing = batches(self.fleet.routes.follow()).map_ok(move |batch| {
@@ -119,7 +130,7 @@ impl GatewayApi for Api {
     async fn offer_routes(&self, request: Request<OfferRoutesRequest>) -> Answer<OfferRoutesResponse> {
         let (caller, OfferRoutesRequest { fence, routes }) = open(request)?;
         let position = fence.map(|fence| (fence.epoch, fence.generation)).unwrap_or_default();
-        self.fleet.order(&caller, move |fleet| Box::pin(fleet.inherit_routes(position, routes))).await?;
+        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.inherit_routes(position, routes))).await?;
         Ok(Response::new(OfferRoutesResponse {}))
     }
 }

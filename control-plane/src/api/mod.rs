@@ -1,11 +1,14 @@
-//! The gRPC API of a leader.
+//! All that a leader serves: gRPC, and on the same port the rest.
 
 mod admin;
 mod fleet;
 mod join;
 mod limits;
 mod links;
+mod listing;
+pub mod mistakes;
 mod permissions;
+mod web;
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -20,11 +23,15 @@ use rayfleet_proto::{
     DESCRIPTORS, MAX_MESSAGE_BYTES, admin_api_server::AdminApiServer, agent_api_server::AgentApiServer,
     fleet_api_server::FleetApiServer, gateway_api_server::GatewayApiServer, join_api_server::JoinApiServer, well_known,
 };
-use rayfleet_startup::token::JoinToken;
-use tonic::{Request, Response, Status, service::Routes};
+use rayfleet_startup::{join::Role, step, token::JoinToken, traces};
+use tonic::{Request, Response, Status, body::Body, service::Routes};
 use tower::ServiceExt;
+use tracing::{Instrument, Span};
 
-use self::limits::{FailedJoins, Watches};
+use self::{
+    limits::{FailedJoins, Watches},
+    mistakes::invalid,
+};
 use crate::{
     access::{Authority, Oidc, Principal, Seal, YEAR},
     board::{Batch, Follower},
@@ -36,8 +43,6 @@ use crate::{
 const MAX_JOIN_BYTES: usize = 16 << 10;
 /// Twice the largest apply, which then gets the clearer error.
 const MAX_REQUEST_BYTES: usize = 8 << 20;
-/// A status travels in a header, and clients commonly refuse more than 8 KiB of those.
-const MAX_ERROR_BYTES: usize = 2500;
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -75,6 +80,7 @@ pub struct Api {
 pub struct Server {
     api: Arc<Api>,
     routes: Routes,
+    web: axum::Router,
 }
 
 impl Api {
@@ -97,7 +103,7 @@ impl Api {
             .add_service(AdminApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(AgentApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
             .add_service(GatewayApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES));
-        Ok(Server { api, routes: routes.prepare() })
+        Ok(Server { web: web::router(api.clone()), api, routes: routes.prepare() })
     }
 
     fn reveal(&self, secret: String) -> String {
@@ -111,14 +117,43 @@ impl Server {
     }
 
     /// A caller is refused before its body is read.
-    pub async fn answer(self, mut request: http::Request<Incoming>, peer: Peer) -> http::Response<tonic::body::Body> {
-        match self.api.admit(request.uri().path(), request.headers(), &peer).await {
-            Ok(caller) => caller.into_iter().for_each(|caller| drop(request.extensions_mut().insert(caller))),
-            Err(refusal) => return refusal.into_http(),
+    pub async fn answer(self, mut request: http::Request<Incoming>, peer: Peer) -> http::Response<Body> {
+        request.extensions_mut().insert(peer.clone());
+        if !is_grpc(&request) {
+            let Ok(response) = self.web.oneshot(request).await;
+            return response.map(Body::new);
         }
-        request.extensions_mut().insert(peer);
-        let Ok(response) = self.routes.oneshot(request).await;
+        let mut span = Span::none();
+        if let Some(role) = permissions::role_for(request.uri().path()) {
+            match self.api.admit(role, request.headers(), &peer).await {
+                Ok(caller) => drop(request.extensions_mut().insert(caller)),
+                Err(refusal) => return refusal.into_http(),
+            }
+            span = span_of(role, request.uri().path(), request.headers());
+        }
+        let Ok(response) = self.routes.oneshot(request).instrument(span).await;
         response
+    }
+}
+
+fn is_grpc<B>(request: &http::Request<B>) -> bool {
+    request
+        .headers()
+        .get(http::header::CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
+
+/// In the form that the caller speaks.
+pub fn refuse<B>(request: &http::Request<B>, status: Status) -> http::Response<Body> {
+    if is_grpc(request) { status.into_http() } else { web::refusal(&status).map(Body::new) }
+}
+
+/// Only the calls that change services are traced, under the caller's own trace if it names one.
+fn span_of(role: Role, call: &str, headers: &http::HeaderMap) -> Span {
+    let parent = headers.get(traces::HEADER).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    match role {
+        Role::Editor => step!(parent, "call", otel.name = call.trim_start_matches('/'), otel.kind = "server"),
+        _ => Span::none(),
     }
 }
 
@@ -130,11 +165,6 @@ fn open<T>(mut request: Request<T>) -> Result<(Principal, T), Status> {
 
 fn peer<T>(request: &Request<T>) -> Result<Peer, Status> {
     request.extensions().get().cloned().ok_or_else(|| internal("the peer is not known"))
-}
-
-fn invalid(error: impl ToString) -> Status {
-    let message = error.to_string();
-    Status::invalid_argument(&message[..message.floor_char_boundary(MAX_ERROR_BYTES)])
 }
 
 fn internal(error: impl ToString) -> Status {

@@ -8,7 +8,7 @@ use super::{Api, Peer};
 use crate::access::Principal;
 
 /// Nothing if anyone may. What is not named here is for admins, so that a new call cannot be left open.
-fn role_for(path: &str) -> Option<Role> {
+pub fn role_for(path: &str) -> Option<Role> {
     let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
     Some(match (service.strip_prefix("rayfleet.v1.").unwrap_or(service), method) {
         ("grpc.health.v1.Health", "Check" | "Watch") | ("JoinApi", "Join" | "Renew") => return None,
@@ -18,7 +18,7 @@ fn role_for(path: &str) -> Option<Role> {
         | (
             "FleetApi",
             "GetService" | "ListServices" | "WatchServices" | "ListRevisions" | "ExplainService" | "ListEvents"
-            | "GetMember" | "ListMembers" | "WhatIf",
+            | "GetMember" | "ListMembers" | "WhatIf" | "GetFleetSummary" | "ListClusters",
         ) => Role::Viewer,
         (
             "FleetApi",
@@ -29,14 +29,7 @@ fn role_for(path: &str) -> Option<Role> {
 }
 
 impl Api {
-    /// Nothing for a call that needs no identity.
-    pub(super) async fn admit(
-        &self,
-        path: &str,
-        headers: &HeaderMap,
-        peer: &Peer,
-    ) -> Result<Option<Principal>, Status> {
-        let Some(role) = role_for(path) else { return Ok(None) };
+    pub(super) async fn admit(&self, role: Role, headers: &HeaderMap, peer: &Peer) -> Result<Principal, Status> {
         let caller = self.identify(headers, peer).await;
         let caller =
             caller.inspect_err(|_| self.refusals.note(peer.address, "it has no key or token that is trusted"))?;
@@ -47,7 +40,7 @@ impl Api {
                 caller.actor
             )));
         }
-        Ok(Some(caller))
+        Ok(caller)
     }
 
     async fn identify(&self, headers: &HeaderMap, peer: &Peer) -> Result<Principal, Status> {

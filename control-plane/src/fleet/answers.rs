@@ -90,7 +90,8 @@ impl Coordinator {
             }
             view.reserve(service.desired(&key), &before, &outcome.plan);
             if let Some(applied) = applied.iter_mut().find(|applied| applied.service == service_ref(&key)) {
-                applied.preview = status::describe(&key, &service, &outcome, &view.rooms, None, now).status;
+                let mut proposed = status::describe(&key, &service, &outcome, &view.rooms, None, now);
+                (applied.preview, applied.proposed) = (proposed.status.take(), Some(Box::new(proposed)));
             }
         }
     }

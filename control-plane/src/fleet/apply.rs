@@ -15,7 +15,7 @@ use crate::{
     clock,
     store::{
         Changes,
-        records::{RevisionRecord, ServiceRecord},
+        records::{RevisionRecord, ServiceRecord, Source},
     },
 };
 
@@ -39,6 +39,40 @@ pub(super) fn next_record(before: Option<&ServiceRecord>, service: FleetService,
         paused,
         orphan: false,
         deleted: None,
+        source: before.map(|before| before.source.clone()).unwrap_or_default(),
+        version: before.map_or(0, |before| before.version),
+    }
+}
+
+/// Who asks for a change, and on what conditions.
+#[derive(Default)]
+pub struct Claim {
+    pub source: Source,
+    pub takes_over: bool,
+    /// By `NAMESPACE/NAME`. An empty one means that there must be no such service.
+    pub expected_versions: BTreeMap<String, String>,
+}
+
+impl Claim {
+    pub(super) fn check(&self, key: &ObjectKey, existing: Option<&ServiceRecord>) -> Result<(), Status> {
+        let version = existing.map(|record| record.version.to_string()).unwrap_or_default();
+        match self.expected_versions.get(&key.to_string()).filter(|expected| **expected != version) {
+            Some(expected) if expected.is_empty() => {
+                return Err(Status::already_exists(format!("{key} exists already")));
+            }
+            Some(_) => return Err(Status::aborted(format!("{key} has changed since it was read; read it again"))),
+            None => {}
+        }
+        let cause = match (existing.filter(|_| !self.takes_over).map(|record| &record.source), &self.source) {
+            (Some(Source::Kubernetes(_)), Source::Api) => {
+                "comes from the FleetService object of that name: change that, or pass --take-over"
+            }
+            (Some(Source::Api), Source::Kubernetes(_)) => {
+                "comes from the rayfleet API: change it there, or annotate this object with rayfleet.dev/take-over=true"
+            }
+            _ => return Ok(()),
+        };
+        Err(Status::failed_precondition(format!("{key} {cause}")))
     }
 }
 
@@ -46,10 +80,17 @@ impl Coordinator {
     pub async fn apply(
         &mut self,
         input: Input,
+        claim: Claim,
         adopt: bool,
         is_dry_run: bool,
     ) -> Result<ApplyServicesResponse, Status> {
         let mut response = ApplyServicesResponse { services: Vec::new(), warnings: input.notices };
+        let is_in_input = |name: &&String| input.services.iter().any(|it| it.service.key.to_string() == **name);
+        if let Some(stranger) = claim.expected_versions.keys().find(|name| !is_in_input(name)) {
+            return Err(Status::invalid_argument(format!(
+                "expected_versions: {stranger:.140} is not in the manifests"
+            )));
+        }
         let mut changed = BTreeMap::new();
         for submitted in input.services {
             let key = submitted.service.key.clone();
@@ -59,6 +100,7 @@ impl Coordinator {
                 return Err(Status::failed_precondition(format!("{key} {cause}")));
             }
             let alive = before.filter(|record| record.deleted.is_none());
+            claim.check(&key, alive)?;
             let service = submitted.merged_into(alive.map(|record| &record.spec));
             service
                 .problems()
@@ -67,7 +109,7 @@ impl Coordinator {
             self.check_overrides(&service)?;
             response.warnings.extend(service.warnings());
 
-            let mut record = next_record(before, service, adopt);
+            let mut record = ServiceRecord { source: claim.source.clone(), ..next_record(before, service, adopt) };
             if before.is_none_or(|before| before.revision != record.revision) {
                 record.revision = record.revision.max(self.highest_reported_revision(&key) + 1);
             }
@@ -78,8 +120,12 @@ impl Coordinator {
                 Some(_) => "configured",
             };
             let generation = record.generation;
-            let applied =
-                AppliedService { service: service_ref(&key), outcome: outcome.into(), generation, preview: None };
+            let applied = AppliedService {
+                service: service_ref(&key),
+                outcome: outcome.into(),
+                generation,
+                ..Default::default()
+            };
             response.services.push(applied);
             if !is_unchanged || is_dry_run {
                 changed.insert(key, record);
@@ -120,7 +166,7 @@ impl Coordinator {
         Ok(())
     }
 
-    pub async fn delete(&mut self, key: ObjectKey, orphan: bool) -> Result<(), Status> {
+    pub async fn delete(&mut self, key: ObjectKey, claim: Claim, orphan: bool) -> Result<(), Status> {
         if let Some(cause) = self.damaged.get(&key) {
             return Err(Status::failed_precondition(cause));
         }
@@ -129,6 +175,7 @@ impl Coordinator {
             return Ok(self.store_inherited(changes, [(key, None)].into()).await?);
         }
         let record = &self.services.get(&key).ok_or_else(|| not_found(&key))?.record;
+        claim.check(&key, Some(record))?;
         match record.deleted {
             Some(_) if record.orphan == orphan => return Ok(()),
             Some(_) => {
@@ -147,13 +194,34 @@ impl Coordinator {
         self.store_services(changes, BTreeMap::from([(key, tombstone)])).await
     }
 
+    /// For a FleetService object that is being deleted. `keeps_running` leaves its service as it is, but without a source.
+    pub async fn lose_object(&mut self, key: ObjectKey, uid: String, keeps_running: bool) -> Result<(), Status> {
+        let source = Source::Kubernetes(uid);
+        if let Some(cause) = self.damaged.get(&key).filter(|_| !keeps_running) {
+            return Err(Status::failed_precondition(cause));
+        }
+        let record = self.services.get(&key).map(|service| &service.record);
+        let Some(record) = record.filter(|it| it.source == source && it.deleted.is_none()).cloned() else {
+            return Ok(());
+        };
+        if !keeps_running {
+            return self.delete(key, Claim { source, ..Claim::default() }, false).await;
+        }
+        let changes =
+            self.order(Some(&key), "", "SourceLost", "its object went with its namespace or its CRD; it keeps running");
+        self.store_services(changes, BTreeMap::from([(key, ServiceRecord { source: Source::Orphaned, ..record })]))
+            .await
+    }
+
     pub(super) async fn store_services(
         &mut self,
         mut changes: Changes,
-        records: BTreeMap<ObjectKey, ServiceRecord>,
+        mut records: BTreeMap<ObjectKey, ServiceRecord>,
     ) -> Result<(), Status> {
         let (now, mut plans) = (clock::now(), BTreeMap::new());
-        for (key, record) in &records {
+        for (key, record) in &mut records {
+            // The epoch keeps a restored store from giving out a version a second time.
+            record.version = (self.root.epoch << 32).wrapping_add(self.writer.latest_revision() + 1);
             changes.put(key, record);
             if let Some(plan) = self.caught_up(key, record) {
                 changes.put(key, &plan);
@@ -185,6 +253,15 @@ impl Coordinator {
     }
 
     fn check_hosts(&self, changed: &BTreeMap<ObjectKey, ServiceRecord>) -> Result<(), Status> {
+        // A change that keeps to its service's own hosts, as most do, needs no look at the others.
+        let keeps_hosts = |(key, record): (&ObjectKey, &ServiceRecord)| {
+            self.services.get(key).is_some_and(|it| {
+                it.record.deleted.is_none() && it.record.spec.traffic.hosts == record.spec.traffic.hosts
+            })
+        };
+        if changed.iter().all(keeps_hosts) {
+            return Ok(());
+        }
         let mut claims = BTreeMap::new();
         let others = (self.services.iter().map(|(key, service)| (key, &service.record)))
             .filter(|(key, record)| record.deleted.is_none() && !changed.contains_key(key));

@@ -7,7 +7,14 @@ use rayfleet_proto::{RemoveMemberResponse, UndoRolloutResponse};
 use rayfleet_resources::{fleet::FleetService, names::ObjectKey};
 use tonic::Status;
 
-use super::{Coordinator, apply::next_record, members::no_member, not_found, service::Service, service_ref};
+use super::{
+    Coordinator,
+    apply::{Claim, next_record},
+    members::no_member,
+    not_found,
+    service::Service,
+    service_ref,
+};
 use crate::{
     clock,
     store::records::{MemberRecord, MemberUse, ServiceRecord, SettingsRecord},
@@ -40,6 +47,7 @@ impl Coordinator {
         }
         let mut changes = self.order(None, &name, "MemberRemoved", "");
         changes.delete::<MemberRecord>(&name);
+        self.forget_clusters_in(&name, &mut changes);
         self.change_trust(changes, self.credentials_of(&name), None).await?;
         let services = self.members.by_name.remove(&name).map(|member| member.services).unwrap_or_default();
         self.view.members.remove(&name);
@@ -60,6 +68,7 @@ impl Coordinator {
         changes.put("fleet", &SettingsRecord { frozen, review: self.review });
         self.writer.commit(changes).await?;
         self.view.is_frozen = frozen;
+        self.post_all_clusters();
         self.agenda.stale.extend(self.services.keys().cloned());
         self.agenda.note_change_of_members();
         Ok(self.replan().await?)
@@ -90,6 +99,7 @@ impl Coordinator {
 
     pub async fn undo(&mut self, key: ObjectKey, asked: u32) -> Result<UndoRolloutResponse, Status> {
         let Service { record, plan, catalog, .. } = self.living(&key)?;
+        Claim::default().check(&key, Some(record))?;
         let is_fallback = |number: &u32| *number < record.revision && !plan.revisions.failures.contains_key(number);
         let number = (Some(asked).filter(|asked| *asked > 0))
             .or(plan.revisions.good.filter(|good| *good != record.revision))

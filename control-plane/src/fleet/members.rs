@@ -7,7 +7,7 @@ use std::{
 };
 
 use rayfleet_planner::{self as planner, Presence, Time};
-use rayfleet_proto::{self as proto, Instruction, SessionRequest};
+use rayfleet_proto::{self as proto, ClusterInstruction, Instruction, SessionRequest};
 use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy, quantity::is_gpu};
 use tonic::Status;
 
@@ -37,6 +37,7 @@ pub struct Members {
 pub struct Member {
     pub record: MemberRecord,
     pub instructions: Arc<Board<Instruction>>,
+    pub clusters: Arc<Board<ClusterInstruction>>,
     /// The services that have a copy here.
     pub services: BTreeSet<ObjectKey>,
     /// Its copies that no plan has.
@@ -130,14 +131,15 @@ impl Coordinator {
     }
 
     pub(super) fn admit_member(&mut self, name: &str, record: MemberRecord, now: Time) {
-        let (instructions, services) = match self.members.by_name.remove(name) {
-            Some(before) => (before.instructions, before.services),
-            None => (Board::new(self.writer.latest_revision()), BTreeSet::new()),
+        let (instructions, clusters, services) = match self.members.by_name.remove(name) {
+            Some(before) => (before.instructions, before.clusters, before.services),
+            None => (Board::new(self.writer.latest_revision()), Board::new(0), BTreeSet::new()),
         };
         let (session, last_heartbeat, agent_version) = (0, None, String::new());
         let member = Member {
             record,
             instructions,
+            clusters,
             services,
             strays: BTreeMap::new(),
             has_reported: false,
@@ -179,14 +181,14 @@ impl Coordinator {
         name: Arc<str>,
         cluster: String,
         position: proto::Position,
-    ) -> Result<(u64, Follower<Instruction>), Status> {
+    ) -> Result<(u64, Follower<Instruction>, Follower<ClusterInstruction>), Status> {
         self.members.get_mut(&name).ok_or_else(|| no_member(&name))?.record.require_cluster(&name, &cluster)?;
         self.check_position(position, Some(&name)).await?;
         let Members { by_name, last_session } = &mut self.members;
         let member = by_name.get_mut(&*name).ok_or_else(|| no_member(&name))?;
         *last_session += 1;
         member.session = *last_session;
-        Ok((member.session, member.instructions.follow()))
+        Ok((member.session, member.instructions.follow(), member.clusters.follow()))
     }
 
     /// `is_first` in a session: the message holds every copy that the member has.
@@ -221,6 +223,7 @@ impl Coordinator {
             self.note_stray_news();
         }
         self.hear_copies(name, message.copies);
+        self.hear_clusters(name, message.clusters);
         self.hear_dependencies(name, message.dependencies);
         if let Some(update) = message.inventory {
             self.hear_inventory(name, update);

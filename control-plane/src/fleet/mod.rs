@@ -3,6 +3,7 @@
 mod answers;
 mod apply;
 mod catalog;
+mod clusters;
 mod controls;
 mod decisions;
 mod differences;
@@ -16,6 +17,7 @@ mod root;
 mod service;
 mod status;
 mod strays;
+mod templates;
 mod trace;
 
 use std::{
@@ -27,6 +29,7 @@ use std::{
 use anyhow::Result;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
+use rayfleet_kuberay_api::ComputeTemplate;
 use rayfleet_planner::{self as planner, Time};
 use rayfleet_probe::Dialer;
 use rayfleet_proto as proto;
@@ -38,10 +41,13 @@ use tokio::{
 use tonic::Status;
 use tracing::{Instrument, Span};
 
-pub use self::events::{DECISIONS, Events};
+pub use self::{
+    apply::Claim,
+    events::{DECISIONS, Events},
+};
 use self::{gateways::Gateways, members::Members, service::Service};
 use crate::{
-    access::{Principal, Registry},
+    access::Registry,
     board::Board,
     clock,
     store::{
@@ -81,6 +87,10 @@ pub struct Coordinator {
     unreadable_members: BTreeSet<String>,
     inherited: BTreeMap<ObjectKey, proto::Route>,
     has_stray_news: bool,
+    clusters: BTreeMap<ObjectKey, clusters::Pinned>,
+    has_gone_clusters: bool,
+    /// By `NAMESPACE/NAME`.
+    templates: BTreeMap<String, ComputeTemplate>,
     /// As in [`SettingsRecord`].
     review: Option<proto::Position>,
     root: Root,
@@ -144,6 +154,9 @@ pub async fn open(
         unreadable_members,
         inherited: inherited.filter_map(|route| Some((service_key(route.service.as_ref())?, route))).collect(),
         has_stray_news: false,
+        clusters: clusters::load(&stored),
+        has_gone_clusters: false,
+        templates: stored.records(),
         review: settings.review,
         root,
         has_ended: false,
@@ -155,7 +168,7 @@ pub async fn open(
         events: Events::new(stored.records()),
         gateways: Gateways::new(stored.records(), now),
         agenda: planning::Agenda::default(),
-        statuses: Board::new(stored.revision),
+        statuses: Board::with_history(stored.revision),
         routes: Board::new(stored.revision),
     };
     for (name, record) in stored.records() {
@@ -164,6 +177,7 @@ pub async fn open(
     for (key, service) in &coordinator.services {
         coordinator.view.reserve(service.desired(key), &service.plan, &service.plan);
     }
+    coordinator.post_all_clusters();
     // Before anyone can connect, so that the first route table is the whole one.
     coordinator.agenda.stale.extend(coordinator.services.keys().cloned());
     coordinator.replan().await?;
@@ -202,10 +216,10 @@ impl Fleet {
     /// [`Self::call`] for a change, whose events name who has ordered it.
     pub async fn order<T: Send + 'static>(
         &self,
-        caller: &Principal,
+        actor: &str,
         work: impl for<'a> FnOnce(&'a mut Coordinator) -> BoxFuture<'a, Result<T, Status>> + Send + 'static,
     ) -> Result<T, Status> {
-        let (actor, span) = (caller.actor.clone(), Span::current());
+        let (actor, span) = (actor.to_owned(), Span::current());
         self.call(|coordinator| {
             Box::pin(async {
                 coordinator.actor = actor;
@@ -276,6 +290,9 @@ impl Coordinator {
         self.rehearse_next();
         if std::mem::take(&mut self.has_stray_news) {
             self.tend_inherited().await?;
+        }
+        if std::mem::take(&mut self.has_gone_clusters) {
+            self.bury_clusters().await?;
         }
         self.check_overlap(now).await?;
         self.check_gateways(now).await

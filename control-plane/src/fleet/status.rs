@@ -7,7 +7,7 @@ use rayfleet_proto::{self as proto, Condition, CopyStatus, ServiceMetadata, Serv
 use rayfleet_resources::{fleet, names::ObjectKey, quantity::Quantity, scheduling::Amounts};
 
 use super::service::Service;
-use crate::clock::timestamp;
+use crate::{clock::timestamp, store::records::Source};
 
 /// `shown` is the previous result, from which transition times carry over.
 pub fn describe(
@@ -54,28 +54,43 @@ pub fn describe(
             holds: quantities(&rooms.held_by(member, key)),
         }
     });
+    let source = match record.source {
+        Source::Api => "Api",
+        Source::Kubernetes(_) => "Kubernetes",
+        Source::Orphaned => "Orphaned",
+    };
+    let metadata = ServiceMetadata {
+        labels: record.labels.clone(),
+        annotations: record.annotations.clone(),
+        generation: record.generation,
+        creation_timestamp: Some(timestamp(record.created)),
+        deletion_timestamp: record.deleted.map(timestamp),
+        resource_version: record.version.to_string(),
+        source: source.to_owned(),
+        ..ServiceMetadata::default()
+    };
+    let status = ServiceStatus {
+        phase: format!("{:?}", summary.phase),
+        observed_generation: record.generation,
+        copies: copies.collect(),
+        conditions: conditions.map(condition).into(),
+        revision: record.revision,
+        last_good_revision: outcome.plan.revisions.good.unwrap_or(0),
+        rollout_paused: record.paused,
+    };
+    proto::FleetService {
+        spec: proto::json::to_struct(serde_json::json!(record.spec)),
+        ..envelope(key, metadata, status)
+    }
+}
+
+fn envelope(key: &ObjectKey, metadata: ServiceMetadata, status: ServiceStatus) -> proto::FleetService {
     proto::FleetService {
         api_version: fleet::API_VERSION.to_owned(),
         kind: fleet::KIND.to_owned(),
-        metadata: Some(ServiceMetadata {
-            name: key.name.clone(),
-            namespace: key.namespace.clone(),
-            labels: record.labels.clone(),
-            annotations: record.annotations.clone(),
-            generation: record.generation,
-            creation_timestamp: Some(timestamp(record.created)),
-            deletion_timestamp: record.deleted.map(timestamp),
-        }),
-        spec: proto::json::to_struct(serde_json::json!(record.spec)),
-        status: Some(ServiceStatus {
-            phase: format!("{:?}", summary.phase),
-            observed_generation: record.generation,
-            copies: copies.collect(),
-            conditions: conditions.map(condition).into(),
-            revision: record.revision,
-            last_good_revision: outcome.plan.revisions.good.unwrap_or(0),
-            rollout_paused: record.paused,
-        }),
+        metadata: Some(ServiceMetadata { name: key.name.clone(), namespace: key.namespace.clone(), ..metadata }),
+        spec: None,
+        status: Some(status),
     }
 }
 
@@ -93,15 +108,6 @@ pub fn of_damaged(key: &ObjectKey, cause: &str) -> proto::FleetService {
         message,
         last_transition_time: None,
     };
-    proto::FleetService {
-        api_version: fleet::API_VERSION.to_owned(),
-        kind: fleet::KIND.to_owned(),
-        metadata: Some(ServiceMetadata {
-            name: key.name.clone(),
-            namespace: key.namespace.clone(),
-            ..Default::default()
-        }),
-        spec: None,
-        status: Some(ServiceStatus { phase: "Unhealthy".into(), conditions: vec![condition], ..Default::default() }),
-    }
+    let status = ServiceStatus { phase: "Unhealthy".into(), conditions: vec![condition], ..ServiceStatus::default() };
+    envelope(key, ServiceMetadata::default(), status)
 }

@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
+use rayfleet_kuberay_api::{Cluster, ComputeTemplate};
 use rayfleet_planner::{Plan, Time};
 use rayfleet_proto::{Position, Route};
 use rayfleet_resources::{
     fleet::{FleetServiceSpec, Revision},
     names::ObjectKey,
+    ray::RayCluster,
 };
 use rayfleet_startup::{files, join::Role};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -80,6 +82,36 @@ pub struct ServiceRecord {
     #[serde(default)]
     pub orphan: bool,
     /// Makes this a tombstone, which stays until every member has confirmed that its copy is gone.
+    pub deleted: Option<Time>,
+    #[serde(default)]
+    pub source: Source,
+    /// Made of the epoch and the store's revision when it was last written.
+    #[serde(default)]
+    pub version: u64,
+}
+
+/// What may change a service.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Source {
+    #[default]
+    Api,
+    /// The FleetService object with this UID.
+    Kubernetes(String),
+    /// Its object went with its namespace or its CRD. Either source may have it.
+    Orphaned,
+}
+
+/// A RayCluster that stays in one member, by `NAMESPACE/NAME`.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterRecord {
+    pub member: String,
+    pub ray_cluster: RayCluster,
+    /// What it was asked for with.
+    pub body: Cluster,
+    pub created: Time,
+    /// Makes this a tombstone, which stays until its member has confirmed that it is gone.
     pub deleted: Option<Time>,
 }
 
@@ -174,6 +206,15 @@ pub struct TokenRecord {
 
 impl Record for ServiceRecord {
     const PREFIX: &str = "services/";
+}
+
+impl Record for ClusterRecord {
+    const PREFIX: &str = "clusters/";
+}
+
+/// By `NAMESPACE/NAME`.
+impl Record for ComputeTemplate {
+    const PREFIX: &str = "templates/";
 }
 
 impl Record for Plan {

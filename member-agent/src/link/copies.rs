@@ -34,7 +34,7 @@ use crate::{
 pub struct Copies {
     pub caches: Arc<Caches>,
     pub namespaces: NamespacePolicy,
-    fleet_id: String,
+    pub fleet_id: String,
     exposure: Exposure,
     is_operating: Permit,
     is_stood_down: Permit,
@@ -81,7 +81,7 @@ impl Copies {
         }
     }
 
-    fn is_ours(&self, object: &impl ResourceExt) -> bool {
+    pub fn is_ours(&self, object: &impl ResourceExt) -> bool {
         object.labels().get(FLEET_LABEL) == Some(&self.fleet_id)
     }
 

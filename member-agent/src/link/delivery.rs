@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use kube::{
-    Api, ResourceExt,
+    Api, Client, ResourceExt,
     api::{ObjectMeta, Patch, PatchParams, PostParams},
 };
 use rayfleet_proto::Assignment;
@@ -57,7 +57,7 @@ impl Delivery<'_> {
             }
             None => {
                 self.check_config_maps().await?;
-                self.create_namespace().await?;
+                create_namespace(client, &self.key.namespace).await?;
             }
         }
 
@@ -94,21 +94,6 @@ impl Delivery<'_> {
             write::merge(&self.caches.client, service, json!({"metadata": {"managedFields": managers}})).await?;
         }
         Ok(())
-    }
-
-    async fn create_namespace(&self) -> Result<()> {
-        let name = &self.key.namespace;
-        let api = Api::<Namespace>::all(self.caches.client.clone());
-        // An admission policy may refuse the creation before Kubernetes can say that it exists.
-        if api.get_metadata_opt(name).await.is_ok_and(|found| found.is_some()) {
-            return Ok(());
-        }
-        let metadata = ObjectMeta { name: Some(name.clone()), ..ObjectMeta::default() };
-        let namespace = Namespace { metadata, ..Namespace::default() };
-        match api.create(&PostParams::default(), &namespace).await {
-            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
-            result => result.map(drop).with_context(|| format!("creating the namespace {name}")),
-        }
     }
 
     /// Fails if one is somebody else's. Returns whether all are there already, with the same contents.
@@ -158,5 +143,19 @@ impl Delivery<'_> {
             }
         }
         Ok(())
+    }
+}
+
+pub async fn create_namespace(client: &Client, name: &str) -> Result<()> {
+    let api = Api::<Namespace>::all(client.clone());
+    // An admission policy may refuse the creation before Kubernetes can say that it exists.
+    if api.get_metadata_opt(name).await.is_ok_and(|found| found.is_some()) {
+        return Ok(());
+    }
+    let metadata = ObjectMeta { name: Some(name.to_owned()), ..ObjectMeta::default() };
+    let namespace = Namespace { metadata, ..Namespace::default() };
+    match api.create(&PostParams::default(), &namespace).await {
+        Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
+        result => result.map(drop).with_context(|| format!("creating the namespace {name}")),
     }
 }

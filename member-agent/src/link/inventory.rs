@@ -178,7 +178,8 @@ impl Inventory {
     fn part_of(&self, tenant: &Tenant) -> Option<(ObjectKey, String)> {
         let name = tenant.labels().get(labels::CLUSTER).filter(|_| tenant.meta().deletion_timestamp.is_none())?.clone();
         let cluster = self.caches.ray_clusters.get(&ObjectKey { name, ..key_of(tenant) })?;
-        Some((owner_key::<RayService>(&*cluster)?, tenant.labels().get(labels::GROUP)?.clone()))
+        let pinned = super::clusters::is_pinned(&cluster).then(|| key_of(&*cluster).as_pinned());
+        Some((pinned.or_else(|| owner_key::<RayService>(&*cluster))?, tenant.labels().get(labels::GROUP)?.clone()))
     }
 }
 

@@ -1,7 +1,8 @@
-//! The link to the control plane. It only writes RayServices and reads their status, so the reconcilers go on
+//! The link to the control plane. It only writes Ray objects and reads their status, so the reconcilers go on
 //! without it, and do not know that it exists.
 
 mod assignment;
+mod clusters;
 mod copies;
 mod delivery;
 mod dependencies;
@@ -27,6 +28,7 @@ use rayfleet_startup::{
 };
 
 use self::{
+    clusters::Clusters,
     copies::Copies,
     dependencies::Dependencies,
     exposure::Exposure,
@@ -37,7 +39,7 @@ use self::{
     session::Session,
 };
 use crate::{
-    kubernetes::{AGENT_SERVICE, Caches, Workers, key_of, owner_key},
+    kubernetes::{AGENT_SERVICE, Caches, Workers, controller, key_of, owner_key},
     ray_service::{self, Dashboard},
     role::{Leadership, Role, Roles},
 };
@@ -132,10 +134,12 @@ async fn lead(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, optio
         &caches,
         &Workers::start(onlooking, roles.permit(&[Role::StoodDown, Role::BesideKubeRay])),
     );
+    let clusters = Workers::start(Arc::new(Clusters::new(copies.clone())), leading.clone());
+    caches.ray_clusters.listen(clusters.waker(|cluster| controller(cluster).is_none().then(|| key_of(cluster))));
     let dependencies = Workers::start(Arc::new(Dependencies::new(copies)), leading.clone());
     let inventory = Inventory::start(caches, node_pool).await;
     let (keeper, standing) = (Keeper::new(secret, identity, addresses), leadership.standings());
-    let session = Session { keeper, cluster_id, copies: workers, dependencies, inventory, standing };
+    let session = Session { keeper, cluster_id, copies: workers, clusters, dependencies, inventory, standing };
     tokio::select! {
         outcome = session.keep_up(leading) => outcome,
         never = session.keeper.keep_fresh() => match never {},

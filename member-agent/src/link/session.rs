@@ -4,7 +4,8 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use rayfleet_proto::{
-    CLUSTER_ID_KEY, Fence, Instruction, MAX_MESSAGE_BYTES, SessionRequest, agent_api_client::AgentApiClient,
+    CLUSTER_ID_KEY, ClusterInstruction, Fence, Instruction, MAX_MESSAGE_BYTES, SessionRequest,
+    agent_api_client::AgentApiClient,
 };
 use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy};
 use rayfleet_startup::{VERSION, metrics, reconnect::Reconnect, renewal::Keeper};
@@ -16,6 +17,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
 use super::{
+    clusters::Clusters,
     copies::Copies,
     dependencies::Dependencies,
     identity::IdentitySecret,
@@ -32,6 +34,7 @@ pub struct Session {
     pub keeper: Keeper<IdentitySecret>,
     pub cluster_id: String,
     pub copies: Arc<Workers<Copies>>,
+    pub clusters: Arc<Workers<Clusters>>,
     pub dependencies: Arc<Workers<Dependencies>>,
     pub inventory: Arc<Inventory>,
     pub standing: watch::Receiver<Standing>,
@@ -51,6 +54,7 @@ impl Session {
             };
             if error.downcast_ref::<Status>().is_some_and(|status| status.code() == Code::Unauthenticated) {
                 self.copies.reconciler.forget_orders();
+                self.clusters.reconciler.forget_orders();
             }
             reconnect.pause_after(&error).await;
         }
@@ -66,6 +70,7 @@ impl Session {
         let mut incoming = client.session(request).await?.into_inner();
         // They may be those of a store that has been set back since. This session repeats those that hold.
         copies.forget_orders();
+        self.clusters.reconciler.forget_orders();
         tracing::info!(member = self.keeper.identity.borrow().name, "linked to the control plane");
         metrics::note_link(true);
         copies.report_everything();
@@ -76,6 +81,7 @@ impl Session {
         loop {
             let report = SessionRequest {
                 copies: copies.take_reports(),
+                clusters: self.clusters.reconciler.take_reports(),
                 kubernetes_unreachable: self.standing.borrow().is_cut_off,
                 agent_version: std::mem::take(&mut agent_version),
                 inventory: self.inventory.update(&mut told),
@@ -88,10 +94,18 @@ impl Session {
                     let message = message?.context("the control plane ended the session")?;
                     fence.advance(message.fence.as_ref()).map_err(|cause| anyhow!("refused instructions: {cause}"))?;
                     message.instructions.into_iter().for_each(|instruction| self.follow(instruction, fence));
+                    message.clusters.into_iter().for_each(|instruction| self.pin(instruction));
                 }
                 () = copies.news() => {}
                 () = sleep(HEARTBEAT) => {}
             }
+        }
+    }
+
+    fn pin(&self, ClusterInstruction { cluster, action }: ClusterInstruction) {
+        if let Some((key, action)) = cluster.map(|it| ObjectKey::new(it.namespace, it.name)).zip(action) {
+            self.clusters.reconciler.instruct(key.clone(), action);
+            self.clusters.wake(key);
         }
     }
 

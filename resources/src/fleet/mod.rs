@@ -1,25 +1,30 @@
 //! `FleetService`: one RayService spec, and how to run it across members.
 
+mod definition;
 mod period;
 mod revision;
 mod selector;
 mod spec;
 mod validate;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+pub use definition::definition;
 pub use period::Period;
 pub use revision::{Override, Revision, Variant};
 pub use selector::{Expression, Operator, Selector};
 pub use spec::*;
 
 use crate::{
+    manifest::references,
     names::ObjectKey,
     ray::{annotations::Annotations, healing},
 };
 
 pub const API_VERSION: &str = "rayfleet.dev/v1";
 pub const KIND: &str = "FleetService";
+/// The annotation of a service that was made through the routes of KubeRay's API server: what they answer with.
+pub const API_SERVER_BODY: &str = "rayfleet.dev/api-server-body";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct FleetService {
@@ -43,7 +48,14 @@ impl FleetServiceSpec {
         };
         let defaults = settings(&Health::default(), &Traffic::default());
         let chosen = settings(&self.health, &self.traffic).into_iter().filter(|setting| !defaults.contains(setting));
-        own.clone().into_iter().chain(chosen.map(|(name, value)| (name.to_owned(), value))).collect()
+        let own = own.clone().into_iter().filter(|(name, _)| name != API_SERVER_BODY);
+        own.chain(chosen.map(|(name, value)| (name.to_owned(), value))).collect()
+    }
+
+    /// In `rayService`, or in what an override adds to it.
+    pub fn named_config_maps(&self) -> BTreeSet<String> {
+        let patches = self.overrides.iter().flat_map(|chosen| &chosen.patch);
+        patches.chain([&self.ray_service.json]).flat_map(references::config_maps).collect()
     }
 
     /// Every host that the service answers to, `NAME.NAMESPACE` first.

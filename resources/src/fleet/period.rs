@@ -2,13 +2,14 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use serde_json::Value;
 
 const LONGEST: Duration = Duration::from_secs(30 * 24 * 3600);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Period(Duration);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, JsonSchema)]
+pub struct Period(#[schemars(with = "String")] Duration);
 
 impl Period {
     pub const fn seconds(seconds: u64) -> Self {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -11,12 +12,13 @@ use crate::{
     ray::{Needs, RayServiceSpec, annotations::Annotations, is_managed_elsewhere},
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Override {
     #[serde(default)]
     pub member_selector: Selector,
     /// A JSON Patch on `rayService`.
+    #[schemars(with = "Vec<crate::ray::Embedded<Value>>")]
     pub patch: Vec<Value>,
 }
 

@@ -1,13 +1,14 @@
 //! A Kubernetes label selector. Unlike k8s-openapi's it refuses unknown fields, since a misspelt selector
 //! would otherwise match every member.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Problems, names};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Selector {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -16,7 +17,7 @@ pub struct Selector {
     pub match_expressions: Vec<Expression>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Expression {
     pub key: String,
@@ -25,7 +26,7 @@ pub struct Expression {
     pub values: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub enum Operator {
     In,
     NotIn,
@@ -60,5 +61,57 @@ impl Selector {
             );
         }
         problems
+    }
+}
+
+/// As kubectl's `-l` takes it: `tier=gpu,env!=dev,zone in (a,b),canary,!old`.
+impl FromStr for Selector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut is_in_list = false;
+        let terms = text.split(|c| {
+            is_in_list = (is_in_list || c == '(') && c != ')';
+            c == ',' && !is_in_list
+        });
+        let terms = terms.map(str::trim).filter(|term| !term.is_empty());
+        Ok(Self { match_labels: BTreeMap::new(), match_expressions: terms.map(expression).collect::<Result<_, _>>()? })
+    }
+}
+
+fn expression(term: &str) -> Result<Expression, String> {
+    let listed = term.strip_suffix(')').and_then(|rest| rest.split_once('('));
+    let listed = listed.and_then(|(start, values)| Some((start.trim_end().rsplit_once(' ')?, values)));
+    let (key, operator, values) = match (listed, term.split_once("!="), term.split_once("==").or(term.split_once('=')))
+    {
+        (Some(((key, "in"), values)), ..) => (key, Operator::In, Some(values)),
+        (Some(((key, "notin"), values)), ..) => (key, Operator::NotIn, Some(values)),
+        (_, Some((key, value)), _) => (key, Operator::NotIn, Some(value)),
+        (.., Some((key, value))) => (key, Operator::In, Some(value)),
+        _ => term.strip_prefix('!').map_or((term, Operator::Exists, None), |key| (key, Operator::DoesNotExist, None)),
+    };
+    let values: Vec<_> = values.iter().flat_map(|list| list.split(',')).map(|value| value.trim().to_owned()).collect();
+    names::label_key(key.trim())?;
+    values.iter().try_for_each(|value| names::label_value(value))?;
+    Ok(Expression { key: key.trim().to_owned(), operator, values })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Selector;
+
+    #[test]
+    fn text_selects_as_in_kubectl() {
+        let labels = [("tier", "gpu"), ("zone", "a")].map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        let matches = |text: &str| text.parse::<Selector>().ok().map(|selector| selector.matches(&labels));
+        for text in ["", "tier=gpu", "tier == gpu, env!=dev", "zone in (a, b),tier,!old", "zone notin (b)"] {
+            assert_eq!(matches(text), Some(true), "{text}");
+        }
+        for text in ["tier=cpu", "tier=gpu,tier=cpu", "zone notin (a,b)", "!tier", "env"] {
+            assert_eq!(matches(text), Some(false), "{text}");
+        }
+        for text in ["=gpu", "zone in (a", "zone of (a)", "tier=a b"] {
+            assert_eq!(matches(text), None, "{text}");
+        }
     }
 }

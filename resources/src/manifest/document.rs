@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Submitted;
+use super::{Submitted, exports, mistake::nearest};
 use crate::{
     Problem, Problems, Unknown,
     fleet::{self, FleetService},
@@ -13,116 +13,94 @@ use crate::{
     problem, yaml,
 };
 
-/// What Kubernetes adds to an object's metadata, and so appears in its exports.
-const SERVER_METADATA: [&str; 10] = [
-    "uid",
-    "resourceVersion",
-    "generation",
-    "creationTimestamp",
-    "deletionTimestamp",
-    "deletionGracePeriodSeconds",
-    "managedFields",
-    "finalizers",
-    "ownerReferences",
-    "selfLink",
-];
-const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
-
-pub struct Document {
-    /// File and object, as errors name them.
-    pub origin: String,
-    pub key: ObjectKey,
-    pub body: Body,
-}
+const KINDS: [(&str, &[&str]); 3] =
+    [(fleet::KIND, &[fleet::API_VERSION]), ("RayService", &["ray.io/v1", "ray.io/v1alpha1"]), ("ConfigMap", &["v1"])];
 
 pub enum Body {
     Service(Box<Submitted>),
-    ConfigMap(BTreeMap<String, String>),
+    /// Its mistakes count only if a service names it.
+    ConfigMap(ObjectKey, Result<BTreeMap<String, String>, Problems>),
     Other,
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase", expecting = "an object with apiVersion, kind and metadata")]
-struct Envelope {
+#[serde(rename_all = "camelCase", expecting = "an object with apiVersion and kind")]
+struct Header {
     api_version: String,
     kind: String,
-    metadata: Metadata,
-    #[serde(flatten)]
-    fields: Unknown,
 }
 
 #[derive(Deserialize)]
 struct Metadata {
     name: String,
     #[serde(default)]
-    namespace: String,
-    #[serde(default)]
     labels: BTreeMap<String, String>,
     #[serde(default)]
     annotations: BTreeMap<String, String>,
-    #[serde(flatten)]
-    other: Unknown,
+    #[serde(default, rename = "namespace")]
+    _namespace: String,
 }
 
-/// The items of a `kind: List`, as `kubectl get -o yaml` prints it; otherwise the document itself.
-pub fn unwrap_list(mut value: Value) -> Vec<Value> {
+/// The items of a `kind: List`, as `kubectl get -o yaml` prints it; otherwise the document itself. With their paths.
+pub fn unwrap_list(path: String, mut value: Value) -> Vec<(String, Value)> {
     let is_list = value["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
-    match value.get_mut("items") {
-        Some(Value::Array(items)) if is_list => std::mem::take(items),
-        _ => vec![value],
-    }
-}
-
-impl Document {
-    pub fn read(file: &str, index: usize, mut value: Value, default_namespace: &str) -> Result<Self, String> {
-        yaml::drop_nulls(&mut value);
-        let envelope: Envelope =
-            problem::parse(&value).map_err(|problem| format!("{file}: document {}: {problem}", index + 1))?;
-        let Metadata { name, namespace, .. } = &envelope.metadata;
-        let key = ObjectKey::new(if namespace.is_empty() { default_namespace } else { namespace }, name);
-        let origin = format!("{file}: {} {}", envelope.kind.escape_debug(), key.to_string().escape_debug());
-        let body = envelope.into_body(&key).map_err(|problems| format!("{origin}: {problems}"))?;
-        Ok(Self { origin, key, body })
-    }
-}
-
-impl Envelope {
-    fn into_body(mut self, key: &ObjectKey) -> Result<Body, Problems> {
-        let versions: &[&str] = match self.kind.as_str() {
-            fleet::KIND => &[fleet::API_VERSION],
-            "RayService" => &["ray.io/v1", "ray.io/v1alpha1"],
-            "ConfigMap" => &["v1"],
-            _ if self.api_version == fleet::API_VERSION => {
-                return Err(Problems(vec![Problem::new("kind", format_args!("must be {}", fleet::KIND))]));
-            }
-            _ => return Ok(Body::Other),
-        };
-        let mut problems = Problems::default();
-        problems.require(versions.contains(&&*self.api_version), "apiVersion", format_args!("must be {}", versions[0]));
-        self.metadata.other.retain(|field, _| !SERVER_METADATA.contains(&field.as_str()));
-        self.metadata.annotations.remove(LAST_APPLIED);
-        problems.refuse_unknown("metadata", &self.metadata.other);
-
-        let body = if self.kind == "ConfigMap" {
-            // Each revision brings its own ConfigMaps, so there is nothing for this flag to protect.
-            self.fields.remove("immutable");
-            let data = self.fields.remove("data").unwrap_or_else(|| json!({}));
-            problems.keep("data", problem::parse(&data)).map(Body::ConfigMap)
-        } else {
-            self.fields.remove("status");
-            let spec = self.fields.remove("spec").unwrap_or_else(|| json!({}));
-            let is_plain_ray_service = self.kind == "RayService";
-            let spec = if is_plain_ray_service { json!({"rayService": spec}) } else { spec };
-            let Metadata { labels, annotations, .. } = self.metadata;
-            problems.keep("spec", problem::parse(&spec)).map(|spec| {
-                let service = FleetService { key: key.clone(), labels, annotations, spec };
-                Body::Service(Box::new(Submitted { service, is_plain_ray_service }))
-            })
-        };
-        problems.refuse_unknown("", &self.fields);
-        match body {
-            Some(body) if problems.0.is_empty() => Ok(body),
-            _ => Err(problems),
+    match value.get_mut("items").filter(|_| is_list).map(Value::take) {
+        Some(Value::Array(items)) => {
+            (0..).zip(items).flat_map(|(index, item)| unwrap_list(format!("{path}.items[{index}]"), item)).collect()
         }
+        _ => vec![(path, value)],
     }
+}
+
+pub fn key(value: &Value, default_namespace: &str) -> ObjectKey {
+    let field = |name| value["metadata"][name].as_str().filter(|text| !text.is_empty());
+    ObjectKey::new(field("namespace").unwrap_or(default_namespace), field("name").unwrap_or_default())
+}
+
+pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
+    yaml::drop_nulls(&mut value);
+    let Header { api_version, kind } = problem::parse(&value)?;
+    let Value::Object(mut fields) = value else { return Err(Problem::new("", "must be an object").into()) };
+    let Some((_, versions)) = KINDS.iter().find(|(known, _)| *known == kind) else {
+        let of_this_version = KINDS.iter().filter(|(_, versions)| versions.contains(&&*api_version));
+        let meant = nearest(&kind, of_this_version.map(|(known, _)| *known));
+        return match meant.or((api_version == fleet::API_VERSION).then_some(fleet::KIND)) {
+            Some(meant) => Err(Problem::new("kind", format_args!("is unknown; did you mean {meant}?")).into()),
+            None => Ok(Body::Other),
+        };
+    };
+    let mut problems = Problems::default();
+    problems.require(versions.contains(&&*api_version), "apiVersion", format_args!("must be {}", versions[0]));
+    fields.retain(|name, _| !["apiVersion", "kind", "status"].contains(&name.as_str()));
+    let mut take = |name| fields.remove(name).unwrap_or_else(|| json!({}));
+    let mut metadata = take("metadata");
+    let resource_version = metadata["resourceVersion"].as_str().map(str::to_owned);
+    let known = problems.keep("metadata", problem::parse::<Metadata>(&metadata));
+    let mut strangers: Unknown = metadata.as_object_mut().map(std::mem::take).unwrap_or_default();
+    let is_known = |name: &str| ["name", "namespace", "labels", "annotations"].contains(&name);
+    strangers.retain(|name, _| !is_known(name) && !exports::SERVER_METADATA.contains(&name.as_str()));
+    problems.refuse_unknown("metadata", &strangers);
+
+    if kind == "ConfigMap" {
+        // Each revision brings its own ConfigMaps, so there is nothing for this flag to protect.
+        take("immutable");
+        let data = problems.keep("data", problem::parse(&take("data"))).unwrap_or_default();
+        let cause = "cannot go through the fleet: create this ConfigMap in each member, and leave it out here";
+        problems.require(take("binaryData") == json!({}), "binaryData", cause);
+        problems.refuse_unknown("", &fields);
+        return Ok(Body::ConfigMap(key, problems.into_result().map(|()| data)));
+    }
+    let is_plain_ray_service = kind == "RayService";
+    let spec = if is_plain_ray_service { json!({"rayService": take("spec")}) } else { take("spec") };
+    let spec = problems.keep("spec", problem::parse(&spec));
+    problems.refuse_unknown("", &fields);
+    let Some((Metadata { name, mut labels, mut annotations, .. }, spec)) =
+        known.zip(spec).filter(|_| problems.0.is_empty())
+    else {
+        return Err(problems);
+    };
+    exports::drop_bookkeeping(&mut labels);
+    exports::drop_bookkeeping(&mut annotations);
+    let service = FleetService { key: ObjectKey { name, ..key }, labels, annotations, spec };
+    Ok(Body::Service(Box::new(Submitted { service, resource_version, is_plain_ray_service })))
 }

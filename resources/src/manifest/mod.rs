@@ -1,14 +1,22 @@
 //! Turns the files that a user applies into services.
 
 mod document;
+mod exports;
+mod lines;
+mod mistake;
+mod proofread;
 pub mod references;
+mod serve_config;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cell::OnceCell,
+    collections::{BTreeMap, BTreeSet},
+};
 
-use document::{Body, Document};
-
+pub use self::mistake::{Invalid, Mistake};
+use self::{document::Body, lines::Outline, mistake::MAX_REPORTED};
 use crate::{
-    Problem,
+    Problem, Problems,
     fleet::{ConfigMap, FleetService, FleetServiceSpec},
     names::ObjectKey,
     yaml,
@@ -16,8 +24,7 @@ use crate::{
 
 /// All the files of one apply together.
 pub const MAX_INPUT_BYTES: usize = 4 << 20;
-/// So that a file of garbage does not bury the first mistake.
-const MAX_REPORTED: usize = 20;
+const MAX_NOTICES: usize = 1000;
 
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
@@ -26,16 +33,11 @@ pub struct Source<'a> {
     pub text: &'a str,
 }
 
-/// One line for each mistake, naming file, object, field and cause.
-#[derive(Debug, thiserror::Error)]
-#[error("{}", .0.iter().take(MAX_REPORTED).map(String::as_str).collect::<Vec<_>>().join("\n"))]
-pub struct Invalid(pub Vec<String>);
-
 /// The valid services of an input.
 #[derive(Debug)]
 pub struct Input {
     pub services: Vec<Submitted>,
-    /// What was left out, and why.
+    /// What was left out, and what may not mean what its author meant.
     pub notices: Vec<String>,
 }
 
@@ -43,6 +45,8 @@ pub struct Input {
 pub struct Submitted {
     /// A plain RayService has the default fleet settings here.
     pub service: FleetService,
+    /// As written, so perhaps that of a Kubernetes object.
+    pub resource_version: Option<String>,
     is_plain_ray_service: bool,
 }
 
@@ -51,91 +55,178 @@ impl Submitted {
     /// those of its ConfigMaps that are still named and not replaced.
     pub fn merged_into(self, existing: Option<&FleetServiceSpec>) -> FleetService {
         let mut service = self.service;
-        if let Some(existing) = existing.filter(|_| self.is_plain_ray_service) {
-            let FleetServiceSpec { ray_service, mut config_maps, .. } = service.spec;
-            let mut missing = references::config_maps(&ray_service.json);
+        let Some(existing) = existing else { return service };
+        // Overrides are patches, and may rely on a default being written out.
+        if (self.is_plain_ray_service || service.spec.overrides == existing.overrides)
+            && exports::mean_the_same(&service.spec.ray_service.json, &existing.ray_service.json)
+        {
+            service.spec.ray_service = existing.ray_service.clone();
+        }
+        if self.is_plain_ray_service {
+            let FleetServiceSpec { ray_service, config_maps, .. } = service.spec;
+            service.spec = FleetServiceSpec { ray_service, config_maps, ..existing.clone() };
+            let mut missing = service.spec.named_config_maps();
+            let config_maps = &mut service.spec.config_maps;
             missing.retain(|name| config_maps.iter().all(|map| map.name != *name));
             config_maps.extend(existing.config_maps.iter().filter(|map| missing.contains(&map.name)).cloned());
             config_maps.sort_by(|a, b| a.name.cmp(&b.name));
-            service.spec = FleetServiceSpec { ray_service, config_maps, ..existing.clone() };
         }
         service
     }
 }
 
-/// Reads and validates every document. `namespace` is for those that name none.
-pub fn read(sources: &[Source<'_>], namespace: &str) -> Result<Input, Invalid> {
-    let all_names = || sources.iter().map(|source| source.name).collect::<Vec<_>>().join(", ");
-    if sources.iter().map(|source| source.text.len()).sum::<usize>() > MAX_INPUT_BYTES {
-        return Err(Invalid(vec![format!("{}: the input is larger than {MAX_INPUT_BYTES} bytes", all_names())]));
-    }
-    let mut errors = Vec::new();
-    let documents = read_documents(sources, namespace, &mut errors);
-    let input = assemble(documents, &mut errors);
-    if errors.is_empty() && input.services.is_empty() {
-        errors.push(format!("{}: there is no FleetService or RayService", all_names()));
-    }
-    if errors.is_empty() { Ok(input) } else { Err(Invalid(errors)) }
+/// Where a document stands.
+#[derive(Clone)]
+struct Origin {
+    source: usize,
+    /// In the source's [`Outline`].
+    path: String,
+    object: String,
+    is_plain_ray_service: bool,
 }
 
-fn read_documents(sources: &[Source<'_>], namespace: &str, errors: &mut Vec<String>) -> Vec<Document> {
-    let mut documents = Vec::new();
-    for source in sources {
-        match yaml::documents(source.text) {
-            Err(cause) => errors.push(format!("{}: {cause}", source.name)),
-            Ok(values) => {
-                for (index, value) in values.into_iter().flat_map(document::unwrap_list).enumerate() {
-                    match Document::read(source.name, index, value, namespace) {
-                        Ok(document) => documents.push(document),
-                        Err(error) => errors.push(error),
-                    }
+struct Reader<'a> {
+    sources: &'a [Source<'a>],
+    outlines: Vec<OnceCell<Outline>>,
+    mistakes: Vec<Mistake>,
+    notices: Vec<String>,
+}
+
+/// Reads and validates every document. `namespace` is for those that name none.
+pub fn read(sources: &[Source<'_>], namespace: &str) -> Result<Input, Invalid> {
+    let of_all = |cause: String| {
+        let file = sources.iter().take(MAX_REPORTED).map(|source| source.name).collect::<Vec<_>>().join(", ");
+        Invalid(vec![Mistake { file, cause, ..Mistake::default() }])
+    };
+    if sources.iter().map(|source| source.text.len()).sum::<usize>() > MAX_INPUT_BYTES {
+        return Err(of_all(format!("the input is larger than {MAX_INPUT_BYTES} bytes")));
+    }
+    let outlines = sources.iter().map(|_| OnceCell::new()).collect();
+    let mut reader = Reader { sources, outlines, mistakes: Vec::new(), notices: Vec::new() };
+    let documents = reader.read_documents(namespace);
+    let services = reader.assemble(documents);
+    match () {
+        () if !reader.mistakes.is_empty() => Err(Invalid(reader.mistakes)),
+        () if services.is_empty() => Err(of_all("there is no FleetService or RayService".to_owned())),
+        () => Ok(Input { services, notices: reader.notices }),
+    }
+}
+
+/// The same for an object that a program holds, whose lines would mean nothing to anyone.
+pub fn read_object(name: &str, object: &serde_json::Value) -> Result<Input, Invalid> {
+    let text = object.to_string();
+    let unplaced = |mistake| Mistake { file: String::new(), line: None, object: String::new(), ..mistake };
+    read(&[Source { name, text: &text }], "default").map_err(|it| Invalid(it.0.into_iter().map(unplaced).collect()))
+}
+
+impl Reader<'_> {
+    fn locate(&self, origin: &Origin, Problem { field, cause }: Problem) -> Mistake {
+        let Source { name, text } = self.sources[origin.source];
+        let field = if origin.is_plain_ray_service { field.replacen("spec.rayService", "spec", 1) } else { field };
+        let outline = self.outlines[origin.source].get_or_init(|| Outline::of(text));
+        let line = outline.line(&format!("{}.{field}", origin.path));
+        Mistake { file: name.to_owned(), line, object: origin.object.clone(), field, cause: mistake::with_fix(&cause) }
+    }
+
+    fn refuse(&mut self, origin: &Origin, problems: impl Into<Problems>) {
+        for problem in problems.into().0.into_iter().take(MAX_REPORTED.saturating_sub(self.mistakes.len())) {
+            self.mistakes.push(self.locate(origin, problem));
+        }
+    }
+
+    fn remark(&mut self, origin: &Origin, problems: impl Into<Problems>) {
+        for problem in problems.into().0.into_iter().take(MAX_NOTICES.saturating_sub(self.notices.len())) {
+            self.notices.push(self.locate(origin, problem).to_string());
+        }
+    }
+
+    fn read_documents(&mut self, namespace: &str) -> Vec<(Origin, Body)> {
+        let mut documents = Vec::new();
+        for (source, Source { name, text }) in self.sources.iter().enumerate() {
+            let values = yaml::documents(text).unwrap_or_else(|cause| {
+                let mistake = Mistake { file: (*name).to_owned(), cause, ..Mistake::default() };
+                self.mistakes.extend((self.mistakes.len() < MAX_REPORTED).then_some(mistake));
+                Vec::new()
+            });
+            for (path, value) in
+                (0..).zip(values).flat_map(|(index, it)| document::unwrap_list(format!("[{index}]"), it))
+            {
+                let (key, kind) = (document::key(&value, namespace), value["kind"].as_str().unwrap_or_default());
+                let object = if key.name.is_empty() {
+                    format!("{kind:.64}")
+                } else {
+                    format!("{kind:.64} {:.128}", key.to_string())
+                };
+                let origin = Origin { source, path, object, is_plain_ray_service: kind == "RayService" };
+                match document::read(value, key) {
+                    Ok(body) => documents.push((origin, body)),
+                    Err(problems) => self.refuse(&origin, problems),
                 }
             }
         }
+        documents
     }
-    documents
-}
 
-fn assemble(documents: Vec<Document>, errors: &mut Vec<String>) -> Input {
-    let mut notices = Vec::new();
-    let mut config_maps = BTreeMap::new();
-    let mut services = Vec::new();
-    let mut service_keys = BTreeSet::new();
-    for Document { origin, key, body } in documents {
-        let is_repeated = match body {
-            Body::Other => {
-                notices.push(format!("{origin}: skipped; only FleetService, RayService and ConfigMap are applied"));
-                false
+    fn assemble(&mut self, documents: Vec<(Origin, Body)>) -> Vec<Submitted> {
+        let (mut config_maps, mut services, mut service_keys) = (BTreeMap::new(), Vec::new(), BTreeSet::new());
+        for (origin, body) in documents {
+            let is_repeated = match body {
+                Body::Other => {
+                    self.remark(
+                        &origin,
+                        Problem::new("", "skipped; only FleetService, RayService and ConfigMap are applied"),
+                    );
+                    false
+                }
+                Body::ConfigMap(key, data) => config_maps.insert(key, (origin.clone(), data)).is_some(),
+                Body::Service(submitted) => {
+                    let is_new = service_keys.insert(submitted.service.key.clone());
+                    services.push((origin.clone(), *submitted));
+                    !is_new
+                }
+            };
+            if is_repeated {
+                self.refuse(&origin, Problem::new("", "appears twice in the input"));
             }
-            Body::ConfigMap(data) => config_maps.insert(key, (origin.clone(), data)).is_some(),
-            Body::Service(submitted) => {
-                services.push((origin.clone(), *submitted));
-                !service_keys.insert(key)
-            }
-        };
-        if is_repeated {
-            errors.push(format!("{origin}: appears twice in the input"));
         }
-    }
-
-    let mut folded = BTreeSet::new();
-    for (origin, Submitted { service, is_plain_ray_service }) in &mut services {
-        for name in references::config_maps(&service.spec.ray_service.json) {
-            let key = ObjectKey::new(&service.key.namespace, &name);
-            if let Some((_, data)) = config_maps.get(&key) {
-                service.spec.config_maps.retain(|map| map.name != name);
-                service.spec.config_maps.push(ConfigMap { name, data: data.clone() });
+        let mut folded = BTreeSet::new();
+        for (origin, Submitted { service, .. }) in &mut services {
+            for name in service.spec.named_config_maps() {
+                let key = ObjectKey::new(&service.key.namespace, &name);
+                if let Some((_, Ok(data))) = config_maps.get(&key) {
+                    service.spec.config_maps.retain(|map| map.name != name);
+                    service.spec.config_maps.push(ConfigMap { name, data: data.clone() });
+                }
                 folded.insert(key);
             }
+            self.check(origin, service);
+            service.spec.config_maps.sort_by(|a, b| a.name.cmp(&b.name));
         }
-        for Problem { field, cause } in service.problems().0 {
-            let field = if *is_plain_ray_service { field.replacen("spec.rayService", "spec", 1) } else { field };
-            errors.push(format!("{origin}: {field}: {cause}"));
+        for (key, (origin, data)) in config_maps {
+            match data {
+                _ if !folded.contains(&key) => {
+                    self.remark(
+                        &origin,
+                        Problem::new("", "skipped; no service of its namespace in this input names it"),
+                    );
+                }
+                Err(problems) => self.refuse(&origin, problems),
+                Ok(_) => {}
+            }
         }
-        service.spec.config_maps.sort_by(|a, b| a.name.cmp(&b.name));
+        services.into_iter().map(|(_, submitted)| submitted).collect()
     }
-    for (_, (origin, _)) in config_maps.iter().filter(|(key, _)| !folded.contains(key)) {
-        notices.push(format!("{origin}: skipped; no service of its namespace in this input names it"));
+
+    fn check(&mut self, origin: &Origin, service: &FleetService) {
+        let (proofs, mut errors, mut doubts) =
+            (proofread::of(&service.spec.ray_service.json), Problems::default(), Problems::default());
+        errors.nest("spec.rayService", proofs.errors);
+        doubts.nest("spec.rayService", proofs.doubts);
+        // Validation comes upon the same mistakes, but can say less about them.
+        let mut rest = service.problems();
+        rest.0.retain(|other| !errors.0.iter().any(|known| known.field.starts_with(&other.field)));
+        self.refuse(origin, errors);
+        self.refuse(origin, rest);
+        self.remark(origin, doubts);
     }
-    Input { services: services.into_iter().map(|(_, submitted)| submitted).collect(), notices }
 }

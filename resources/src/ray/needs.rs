@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{NO_UPGRADE, NodeSpec, RayServiceSpec, ServeConfig, labels};
+use super::{NO_UPGRADE, NodeSpec, RayClusterSpec, RayServiceSpec, ServeConfig, labels};
 use crate::scheduling::{self, Amounts, Constraints};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,7 +47,14 @@ impl fmt::Display for Dependency {
 impl Needs {
     /// `delivered` are the ConfigMaps that come with each copy.
     pub fn of<'a>(spec: &RayServiceSpec, delivered: impl Iterator<Item = &'a str>) -> Self {
-        let cluster = &spec.ray_cluster_config;
+        Self {
+            replica_shapes: ServeConfig::parse(&spec.serve_config_v2).map(|it| it.replica_shapes()).unwrap_or_default(),
+            can_rebuild: spec.upgrade_kind() != NO_UPGRADE,
+            ..Self::of_cluster(&spec.ray_cluster_config, delivered)
+        }
+    }
+
+    pub fn of_cluster<'a>(cluster: &RayClusterSpec, delivered: impl Iterator<Item = &'a str>) -> Self {
         let group = |name: &str, node: &NodeSpec, pods| {
             let pod = &node.template.json["spec"];
             let (requests, constraints) = (scheduling::pod_requests(pod), Constraints::of(pod));
@@ -77,8 +84,7 @@ impl Needs {
             groups: [head].into_iter().chain(workers).collect(),
             dependencies,
             is_autoscaled: cluster.enable_in_tree_autoscaling,
-            replica_shapes: ServeConfig::parse(&spec.serve_config_v2).map(|it| it.replica_shapes()).unwrap_or_default(),
-            can_rebuild: spec.upgrade_kind() != NO_UPGRADE,
+            ..Self::default()
         }
     }
 

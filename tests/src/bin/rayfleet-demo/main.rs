@@ -42,11 +42,19 @@ async fn main() -> ExitCode {
 
 async fn run_outside(keep: bool) -> Result<ExitCode> {
     let folder = sandbox::new_folder()?;
-    let variables = if keep { vec![playground::open_doors(&folder).await?] } else { Vec::new() };
-    sandbox::run_again_inside(&folder, &variables).await
+    sandbox::run_again_inside(&folder, &[playground::open_doors(&folder, keep).await?]).await
 }
 
 async fn run_inside(folder: PathBuf, keep: bool) -> Result<()> {
-    let fleet = story::tell(&Lab::open(folder).await?).await?;
-    if keep { playground::serve(fleet).await } else { Ok(()) }
+    let (lab, relays) = (Lab::open(folder).await?, playground::Relays::default());
+    let life = async {
+        let fleet = story::start(&lab).await?;
+        let page = relays.lead_to(&fleet).await?;
+        let fleet = story::tell(fleet, &page).await?;
+        if keep { relays.hand_over(fleet).await } else { Ok(()) }
+    };
+    tokio::select! {
+    outcome = life => outcome,
+    outcome = relays.serve(&lab) => outcome,
+    }
 }

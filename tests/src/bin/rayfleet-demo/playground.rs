@@ -1,4 +1,6 @@
-//! `--keep`. The lab has no route to the host, but a Unix socket crosses that edge: each connection to it starts
+//! The way in from the host, for the status page and for `--keep`.
+//!
+//! The lab has no route to the host, but a Unix socket crosses that edge: each connection to it starts
 //! with one line, which asks for a relay or gives an order.
 
 use std::{
@@ -7,11 +9,12 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     os::unix::fs::symlink,
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, stream::FuturesUnordered};
-use rayfleet_lab::Fleet;
+use rayfleet_lab::{Fleet, Lab};
 use rayfleet_startup::{config, files};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, copy_bidirectional},
@@ -34,10 +37,12 @@ fn socket_link() -> Result<PathBuf> {
 }
 
 /// Outside the lab: listens on the host's loopback. Returns the variable that tells the inside where.
-pub async fn open_doors(folder: &Path) -> Result<(&'static str, String)> {
+pub async fn open_doors(folder: &Path, keep: bool) -> Result<(&'static str, String)> {
     let socket = folder.join(SOCKET);
-    let _ = fs::remove_file(socket_link()?);
-    symlink(&socket, socket_link()?)?;
+    if keep {
+        let _ = fs::remove_file(socket_link()?);
+        symlink(&socket, socket_link()?)?;
+    }
     let mut doors = Doors::new();
     for (name, usual_port) in
         [("gateway", 8080), ("control-plane", 7443)].into_iter().chain(MEMBERS.map(|name| (name, 0)))
@@ -72,35 +77,57 @@ pub async fn order(verb: &str, member: &str) -> Result<()> {
     Ok(())
 }
 
-/// Inside the lab, until it is stopped.
-pub async fn serve(fleet: Fleet) -> Result<()> {
-    let listener = UnixListener::bind(fleet.lab.folder.join(SOCKET))?;
-    explain(&fleet, &serde_json::from_str(&env::var(DOORS_VARIABLE)?)?)?;
-    let mut targets: Doors = fleet.members.values().map(|member| (member.name.clone(), member.api_address())).collect();
-    targets.extend([
-        ("gateway".to_owned(), fleet.gateway.address),
-        ("control-plane".to_owned(), fleet.control_plane.address),
-    ]);
-    let fleet = Mutex::new(fleet);
-    let mut visits = FuturesUnordered::new();
-    loop {
-        tokio::select! {
-            accepted = listener.accept() => visits.push(visit(BufReader::new(accepted?.0), &targets, &fleet)),
+/// Inside the lab.
+#[derive(Default)]
+pub struct Relays {
+    targets: OnceLock<Doors>,
+    /// Once the story has been told.
+    fleet: OnceLock<Mutex<Fleet>>,
+}
+
+fn doors() -> Result<Doors> {
+    Ok(serde_json::from_str(&env::var(DOORS_VARIABLE)?)?)
+}
+
+impl Relays {
+    /// Returns the status page's address, with a viewer's token.
+    pub async fn lead_to(&self, fleet: &Fleet) -> Result<String> {
+        let members = fleet.members.values().map(|member| (member.name.clone(), member.api_address()));
+        let own =
+            [("gateway".to_owned(), fleet.gateway.address), ("control-plane".to_owned(), fleet.control_plane.address)];
+        self.targets.get_or_init(|| members.chain(own).collect());
+        Ok(format!("https://{}/#token={}", doors()?["control-plane"], fleet.api_token("demo", "viewer", "*").await?))
+    }
+
+    pub async fn hand_over(&self, fleet: Fleet) -> Result<()> {
+        explain(&fleet, &doors()?)?;
+        self.fleet.get_or_init(|| Mutex::new(fleet));
+        std::future::pending().await
+    }
+
+    pub async fn serve(&self, lab: &Lab) -> Result<()> {
+        let (listener, mut visits) = (UnixListener::bind(lab.folder.join(SOCKET))?, FuturesUnordered::new());
+        loop {
+            tokio::select! {
+            accepted = listener.accept() => visits.push(visit(BufReader::new(accepted?.0), self)),
             Some(_) = visits.next() => {}
+            }
         }
     }
 }
 
-async fn visit(mut visitor: BufReader<UnixStream>, targets: &Doors, fleet: &Mutex<Fleet>) -> Result<()> {
+async fn visit(mut visitor: BufReader<UnixStream>, Relays { targets, fleet }: &Relays) -> Result<()> {
+    let fleet = || fleet.get().context("the demo is still running by itself");
     let mut line = String::new();
     visitor.read_line(&mut line).await?;
     let outcome = match line.trim().split_once(' ') {
         Some(("connect", name)) => {
-            let mut target = TcpStream::connect(targets.get(name).context("no such door")?).await?;
+            let mut target =
+                TcpStream::connect(targets.get().and_then(|all| all.get(name)).context("no such door")?).await?;
             return Ok(copy_bidirectional(&mut visitor, &mut target).await.map(drop)?);
         }
-        Some(("kill", name)) => async { fleet.lock().await.member(name)?.kill().await }.await,
-        Some(("revive", name)) => async { fleet.lock().await.member(name)?.bring_back().await }.await,
+        Some(("kill", name)) => async { fleet()?.lock().await.member(name)?.kill().await }.await,
+        Some(("revive", name)) => async { fleet()?.lock().await.member(name)?.bring_back().await }.await,
         _ => bail!("unknown order"),
     };
     let answer = outcome.map_or_else(|error| format!("{error:#}"), |()| DONE.to_owned());

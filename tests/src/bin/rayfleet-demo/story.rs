@@ -12,12 +12,17 @@ pub const HOST: &str = "word-count.default";
 /// Five seconds of traffic.
 const WARM_UP_REQUESTS: usize = 250;
 
-pub async fn tell(lab: &Arc<Lab>) -> Result<Fleet> {
+pub async fn start(lab: &Arc<Lab>) -> Result<Fleet> {
     println!("\nStarting a control plane, a gateway and three Kubernetes clusters: {}", MEMBERS.join(", "));
     let started = Instant::now();
     let mut fleet = Fleet::start(lab).await?;
     fleet.add_members(&MEMBERS).await?;
     note(started, Instant::now(), "the agents are installed with helm, and have joined");
+    Ok(fleet)
+}
+
+pub async fn tell(mut fleet: Fleet, page: &str) -> Result<Fleet> {
+    println!("\nWatch it on the status page. Your browser does not know the demo's CA, and will warn:\n  {page}");
     let outcome = survive_a_death(&mut fleet).await;
     if outcome.is_err() {
         fleet.save_state().await?;

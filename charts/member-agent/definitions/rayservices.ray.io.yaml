@@ -37,9 +37,7 @@ spec:
                 description: Sends no requests through the head's proxy.
                 type: boolean
               managedBy:
-                description: >-
-                  With anything but `ray.io/kuberay-operator`, the object is left to that other
-                  controller.
+                description: With anything but `ray.io/kuberay-operator`, the object is left to that other controller.
                 nullable: true
                 type: string
               rayClusterConfig:
@@ -222,9 +220,7 @@ spec:
                       type: string
                     type: object
                   managedBy:
-                    description: >-
-                      With anything but `ray.io/kuberay-operator`, the object is left to that other
-                      controller.
+                    description: With anything but `ray.io/kuberay-operator`, the object is left to that other controller.
                     nullable: true
                     type: string
                   rayVersion:
@@ -388,36 +384,21 @@ spec:
                         type: integer
                       conditions:
                         items:
-                          description: >-
-                            Condition contains details for one aspect of the current state of this API
-                            Resource.
+                          description: Condition contains details for one aspect of the current state of this API Resource.
                           properties:
                             lastTransitionTime:
-                              description: >-
-                                lastTransitionTime is the last time the condition transitioned from one status
-                                to another. This should be when the underlying condition changed.  If that is not
-                                known, then using the time when the API field changed is acceptable.
+                              description: lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
                               format: date-time
                               type: string
                             message:
-                              description: >-
-                                message is a human readable message indicating details about the transition.
-                                This may be an empty string.
+                              description: message is a human readable message indicating details about the transition. This may be an empty string.
                               type: string
                             observedGeneration:
-                              description: >-
-                                observedGeneration represents the .metadata.generation that the condition was
-                                set based upon. For instance, if .metadata.generation is currently 12, but the
-                                .status.conditions[x].observedGeneration is 9, the condition is out of date with
-                                respect to the current state of the instance.
+                              description: observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance.
                               format: int64
                               type: integer
                             reason:
-                              description: >-
-                                reason contains a programmatic identifier indicating the reason for the
-                                condition's last transition. Producers of specific condition types may define expected
-                                values and meanings for this field, and whether the values are considered a
-                                guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                              description: reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty.
                               type: string
                             status:
                               description: status of the condition, one of True, False, Unknown.
@@ -617,10 +598,7 @@ spec:
                             type: string
                         type: object
                       lastUpdateTime:
-                        description: >-
-                          Time is a wrapper around time.Time which supports correct marshaling to YAML
-                          and JSON.  Wrappers are provided for many of the factory methods that the time
-                          package offers.
+                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
                         format: date-time
                         nullable: true
                         type: string
@@ -645,10 +623,7 @@ spec:
                         type: string
                       stateTransitionTimes:
                         additionalProperties:
-                          description: >-
-                            Time is a wrapper around time.Time which supports correct marshaling to YAML
-                            and JSON.  Wrappers are provided for many of the factory methods that the time
-                            package offers.
+                          description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
                           format: date-time
                           type: string
                         description: When each state was last entered.
@@ -657,36 +632,21 @@ spec:
                 type: object
               conditions:
                 items:
-                  description: >-
-                    Condition contains details for one aspect of the current state of this API
-                    Resource.
+                  description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
                     lastTransitionTime:
-                      description: >-
-                        lastTransitionTime is the last time the condition transitioned from one status
-                        to another. This should be when the underlying condition changed.  If that is not
-                        known, then using the time when the API field changed is acceptable.
+                      description: lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
                       format: date-time
                       type: string
                     message:
-                      description: >-
-                        message is a human readable message indicating details about the transition.
-                        This may be an empty string.
+                      description: message is a human readable message indicating details about the transition. This may be an empty string.
                       type: string
                     observedGeneration:
-                      description: >-
-                        observedGeneration represents the .metadata.generation that the condition was
-                        set based upon. For instance, if .metadata.generation is currently 12, but the
-                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
-                        respect to the current state of the instance.
+                      description: observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance.
                       format: int64
                       type: integer
                     reason:
-                      description: >-
-                        reason contains a programmatic identifier indicating the reason for the
-                        condition's last transition. Producers of specific condition types may define expected
-                        values and meanings for this field, and whether the values are considered a
-                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      description: reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty.
                       type: string
                     status:
                       description: status of the condition, one of True, False, Unknown.
@@ -703,10 +663,7 @@ spec:
                   type: object
                 type: array
               lastUpdateTime:
-                description: >-
-                  Time is a wrapper around time.Time which supports correct marshaling to YAML
-                  and JSON.  Wrappers are provided for many of the factory methods that the time
-                  package offers.
+                description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
                 format: date-time
                 nullable: true
                 type: string
@@ -750,36 +707,21 @@ spec:
                         type: integer
                       conditions:
                         items:
-                          description: >-
-                            Condition contains details for one aspect of the current state of this API
-                            Resource.
+                          description: Condition contains details for one aspect of the current state of this API Resource.
                           properties:
                             lastTransitionTime:
-                              description: >-
-                                lastTransitionTime is the last time the condition transitioned from one status
-                                to another. This should be when the underlying condition changed.  If that is not
-                                known, then using the time when the API field changed is acceptable.
+                              description: lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
                               format: date-time
                               type: string
                             message:
-                              description: >-
-                                message is a human readable message indicating details about the transition.
-                                This may be an empty string.
+                              description: message is a human readable message indicating details about the transition. This may be an empty string.
                               type: string
                             observedGeneration:
-                              description: >-
-                                observedGeneration represents the .metadata.generation that the condition was
-                                set based upon. For instance, if .metadata.generation is currently 12, but the
-                                .status.conditions[x].observedGeneration is 9, the condition is out of date with
-                                respect to the current state of the instance.
+                              description: observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance.
                               format: int64
                               type: integer
                             reason:
-                              description: >-
-                                reason contains a programmatic identifier indicating the reason for the
-                                condition's last transition. Producers of specific condition types may define expected
-                                values and meanings for this field, and whether the values are considered a
-                                guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                              description: reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty.
                               type: string
                             status:
                               description: status of the condition, one of True, False, Unknown.
@@ -979,10 +921,7 @@ spec:
                             type: string
                         type: object
                       lastUpdateTime:
-                        description: >-
-                          Time is a wrapper around time.Time which supports correct marshaling to YAML
-                          and JSON.  Wrappers are provided for many of the factory methods that the time
-                          package offers.
+                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
                         format: date-time
                         nullable: true
                         type: string
@@ -1007,10 +946,7 @@ spec:
                         type: string
                       stateTransitionTimes:
                         additionalProperties:
-                          description: >-
-                            Time is a wrapper around time.Time which supports correct marshaling to YAML
-                            and JSON.  Wrappers are provided for many of the factory methods that the time
-                            package offers.
+                          description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
                           format: date-time
                           type: string
                         description: When each state was last entered.

@@ -1,0 +1,1 @@
+{{- define "rayfleet.name" }}rayfleet-control-plane{{ end }}

@@ -1,0 +1,47 @@
+{{- $tls := not (empty .Values.tlsSecrets) }}
+{{- $flags := dict
+  "listen" "[::]:8080"
+  "data-dir" "/var/lib/rayfleet/data"
+  "tls-listen" ($tls | ternary "[::]:8443" "")
+  "tls-dir" ($tls | ternary "/etc/rayfleet/tls" "")
+  "control-plane" .Values.controlPlaneAddresses
+  "region" .Values.region
+  "hosted-in" .Values.hostedIn
+  "shutdown-delay" (printf "%ds" (int .Values.shutdownDelaySeconds))
+  "shutdown-limit" (printf "%ds" (int .Values.shutdownLimitSeconds))
+}}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: {{- include "rayfleet.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ int .Values.replicas }}
+  serviceName: rayfleet-gateway-pods
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {{- include "rayfleet.selector" . | nindent 6 }}
+  volumeClaimTemplates:
+    - {{- include "rayfleet.claim" . | nindent 6 }}
+  template: {{- include "rayfleet.pod" (list . .Values.join) | nindent 4 }}
+            {{- include "rayfleet.flags" $flags | trim | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: https, containerPort: 8443}
+            - {name: metrics, containerPort: 9090}
+          volumeMounts:
+            - {name: data, mountPath: /var/lib/rayfleet}
+            {{- range $index, $_ := .Values.tlsSecrets }}
+            - {name: tls-{{ $index }}, mountPath: /etc/rayfleet/tls/{{ $index }}, readOnly: true}
+            {{- end }}
+      terminationGracePeriodSeconds: {{ add .Values.shutdownDelaySeconds .Values.shutdownLimitSeconds 5 }}
+      volumes:
+        {{- range $index, $name := .Values.tlsSecrets }}
+        - {name: tls-{{ $index }}, secret: {secretName: {{ quote $name }}}}
+        {{- end }}
+---
+{{ include "rayfleet.service" . }}
+    - {name: http, port: {{ int .Values.service.port }}, targetPort: http{{ with .Values.service.nodePort }}, nodePort: {{ int . }}{{ end }}}
+    {{- if $tls }}
+    - {name: https, port: {{ int .Values.service.tlsPort }}, targetPort: https{{ with .Values.service.tlsNodePort }}, nodePort: {{ int . }}{{ end }}}
+    {{- end }}
+---
+{{ include "rayfleet.companions" (list . .Values.replicas false) }}

@@ -1,0 +1,1 @@
+{{- define "rayfleet.name" }}rayfleet-agent{{ end }}

@@ -1,0 +1,64 @@
+//! Clusters and services. Nothing here depends on the time, so the same body always makes the same object.
+
+use rayfleet_resources::{
+    Problem, Problems,
+    fleet::API_SERVER_BODY,
+    names,
+    ray::{RayCluster, RayClusterSpec, annotations},
+};
+use serde_json::json;
+
+use crate::{Cluster, Service, Templates, group::Expansion};
+
+const USER_LABEL: &str = "ray.io/user";
+
+fn check_user(user: &str) -> Problems {
+    let mut problems = Problems::default();
+    problems.require(!user.is_empty(), "user", "is missing");
+    problems.check("user", names::label_value(user));
+    problems
+}
+
+impl Cluster {
+    pub fn ray_cluster(&self, templates: &Templates) -> Result<RayCluster, Problems> {
+        let mut problems = check_user(&self.user);
+        problems.check("name", names::service_name(&self.name, RayClusterSpec::LONGEST_NAME));
+        problems.check("namespace", names::dns_label(&self.namespace));
+        problems.check("version", names::label_value(&self.version));
+        self.annotations.keys().for_each(|name| problems.check("annotations", names::label_key(name)));
+        let serves = annotations::is_on(&self.annotations, annotations::SERVE_SERVICE);
+        let expansion =
+            Expansion { templates, version: &self.version, variables: self.envs.as_ref(), serves, problems };
+        let spec = expansion.cluster(self.cluster_spec.as_ref())?;
+        let labels = json!({
+            USER_LABEL: self.user, "ray.io/cluster-name": self.name, "ray.io/version": self.version,
+            "ray.io/environment": self.environment().as_str_name(),
+        });
+        let metadata =
+            json!({"name": self.name, "namespace": self.namespace, "labels": labels, "annotations": self.annotations});
+        let cluster: RayCluster = serde_json::from_value(json!({"metadata": metadata, "spec": spec}))
+            .map_err(|error| Problem::new("clusterSpec", error))?;
+        let mut problems = Problems::default();
+        problems.nest("clusterSpec", cluster.spec.problems(&self.annotations));
+        problems.into_result().map(|()| cluster)
+    }
+}
+
+impl Service {
+    /// A RayService manifest, which is still to be validated as one.
+    pub fn ray_service(&self, templates: &Templates) -> Result<serde_json::Value, Problems> {
+        let expansion = Expansion {
+            templates,
+            version: &self.version,
+            variables: None,
+            serves: true,
+            problems: check_user(&self.user),
+        };
+        let spec = json!({"serveConfigV2": self.serve_config_v2, "rayClusterConfig": expansion.cluster(self.cluster_spec.as_ref())?});
+        let body = json!(Self { serve_config_v2: String::new(), ..self.clone() }).to_string();
+        let metadata = json!({
+            "name": self.name, "namespace": self.namespace, "labels": {USER_LABEL: self.user}, "annotations": {API_SERVER_BODY: body},
+        });
+        Ok(json!({"apiVersion": "ray.io/v1", "kind": "RayService", "metadata": metadata, "spec": spec}))
+    }
+}

@@ -1,0 +1,130 @@
+//! Pinned clusters. Each is created if it is not there, and never changed, since Ray's autoscaler may own parts of it.
+
+use std::{collections::BTreeMap, mem, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use kube::{Api, api::DeleteParams};
+use parking_lot::Mutex;
+use rayfleet_proto::{ClusterReport, ServiceRef, cluster_instruction::Action};
+use rayfleet_resources::{names::ObjectKey, ray::RayCluster};
+use serde_json::json;
+
+use super::{assignment::FLEET_LABEL, copies::Copies, delivery::create_namespace};
+use crate::kubernetes::{Next, Reconcile, conditions, controller, ensure, is_deleting, write};
+
+pub struct Clusters {
+    copies: Arc<Copies>,
+    ledger: Mutex<Ledger>,
+}
+
+#[derive(Default)]
+struct Ledger {
+    /// With what the control plane has been told of each.
+    orders: BTreeMap<ObjectKey, (Action, Option<ClusterReport>)>,
+    unsent: BTreeMap<ObjectKey, ClusterReport>,
+}
+
+/// A copy's RayCluster has the fleet's label too, but belongs to its RayService.
+pub fn is_pinned(cluster: &RayCluster) -> bool {
+    controller(cluster).is_none()
+        && cluster.metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(FLEET_LABEL))
+}
+
+impl Clusters {
+    pub fn new(copies: Arc<Copies>) -> Self {
+        Self { copies, ledger: Mutex::default() }
+    }
+
+    /// They stay as they are, but are no longer made again.
+    pub fn forget_orders(&self) {
+        *self.ledger.lock() = Ledger::default();
+    }
+
+    pub fn instruct(&self, key: ObjectKey, action: Action) {
+        let mut ledger = self.ledger.lock();
+        ledger.unsent.remove(&key);
+        ledger.orders.insert(key, (action, None));
+    }
+
+    pub fn take_reports(&self) -> Vec<ClusterReport> {
+        mem::take(&mut self.ledger.lock().unsent).into_values().collect()
+    }
+
+    fn is_ours(&self, cluster: &RayCluster) -> bool {
+        is_pinned(cluster) && self.copies.is_ours(cluster)
+    }
+
+    async fn run(&self, key: &ObjectKey, json: &str) -> Result<ClusterReport> {
+        let caches = &self.copies.caches;
+        ensure!(
+            self.copies.namespaces.allows(&key.namespace),
+            "this member does not let the fleet use the namespace {}",
+            key.namespace
+        );
+        let Some(live) = ensure::find(&caches.client, Some(&caches.ray_clusters), key).await? else {
+            let mut wanted =
+                serde_json::from_str::<RayCluster>(json).ok().context("the assigned RayCluster cannot be read")?;
+            (wanted.metadata.namespace, wanted.metadata.name) = (Some(key.namespace.clone()), Some(key.name.clone()));
+            wanted.metadata.labels.get_or_insert_default().insert(FLEET_LABEL.to_owned(), self.copies.fleet_id.clone());
+            create_namespace(&caches.client, &key.namespace).await?;
+            write::create_if_absent::<RayCluster>(&caches.client, &json!(wanted)).await?;
+            return Ok(ClusterReport::default());
+        };
+        ensure::require_ours::<RayCluster>(key, self.is_ours(&live))?;
+        let status = live.status.unwrap_or_default();
+        Ok(ClusterReport {
+            state: status.state,
+            message: status.reason,
+            endpoints: status.endpoints,
+            ..ClusterReport::default()
+        })
+    }
+
+    async fn remove(&self, key: &ObjectKey) -> Result<ClusterReport> {
+        let client = &self.copies.caches.client;
+        // Not from the cache, which may not show one that was made a moment ago.
+        let live = Api::<RayCluster>::namespaced(client.clone(), &key.namespace)
+            .get_opt(&key.name)
+            .await?
+            .filter(|it| self.is_ours(it));
+        if let Some(cluster) = live.as_ref().filter(|cluster| !is_deleting(*cluster)) {
+            write::delete(client, cluster, DeleteParams::foreground()).await?;
+        }
+        Ok(ClusterReport { gone: live.is_none(), ..ClusterReport::default() })
+    }
+}
+
+impl Reconcile for Clusters {
+    const KIND: &str = "pinned cluster";
+    type Memory = ();
+
+    fn keys(&self) -> Vec<ObjectKey> {
+        self.ledger.lock().orders.keys().cloned().collect()
+    }
+
+    async fn reconcile(&self, key: &ObjectKey, (): &mut ()) -> Result<Next> {
+        let Some((action, _)) = self.ledger.lock().orders.get(key).cloned() else { return Ok(Next::Forget) };
+        let outcome = match &action {
+            Action::Run(json) => self.run(key, json).await,
+            Action::Remove(_) => self.remove(key).await,
+        };
+        let mut report = outcome.as_ref().cloned().unwrap_or_else(|error| ClusterReport {
+            state: "failed".to_owned(),
+            message: conditions::shorten(&write::explain(error)),
+            ..ClusterReport::default()
+        });
+        report.cluster = Some(ServiceRef::new(&key.namespace, &key.name));
+        let Ledger { orders, unsent } = &mut *self.ledger.lock();
+        if let Some((_, told)) =
+            orders.get_mut(key).filter(|(newest, told)| *newest == action && told.as_ref() != Some(&report))
+        {
+            unsent.insert(key.clone(), told.insert(report.clone()).clone());
+            self.copies.announce_news();
+            // If this report is lost, the next session brings the removal again.
+            if report.gone {
+                orders.remove(key);
+            }
+        }
+        outcome.map(|_| if orders.contains_key(key) { Next::OnChange } else { Next::Forget })
+    }
+}

@@ -1,0 +1,4 @@
+version: v2
+lint:
+  use: [STANDARD]
+  service_suffix: Api
