@@ -167,6 +167,7 @@ metadata: {{- include "rayfleet.metadata" . | nindent 2 }}
 spec:
   type: {{ .Values.service.type }}
   {{- with .Values.service.sourceRanges }}
+  {{- if ne $.Values.service.type "LoadBalancer" }}{{ fail "service.sourceRanges needs the type LoadBalancer" }}{{ end }}
   loadBalancerSourceRanges: {{ toJson . }}
   {{- end }}
   selector: {{- include "rayfleet.selector" . | nindent 4 }}
@@ -217,6 +218,8 @@ since deleting a CRD deletes every object of its kind.
 {{- $marks := dig "metadata" "annotations" dict $live }}
 {{- $isOfThisRelease := and (eq (get $marks "meta.helm.sh/release-name") $.Release.Name) (eq (get $marks "meta.helm.sh/release-namespace") $.Release.Namespace) }}
 {{- $isWanted = and $isOfThisRelease (not (hasKey $marks "controller-gen.kubebuilder.io/version")) }}
+{{- /* Under Argo CD nothing can be looked up, and only Ray's kinds could be somebody else's. */}}
+{{- $isWanted = or $isWanted (and (empty $live) (ne $crd.spec.group "ray.io")) }}
 {{- end }}
 {{- if $isWanted }}
 {{- $kept := dict "helm.sh/resource-policy" "keep" "argocd.argoproj.io/sync-options" "Prune=false,Delete=false" }}

@@ -28,13 +28,13 @@ pub type Connection = InterceptedService<Channel, Bearer>;
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Login {
-    /// The admin.yaml that the control plane wrote, or a config from `rayfleet credentials --public`
-    #[arg(long, global = true, value_name = "FILE", env = "RAYFLEET_CONFIG")]
+    /// The admin.yaml that the control plane wrote, or a config from `rayfleet credentials --public`. Also $RAYFLEET_CONFIG
+    #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// An API token, which needs no config, or an OIDC token
-    #[arg(long, global = true, value_name = "TOKEN", env = "RAYFLEET_TOKEN", hide_env_values = true)]
+    /// An API token, which needs no config, or an OIDC token. Also $RAYFLEET_TOKEN
+    #[arg(long, global = true, value_name = "TOKEN")]
     token: Option<String>,
-    /// One from `rayfleet context list` [default: the current one, unless there is a config or a token]
+    /// One from `rayfleet context list` [default: the current one, unless there is a config or an API token]
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
     /// The namespace of services that do not name one [default: the context's, or default]
@@ -45,15 +45,25 @@ pub struct Login {
 }
 
 impl Login {
-    /// A context that is named wins over a config or a token, which may only be left over in the environment.
-    pub fn in_context(self) -> Result<Self> {
-        if self.context.is_none() && (self.config.is_some() || self.token.is_some()) {
-            return Ok(self);
+    /// Flags come first, then a context that is named, then the environment, and the current context last.
+    pub fn in_context(mut self) -> Result<Self> {
+        if self.context.is_none() {
+            let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+            self.config = self.config.or_else(|| variable("RAYFLEET_CONFIG").map(PathBuf::from));
+            self.token = self.token.or_else(|| variable("RAYFLEET_TOKEN"));
+            if self.config.is_some() || self.token.as_ref().is_some_and(|token| token.parse::<JoinToken>().is_ok()) {
+                return Ok(self);
+            }
         }
         let contexts = Contexts::read()?;
         let Some(name) = self.context.as_ref().or(contexts.current.as_ref()) else { return Ok(self) };
         let contexts::Context { config, token, namespace } = contexts.get(name)?.clone();
-        Ok(Self { config, token, namespace: self.namespace.or(namespace), ..self })
+        Ok(Self {
+            config: self.config.or(config),
+            token: self.token.or(token),
+            namespace: self.namespace.or(namespace),
+            ..self
+        })
     }
 
     pub fn as_context(&self) -> Result<contexts::Context> {
@@ -69,10 +79,9 @@ impl Login {
         self.namespace.as_deref().unwrap_or("default")
     }
 
-    /// From `NAME`, from `NAMESPACE/NAME` as it is printed, or from kubectl's `service/NAME`.
+    /// From `NAME`, or from `NAMESPACE/NAME` as it is printed.
     pub fn service(&self, name: &str) -> ServiceRef {
         match name.split_once('/') {
-            Some(("service" | "services" | "svc", name)) => ServiceRef::new(self.namespace(), name),
             Some((namespace, name)) => ServiceRef::new(namespace, name),
             None => ServiceRef::new(self.namespace(), name),
         }

@@ -11,8 +11,7 @@ fn row(argument: &Arg) -> String {
     let defaults = argument.get_default_values().iter().filter(|it| takes_value && !it.is_empty());
     let notes = (argument.get_help().map(ToString::to_string).into_iter())
         .chain((!choices.is_empty()).then(|| format!("One of {}", choices.join(", "))))
-        .chain(defaults.map(|value| format!("Default: {}", value.display())))
-        .chain(argument.get_env().map(|name| format!("Also `${}`", name.display())));
+        .chain(defaults.map(|value| format!("Default: {}", value.display())));
     let short = argument.get_short().map(|letter| format!("-{letter}, ")).unwrap_or_default();
     format!("| `{}` | {} |\n", format!("{short}{argument}").replace('|', "\\|"), notes.collect::<Vec<_>>().join(". "))
 }

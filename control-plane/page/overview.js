@@ -1,6 +1,6 @@
 // The whole fleet. Only one page of services is in the document at a time, those in trouble first.
 
-import { conditionOf, el, isUnprotected, keyOf, linkTo, mark, muted, phaseOf, show, table, toneOf } from "./parts.js";
+import { conditionOf, el, isProtected, isUnprotected, keyOf, linkTo, mark, muted, phaseOf, show, table, toneOf } from "./parts.js";
 
 const PAGE_SIZE = 25;
 const MOST_LISTED = 12;
@@ -26,7 +26,7 @@ function showSummary(services, members, summary) {
   show(
     "summary",
     tile("Services", services.length, unless(unhealthy, "not healthy", "All healthy")),
-    tile("Protected", services.length - unprotected, unless(unprotected, "unprotected", "All protected")),
+    tile("Protected", services.filter(isProtected).length, unless(unprotected, "unprotected", "All protected")),
     tile("Members", members.length, summary.frozen ? mark("The fleet is frozen") : unless(silent, "not heard", "All ready")),
     tile("Gateway replicas", summary.gatewayReplicas, summary.gatewayReplicas > 0 ? mark("Linked", "good") : mark("None is heard", "bad")),
     tile("Free GPUs", summary.freeGpus, muted("In members that are ready")),
@@ -56,7 +56,7 @@ function showGrid(all, members, wantedPage) {
   const rows = shown.map((service) => [
     el("th", { scope: "row" }, linkTo(service)),
     mark(phaseOf(service)),
-    isUnprotected(service) ? mark("No") : mark("Yes", "good"),
+    isUnprotected(service) ? mark("No") : isProtected(service) ? mark("Yes", "good") : muted("–"),
     ...columns.map((name) => copyCell(service.status.copies.find((copy) => copy.member === name))),
   ]);
   const ifEmpty = all.length > 0 ? "No service matches." : "There is no service yet. Add one with rayfleet apply -f FILE.";

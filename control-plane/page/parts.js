@@ -47,9 +47,8 @@ export const linkTo = (service) => el("a", { href: `#/${keyOf(service.metadata)}
 export const phaseOf = (service) => (service.metadata.deletionTimestamp ? "Deleting" : service.status.phase);
 export const conditionOf = (service, type) => service.status.conditions.find((condition) => condition.type === type);
 
-export function isUnprotected(service) {
-  return !service.metadata.deletionTimestamp && conditionOf(service, "Protected")?.status !== "True";
-}
+export const isProtected = (service) => conditionOf(service, "Protected")?.status === "True";
+export const isUnprotected = (service) => !service.metadata.deletionTimestamp && !isProtected(service);
 
 export function time(timestamp) {
   if (!timestamp) return "";

@@ -72,9 +72,11 @@ pub struct Batch<V> {
     pub bookmark: Bookmark,
     /// This is the first batch, with the whole map.
     pub complete: bool,
-    /// Nothing for a key that was removed.
-    pub changes: Vec<(ObjectKey, Option<Arc<V>>)>,
+    pub changes: Vec<Change<V>>,
 }
+
+/// With nothing for a key that was removed.
+pub type Change<V> = (ObjectKey, Option<Arc<V>>);
 
 impl<V: PartialEq> Board<V> {
     pub fn new(generation: u64) -> Arc<Self> {

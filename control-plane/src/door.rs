@@ -22,6 +22,7 @@ use hyper_util::{
 use parking_lot::Mutex;
 use rayfleet_proto::RefusedPeer;
 use rayfleet_startup::{caller::Caller, listen, tls};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::copy_bidirectional,
     net::{TcpListener, TcpStream},
@@ -125,6 +126,9 @@ impl Door {
 
     async fn attend(self: Arc<Self>, mut stream: TcpStream, address: IpAddr) -> Result<()> {
         stream.set_nodelay(true)?;
+        // HTTP/1.1 has no pings, and a quiet watch would outlive a client that has vanished.
+        SockRef::from(&stream)
+            .set_tcp_keepalive(&TcpKeepalive::new().with_time(FIRST_CALL_WITHIN).with_interval(HANDSHAKE_TIMEOUT))?;
         let mut postures = self.posture.subscribe();
         let _ = timeout(MOMENT, postures.wait_for(|posture| !matches!(posture, Posture::Idle))).await;
         let posture = postures.borrow_and_update().clone();

@@ -7,7 +7,7 @@ use rayfleet_proto::{
     Fence, MAX_MESSAGE_BYTES, OfferRoutesRequest, StreamRoutesRequest, StreamRoutesResponse,
     gateway_api_client::GatewayApiClient,
 };
-use rayfleet_startup::{metrics, process::describe, reconnect::Reconnect, renewal::Keeper};
+use rayfleet_startup::{metrics, process::describe, reconnect::Reconnect, renewal::Keeper, step};
 use tokio::{sync::mpsc, time::sleep};
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -76,12 +76,16 @@ impl Link {
 
     fn take(&self, update: StreamRoutesResponse, fence: &mut Fence) -> Result<()> {
         fence.advance(update.fence.as_ref()).map_err(|cause| anyhow!("refused a route table: {cause}"))?;
+        let _spans: Vec<_> = update.traceparents.iter().map(|parent| step!(parent, "take routes")).collect();
         self.table.apply(update);
         Ok(())
     }
 
     async fn save(&self, fence: &Fence) -> Result<()> {
         let (fence, routes) = (Some(fence.clone()), self.table.routes());
-        self.keeper.store.save_routes(StreamRoutesResponse { fence, complete: true, routes, removed: Vec::new() }).await
+        self.keeper
+            .store
+            .save_routes(StreamRoutesResponse { fence, complete: true, routes, ..Default::default() })
+            .await
     }
 }

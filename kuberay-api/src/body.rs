@@ -13,7 +13,7 @@ const MAX_IGNORED: usize = 20;
 pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<(T, Vec<String>), Problem> {
     let mut value: Value = serde_json::from_slice(body)
         .map_err(|error| Problem::new("", format_args!("the body is not JSON: {error}")))?;
-    yaml::drop_nulls(&mut value);
+    yaml::normalize(&mut value);
     value.as_object_mut().into_iter().for_each(|fields| fields.retain(|name, _| !OUTPUT_ONLY.contains(&name.as_str())));
     nest_flat_variables(&mut value);
     let mut ignored = Vec::new();

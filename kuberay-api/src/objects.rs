@@ -1,16 +1,20 @@
 //! Clusters and services. Nothing here depends on the time, so the same body always makes the same object.
 
 use rayfleet_resources::{
-    Problem, Problems,
+    Problem, Problems, digest,
     fleet::API_SERVER_BODY,
     names,
     ray::{RayCluster, RayClusterSpec, annotations},
+    yaml,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{Cluster, Service, Templates, group::Expansion};
 
 const USER_LABEL: &str = "ray.io/user";
+
+/// In a saved body: the digest of the RayCluster spec that it made.
+const MADE: &str = "made";
 
 fn check_user(user: &str) -> Problems {
     let mut problems = Problems::default();
@@ -44,9 +48,23 @@ impl Cluster {
     }
 }
 
+fn fingerprint(ray_service: &mut Value) -> String {
+    yaml::normalize(ray_service);
+    digest(&ray_service["rayClusterConfig"])
+}
+
 impl Service {
+    /// The body that made a service. It has no `clusterSpec` once the service has been given another in some other way.
+    pub fn recall(annotation: &str, mut ray_service: Value) -> Option<Self> {
+        let body: Value = serde_json::from_str(annotation).ok()?;
+        let is_current = body[MADE] == fingerprint(&mut ray_service);
+        let body: Self = serde_json::from_value(body).ok()?;
+        let serve_config_v2 = ray_service["serveConfigV2"].as_str()?.to_owned();
+        Some(Self { serve_config_v2, cluster_spec: body.cluster_spec.filter(|_| is_current), ..body })
+    }
+
     /// A RayService manifest, which is still to be validated as one.
-    pub fn ray_service(&self, templates: &Templates) -> Result<serde_json::Value, Problems> {
+    pub fn ray_service(&self, templates: &Templates) -> Result<Value, Problems> {
         let expansion = Expansion {
             templates,
             version: &self.version,
@@ -54,8 +72,10 @@ impl Service {
             serves: true,
             problems: check_user(&self.user),
         };
-        let spec = json!({"serveConfigV2": self.serve_config_v2, "rayClusterConfig": expansion.cluster(self.cluster_spec.as_ref())?});
-        let body = json!(Self { serve_config_v2: String::new(), ..self.clone() }).to_string();
+        let mut spec = json!({"serveConfigV2": self.serve_config_v2, "rayClusterConfig": expansion.cluster(self.cluster_spec.as_ref())?});
+        let mut body = json!(Self { serve_config_v2: String::new(), ..self.clone() });
+        body[MADE] = fingerprint(&mut spec).into();
+        let body = body.to_string();
         let metadata = json!({
             "name": self.name, "namespace": self.namespace, "labels": {USER_LABEL: self.user}, "annotations": {API_SERVER_BODY: body},
         });

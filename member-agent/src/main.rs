@@ -46,7 +46,7 @@ struct Options {
     /// What this replica is called in the agents' Lease. No two running replicas may share it [default: random]
     #[arg(long, value_name = "NAME", env = "POD_NAME")]
     replica_name: Option<String>,
-    /// Work only in this namespace, and need no right outside such namespaces and the agent's own; may be repeated
+    /// Work only in this namespace, and so need no cluster-wide right; may be repeated
     #[arg(long, value_name = "NAME", value_parser = names::parse_dns_label, value_delimiter = ',', conflicts_with_all = ["allow_namespace", "node_pool"])]
     watch_namespace: Vec<String>,
     #[command(flatten)]

@@ -15,7 +15,10 @@ pub(crate) fn read<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saph
 pub fn documents(text: &str) -> Result<Vec<Value>, String> {
     let documents = read::<Value>(text).or_else(|error| {
         let cause = error.to_string();
-        json_stream(text).filter(|_| !cause.contains("duplicate")).ok_or(cause)
+        match cause.split_once(", set DuplicateKeyPolicy in Options if acceptable") {
+            Some((key, place)) => Err(format!("{key}{place}; remove one of the two")),
+            None => json_stream(text).ok_or(cause),
+        }
     })?;
     Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
 }
@@ -34,14 +37,19 @@ pub fn write(value: &Value) -> Result<String, serde_saphyr::SerializeError> {
     serde_saphyr::to_string_with_options(value, serde_saphyr::ser_options! { folded_wrap_chars: usize::MAX })
 }
 
-/// Kubernetes treats a field that is null as one that is absent.
-pub fn drop_nulls(value: &mut Value) {
+/// Kubernetes treats a field that is null as one that is absent, and takes `1.0` for a whole number.
+pub fn normalize(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(drop_nulls);
+            fields.values_mut().for_each(normalize);
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Array(items) => items.iter_mut().for_each(normalize),
+        Value::Number(number) if number.is_f64() => {
+            if let Some(whole) = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < 1e15) {
+                *number = (whole as i64).into();
+            }
+        }
         _ => {}
     }
 }

@@ -135,7 +135,7 @@ fn input_that_is_empty_repeated_or_huge_is_refused() {
     let laughs: String =
         (1..30).map(|level| format!("l{level}: &l{level} [*l{0}, *l{0}, *l{0}]\n", level - 1)).collect();
     let cases = [
-        (r#"{"kind": "a", "kind": "b"}"#.to_owned(), "duplicate"),
+        (r#"{"kind": "a", "kind": "b"}"#.to_owned(), "remove one of the two"),
         ("# nothing\n".to_owned(), "there is no FleetService or RayService"),
         (format!("{EXAMPLE}---\n{EXAMPLE}"), "appears twice"),
         (format!("{EXAMPLE}    # {}\n", "x".repeat(600 << 10)), "the limit is 524288"),
@@ -161,6 +161,11 @@ fn a_mistake_has_its_line_and_its_likely_fix() {
         ("Seconds: 5", "Seconds: '5'", "must be a whole number, without quotes"),
         ("num_replicas: 1", "num_replicas: many", "deployments[0].num_replicas: must be a whole number, or auto"),
         ("excludeHeadPodFromServeSvc: true", "serveConfig: {}", "write it as serveConfigV2"),
+        (
+            "  traffic:",
+            "  overrides: [{patch: [{op: add, path: /rayClusterConfig/headGroupSpec/template/spec/volume, value: []}]}]\n  traffic:",
+            "did you mean volumes?",
+        ),
     ] {
         let line = EXAMPLE.lines().position(|line| line.contains(old)).unwrap() + 1;
         let error = read(&EXAMPLE.replacen(old, new, 1)).expect_err(new).to_string();

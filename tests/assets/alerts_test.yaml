@@ -13,6 +13,7 @@ tests:
       - {series: 'rayfleet_service_available{fleet_service="ml/chat"}', values: 0x70}
       - {series: 'rayfleet_service_launched{fleet_service="ml/chat"}', values: 0x40 1x30}
       - {series: 'rayfleet_certificate_expiry_timestamp_seconds{certificate="identity"}', values: 174000x70}
+      - {series: rayfleet_leader, values: 1x50 stale}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 2m
@@ -32,3 +33,4 @@ tests:
           - {labels: '{alertname="RayfleetCertificateNearExpiry"}', value: 1}
           - {labels: '{alertname="RayfleetRolloutStalled"}', value: 1}
           - {labels: '{alertname="RayfleetServiceUnavailable"}', value: 1}
+          - {labels: '{alertname="RayfleetNoLeader"}', value: 1}

@@ -130,7 +130,7 @@ pub async fn apply_many(fleet: &Fleet, count: usize) -> Result<()> {
         service
     });
     for batch in services.collect::<Vec<_>>().chunks(500) {
-        fleet.apply(batch).await?;
+        fleet.apply(&[batch, std::slice::from_ref(&example.code)].concat()).await?;
     }
     Ok(())
 }

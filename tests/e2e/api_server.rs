@@ -132,6 +132,8 @@ pub async fn the_same_body_changes_nothing_and_what_was_made_outlasts_a_restart(
     service["clusterSpec"]["workerGroupSpec"][0]["maxReplicas"] = json!(2);
     curl.expect(200, &format!("PUT {V1}/services/chat"), &service).await?;
     assert_eq!(fleet.status("chat").await?.revision, 2);
+    fleet.rayfleet(&["rollout", "undo", "chat"]).await?;
+    assert_eq!(curl.expect(200, &format!("GET {V1}/services/chat"), "").await?["clusterSpec"], Value::Null);
 
     let first = curl.expect(200, &format!("GET {V1}/clusters?limit=1"), "").await?;
     let second =

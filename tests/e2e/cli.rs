@@ -70,7 +70,7 @@ pub async fn it_has_kubectls_habits(fleet: &mut Fleet) -> Result<()> {
     expect(fleet, 0, "get svc -l tier!=gpu", "No service matches").await?;
     expect(fleet, 0, "get members -l topology.kubernetes.io/region=east", "Ready").await?;
     expect(fleet, 0, "wait word-count --for condition=Placed=False", "of 2 copies").await?;
-    expect(fleet, 6, "wait service/word-count --timeout 1s", "timed out waiting for ml/word-count").await?;
+    expect(fleet, 6, "wait ml/word-count --timeout 1s", "timed out waiting for ml/word-count").await?;
     expect(fleet, 3, "wait other", "there is no service ml/other").await?;
     expect(fleet, 0, "describe service word-count", "word-count.ml").await?;
     expect(fleet, 0, "describe member east", "Joined").await?;

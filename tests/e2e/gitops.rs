@@ -105,5 +105,10 @@ pub async fn a_service_has_one_source_and_only_a_deliberate_delete_deletes_it(fl
     fleet.start_control_planes().await?;
     until_sources(fleet, &["default other Kubernetes", "default word-count Kubernetes"]).await?;
     fleet.rayfleet(&["delete", "service", NAME, "--take-over"]).await?;
-    until_sources(fleet, &["default other Kubernetes"]).await
+    until_sources(fleet, &["default other Kubernetes"]).await?;
+    fleet.rayfleet(&["delete", "service", "other", "--take-over"]).await?;
+    rebuilt
+        .until_condition("fleetservice/other", "Accepted", "False Refused", "deleted through the rayfleet API")
+        .await?;
+    until_sources(fleet, &[]).await
 }

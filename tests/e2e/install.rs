@@ -190,6 +190,7 @@ pub async fn a_fleet_from_the_charts_is_driven_by_kubectl_watched_upgraded_and_s
     )
     .await?;
     collector.until_lineage(&from_decision_to_ray[..2], "standby -> active").await?;
+    collector.until_lineage(&[from_decision_to_ray[0], "rayfleet-gateway: take routes"], "standby -> active").await?;
 
     let west = &fleet.members["west"];
     let pods = ray_pods(west).await?;

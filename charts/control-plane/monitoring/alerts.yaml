@@ -52,7 +52,7 @@ groups:
           summary: The fleet's CA expires within 30 days
           description: Replace it with `rayfleet ca rotate`.
       - alert: RayfleetNoLeader
-        expr: max without (instance, pod) (rayfleet_leader) == 0
+        expr: max without (instance, pod) (rayfleet_leader) == 0 or absent(rayfleet_leader)
         for: 2m
         labels: {severity: critical}
         annotations:

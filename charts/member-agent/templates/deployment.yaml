@@ -4,6 +4,13 @@
 {{- $gates := list }}
 {{- range $name, $isOn := .Values.featureGates }}{{ $gates = append $gates (printf "%s=%v" $name $isOn) }}{{ end }}
 {{- $expose := .Values.expose }}
+{{- if and .Values.watchNamespaces (or .Values.allowedNamespaces .Values.nodePools) }}
+{{- fail "watchNamespaces goes with neither allowedNamespaces nor nodePools" }}
+{{- end }}
+{{- if gt (len (compact (list $expose.nodeAddress $expose.loadBalancer $expose.urlTemplate))) 1 }}
+{{- fail "set only one of expose.nodeAddress, expose.loadBalancer and expose.urlTemplate" }}
+{{- end }}
+{{- if and $expose.sourceRanges (not $expose.loadBalancer) }}{{ fail "expose.sourceRanges needs expose.loadBalancer" }}{{ end }}
 {{- $flags := dict
   "listen" "[::]:8081"
   "wake-listen" "[::]:8443"

@@ -86,15 +86,22 @@
 - apiGroups: [""]
   resources: [services]
   verbs: [list, watch]
-- apiGroups: [""]
-  resources: [namespaces]
-  verbs: [get]
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   verbs: [get, create, update]
 {{- end }}
 
+{{- define "agent.rulesForKnowingTheCluster" }}
+- apiGroups: [""]
+  resources: [namespaces]
+  resourceNames: [kube-system]
+  verbs: [get]
+{{- end }}
+
 {{- include "rayfleet.grant" (list . "Role" "rayfleet-agent" .Release.Namespace (include "agent.rulesAtHome" .)) }}
+{{- if .Values.watchNamespaces }}
+{{- include "rayfleet.grant" (list . "Role" "rayfleet-agent-cluster-id" "kube-system" (include "agent.rulesForKnowingTheCluster" .)) }}
+{{- end }}
 {{- range .Values.watchNamespaces }}
 {{- include "rayfleet.grant" (list $ "Role" "rayfleet-agent-ray" . (include "agent.rulesWhereRayRuns" $)) }}
 {{- else }}

@@ -8,6 +8,7 @@ use rayfleet_resources::names::ObjectKey;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Answer, Api, Stream, batches, open};
+use crate::board::{Batch, Change, Follower};
 
 /// Sends `outgoing` until `incoming` ends, or the caller is `distrusted`. Those have their own task, so that a peer
 /// which is slow to read is still heard.
@@ -35,6 +36,19 @@ fn position<T>(request: &Request<T>) -> Position {
     parse_position(metadata(request, POSITION_KEY)).unwrap_or_default()
 }
 
+/// With their generations. So many of the largest instructions fit in one message.
+fn in_parts<V: Send + Sync + 'static>(
+    follower: Follower<V>,
+    message: fn(&[Change<V>]) -> SessionResponse,
+) -> Stream<(u64, SessionResponse)> {
+    const PART: usize = 32;
+    let parts = batches(follower).map_ok(move |Batch { generation, changes, .. }| {
+        stream::iter((0..changes.len()).step_by(PART))
+            .map(move |start| Ok((generation, message(&changes[start..changes.len().min(start + PART)]))))
+    });
+    parts.try_flatten().boxed()
+}
+
 /// Ends the checks of an earlier instruction.
 fn nothing_for(key: ObjectKey) -> Instruction {
     Instruction { service: Some(ServiceRef::new(key.namespace, key.name)), ..Instruction::default() }
@@ -58,16 +72,14 @@ impl AgentApi for Api {
             }
         })?;
 
-        let instructions = batches(instructions).map_ok(|batch| {
-            let instructions = batch
-                .changes
-                .into_iter()
-                .map(|(key, value)| value.map_or_else(|| nothing_for(key), Arc::unwrap_or_clone));
-            (batch.generation, SessionResponse { instructions: instructions.collect(), ..SessionResponse::default() })
+        let instructions = in_parts(instructions, |part| {
+            let instructions =
+                part.iter().cloned().map(|(key, value)| value.map_or_else(|| nothing_for(key), Arc::unwrap_or_clone));
+            SessionResponse { instructions: instructions.collect(), ..SessionResponse::default() }
         });
-        let clusters = batches(clusters).map_ok(|batch| {
-            let clusters = batch.changes.into_iter().filter_map(|(_, value)| value.map(Arc::unwrap_or_clone));
-            (batch.generation, SessionResponse { clusters: clusters.collect(), ..SessionResponse::default() })
+        let clusters = in_parts(clusters, |part| SessionResponse {
+            clusters: part.iter().filter_map(|(_, value)| value.as_deref().cloned()).collect(),
+            ..SessionResponse::default()
         });
         // The two boards are not posted to in step, and an agent refuses a fence that goes back.
         let (fleet, mut newest) =
@@ -110,7 +122,12 @@ impl GatewayApi for Api {
             let mut update = StreamRoutesResponse { fence, complete: batch.complete, ..Default::default() };
             for (key, route) in batch.changes {
                 match route {
-                    Some(route) => update.routes.push(Arc::unwrap_or_clone(route)),
+                    Some(route) => {
+                        update.routes.push(route.value.clone());
+                        update
+                            .traceparents
+                            .extend(Some(route.traceparent.clone()).filter(|it| !it.is_empty() && !batch.complete));
+                    }
                     None => update.removed.push(ServiceRef::new(key.namespace, key.name)),
                 }
             }

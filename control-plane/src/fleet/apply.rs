@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rayfleet_planner::Presence;
 use rayfleet_proto::{AppliedService, ApplyServicesResponse, Route};
 use rayfleet_resources::{fleet::FleetService, manifest::Input, names::ObjectKey};
 use tonic::Status;
@@ -101,6 +102,9 @@ impl Coordinator {
             }
             let alive = before.filter(|record| record.deleted.is_none());
             claim.check(&key, alive)?;
+            if claim.source != Source::Api {
+                self.require_word_of_members(&key)?;
+            }
             let service = submitted.merged_into(alive.map(|record| &record.spec));
             service
                 .problems()
@@ -132,7 +136,7 @@ impl Coordinator {
             }
         }
         self.check_hosts(&changed)?;
-        if self.view.is_frozen {
+        if self.view.is_frozen && claim.source == Source::Api {
             response.warnings.push("the fleet is frozen, so no copy is placed or changed until it is unfrozen".into());
         }
         if is_dry_run {
@@ -146,6 +150,24 @@ impl Coordinator {
             self.store_services(changes, changed).await?;
         }
         Ok(response)
+    }
+
+    /// Where the store cannot be relied on, the copies say which revisions there are. A person can wait for that, but
+    /// objects are applied as soon as a term begins.
+    fn require_word_of_members(&self, key: &ObjectKey) -> Result<(), Status> {
+        let is_damaged = self.damaged.contains_key(key);
+        if !is_damaged && self.review.is_none() {
+            return Ok(());
+        }
+        let is_silent =
+            |name| self.view.members.get(name).is_some_and(|it| matches!(it.presence, Presence::Silent { .. }));
+        let unheard = self.members.by_name.iter().filter(|(name, member)| !member.has_reported && !is_silent(name));
+        match unheard.map(|(name, _)| name).chain(self.unreadable_members.iter().filter(|_| is_damaged)).next() {
+            Some(name) => {
+                Err(Status::failed_precondition(format!("{key} waits to hear what runs in the member {name}")))
+            }
+            None => Ok(()),
+        }
     }
 
     fn check_overrides(&self, service: &FleetService) -> Result<(), Status> {

@@ -59,7 +59,7 @@ impl Coordinator {
             return Err(Status::invalid_argument(format!("the cluster takes more than {MAX_RECORD_BYTES} bytes")));
         }
         self.store_cluster(&key, record, "ClusterPinned").await?;
-        self.cluster(&key)
+        self.cluster(&key).map(|(body, state)| (body.clone(), state))
     }
 
     pub async fn delete_cluster(&mut self, key: ObjectKey) -> Result<(), Status> {
@@ -99,7 +99,11 @@ impl Coordinator {
         self.view.hold_for_pinned(&record.member, key, needs);
         self.agenda.note_change_of_members();
         if let Some(member) = self.members.get_mut(&record.member).filter(|_| self.review.is_none()) {
-            let instruction = ClusterInstruction { cluster: service_ref(key), action: Some(action) };
+            let instruction = ClusterInstruction {
+                cluster: service_ref(key),
+                action: Some(action),
+                id: record.created.0.to_string(),
+            };
             member.clusters.post(self.writer.latest_revision(), [(key.clone(), Some(instruction))]);
         }
     }
@@ -136,7 +140,7 @@ impl Coordinator {
     }
 
     /// What it was asked for with, and how it is.
-    pub fn cluster(&self, key: &ObjectKey) -> Result<(Cluster, PinnedCluster), Status> {
+    pub fn cluster(&self, key: &ObjectKey) -> Result<(&Cluster, PinnedCluster), Status> {
         let Pinned { record, report } = self.clusters.get(key).ok_or_else(|| no_cluster(key))?;
         let is_live = self.view.members.get(&record.member).is_some_and(|member| member.presence == Presence::Live);
         let state = match record.deleted {
@@ -148,12 +152,12 @@ impl Coordinator {
         let (member, message, endpoints) = (record.member.clone(), report.message.clone(), report.endpoints.clone());
         let create_time = Some(clock::timestamp(record.created));
         Ok((
-            record.body.clone(),
+            &record.body,
             PinnedCluster { namespace, name, member, state: state.to_owned(), message, endpoints, create_time },
         ))
     }
 
-    pub fn clusters(&self, is_wanted: impl Fn(&ObjectKey) -> bool) -> impl Iterator<Item = (Cluster, PinnedCluster)> {
+    pub fn clusters(&self, is_wanted: impl Fn(&ObjectKey) -> bool) -> impl Iterator<Item = (&Cluster, PinnedCluster)> {
         self.clusters.keys().filter(move |key| is_wanted(key)).filter_map(|key| self.cluster(key).ok())
     }
 }

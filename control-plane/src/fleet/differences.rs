@@ -110,6 +110,19 @@ impl Coordinator {
                 add(Some(key), name, reason, message);
             }
         }
+        for (_, it) in self.clusters(|_| self.review.is_some()) {
+            let order = if it.state == "deleting" {
+                "it is deleted if it is still there"
+            } else {
+                "it is created if it is not there"
+            };
+            add(
+                Some(&ObjectKey::new(it.namespace, it.name).as_pinned()),
+                &it.member,
+                "PinnedCluster",
+                order.to_owned(),
+            );
+        }
         for (key, route) in &self.inherited {
             for rayfleet_proto::Backend { member, address, .. } in &route.backends {
                 add(

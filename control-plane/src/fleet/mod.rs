@@ -45,7 +45,7 @@ pub use self::{
     apply::Claim,
     events::{DECISIONS, Events},
 };
-use self::{gateways::Gateways, members::Members, service::Service};
+use self::{gateways::Gateways, members::Members, service::Service, trace::Traced};
 use crate::{
     access::Registry,
     board::Board,
@@ -70,7 +70,7 @@ pub struct Fleet {
     calls: mpsc::Sender<Call>,
     fence: proto::Fence,
     pub statuses: Arc<Board<proto::FleetService>>,
-    pub routes: Arc<Board<proto::Route>>,
+    pub routes: Arc<Board<Traced<proto::Route>>>,
     pub registry: Registry,
     /// Only for reading.
     pub store: Arc<dyn Store>,
@@ -107,7 +107,7 @@ pub struct Coordinator {
     gateways: Gateways,
     agenda: planning::Agenda,
     statuses: Arc<Board<proto::FleetService>>,
-    routes: Arc<Board<proto::Route>>,
+    routes: Arc<Board<Traced<proto::Route>>>,
 }
 
 /// The services whose inputs have changed since they were planned.

@@ -15,6 +15,7 @@ use super::{
     Coordinator, Stale, decisions,
     service::{Service, revision_id},
     status,
+    trace::Traced,
 };
 use crate::{
     clock,
@@ -179,7 +180,11 @@ impl Coordinator {
 
     pub(super) fn post_routes(&mut self, keys: Vec<ObjectKey>) {
         let generation = self.writer.latest_revision();
-        let routes: Vec<_> = keys.iter().map(|key| (key.clone(), self.route(key))).collect();
+        let latest = |key| self.services.get(key).map(|service| service.trace.latest.clone()).unwrap_or_default();
+        let routes: Vec<_> = keys
+            .iter()
+            .map(|key| (key.clone(), self.route(key).map(|value| Traced { value, traceparent: latest(key) })))
+            .collect();
         for key in self.routes.post(generation, routes) {
             if let Some(service) = self.services.get_mut(&key) {
                 service.route_generation = generation;

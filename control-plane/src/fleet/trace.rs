@@ -42,3 +42,16 @@ impl Trace {
         Some(span)
     }
 }
+
+/// A value, and the decision that made it. A later decision that comes to the same value is no change.
+#[derive(Clone)]
+pub struct Traced<T> {
+    pub value: T,
+    pub traceparent: String,
+}
+
+impl<T: PartialEq> PartialEq for Traced<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.value == other.value
+    }
+}

@@ -47,8 +47,11 @@ async fn apply(
     let metadata = fleet.statuses.get(key).and_then(|service| service.metadata.clone());
     let is_ours = metadata.is_some_and(|it| it.source == "Kubernetes" && it.deletion_timestamp.is_none());
     let contents = digest(&manifest);
-    if let Some((_, warnings)) = memory.as_ref().filter(|(applied, _)| is_ours && *applied == contents) {
-        return Ok(warnings.clone());
+    if let Some((_, warnings)) = memory.as_ref().filter(|(applied, _)| *applied == contents) {
+        // The object may be that of a cluster which is lost, and must not undo what was done about that.
+        let overruled =
+            || Status::failed_precondition(format!("{key} has been taken over or deleted through the rayfleet API"));
+        return is_ours.then(|| warnings.clone()).ok_or_else(overruled);
     }
     let input = tokio::task::block_in_place(|| manifest::read_object("", &manifest))
         .map_err(|it| Status::invalid_argument(it.to_string()))?;

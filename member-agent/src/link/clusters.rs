@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, mem, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use kube::{Api, api::DeleteParams};
+use kube::{Api, ResourceExt, api::DeleteParams};
 use parking_lot::Mutex;
 use rayfleet_proto::{ClusterReport, ServiceRef, cluster_instruction::Action};
 use rayfleet_resources::{names::ObjectKey, ray::RayCluster};
@@ -11,6 +11,8 @@ use serde_json::json;
 
 use super::{assignment::FLEET_LABEL, copies::Copies, delivery::create_namespace};
 use crate::kubernetes::{Next, Reconcile, conditions, controller, ensure, is_deleting, write};
+
+const ID: &str = "rayfleet.dev/pinned";
 
 pub struct Clusters {
     copies: Arc<Copies>,
@@ -20,7 +22,7 @@ pub struct Clusters {
 #[derive(Default)]
 struct Ledger {
     /// With what the control plane has been told of each.
-    orders: BTreeMap<ObjectKey, (Action, Option<ClusterReport>)>,
+    orders: BTreeMap<ObjectKey, ((Action, String), Option<ClusterReport>)>,
     unsent: BTreeMap<ObjectKey, ClusterReport>,
 }
 
@@ -40,21 +42,21 @@ impl Clusters {
         *self.ledger.lock() = Ledger::default();
     }
 
-    pub fn instruct(&self, key: ObjectKey, action: Action) {
+    pub fn instruct(&self, key: ObjectKey, action: Action, id: String) {
         let mut ledger = self.ledger.lock();
         ledger.unsent.remove(&key);
-        ledger.orders.insert(key, (action, None));
+        ledger.orders.insert(key, ((action, id), None));
     }
 
     pub fn take_reports(&self) -> Vec<ClusterReport> {
         mem::take(&mut self.ledger.lock().unsent).into_values().collect()
     }
 
-    fn is_ours(&self, cluster: &RayCluster) -> bool {
-        is_pinned(cluster) && self.copies.is_ours(cluster)
+    fn is_ours(&self, cluster: &RayCluster, id: &str) -> bool {
+        is_pinned(cluster) && self.copies.is_ours(cluster) && cluster.annotations().get(ID).is_some_and(|own| own == id)
     }
 
-    async fn run(&self, key: &ObjectKey, json: &str) -> Result<ClusterReport> {
+    async fn run(&self, key: &ObjectKey, json: &str, id: &str) -> Result<ClusterReport> {
         let caches = &self.copies.caches;
         ensure!(
             self.copies.namespaces.allows(&key.namespace),
@@ -66,11 +68,12 @@ impl Clusters {
                 serde_json::from_str::<RayCluster>(json).ok().context("the assigned RayCluster cannot be read")?;
             (wanted.metadata.namespace, wanted.metadata.name) = (Some(key.namespace.clone()), Some(key.name.clone()));
             wanted.metadata.labels.get_or_insert_default().insert(FLEET_LABEL.to_owned(), self.copies.fleet_id.clone());
+            wanted.annotations_mut().insert(ID.to_owned(), id.to_owned());
             create_namespace(&caches.client, &key.namespace).await?;
             write::create_if_absent::<RayCluster>(&caches.client, &json!(wanted)).await?;
             return Ok(ClusterReport::default());
         };
-        ensure::require_ours::<RayCluster>(key, self.is_ours(&live))?;
+        ensure::require_ours::<RayCluster>(key, self.is_ours(&live, id))?;
         let status = live.status.unwrap_or_default();
         Ok(ClusterReport {
             state: status.state,
@@ -80,13 +83,13 @@ impl Clusters {
         })
     }
 
-    async fn remove(&self, key: &ObjectKey) -> Result<ClusterReport> {
+    async fn remove(&self, key: &ObjectKey, id: &str) -> Result<ClusterReport> {
         let client = &self.copies.caches.client;
         // Not from the cache, which may not show one that was made a moment ago.
         let live = Api::<RayCluster>::namespaced(client.clone(), &key.namespace)
             .get_opt(&key.name)
             .await?
-            .filter(|it| self.is_ours(it));
+            .filter(|it| self.is_ours(it, id));
         if let Some(cluster) = live.as_ref().filter(|cluster| !is_deleting(*cluster)) {
             write::delete(client, cluster, DeleteParams::foreground()).await?;
         }
@@ -103,10 +106,10 @@ impl Reconcile for Clusters {
     }
 
     async fn reconcile(&self, key: &ObjectKey, (): &mut ()) -> Result<Next> {
-        let Some((action, _)) = self.ledger.lock().orders.get(key).cloned() else { return Ok(Next::Forget) };
-        let outcome = match &action {
-            Action::Run(json) => self.run(key, json).await,
-            Action::Remove(_) => self.remove(key).await,
+        let Some((order, _)) = self.ledger.lock().orders.get(key).cloned() else { return Ok(Next::Forget) };
+        let outcome = match &order {
+            (Action::Run(json), id) => self.run(key, json, id).await,
+            (Action::Remove(_), id) => self.remove(key, id).await,
         };
         let mut report = outcome.as_ref().cloned().unwrap_or_else(|error| ClusterReport {
             state: "failed".to_owned(),
@@ -116,7 +119,7 @@ impl Reconcile for Clusters {
         report.cluster = Some(ServiceRef::new(&key.namespace, &key.name));
         let Ledger { orders, unsent } = &mut *self.ledger.lock();
         if let Some((_, told)) =
-            orders.get_mut(key).filter(|(newest, told)| *newest == action && told.as_ref() != Some(&report))
+            orders.get_mut(key).filter(|(newest, told)| *newest == order && told.as_ref() != Some(&report))
         {
             unsent.insert(key.clone(), told.insert(report.clone()).clone());
             self.copies.announce_news();

@@ -14,10 +14,7 @@ use kube::{
 use rayfleet_startup::join::{self, Identity, IdentityStore};
 use serde_json::json;
 
-use crate::kubernetes::{
-    Caches,
-    write::{FIELD_MANAGER, explain},
-};
+use crate::kubernetes::write::{FIELD_MANAGER, explain};
 
 const NAME: &str = "rayfleet-agent-identity";
 const KEY: &str = "identity.json";
@@ -37,11 +34,10 @@ impl IdentitySecret {
     }
 }
 
-/// kube-system is made with the cluster, and cannot be deleted. An agent that may not read it goes by its own namespace.
-pub async fn of_cluster(Caches { client, scope, .. }: &Caches) -> Result<String> {
-    let name = if scope.is_whole_cluster() { "kube-system" } else { client.default_namespace() };
-    let namespace = Api::<Namespace>::all(client.clone()).get_metadata(name).await.map_err(plain);
-    namespace.with_context(|| format!("reading the namespace {name}"))?.metadata.uid.context("it has no UID")
+/// That namespace is made with the cluster, and cannot be deleted.
+pub async fn of_cluster(client: &Client) -> Result<String> {
+    let namespace = Api::<Namespace>::all(client.clone()).get_metadata("kube-system").await.map_err(plain);
+    namespace.context("reading the namespace kube-system")?.metadata.uid.context("kube-system has no UID")
 }
 
 fn plain(error: kube::Error) -> anyhow::Error {

@@ -103,7 +103,7 @@ async fn lead(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, optio
     let Options { join: token, exposure, node_pool, addresses, allow_namespace, .. } = options;
     let mut leading = roles.permit(&[Role::Operating, Role::StoodDown, Role::BesideKubeRay]);
     leading.wait_for(|is_leading| *is_leading).await?;
-    let (secret, cluster_id) = (IdentitySecret::new(&caches.client), identity::of_cluster(&caches).await?);
+    let (secret, cluster_id) = (IdentitySecret::new(&caches.client), identity::of_cluster(&caches.client).await?);
     let Some(identity) = join::load_or_join(&secret, token.as_deref(), join::Role::Member, &cluster_id).await? else {
         tracing::info!("no identity and no --join: running as a stand-alone Ray operator");
         return std::future::pending().await;

@@ -102,9 +102,9 @@ impl Session {
         }
     }
 
-    fn pin(&self, ClusterInstruction { cluster, action }: ClusterInstruction) {
+    fn pin(&self, ClusterInstruction { cluster, action, id }: ClusterInstruction) {
         if let Some((key, action)) = cluster.map(|it| ObjectKey::new(it.namespace, it.name)).zip(action) {
-            self.clusters.reconciler.instruct(key.clone(), action);
+            self.clusters.reconciler.instruct(key.clone(), action, id);
             self.clusters.wake(key);
         }
     }

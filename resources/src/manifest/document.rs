@@ -58,7 +58,17 @@ pub fn key(value: &Value, default_namespace: &str) -> ObjectKey {
 }
 
 pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
-    yaml::drop_nulls(&mut value);
+    // In a ConfigMap, a key without a value is an empty file.
+    for file in value
+        .get_mut("data")
+        .and_then(Value::as_object_mut)
+        .into_iter()
+        .flat_map(|data| data.values_mut())
+        .filter(|it| it.is_null())
+    {
+        *file = json!("");
+    }
+    yaml::normalize(&mut value);
     let Header { api_version, kind } = problem::parse(&value)?;
     let Value::Object(mut fields) = value else { return Err(Problem::new("", "must be an object").into()) };
     let Some((_, versions)) = KINDS.iter().find(|(known, _)| *known == kind) else {

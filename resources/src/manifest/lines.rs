@@ -26,7 +26,7 @@ impl Outline {
     }
 
     /// Of the field at a path such as `[0].spec.hosts[1]`, or else of the nearest that holds it.
-    pub fn line(&self, path: &str) -> Option<u64> {
+    pub fn line(&self, source: &str, path: &str) -> Option<u64> {
         let path = path.strip_prefix('.').unwrap_or(path);
         let (line, part, rest) = match self {
             Self::Items(items) => {
@@ -42,13 +42,21 @@ impl Outline {
         };
         let inner = match part {
             // YAML inside a block of text, which starts on the next line.
-            Self::Text(text) if !rest.is_empty() && text.contains('\n') => {
-                Self::of(text).line(&format!("[0]{rest}")).map(|inner| line + inner)
+            Self::Text(text) if !rest.is_empty() && starts_block(source, line) => {
+                Self::of(text).line(text, &format!("[0]{rest}")).map(|inner| line + inner)
             }
-            _ => part.line(rest),
+            _ => part.line(source, rest),
         };
         inner.or(Some(line)).filter(|line| *line > 0)
     }
+}
+
+fn starts_block(source: &str, line: u64) -> bool {
+    (1..)
+        .zip(source.lines())
+        .find(|(number, _)| *number == line)
+        .and_then(|(_, text)| text.split_once(':'))
+        .is_some_and(|(_, value)| value.trim_start().starts_with('|'))
 }
 
 impl<'de> Deserialize<'de> for Outline {

@@ -124,7 +124,7 @@ impl Reader<'_> {
         let Source { name, text } = self.sources[origin.source];
         let field = if origin.is_plain_ray_service { field.replacen("spec.rayService", "spec", 1) } else { field };
         let outline = self.outlines[origin.source].get_or_init(|| Outline::of(text));
-        let line = outline.line(&format!("{}.{field}", origin.path));
+        let line = outline.line(text, &format!("{}.{field}", origin.path));
         Mistake { file: name.to_owned(), line, object: origin.object.clone(), field, cause: mistake::with_fix(&cause) }
     }
 
@@ -222,8 +222,19 @@ impl Reader<'_> {
             (proofread::of(&service.spec.ray_service.json), Problems::default(), Problems::default());
         errors.nest("spec.rayService", proofs.errors);
         doubts.nest("spec.rayService", proofs.doubts);
-        // Validation comes upon the same mistakes, but can say less about them.
         let mut rest = service.problems();
+        let revision = (errors.0.is_empty() && rest.0.is_empty() && !service.spec.overrides.is_empty())
+            .then(|| service.spec.revision());
+        for index in 0..revision.as_ref().map_or(0, |revision| revision.overrides.len()) {
+            let Some(Ok(variant)) = revision.as_ref().map(|revision| revision.variant(&[index], &service.annotations))
+            else {
+                continue;
+            };
+            for problem in proofread::of(&variant.ray_service).errors.0 {
+                errors.add(format!("spec.overrides[{index}]"), format_args!("after it, rayService.{problem}"));
+            }
+        }
+        // Validation comes upon the same mistakes, but can say less about them.
         rest.0.retain(|other| !errors.0.iter().any(|known| known.field.starts_with(&other.field)));
         self.refuse(origin, errors);
         self.refuse(origin, rest);

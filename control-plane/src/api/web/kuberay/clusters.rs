@@ -9,9 +9,9 @@ use tonic::Status;
 use super::{Answer, Call, merged, sparse};
 use crate::api::{invalid, listing::shows};
 
-const LARGEST_PAGE: u32 = 1000;
+const LARGEST_PAGE: u32 = 100;
 
-fn describe((body, pinned): (Cluster, PinnedCluster)) -> Value {
+fn describe((body, pinned): (&Cluster, PinnedCluster)) -> Value {
     let PinnedCluster { member, state, message, endpoints, create_time, .. } = pinned;
     let events = (!message.is_empty())
         .then(|| [json!({"name": body.name, "type": "Warning", "reason": state, "message": message})]);
@@ -21,13 +21,13 @@ fn describe((body, pinned): (Cluster, PinnedCluster)) -> Value {
 
 pub async fn create(call: Call) -> Result<Answer, Status> {
     let ((body, warnings), member) = (call.read(|it: &Cluster| &it.namespace)?, call.parameter(&["member"]));
-    let created =
+    let (body, state) =
         call.api.fleet.order(&call.caller.actor, |fleet| Box::pin(fleet.create_cluster(body, member))).await?;
-    Ok(Answer { body: describe(created), warnings })
+    Ok(Answer { body: describe((&body, state)), warnings })
 }
 
 pub async fn get(Call { api, key, .. }: Call) -> Result<Answer, Status> {
-    Ok(describe(api.fleet.with(move |fleet| fleet.cluster(&key)).await?).into())
+    api.fleet.with(move |fleet| Ok(describe(fleet.cluster(&key)?).into())).await
 }
 
 pub async fn list(call: Call) -> Result<Answer, Status> {
@@ -39,11 +39,13 @@ pub async fn list(call: Call) -> Result<Answer, Status> {
     let after = after.map(|key| key.ok_or_else(|| invalid("continue: must be that of the page before"))).transpose()?;
     let shows = shows(call.caller, call.key.namespace)?;
     let is_wanted = move |key: &ObjectKey| shows(&key.namespace) && Some(key) > after.as_ref();
-    let mut page: Vec<_> =
-        call.api.fleet.with(move |fleet| Ok(fleet.clusters(is_wanted).take(size + 1).collect())).await?;
-    let has_more = page.drain(size.min(page.len())..).len() > 0;
-    let token = page.last().filter(|_| has_more).map(|(last, _)| format!("{}/{}", last.namespace, last.name));
-    Ok(sparse(json!({"clusters": page.into_iter().map(describe).collect::<Vec<_>>(), "continue": token})).into())
+    let page = call.api.fleet.with(move |fleet| {
+        let mut clusters = fleet.clusters(is_wanted);
+        let page: Vec<_> = clusters.by_ref().take(size).collect();
+        let token = clusters.next().and(page.last()).map(|(last, _)| format!("{}/{}", last.namespace, last.name));
+        Ok(json!({"clusters": page.into_iter().map(describe).collect::<Vec<_>>(), "continue": token}))
+    });
+    Ok(sparse(page.await?).into())
 }
 
 pub async fn delete(Call { api, caller, key, .. }: Call) -> Result<Answer, Status> {

@@ -14,12 +14,12 @@ use crate::{
     fleet::Claim,
 };
 
-fn body_of(service: &FleetService) -> Option<Service> {
-    serde_json::from_str(service.metadata.as_ref()?.annotations.get(API_SERVER_BODY)?).ok()
+fn saved_body(service: &FleetService) -> Option<&String> {
+    service.metadata.as_ref()?.annotations.get(API_SERVER_BODY)
 }
 
 fn find(api: &Api, key: &ObjectKey) -> Result<Arc<FleetService>, Status> {
-    let service = api.fleet.statuses.get(key).filter(|service| body_of(service).is_some());
+    let service = api.fleet.statuses.get(key).filter(|service| saved_body(service).is_some());
     service.ok_or_else(|| Status::not_found(format!("there is no service {key} that was made through these routes")))
 }
 
@@ -48,12 +48,13 @@ fn describe(service: &FleetService) -> Value {
     let busiest = copies.max_by_key(|copy| (copy.weight, copy.role == "active"));
     let (namespace, name) = (metadata.namespace, metadata.name);
     let more = json!({
-        "serveConfigV2": json!(service.spec)["rayService"]["serveConfigV2"],
+
         "createdAt": metadata.creation_timestamp,
         "deleteAt": metadata.deletion_timestamp.unwrap_or(Timestamp { seconds: -1, nanos: 0 }),
         "rayServiceStatus": busiest.map(copy_status),
     });
-    merged(json!(Service { name, namespace, ..body_of(service).unwrap_or_default() }), more)
+    let body = saved_body(service).and_then(|saved| Service::recall(saved, json!(service.spec)["rayService"].take()));
+    merged(json!(Service { name, namespace, ..body.unwrap_or_default() }), more)
 }
 
 /// `expected` is the version that it must have now.
@@ -96,10 +97,7 @@ pub async fn list(call: Call) -> Result<Answer, Status> {
         page_token: page_token.unwrap_or_default(),
         ..Default::default()
     };
-    let is_ours = |service: &FleetService| {
-        service.metadata.as_ref().is_some_and(|it| it.annotations.contains_key(API_SERVER_BODY))
-    };
-    let page = call.api.list(call.caller, request, is_ours)?;
+    let page = call.api.list(call.caller, request, |service| saved_body(service).is_some())?;
     Ok(sparse(json!({"services": page.services.iter().map(describe).collect::<Vec<_>>(), "nextPageToken": page.next_page_token})).into())
 }
 
