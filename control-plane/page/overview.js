@@ -19,17 +19,18 @@ export function showOverview({ services, members, summary, page }) {
 
 function showSummary(services, members, summary) {
   const tile = (name, figure, note) => el("div", { class: "card" }, muted(name), el("strong", {}, figure), note);
-  const unless = (count, trouble, calm) => (count > 0 ? mark(`${count} ${trouble}`, "warn") : mark(calm, "good"));
+  const unless = (count, all, trouble, calm) =>
+    count > 0 ? mark(`${count} ${trouble}`, "warn") : all.length > 0 ? mark(calm, "good") : muted("None yet");
   const unhealthy = services.filter((service) => phaseOf(service) !== "Healthy").length;
   const unprotected = services.filter(isUnprotected).length;
   const silent = members.filter((member) => member.state !== "Ready").length;
   show(
     "summary",
-    tile("Services", services.length, unless(unhealthy, "not healthy", "All healthy")),
-    tile("Protected", services.filter(isProtected).length, unless(unprotected, "unprotected", "All protected")),
-    tile("Members", members.length, summary.frozen ? mark("The fleet is frozen") : unless(silent, "not heard", "All ready")),
+    tile("Services", services.length, unless(unhealthy, services, "not healthy", "All healthy")),
+    tile("Protected", services.filter(isProtected).length, unless(unprotected, services, "unprotected", "All protected")),
+    tile("Members", members.length, summary.frozen ? mark("The fleet is frozen") : unless(silent, members, "not heard", "All ready")),
     tile("Gateway replicas", summary.gatewayReplicas, summary.gatewayReplicas > 0 ? mark("Linked", "good") : mark("None is heard", "bad")),
-    tile("Free GPUs", summary.freeGpus, muted("In members that are ready")),
+    tile("Free GPUs", summary.freeGpus, muted("In ready members")),
   );
 }
 

@@ -7,9 +7,10 @@ const quoted = (text) => text && el("pre", {}, text);
 
 function copyRow(copy) {
   const unmet = copy.conditions.find((it) => ["Applied", "AddressAccepted", "Settled"].includes(it.type) && it.status !== "True");
+  const isHeard = !["Lost", "ManagementFault", "Unknown", "Held"].includes(copy.health);
   const applications = Object.entries(copy.applications).map(([name, { status, message, deployments }]) => {
     const messages = [message, ...Object.values(deployments).map((deployment) => deployment.message)].filter(Boolean);
-    return el("div", {}, `${name} `, mark(status), quoted(messages.join("\n")));
+    return el("div", {}, `${name} `, isHeard ? mark(status) : mark(`was ${status}`, "muted"), quoted(messages.join("\n")));
   });
   return [
     el("th", { scope: "row" }, copy.member),
@@ -24,7 +25,8 @@ function copyRow(copy) {
 
 function conditionRow({ type, status, reason, message, lastTransitionTime }) {
   // Progressing is the one that is false at rest.
-  const tone = type === "Progressing" ? (status === "True" ? "warn" : "muted") : status === "True" ? "good" : "bad";
+  const [ifTrue, ifFalse] = type === "Progressing" ? ["warn", reason === "UpToDate" ? "muted" : "bad"] : ["good", "bad"];
+  const tone = status === "True" ? ifTrue : ifFalse;
   return [el("th", { scope: "row" }, type), mark(status, tone), time(lastTransitionTime), [el("strong", { class: "small" }, reason), message]];
 }
 

@@ -17,7 +17,9 @@ pub fn documents(text: &str) -> Result<Vec<Value>, String> {
         let cause = error.to_string();
         match cause.split_once(", set DuplicateKeyPolicy in Options if acceptable") {
             Some((key, place)) => Err(format!("{key}{place}; remove one of the two")),
-            None => json_stream(text).ok_or(cause),
+            None => json_stream(text).ok_or_else(|| {
+                cause.replace("rejected by the configured policy", "has no JSON form; put it in quotes,")
+            }),
         }
     })?;
     Ok(documents.into_iter().filter(|document| !document.is_null()).collect())

@@ -1,7 +1,7 @@
 //! The routes of KubeRay's API server.
 
 use anyhow::{Context, Result, ensure};
-use rayfleet_lab::{Fleet, get, until};
+use rayfleet_lab::{Fleet, Run, until};
 use serde_json::{Value, json};
 
 use crate::{
@@ -67,9 +67,15 @@ pub async fn a_cluster_from_a_compute_template_runs_with_its_volume_and_its_ingr
         .find(|it| it["port"] == backend["port"]["number"])
         .context("no such port")?;
     let dashboard =
-        format!("{}:{}", text(&endpoints["subsets"][0]["addresses"][0]["ip"]), port["targetPort"]).parse()?;
-    let answer = get(dashboard, "/api/version").await?;
-    assert!(answer.starts_with("200 ") && answer.contains("2.61.0"), "{answer}");
+        format!("http://{}:{}/api/version", text(&endpoints["subsets"][0]["addresses"][0]["ip"]), port["targetPort"]);
+    let token = west.kubectl(&["get", "secret/lab", "--template={{.data.auth_token | base64decode}}"]).await?;
+    let answer = fleet
+        .lab
+        .command("curl")
+        .args(["--silent", "--show-error", "--fail", "--oauth2-bearer", &token, &dashboard])
+        .run()
+        .await?;
+    assert!(answer.contains("2.61.0"), "{answer}");
 
     curl.expect(200, &format!("DELETE {V1}/clusters/lab"), "").await?;
     curl.expect(200, &format!("DELETE {V1}/compute_templates/small"), "").await?;

@@ -164,7 +164,10 @@ pub async fn a_fleet_from_the_charts_is_driven_by_kubectl_watched_upgraded_and_s
         "rayfleet-agent: submit to Ray",
     ];
     collector
-        .until_lineage(&[&["rayfleet-control-plane: apply object"], &from_decision_to_ray[..]].concat(), NAME)
+        .until_lineage(
+            "placed as active",
+            &[&["rayfleet-control-plane: apply object"], &from_decision_to_ray[..]].concat(),
+        )
         .await?;
     for (cluster, workload) in [(hub, CONTROL_PLANE), (hub, GATEWAY), (&fleet.members["east"], AGENT)] {
         let log = kubectl(cluster, &format!("logs {workload}")).await?;
@@ -189,8 +192,8 @@ pub async fn a_fleet_from_the_charts_is_driven_by_kubectl_watched_upgraded_and_s
         &format!("wait --namespace=default fleetservice/{NAME} --for=condition=Protected=False"),
     )
     .await?;
-    collector.until_lineage(&from_decision_to_ray[..2], "standby -> active").await?;
-    collector.until_lineage(&[from_decision_to_ray[0], "rayfleet-gateway: take routes"], "standby -> active").await?;
+    collector.until_lineage("standby -> active", &from_decision_to_ray[..2]).await?;
+    collector.until_lineage("standby -> active", &[from_decision_to_ray[0], "rayfleet-gateway: take routes"]).await?;
 
     let west = &fleet.members["west"];
     let pods = ray_pods(west).await?;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, net::SocketAddr, sync::Arc};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use opentelemetry_proto::tonic::{
     collector::trace::v1::{
         ExportTraceServiceRequest, ExportTraceServiceResponse,
@@ -57,21 +57,21 @@ impl Collector {
         Ok(Self { url, spans, _server: server })
     }
 
-    /// Until some span's line of ancestors ends in `expected`, and one of them mentions `part`.
-    pub async fn until_lineage(&self, expected: &[&str], part: &str) -> Result<()> {
+    /// Until the trace in which a span mentions `part` has a span whose line of ancestors ends in `expected`.
+    pub async fn until_lineage(&self, part: &str, expected: &[&str]) -> Result<()> {
         let expected: Vec<_> = expected.iter().map(ToString::to_string).collect();
-        until(&format!("a trace has {expected:?}"), 60, async || {
+        until(&format!("the trace with {part:?} has {expected:?}"), 60, async || {
             let spans = self.spans.0.lock();
-            let parent = |(_, child): &&(String, Span)| {
-                spans.iter().find(|(_, it)| it.trace_id == child.trace_id && it.span_id == child.parent_span_id)
-            };
-            let lineages = spans.iter().map(|span| std::iter::successors(Some(span), parent).collect::<Vec<_>>());
-            let lineages = lineages.filter(|line| format!("{line:?}").contains(part));
+            ensure!(!format!("{spans:?}").contains("import_path"), "a span holds a Serve config");
+            let (_, named) =
+                spans.iter().find(|span| format!("{span:?}").contains(part)).context("there is no such trace")?;
+            let trace = || spans.iter().filter(|(_, span)| span.trace_id == named.trace_id);
+            let parent = |(_, child): &&(String, Span)| trace().find(|(_, span)| span.span_id == child.parent_span_id);
+            let lineages = trace().map(|span| std::iter::successors(Some(span), parent).collect::<Vec<_>>());
             let names = lineages
                 .map(|line| line.iter().rev().map(|(program, span)| format!("{program}: {}", span.name)).collect());
             let names: BTreeSet<Vec<_>> = names.collect();
-            ensure!(names.iter().any(|line| line.ends_with(&expected)), "there are {names:#?}");
-            ensure!(!format!("{spans:?}").contains("import_path"), "a span holds a Serve config");
+            ensure!(names.iter().any(|line| line.ends_with(&expected)), "it has {names:#?}");
             Ok(())
         })
         .await

@@ -32,7 +32,7 @@ pub async fn it_follows_a_failover_and_shows_rays_markup_as_text(fleet: &mut Fle
     browser.until_text("[data-member=west]", "Serving active 100% of traffic").await?;
     browser.until_text("[data-member=north]", "Starting standby").await?;
     browser.until_text("#members", "Silent").await?;
-    browser.photograph("failover", 640).await?;
+    browser.photograph("failover", 690).await?;
     browser.evaluate(&format!("document.querySelector('a[href$={NAME}]').click()")).await?;
     browser.until_text("#service", "standby -> active").await?;
     browser.photograph("timeline", 1300).await?;

@@ -55,6 +55,8 @@ impl Lab {
 
         rlimit::increase_nofile_limit(u64::MAX)?;
         lab.ip(&format!("link set lo up\nlink add {BRIDGE} up type bridge\naddress add {HUB}/24 dev {BRIDGE}")).await?;
+        // In the lab's own network. An answer to a pod of another cluster comes by way of the hub.
+        fs::write("/proc/sys/net/ipv4/ip_forward", "1").context("turning on forwarding")?;
         image::build(&lab).await?;
         Ok(Arc::new(lab))
     }

@@ -259,7 +259,7 @@ impl Coordinator {
         }
         self.writer.commit(changes).await?;
         for (key, record) in records {
-            tracing::info!(service = %key, record.generation, deleted = record.deleted.is_some(), "stored");
+            tracing::info!(service = %key, generation = record.generation, deleted = record.deleted.is_some(), "stored");
             let service = self.services.entry(key.clone()).or_insert_with(|| Service::new(record.clone()));
             service.catalog = service.catalog.with(&record, now);
             // A revision that is tried again starts with a clean slate.

@@ -35,7 +35,8 @@ impl Events {
         }
         // Not the evidence, which may quote Ray, and so a Serve config.
         let service = event.service.as_ref().map(ToString::to_string);
-        tracing::info!(service, event.member, event.reason, event.actor, "{}", event.message);
+        let EventRecord { member, reason, actor, message, .. } = &event;
+        tracing::info!(service, member, reason, actor, "{message}");
         DECISIONS.get_or_create(&[("reason", event.reason.clone())]).inc();
         let last = self.0.last_key_value().and_then(|(id, _)| u64::from_str_radix(id, 16).ok());
         let id = format!("{:016x}", last.map_or(0, |last| last + 1));

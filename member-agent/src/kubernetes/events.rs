@@ -34,7 +34,7 @@ impl Events {
 
     /// The message is logged too.
     pub fn normal<K: Object>(&self, subject: &K, reason: &str, message: &str) {
-        tracing::info!(kind = %K::kind(&()), object = %key_of(subject), reason, note = ?message);
+        tracing::info!(kind = %K::kind(&()), object = %key_of(subject), reason, "{}", message.escape_debug());
         self.record(subject, "Normal", reason, message);
     }
 

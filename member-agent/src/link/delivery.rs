@@ -67,7 +67,8 @@ impl Delivery<'_> {
         }
         let (service, outcome) = ensure::apply(client, live, wanted).await?;
         if outcome != Outcome::Unchanged {
-            tracing::info!(service = %self.key, self.assignment.revision, self.assignment.capacity_percent, "applied");
+            let Assignment { revision, capacity_percent, .. } = self.assignment;
+            tracing::info!(service = %self.key, revision, capacity_percent, "applied");
             self.disown_others(&service).await?;
         }
         self.deliver_config_maps(&service, delivered).await

@@ -16,7 +16,7 @@ const CONNECTIONS: usize = 6000;
 pub struct Contender {
     pub name: &'static str,
     pub address: SocketAddr,
-    process: Child,
+    pub process: Child,
 }
 
 impl Contender {
@@ -42,7 +42,7 @@ impl Contender {
     }
 }
 
-fn free_address() -> Result<SocketAddr> {
+pub fn free_address() -> Result<SocketAddr> {
     Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?)
 }
 

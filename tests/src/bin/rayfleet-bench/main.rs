@@ -3,6 +3,8 @@
 mod backend;
 mod contenders;
 mod measures;
+mod pretender;
+mod scale;
 
 use std::process::ExitCode;
 
@@ -17,12 +19,16 @@ const RUNS: usize = 5;
 enum Benchmark {
     /// The gateway beside HAProxy and nginx
     Gateway,
+    /// The control plane and a gateway, with many pretended members
+    Scale(scale::Scale),
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let Benchmark::Gateway = Benchmark::parse();
-    exit_code(gateway().await)
+    exit_code(match Benchmark::parse() {
+        Benchmark::Gateway => gateway().await,
+        Benchmark::Scale(options) => scale::run(options).await,
+    })
 }
 
 /// The median, and the range.

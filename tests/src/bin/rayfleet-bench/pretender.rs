@@ -1,0 +1,140 @@
+//! A member without Kubernetes or Ray. It speaks the real protocol over mTLS, and whatever it is told to run serves at once.
+
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use hyper::{Response, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use rayfleet_proto::{agent_api_client::AgentApiClient, instruction::Action, *};
+use rayfleet_startup::{
+    VERSION,
+    join::{self, IdentityStore, Role},
+    reconnect::Reconnect,
+    renewal::Keeper,
+};
+use tokio::{
+    net::TcpListener,
+    sync::mpsc,
+    task::JoinSet,
+    time::{Instant, timeout},
+};
+use tokio_stream::wrappers::ReceiverStream;
+
+const NODES: usize = 8;
+const HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// When each service was last given to some member with a revision that was new there.
+pub type Deliveries = Arc<Mutex<BTreeMap<String, Instant>>>;
+
+struct Nowhere;
+
+impl IdentityStore for Nowhere {
+    fn describe(&self) -> String {
+        "memory".to_owned()
+    }
+
+    async fn load(&self) -> Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
+
+    async fn save(&self, _: Vec<u8>) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct Pretender {
+    keeper: Keeper<Nowhere>,
+    address: String,
+    copies: BTreeMap<ServiceRef, CopyReport>,
+    deliveries: Deliveries,
+}
+
+/// It dies when the result is dropped: its agent falls silent, and its copies refuse connections.
+pub async fn start(name: &str, token: &str, deliveries: Deliveries) -> Result<JoinSet<()>> {
+    let identity = join::load_or_join(&Nowhere, Some(token), Role::Member, name).await?.context("it did not join")?;
+    let (listener, mut tasks) = (TcpListener::bind("127.0.0.1:0").await?, JoinSet::new());
+    let (keeper, address) =
+        (Keeper::new(Nowhere, identity, Default::default()), format!("http://{}", listener.local_addr()?));
+    let mut member = Pretender { keeper, address, copies: BTreeMap::new(), deliveries };
+    tasks.spawn(async move {
+        let mut reconnect = Reconnect::default();
+        loop {
+            let Err(error) = member.session().await;
+            reconnect.pause_after(&error).await;
+        }
+    });
+    tasks.spawn(async move {
+        let mut connections = JoinSet::new();
+        while let Ok((stream, _)) = listener.accept().await {
+            while connections.try_join_next().is_some() {}
+            let answer = service_fn(async |_| Ok::<_, Infallible>(Response::new("success".to_owned())));
+            connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), answer));
+        }
+    });
+    Ok(tasks)
+}
+
+fn inventory() -> InventoryUpdate {
+    let free = [("cpu", 96), ("memory", 768 << 30), ("nvidia.com/gpu", 8), ("pods", 110)];
+    let free = BTreeMap::from(free.map(|(name, amount): (_, u64)| (name.to_owned(), amount * 1000)));
+    let nodes = (0..NODES).map(|index| Node { name: format!("node-{index}"), free: free.clone(), ..Node::default() });
+    InventoryUpdate { complete: true, nodes: nodes.collect(), ..InventoryUpdate::default() }
+}
+
+impl Pretender {
+    async fn session(&mut self) -> Result<Infallible> {
+        let mut client = AgentApiClient::new(self.keeper.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let (reports, outgoing) = mpsc::channel(1);
+        let mut request = tonic::Request::new(ReceiverStream::new(outgoing));
+        request.metadata_mut().insert(CLUSTER_ID_KEY, self.keeper.identity.borrow().name.parse()?);
+        let mut incoming = client.session(request).await?.into_inner();
+        let (copies, agent_version) = (self.copies.values().cloned().collect(), VERSION.to_owned());
+        let mut report =
+            SessionRequest { copies, agent_version, inventory: Some(inventory()), ..SessionRequest::default() };
+        loop {
+            reports.send(std::mem::take(&mut report)).await?;
+            if let Ok(message) = timeout(HEARTBEAT, incoming.message()).await {
+                let instructions = message?.context("the session has ended")?.instructions;
+                report.copies = instructions.into_iter().filter_map(|instruction| self.obey(instruction)).collect();
+            }
+        }
+    }
+
+    fn obey(&mut self, Instruction { service, action, .. }: Instruction) -> Option<CopyReport> {
+        let (name, mut report) = (service.clone()?, CopyReport { service, ..CopyReport::default() });
+        let before = self.copies.remove(&name);
+        let Action::Run(Assignment { revision, capacity_percent, rebuild, .. }) = action? else {
+            return Some(CopyReport { gone: true, ..report });
+        };
+        if before.is_none_or(|before| before.revision != revision) {
+            self.deliveries.lock().insert(name.name.clone(), Instant::now());
+        }
+        let met = |kind: &str| Condition {
+            r#type: kind.into(),
+            status: "True".into(),
+            reason: kind.into(),
+            ..Condition::default()
+        };
+        let deployments =
+            [("Model".to_owned(), DeploymentStatus { status: "HEALTHY".into(), message: String::new() })].into();
+        report.applications.insert(
+            "app".to_owned(),
+            ApplicationStatus { status: "RUNNING".into(), message: String::new(), deployments },
+        );
+        let (conditions, address) = (["Applied", "Ready", "Serving", "Settled"].map(met).into(), self.address.clone());
+        report = CopyReport {
+            revision,
+            capacity_percent,
+            rebuild,
+            settled: true,
+            serving: true,
+            ready_replicas: 1,
+            conditions,
+            address,
+            ..report
+        };
+        self.copies.insert(name, report.clone());
+        Some(report)
+    }
+}
