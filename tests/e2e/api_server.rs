@@ -9,13 +9,13 @@ use crate::{
     objects::{Objects, PATIENCE, name, text, with_light_member},
 };
 
-const V1: &str = "/apis/v1/namespaces/default";
+pub const V1: &str = "/apis/v1/namespaces/default";
 
-fn template() -> Value {
+pub fn template() -> Value {
     json!({"name": "small", "namespace": "default", "cpu": 1, "memory": 1})
 }
 
-fn body(name: &str) -> Value {
+pub fn body(name: &str) -> Value {
     let group = json!({"computeTemplate": "small", "rayStartParams": {"object-store-memory": "100000000"}});
     let mut workers = group.clone();
     (workers["groupName"], workers["replicas"], workers["maxReplicas"]) = (json!("cpu"), json!(1), json!(1));

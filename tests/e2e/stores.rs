@@ -10,6 +10,8 @@ use rayfleet_proto::{ApplyServicesRequest, ListServicesRequest, MAX_MESSAGE_BYTE
 use serde_json::{Value, json};
 
 use crate::{
+    api_server::{V1, body, template},
+    curl::Curl,
     example::{Example, NAME},
     identity::failure,
     objects::{text, with_light_member},
@@ -139,6 +141,8 @@ async fn contents(fleet: &Fleet) -> Result<Value> {
         "members": pick(&["get", "members"], "items", &["/name", "/labels", "/use", "/joinTime"]).await?,
         "events": pick(&["events", NAME], "events", &["/reason", "/actor"]).await?[..3],
         "identities": identities,
+    "clusters": pick(&["get", "clusters"], "items", &["/name", "/member", "/createTime"]).await?,
+    "templates": Curl::anonymous(fleet).await?.as_admin().expect(200, "GET /apis/v1/compute_templates", "").await?,
     }))
 }
 
@@ -149,6 +153,9 @@ pub async fn a_backup_restores_whole_and_only_into_an_empty_store(fleet: &mut Fl
     example.apply(fleet).await?;
     fleet.until_status(NAME, "it is placed", |status| !status.copies.is_empty()).await?;
     example.with_code_edit("import socket", "import socket, os").apply(fleet).await?;
+    let curl = Curl::anonymous(fleet).await?.as_admin();
+    curl.expect(200, &format!("POST {V1}/compute_templates"), template()).await?;
+    curl.expect(200, &format!("POST {V1}/clusters"), body("lab")).await?;
     fleet.rayfleet(&["cordon", "east"]).await?;
     let token = fleet.rayfleet(&["token", "create", "--user=ci", "--role=editor", "--namespaces=default"]).await?;
     let (before, backup) = (contents(fleet).await?, fleet.backup("backup.json").await?);
