@@ -81,7 +81,7 @@ spec:
               key: token
         {{- end }}
         {{- else }}
-        - {name: RAYFLEET_CONFIG, value: /var/lib/rayfleet/data/admin.yaml}
+        - {name: RAYFLEET_CONFIG, value: {{ printf "/var/lib/rayfleet/%s/admin.yaml" .Values.volume.folder | quote }}}
         {{- end }}
         {{- range .Values.env }}
         - {{ toJson . }}

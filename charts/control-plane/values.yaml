@@ -9,9 +9,9 @@ service:
   annotations: {}
   sourceRanges: []
 
-# The store of the one replica, unless there is an etcd.
-volume: {size: 5Gi, storageClass: ""}
-# The member that this cluster is, if any, so that Protected can reckon with losing the control plane too.
+# The store of the one replica, unless there is an etcd. A backup is restored into another folder.
+volume: {size: 5Gi, storageClass: "", folder: data}
+# The member that this cluster is, if any, so that Protected can reckon with losing the control plane too. Not with etcd.
 hostedIn: ""
 
 etcd:

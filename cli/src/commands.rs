@@ -28,7 +28,7 @@ pub enum Command {
     Diff(Files),
     /// List services, members or pinned clusters
     Get(GetOptions),
-    /// All about one service or member, with its latest events
+    /// All about one service, member or pinned cluster, with its latest events
     Describe { kind: Kind, name: String },
     /// The whole fleet in a few numbers
     Status(Output),

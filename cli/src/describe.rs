@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use rayfleet_proto::*;
+use rayfleet_resources::names::ObjectKey;
+use tonic::Status;
 
 use crate::{
     Client,
@@ -27,7 +29,7 @@ pub async fn describe(login: &Login, kind: Kind, name: &str) -> Result<()> {
     let (service, member) = match kind {
         Kind::Services => (Some(service(&mut client, login.service(name)).await?), String::new()),
         Kind::Members => (None, member(&mut client, name).await?),
-        Kind::Clusters => bail!("`get clusters {name}` shows all that is known of a pinned cluster"),
+        Kind::Clusters => (Some(cluster(&mut client, login.service(name)).await?), String::new()),
     };
     output::line("")?;
     answers::events(client, ListEventsRequest { service, member, limit: RECENT_EVENTS }, Format::Table).await
@@ -97,6 +99,26 @@ async fn member(client: &mut Client, name: &str) -> Result<String> {
     });
     output::line("")?;
     output::table(["SERVICE", "ROLE", "HEALTH", "TRAFFIC", "HOLDS"], copies).map(|()| member.name)
+}
+
+/// Returns the name that its events have.
+async fn cluster(client: &mut Client, name: ServiceRef) -> Result<ServiceRef> {
+    let all =
+        client.list_clusters(ListClustersRequest { namespace: name.namespace.clone() }).await?.into_inner().clusters;
+    let it = all
+        .into_iter()
+        .find(|it| it.name == name.name)
+        .ok_or_else(|| Status::not_found(format!("there is no cluster {name}")))?;
+    facts([
+        ("Cluster", name.to_string()),
+        ("Member", it.member),
+        ("State", it.state),
+        ("Message", it.message),
+        ("Ports", pairs(&it.endpoints)),
+        ("Created", time(it.create_time)),
+    ])?;
+    let key = ObjectKey::new(it.namespace, it.name).as_pinned();
+    Ok(ServiceRef::new(key.namespace, key.name))
 }
 
 pub async fn fleet(mut client: Client, format: Format) -> Result<()> {

@@ -153,5 +153,6 @@ pub async fn the_same_body_changes_nothing_and_what_was_made_outlasts_a_restart(
     east.until_object("raycluster/a", "is made again", |it| it["metadata"]["uid"] != before[0]["metadata"]["uid"])
         .await?;
     assert_eq!(fleet.json(&["get", "clusters", "b"]).await?["member"], "east");
+    assert!(fleet.rayfleet(&["describe", "cluster", "b"]).await?.contains("ClusterPinned"));
     Ok(())
 }

@@ -260,6 +260,28 @@ pub async fn the_charts_take_an_etcd_a_ca_and_certificates_from_secrets(fleet: &
     until("its service is gone", 60, async || fleet.rayfleet(&["wait", NAME, "--for=delete"]).await).await.map(drop)
 }
 
+pub async fn a_backup_is_restored_onto_the_charts_volume(fleet: &mut Fleet) -> Result<()> {
+    let (image, key) = (start_clusters(fleet, ["hub"]).await?, "the secret that seals the key of this fleet");
+    fleet.members["hub"].add_volume("a").await?;
+    install_control_plane(fleet, json!({"image": image, "sealKey": {"value": key}})).await?;
+    Example::read()?.apply(fleet).await?;
+    let (backup, hub) = (fs::read_to_string(fleet.backup("fleet.json").await?)?, &fleet.members["hub"]);
+    let start_in = async |folder: &str| {
+        hub.helm("control-plane", json!({"volume": {"folder": folder}})).await?;
+        kubectl(hub, "delete pods --all").await?;
+        hub.until_rolled_out(CONTROL_PLANE).await
+    };
+    start_in("empty").await?;
+    let restore = "--namespace=rayfleet exec --stdin rayfleet-control-plane-0 -- rayfleet-control-plane restore --from /dev/stdin \
+--data-dir /var/lib/rayfleet/restored --key-file /etc/rayfleet/key-file";
+    until("it is restored", 60, async || hub.command("kubectl").args(restore.split(' ')).run_with_input(&backup).await)
+        .await?;
+    start_in("restored").await?;
+    let summary = until("the old config works", 60, async || fleet.json(&["status"]).await).await?;
+    assert_eq!((&summary["frozen"], &summary["services"]), (&json!(true), &json!({"Unhealthy": 1})));
+    Ok(())
+}
+
 pub async fn the_agents_chart_keeps_its_own_crds_and_leaves_any_other_alone(fleet: &mut Fleet) -> Result<()> {
     let (ours, theirs) = tokio::try_join!(light_member(fleet, "ours"), light_member(fleet, "theirs"))?;
     let misspelt = failure(ours.helm("member-agent", json!({"expose": {"nodeAdress": "x"}})).await);

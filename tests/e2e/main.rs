@@ -100,6 +100,7 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
             ray_service::a_missed_deadline_frees_the_pods_and_suspend_and_none_do_as_they_say,
             kuberay::only_one_operator_acts_at_a_time,
             install::the_charts_take_an_etcd_a_ca_and_certificates_from_secrets,
+            install::a_backup_is_restored_onto_the_charts_volume,
             ray_cluster::a_refused_invalid_or_foreign_cluster_delays_no_other_and_makes_no_noise,
         ),
         on_both_stores!(

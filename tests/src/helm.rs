@@ -21,7 +21,7 @@ impl Member {
         helm.args([
             "upgrade",
             "--install",
-            "--reuse-values",
+            "--reset-then-reuse-values",
             "--namespace=rayfleet",
             "--create-namespace",
             "--values=-",

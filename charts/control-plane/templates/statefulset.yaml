@@ -2,6 +2,7 @@
 {{- $isOnEtcd := not (empty $etcd.endpoints) }}
 {{- $replicas := $isOnEtcd | ternary (int $etcd.replicas) 1 }}
 {{- if and $etcd.peerAddress (gt $replicas 1) }}{{ fail "etcd.peerAddress is one replica's: set etcd.replicas to 1" }}{{ end }}
+{{- if and $isOnEtcd .Values.hostedIn }}{{ fail "hostedIn is for the one replica on a volume, not for etcd" }}{{ end }}
 {{- $own := "rayfleet-control-plane" }}
 {{- $inline := dict }}
 {{- with .Values.sealKey.value }}{{ $_ := set $inline "key" (b64enc .) }}{{ end }}
@@ -9,7 +10,7 @@
 {{- with .Values.oidc }}{{ $_ := set $inline "oidc.json" (toJson . | b64enc) }}{{ end }}
 {{- $flags := dict
   "listen" "[::]:7443"
-  "data-dir" "/var/lib/rayfleet/data"
+  "data-dir" (printf "/var/lib/rayfleet/%s" (required "volume.folder is missing" .Values.volume.folder))
   "advertise" (.Values.advertise | default (printf "%s.%s.svc:%d" $own .Release.Namespace (int .Values.service.port)))
   "hosted-in" .Values.hostedIn
   "gitops" .Values.gitops.enabled

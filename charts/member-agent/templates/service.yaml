@@ -3,7 +3,7 @@ kind: Service
 metadata: {{- include "rayfleet.metadata" . | nindent 2 }}
 spec:
   {{- $expose := .Values.expose }}
-  type: {{ if $expose.loadBalancer }}LoadBalancer{{ else if $expose.nodeAddress }}NodePort{{ else }}ClusterIP{{ end }}
+  type: {{ if $expose.loadBalancer }}LoadBalancer{{ else if or $expose.nodeAddress $expose.readyNodePort }}NodePort{{ else }}ClusterIP{{ end }}
   {{- with $expose.sourceRanges }}
   loadBalancerSourceRanges: {{ toJson . }}
   {{- end }}
