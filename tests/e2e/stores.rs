@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use rayfleet_lab::{Fleet, Run, repository, until};
-use rayfleet_proto::{ApplyServicesRequest, ListServicesRequest, MAX_MESSAGE_BYTES, Manifest};
+use rayfleet_proto::{ApplyServicesRequest, ListServicesRequest, Manifest};
 use serde_json::{Value, json};
 
 use crate::{
@@ -31,13 +31,18 @@ fn batch(name: &str, (services, bytes): (usize, usize)) -> Result<ApplyServicesR
 
 /// How many services there are of each batch.
 async fn stored(fleet: &Fleet) -> Result<BTreeMap<String, usize>> {
-    let mut api = fleet.api().await?.max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let mut counts = BTreeMap::new();
-    for service in api.list_services(ListServicesRequest::default()).await?.into_inner().services {
-        let name = service.metadata.filter(|_| service.spec.is_some()).context("a service is damaged")?.name;
-        *counts.entry(name.rsplit_once('-').map_or(&*name, |(batch, _)| batch).to_owned()).or_default() += 1;
+    let (mut api, mut request, mut counts) = (fleet.api().await?, ListServicesRequest::default(), BTreeMap::new());
+    loop {
+        let page = api.list_services(request.clone()).await?.into_inner();
+        for service in page.services {
+            let name = service.metadata.filter(|_| service.spec.is_some()).context("a service is damaged")?.name;
+            *counts.entry(name.rsplit_once('-').map_or(&*name, |(batch, _)| batch).to_owned()).or_default() += 1;
+        }
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            return Ok(counts);
+        }
     }
-    Ok(counts)
 }
 
 pub async fn kill_9_loses_no_acknowledged_write_and_halves_none(fleet: &mut Fleet) -> Result<()> {

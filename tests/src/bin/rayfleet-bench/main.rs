@@ -1,4 +1,4 @@
-//! `./dev bench`: rayfleet beside its peers, on loopback. `docs/lab.md` has the method.
+//! `./dev bench`: rayfleet beside its peers, on loopback. `docs/performance.md` has the method.
 
 mod backend;
 mod contenders;

@@ -185,7 +185,10 @@ pub async fn run(Scale { members, etcd }: Scale) -> Result<()> {
             site.apply(first..site.services.min(first + BATCH), revision).await?;
         }
         site.until_well(members).await?;
-        row(&format!("Revision {} of every service, s", revision + 1), started.elapsed().as_secs());
+        row(
+            &format!("Revision {} of every service, s", revision + 1),
+            format!("{:.1}", started.elapsed().as_secs_f64()),
+        );
     }
     let mut gateway = program(folder, "rayfleet-gateway")?;
     gateway.args([
