@@ -47,9 +47,6 @@ use crate::{
 
 const PROGRAM: &str = "rayfleet-gateway";
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// The rayfleet failover proxy.
 #[derive(Parser)]
 #[command(name = PROGRAM, version)]
