@@ -2,13 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rayfleet_proto::{FleetService, ServiceStatus};
+use rayfleet_proto::ServiceStatus;
 use rayfleet_startup::metrics::{Labels, Observable, Sheet};
 use tokio::time::timeout;
 
 use crate::{
     door::{Door, Posture},
-    fleet::{DECISIONS, Fleet},
+    fleet::{DECISIONS, Fleet, Shown},
     store::COMMIT_SECONDS,
 };
 
@@ -49,7 +49,7 @@ async fn measure_members(fleet: &Fleet, sheet: &mut Sheet) {
     sheet.gauges("member_free_gpus", "Those that are neither in use nor promised", gpus);
 }
 
-fn measure_services(services: &[Arc<FleetService>], sheet: &mut Sheet) {
+fn measure_services(services: &[Arc<Shown>], sheet: &mut Sheet) {
     let living = services.iter().filter_map(|service| {
         let metadata = service.metadata.as_ref().filter(|metadata| metadata.deletion_timestamp.is_none())?;
         Some((vec![("fleet_service", format!("{}/{}", metadata.namespace, metadata.name))], service.status.as_ref()?))

@@ -102,6 +102,7 @@ impl Attempts {
 impl Exchange<'_> {
     pub async fn run(self) -> Result<Answer, Refusal> {
         let mut changes = self.service.subscribe();
+        self.proxy.table.news.stir(self.service);
         self.service.retries.deposit();
         let may_repeat = self.body.is_replayable()
             && (changes.borrow().source.retry_always || headers::is_idempotent(&self.request));

@@ -11,7 +11,11 @@ use rayfleet_startup::{metrics, process::describe, reconnect::Reconnect, renewal
 use tokio::{sync::mpsc, time::sleep};
 use tokio_stream::wrappers::ReceiverStream;
 
-use crate::{saved::DataDir, table::Table};
+use crate::{
+    news::Usage,
+    saved::{DataDir, SavedRoutes},
+    table::Table,
+};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
@@ -23,11 +27,11 @@ pub struct Link {
 
 impl Link {
     /// `fence` is that of the table.
-    pub async fn keep_up(self, mut fence: Fence) {
+    pub async fn keep_up(self, mut fence: Fence, mut saved: SavedRoutes) {
         let link = async {
             let (mut reconnect, mut offered_in) = (Reconnect::default(), 0);
             loop {
-                let Err(error) = self.stream(&mut fence, &mut offered_in).await;
+                let Err(error) = self.stream(&mut fence, &mut offered_in, &mut saved).await;
                 reconnect.pause_after(&error).await;
             }
         };
@@ -35,7 +39,7 @@ impl Link {
     }
 
     /// `offered_in` is the last epoch to which the table was offered.
-    async fn stream(&self, fence: &mut Fence, offered_in: &mut u64) -> Result<Infallible> {
+    async fn stream(&self, fence: &mut Fence, offered_in: &mut u64, saved: &mut SavedRoutes) -> Result<Infallible> {
         let channel = self.keeper.connect().await?;
         let mut client = GatewayApiClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (reports, outgoing) = mpsc::channel(1);
@@ -47,45 +51,40 @@ impl Link {
             *offered_in = epoch;
             bail!("its store has been restored, so it was first told the routes that are in use");
         }
-        self.take(first, fence)?;
+        let (mut unsaved, mut acknowledged) = (Some(self.take(first, fence)?), 0);
         tracing::info!("linked to the control plane");
         metrics::note_link(true);
         self.table.report_everything();
-        let mut acknowledged = 0;
         loop {
-            tokio::select! {
-                update = updates.message() => self.take(update?.context("the control plane ended the stream")?, fence)?,
-                () = self.table.news() => {}
-                () = sleep(HEARTBEAT) => {}
-            }
             // Only a table on disk is acknowledged: a restart must not bring back a route to a deleted copy.
-            if acknowledged != fence.generation {
-                match self.save(fence).await {
-                    Ok(()) => acknowledged = fence.generation,
+            if let Some(update) = &unsaved {
+                match saved.add(update, || self.table.routes()).await {
+                    Ok(()) => (unsaved, acknowledged) = (None, fence.generation),
                     Err(error) => {
                         tracing::error!(cause = describe(&error), "cannot save the route table; drains will wait")
                     }
                 }
             }
-            let (probes, draining) = (self.table.take_probe_results(), self.table.draining());
-            let (answers, hosted_in) = (self.table.take_answer_counts(), self.hosted_in.clone());
+            let (probes, Usage { answers, draining }) =
+                (self.table.news.take_probe_results(), self.table.news.take_usage());
+            let hosted_in = self.hosted_in.clone();
             let report = StreamRoutesRequest { generation: acknowledged, probes, draining, answers, hosted_in };
             reports.send(report).await.context("the control plane ended the stream")?;
+            tokio::select! {
+                update = updates.message() => {
+                    unsaved = Some(self.take(update?.context("the control plane ended the stream")?, fence)?);
+                }
+                () = self.table.news.of_probes() => {}
+                () = sleep(HEARTBEAT) => {}
+            }
         }
     }
 
-    fn take(&self, update: StreamRoutesResponse, fence: &mut Fence) -> Result<()> {
+    /// Returns what is to be saved of it.
+    fn take(&self, mut update: StreamRoutesResponse, fence: &mut Fence) -> Result<StreamRoutesResponse> {
         fence.advance(update.fence.as_ref()).map_err(|cause| anyhow!("refused a route table: {cause}"))?;
-        let _spans: Vec<_> = update.traceparents.iter().map(|parent| step!(parent, "take routes")).collect();
-        self.table.apply(update);
-        Ok(())
-    }
-
-    async fn save(&self, fence: &Fence) -> Result<()> {
-        let (fence, routes) = (Some(fence.clone()), self.table.routes());
-        self.keeper
-            .store
-            .save_routes(StreamRoutesResponse { fence, complete: true, routes, ..Default::default() })
-            .await
+        let _spans: Vec<_> = update.traceparents.drain(..).map(|parent| step!(&parent, "take routes")).collect();
+        self.table.apply(update.clone());
+        Ok(update)
     }
 }

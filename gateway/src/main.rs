@@ -8,6 +8,7 @@ mod grpc;
 mod headers;
 mod link;
 mod metrics;
+mod news;
 mod outcomes;
 mod proxy;
 mod refusal;
@@ -96,10 +97,14 @@ async fn run(options: Options) -> Result<()> {
 
     let table = Arc::new(Table::new(dialer.clone()));
     let mut fence = identity.lowest_fence();
-    if let Some(saved) = data.load_routes()? {
-        match fence.advance(saved.fence.as_ref()) {
-            Ok(()) => table.apply(saved),
-            Err(cause) => tracing::warn!(cause, "ignoring the saved route table"),
+    let saved = data.routes();
+    for update in saved.load()? {
+        match fence.advance(update.fence.as_ref()) {
+            Ok(()) => table.apply(update),
+            Err(cause) => {
+                tracing::warn!(cause, "ignoring the saved route table");
+                break;
+            }
         }
     }
 
@@ -114,7 +119,7 @@ async fn run(options: Options) -> Result<()> {
     let waker = Waker { identity: keeper.identity.subscribe(), dialer };
     let proxy = Arc::new(Proxy::new(table.clone(), options.settings, Some(waker)));
     observatory.show(proxy.clone());
-    tokio::spawn(Link { keeper, table, hosted_in: options.hosted_in.unwrap_or_default() }.keep_up(fence));
+    tokio::spawn(Link { keeper, table, hosted_in: options.hosted_in.unwrap_or_default() }.keep_up(fence, saved));
     server::serve(listeners, proxy, terminated).await;
     Ok(())
 }

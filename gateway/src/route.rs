@@ -8,7 +8,7 @@ use std::{
 use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use rayfleet_probe::Health;
-use rayfleet_proto::{self as proto, Tier};
+use rayfleet_proto::{self as proto, ServiceRef, Tier};
 use tokio::sync::{Semaphore, watch};
 use tower::retry::budget::TpsBudget;
 
@@ -23,6 +23,9 @@ pub const RETRIES_A_MINUTE: u32 = 600;
 pub const RETRY_SHARE: f32 = 0.2;
 
 pub struct Service {
+    pub name: ServiceRef,
+    /// It is among those that the next report looks at.
+    pub is_stirred: AtomicBool,
     pub hedges: Semaphore,
     pub retries: TpsBudget,
     pub is_being_woken: AtomicBool,
@@ -47,9 +50,11 @@ pub struct Backend {
     pub upstream: Arc<Upstream>,
 }
 
-impl Default for Service {
-    fn default() -> Self {
+impl Service {
+    pub fn new(name: ServiceRef) -> Self {
         Self {
+            name,
+            is_stirred: AtomicBool::new(false),
             hedges: Semaphore::new(MAX_HEDGES),
             retries: TpsBudget::new(Duration::from_secs(60), RETRIES_A_MINUTE / 60, RETRY_SHARE),
             is_being_woken: AtomicBool::new(false),
@@ -58,9 +63,12 @@ impl Default for Service {
             release: Mutex::default(),
         }
     }
-}
 
-impl Service {
+    /// Whether a request waits, or is choosing a copy.
+    pub fn has_exchanges(&self) -> bool {
+        self.route.receiver_count() > 0
+    }
+
     pub fn route(&self) -> Arc<Route> {
         self.route.borrow().clone()
     }

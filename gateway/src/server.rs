@@ -85,7 +85,7 @@ pub async fn serve(listeners: Vec<Listener>, proxy: Arc<Proxy>, stop: impl Futur
     let tidy = async {
         loop {
             sleep(connections::MAX_AGE).await;
-            proxy.table.close_old_connections();
+            proxy.table.tidy();
         }
     };
     let leave = async {

@@ -11,7 +11,7 @@ use std::{
 use http::{Request, Response};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
-use rayfleet_probe::{Address, Dialer, Health, Prober};
+use rayfleet_probe::{Address, Dialer, Health, Neighbours, Prober};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
@@ -56,10 +56,15 @@ impl Drop for InFlight {
 }
 
 impl Upstream {
-    pub fn start(dialer: Dialer, place: Place, on_change: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+    pub fn start(
+        dialer: Dialer,
+        place: Place,
+        neighbours: Arc<Neighbours>,
+        on_change: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Self> {
         let connections = Arc::new(Connections::new(dialer.clone()));
         let suspect = connections.clone();
-        let prober = Prober::start(dialer, place.address.clone(), move || {
+        let prober = Prober::start(dialer, place.address.clone(), neighbours, move || {
             suspect.distrust();
             on_change();
         });

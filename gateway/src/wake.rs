@@ -46,6 +46,7 @@ impl Waker {
     /// Does nothing unless it is needed and is not under way.
     pub fn rouse(self: &Arc<Self>, service: &Arc<Service>, route: &Route) {
         if route.needs_waking() && !service.is_being_woken.swap(true, Ordering::Relaxed) {
+            tracing::info!(service = %service.name, "no copy answers, so a standby is being woken");
             tokio::spawn(self.clone().keep_awake(service.clone()));
         }
     }
@@ -62,7 +63,7 @@ impl Waker {
                 match call.await.map_err(anyhow::Error::from).flatten() {
                     Ok(serving) => {
                         if backend.upstream.is_woken.swap(serving, Ordering::Relaxed) != serving {
-                            tracing::info!(hosts = ?route.source.hosts, backend.member, serving, "a standby was woken");
+                            tracing::info!(service = %service.name, backend.member, serving, "a standby was woken");
                             service.announce_change();
                         }
                         pause = if serving { PERIOD_WHILE_SERVING } else { PERIOD };

@@ -102,17 +102,23 @@ impl<'a> Pass<'a> {
         self.desired.catalog.needs(revision, &member.labels).map_err(Obstacle::OverrideInvalid)
     }
 
-    /// The members without a copy, best first: by `prefer`, then by spread, then the least busy.
-    pub fn free_members(&self) -> Vec<&'a str> {
-        let (members, spread_by) = (&self.fleet.members, &self.desired.spec.placement.spread_by);
-        let domain = |name| members.get(name).and_then(|member| member.labels.get(spread_by));
-        let mut free: Vec<_> = members.iter().map(|(name, _)| name).filter(|name| self.find(name).is_none()).collect();
-        free.sort_by_cached_key(|name| {
-            let home = domain(name);
-            let neighbours = self.count(|slot| slot.counts() && home.is_some() && domain(slot.member) == home);
-            (self.preference(name), neighbours, self.fleet.rooms.copies_in(name))
+    /// The members without a copy, best first: by `prefer`, then by spread, then the least busy. It is lazy, since in
+    /// a large fleet one of the first few will do.
+    pub fn free_members(&self) -> impl Iterator<Item = &'a str> {
+        let (members, placement) = (&self.fleet.members, &self.desired.spec.placement);
+        let domain = move |name| members.get(name).and_then(|member| member.labels.get(&placement.spread_by));
+        let neighbours = move |name| {
+            domain(name).map_or(0, |home| self.count(|slot| slot.counts() && domain(slot.member) == Some(home)))
+        };
+        let preferred = placement.prefer.iter().enumerate().filter_map(move |(place, name)| {
+            (members.get(name).is_some() && self.preference(name) == place).then_some(name.as_str())
         });
-        free
+        let others = (0..=self.slots.len()).flat_map(move |count| {
+            members
+                .least_busy_first()
+                .filter(move |name| self.preference(name) == usize::MAX && neighbours(name) == count)
+        });
+        preferred.chain(others).filter(|name| self.find(name).is_none())
     }
 
     /// To a new copy.
@@ -218,25 +224,23 @@ impl<'a> Pass<'a> {
         for slot in self.slots.iter().filter(|slot| slot.copy.role != Role::Draining) {
             revisions.iter().chain([&slot.copy.revision]).for_each(|revision| check(slot.member, *revision));
         }
-        let names_objects = |revision: &&u32| {
-            !self.desired.spec.overrides.is_empty()
-                || **revision != self.desired.revision
-                || self.desired.catalog.needs(**revision, &BTreeMap::new()).is_ok_and(|it| !it.dependencies.is_empty())
-        };
-        for &revision in revisions.iter().filter(|_| !self.desired.deleting).filter(names_objects) {
-            let mut hopes = 0;
-            for member in self.free_members() {
-                // What is known to be missing stays known, or a rehearsal would ask for it again and again.
-                let has_gap = self.observed.dependencies.get(member).is_some_and(|it| it.values().any(|found| !found));
-                if hopes >= SHORTLIST && !has_gap {
-                    continue;
+        for &revision in
+            revisions.iter().filter(|it| !self.desired.deleting && self.desired.catalog.may_name_objects(**it))
+        {
+            let hopeful = self.free_members().filter_map(|member| match self.obstacle(member, revision) {
+                None | Some(Obstacle::Unchecked | Obstacle::Queued) => Some(member),
+                Some(_) => None,
+            });
+            hopeful.take(SHORTLIST).for_each(|member| check(member, revision));
+            // What is known to be missing stays known, or a rehearsal would ask for it again and again.
+            for (member, found) in &self.observed.dependencies {
+                let could_take_it = || {
+                    let obstacle = self.obstacle(member, revision);
+                    matches!(obstacle, None | Some(Obstacle::Unchecked | Obstacle::Queued | Obstacle::Missing(_)))
+                };
+                if found.values().any(|is_there| !is_there) && self.find(member).is_none() && could_take_it() {
+                    check(member, revision);
                 }
-                match self.obstacle(member, revision) {
-                    None | Some(Obstacle::Unchecked | Obstacle::Queued) => hopes += 1,
-                    Some(Obstacle::Missing(_)) => {}
-                    Some(_) => continue,
-                }
-                check(member, revision);
             }
             // Other services may fill the shortlist's members first.
             if let Some(Ok(member) | Err(Refusal { awaited: Some(member), .. })) = &self.observed.rehearsed {

@@ -2,10 +2,11 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
-use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy};
+use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy, ray::Needs};
 
 use crate::{Desired, Outcome, Plan, Rooms, Time};
 
@@ -32,38 +33,55 @@ pub struct Member {
     pub namespaces: NamespacePolicy,
 }
 
-/// Every member of the fleet, by name.
+/// Every member of the fleet, by name. A rehearsal works on a clone, which is why names and members are shared.
 #[derive(Clone, Debug, Default)]
 pub struct Members {
-    by_name: BTreeMap<String, Member>,
+    /// With how many copies each has.
+    by_name: BTreeMap<Arc<str>, (Arc<Member>, usize)>,
+    by_load: BTreeSet<(usize, Arc<str>)>,
     /// When each silent member was last heard.
-    silences: BTreeSet<(Time, String)>,
+    silences: BTreeSet<(Time, Arc<str>)>,
 }
 
 impl Members {
     pub fn insert(&mut self, name: &str, member: Member) {
-        let silence = |member: &Member| match member.presence {
-            Presence::Silent { since } => Some((since, name.to_owned())),
-            _ => None,
-        };
-        let new = silence(&member);
-        if let Some(old) = self.by_name.insert(name.to_owned(), member).as_ref().and_then(silence) {
-            self.silences.remove(&old);
+        let (load, name) = (self.load(name), Arc::<str>::from(name));
+        self.remove(&name);
+        if let Presence::Silent { since } = member.presence {
+            self.silences.insert((since, name.clone()));
         }
-        self.silences.extend(new);
+        self.by_load.insert((load, name.clone()));
+        self.by_name.insert(name, (member.into(), load));
     }
 
     pub fn remove(&mut self, name: &str) {
-        self.by_name.remove(name);
-        self.silences.retain(|(_, silent)| silent != name);
+        let Some((name, (member, load))) = self.by_name.remove_entry(name) else { return };
+        if let Presence::Silent { since } = member.presence {
+            self.silences.remove(&(since, name.clone()));
+        }
+        self.by_load.remove(&(load, name));
     }
 
     pub fn get(&self, name: &str) -> Option<&Member> {
-        self.by_name.get(name)
+        self.by_name.get(name).map(|(member, _)| &**member)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Member)> {
-        self.by_name.iter().map(|(name, member)| (name.as_str(), member))
+        self.by_name.iter().map(|(name, (member, _))| (&**name, &**member))
+    }
+
+    pub(crate) fn load(&self, name: &str) -> usize {
+        self.by_name.get(name).map_or(0, |(_, load)| *load)
+    }
+
+    pub(crate) fn least_busy_first(&self) -> impl Iterator<Item = &str> {
+        self.by_load.iter().map(|(_, name)| &**name)
+    }
+
+    fn set_load(&mut self, name: &str, new: usize) {
+        let Some((_, load)) = self.by_name.get_mut(name) else { return };
+        let entry = self.by_load.take(&(std::mem::replace(load, new), name.into()));
+        self.by_load.extend(entry.map(|(_, name)| (new, name)));
     }
 
     /// Over half went silent together, so the control plane may be the one that is cut off. Members that had been
@@ -108,7 +126,16 @@ impl Fleet {
         for name in previous.copies.keys().chain(plan.copies.keys()) {
             let copy = plan.copies.get(name).filter(|copy| !copy.removing).zip(self.members.get(name));
             let needs = copy.and_then(|(copy, member)| desired.catalog.needs(copy.revision, &member.labels).ok());
-            has_changed |= self.rooms.promise(name, desired.key, needs);
+            has_changed |= self.promise(name, desired.key, needs);
+        }
+        has_changed
+    }
+
+    /// Returns whether anything changed.
+    pub(crate) fn promise(&mut self, member: &str, key: &ObjectKey, needs: Option<Arc<Needs>>) -> bool {
+        let has_changed = self.rooms.promise(member, key, needs);
+        if has_changed {
+            self.members.set_load(member, self.rooms.copies_in(member));
         }
         has_changed
     }

@@ -48,6 +48,11 @@ pub use verdict::Verdict;
 pub trait Catalog {
     /// Fails if the overrides for a member with these labels make it invalid.
     fn needs(&self, revision: u32, labels: &BTreeMap<String, String>) -> Result<Arc<Needs>, String>;
+
+    /// Whether its needs may have dependencies in some member. If not, the search for those to ask is spared.
+    fn may_name_objects(&self, _revision: u32) -> bool {
+        true
+    }
 }
 
 /// What the user asked of one service.
@@ -102,7 +107,7 @@ pub fn explain(
 ) -> Vec<(String, Option<Obstacle>)> {
     let pass = Pass::judge(desired, plan, fleet, observed, now);
     let revision = pass.safe_revision();
-    pass.free_members().into_iter().map(|member| (member.to_owned(), pass.obstacle(member, revision))).collect()
+    pass.free_members().map(|member| (member.to_owned(), pass.obstacle(member, revision))).collect()
 }
 
 impl Pass<'_> {

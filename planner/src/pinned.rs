@@ -19,7 +19,7 @@ impl Fleet {
         };
         let members = self.members.iter().filter(|(name, _)| asked.is_none_or(|asked| asked == *name));
         let best = members.map(|(name, member)| (name, obstacle(name, member))).min_by_key(|(name, obstacle)| {
-            (obstacle.is_some(), !matches!(obstacle, Some(Obstacle::NoRoom(_))), self.rooms.copies_in(name))
+            (obstacle.is_some(), !matches!(obstacle, Some(Obstacle::NoRoom(_))), self.members.load(name))
         });
         match best {
             Some((name, None)) => Ok(name.to_owned()),
@@ -30,6 +30,6 @@ impl Fleet {
 
     /// Keeps its room, so that no copy is promised that too. Nothing lets it go.
     pub fn hold_for_pinned(&mut self, member: &str, key: &ObjectKey, needs: Option<Needs>) {
-        self.rooms.promise(member, &key.as_pinned(), needs.map(Into::into));
+        self.promise(member, &key.as_pinned(), needs.map(Into::into));
     }
 }

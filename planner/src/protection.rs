@@ -89,7 +89,7 @@ fn grow(
         let Some(needs) = needs.filter(|needs| needs.is_autoscaled) else { continue };
         let obstacle = after.rooms.obstacle_to_growth(member, model, desired.key, &needs);
         let grown = after.rooms.grown(&needs, model, desired.key, u64::MAX);
-        after.rooms.promise(member, desired.key, Some(grown.into()));
+        after.promise(member, desired.key, Some(grown.into()));
         obstacle.map_or(Ok(()), |obstacle| Err(Refusal::of(member, &obstacle)))?;
     }
     Ok(())

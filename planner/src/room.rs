@@ -24,7 +24,7 @@ pub struct Inventory {
 }
 
 #[derive(Clone, Default)]
-pub struct Rooms(BTreeMap<String, Arc<Room>>);
+pub struct Rooms(BTreeMap<Arc<str>, Arc<Room>>);
 
 #[derive(Clone, Default)]
 struct Room {
@@ -39,7 +39,7 @@ type Wanted<'a> = Vec<(&'a GroupNeeds, u64)>;
 
 impl Rooms {
     fn change(&mut self, member: &str) -> &mut Room {
-        let room = Arc::make_mut(self.0.entry(member.to_owned()).or_default());
+        let room = Arc::make_mut(self.0.entry(member.into()).or_default());
         room.left.take();
         room
     }

@@ -2,9 +2,10 @@
 //! this, so that both witnesses follow the same rules.
 
 mod address;
+mod attempt;
 mod dialer;
 mod prober;
 
 pub use address::{Address, AddressError};
 pub use dialer::{DialOptions, Dialer, Protocol};
-pub use prober::{Health, Liveness, Prober};
+pub use prober::{Health, Liveness, Neighbours, Prober};

@@ -1,8 +1,6 @@
 //! Probes one address again and again, and publishes what that shows.
 
 use std::{
-    io::ErrorKind,
-    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -10,30 +8,20 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
-use http::{Request, header};
-use http_body_util::Empty;
-use hyper_util::rt::TokioIo;
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Mutex, Notify, watch},
     task::JoinHandle,
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Address, Dialer, Protocol};
+use crate::{Address, Dialer, attempt::Target};
 
-/// Answered by Serve's proxy, so a busy replica does not delay it.
-const PROBE_PATH: &str = "/-/healthz";
 const FAST_PERIOD: Duration = Duration::from_millis(200);
 const IDLE_PERIOD: Duration = Duration::from_secs(2);
-/// A probe that takes this long takes the copy out of use, although its answer is still awaited.
-const OVERDUE_AFTER: Duration = Duration::from_millis(500);
-const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// However many neighbours wait for their turn before it.
+const LONGEST_REST: Duration = Duration::from_secs(60);
 /// Others are told only of a fault that lasts, because they act on it at a higher cost than a re-sent request.
 const FAILING_AFTER: Duration = Duration::from_millis(900);
-
-/// ENFILE and EMFILE.
-const OUT_OF_FILES: [i32; 2] = [23, 24];
 
 /// What the latest probe found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,6 +63,14 @@ impl Liveness {
     }
 }
 
+/// The addresses in one member. Those that are idle and well take turns, so that the cost of watching them grows with
+/// the members and not with the copies. When one stops taking connections, all are probed at once.
+#[derive(Default)]
+pub struct Neighbours {
+    turn: Mutex<()>,
+    alarm: Notify,
+}
+
 /// Probes until it is dropped: fast while the address is in use or in doubt, and otherwise slowly.
 pub struct Prober {
     shared: Arc<Shared>,
@@ -89,13 +85,18 @@ struct Shared {
 
 impl Prober {
     /// `on_change` runs after each change of [`Self::liveness`].
-    pub fn start(dialer: Dialer, address: Address, on_change: impl Fn() + Send + Sync + 'static) -> Self {
+    pub fn start(
+        dialer: Dialer,
+        address: Address,
+        neighbours: Arc<Neighbours>,
+        on_change: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
         let shared = Arc::new(Shared {
             liveness: watch::Sender::default(),
             used: AtomicBool::new(false),
             use_resumed: Notify::new(),
         });
-        let task = tokio::spawn(keep_probing(shared.clone(), dialer, address, on_change));
+        let task = tokio::spawn(keep_probing(shared.clone(), Target::new(dialer, address), neighbours, on_change));
         Self { shared, task }
     }
 
@@ -123,11 +124,10 @@ impl Drop for Prober {
     }
 }
 
-async fn keep_probing(shared: Arc<Shared>, dialer: Dialer, address: Address, on_change: impl Fn()) {
-    let mut unanswered_since = None;
-    let (mut last_used, mut has_warned) = (None, false);
+async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<Neighbours>, on_change: impl Fn()) {
+    let (mut unanswered_since, mut last_used) = (None, None);
     loop {
-        let started = Instant::now();
+        let (started, alarm) = (Instant::now(), neighbours.alarm.notified());
         let mut record = |health, is_erring| {
             let before = *shared.liveness.borrow();
             let answered = health == Health::Answering;
@@ -144,22 +144,17 @@ async fn keep_probing(shared: Arc<Shared>, dialer: Dialer, address: Address, on_
                     before.recovered_at
                 },
             };
+            if before.health == Health::Answering && matches!(health, Health::Unreachable | Health::Refusing) {
+                neighbours.alarm.notify_waiters();
+            }
             if after != before {
                 shared.liveness.send_replace(after);
                 on_change();
             }
         };
 
-        let connected = AtomicBool::new(false);
-        let so_far = || if connected.load(Ordering::Relaxed) { Health::Ailing } else { Health::Unreachable };
-        let mut probe = pin!(timeout(PROBE_TIMEOUT, probe(&dialer, &address, &connected, &mut has_warned)));
-        let finished = loop {
-            match timeout(OVERDUE_AFTER, &mut probe).await {
-                Ok(finished) => break finished,
-                Err(_) => record(so_far(), false),
-            }
-        };
-        let (is_erring, health) = (finished == Ok(Health::Ailing), finished.unwrap_or_else(|_| so_far()));
+        // Boxed, so that one which rests takes little memory.
+        let (health, is_erring) = Box::pin(target.probe(|health| record(health, false))).await;
         record(health, is_erring);
 
         sleep(FAST_PERIOD).await;
@@ -168,45 +163,17 @@ async fn keep_probing(shared: Arc<Shared>, dialer: Dialer, address: Address, on_
         }
         let undecided = health != Health::Answering && !shared.liveness.borrow().failing;
         let in_use = last_used.is_some_and(|at| at.elapsed() < IDLE_PERIOD);
-        if !in_use && !undecided {
-            let _ = timeout(IDLE_PERIOD - FAST_PERIOD, shared.use_resumed.notified()).await;
+        if in_use || undecided {
+            continue;
         }
-    }
-}
-
-/// Each probe opens its own connection, so that it follows the member's Service to the pods that it selects now.
-async fn probe(dialer: &Dialer, address: &Address, connected: &AtomicBool, has_warned: &mut bool) -> Health {
-    let stream = match dialer.connect(address, Protocol::Http1).await {
-        Ok(stream) => stream,
-        Err(error) if error.kind() == ErrorKind::ConnectionRefused => return Health::Refusing,
-        // No name service, port or file descriptor here says nothing of the connections that are open.
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AddrNotAvailable) => {
-            return Health::Refusing;
+        let rest = async {
+            let _turn = if health == Health::Answering { Some(neighbours.turn.lock().await) } else { None };
+            sleep(IDLE_PERIOD - FAST_PERIOD).await;
+        };
+        tokio::select! {
+            _ = timeout(LONGEST_REST, rest) => {}
+            () = shared.use_resumed.notified() => {}
+            () = alarm, if health == Health::Answering => {}
         }
-        Err(error) if error.raw_os_error().is_some_and(|code| OUT_OF_FILES.contains(&code)) => return Health::Refusing,
-        Err(cause) => {
-            // A bad certificate, or an address that is not allowed, will not mend itself.
-            let is_mistake = matches!(cause.kind(), ErrorKind::InvalidData | ErrorKind::PermissionDenied);
-            if is_mistake && !std::mem::replace(has_warned, true) {
-                tracing::warn!(%address, %cause, "cannot connect to a copy");
-            }
-            return Health::Unreachable;
-        }
-    };
-    connected.store(true, Ordering::Relaxed);
-    let exchange = async {
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.ok()?;
-        let request = Request::get(PROBE_PATH)
-            .header(header::HOST, address.authority().as_str())
-            .header(header::CONNECTION, "close")
-            .body(Empty::<Bytes>::new())
-            .ok()?;
-        let answer = async move { sender.send_request(request).await.map(|response| response.status()) };
-        tokio::join!(answer, connection).0.ok()
-    };
-    match exchange.await {
-        Some(status) if status.is_success() => Health::Answering,
-        Some(_) => Health::Ailing,
-        None => Health::Unreachable,
     }
 }

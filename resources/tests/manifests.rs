@@ -58,7 +58,7 @@ fn a_plain_ray_service_replaces_only_that_part_of_an_existing_service() {
     plain["spec"]["rayClusterConfig"]["rayVersion"] = json!("2.62.0");
     let merged = read(&plain.to_string()).unwrap().services.remove(0).merged_into(Some(&existing.spec));
     let mut expected = existing;
-    expected.spec.ray_service.json = plain["spec"].clone();
+    expected.spec.ray_service = plain["spec"].clone().try_into().unwrap();
     assert_eq!(merged, expected);
 }
 
@@ -191,7 +191,7 @@ fn what_is_not_known_passes_through_with_a_notice() {
         assert!(notices.contains(part), "{part}: {notices}");
     }
     assert_eq!(
-        input.services[0].service.spec.ray_service.json,
+        input.services[0].service.spec.ray_service.tree(),
         yaml::documents(&text).unwrap()[0]["spec"]["rayService"]
     );
 }

@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use rayfleet_proto::{
-    GetMemberRequest, GetServiceRequest, ListMembersRequest, ServiceStatus, fleet_api_client::FleetApiClient,
+    GetMemberRequest, GetServiceRequest, ListMembersRequest, ServiceStatus, StreamRoutesResponse,
+    fleet_api_client::FleetApiClient,
 };
 use rayfleet_startup::config;
 use serde_json::Value;
@@ -200,7 +201,14 @@ impl Fleet {
 
     pub async fn until_gateway_has_saved(&self, part: &str) -> Result<()> {
         until(&format!("the gateway's saved table has {part}"), 30, async || {
-            let table = fs::read_to_string(self.gateway.data_dir.join("routes.json"))?;
+            let mut routes = BTreeMap::new();
+            for line in fs::read_to_string(self.gateway.data_dir.join("routes.json"))?.lines() {
+                let update: StreamRoutesResponse =
+                    serde_json::from_value(serde_json::from_str::<Value>(line)?["table"].take())?;
+                routes.extend(update.removed.into_iter().map(|name| (Some(name), None)));
+                routes.extend(update.routes.into_iter().map(|route| (route.service.clone(), Some(route))));
+            }
+            let table = serde_json::to_string(&routes.values().collect::<Vec<_>>())?;
             ensure!(table.contains(part), "{table}");
             Ok(())
         })

@@ -1,7 +1,5 @@
 //! `FleetApi`.
 
-use std::sync::Arc;
-
 use rayfleet_planner::command::Command;
 use rayfleet_proto::{create_token_request::Subject, fleet_api_server::FleetApi, *};
 use rayfleet_resources::{
@@ -84,7 +82,7 @@ impl FleetApi for Api {
         let key = key_for(&caller, Role::Viewer, Some(ServiceRef { namespace, name }))?;
         let service =
             self.fleet.statuses.get(&key).ok_or_else(|| Status::not_found(format!("there is no service {key}")))?;
-        Ok(Response::new(GetServiceResponse { service: Some(Arc::unwrap_or_clone(service)) }))
+        Ok(Response::new(GetServiceResponse { service: Some(service.whole()) }))
     }
 
     async fn list_services(&self, request: Request<ListServicesRequest>) -> Answer<ListServicesResponse> {

@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use rayfleet_proto::{agent_api_server::AgentApi, gateway_api_server::GatewayApi, *};
-use rayfleet_resources::names::ObjectKey;
+
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Answer, Api, Stream, batches, open};
-use crate::board::{Batch, Change, Follower};
+use crate::{
+    board::{Batch, Change, Follower},
+    fleet::Order,
+};
 
 /// Sends `outgoing` until `incoming` ends, or the caller is `distrusted`. Those have their own task, so that a peer
 /// which is slow to read is still heard.
@@ -49,11 +52,6 @@ fn in_parts<V: Send + Sync + 'static>(
     parts.try_flatten().boxed()
 }
 
-/// Ends the checks of an earlier instruction.
-fn nothing_for(key: ObjectKey) -> Instruction {
-    Instruction { service: Some(ServiceRef::new(key.namespace, key.name)), ..Instruction::default() }
-}
-
 #[tonic::async_trait]
 impl AgentApi for Api {
     type SessionStream = Stream<SessionResponse>;
@@ -73,8 +71,10 @@ impl AgentApi for Api {
         })?;
 
         let instructions = in_parts(instructions, |part| {
-            let instructions =
-                part.iter().cloned().map(|(key, value)| value.map_or_else(|| nothing_for(key), Arc::unwrap_or_clone));
+            let instructions = part.iter().map(|(key, order)| {
+                let (order, traceparent) = order.as_ref().map(|it| (&it.value, &*it.traceparent)).unzip();
+                Order::instruction(order, key, traceparent.unwrap_or_default())
+            });
             SessionResponse { instructions: instructions.collect(), ..SessionResponse::default() }
         });
         let clusters = in_parts(clusters, |part| SessionResponse {

@@ -13,7 +13,7 @@ use rayfleet_startup::join::Role;
 use tonic::Status;
 
 use super::{Api, Stream, batches, invalid};
-use crate::{access::Principal, board::Batch};
+use crate::{access::Principal, board::Batch, fleet::Shown};
 
 const USUAL_PAGE: u32 = 500;
 const LARGEST_PAGE: u32 = 1000;
@@ -50,13 +50,13 @@ fn chooser(selector: &str, member: String, phase: String) -> Result<impl Fn(&Fle
     })
 }
 
-fn shown(service: &FleetService, is_brief: bool) -> FleetService {
+fn shown(service: &Shown, is_brief: bool) -> FleetService {
     if !is_brief {
-        return service.clone();
+        return service.whole();
     }
-    let FleetService { api_version, kind, metadata, status, .. } = service;
-    let metadata = metadata.clone().map(|metadata| ServiceMetadata { annotations: Default::default(), ..metadata });
-    FleetService { api_version: api_version.clone(), kind: kind.clone(), metadata, spec: None, status: status.clone() }
+    let mut brief = FleetService::clone(service);
+    brief.metadata.iter_mut().for_each(|metadata| metadata.annotations.clear());
+    brief
 }
 
 /// `BOOKMARK/NAMESPACE/NAME`: the first page's bookmark, and the last service that was sent.
@@ -114,7 +114,7 @@ impl Api {
             held.extend((since.is_some() && is_visible(key) && is_chosen(service)).then(|| key.clone()));
             since.is_some()
         });
-        let events = batches(self.fleet.statuses.resume(since)).map_ok(move |batch: Batch<FleetService>| {
+        let events = batches(self.fleet.statuses.resume(since)).map_ok(move |batch: Batch<Shown>| {
             let is_first = std::mem::take(&mut is_first);
             held.retain(|_| !batch.complete);
             let news = batch.changes.into_iter().filter(|(key, _)| is_visible(key)).filter_map(|(key, service)| {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rayfleet_planner::{self as planner, Fate, Plan, Rehearsal, Role};
+use rayfleet_planner::{self as planner, Fate, Plan, Rehearsal};
 use rayfleet_proto::{
     AppliedService, ExplainServiceResponse, ListRevisionsResponse, MemberExplanation, RevisionSummary, ServiceFate,
     WhatIfResponse,
@@ -18,7 +18,7 @@ const PREVIEW_ROUNDS: usize = 3;
 
 impl Coordinator {
     pub fn revisions(&self, key: &ObjectKey) -> Result<ListRevisionsResponse, Status> {
-        let Service { record, plan, catalog, .. } = self.services.get(key).ok_or_else(|| not_found(key))?;
+        let Service { record, plan, catalog, .. } = &**self.services.get(key).ok_or_else(|| not_found(key))?;
         let revisions = catalog.revisions().iter().map(|(&revision, stored)| {
             let failure = plan.revisions.failures.get(&revision);
             let failure =
@@ -90,48 +90,8 @@ impl Coordinator {
             }
             view.reserve(service.desired(&key), &before, &outcome.plan);
             if let Some(applied) = applied.iter_mut().find(|applied| applied.service == service_ref(&key)) {
-                let mut proposed = status::describe(&key, &service, &outcome, &view.rooms, None, now);
+                let mut proposed = status::describe(&key, &service, &outcome, &view.rooms, None, now).whole();
                 (applied.preview, applied.proposed) = (proposed.status.take(), Some(Box::new(proposed)));
-            }
-        }
-    }
-
-    fn rehearse(&self, lost: &BTreeSet<String>, keys: &BTreeSet<&ObjectKey>) -> Vec<(ObjectKey, Rehearsal)> {
-        let services = keys.iter().filter_map(|key| self.services.get_key_value(*key));
-        let services: Vec<_> = (services.filter(|(_, service)| service.record.deleted.is_none()))
-            .map(|(key, service)| (service.desired(key), &service.plan, self.observe(key, service)))
-            .collect();
-        let rehearsals = planner::rehearse(&services, &self.view, lost, clock::now());
-        services.iter().map(|(desired, ..)| desired.key.clone()).zip(rehearsals).collect()
-    }
-
-    /// Whether a service is protected depends on all the others that would need room at the same
-    /// time. So after any change, each member's loss is rehearsed, one on each tick.
-    pub(super) fn rehearse_next(&mut self) {
-        let relies_on = |service: &Service, member: &str| {
-            service.plan.copies.get(member).is_some_and(|copy| copy.role == Role::Active)
-        };
-        if self.agenda.unrehearsed.is_empty() && std::mem::take(&mut self.agenda.is_rehearsal_due) {
-            let members = self.members.by_name.iter().filter(|(name, member)| {
-                member.services.iter().filter_map(|key| self.services.get(key)).any(|service| relies_on(service, name))
-            });
-            self.agenda.unrehearsed = members.map(|(name, _)| name.clone()).collect();
-        }
-        let Some((name, member)) =
-            self.agenda.unrehearsed.pop_first().and_then(|name| self.members.by_name.get_key_value(&name))
-        else {
-            return;
-        };
-        for (key, rehearsal) in self.rehearse(&BTreeSet::from([name.clone()]), &member.services.iter().collect()) {
-            let Some(service) = self.services.get_mut(&key).filter(|service| relies_on(service, name)) else {
-                continue;
-            };
-            let replacement = rehearsal.replacement.filter(|_| service.record.spec.placement.wanted_copies() == 1);
-            if (&service.rehearsed, service.crowded_out.get(name)) != (&replacement, rehearsal.crowded_out.as_ref()) {
-                service.rehearsed = replacement;
-                service.crowded_out.remove(name);
-                service.crowded_out.extend(rehearsal.crowded_out.map(|refusal| (name.clone(), refusal)));
-                self.agenda.stale.extend([key]);
             }
         }
     }

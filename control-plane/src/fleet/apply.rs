@@ -95,7 +95,7 @@ impl Coordinator {
         let mut changed = BTreeMap::new();
         for submitted in input.services {
             let key = submitted.service.key.clone();
-            let before = self.services.get(&key).map(|service| &service.record);
+            let before = self.services.get(&key).map(|service| &*service.record);
             if before.is_some_and(|record| record.orphan) {
                 let cause = "is being orphaned: wait until its members have confirmed that, or remove those members";
                 return Err(Status::failed_precondition(format!("{key} {cause}")));
@@ -135,7 +135,7 @@ impl Coordinator {
                 changed.insert(key, record);
             }
         }
-        self.check_hosts(&changed)?;
+        self.hosts.check(&changed)?;
         if self.view.is_frozen && claim.source == Source::Api {
             response.warnings.push("the fleet is frozen, so no copy is placed or changed until it is unfrozen".into());
         }
@@ -171,6 +171,9 @@ impl Coordinator {
     }
 
     fn check_overrides(&self, service: &FleetService) -> Result<(), Status> {
+        if service.spec.overrides.is_empty() {
+            return Ok(());
+        }
         let (revision, mut checked) = (service.spec.revision(), BTreeSet::from([Vec::new()]));
         for (name, member) in
             self.view.members.iter().filter(|(_, it)| service.spec.placement.member_selector.matches(&it.labels))
@@ -196,7 +199,7 @@ impl Coordinator {
             let changes = self.order(Some(&key), "", "RouteDeleted", "its copies are left running");
             return Ok(self.store_inherited(changes, [(key, None)].into()).await?);
         }
-        let record = &self.services.get(&key).ok_or_else(|| not_found(&key))?.record;
+        let record = &*self.services.get(&key).ok_or_else(|| not_found(&key))?.record;
         claim.check(&key, Some(record))?;
         match record.deleted {
             Some(_) if record.orphan == orphan => return Ok(()),
@@ -222,7 +225,7 @@ impl Coordinator {
         if let Some(cause) = self.damaged.get(&key).filter(|_| !keeps_running) {
             return Err(Status::failed_precondition(cause));
         }
-        let record = self.services.get(&key).map(|service| &service.record);
+        let record = self.services.get(&key).map(|service| &*service.record);
         let Some(record) = record.filter(|it| it.source == source && it.deleted.is_none()).cloned() else {
             return Ok(());
         };
@@ -260,41 +263,19 @@ impl Coordinator {
         self.writer.commit(changes).await?;
         for (key, record) in records {
             tracing::info!(service = %key, generation = record.generation, deleted = record.deleted.is_some(), "stored");
-            let service = self.services.entry(key.clone()).or_insert_with(|| Service::new(record.clone()));
+            self.hosts.replace(&key, self.services.get(&key).map(|before| &*before.record), &record);
+            let service = self.services.entry(key.clone()).or_insert_with(|| Service::new(record.clone()).into());
             service.catalog = service.catalog.with(&record, now);
             // A revision that is tried again starts with a clean slate.
             service.tallies.retain(|_, _| service.record.generation == record.generation);
-            service.record = record;
+            service.record = record.into();
+            service.plan.copies.keys().for_each(|member| self.agenda.rehearsals.note_change_in(member));
             service.trace.begin();
             plans.remove(&key).into_iter().for_each(|plan| self.replace_plan(&key, plan));
             self.agenda.stale.extend([key]);
         }
-        self.agenda.is_rehearsal_due = true;
+
         // Before answering, so that the caller can read what it wrote.
         Ok(self.replan().await?)
-    }
-
-    fn check_hosts(&self, changed: &BTreeMap<ObjectKey, ServiceRecord>) -> Result<(), Status> {
-        // A change that keeps to its service's own hosts, as most do, needs no look at the others.
-        let keeps_hosts = |(key, record): (&ObjectKey, &ServiceRecord)| {
-            self.services.get(key).is_some_and(|it| {
-                it.record.deleted.is_none() && it.record.spec.traffic.hosts == record.spec.traffic.hosts
-            })
-        };
-        if changed.iter().all(keeps_hosts) {
-            return Ok(());
-        }
-        let mut claims = BTreeMap::new();
-        let others = (self.services.iter().map(|(key, service)| (key, &service.record)))
-            .filter(|(key, record)| record.deleted.is_none() && !changed.contains_key(key));
-        for (key, record) in others.chain(changed) {
-            for host in record.spec.hosts(key) {
-                if let Some(owner) = claims.insert(host.clone(), key).filter(|owner| *owner != key) {
-                    let message = format!("{key}: spec.traffic.hosts: {host} already belongs to {owner}");
-                    return Err(Status::invalid_argument(message));
-                }
-            }
-        }
-        Ok(())
     }
 }

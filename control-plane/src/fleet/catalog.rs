@@ -7,7 +7,10 @@ use std::{
 
 use parking_lot::Mutex;
 use rayfleet_planner::{self as planner, Time};
-use rayfleet_resources::ray::{Needs, annotations::Annotations};
+use rayfleet_resources::{
+    fleet::JsonText,
+    ray::{Needs, annotations::Annotations},
+};
 
 use crate::store::records::{RevisionRecord, ServiceRecord};
 
@@ -17,10 +20,12 @@ const MAX_REMEMBERED: usize = 200;
 /// A revision, and the overrides that apply.
 type VariantKey = (u32, Vec<usize>);
 
+type Worked = (JsonText, Arc<Needs>);
+
 pub struct Catalog {
     revisions: BTreeMap<u32, Arc<RevisionRecord>>,
     annotations: Annotations,
-    remembered: Mutex<HashMap<VariantKey, Result<Arc<Needs>, String>>>,
+    remembered: Mutex<HashMap<VariantKey, Result<Worked, String>>>,
 }
 
 impl Catalog {
@@ -45,27 +50,40 @@ impl Catalog {
         self.revisions.remove(&number);
     }
 
-    /// As JSON, after the overrides.
-    pub fn ray_service(&self, number: u32, labels: &BTreeMap<String, String>) -> Option<String> {
+    /// After the overrides.
+    pub fn ray_service(&self, number: u32, labels: &BTreeMap<String, String>) -> Option<JsonText> {
         let revision = &self.revisions.get(&number)?.contents;
-        match revision.overrides_for(labels) {
-            none if none.is_empty() => Some(revision.ray_service.to_string()),
-            overrides => Some(revision.variant(&overrides, &self.annotations).ok()?.ray_service.to_string()),
+        match revision.overrides_for(labels)[..] {
+            [] => Some(revision.ray_service.clone()),
+            _ => self.variant(number, labels).ok().map(|(ray_service, _)| ray_service),
         }
     }
-}
 
-impl planner::Catalog for Catalog {
-    fn needs(&self, number: u32, labels: &BTreeMap<String, String>) -> Result<Arc<Needs>, String> {
+    pub fn forget_variants(&mut self, is_in_use: impl Fn(u32) -> bool) {
+        self.remembered.get_mut().retain(|(number, _), _| is_in_use(*number));
+    }
+
+    fn variant(&self, number: u32, labels: &BTreeMap<String, String>) -> Result<Worked, String> {
         let revision = &self.revisions.get(&number).ok_or_else(|| format!("revision {number} is not kept"))?.contents;
         let mut remembered = self.remembered.lock();
         if remembered.len() > MAX_REMEMBERED {
             remembered.clear();
         }
         let work_out = |(_, overrides): &VariantKey| {
-            let variant = revision.variant(overrides, &self.annotations);
-            variant.map(|variant| Arc::new(variant.needs)).map_err(|problems| problems.to_string())
+            let variant = revision.variant(overrides, &self.annotations).map_err(|problems| problems.to_string())?;
+            Ok((variant.ray_service, Arc::new(variant.needs)))
         };
         remembered.entry((number, revision.overrides_for(labels))).or_insert_with_key(work_out).clone()
+    }
+}
+
+impl planner::Catalog for Catalog {
+    fn needs(&self, number: u32, labels: &BTreeMap<String, String>) -> Result<Arc<Needs>, String> {
+        self.variant(number, labels).map(|(_, needs)| needs)
+    }
+
+    fn may_name_objects(&self, number: u32) -> bool {
+        self.revisions.get(&number).is_some_and(|revision| !revision.contents.overrides.is_empty())
+            || self.needs(number, &BTreeMap::new()).is_ok_and(|needs| !needs.dependencies.is_empty())
     }
 }

@@ -97,7 +97,7 @@ impl Coordinator {
             ),
         };
         self.view.hold_for_pinned(&record.member, key, needs);
-        self.agenda.note_change_of_members();
+        self.agenda.note_change_in(&record.member);
         if let Some(member) = self.members.get_mut(&record.member).filter(|_| self.review.is_none()) {
             let instruction = ClusterInstruction {
                 cluster: service_ref(key),

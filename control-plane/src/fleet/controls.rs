@@ -92,7 +92,7 @@ impl Coordinator {
     }
 
     pub async fn set_paused(&mut self, key: ObjectKey, paused: bool) -> Result<(), Status> {
-        let record = ServiceRecord { paused, ..self.living(&key)?.record.clone() };
+        let record = ServiceRecord { paused, ..ServiceRecord::clone(&self.living(&key)?.record) };
         let changes = self.order(Some(&key), "", if paused { "RolloutPaused" } else { "RolloutResumed" }, "");
         self.store_services(changes, BTreeMap::from([(key, record)])).await
     }
@@ -108,7 +108,7 @@ impl Coordinator {
         let revision = catalog.revisions().get(&number);
         let revision = revision.ok_or_else(|| Status::not_found(format!("revision {number} of {key} is not kept")))?;
 
-        let ServiceRecord { labels, annotations, mut spec, .. } = record.clone();
+        let ServiceRecord { labels, annotations, mut spec, .. } = ServiceRecord::clone(record);
         spec.set_revision(revision.contents.clone());
         let service = FleetService { key: key.clone(), labels, annotations, spec };
         service

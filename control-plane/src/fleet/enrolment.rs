@@ -173,6 +173,9 @@ impl Coordinator {
         self.change_trust(changes, same_name, added).await?;
         self.tokens.insert(token_id, used);
         self.admit_member(name, member, now);
+        // A member that was removed may still have copies in the plans.
+        let has_copy = self.services.iter().filter(|(_, service)| service.plan.copies.contains_key(name));
+        self.agenda.stale.extend(has_copy.map(|(key, _)| key.clone()));
         self.has_ended = self.unreadable_members.contains(name);
         Ok(())
     }

@@ -7,11 +7,11 @@ use std::{
 };
 
 use rayfleet_planner::{self as planner, Presence, Time};
-use rayfleet_proto::{self as proto, ClusterInstruction, Instruction, SessionRequest};
+use rayfleet_proto::{self as proto, ClusterInstruction, SessionRequest};
 use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy, quantity::is_gpu};
 use tonic::Status;
 
-use super::{Coordinator, status::quantities, strays::Stray};
+use super::{Coordinator, Order, Traced, status::quantities, strays::Stray};
 use crate::{
     board::{Board, Follower},
     clock,
@@ -36,7 +36,7 @@ pub struct Members {
 
 pub struct Member {
     pub record: MemberRecord,
-    pub instructions: Arc<Board<Instruction>>,
+    pub instructions: Arc<Board<Traced<Order>>>,
     pub clusters: Arc<Board<ClusterInstruction>>,
     /// The services that have a copy here.
     pub services: BTreeSet<ObjectKey>,
@@ -152,9 +152,6 @@ impl Coordinator {
         };
         self.view.members.insert(name, member.as_planned(Presence::Awaited));
         self.members.by_name.insert(name.to_owned(), member);
-        // A member that was removed may still have copies in the plans.
-        let has_copy = self.services.iter().filter(|(_, service)| service.plan.copies.contains_key(name));
-        self.agenda.stale.extend(has_copy.map(|(key, _)| key.clone()));
     }
 
     /// After its record has changed.
@@ -181,7 +178,7 @@ impl Coordinator {
         name: Arc<str>,
         cluster: String,
         position: proto::Position,
-    ) -> Result<(u64, Follower<Instruction>, Follower<ClusterInstruction>), Status> {
+    ) -> Result<(u64, Follower<Traced<Order>>, Follower<ClusterInstruction>), Status> {
         self.members.get_mut(&name).ok_or_else(|| no_member(&name))?.record.require_cluster(&name, &cluster)?;
         self.check_position(position, Some(&name)).await?;
         let Members { by_name, last_session } = &mut self.members;

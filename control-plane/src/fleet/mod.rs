@@ -10,8 +10,11 @@ mod differences;
 mod enrolment;
 mod events;
 mod gateways;
+mod hosts;
 mod members;
+mod orders;
 mod planning;
+mod rehearsals;
 mod reports;
 mod root;
 mod service;
@@ -44,8 +47,11 @@ use tracing::{Instrument, Span};
 pub use self::{
     apply::Claim,
     events::{DECISIONS, Events},
+    orders::Order,
+    status::Shown,
+    trace::Traced,
 };
-use self::{gateways::Gateways, members::Members, service::Service, trace::Traced};
+use self::{gateways::Gateways, hosts::Hosts, members::Members, service::Service};
 use crate::{
     access::Registry,
     board::Board,
@@ -69,7 +75,7 @@ type Call = Box<dyn for<'a> FnOnce(&'a mut Coordinator) -> BoxFuture<'a, ()> + S
 pub struct Fleet {
     calls: mpsc::Sender<Call>,
     fence: proto::Fence,
-    pub statuses: Arc<Board<proto::FleetService>>,
+    pub statuses: Arc<Board<Shown>>,
     pub routes: Arc<Board<Traced<proto::Route>>>,
     pub registry: Registry,
     /// Only for reading.
@@ -81,7 +87,8 @@ pub struct Coordinator {
     calls: mpsc::Receiver<Call>,
     writer: Writer,
     dialer: Dialer,
-    services: BTreeMap<ObjectKey, Service>,
+    services: BTreeMap<ObjectKey, Box<Service>>,
+    hosts: Hosts,
     /// The services whose records cannot be read, with the cause. Nothing is done about their copies.
     damaged: BTreeMap<ObjectKey, String>,
     unreadable_members: BTreeSet<String>,
@@ -106,7 +113,7 @@ pub struct Coordinator {
     events: Events,
     gateways: Gateways,
     agenda: planning::Agenda,
-    statuses: Arc<Board<proto::FleetService>>,
+    statuses: Arc<Board<Shown>>,
     routes: Arc<Board<Traced<proto::Route>>>,
 }
 
@@ -150,6 +157,7 @@ pub async fn open(
         writer: Writer::new(store.clone(), stored.revision),
         dialer,
         services,
+        hosts: Hosts::default(),
         damaged,
         unreadable_members,
         inherited: inherited.filter_map(|route| Some((service_key(route.service.as_ref())?, route))).collect(),
@@ -176,14 +184,18 @@ pub async fn open(
     }
     for (key, service) in &coordinator.services {
         coordinator.view.reserve(service.desired(key), &service.plan, &service.plan);
+        coordinator.hosts.replace(key, None, &service.record);
     }
+    drop(stored);
+    let revision = coordinator.writer.latest_revision();
+    coordinator.agenda.note_change_of_members();
     coordinator.post_all_clusters();
     // Before anyone can connect, so that the first route table is the whole one.
     coordinator.agenda.stale.extend(coordinator.services.keys().cloned());
     coordinator.replan().await?;
     coordinator.post_routes(coordinator.inherited.keys().chain(coordinator.damaged.keys()).cloned().collect());
     let damaged = coordinator.damaged.iter().map(|(key, cause)| (key.clone(), Some(status::of_damaged(key, cause))));
-    coordinator.statuses.post(stored.revision, damaged);
+    coordinator.statuses.post(revision, damaged);
     let fleet = Fleet {
         calls: sender,
         fence,

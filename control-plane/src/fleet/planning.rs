@@ -8,11 +8,12 @@ use std::{
 
 use rayfleet_planner::{self as planner, Outcome, Plan, Role, Time};
 use rayfleet_probe::Prober;
-use rayfleet_proto::Instruction;
+
 use rayfleet_resources::names::ObjectKey;
 
 use super::{
     Coordinator, Stale, decisions,
+    rehearsals::Rehearsals,
     service::{Service, revision_id},
     status,
     trace::Traced,
@@ -35,16 +36,20 @@ pub struct Agenda {
     pub waiting_for_members: BTreeSet<ObjectKey>,
     pub waiting_for_gateways: BTreeSet<ObjectKey>,
     timers: BTreeSet<(Time, ObjectKey)>,
-    /// The members whose loss is still to be rehearsed in this round, and whether another round is due.
-    pub unrehearsed: BTreeSet<String>,
-    pub is_rehearsal_due: bool,
+    pub rehearsals: Rehearsals,
 }
 
 impl Agenda {
-    /// In who they are, or in the room that they have.
+    /// In who they are, or in whether they take copies.
     pub fn note_change_of_members(&mut self) {
         self.stale.extend(self.waiting_for_members.iter().cloned());
-        self.is_rehearsal_due = true;
+        self.rehearsals.note_change_of_members();
+    }
+
+    /// In the room that it has.
+    pub fn note_change_in(&mut self, member: &str) {
+        self.stale.extend(self.waiting_for_members.iter().cloned());
+        self.rehearsals.note_change_in(member);
     }
 
     pub fn fire_timers(&mut self, now: Time) {
@@ -95,14 +100,17 @@ impl Coordinator {
         stale.sort_by_cached_key(|key| self.services.get(key).map(|service| planner::turn(&service.record.spec)));
         let now = clock::now();
         let mut changes = Changes::default();
-        let (mut outcomes, mut spans) = (Vec::new(), Vec::new());
+        let (mut outcomes, mut spans, mut is_room_changed) = (Vec::new(), Vec::new(), false);
         for key in stale {
             self.aim_probers(&key);
             let Some(service) = self.services.get(&key) else { continue };
             let (desired, observed) = (service.desired(&key), self.observe(&key, service));
             let outcome = planner::plan(desired, &service.plan, &self.view, &observed, now);
-            if self.view.take_in(desired, &service.plan, &outcome) {
-                self.agenda.note_change_of_members();
+            let has_moved_room = self.view.take_in(desired, &service.plan, &outcome);
+            is_room_changed |= has_moved_room;
+            if has_moved_room || outcome.plan != service.plan {
+                let members = service.plan.copies.keys().chain(outcome.plan.copies.keys());
+                members.for_each(|member| self.agenda.rehearsals.note_change_in(member));
             }
             let decisions = decisions::between(&key, &service.plan, &outcome, &observed, &self.view, now);
             service.stage(&key, &outcome.plan, &mut changes);
@@ -110,6 +118,9 @@ impl Coordinator {
             spans.extend(trace.and_then(|trace| trace.note(&key, &decisions, outcome.summary.phase, now)));
             decisions.into_iter().for_each(|event| self.events.stage(&mut changes, event));
             outcomes.push((key, outcome));
+        }
+        if is_room_changed {
+            self.agenda.stale.extend(self.agenda.waiting_for_members.iter().cloned());
         }
         self.writer.commit(changes).await?;
         self.publish(outcomes, now);
@@ -125,8 +136,9 @@ impl Coordinator {
             let Some(address) = copy.serving_address().filter(|_| is_late || !copy.reached) else { continue };
             let prober = running.remove(member).filter(|(probed, _)| probed == address).or_else(|| {
                 let (stale, key) = (self.agenda.stale.clone(), key.clone());
-                let prober =
-                    Prober::start(self.dialer.clone(), address.parse().ok()?, move || stale.extend([key.clone()]));
+                let prober = Prober::start(self.dialer.clone(), address.parse().ok()?, Arc::default(), move || {
+                    stale.extend([key.clone()])
+                });
                 Some((address.to_owned(), prober))
             });
             service.probers.extend(prober.map(|prober| (member.clone(), prober)));
@@ -135,7 +147,7 @@ impl Coordinator {
 
     fn publish(&mut self, outcomes: Vec<(ObjectKey, Outcome)>, now: Time) {
         let generation = self.writer.latest_revision();
-        let mut instructions: BTreeMap<String, Vec<(ObjectKey, Option<Instruction>)>> = BTreeMap::new();
+        let mut instructions = BTreeMap::<String, Vec<_>>::new();
         let (mut routes, mut statuses) = (Vec::new(), Vec::new());
         for (key, outcome) in outcomes {
             let Some(mut service) = self.services.remove(&key) else { continue };
@@ -146,15 +158,9 @@ impl Coordinator {
                 let Some(member) = self.members.get_mut(&name) else { continue };
                 include(&mut member.services, &key, service.plan.copies.contains_key(&name));
                 // What a restored store would order may long have been overtaken.
-                let mut instruction =
-                    service.instruction(&key, &name, &member.record.labels).filter(|_| self.review.is_none());
-                // A decision about another member is no news here.
-                if let Some((new, old)) = instruction.as_mut().zip(member.instructions.get(&key))
-                    && new.action == old.action
-                {
-                    new.traceparent.clone_from(&old.traceparent);
-                }
-                instructions.entry(name).or_default().push((key.clone(), instruction));
+                let order = service.order(&name, &member.record.labels).filter(|_| self.review.is_none());
+                let order = order.map(|value| Traced { value, traceparent: service.trace.latest.clone() });
+                instructions.entry(name).or_default().push((key.clone(), order));
             }
             let exists = !service.is_finished(&service.plan);
             let shown = self.statuses.get(&key);
@@ -203,14 +209,16 @@ impl Coordinator {
             service
                 .tallies
                 .retain(|member, _| keeps_revision(member) && plan.revisions.good == service.plan.revisions.good);
-            self.agenda.is_rehearsal_due = true;
             service.plan = plan.clone();
             self.agenda.stale.extend([key.clone()]);
         }
         let obsolete: Vec<_> =
             service.catalog.revisions().keys().copied().filter(|it| !service.needs_revision(plan, *it)).collect();
         obsolete.into_iter().for_each(|number| service.catalog.remove(number));
-        service.checks = outcome.checks.clone();
+        let in_use = service.revisions_in_use(plan);
+        service.catalog.forget_variants(|number| in_use.contains(&number));
+        service.checks =
+            outcome.checks.iter().map(|(member, asked)| (member.clone(), asked.iter().cloned().collect())).collect();
         service.dependencies.retain(|member, found| {
             let asked = outcome.checks.get(member);
             found.retain(|dependency, _| asked.is_some_and(|asked| asked.contains(dependency)));

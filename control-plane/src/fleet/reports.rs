@@ -86,13 +86,15 @@ impl Coordinator {
     pub(super) fn hear_dependencies(&mut self, member: &str, reports: Vec<DependencyReport>) {
         for DependencyReport { service, present, missing } in reports {
             let Some(key) = service_key(service.as_ref()) else { continue };
-            let Some(Service { checks, dependencies, .. }) = self.services.get_mut(&key) else { continue };
+            let Some(Service { checks, dependencies, plan, .. }) = self.services.get_mut(&key).map(Box::as_mut) else {
+                continue;
+            };
             let Some(asked) = checks.get(member) else { continue };
             let found = present.into_iter().map(|it| (it, true)).chain(missing.into_iter().map(|it| (it, false)));
             let found = found.map(|(proto::Dependency { kind, name }, is_there)| (Dependency { kind, name }, is_there));
             dependencies.entry(member.to_owned()).or_default().extend(found.filter(|(it, _)| asked.contains(it)));
             self.agenda.stale.extend([key]);
-            self.agenda.is_rehearsal_due = true;
+            plan.copies.keys().for_each(|member| self.agenda.rehearsals.note_change_in(member));
         }
     }
 
@@ -111,7 +113,8 @@ impl Coordinator {
             let bound = update.bound.into_iter().filter_map(|it| Some((service_key(it.service.as_ref())?, it.groups)));
             inventory.bound = bound.collect();
         });
-        self.refresh_member(member);
+        self.agenda.stale.extend(self.members.by_name.get(member).into_iter().flat_map(|it| it.services.clone()));
+        self.agenda.note_change_in(member);
     }
 
     /// Until a copy has settled, its answers may be those of the revision before.

@@ -1,24 +1,27 @@
-//! One service in memory, and what agents and gateways are told about it.
+//! One service in memory, and what gateways are told about it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use rayfleet_planner::{Desired, Members, Plan, PlannedCopy, Refusal, Tally, Tier, Time};
+use rayfleet_planner::{Desired, Members, Plan, Refusal, Tally, Tier, Time};
 use rayfleet_probe::Prober;
-use rayfleet_proto::{self as proto, instruction::Action};
+use rayfleet_proto as proto;
 use rayfleet_resources::{
     fleet::{Failover, REGION_LABEL, Retry, Traffic},
     names::ObjectKey,
     ray::Dependency,
 };
 
-use super::{catalog::Catalog, service_ref, trace::Trace};
+use super::{catalog::Catalog, hosts, service_ref, trace::Trace};
 use crate::store::{
     Revision, Snapshot,
     records::{RevisionRecord, ServiceRecord},
 };
 
 pub struct Service {
-    pub record: ServiceRecord,
+    pub record: Arc<ServiceRecord>,
     pub catalog: Catalog,
     pub plan: Plan,
     /// The latest from each member that has a copy.
@@ -29,7 +32,7 @@ pub struct Service {
     pub route_generation: Revision,
     pub replan_at: Option<Time>,
     /// By member: the objects that its agent is asked to look for, and whether it has found them.
-    pub checks: BTreeMap<String, BTreeSet<Dependency>>,
+    pub checks: BTreeMap<String, Vec<Dependency>>,
     pub dependencies: BTreeMap<String, BTreeMap<Dependency, bool>>,
     /// By member: what its copy has answered on the revision that is being tried.
     pub tallies: BTreeMap<String, Tally>,
@@ -65,7 +68,7 @@ impl Service {
     pub fn new(record: ServiceRecord) -> Self {
         Self {
             catalog: Catalog::new(BTreeMap::new(), &record.annotations),
-            record,
+            record: record.into(),
             plan: Plan::default(),
             reports: BTreeMap::new(),
             probers: BTreeMap::new(),
@@ -85,7 +88,7 @@ impl Service {
     pub fn load_all(
         stored: &Snapshot,
         unreadable_members: &BTreeSet<String>,
-    ) -> (BTreeMap<ObjectKey, Self>, BTreeMap<ObjectKey, String>) {
+    ) -> (BTreeMap<ObjectKey, Box<Self>>, BTreeMap<ObjectKey, String>) {
         let mut plans: BTreeMap<_, _> = stored.attempts::<Plan>().collect();
         let mut revisions = stored.records::<RevisionRecord>();
         let (mut services, mut damaged) = (BTreeMap::new(), BTreeMap::new());
@@ -108,7 +111,7 @@ impl Service {
                 }
             });
             match loaded {
-                Ok(service) => drop(services.insert(key, service)),
+                Ok(service) => drop(services.insert(key, Box::new(service))),
                 Err(cause) => {
                     tracing::error!(service = %key, cause, "leaving a service's copies as they are");
                     damaged.insert(key, cause);
@@ -119,10 +122,16 @@ impl Service {
     }
 
     fn assemble(
-        record: ServiceRecord,
+        mut record: ServiceRecord,
         plan: Option<Plan>,
         revisions: BTreeMap<u32, RevisionRecord>,
     ) -> Result<Self, String> {
+        // So that the two share one text.
+        if let Some(newest) =
+            revisions.get(&record.revision).filter(|it| it.contents.ray_service == record.spec.ray_service)
+        {
+            record.spec.ray_service = newest.contents.ray_service.clone();
+        }
         let catalog = Catalog::new(revisions, &record.annotations);
         let service = Self { catalog, plan: plan.unwrap_or_default(), ..Self::new(record) };
         match service.revisions_in_use(&service.plan).iter().find(|it| !service.catalog.revisions().contains_key(it)) {
@@ -142,43 +151,6 @@ impl Service {
             .chain(plan.revisions.good)
             .chain([self.record.revision])
             .collect()
-    }
-
-    /// Nothing if the member has no part in the service.
-    pub fn instruction(
-        &self,
-        key: &ObjectKey,
-        member: &str,
-        labels: &BTreeMap<String, String>,
-    ) -> Option<proto::Instruction> {
-        let action = self.plan.copies.get(member).and_then(|copy| self.action(copy, labels));
-        let checks = self.checks.get(member).into_iter().flatten().cloned();
-        let checks: Vec<_> = checks.map(|Dependency { kind, name }| proto::Dependency { kind, name }).collect();
-        (action.is_some() || !checks.is_empty()).then(|| proto::Instruction {
-            service: service_ref(key),
-            action,
-            checks,
-            traceparent: self.trace.latest.clone(),
-        })
-    }
-
-    fn action(&self, copy: &PlannedCopy, labels: &BTreeMap<String, String>) -> Option<Action> {
-        if copy.removing {
-            return Some(Action::Remove(proto::Removal { orphan: self.record.orphan }));
-        }
-        let config_maps = self.catalog.revisions().get(&copy.revision)?.contents.config_maps.iter().cloned();
-        Some(Action::Run(proto::Assignment {
-            revision: copy.revision,
-            ray_service: self.catalog.ray_service(copy.revision, labels)?,
-            config_maps: config_maps.map(|map| proto::ConfigMap { name: map.name, data: map.data }).collect(),
-            capacity_percent: copy.capacity_percent,
-            labels: self.record.labels.clone(),
-            annotations: self.record.spec.copy_annotations(&self.record.annotations),
-            adopt: self.record.adopt,
-            rebuild: copy.rebuild,
-            known_wakes: copy.wakes,
-            role: self.plan.advertised_role(copy).as_str().to_owned(),
-        }))
     }
 
     pub fn route(&self, key: &ObjectKey, members: &Members) -> proto::Route {
@@ -203,8 +175,7 @@ impl Service {
         });
         let is_shifting = self.plan.copies.values().any(|copy| copy.relocation.is_some() && copy.weight > 0);
         proto::Route {
-            // A service that is being deleted gives up its hosts at once, so that another can claim them.
-            hosts: if self.record.deleted.is_some() { Vec::new() } else { spec.hosts(key) },
+            hosts: hosts::claimed_by(key, &self.record),
             backends: backends.collect(),
             binding_weights: is_shifting || !spec.placement.weights.is_empty(),
             ..empty_route(key, &spec.traffic, &spec.failover)

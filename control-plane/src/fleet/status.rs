@@ -1,13 +1,38 @@
 //! A service as users see it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Deref, sync::Arc};
 
 use rayfleet_planner::{Finding, Outcome, Rooms, Time};
 use rayfleet_proto::{self as proto, Condition, CopyStatus, ServiceMetadata, ServiceStatus};
 use rayfleet_resources::{fleet, names::ObjectKey, quantity::Quantity, scheduling::Amounts};
 
 use super::service::Service;
-use crate::{clock::timestamp, store::records::Source};
+use crate::{
+    clock::timestamp,
+    store::records::{ServiceRecord, Source},
+};
+
+/// It reads as a `FleetService` without its spec, which would take many times the memory in that form.
+#[derive(PartialEq)]
+pub struct Shown {
+    service: proto::FleetService,
+    record: Option<Arc<ServiceRecord>>,
+}
+
+impl Deref for Shown {
+    type Target = proto::FleetService;
+
+    fn deref(&self) -> &Self::Target {
+        &self.service
+    }
+}
+
+impl Shown {
+    pub fn whole(&self) -> proto::FleetService {
+        let spec = self.record.as_ref().and_then(|record| proto::json::to_struct(serde_json::json!(record.spec)));
+        proto::FleetService { spec, ..self.service.clone() }
+    }
+}
 
 /// `shown` is the previous result, from which transition times carry over.
 pub fn describe(
@@ -15,9 +40,9 @@ pub fn describe(
     service: &Service,
     outcome: &Outcome,
     rooms: &Rooms,
-    shown: Option<&proto::FleetService>,
+    shown: Option<&Shown>,
     now: Time,
-) -> proto::FleetService {
+) -> Shown {
     let (record, summary) = (&service.record, &outcome.summary);
     let condition = |(kind, finding): (&str, &Finding)| {
         let status = if finding.holds { "True" } else { "False" };
@@ -78,10 +103,7 @@ pub fn describe(
         last_good_revision: outcome.plan.revisions.good.unwrap_or(0),
         rollout_paused: record.paused,
     };
-    proto::FleetService {
-        spec: proto::json::to_struct(serde_json::json!(record.spec)),
-        ..envelope(key, metadata, status)
-    }
+    Shown { service: envelope(key, metadata, status), record: Some(record.clone()) }
 }
 
 fn envelope(key: &ObjectKey, metadata: ServiceMetadata, status: ServiceStatus) -> proto::FleetService {
@@ -99,7 +121,7 @@ pub fn quantities(amounts: &Amounts) -> BTreeMap<String, String> {
     shown.map(|(name, amount)| (name.clone(), Quantity::from_millis(*amount).to_string())).collect()
 }
 
-pub fn of_damaged(key: &ObjectKey, cause: &str) -> proto::FleetService {
+pub fn of_damaged(key: &ObjectKey, cause: &str) -> Shown {
     let message = format!("{cause}. Its copies and its route are left as they are");
     let condition = Condition {
         r#type: "Placed".into(),
@@ -109,5 +131,5 @@ pub fn of_damaged(key: &ObjectKey, cause: &str) -> proto::FleetService {
         last_transition_time: None,
     };
     let status = ServiceStatus { phase: "Unhealthy".into(), conditions: vec![condition], ..ServiceStatus::default() };
-    envelope(key, ServiceMetadata::default(), status)
+    Shown { service: envelope(key, ServiceMetadata::default(), status), record: None }
 }

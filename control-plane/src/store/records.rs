@@ -116,7 +116,7 @@ pub struct ClusterRecord {
 }
 
 /// What a copy runs, by `NAMESPACE/NAME/NUMBER`. It never changes.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct RevisionRecord {
     #[serde(flatten)]
     pub contents: Revision,

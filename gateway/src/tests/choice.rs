@@ -71,13 +71,13 @@ async fn a_copy_that_has_recovered_is_ramped_up_and_its_standby_counts_as_in_use
     let gateway = Gateway::start(route(&[&first, &second])).await;
     first.switch_to(Vanish);
     until(|| gateway.upstream(0).prober.liveness().failing).await;
-    assert_eq!(gateway.table.draining().len(), 1);
+    assert_eq!(gateway.table.news.take_usage().draining.len(), 1);
     first.switch_to(Echo);
     until(|| gateway.upstream(0).health() == Health::Answering).await;
     let_time_pass(RAMP / 10).await;
-    assert!((5..100).contains(&first_share(&gateway)) && gateway.table.draining().len() == 1);
+    assert!((5..100).contains(&first_share(&gateway)) && gateway.table.news.take_usage().draining.len() == 1);
     let_time_pass(RAMP).await;
-    assert_eq!((first_share(&gateway), gateway.table.draining().len()), (100, 0));
+    assert_eq!((first_share(&gateway), gateway.table.news.take_usage().draining.len()), (100, 0));
 }
 
 #[tokio::test]
@@ -121,14 +121,14 @@ async fn a_copy_that_lost_its_traffic_is_reported_as_draining_until_its_requests
     let gateway = Gateway::start(route(&[&copy])).await;
     let sent = gateway.send(request("POST", &[], "long"));
     until(|| copy.count() == 1).await;
-    assert_eq!(gateway.table.draining().len(), 0);
+    assert_eq!(gateway.table.news.take_usage().draining.len(), 0);
     let mut demoted = route(&[&copy]);
     demoted.backends[0].set_tier(Tier::Standby);
     for route in [demoted, route(&[])] {
         gateway.set(route);
-        assert_eq!(gateway.table.draining().len(), 1);
+        assert_eq!(gateway.table.news.take_usage().draining.len(), 1);
     }
     copy.switch_to(Echo);
     assert_eq!(outcome(sent).await, "200 0");
-    until(|| gateway.table.draining().is_empty()).await;
+    until(|| gateway.table.news.take_usage().draining.is_empty()).await;
 }

@@ -2,7 +2,10 @@
 
 use std::{
     net::SocketAddr,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use socket2::{SockFilter, SockRef};
@@ -48,6 +51,8 @@ pub struct Copy {
     conduct: watch::Sender<Conduct>,
     /// The head of each request but the probes, and where it came from.
     pub received: watch::Sender<Vec<String>>,
+    /// How many connections it has taken.
+    pub connections: Arc<AtomicUsize>,
     pub listening: JoinHandle<()>,
     listener: Weak<TcpListener>,
 }
@@ -58,15 +63,18 @@ impl Copy {
         let (address, conduct, received) =
             (listener.local_addr().unwrap(), watch::Sender::new(conduct), watch::Sender::default());
         let (current, log, handle) = (conduct.subscribe(), received.clone(), Arc::downgrade(&listener));
+        let connections = Arc::<AtomicUsize>::default();
+        let count = connections.clone();
         let listening = tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
+                count.fetch_add(1, Ordering::Relaxed);
                 if *current.borrow() != Conduct::Vanish {
                     let (mut stream, mut conduct, log) = (BufReader::new(stream), current.clone(), log.clone());
                     tokio::spawn(async move { while respond(&mut stream, &mut conduct, &log).await.is_some() {} });
                 }
             }
         });
-        Self { address, conduct, received, listening, listener: handle }
+        Self { address, conduct, received, connections, listening, listener: handle }
     }
 
     /// From now on the kernel drops each packet that would open a connection, without a word.

@@ -3,7 +3,7 @@
 use std::{sync::atomic::Ordering, time::Duration};
 
 use rayfleet_probe::Health;
-use rayfleet_proto::{Route, Tier};
+use rayfleet_proto::{Route, ServiceRef, StreamRoutesResponse, Tier};
 
 use super::{
     copy::{Conduct::*, Copy},
@@ -78,7 +78,8 @@ async fn on_a_frozen_copy_a_retryable_request_moves_on_and_another_waits_for_its
     first.switch_to(Freeze);
     assert_eq!(outcome(retryable).await, "200 1");
     assert_eq!(gateway.outcome_of(request("POST", &[], "c")).await, "200 1");
-    until(|| gateway.table.take_probe_results().iter().any(|result| !result.answering && result.ever_answered)).await;
+    until(|| gateway.table.news.take_probe_results().iter().any(|result| !result.answering && result.ever_answered))
+        .await;
 
     first.switch_to(Echo);
     assert_eq!(outcome(other).await, "200 0");
@@ -130,7 +131,7 @@ async fn a_copy_that_refuses_new_connections_may_finish_what_it_has() {
     let sent = gateway.send(request("POST", &[], "pay"));
     until(|| copy.count() == 1).await;
     copy.listening.abort();
-    until(|| gateway.table.take_probe_results().iter().any(|result| !result.answering)).await;
+    until(|| gateway.table.news.take_probe_results().iter().any(|result| !result.answering)).await;
     copy.switch_to(Echo);
     assert_eq!(outcome(sent).await, "200 0");
 }
@@ -251,4 +252,21 @@ async fn past_the_retry_budget_only_a_dead_copys_requests_are_sent_again() {
     until(|| first.count() == 2).await;
     first.become_black_hole();
     assert_eq!(outcome(sent).await, "200 1");
+}
+
+#[tokio::test]
+async fn idle_copies_in_one_member_take_turns_and_all_are_probed_once_one_is_gone() {
+    const COPIES: usize = 100;
+    let (copy, gateway) = (Copy::start(Echo).await, Gateway::start_empty(&[], None).await);
+    let named = |index| Route { service: Some(ServiceRef::new("ml", format!("{index}"))), ..route(&[&copy]) };
+    gateway.table.apply(StreamRoutesResponse { routes: (0..COPIES).map(named).collect(), ..Default::default() });
+    let all_are =
+        |health| gateway.table.services().values().all(|it| it.route().backends[0].upstream.health() == health);
+    until(|| all_are(Health::Answering)).await;
+    let_time_pass(Duration::from_secs(10)).await;
+    assert!(copy.connections.load(Ordering::Relaxed) < 2 * COPIES);
+
+    // One after the other, they would need twice the patience that `until` has.
+    copy.listening.abort();
+    until(|| all_are(Health::Refusing)).await;
 }

@@ -110,6 +110,13 @@ pub fn ray_status(pod: &Pod) -> Option<&ContainerStatus> {
     container_statuses(pod).find(|status| status.name == *name)
 }
 
+/// One life of Ray: its pod's UID, and how often its container has restarted.
+pub type Run = (Option<String>, i32);
+
+pub fn run(pod: &Pod) -> Run {
+    (pod.uid(), ray_status(pod).map_or(0, |ray| ray.restart_count))
+}
+
 /// Ray has ended in it, and the kubelet will not start it again.
 pub fn is_dead(pod: &Pod) -> bool {
     let ended = ray_status(pod).and_then(|status| status.state.as_ref()?.terminated.as_ref());

@@ -7,6 +7,7 @@ mod deletion;
 mod expectations;
 mod gates;
 mod ingress;
+mod lineage;
 mod pod;
 mod pod_writes;
 pub mod redis;
@@ -59,6 +60,7 @@ pub struct Memory {
     uid: Option<String>,
     expectations: Expectations,
     holds: Holds,
+    lineage: lineage::Lineage,
 }
 
 pub fn follow_changes(caches: &Caches, workers: &Arc<Workers<Reconciler>>) {

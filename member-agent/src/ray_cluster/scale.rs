@@ -76,7 +76,7 @@ pub fn remove_all(all: &[Arc<Pod>], now: Timestamp) -> Vec<Removal<'_>> {
     removals(live, "the RayCluster is stopping").chain(force_overdue(all, now)).collect()
 }
 
-fn removals<'a>(pods: impl IntoIterator<Item = &'a Pod>, why: &'static str) -> impl Iterator<Item = Removal<'a>> {
+pub fn removals<'a>(pods: impl IntoIterator<Item = &'a Pod>, why: &'static str) -> impl Iterator<Item = Removal<'a>> {
     pods.into_iter().map(move |pod| Removal { pod, why, is_forced: false })
 }
 

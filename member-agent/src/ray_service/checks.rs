@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{Pod, Secret};
-use kube::{Client, ResourceExt};
+use kube::Client;
 use rayfleet_resources::ray::{RayCluster, healing::Healing};
 use tokio::time::Instant;
 
@@ -31,7 +31,7 @@ pub enum Reading<'a> {
 /// About one run of one head's Ray container.
 #[derive(Default)]
 pub struct Checks {
-    run: (Option<String>, i32),
+    run: pods::Run,
     token: Option<Option<String>>,
     standing: Option<ServeState>,
     failures: u32,
@@ -42,7 +42,7 @@ pub struct Checks {
 impl Checks {
     /// Starts afresh, and says so, if `head` is another pod or has restarted.
     pub fn follow(&mut self, head: &Pod) -> bool {
-        let run = (head.uid(), pods::ray_status(head).map_or(0, |ray| ray.restart_count));
+        let run = pods::run(head);
         let is_new = self.run != run;
         if is_new {
             *self = Self { run, ..Self::default() };

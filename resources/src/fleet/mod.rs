@@ -1,6 +1,7 @@
 //! `FleetService`: one RayService spec, and how to run it across members.
 
 mod definition;
+mod json_text;
 mod period;
 mod revision;
 mod selector;
@@ -10,6 +11,7 @@ mod validate;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use definition::definition;
+pub use json_text::JsonText;
 pub use period::Period;
 pub use revision::{Override, Revision, Variant};
 pub use selector::{Expression, Operator, Selector};
@@ -55,7 +57,7 @@ impl FleetServiceSpec {
     /// In `rayService`, or in what an override adds to it.
     pub fn named_config_maps(&self) -> BTreeSet<String> {
         let patches = self.overrides.iter().flat_map(|chosen| &chosen.patch);
-        patches.chain([&self.ray_service.json]).flat_map(references::config_maps).collect()
+        patches.chain([&self.ray_service.tree()]).flat_map(references::config_maps).collect()
     }
 
     /// Every host that the service answers to, `NAME.NAMESPACE` first.

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{ConfigMap, FleetServiceSpec, Selector};
+use super::{ConfigMap, FleetServiceSpec, JsonText, Selector};
 use crate::{
     Problem, Problems, problem,
     ray::{Needs, RayServiceSpec, annotations::Annotations, is_managed_elsewhere},
@@ -25,7 +25,7 @@ pub struct Override {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Revision {
-    pub ray_service: Value,
+    pub ray_service: JsonText,
     pub config_maps: Vec<ConfigMap>,
     #[serde(default)]
     pub overrides: Vec<Override>,
@@ -33,7 +33,7 @@ pub struct Revision {
 
 /// A revision as one member runs it.
 pub struct Variant {
-    pub ray_service: Value,
+    pub ray_service: JsonText,
     pub needs: Needs,
 }
 
@@ -43,11 +43,11 @@ const MAX_PATCHED_BYTES: usize = 1 << 20;
 impl FleetServiceSpec {
     pub fn revision(&self) -> Revision {
         let (config_maps, overrides) = (self.config_maps.clone(), self.overrides.clone());
-        Revision { ray_service: self.ray_service.json.clone(), config_maps, overrides }
+        Revision { ray_service: self.ray_service.clone(), config_maps, overrides }
     }
 
     pub fn set_revision(&mut self, revision: Revision) {
-        (self.ray_service.json, self.config_maps) = (revision.ray_service, revision.config_maps);
+        (self.ray_service, self.config_maps) = (revision.ray_service, revision.config_maps);
         self.overrides = revision.overrides;
     }
 }
@@ -60,7 +60,7 @@ impl Revision {
 
     /// Applies those overrides in order, and validates the result. Fields are named as under a service's `spec`.
     pub fn variant(&self, overrides: &[usize], annotations: &Annotations) -> Result<Variant, Problems> {
-        let mut ray_service = self.ray_service.clone();
+        let mut ray_service = self.ray_service.tree();
         for (index, chosen) in self.overrides.iter().enumerate().filter(|(index, _)| overrides.contains(index)) {
             for (step, operation) in chosen.patch.iter().enumerate() {
                 let field = format!("overrides[{index}].patch[{step}]");
@@ -82,6 +82,12 @@ impl Revision {
             Some(spec) => {
                 let mut needs = Needs::of(&spec, self.config_maps.iter().map(|map| map.name.as_str()));
                 needs.can_rebuild &= spec.ray_cluster_config.pinned_storage_namespace(annotations).is_none();
+                let ray_service = match overrides {
+                    [] => self.ray_service.clone(),
+                    _ => ray_service
+                        .try_into()
+                        .map_err(|cause| Problem::new("overrides", format_args!("make a spec that {cause}")))?,
+                };
                 Ok(Variant { ray_service, needs })
             }
             None => {

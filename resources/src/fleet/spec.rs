@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Override, Period, Selector};
+use super::{JsonText, Override, Period, Selector};
 use crate::ray::{Embedded, RayServiceSpec, healing::Healing};
 
 pub const REGION_LABEL: &str = "topology.kubernetes.io/region";
@@ -27,7 +27,8 @@ pub struct FleetServiceSpec {
     pub overrides: Vec<Override>,
     #[serde(default)]
     pub config_maps: Vec<ConfigMap>,
-    pub ray_service: Embedded<RayServiceSpec>,
+    #[schemars(with = "Embedded<RayServiceSpec>")]
+    pub ray_service: JsonText,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -36,7 +36,9 @@ impl FleetService {
 
     pub fn warnings(&self) -> Vec<String> {
         let FleetServiceSpec { placement, ray_service, .. } = &self.spec;
-        let of_ray_service = ray_service.parse().map(|spec| spec.warnings(&self.annotations)).unwrap_or_default();
+        let of_ray_service = crate::parse::<RayServiceSpec>(&ray_service.tree())
+            .map(|spec| spec.warnings(&self.annotations))
+            .unwrap_or_default();
         let mut warnings: Vec<_> = of_ray_service.iter().map(|warning| format!("{}: {warning}", self.key)).collect();
         if placement.wanted_copies() == 1 {
             warnings.push(format!(

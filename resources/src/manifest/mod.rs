@@ -58,7 +58,7 @@ impl Submitted {
         let Some(existing) = existing else { return service };
         // Overrides are patches, and may rely on a default being written out.
         if (self.is_plain_ray_service || service.spec.overrides == existing.overrides)
-            && exports::mean_the_same(&service.spec.ray_service.json, &existing.ray_service.json)
+            && exports::mean_the_same(&service.spec.ray_service.tree(), &existing.ray_service.tree())
         {
             service.spec.ray_service = existing.ray_service.clone();
         }
@@ -219,7 +219,7 @@ impl Reader<'_> {
 
     fn check(&mut self, origin: &Origin, service: &FleetService) {
         let (proofs, mut errors, mut doubts) =
-            (proofread::of(&service.spec.ray_service.json), Problems::default(), Problems::default());
+            (proofread::of(&service.spec.ray_service.tree()), Problems::default(), Problems::default());
         errors.nest("spec.rayService", proofs.errors);
         doubts.nest("spec.rayService", proofs.doubts);
         let mut rest = service.problems();
@@ -230,7 +230,7 @@ impl Reader<'_> {
             else {
                 continue;
             };
-            for problem in proofread::of(&variant.ray_service).errors.0 {
+            for problem in proofread::of(&variant.ray_service.tree()).errors.0 {
                 errors.add(format!("spec.overrides[{index}]"), format_args!("after it, rayService.{problem}"));
             }
         }

@@ -1,7 +1,5 @@
 //! `services`, which are FleetServices. These routes see only those that they have made.
 
-use std::sync::Arc;
-
 use rayfleet_kuberay_api::Service;
 use rayfleet_proto::{CopyStatus, FleetService, ListServicesRequest, well_known::Timestamp};
 use rayfleet_resources::{fleet::API_SERVER_BODY, manifest, names::ObjectKey};
@@ -18,8 +16,8 @@ fn saved_body(service: &FleetService) -> Option<&String> {
     service.metadata.as_ref()?.annotations.get(API_SERVER_BODY)
 }
 
-fn find(api: &Api, key: &ObjectKey) -> Result<Arc<FleetService>, Status> {
-    let service = api.fleet.statuses.get(key).filter(|service| saved_body(service).is_some());
+fn find(api: &Api, key: &ObjectKey) -> Result<FleetService, Status> {
+    let service = api.fleet.statuses.get(key).filter(|service| saved_body(service).is_some()).map(|it| it.whole());
     service.ok_or_else(|| Status::not_found(format!("there is no service {key} that was made through these routes")))
 }
 
@@ -68,7 +66,7 @@ async fn store(call: &Call, body: Service, mut warnings: Vec<String>, expected: 
     warnings.extend(
         fleet.order(&call.caller.actor, |fleet| Box::pin(fleet.apply(input, claim, false, false))).await?.warnings,
     );
-    Ok(Answer { body: describe(&*find(&call.api, &key)?), warnings })
+    Ok(Answer { body: describe(&find(&call.api, &key)?), warnings })
 }
 
 pub async fn create(call: Call) -> Result<Answer, Status> {
@@ -81,11 +79,11 @@ pub async fn replace(call: Call) -> Result<Answer, Status> {
     if body.name != call.key.name {
         return Err(invalid("name: must be the one in the URL"));
     }
-    store(&call, body, warnings, version(&*find(&call.api, &call.key)?)).await
+    store(&call, body, warnings, version(&find(&call.api, &call.key)?)).await
 }
 
 pub async fn get(Call { api, key, .. }: Call) -> Result<Answer, Status> {
-    Ok(describe(&*find(&api, &key)?).into())
+    Ok(describe(&find(&api, &key)?).into())
 }
 
 pub async fn list(call: Call) -> Result<Answer, Status> {
@@ -103,6 +101,6 @@ pub async fn list(call: Call) -> Result<Answer, Status> {
 
 pub async fn delete(Call { api, caller, key, .. }: Call) -> Result<Answer, Status> {
     let claim =
-        Claim { expected_versions: [(key.to_string(), version(&*find(&api, &key)?))].into(), ..Claim::default() };
+        Claim { expected_versions: [(key.to_string(), version(&find(&api, &key)?))].into(), ..Claim::default() };
     api.fleet.order(&caller.actor, |fleet| Box::pin(fleet.delete(key, claim, false))).await.map(|()| json!({}).into())
 }

@@ -1,0 +1,74 @@
+//! Without Redis, a head that starts anew knows none of its workers, and they take a minute to notice and end. So
+//! they are replaced as soon as it is ready. An agent that has restarted meanwhile leaves that to Ray.
+
+use std::{collections::HashSet, sync::Arc};
+
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::kubernetes::pods::{self, Run};
+
+#[derive(Default)]
+pub struct Lineage {
+    head: Option<Run>,
+    /// Those that ran while that head was ready.
+    workers: HashSet<Run>,
+    stranded: HashSet<Run>,
+}
+
+impl Lineage {
+    /// The workers of an earlier head, once there is a new one for their replacements to join.
+    pub fn stranded<'a>(&mut self, all: &'a [Arc<Pod>]) -> Vec<&'a Pod> {
+        let Some(head) = pods::head(all).filter(|head| pods::is_ready(head)).map(pods::run) else { return Vec::new() };
+        if self.head.replace(head.clone()).is_some_and(|before| before != head) {
+            self.stranded.extend(self.workers.drain());
+        }
+        let runs_ray = |pod: &Pod| {
+            pods::ray_status(pod).is_some_and(|ray| ray.state.as_ref().is_some_and(|it| it.running.is_some()))
+        };
+        let workers =
+            all.iter().map(Arc::as_ref).filter(|pod| pods::is_worker(pod) && pods::is_running(pod) && runs_ray(pod));
+        let (stranded, joined): (Vec<_>, Vec<_>) = workers.partition(|pod| self.stranded.contains(&pods::run(pod)));
+        self.workers = joined.into_iter().map(pods::run).collect();
+        self.stranded = stranded.iter().copied().map(pods::run).collect();
+        stranded
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::ResourceExt;
+    use rayfleet_resources::ray::labels;
+    use serde_json::json;
+
+    use super::*;
+
+    fn pod(name: &str, restarts: i32, ready: &str) -> Arc<Pod> {
+        let kind = if name.starts_with("head") { labels::HEAD } else { labels::WORKER };
+        let ray = json!({"name": "ray", "restartCount": restarts, "state": {"running": {}}});
+        let pod = json!({
+            "metadata": {"name": name, "uid": name, "labels": {labels::NODE_TYPE: kind}},
+            "spec": {"containers": [{"name": "ray"}]},
+            "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": ready}], "containerStatuses": [ray]},
+        });
+        Arc::new(serde_json::from_value(pod).unwrap())
+    }
+
+    #[test]
+    fn only_workers_that_ran_under_an_earlier_head_are_stranded_and_only_once_the_next_is_ready() {
+        for (next_head, restarts) in [("head", 1), ("head-2", 0)] {
+            let mut lineage = Lineage::default();
+            let mut stranded =
+                |all: &[Arc<Pod>]| lineage.stranded(all).iter().map(|it| it.name_any()).collect::<String>();
+            assert_eq!(stranded(&[pod("head", 0, "True"), pod("a", 0, "True"), pod("b", 0, "False")]), "");
+            // A head that is only unready for a while still knows them.
+            assert_eq!(stranded(&[pod("head", 0, "False"), pod("a", 0, "True"), pod("b", 0, "True")]), "");
+            assert_eq!(stranded(&[pod("head", 0, "True"), pod("a", 0, "True"), pod("b", 0, "True")]), "");
+
+            let after = |ready| {
+                [pod(next_head, restarts, ready), pod("a", 0, "True"), pod("b", 1, "True"), pod("c", 0, "True")]
+            };
+            assert_eq!(stranded(&after("False")), "");
+            assert_eq!([stranded(&after("True")), stranded(&after("True"))], ["a", "a"]);
+        }
+    }
+}
