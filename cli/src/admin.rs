@@ -8,7 +8,7 @@ use rayfleet_startup::{VERSION, files};
 
 use crate::{
     Client,
-    answers::{name, time},
+    cells::{name, time},
     commands::{Format, RotateOptions, TokenOptions},
     connection::Connection,
     output,

@@ -1,20 +1,14 @@
 //! `explain`, `events`, `what-if` and `rollout history`.
 
-use std::time::{Duration, UNIX_EPOCH};
-
 use anyhow::Result;
-use rayfleet_proto::{well_known::Timestamp, *};
+use rayfleet_proto::*;
 
-use crate::{Client, commands::Format, describe, output};
-
-pub fn time(at: Option<Timestamp>) -> String {
-    let since_epoch = at.and_then(|at| UNIX_EPOCH.checked_add(Duration::from_secs(at.seconds.try_into().ok()?)));
-    since_epoch.map(|at| humantime::format_rfc3339_seconds(at).to_string()).unwrap_or_default()
-}
-
-pub fn name(service: Option<ServiceRef>) -> String {
-    service.map(|service| service.to_string()).unwrap_or_default()
-}
+use crate::{
+    Client,
+    cells::{name, time},
+    commands::Format,
+    describe, output,
+};
 
 pub async fn explain(mut client: Client, service: ServiceRef, format: Format) -> Result<()> {
     let answer = client.explain_service(ExplainServiceRequest { service: Some(service) }).await?.into_inner();

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, env, path::PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
-use rayfleet_startup::files;
+use rayfleet_startup::{files, token::JoinToken};
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
@@ -76,8 +76,11 @@ pub fn run(login: &Login, action: ContextAction) -> Result<()> {
         }
         ContextAction::Set { name } => {
             let (given, context) = (login.as_context()?, contexts.all.entry(name.clone()).or_default());
+            // An OIDC token does not say where its fleet is.
+            let needs_config = given.token.as_ref().is_some_and(|token| token.parse::<JoinToken>().is_err());
             if given.config.is_some() || given.token.is_some() {
-                (context.config, context.token) = (given.config, given.token);
+                (context.config, context.token) =
+                    (given.config.or(context.config.take().filter(|_| needs_config)), given.token);
             }
             context.namespace = given.namespace.or(context.namespace.take());
             ensure!(context.config.is_some() || context.token.is_some(), "a new context needs --config or --token");

@@ -8,12 +8,11 @@ use rayfleet_resources::names::ObjectKey;
 use tonic::Status;
 
 use crate::{
-    Client,
-    answers::{self, time},
+    Client, answers,
+    cells::{amounts, pairs, time},
     commands::{Format, Kind},
     connection::Login,
-    get::{self, amounts, pairs},
-    output,
+    get, output,
 };
 
 const RECENT_EVENTS: u32 = 20;

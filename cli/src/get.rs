@@ -1,17 +1,15 @@
 //! `get`.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Error, Result, ensure};
-use rayfleet_proto::{watch_services_response::Event, well_known::Timestamp, *};
+use rayfleet_proto::{watch_services_response::Event, *};
 use rayfleet_resources::fleet::Selector;
 use tokio::time::sleep;
 
 use crate::{
     Client,
+    cells::{age, amounts, pairs},
     commands::{Format, GetOptions, Kind},
     connection::Login,
     describe,
@@ -147,14 +145,14 @@ fn is_news<K: Ord>(shown: &mut BTreeMap<K, Vec<String>>, key: K, row: &[String],
 }
 
 async fn poll(mut client: Client, namespace: String, options: GetOptions) -> Result<()> {
-    let (format, mut shown) = (options.output, BTreeMap::new());
+    let (format, mut shown, mut is_first) = (options.output, BTreeMap::new(), true);
     let mut table = match options.kind {
         Kind::Members => Table::new(&MEMBER_COLUMNS),
         _ => Table::new(&["NAMESPACE", "NAME", "MEMBER", "STATE", "AGE", "MESSAGE"]),
     };
     loop {
         let mut items = match options.kind {
-            Kind::Members => members(&mut client, &options, shown.is_empty()).await?,
+            Kind::Members => members(&mut client, &options, std::mem::take(&mut is_first)).await?,
             _ => clusters(&mut client, &namespace, &options).await?,
         };
         items.retain(|(item, row)| is_news(&mut shown, format!("{}{}", item["namespace"], item["name"]), row, 4));
@@ -203,29 +201,6 @@ async fn clusters(client: &mut Client, namespace: &str, options: &GetOptions) ->
     }
     let row = |it: PinnedCluster| vec![it.namespace, it.name, it.member, it.state, age(it.create_time), it.message];
     Ok(clusters.into_iter().map(|cluster| (serde_json::json!(cluster), row(cluster))).collect())
-}
-
-fn age(since: Option<Timestamp>) -> String {
-    let Some(since) = since.and_then(|at| UNIX_EPOCH.checked_add(Duration::from_secs(at.seconds.try_into().ok()?)))
-    else {
-        return String::new();
-    };
-    let seconds = SystemTime::now().duration_since(since).unwrap_or_default().as_secs();
-    let (length, unit) = [(86_400, 'd'), (3600, 'h'), (60, 'm')]
-        .into_iter()
-        .find(|(length, _)| seconds >= 2 * length)
-        .unwrap_or((1, 's'));
-    format!("{}{unit}", seconds / length)
-}
-
-pub fn pairs(all: &BTreeMap<String, String>) -> String {
-    all.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",")
-}
-
-pub fn amounts(amounts: &BTreeMap<String, String>) -> String {
-    let mut amounts = amounts.clone();
-    amounts.retain(|name, _| !name.starts_with("hugepages-") && name != "ephemeral-storage");
-    pairs(&amounts)
 }
 
 fn service_row(service: &FleetService) -> Vec<String> {

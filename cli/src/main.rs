@@ -3,6 +3,7 @@
 mod admin;
 mod answers;
 mod apply;
+mod cells;
 mod commands;
 mod connection;
 mod contexts;

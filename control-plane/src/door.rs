@@ -57,6 +57,8 @@ pub enum Posture {
 pub struct Door {
     posture: watch::Sender<Posture>,
     why_idle: Mutex<String>,
+    /// It is about to lead. Handshakes with every member, only to refuse them, would hold that up.
+    is_opening: AtomicBool,
     /// Nothing until the store has been read once.
     tls: Mutex<Option<TlsAcceptor>>,
     pub refusals: Arc<Refusals>,
@@ -89,7 +91,13 @@ impl Refusals {
 impl Door {
     pub fn open(listener: TcpListener) -> Arc<Self> {
         let (posture, why_idle) = (watch::Sender::new(Posture::Idle), Mutex::new("it is starting".to_owned()));
-        let door = Arc::new(Self { posture, why_idle, tls: Mutex::default(), refusals: Arc::default() });
+        let door = Arc::new(Self {
+            posture,
+            why_idle,
+            is_opening: false.into(),
+            tls: Mutex::default(),
+            refusals: Arc::default(),
+        });
         tokio::spawn(door.clone().accept(listener));
         door
     }
@@ -106,7 +114,12 @@ impl Door {
         self.posture.send_replace(posture);
     }
 
+    pub fn prepare_to_lead(&self) {
+        self.is_opening.store(true, Ordering::Relaxed);
+    }
+
     pub fn stand_idle(&self, why: &str) {
+        self.is_opening.store(false, Ordering::Relaxed);
         why.clone_into(&mut self.why_idle.lock());
         self.posture.send_if_modified(|posture| !matches!(std::mem::replace(posture, Posture::Idle), Posture::Idle));
     }
@@ -148,7 +161,8 @@ impl Door {
             };
         }
 
-        let Some(acceptor) = self.tls.lock().clone() else { return Ok(()) };
+        let is_opening = matches!(posture, Posture::Idle) && self.is_opening.load(Ordering::Relaxed);
+        let Some(acceptor) = self.tls.lock().clone().filter(|_| !is_opening) else { return Ok(()) };
         let stream = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await?.inspect_err(|error| {
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::AlertReceived(_)) => self.refusals.note(address, "it trusts another fleet's CA"),

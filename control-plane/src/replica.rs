@@ -196,6 +196,7 @@ impl Replica {
             tracing::warn!("--ca-cert counts only at the first start; `rayfleet ca rotate` replaces the fleet's CA");
         }
         let authority = Arc::new(self.show(&root)?);
+        self.door.prepare_to_lead();
         tracing::info!(fleet = root.id, epoch = root.epoch, "leading");
         let (fleet, coordinator) =
             fleet::open(store, stored, root, self.dialer.clone(), self.hosted_in.clone()).await?;

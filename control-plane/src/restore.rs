@@ -22,17 +22,18 @@ pub async fn run(from: &Path, storage: &Storage) -> Result<()> {
         let root = Root::of(&stored)?.context("it holds no fleet")?;
         root.open_authority(&seal).map(|_| (stored, root))
     };
-    let (stored, mut root) = read().with_context(|| format!("cannot restore {}", from.display()))?;
-    let (identities, mut changes) = (stored.records::<IdentityRecord>(), Changes::default());
+    let (mut stored, mut root) = read().with_context(|| format!("cannot restore {}", from.display()))?;
+    let kept = stored.entries.clone().into_iter().filter(|(key, _)| !key.starts_with(TokenRecord::PREFIX));
+    let (identities, mut changes) = (stored.take::<IdentityRecord>(), Changes::default());
 
     changes.put("fleet", &SettingsRecord::after_restore((root.epoch, stored.revision)));
     root.start_epoch_above(0);
     root.seal(&seal)?;
     changes.put("", &root);
-    let mut events = crate::fleet::Events::new(stored.records());
+    let mut events = crate::fleet::Events::new(stored.take());
     let (reason, message) = ("Restored".to_owned(), format!("from a backup of revision {}", stored.revision));
     events.stage(&mut changes, EventRecord { time: clock::now(), reason, message, ..EventRecord::default() });
-    let kept = stored.entries.into_iter().filter(|(key, _)| !key.starts_with(TokenRecord::PREFIX));
+
     let writes = kept.map(|(key, value)| (key, Some(value))).chain(changes.encode()?).collect();
 
     match storage.open(&seal)? {

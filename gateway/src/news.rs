@@ -21,7 +21,7 @@ pub struct News {
     probed: Mutex<BTreeMap<ServiceRef, Weak<Service>>>,
     has_probed: Notify,
     /// They have had requests or a change since they were last found at rest.
-    stirred: Mutex<BTreeMap<ServiceRef, Weak<Service>>>,
+    stirred: Mutex<Vec<Weak<Service>>>,
     /// Copies that have left the table. Each lives on for as long as a request uses it.
     retired: Mutex<Vec<(CopyRef, Weak<Upstream>)>>,
 }
@@ -47,7 +47,7 @@ impl News {
     /// A request calls this after it has subscribed to its service, and before it chooses a copy.
     pub fn stir(&self, service: &Arc<Service>) {
         if !service.is_stirred.swap(true, Ordering::SeqCst) {
-            self.stirred.lock().insert(service.name.clone(), Arc::downgrade(service));
+            self.stirred.lock().push(Arc::downgrade(service));
         }
     }
 
@@ -78,7 +78,7 @@ impl News {
 
     pub fn take_usage(&self) -> Usage {
         let (stirred, mut usage) = (mem::take(&mut *self.stirred.lock()), Usage::default());
-        for service in stirred.values().filter_map(Weak::upgrade) {
+        for service in stirred.iter().filter_map(Weak::upgrade) {
             // First, so that a request which comes meanwhile is either seen here or stirs it anew.
             service.is_stirred.swap(false, Ordering::SeqCst);
             let (mut is_busy, route) = (service.has_exchanges(), service.route());

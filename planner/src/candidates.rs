@@ -113,10 +113,17 @@ impl<'a> Pass<'a> {
         let preferred = placement.prefer.iter().enumerate().filter_map(move |(place, name)| {
             (members.get(name).is_some() && self.preference(name) == place).then_some(name.as_str())
         });
+        // Others are placed while it waits for a member's word, and it must not start anew each time.
+        let awaited = self
+            .fleet
+            .queue
+            .get(self.desired.key)
+            .map(|(name, _)| name.as_str())
+            .filter(|it| members.get(it).is_some());
         let others = (0..=self.slots.len()).flat_map(move |count| {
-            members
-                .least_busy_first()
-                .filter(move |name| self.preference(name) == usize::MAX && neighbours(name) == count)
+            let by_load =
+                awaited.into_iter().chain(members.least_busy_first().filter(move |name| Some(*name) != awaited));
+            by_load.filter(move |name| self.preference(name) == usize::MAX && neighbours(name) == count)
         });
         preferred.chain(others).filter(|name| self.find(name).is_none())
     }

@@ -36,7 +36,7 @@ pub struct Member {
 /// Every member of the fleet, by name. A rehearsal works on a clone, which is why names and members are shared.
 #[derive(Clone, Debug, Default)]
 pub struct Members {
-    /// With how many copies each has.
+    /// With its load: the copies that it has, and those that wait for its word.
     by_name: BTreeMap<Arc<str>, (Arc<Member>, usize)>,
     by_load: BTreeSet<(usize, Arc<str>)>,
     /// When each silent member was last heard.
@@ -78,8 +78,9 @@ impl Members {
         self.by_load.iter().map(|(_, name)| &**name)
     }
 
-    fn set_load(&mut self, name: &str, new: usize) {
+    fn add_load(&mut self, name: &str, more: isize) {
         let Some((_, load)) = self.by_name.get_mut(name) else { return };
+        let new = load.saturating_add_signed(more);
         let entry = self.by_load.take(&(std::mem::replace(load, new), name.into()));
         self.by_load.extend(entry.map(|(_, name)| (new, name)));
     }
@@ -113,6 +114,8 @@ impl Fleet {
         let place = outcome.awaited.clone().map(|member| (member, desired.spec.placement.priority));
         let before = self.queue.remove(desired.key);
         self.queue.extend(place.clone().map(|place| (desired.key.clone(), place)));
+        before.iter().for_each(|(member, _)| self.members.add_load(member, -1));
+        place.iter().for_each(|(member, _)| self.members.add_load(member, 1));
         self.reserve(desired, previous, &outcome.plan) | (before != place)
     }
 
@@ -133,9 +136,10 @@ impl Fleet {
 
     /// Returns whether anything changed.
     pub(crate) fn promise(&mut self, member: &str, key: &ObjectKey, needs: Option<Arc<Needs>>) -> bool {
+        let before = self.rooms.copies_in(member);
         let has_changed = self.rooms.promise(member, key, needs);
         if has_changed {
-            self.members.set_load(member, self.rooms.copies_in(member));
+            self.members.add_load(member, self.rooms.copies_in(member).cmp(&before) as isize);
         }
         has_changed
     }

@@ -54,7 +54,8 @@ impl Rooms {
 
     /// Returns whether anything changed.
     pub(crate) fn promise(&mut self, member: &str, key: &ObjectKey, needs: Option<Arc<Needs>>) -> bool {
-        let has_changed = self.0.get(member).and_then(|room| room.promises.get(key)) != needs.as_ref();
+        let before = self.0.get(member).and_then(|room| room.promises.get(key));
+        let has_changed = before.map(Arc::as_ptr) != needs.as_ref().map(Arc::as_ptr) && before != needs.as_ref();
         match needs {
             Some(needs) if has_changed => drop(self.change(member).promises.insert(key.clone(), needs)),
             None if has_changed => drop(self.change(member).promises.remove(key)),

@@ -45,20 +45,20 @@ impl Target {
         Self { dialer, address, connect_patience: OVERDUE_AFTER, has_warned: false }
     }
 
-    /// Returns what it found, and whether the copy itself answered with an error. `report` hears how things stand
-    /// while it is overdue. Each probe opens its own connection, so that it follows the member's Service to the pods
-    /// that it selects now.
-    pub async fn probe(&mut self, mut report: impl FnMut(Health)) -> (Health, bool) {
+    /// Returns what it found, and whether the copy itself answered with an error; or nothing if this machine has no
+    /// port or file for it. `report` hears how things stand while it is overdue. Each probe opens its own connection,
+    /// so that it follows the member's Service to the pods that it selects now.
+    pub async fn probe(&mut self, mut report: impl FnMut(Health)) -> Option<(Health, bool)> {
         let started = Instant::now();
         let stream = match self.connect(&mut report).await {
             Ok(stream) => stream,
-            Err(health) => return (health, false),
+            Err(health) => return Some((health?, false)),
         };
         let mut answer = pin!(ask(stream, self.address.clone()));
         let late = async {
             report(Health::Ailing);
             // A copy that died just after it took the connection must not pass for a slow one.
-            let health = self.connect(&mut report).await.err().filter(|it| *it == Health::Unreachable);
+            let health = self.connect(&mut report).await.err().flatten().filter(|it| *it == Health::Unreachable);
             if health.is_none() {
                 report(Health::Ailing);
                 await_or_report(std::future::pending::<()>(), CONNECT_SLACK, || report(Health::Ailing)).await;
@@ -70,13 +70,13 @@ impl Target {
             Err(_) => tokio::select! {
                 biased;
                 health = answer => health,
-                health = late => return (health, false),
+                health = late => return Some((health, false)),
             },
         };
-        (health, health == Health::Ailing)
+        Some((health, health == Health::Ailing))
     }
 
-    async fn connect(&mut self, mut report: impl FnMut(Health)) -> Result<Stream, Health> {
+    async fn connect(&mut self, mut report: impl FnMut(Health)) -> Result<Stream, Option<Health>> {
         let (started, connect) = (Instant::now(), self.dialer.connect(&self.address, Protocol::Http1));
         let outcome = await_or_report(connect, self.connect_patience, || report(Health::Unreachable)).await;
         let cause = match outcome.ok_or(Health::Unreachable)? {
@@ -86,19 +86,19 @@ impl Target {
             }
             Err(cause) => cause,
         };
-        // No name service, port or file descriptor here says nothing of the connections that are open.
-        let is_local = matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::AddrNotAvailable)
-            || cause.raw_os_error().is_some_and(|code| OUT_OF_FILES.contains(&code));
+        if cause.kind() == ErrorKind::AddrNotAvailable
+            || cause.raw_os_error().is_some_and(|code| OUT_OF_FILES.contains(&code))
+        {
+            return Err(None);
+        }
         // A bad certificate, or an address that is not allowed, will not mend itself.
         let is_mistake = matches!(cause.kind(), ErrorKind::InvalidData | ErrorKind::PermissionDenied);
         if is_mistake && !std::mem::replace(&mut self.has_warned, true) {
             tracing::warn!(address = %self.address, %cause, "cannot connect to a copy");
         }
-        Err(if is_local || cause.kind() == ErrorKind::ConnectionRefused {
-            Health::Refusing
-        } else {
-            Health::Unreachable
-        })
+        // No name service says nothing of the connections that are open.
+        let is_refusing = matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound);
+        Err(Some(if is_refusing { Health::Refusing } else { Health::Unreachable }))
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use tokio::{
-    sync::{Mutex, Notify, watch},
+    sync::{Mutex, Notify, Semaphore, watch},
     task::JoinHandle,
     time::{Instant, sleep, timeout},
 };
@@ -20,6 +20,11 @@ const FAST_PERIOD: Duration = Duration::from_millis(200);
 const IDLE_PERIOD: Duration = Duration::from_secs(2);
 /// However many neighbours wait for their turn before it.
 const LONGEST_REST: Duration = Duration::from_secs(60);
+/// When no probe could be made for so long, the last verdict no longer stands.
+const UNABLE_FOR: Duration = Duration::from_secs(65);
+/// For addresses that are not in use, in the whole process. Each keeps its place for `FAST_PERIOD` more. A start with
+/// thousands of copies would otherwise run out of files and CPU, and take them all for dead.
+static AT_ONCE: Semaphore = Semaphore::const_new(512);
 /// Others are told only of a fault that lasts, because they act on it at a higher cost than a re-sent request.
 const FAILING_AFTER: Duration = Duration::from_millis(900);
 
@@ -63,11 +68,12 @@ impl Liveness {
     }
 }
 
-/// The addresses in one member. Those that are idle and well take turns, so that the cost of watching them grows with
-/// the members and not with the copies. When one stops taking connections, all are probed at once.
+/// The addresses in one member. Those that are idle take turns, so that the cost of watching them grows with the
+/// members and not with the copies. When one fails or recovers, all are probed at once.
 #[derive(Default)]
 pub struct Neighbours {
-    turn: Mutex<()>,
+    /// For those that fail, and for those that answer.
+    turns: [Mutex<()>; 2],
     alarm: Notify,
 }
 
@@ -125,8 +131,15 @@ impl Drop for Prober {
 }
 
 async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<Neighbours>, on_change: impl Fn()) {
-    let (mut unanswered_since, mut last_used) = (None, None);
+    let (mut unanswered_since, mut last_used, mut last_made) = (None, None, Instant::now());
     loop {
+        let is_in_use = |last_used: Option<Instant>| last_used.is_some_and(|at| at.elapsed() < IDLE_PERIOD);
+        let place = tokio::select! {
+          biased;
+          () = shared.use_resumed.notified() => None,
+          () = std::future::ready(()), if is_in_use(last_used) || shared.used.load(Ordering::Relaxed) => None,
+          place = AT_ONCE.acquire() => place.ok(),
+        };
         let (started, alarm) = (Instant::now(), neighbours.alarm.notified());
         let mut record = |health, is_erring| {
             let before = *shared.liveness.borrow();
@@ -144,7 +157,9 @@ async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<N
                     before.recovered_at
                 },
             };
-            if before.health == Health::Answering && matches!(health, Health::Unreachable | Health::Refusing) {
+            let has_gone =
+                before.health == Health::Answering && matches!(health, Health::Unreachable | Health::Refusing);
+            if has_gone || (before.ever_answered && after.failing != before.failing) {
                 neighbours.alarm.notify_waiters();
             }
             if after != before {
@@ -154,26 +169,28 @@ async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<N
         };
 
         // Boxed, so that one which rests takes little memory.
-        let (health, is_erring) = Box::pin(target.probe(|health| record(health, false))).await;
-        record(health, is_erring);
+        let found = Box::pin(target.probe(|health| record(health, false))).await;
+        last_made = found.map_or(last_made, |_| Instant::now());
+        let in_vain = (last_made.elapsed() > UNABLE_FOR).then_some((Health::Refusing, false));
+        found.or(in_vain).into_iter().for_each(|(health, is_erring)| record(health, is_erring));
 
         sleep(FAST_PERIOD).await;
+        drop(place);
         if shared.used.swap(false, Ordering::Relaxed) || shared.liveness.receiver_count() > 0 {
             last_used = Some(Instant::now());
         }
-        let undecided = health != Health::Answering && !shared.liveness.borrow().failing;
-        let in_use = last_used.is_some_and(|at| at.elapsed() < IDLE_PERIOD);
-        if in_use || undecided {
+        let liveness = *shared.liveness.borrow();
+        if is_in_use(last_used) || (liveness.health != Health::Answering && !liveness.failing) {
             continue;
         }
         let rest = async {
-            let _turn = if health == Health::Answering { Some(neighbours.turn.lock().await) } else { None };
+            let _turn = neighbours.turns[usize::from(!liveness.failing)].lock().await;
             sleep(IDLE_PERIOD - FAST_PERIOD).await;
         };
         tokio::select! {
             _ = timeout(LONGEST_REST, rest) => {}
             () = shared.use_resumed.notified() => {}
-            () = alarm, if health == Health::Answering => {}
+            () = alarm => {}
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The one place that reads YAML.
+//! Reads and writes manifests as kubectl does.
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -22,7 +22,21 @@ pub fn documents(text: &str) -> Result<Vec<Value>, String> {
             }),
         }
     })?;
+    documents.iter().try_for_each(check_depth)?;
     Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
+}
+
+/// serde_json reads no deeper than 128, and what is stored or sent has a few levels around it.
+pub(crate) fn check_depth(value: &Value) -> Result<(), String> {
+    const MAX_DEPTH: usize = 64;
+    fn depth(value: &Value) -> usize {
+        match value {
+            Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+            Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+            _ => 0,
+        }
+    }
+    (depth(value) <= MAX_DEPTH).then_some(()).ok_or_else(|| format!("it is nested more than {MAX_DEPTH} deep"))
 }
 
 /// Some JSON is no YAML: objects with nothing between them, as `jq` prints them, and strings with control characters.

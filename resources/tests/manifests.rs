@@ -58,7 +58,7 @@ fn a_plain_ray_service_replaces_only_that_part_of_an_existing_service() {
     plain["spec"]["rayClusterConfig"]["rayVersion"] = json!("2.62.0");
     let merged = read(&plain.to_string()).unwrap().services.remove(0).merged_into(Some(&existing.spec));
     let mut expected = existing;
-    expected.spec.ray_service = plain["spec"].clone().try_into().unwrap();
+    expected.spec.ray_service = plain["spec"].clone().into();
     assert_eq!(merged, expected);
 }
 

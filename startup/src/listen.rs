@@ -13,7 +13,7 @@ use tokio::{
 };
 
 /// Accepting fails while the process has no file descriptor left, and would fail again at once.
-const PAUSE: Duration = Duration::from_millis(100);
+pub const PAUSE: Duration = Duration::from_millis(100);
 const MAX_PLAIN_CONNECTIONS: usize = 512;
 const MAX_HEAD_BYTES: usize = 8 << 10;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(5);

@@ -79,7 +79,7 @@ impl Credentials {
 }
 
 pub struct Keeper<S> {
-    pub store: S,
+    store: S,
     pub identity: watch::Sender<Identity>,
     options: AddressOptions,
     is_unsaved: AtomicBool,

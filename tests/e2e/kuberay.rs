@@ -1,7 +1,5 @@
 //! Beside KubeRay, after it, and with two agents.
 
-use std::env;
-
 use anyhow::{Context, Result, ensure};
 use rayfleet_lab::{Fleet, Load, Member, Run, holds_for, until};
 use rayfleet_proto::ServiceStatus;
@@ -185,16 +183,9 @@ pub async fn only_one_operator_acts_at_a_time(fleet: &mut Fleet) -> Result<()> {
 
 /// Only when `$KUBERAY_OPERATOR` names its binary, and `$KUBERAY_CRDS` the folder of its CRDs.
 pub async fn the_real_operator_hands_over_and_takes_back_under_load(fleet: &mut Fleet) -> Result<()> {
-    ensure!(env::var_os("KUBERAY_CRDS").is_some(), "set KUBERAY_CRDS too: the operator needs all of its own CRDs");
-    let (program, log) = (env::var("KUBERAY_OPERATOR")?, fleet.control_plane.log.with_file_name("kuberay.log"));
-    let start_operator = |east: &Member| {
-        // From outside the cluster it can reach a dashboard only through the API server.
-        let flags = ["--use-kubernetes-proxy", "--leader-election-namespace=default"];
-        east.command(&program).args(flags).start(&log)
-    };
     let east = Member::start(&fleet.lab, "east").await?;
     east.install_crds().await?;
-    let operator = start_operator(&east)?;
+    let operator = east.run_kuberay()?;
     east.until_object("lease/ray-operator-leader", "exists", |_| true).await?;
     fleet.join(vec![east]).await?;
     // KubeRay sets no token by default, and its probe of a Serve worker needs wget.
@@ -212,7 +203,7 @@ pub async fn the_real_operator_hands_over_and_takes_back_under_load(fleet: &mut 
     east.until_settled(NAME).await?;
     load.until_answers_from("east", Instant::now(), SOME).await?;
 
-    let _operator = start_operator(east)?;
+    let _operator = east.run_kuberay()?;
     east.until_condition(SERVICE, "StoodDown", "True", "").await?;
     load.until_answers_from("east", Instant::now(), 10 * SOME).await?;
     assert_eq!(ray_pods(east).await?, pods);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+pub use rayfleet_lab::example::{field, text};
 use rayfleet_lab::{Fleet, Member, until};
 use serde_json::{Value, json};
 
@@ -30,18 +31,6 @@ pub async fn stand_alone(fleet: &mut Fleet) -> Result<&mut Member> {
 
 pub fn yaml(text: &str) -> Result<Value> {
     Ok(serde_saphyr::from_str(text)?)
-}
-
-/// The field at a dotted path, in which a number is an index.
-pub fn field<'a>(object: &'a mut Value, path: &str) -> &'a mut Value {
-    path.split('.').fold(object, |parent, step| match step.parse::<usize>() {
-        Ok(index) => &mut parent[index],
-        Err(_) => &mut parent[step],
-    })
-}
-
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 pub fn name(object: &Value) -> &str {

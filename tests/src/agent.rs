@@ -1,17 +1,19 @@
 //! A member's agent: a pod from the chart in a whole cluster, and a plain process beside a light one.
 
-use std::env;
+use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tokio::process::Child;
 
-use crate::{Member, Run, repository};
+use crate::{Member, Run, Usage, repository};
 
 impl Member {
     /// Installs the chart, or for a light member the CRDs, and starts the agent.
     pub async fn start_agent(&mut self, token: Option<&str>) -> Result<()> {
-        self.install_crds().await?;
+        if self.is_light() || env::var_os("KUBERAY_CRDS").is_some() {
+            self.install_crds().await?;
+        }
         if self.is_light() {
             let join: Vec<_> = token.iter().map(|token| format!("--join={token}")).collect();
             return self.resume_agent(&join.iter().map(String::as_str).collect::<Vec<_>>()).await;
@@ -24,13 +26,12 @@ impl Member {
 
     /// KubeRay's own if `$KUBERAY_CRDS` names their folder, and otherwise ours.
     pub async fn install_crds(&self) -> Result<()> {
-        let ours = self.is_light().then(|| repository().join("charts/member-agent/definitions").into());
-        let Some(folder) = env::var_os("KUBERAY_CRDS").or(ours) else { return Ok(()) };
+        let folder = env::var_os("KUBERAY_CRDS").unwrap_or(repository().join("charts/member-agent/definitions").into());
         self.command("kubectl").args(["apply", "--server-side", "--filename"]).arg(folder).run().await?;
         self.kubectl(&["wait", "--for=condition=Established", "crds", "--all"]).await.map(drop)
     }
 
-    /// One more replica beside a light member. It is killed when the result is dropped.
+    /// One more replica, as a process beside the cluster. It is killed when the result is dropped.
     pub fn run_agent(&self, replica: &str, flags: &[&str]) -> Result<Child> {
         let mut agent = self.command("rayfleet-agent");
         agent.args([format!("--node-address={}", self.address), format!("--replica-name={replica}")]).args(flags);
@@ -40,6 +41,35 @@ impl Member {
     /// Of a light member.
     pub async fn until_agent_logs(&self, text: &str) -> Result<()> {
         crate::server::until_logged(&self.logs.join("agent.log"), text).await
+    }
+
+    /// The lab's `/proc` has the processes of its pods too, and no others.
+    fn agent_id(&self) -> Result<u32> {
+        let flag = format!("--node-address={}", self.address);
+        let is_it = |id: &u32| {
+            let line = fs::read_to_string(format!("/proc/{id}/cmdline")).unwrap_or_default();
+            let mut words = line.split('\0');
+            words.next().is_some_and(|program| program.ends_with("rayfleet-agent")) && words.any(|word| word == flag)
+        };
+        let mut ids = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        ids.find(is_it).with_context(|| format!("no agent runs in {}", self.name))
+    }
+
+    pub fn agent_usage(&self) -> Result<Usage> {
+        self.agent_id().map(Usage::of_id)
+    }
+
+    /// With SIGKILL. Its kubelet starts it again.
+    pub async fn crash_agent(&self) -> Result<()> {
+        self.command("bash").args(["-c", &format!("kill -KILL {}", self.agent_id()?)]).run().await.map(drop)
+    }
+
+    /// KubeRay's, if `$KUBERAY_OPERATOR` names its binary. It is killed when the result is dropped.
+    pub fn run_kuberay(&self) -> Result<Child> {
+        ensure!(env::var_os("KUBERAY_CRDS").is_some(), "set KUBERAY_CRDS too: the operator needs all of its own CRDs");
+        // From outside the cluster it can reach a dashboard only through the API server.
+        let flags = ["--use-kubernetes-proxy", "--leader-election-namespace=default"];
+        self.command(&env::var("KUBERAY_OPERATOR")?).args(flags).start(&self.logs.join("kuberay.log"))
     }
 
     /// A process is killed, and a pod is deleted.

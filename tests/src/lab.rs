@@ -79,7 +79,7 @@ impl Lab {
     }
 
     /// The same in a session of its own, to which the kernel gives a share of the CPU as large as each pod's.
-    pub(crate) fn server_command(&self, program: &str) -> Command {
+    pub fn server_command(&self, program: &str) -> Command {
         let mut command = self.command("setsid");
         command.arg(program);
         command

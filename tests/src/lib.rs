@@ -4,6 +4,7 @@
 mod agent;
 mod browser;
 mod etcd;
+pub mod example;
 mod fleet;
 mod helm;
 mod image;
@@ -18,7 +19,9 @@ mod redis;
 mod replicas;
 pub mod sandbox;
 mod server;
+mod usage;
 mod wait;
+mod watch;
 
 pub use browser::Browser;
 pub use etcd::Etcd;
@@ -30,4 +33,6 @@ pub use pki::write_certificates;
 pub use process::Run;
 pub use redis::Redis;
 pub use server::{Server, until_logged};
-pub use wait::{holds_for, until};
+pub use usage::{Usage, metric};
+pub use wait::{holds_for, until, when};
+pub use watch::Watch;

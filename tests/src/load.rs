@@ -24,8 +24,8 @@ use crate::until;
 
 const PERIOD: Duration = Duration::from_millis(20);
 const LONGEST_HANDLER: Duration = Duration::from_millis(500);
-/// Fifteen minutes' worth. The load stops by itself then.
-const MAX_REQUESTS: u32 = 45_000;
+/// An hour's worth. The load stops by itself then.
+const MAX_REQUESTS: u32 = 180_000;
 /// Longer than any `hold` in the tests.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(330);
 /// Below any server's own, so that no request meets a connection which is just being closed.
@@ -138,6 +138,7 @@ impl Load {
                 }
                 let (caller, results, handler) =
                     (caller.clone(), results.clone(), LONGEST_HANDLER.mul_f64(random.random()));
+                while requests.try_join_next().is_some() {}
                 requests.spawn(async move {
                     match timeout(REQUEST_TIMEOUT, caller.ask(id, handler)).await.context("no answer").flatten() {
                         Ok(answer) => results.lock().answers.push(answer),
@@ -159,6 +160,10 @@ impl Load {
             first.cloned().with_context(|| format!("so far: {report}"))
         })
         .await
+    }
+
+    pub fn so_far<T>(&self, read: impl FnOnce(&LoadReport) -> T) -> T {
+        read(&self.report.lock())
     }
 
     /// Sends no more, and waits for the requests in flight.

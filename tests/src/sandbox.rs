@@ -6,13 +6,14 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::{ExitCode, Stdio},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, ensure};
-use rayfleet_startup::process::termination;
+use rayfleet_startup::process::{exit_code, termination};
 use tokio::{io::AsyncWriteExt, process::Command};
 
-use crate::{Run, until};
+use crate::{Lab, Run, until};
 
 const FOLDER_VARIABLE: &str = "RAYFLEET_LAB_FOLDER";
 /// Waits for its ids to be mapped. A shell stays as process 1, to reap orphans.
@@ -33,6 +34,17 @@ pub fn inside() -> Option<PathBuf> {
 /// In the system's temporary folder, since the path of a socket must be short.
 pub fn new_folder() -> Result<PathBuf> {
     Ok(tempfile::Builder::new().prefix("rayfleet-lab-").tempdir()?.keep())
+}
+
+/// A whole program that works in a lab.
+pub async fn around(work: impl AsyncFnOnce(Arc<Lab>) -> Result<()>) -> ExitCode {
+    let run = async {
+        match inside() {
+            Some(folder) => work(Lab::open(folder).await?).await.map(|()| ExitCode::SUCCESS),
+            None => run_again_inside(&new_folder()?, &[]).await,
+        }
+    };
+    run.await.unwrap_or_else(|error| exit_code(Err(error)))
 }
 
 /// Afterwards the folder is removed, but for the logs of a run that failed.

@@ -13,7 +13,7 @@ use tokio::{
     process::{Child, Command},
 };
 
-use crate::{HUB, Lab, Run, until};
+use crate::{HUB, Lab, Run, Usage, until};
 
 pub struct Server {
     pub address: SocketAddr,
@@ -59,6 +59,18 @@ impl Server {
         }
         let what = format!("{} is listening (see {})", self.address, self.log.display());
         until(&what, 60, async || Ok(TcpStream::connect(self.address).await.map(drop)?)).await
+    }
+
+    /// Restarts it, and returns where it serves its metrics from then on.
+    pub async fn expose_metrics(&mut self) -> Result<SocketAddr> {
+        let address = SocketAddr::new(self.address.ip(), self.address.port() + 10_000);
+        self.flags.push(format!("--metrics-listen={address}"));
+        self.stop().await?;
+        self.start().await.map(|()| address)
+    }
+
+    pub fn usage(&self) -> Result<Usage> {
+        Usage::of(self.process.as_ref().context("it is not running")?)
     }
 
     /// With SIGKILL.

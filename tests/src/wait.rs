@@ -8,7 +8,16 @@ use tokio::time::{Instant, sleep, timeout_at};
 const PERIOD: Duration = Duration::from_millis(250);
 
 /// Tries `check` until it succeeds. After `seconds` it fails with the last reason that `check` gave.
-pub async fn until<T>(what: &str, seconds: u64, mut check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+pub async fn until<T>(what: &str, seconds: u64, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    poll(what, seconds, PERIOD, check).await
+}
+
+/// [`until`] for a benchmark: it asks far more often, and returns the moment.
+pub async fn when<T>(what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<Instant> {
+    poll(what, 300, PERIOD / 10, check).await.map(|_| Instant::now())
+}
+
+async fn poll<T>(what: &str, seconds: u64, period: Duration, mut check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
     let deadline = Instant::now() + Duration::from_secs(seconds);
     let mut reason = anyhow!("the check never returned");
     while let Ok(outcome) = timeout_at(deadline, check()).await {
@@ -19,7 +28,7 @@ pub async fn until<T>(what: &str, seconds: u64, mut check: impl AsyncFnMut() -> 
         if Instant::now() >= deadline {
             break;
         }
-        sleep(PERIOD).await;
+        sleep(period).await;
     }
     Err(reason.context(format!("waited {seconds} s until {what}")))
 }

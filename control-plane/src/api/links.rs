@@ -1,6 +1,6 @@
 //! `AgentApi` and `GatewayApi`: the long-lived streams.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use rayfleet_proto::{agent_api_server::AgentApi, gateway_api_server::GatewayApi, *};
@@ -10,7 +10,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{Answer, Api, Stream, batches, open};
 use crate::{
     board::{Batch, Change, Follower},
-    fleet::Order,
+    fleet::{Coordinator, Fleet, Order},
 };
 
 /// Sends `outgoing` until `incoming` ends, or the caller is `distrusted`. Those have their own task, so that a peer
@@ -29,6 +29,22 @@ fn duplex<T: Send + 'static>(
     });
     let ended = ended.map(|outcome| Err(outcome.unwrap_or_else(super::internal))).into_stream();
     Ok(Response::new(stream::select_with_strategy(ended, outgoing, |(): &mut ()| stream::PollNext::Left).boxed()))
+}
+
+/// Hands over all that has arrived at once. The coordinator may plan for a while between two calls, and a peer that
+/// sends more often than that would otherwise be heard later and later.
+async fn hear<M: Send + 'static>(
+    fleet: Fleet,
+    messages: impl futures::Stream<Item = Result<M, Status>>,
+    take: impl Fn(&mut Coordinator, M) -> Result<(), Status> + Clone + Send + 'static,
+) -> Result<(), Status> {
+    const MAX_AT_ONCE: usize = 256;
+    let mut batches = pin!(messages.ready_chunks(MAX_AT_ONCE));
+    while let Some(batch) = batches.next().await {
+        let take = take.clone();
+        fleet.with(move |fleet| batch.into_iter().try_for_each(|message| take(fleet, message?))).await?;
+    }
+    Ok(())
 }
 
 fn metadata<'a, T>(request: &'a Request<T>, key: &str) -> &'a str {
@@ -88,14 +104,10 @@ impl AgentApi for Api {
             newest = newest.max(generation);
             SessionResponse { fence: Some(fleet.fence(newest)), ..response }
         });
-        let (fleet, mut messages) = (self.fleet.clone(), messages.enumerate());
-        let incoming = async move {
-            while let Some((index, message)) = messages.next().await {
-                let (name, message) = (name.clone(), message?);
-                fleet.with(move |fleet| fleet.hear_member(&name, session, message, index == 0)).await?;
-            }
-            Ok(())
-        };
+        let messages = messages.enumerate().map(|(index, message)| message.map(|message| (message, index == 0)));
+        let incoming = hear(self.fleet.clone(), messages, move |fleet, (message, is_first)| {
+            fleet.hear_member(&name, session, message, is_first)
+        });
         duplex(outgoing, incoming, self.fleet.registry.distrusted(&caller))
     }
 }
@@ -133,14 +145,8 @@ impl GatewayApi for Api {
             }
             update
         });
-        let (fleet, mut messages) = (self.fleet.clone(), messages);
-        let incoming = async move {
-            while let Some(message) = messages.message().await? {
-                let id = id.clone();
-                fleet.with(move |fleet| fleet.hear_gateway(&id, stream, message)).await?;
-            }
-            Ok(())
-        };
+        let incoming =
+            hear(self.fleet.clone(), messages, move |fleet, message| fleet.hear_gateway(&id, stream, message));
         duplex(outgoing, incoming, self.fleet.registry.distrusted(&caller))
     }
 

@@ -54,7 +54,7 @@ fn shown(service: &Shown, is_brief: bool) -> FleetService {
     if !is_brief {
         return service.whole();
     }
-    let mut brief = FleetService::clone(service);
+    let mut brief = service.without_spec();
     brief.metadata.iter_mut().for_each(|metadata| metadata.annotations.clear());
     brief
 }

@@ -39,7 +39,9 @@ impl Catalog {
         let mut revisions = self.revisions.clone();
         let new = || Arc::new(RevisionRecord { contents: record.spec.revision(), created: now });
         revisions.entry(record.revision).or_insert_with(new);
-        Self { revisions, annotations: record.annotations.clone(), remembered: Mutex::default() }
+        let remembered =
+            if self.annotations == record.annotations { self.remembered.lock().clone() } else { HashMap::new() };
+        Self { revisions, annotations: record.annotations.clone(), remembered: remembered.into() }
     }
 
     pub fn revisions(&self) -> &BTreeMap<u32, Arc<RevisionRecord>> {

@@ -22,9 +22,9 @@ pub struct Pinned {
     report: ClusterReport,
 }
 
-pub fn load(stored: &Snapshot) -> BTreeMap<ObjectKey, Pinned> {
+pub fn load(stored: &mut Snapshot) -> BTreeMap<ObjectKey, Pinned> {
     let key = |record: &ClusterRecord| ObjectKey::new(&record.body.namespace, &record.body.name);
-    let records = stored.records::<ClusterRecord>().into_values();
+    let records = stored.take::<ClusterRecord>().into_values();
     records.map(|record| (key(&record), Pinned { record, report: ClusterReport::default() })).collect()
 }
 

@@ -10,7 +10,8 @@ use crate::store::{Changes, records::ServiceRecord};
 impl Coordinator {
     /// The highest that any member runs. One that the store has lost must not lend its number to other contents.
     pub(super) fn highest_reported_revision(&self, key: &ObjectKey) -> u32 {
-        let planned = self.services.get(key).into_iter().flat_map(|it| it.reports.values()).map(|it| it.revision);
+        let planned =
+            self.services.get(key).into_iter().flat_map(|it| it.reports.values()).map(|it| it.report.revision);
         let strays = self.members.by_name.values().filter_map(|member| Some(member.strays.get(key)?.revision));
         planned.chain(strays).max().unwrap_or(0).min(u32::MAX / 2)
     }
@@ -24,7 +25,7 @@ impl Coordinator {
         }
         let mut plan = service.map(|service| service.plan.clone()).unwrap_or_default();
         for (member, copy) in &mut plan.copies {
-            if let Some(ahead) = service?.reports.get(member).filter(|report| report.revision > copy.revision) {
+            if let Some(ahead) = service?.reports.get(member).filter(|it| it.report.revision > copy.revision) {
                 (copy.revision, copy.rebuild) = (record.revision, ahead.rebuild);
             }
         }
@@ -92,7 +93,7 @@ impl Coordinator {
             }
             for (key, service) in member.services.iter().filter_map(|key| self.services.get_key_value(key)) {
                 let Some(copy) = service.plan.copies.get(name) else { continue };
-                let (reason, message) = match service.reports.get(name).filter(|report| report.revision > 0) {
+                let (reason, message) = match service.report(name).filter(|report| report.revision > 0) {
                     Some(_) if copy.removing || copy.role == Role::Draining => {
                         ("ToBeRemoved", "it runs, and the plan is to delete it".to_owned())
                     }

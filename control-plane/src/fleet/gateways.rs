@@ -33,7 +33,7 @@ struct Gateway {
     last_heard: Time,
     acknowledged: Revision,
     /// By service, then member.
-    probes: BTreeMap<ObjectKey, BTreeMap<String, ProbeResult>>,
+    probes: BTreeMap<ObjectKey, BTreeMap<String, Box<ProbeResult>>>,
     is_silent: bool,
     draining: BTreeSet<(ObjectKey, String)>,
     hosted_in: String,
@@ -121,18 +121,20 @@ impl Coordinator {
         for result in message.probes {
             let copy = result.copy.as_ref().and_then(copy_key);
             if let Some((key, member)) = copy.filter(|copy| planned(copy).is_some_and(|copy| copy.route().is_some())) {
-                gateway.probes.entry(key.clone()).or_default().insert(member, result);
+                gateway
+                    .probes
+                    .entry(key.clone())
+                    .or_default()
+                    .insert(member, ProbeResult { copy: None, ..result }.into());
                 self.agenda.stale.extend([key]);
             }
         }
         let draining = message.draining.iter().filter_map(copy_key).filter(|copy| planned(copy).is_some()).collect();
         self.agenda.stale.extend(gateway.draining.symmetric_difference(&draining).map(|(key, _)| key.clone()));
         gateway.draining = draining;
-        if gateway.acknowledged != message.generation {
-            gateway.acknowledged = message.generation;
-            self.agenda.stale.extend(self.agenda.waiting_for_gateways.iter().cloned());
-        }
+        gateway.acknowledged = message.generation;
         gateway.hosted_in = message.hosted_in;
+        self.agenda.note_acknowledgements(&self.gateways);
         for count in message.answers {
             if let Some((key, member)) = count.copy.as_ref().and_then(copy_key) {
                 self.hear_answers(key, member, Tally { answers: count.answers, errors: count.errors });
@@ -160,8 +162,8 @@ impl Coordinator {
             tracing::warn!(gateway = gateway.name, "forgetting a replica that has been away for {FORGET_AFTER:?}");
             changes.delete::<GatewayRecord>(id);
             self.agenda.stale.extend(gateway.draining.into_iter().map(|(key, _)| key));
-            self.agenda.stale.extend(self.agenda.waiting_for_gateways.iter().cloned());
         }
+        self.agenda.note_acknowledgements(&self.gateways);
         self.writer.commit(changes).await
     }
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use rayfleet_planner::{self as planner, Presence, Time};
+use rayfleet_probe::Neighbours;
 use rayfleet_proto::{self as proto, ClusterInstruction, SessionRequest};
 use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy, quantity::is_gpu};
 use tonic::Status;
@@ -47,6 +48,7 @@ pub struct Member {
     namespaces: NamespacePolicy,
     /// Its copies need probing.
     pub is_late: bool,
+    pub neighbours: Arc<Neighbours>,
     session: u64,
     last_heartbeat: Option<Time>,
     /// Silence before this is not held against it.
@@ -59,12 +61,13 @@ impl Member {
     fn standing(&self, now: Time) -> (bool, Presence) {
         let heartbeat = self.last_heartbeat.filter(|heartbeat| *heartbeat >= self.listening_since);
         let since = heartbeat.unwrap_or(self.listening_since);
+        let silent_at = since + if heartbeat.is_some() { SILENT_AFTER } else { GRACE };
         let presence = match heartbeat {
-            Some(_) if now < since + SILENT_AFTER => Presence::Live,
-            None if now < since + GRACE => Presence::Awaited,
-            _ => Presence::Silent { since },
+            _ if now >= silent_at => Presence::Silent { since },
+            Some(_) => Presence::Live,
+            None => Presence::Awaited,
         };
-        (now >= since + LATE_AFTER, presence)
+        (now + (SILENT_AFTER - LATE_AFTER) >= silent_at, presence)
     }
 
     fn as_planned(&self, presence: Presence) -> planner::Member {
@@ -145,6 +148,7 @@ impl Coordinator {
             has_reported: false,
             namespaces: NamespacePolicy::default(),
             is_late: false,
+            neighbours: Arc::default(),
             session,
             last_heartbeat,
             listening_since: now,

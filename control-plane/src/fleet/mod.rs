@@ -33,7 +33,7 @@ use anyhow::Result;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use rayfleet_kuberay_api::ComputeTemplate;
-use rayfleet_planner::{self as planner, Time};
+use rayfleet_planner::{self as planner, Catalog, Time};
 use rayfleet_probe::Dialer;
 use rayfleet_proto as proto;
 use rayfleet_resources::names::ObjectKey;
@@ -68,6 +68,9 @@ const QUEUE_LENGTH: usize = 4096;
 const TICK: Duration = Duration::from_millis(50);
 /// A longer gap between ticks means that this process stood still, and could not have heard anyone.
 const STALL: Duration = Duration::from_secs(1);
+
+/// After this much planning, heartbeats and calls have their turn.
+const PLANNING_SLICE: Duration = Duration::from_millis(200);
 
 type Call = Box<dyn for<'a> FnOnce(&'a mut Coordinator) -> BoxFuture<'a, ()> + Send>;
 
@@ -136,20 +139,24 @@ impl Stale {
 
 pub async fn open(
     store: Arc<dyn Store>,
-    stored: Snapshot,
+    mut stored: Snapshot,
     root: Root,
     dialer: Dialer,
     hosted_in: Option<String>,
 ) -> Result<(Fleet, Coordinator)> {
     // If they cannot be read, the fleet may have been in review.
     let settings =
-        stored.attempts::<SettingsRecord>().next().map(|(_, it)| it.unwrap_or(SettingsRecord::after_restore((0, 0))));
+        stored.take_each::<SettingsRecord>().next().map(|(_, it)| it.unwrap_or(SettingsRecord::after_restore((0, 0))));
     let settings = settings.unwrap_or_default();
-    let unreadable_members =
-        stored.attempts::<MemberRecord>().filter(|(_, it)| it.is_err()).map(|(name, _)| name.to_owned()).collect();
-    let (services, damaged) = Service::load_all(&stored, &unreadable_members);
+    let members: Vec<_> = stored.take_each::<MemberRecord>().collect();
+    let mut unreadable_members = BTreeSet::new();
+    for (name, cause) in members.iter().filter_map(|(name, it)| Some((name, it.as_ref().err()?))) {
+        tracing::error!(cause, "ignoring a record");
+        unreadable_members.insert(name.clone());
+    }
+    let (services, damaged) = Service::load_all(&mut stored, &unreadable_members);
     let fence = proto::Fence { fleet_id: root.id.clone(), epoch: root.epoch, generation: 0 };
-    let inherited = stored.records::<proto::Route>().into_values();
+    let inherited = stored.take::<proto::Route>().into_values();
     let now = clock::now();
     let (sender, calls) = mpsc::channel(QUEUE_LENGTH);
     let mut coordinator = Coordinator {
@@ -162,32 +169,32 @@ pub async fn open(
         unreadable_members,
         inherited: inherited.filter_map(|route| Some((service_key(route.service.as_ref())?, route))).collect(),
         has_stray_news: false,
-        clusters: clusters::load(&stored),
+        clusters: clusters::load(&mut stored),
         has_gone_clusters: false,
-        templates: stored.records(),
+        templates: stored.take(),
         review: settings.review,
         root,
         has_ended: false,
         actor: String::new(),
-        registry: Registry::new(stored.records()),
-        tokens: stored.records(),
+        registry: Registry::new(stored.take()),
+        tokens: stored.take(),
         members: Members::default(),
         view: planner::Fleet { is_frozen: settings.frozen, control_plane_in: hosted_in, ..planner::Fleet::default() },
-        events: Events::new(stored.records()),
-        gateways: Gateways::new(stored.records(), now),
+        events: Events::new(stored.take()),
+        gateways: Gateways::new(stored.take(), now),
         agenda: planning::Agenda::default(),
         statuses: Board::with_history(stored.revision),
         routes: Board::new(stored.revision),
     };
-    for (name, record) in stored.records() {
+    for (name, record) in members.into_iter().filter_map(|(name, it)| Some((name, it.ok()?))) {
         coordinator.admit_member(&name, record, now);
     }
+    coordinator.study_specs();
     for (key, service) in &coordinator.services {
         coordinator.view.reserve(service.desired(key), &service.plan, &service.plan);
         coordinator.hosts.replace(key, None, &service.record);
     }
-    drop(stored);
-    let revision = coordinator.writer.latest_revision();
+
     coordinator.agenda.note_change_of_members();
     coordinator.post_all_clusters();
     // Before anyone can connect, so that the first route table is the whole one.
@@ -195,7 +202,7 @@ pub async fn open(
     coordinator.replan().await?;
     coordinator.post_routes(coordinator.inherited.keys().chain(coordinator.damaged.keys()).cloned().collect());
     let damaged = coordinator.damaged.iter().map(|(key, cause)| (key.clone(), Some(status::of_damaged(key, cause))));
-    coordinator.statuses.post(revision, damaged);
+    coordinator.statuses.post(stored.revision, damaged);
     let fleet = Fleet {
         calls: sender,
         fence,
@@ -253,11 +260,25 @@ impl Fleet {
 }
 
 impl Coordinator {
+    /// On every core, since working out what each service needs is most of a start.
+    fn study_specs(&self) {
+        let services: Vec<_> = self.services.values().collect();
+        let cores = std::thread::available_parallelism().map_or(1, Into::into);
+        std::thread::scope(|scope| {
+            for share in services.chunks(services.len().div_ceil(cores).max(1)) {
+                scope.spawn(move || share.iter().for_each(|it| _ = it.catalog.may_name_objects(it.record.revision)));
+            }
+        });
+    }
+
     /// Returns when the store fails or the root changes. Starting again from what is stored is then the safe way on.
     pub async fn run(mut self) -> Result<(), store::Error> {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut last_tick = clock::now();
+        // Nobody could connect while the store was being read.
+        self.excuse_members(last_tick);
+        self.gateways.excuse_silence(last_tick);
         let stale = self.agenda.stale.clone();
         loop {
             let is_tick = tokio::select! {
@@ -287,7 +308,7 @@ impl Coordinator {
                 self.tick(now, now > last_tick + STALL).await?;
                 last_tick = now;
             }
-            self.replan().await?;
+            self.replan_for(PLANNING_SLICE).await?;
         }
     }
 

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use rayfleet_planner::{self as planner, Outcome, Plan, Role, Time};
@@ -13,6 +14,7 @@ use rayfleet_resources::names::ObjectKey;
 
 use super::{
     Coordinator, Stale, decisions,
+    gateways::Gateways,
     rehearsals::Rehearsals,
     service::{Service, revision_id},
     status,
@@ -21,7 +23,7 @@ use super::{
 use crate::{
     clock,
     store::{
-        self, Changes,
+        self, Changes, Revision,
         records::{RevisionRecord, ServiceRecord},
     },
 };
@@ -33,8 +35,10 @@ const HISTORY: u32 = 10;
 #[derive(Default)]
 pub struct Agenda {
     pub(super) stale: Arc<Stale>,
-    pub waiting_for_members: BTreeSet<ObjectKey>,
-    pub waiting_for_gateways: BTreeSet<ObjectKey>,
+    left_over: Vec<ObjectKey>,
+    waiting_for_members: BTreeSet<ObjectKey>,
+    /// With the generation that all gateways have yet to acknowledge.
+    waiting_for_gateways: BTreeSet<(Revision, ObjectKey)>,
     timers: BTreeSet<(Time, ObjectKey)>,
     pub rehearsals: Rehearsals,
 }
@@ -52,6 +56,12 @@ impl Agenda {
         self.rehearsals.note_change_in(member);
     }
 
+    pub fn note_acknowledgements(&mut self, gateways: &Gateways) {
+        while self.waiting_for_gateways.first().is_some_and(|(generation, _)| gateways.all_acknowledged(*generation)) {
+            self.stale.extend(self.waiting_for_gateways.pop_first().map(|(_, key)| key));
+        }
+    }
+
     pub fn fire_timers(&mut self, now: Time) {
         while self.timers.first().is_some_and(|(at, _)| *at <= now) {
             self.stale.extend(self.timers.pop_first().map(|(_, key)| key));
@@ -59,7 +69,7 @@ impl Agenda {
     }
 }
 
-fn include(set: &mut BTreeSet<ObjectKey>, key: &ObjectKey, is_included: bool) {
+fn include<K: Ord + Clone>(set: &mut BTreeSet<K>, key: &K, is_included: bool) {
     if is_included {
         set.insert(key.clone());
     } else {
@@ -91,17 +101,32 @@ impl Service {
 }
 
 impl Coordinator {
-    /// All stale services share one transaction, so that a member's death costs one disk sync and not hundreds.
+    /// All that are stale.
     pub(super) async fn replan(&mut self) -> Result<(), store::Error> {
-        let mut stale: Vec<_> = mem::take(&mut *self.agenda.stale.keys.lock()).into_iter().collect();
+        self.agenda.stale.extend(mem::take(&mut self.agenda.left_over));
+        self.replan_for(Duration::MAX).await
+    }
+
+    /// They share one transaction, so that a member's death costs one disk sync and not hundreds. Those whose turn has
+    /// not come within `time` are the first in the next call.
+    pub(super) async fn replan_for(&mut self, time: Duration) -> Result<(), store::Error> {
+        let mut stale = mem::take(&mut self.agenda.left_over);
+        if stale.is_empty() {
+            stale.extend(mem::take(&mut *self.agenda.stale.keys.lock()));
+            stale.sort_by_cached_key(|key| self.services.get(key).map(|service| planner::turn(&service.record.spec)));
+        } else {
+            self.agenda.stale.added.notify_one();
+        }
         if stale.is_empty() {
             return Ok(());
         }
-        stale.sort_by_cached_key(|key| self.services.get(key).map(|service| planner::turn(&service.record.spec)));
         let now = clock::now();
         let mut changes = Changes::default();
         let (mut outcomes, mut spans, mut is_room_changed) = (Vec::new(), Vec::new(), false);
-        for key in stale {
+        let (started, mut stale) = (Instant::now(), stale.into_iter());
+        while started.elapsed() < time
+            && let Some(key) = stale.next()
+        {
             self.aim_probers(&key);
             let Some(service) = self.services.get(&key) else { continue };
             let (desired, observed) = (service.desired(&key), self.observe(&key, service));
@@ -119,6 +144,10 @@ impl Coordinator {
             decisions.into_iter().for_each(|event| self.events.stage(&mut changes, event));
             outcomes.push((key, outcome));
         }
+        self.agenda.left_over = stale.collect();
+        if !self.agenda.left_over.is_empty() {
+            self.agenda.stale.added.notify_one();
+        }
         if is_room_changed {
             self.agenda.stale.extend(self.agenda.waiting_for_members.iter().cloned());
         }
@@ -132,11 +161,13 @@ impl Coordinator {
         let Some(service) = self.services.get_mut(key) else { return };
         let mut running = mem::take(&mut service.probers);
         for (member, copy) in &service.plan.copies {
-            let is_late = self.members.get_mut(member).is_some_and(|member| member.is_late);
+            let known = self.members.by_name.get(member);
+            let is_late = known.is_some_and(|member| member.is_late);
             let Some(address) = copy.serving_address().filter(|_| is_late || !copy.reached) else { continue };
             let prober = running.remove(member).filter(|(probed, _)| probed == address).or_else(|| {
                 let (stale, key) = (self.agenda.stale.clone(), key.clone());
-                let prober = Prober::start(self.dialer.clone(), address.parse().ok()?, Arc::default(), move || {
+                let neighbours = known.map(|member| member.neighbours.clone()).unwrap_or_default();
+                let prober = Prober::start(self.dialer.clone(), address.parse().ok()?, neighbours, move || {
                     stale.extend([key.clone()])
                 });
                 Some((address.to_owned(), prober))
@@ -193,7 +224,9 @@ impl Coordinator {
             .collect();
         for key in self.routes.post(generation, routes) {
             if let Some(service) = self.services.get_mut(&key) {
-                service.route_generation = generation;
+                self.agenda
+                    .waiting_for_gateways
+                    .remove(&(mem::replace(&mut service.route_generation, generation), key.clone()));
                 self.agenda.stale.extend([key]);
             }
         }
@@ -235,10 +268,7 @@ impl Coordinator {
         agenda.timers.extend(outcome.replan_at.map(|at| (at, key.clone())));
         let exists = !service.is_finished(plan);
         include(&mut agenda.waiting_for_members, key, exists && outcome.waits_for_members);
-        include(
-            &mut agenda.waiting_for_gateways,
-            key,
-            exists && !self.gateways.all_acknowledged(service.route_generation),
-        );
+        let awaited = (service.route_generation, key.clone());
+        include(&mut agenda.waiting_for_gateways, &awaited, exists && !self.gateways.all_acknowledged(awaited.0));
     }
 }

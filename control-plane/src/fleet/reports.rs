@@ -1,11 +1,12 @@
 //! What agents and gateways say about services, and the planner's view of that.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
+use prost::Message;
 use rayfleet_planner::{Fault, Observed, ObservedCopy, Probe, Report, Tally};
 use rayfleet_probe::Address;
-use rayfleet_proto::{self as proto, CopyReport, DependencyReport, InventoryUpdate};
+use rayfleet_proto::{self as proto, CopyReport, CopyStatus, DependencyReport, InventoryUpdate};
 use rayfleet_resources::{
     names::ObjectKey,
     ray::Dependency,
@@ -16,6 +17,26 @@ use super::{Coordinator, service::Service, service_key};
 
 /// Twice what Kubernetes supports. A member's further nodes are left out.
 const MAX_NODES: usize = 10_000;
+
+/// An agent's latest word on its copy.
+#[derive(PartialEq)]
+pub struct Heard {
+    pub report: Report,
+    pub rebuild: u32,
+    /// An encoded `CopyStatus` with what is only shown, in a tenth of the memory.
+    pub details: Vec<u8>,
+}
+
+impl From<CopyReport> for Heard {
+    fn from(whole: CopyReport) -> Self {
+        let (report, CopyReport { rebuild, conditions, applications, .. }) = (read_report(&whole), whole);
+        Self {
+            report,
+            rebuild,
+            details: CopyStatus { conditions, applications, ..CopyStatus::default() }.encode_to_vec(),
+        }
+    }
+}
 
 fn read_report(report: &CopyReport) -> Report {
     let refusal =
@@ -75,7 +96,7 @@ impl Coordinator {
             match self.services.get_mut(&key).filter(|service| service.plan.copies.contains_key(member)) {
                 Some(service) => {
                     known.strays.remove(&key);
-                    service.reports.insert(member.to_owned(), report);
+                    service.reports.insert(member.to_owned(), Arc::new(report.into()));
                     self.agenda.stale.extend([key]);
                 }
                 None => self.hear_stray(member, key, report),
@@ -120,7 +141,7 @@ impl Coordinator {
     /// Until a copy has settled, its answers may be those of the revision before.
     pub(super) fn hear_answers(&mut self, key: ObjectKey, member: String, count: Tally) {
         let Some(service) = self.services.get_mut(&key) else { return };
-        let Some((copy, report)) = service.plan.copies.get(&member).zip(service.reports.get(&member)) else { return };
+        let Some((copy, report)) = service.plan.copies.get(&member).zip(service.report(&member)) else { return };
         if !report.settled || report.revision != copy.revision {
             return;
         }
@@ -139,7 +160,7 @@ impl Coordinator {
                 Probe { by_gateway: false, answers: liveness.answers(), ever_answered: liveness.ever_answered }
             }));
             let seen = ObservedCopy {
-                report: service.reports.get(member).map(read_report),
+                report: service.report(member).cloned(),
                 probes,
                 has_requests: self.gateways.have_requests_on(key, member),
                 tally: service.tallies.get(member).copied().unwrap_or_default(),

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use rayfleet_planner::{Desired, Members, Plan, Refusal, Tally, Tier, Time};
+use rayfleet_planner::{Desired, Members, Plan, Refusal, Report, Tally, Tier, Time};
 use rayfleet_probe::Prober;
 use rayfleet_proto as proto;
 use rayfleet_resources::{
@@ -14,7 +14,7 @@ use rayfleet_resources::{
     ray::Dependency,
 };
 
-use super::{catalog::Catalog, hosts, service_ref, trace::Trace};
+use super::{catalog::Catalog, hosts, reports::Heard, service_ref, trace::Trace};
 use crate::store::{
     Revision, Snapshot,
     records::{RevisionRecord, ServiceRecord},
@@ -25,7 +25,7 @@ pub struct Service {
     pub catalog: Catalog,
     pub plan: Plan,
     /// The latest from each member that has a copy.
-    pub reports: BTreeMap<String, proto::CopyReport>,
+    pub reports: BTreeMap<String, Arc<Heard>>,
     /// The control plane's own probes, by member, with the address that each is of.
     pub probers: BTreeMap<String, (String, Prober)>,
     /// A gateway that has acknowledged this generation holds the current route.
@@ -86,13 +86,14 @@ impl Service {
 
     /// Those that are whole, and the cause for each of the others.
     pub fn load_all(
-        stored: &Snapshot,
+        stored: &mut Snapshot,
         unreadable_members: &BTreeSet<String>,
     ) -> (BTreeMap<ObjectKey, Box<Self>>, BTreeMap<ObjectKey, String>) {
-        let mut plans: BTreeMap<_, _> = stored.attempts::<Plan>().collect();
-        let mut revisions = stored.records::<RevisionRecord>();
+        let (mut plans, route_generation): (BTreeMap<_, _>, _) =
+            (stored.take_each::<Plan>().collect(), stored.revision);
+        let mut revisions = stored.take::<RevisionRecord>();
         let (mut services, mut damaged) = (BTreeMap::new(), BTreeMap::new());
-        for (id, record) in stored.attempts::<ServiceRecord>() {
+        for (id, record) in stored.take_each::<ServiceRecord>() {
             let Some(key) = id.split_once('/').map(|(namespace, name)| ObjectKey::new(namespace, name)) else {
                 continue;
             };
@@ -100,14 +101,14 @@ impl Service {
             let own = revisions.extract_if(prefix.clone()..format!("{id}0"), |_, _| true);
             let own =
                 own.filter_map(|(id, revision)| Some((id.strip_prefix(&prefix)?.parse().ok()?, revision))).collect();
-            let loaded = record.and_then(|record| Self::assemble(record, plans.remove(id).transpose()?, own));
+            let loaded = record.and_then(|record| Self::assemble(record, plans.remove(&id).transpose()?, own));
             let loaded = loaded.map_err(|cause| format!("{cause}: apply the service again")).and_then(|service| {
                 // It would seem to have been removed, and have its copy replaced.
                 match service.plan.copies.keys().find(|member| unreadable_members.contains(*member)) {
                     Some(member) => Err(format!(
                         "the store's record of {member} is damaged: let that member join again, or remove it"
                     )),
-                    None => Ok(Self { route_generation: stored.revision, ..service }),
+                    None => Ok(Self { route_generation, ..service }),
                 }
             });
             match loaded {
@@ -142,6 +143,10 @@ impl Service {
 
     pub fn desired<'a>(&'a self, key: &'a ObjectKey) -> Desired<'a> {
         self.record.desired(key, &self.catalog)
+    }
+
+    pub fn report(&self, member: &str) -> Option<&Report> {
+        self.reports.get(member).map(|heard| &heard.report)
     }
 
     pub fn revisions_in_use(&self, plan: &Plan) -> BTreeSet<u32> {

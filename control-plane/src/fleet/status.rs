@@ -2,21 +2,24 @@
 
 use std::{collections::BTreeMap, ops::Deref, sync::Arc};
 
+use prost::Message;
 use rayfleet_planner::{Finding, Outcome, Rooms, Time};
 use rayfleet_proto::{self as proto, Condition, CopyStatus, ServiceMetadata, ServiceStatus};
 use rayfleet_resources::{fleet, names::ObjectKey, quantity::Quantity, scheduling::Amounts};
 
-use super::service::Service;
+use super::{reports::Heard, service::Service};
 use crate::{
     clock::timestamp,
     store::records::{ServiceRecord, Source},
 };
 
-/// It reads as a `FleetService` without its spec, which would take many times the memory in that form.
+/// It reads as a `FleetService` without its spec and its copies' details, which take far less memory as they are here.
 #[derive(PartialEq)]
 pub struct Shown {
     service: proto::FleetService,
     record: Option<Arc<ServiceRecord>>,
+    /// For each copy.
+    heard: Vec<Option<Arc<Heard>>>,
 }
 
 impl Deref for Shown {
@@ -30,7 +33,15 @@ impl Deref for Shown {
 impl Shown {
     pub fn whole(&self) -> proto::FleetService {
         let spec = self.record.as_ref().and_then(|record| proto::json::to_struct(serde_json::json!(record.spec)));
-        proto::FleetService { spec, ..self.service.clone() }
+        proto::FleetService { spec, ..self.without_spec() }
+    }
+
+    pub fn without_spec(&self) -> proto::FleetService {
+        let mut service = self.service.clone();
+        for (copy, heard) in service.status.iter_mut().flat_map(|status| &mut status.copies).zip(&self.heard) {
+            let _ = copy.merge(heard.as_ref().map_or(&[][..], |heard| &heard.details));
+        }
+        service
     }
 }
 
@@ -62,9 +73,8 @@ pub fn describe(
         ("Progressing", &summary.progressing),
         ("Protected", &summary.protected),
     ];
-    let copies = outcome.plan.copies.iter().zip(outcome.verdicts.values()).map(|((member, copy), verdict)| {
-        let report = service.reports.get(member).cloned().unwrap_or_default();
-        CopyStatus {
+    let copies =
+        outcome.plan.copies.iter().zip(outcome.verdicts.values()).map(|((member, copy), verdict)| CopyStatus {
             member: member.clone(),
             role: copy.role.as_str().to_owned(),
             revision: copy.revision,
@@ -74,11 +84,9 @@ pub fn describe(
             health: format!("{verdict:?}"),
             reason: format!("{:?}", copy.reason),
             address: copy.address.clone().unwrap_or_default(),
-            conditions: report.conditions,
-            applications: report.applications,
             holds: quantities(&rooms.held_by(member, key)),
-        }
-    });
+            ..CopyStatus::default()
+        });
     let source = match record.source {
         Source::Api => "Api",
         Source::Kubernetes(_) => "Kubernetes",
@@ -103,7 +111,8 @@ pub fn describe(
         last_good_revision: outcome.plan.revisions.good.unwrap_or(0),
         rollout_paused: record.paused,
     };
-    Shown { service: envelope(key, metadata, status), record: Some(record.clone()) }
+    let heard = outcome.plan.copies.keys().map(|member| service.reports.get(member).cloned()).collect();
+    Shown { service: envelope(key, metadata, status), record: Some(record.clone()), heard }
 }
 
 fn envelope(key: &ObjectKey, metadata: ServiceMetadata, status: ServiceStatus) -> proto::FleetService {
@@ -131,5 +140,5 @@ pub fn of_damaged(key: &ObjectKey, cause: &str) -> Shown {
         last_transition_time: None,
     };
     let status = ServiceStatus { phase: "Unhealthy".into(), conditions: vec![condition], ..ServiceStatus::default() };
-    Shown { service: envelope(key, ServiceMetadata::default(), status), record: None }
+    Shown { service: envelope(key, ServiceMetadata::default(), status), record: None, heard: Vec::new() }
 }

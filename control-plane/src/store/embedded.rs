@@ -13,12 +13,12 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, backends::InMemoryBackend};
 
-use super::{Error, Revision, Snapshot, Store, Writes};
+use super::{Error, Revision, Snapshot, Store, Writes, records::Root};
 
 const ENTRIES: TableDefinition<&str, &[u8]> = TableDefinition::new("entries");
 const COUNTERS: TableDefinition<&str, Revision> = TableDefinition::new("counters");
 const REVISION: &str = "revision";
-/// The control plane reads the store only when it starts, so a large cache would be wasted.
+/// The control plane reads the store only as a whole, and seldom, so a large cache would be wasted.
 const CACHE_BYTES: usize = 4 << 20;
 
 pub struct EmbeddedStore {
@@ -32,7 +32,7 @@ fn open_private(path: &Path) -> std::io::Result<File> {
     OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
 }
 
-fn read(database: &Database) -> Result<Snapshot, redb::Error> {
+fn read(database: &Database, is_wanted: fn(&str) -> bool) -> Result<Snapshot, redb::Error> {
     let read = database.begin_read()?;
     if read.list_tables()?.next().is_none() {
         return Ok(Snapshot::default());
@@ -41,13 +41,13 @@ fn read(database: &Database) -> Result<Snapshot, redb::Error> {
     let mut snapshot = Snapshot { revision, ..Snapshot::default() };
     for row in read.open_table(ENTRIES)?.iter()? {
         let (key, value) = row?;
-        snapshot.entries.insert(key.value().to_owned(), value.value().to_vec());
+        snapshot.entries.extend(is_wanted(key.value()).then(|| (key.value().to_owned(), value.value().to_vec())));
     }
     Ok(snapshot)
 }
 
 impl EmbeddedStore {
-    /// Opening the file changes it, so a copy in memory is verified first, and shown to `accept`.
+    /// Opening the file changes it, so a copy in memory is verified first, and its root shown to `accept`.
     pub fn open(path: &Path, accept: impl FnOnce(&Snapshot) -> Result<()>) -> Result<Self> {
         let open = || {
             let lock = open_private(&path.with_extension("lock"))?;
@@ -61,7 +61,7 @@ impl EmbeddedStore {
             }
             let mut builder = Database::builder();
             let copy = builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).create_with_backend(copy);
-            let verified = copy.map_err(redb::Error::from).and_then(|copy| read(&copy));
+            let verified = copy.map_err(redb::Error::from).and_then(|copy| read(&copy, |key| key == Root::KEY));
             accept(&verified.context("it is damaged: move it away, and restore a backup")?)?;
             anyhow::Ok(Self { path: path.to_owned(), database: Arc::default(), _lock: lock })
         };
@@ -89,7 +89,7 @@ impl EmbeddedStore {
 #[async_trait]
 impl Store for EmbeddedStore {
     async fn read(&self) -> Result<Snapshot, Error> {
-        self.run(read).await
+        self.run(|database| read(database, |_| true)).await
     }
 
     async fn commit(&self, after: Revision, writes: Writes) -> Result<(), Error> {

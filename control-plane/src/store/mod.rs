@@ -4,6 +4,7 @@ pub mod backup;
 mod embedded;
 pub mod etcd;
 pub mod records;
+mod root;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -15,7 +16,7 @@ pub use writer::{COMMIT_SECONDS, Changes, Writer};
 /// Rises by one with each transaction.
 pub type Revision = u64;
 
-/// Nothing deletes the key.
+/// `None` deletes the key.
 pub type Writes = BTreeMap<String, Option<Vec<u8>>>;
 
 /// Everything, as it was at one revision.

@@ -3,64 +3,27 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use rayfleet_kuberay_api::{Cluster, ComputeTemplate};
 use rayfleet_planner::{Plan, Time};
 use rayfleet_proto::{Position, Route};
 use rayfleet_resources::{
-    fleet::{FleetServiceSpec, Revision},
+    fleet::{ConfigMap, FleetServiceSpec, JsonText, Override, Revision},
     names::ObjectKey,
     ray::RayCluster,
 };
-use rayfleet_startup::{files, join::Role};
+use rayfleet_startup::join::Role;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::Snapshot;
-use crate::{
-    access::{Authority, Grant, Seal},
-    clock,
-};
+pub use super::root::{AuthorityRecord, OutgoingAuthority, Root, StoredKey};
+use crate::access::Grant;
 
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 1;
 
 /// A kind of value, stored under `PREFIX` followed by its id.
 pub trait Record: Serialize + DeserializeOwned {
     const PREFIX: &str;
-}
-
-/// The fleet itself, and the format of the whole store. Its id is empty.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Root {
-    format: u32,
-    pub id: String,
-    pub epoch: u64,
-    pub epoch_began: Time,
-    pub authority: AuthorityRecord,
-    pub outgoing: Option<OutgoingAuthority>,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct AuthorityRecord {
-    /// In PEM.
-    pub certificate: String,
-    pub key: StoredKey,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum StoredKey {
-    /// In PEM.
-    Plain(String),
-    /// That under ChaCha20-Poly1305, after its nonce, in hex.
-    Sealed(String),
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct OutgoingAuthority {
-    pub authority: AuthorityRecord,
-    pub until: Time,
 }
 
 /// What the user asked, by `NAMESPACE/NAME`.
@@ -117,11 +80,27 @@ pub struct ClusterRecord {
 
 /// What a copy runs, by `NAMESPACE/NAME/NUMBER`. It never changes.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(from = "FlatRevision")]
 pub struct RevisionRecord {
     #[serde(flatten)]
     pub contents: Revision,
-    #[serde(default)]
     pub created: Time,
+}
+
+/// `flatten` cannot pass JSON on as text.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct FlatRevision {
+    ray_service: JsonText,
+    config_maps: Vec<ConfigMap>,
+    overrides: Vec<Override>,
+    created: Time,
+}
+
+impl From<FlatRevision> for RevisionRecord {
+    fn from(FlatRevision { ray_service, config_maps, overrides, created }: FlatRevision) -> Self {
+        Self { contents: Revision { ray_service, config_maps, overrides }, created }
+    }
 }
 
 /// What holds for the whole fleet. There is one, under the id `fleet`.
@@ -254,72 +233,23 @@ impl Record for Route {
     const PREFIX: &str = "inherited/";
 }
 
-impl Record for Root {
-    const PREFIX: &str = Self::KEY;
-}
-
 impl Snapshot {
-    /// Every record of one kind by id, or what is wrong with it.
-    pub fn attempts<R: Record>(&self) -> impl Iterator<Item = (&str, Result<R, String>)> {
-        self.entries.range(R::PREFIX.to_owned()..).map_while(|(key, value)| {
+    /// Takes out every record of one kind, by id, or what is wrong with it. So a large store is never in memory twice.
+    pub fn take_each<R: Record>(&mut self) -> impl Iterator<Item = (String, Result<R, String>)> {
+        let own = self.entries.extract_if(R::PREFIX.to_owned().., |key, _| key.starts_with(R::PREFIX));
+        own.map(|(key, value)| {
             // Not serde's own words, which may quote a Serve config.
             let damaged =
                 |error: serde_json::Error| format!("the store's record {key} is damaged, at byte {}", error.column());
-            Some((key.strip_prefix(R::PREFIX)?, serde_json::from_slice(value).map_err(damaged)))
+            (key[R::PREFIX.len()..].to_owned(), serde_json::from_slice(&value).map_err(damaged))
         })
     }
 
     /// Those that are whole.
-    pub fn records<R: Record>(&self) -> BTreeMap<String, R> {
-        let whole = |(id, attempt): (&str, Result<R, String>)| {
-            Some((id.to_owned(), attempt.inspect_err(|cause| tracing::error!(cause, "ignoring a record")).ok()?))
+    pub fn take<R: Record>(&mut self) -> BTreeMap<String, R> {
+        let whole = |(id, attempt): (_, Result<R, String>)| {
+            Some((id, attempt.inspect_err(|cause| tracing::error!(cause, "ignoring a record")).ok()?))
         };
-        self.attempts().filter_map(whole).collect()
-    }
-}
-
-impl Root {
-    pub const KEY: &str = "fleet";
-
-    pub fn found(authority: AuthorityRecord) -> Self {
-        Self {
-            format: FORMAT,
-            id: hex::encode(rand::random::<[u8; 16]>()),
-            epoch: 1,
-            epoch_began: clock::now(),
-            authority,
-            outgoing: None,
-        }
-    }
-
-    pub fn decode(json: &[u8]) -> Result<Self> {
-        files::decode_versioned(json, FORMAT).context("the store's record of the fleet cannot be used")
-    }
-
-    /// Nothing if the store is empty.
-    pub fn of(stored: &Snapshot) -> Result<Option<Self>> {
-        let json = stored.entries.get(Self::KEY);
-        ensure!(json.is_some() || *stored == Snapshot::default(), "the store has been written to, but holds no fleet");
-        json.map(|json| Self::decode(json)).transpose()
-    }
-
-    pub fn open_authority(&self, seal: &Seal) -> Result<Authority> {
-        Authority::load(&self.authority, self.outgoing.as_ref().map(|outgoing| &outgoing.authority), seal)
-    }
-
-    /// Seals the keys that were stored before there was a key file.
-    pub fn seal(&mut self, seal: &Seal) -> Result<()> {
-        for record in self.outgoing.iter_mut().map(|it| &mut it.authority).chain([&mut self.authority]) {
-            if let StoredKey::Plain(pem) = &record.key {
-                record.key = seal.close(pem)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// The time makes it higher than that of an earlier restore too, even before any peer has been heard.
-    pub fn start_epoch_above(&mut self, heard: u64) {
-        self.epoch_began = clock::now();
-        self.epoch = (self.epoch.max(heard) + 1).max(self.epoch_began.0 / 1000);
+        self.take_each().filter_map(whole).collect()
     }
 }

@@ -34,6 +34,10 @@ const FULL_CAPACITY: &str = "rayfleet.dev/full-capacity";
 /// How many times a gateway has woken it.
 const WAKES: &str = "rayfleet.dev/wakes";
 
+pub fn belongs_to(object: &impl ResourceExt, fleet_id: &str) -> bool {
+    object.labels().get(FLEET_LABEL).is_some_and(|fleet| fleet == fleet_id)
+}
+
 pub fn position(service: &RayService) -> Option<Position> {
     parse_position(service.annotations().get(FENCE)?)
 }

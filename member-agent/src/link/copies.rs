@@ -22,7 +22,7 @@ use tracing::{Instrument, Span};
 use super::{
     Exposure,
     assignment::{self, FLEET_LABEL, Position},
-    delivery::{Delivered, Delivery},
+    delivery::{Delivered, Delivery, LOOK_PERIOD},
     report::{self, Note},
 };
 use crate::{
@@ -82,7 +82,7 @@ impl Copies {
     }
 
     pub fn is_ours(&self, object: &impl ResourceExt) -> bool {
-        object.labels().get(FLEET_LABEL) == Some(&self.fleet_id)
+        assignment::belongs_to(object, &self.fleet_id)
     }
 
     pub fn own(&self, key: &ObjectKey) -> Option<Arc<RayService>> {
@@ -249,6 +249,10 @@ impl Reconcile for Copies {
         }
         ledger.unreported.insert(key.clone());
         self.has_news.notify_one();
-        outcome.map(|note| if note.is_some() || order.is_none() { Next::Forget } else { Next::OnChange })
+        outcome.map(|note| match order.as_ref().map(|order| &order.action).filter(|_| note.is_none()) {
+            None => Next::Forget,
+            Some(Action::Run(assignment)) if !assignment.config_maps.is_empty() => Next::After(LOOK_PERIOD),
+            Some(_) => Next::OnChange,
+        })
     }
 }

@@ -1,6 +1,9 @@
 //! Writes an assignment's objects, and takes over existing ones when it says so.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use kube::{
     Api, Client, ResourceExt,
@@ -20,8 +23,11 @@ use crate::kubernetes::{
 
 const REFRESHED: &str = "rayfleet.dev/mounts-refreshed";
 
-/// The UID of the RayService for which the ConfigMaps were last written, and their revision.
-pub type Delivered = Option<(Option<String>, u32)>;
+/// Watching ConfigMaps would take the right to list them all. So it is asked this often whether a copy's are still there.
+pub const LOOK_PERIOD: Duration = Duration::from_secs(30);
+
+/// The UID of the RayService for which the ConfigMaps were last written and their revision, and when they were last seen.
+pub type Delivered = Option<((Option<String>, u32), Instant)>;
 
 pub struct Delivery<'a> {
     pub caches: &'a Caches,
@@ -75,7 +81,7 @@ impl Delivery<'_> {
     }
 
     fn is_ours(&self, object: &impl ResourceExt) -> bool {
-        object.labels().get(FLEET_LABEL).is_some_and(|fleet| fleet == self.fleet_id)
+        assignment::belongs_to(object, self.fleet_id)
     }
 
     fn require_free<K: write::Object>(&self, name: &str, object: &impl ResourceExt) -> Result<()> {
@@ -110,9 +116,15 @@ impl Delivery<'_> {
     }
 
     async fn deliver_config_maps(&self, service: &RayService, delivered: &mut Delivered) -> Result<()> {
-        let delivery = Some((service.uid(), self.assignment.revision));
-        if *delivered == delivery {
-            return Ok(());
+        let delivery = (service.uid(), self.assignment.revision);
+        if let Some((_, seen)) = delivered.as_mut().filter(|(before, _)| *before == delivery) {
+            if seen.elapsed() < LOOK_PERIOD {
+                return Ok(());
+            }
+            if !self.lacks_a_config_map(service).await? {
+                *seen = Instant::now();
+                return Ok(());
+            }
         }
         let were_current = self.check_config_maps().await?;
         // A manager for each service, so that two which share a ConfigMap both stay among its owners.
@@ -125,8 +137,15 @@ impl Delivery<'_> {
         if !were_current {
             self.refresh_mounts(service).await?;
         }
-        *delivered = delivery;
+        *delivered = Some((delivery, Instant::now()));
         Ok(())
+    }
+
+    /// Other contents are left, since two services that share one would otherwise undo each other for ever.
+    async fn lacks_a_config_map(&self, service: &RayService) -> Result<bool> {
+        let api = write::api::<ConfigMap>(&self.caches.client, service);
+        let found = try_join_all(self.assignment.config_maps.iter().map(|map| api.get_metadata_opt(&map.name))).await?;
+        Ok(found.iter().any(Option::is_none))
     }
 
     /// After a rollback, the RayCluster that stays would show the bad contents to any replica that restarts in the

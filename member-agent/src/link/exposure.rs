@@ -31,7 +31,7 @@ pub struct Exposure {
     load_balancer: bool,
     /// Let only this range reach the load balancers; may be repeated
     #[arg(long, value_name = "CIDR", requires = "load_balancer")]
-    source_range: Vec<String>,
+    source_range: Vec<ipnet::IpNet>,
     /// Your own ingress exposes each copy, at an address such as https://{name}.{namespace}.east.example.com
     #[arg(long, value_name = "URL", value_parser = template, conflicts_with_all = ["node_address", "load_balancer"])]
     url_template: Option<String>,

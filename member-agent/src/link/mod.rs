@@ -1,4 +1,4 @@
-//! The link to the control plane. It only writes Ray objects and reads their status, so the reconcilers go on
+//! The link to the control plane. It meets the reconcilers only in Ray objects and their status, so they go on
 //! without it, and do not know that it exists.
 
 mod assignment;

@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::{StreamExt, stream};
-use kube::ResourceExt;
+
 use rayfleet_proto::{
     WakeRequest, WakeResponse,
     wake_api_server::{WakeApi, WakeApiServer},
@@ -13,16 +13,12 @@ use rayfleet_resources::names::ObjectKey;
 use rayfleet_startup::{
     caller::Caller,
     join::{Identity, Role},
-    tls,
+    listen, tls,
 };
 use tokio::net::TcpListener;
 use tonic::{Request, Response, Status, service::interceptor::InterceptedService, transport::Server};
 
-use super::{
-    assignment::{self, FLEET_LABEL},
-    identity::IdentitySecret,
-    readiness::Readiness,
-};
+use super::{assignment, identity::IdentitySecret, readiness::Readiness};
 use crate::kubernetes::{is_deleting, write};
 
 const MAX_REQUEST_BYTES: usize = 4 << 10;
@@ -51,7 +47,12 @@ pub async fn serve(listener: TcpListener, readiness: Arc<Readiness>) -> Result<(
 
 async fn serve_as(identity: Identity, listener: &TcpListener, readiness: Arc<Readiness>) -> Result<()> {
     let connections = stream::repeat(()).then(async |()| {
-        let (connection, _) = listener.accept().await?;
+        // tonic would try again at once, for as long as there is no file descriptor left.
+        let accepted = listener.accept().await;
+        if accepted.is_err() {
+            tokio::time::sleep(listen::PAUSE).await;
+        }
+        let (connection, _) = accepted?;
         connection.set_nodelay(true).map(|()| connection)
     });
     let api = WakeApiServer::new(Waking { readiness, fleet_id: identity.fleet_id });
@@ -75,7 +76,7 @@ impl WakeApi for Waking {
         let service = request.into_inner().service.unwrap_or_default();
         let key = ObjectKey::new(service.namespace, service.name);
         let copy = (self.readiness.copy(&key))
-            .filter(|copy| copy.labels().get(FLEET_LABEL) == Some(&self.fleet_id) && !is_deleting(&**copy))
+            .filter(|copy| assignment::belongs_to(&**copy, &self.fleet_id) && !is_deleting(&**copy))
             .ok_or_else(|| Status::not_found("there is no such copy here"))?;
         if let Some(patch) = assignment::awakening(&copy) {
             match write::merge_if_unchanged(&self.readiness.caches.client, &*copy, patch).await {

@@ -92,3 +92,20 @@ fn a_hundred_services_of_a_dead_member_are_placed_at_once_by_priority_and_no_gpu
         assert_eq!(place, expected, "with priority {priority}");
     }
 }
+
+#[test]
+fn services_that_wait_for_a_members_word_ask_different_members_and_keep_to_them() {
+    let mut world = World::running(json!({}));
+    world.spec.placement.prefer.clear();
+    world.needs().dependencies.insert(Dependency { kind: "Secret".into(), name: "token".into() });
+    let (mut fleet, keys) = (world.fleet.clone(), ["w", "x", "y", "z"].map(|name| ObjectKey::new("ml", name)));
+    let mut awaited = || {
+        keys.each_ref().map(|key| {
+            let desired = Desired { key, ..world.desired() };
+            let outcome = plan(desired, &Plan::default(), &fleet, &Observed::default(), world.now);
+            fleet.take_in(desired, &Plan::default(), &outcome);
+            outcome.awaited.unwrap_or_default()
+        })
+    };
+    assert_eq!([awaited(), awaited()], [["b", "c", "a", "b"]; 2]);
+}

@@ -2,56 +2,46 @@
 
 use std::{fmt, sync::Arc};
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
-use serde_json::Value;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::{Value, value::RawValue};
 
-/// Compact text with sorted keys, which its clones share. A tree of the same takes ten times the memory.
-#[derive(Clone, Debug, PartialEq)]
-pub struct JsonText(Arc<str>);
+/// Text that its clones share. A tree of the same takes ten times the memory. It is made from a `Value`, whose keys are
+/// sorted, or read back from where it was stored.
+#[derive(Clone, Debug)]
+pub struct JsonText(Arc<RawValue>);
 
-/// serde_json reads no deeper than 128, and records add a few levels of their own.
-const MAX_DEPTH: usize = 100;
-
-fn depth(value: &Value) -> usize {
-    match value {
-        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
-        _ => 0,
-    }
-}
-
-impl TryFrom<Value> for JsonText {
-    type Error = String;
-
-    fn try_from(mut value: Value) -> Result<Self, String> {
-        if depth(&value) > MAX_DEPTH {
-            return Err(format!("is nested more than {MAX_DEPTH} deep"));
-        }
-        value.sort_all_objects();
-        Ok(Self(value.to_string().into()))
+impl From<Value> for JsonText {
+    fn from(value: Value) -> Self {
+        Self(serde_json::value::to_raw_value(&value).unwrap_or_default().into())
     }
 }
 
 impl JsonText {
     pub fn tree(&self) -> Value {
-        serde_json::from_str(&self.0).unwrap_or_default()
+        serde_json::from_str(self.0.get()).unwrap_or_default()
+    }
+}
+
+impl PartialEq for JsonText {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0.get() == other.0.get()
     }
 }
 
 impl fmt::Display for JsonText {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        self.0.fmt(f)
     }
 }
 
 impl Serialize for JsonText {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.tree().serialize(serializer)
+        self.0.serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for JsonText {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Value::deserialize(deserializer)?.try_into().map_err(D::Error::custom)
+        Box::<RawValue>::deserialize(deserializer).map(|text| Self(text.into()))
     }
 }

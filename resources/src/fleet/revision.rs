@@ -22,12 +22,11 @@ pub struct Override {
     pub patch: Vec<Value>,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Revision {
     pub ray_service: JsonText,
     pub config_maps: Vec<ConfigMap>,
-    #[serde(default)]
     pub overrides: Vec<Override>,
 }
 
@@ -82,12 +81,7 @@ impl Revision {
             Some(spec) => {
                 let mut needs = Needs::of(&spec, self.config_maps.iter().map(|map| map.name.as_str()));
                 needs.can_rebuild &= spec.ray_cluster_config.pinned_storage_namespace(annotations).is_none();
-                let ray_service = match overrides {
-                    [] => self.ray_service.clone(),
-                    _ => ray_service
-                        .try_into()
-                        .map_err(|cause| Problem::new("overrides", format_args!("make a spec that {cause}")))?,
-                };
+                let ray_service = if overrides.is_empty() { self.ray_service.clone() } else { ray_service.into() };
                 Ok(Variant { ray_service, needs })
             }
             None => {
@@ -104,6 +98,7 @@ fn apply(document: &mut Value, operation: &Value) -> Result<(), Problem> {
     let parsed: json_patch::PatchOperation = problem::parse(operation)?;
     json_patch::patch(document, &[parsed])
         .map_err(|error| Problem::new("", format_args!("{}: {}", error.path, error.kind)))?;
+    crate::yaml::check_depth(document).map_err(|cause| Problem::new("", format_args!("after it, {cause}")))?;
     if operation["op"] == "copy" && document.to_string().len() > MAX_PATCHED_BYTES {
         return Err(Problem::new("", format_args!("makes the spec larger than {MAX_PATCHED_BYTES} bytes")));
     }

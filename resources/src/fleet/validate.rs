@@ -27,7 +27,7 @@ impl FleetService {
         names::check_labels(&mut problems, "metadata.labels", &self.labels);
         problems.nest("", Healing::read(&self.annotations).1);
         problems.nest("spec", self.spec.problems(&self.annotations));
-        let size = serde_json::json!([self.labels, self.annotations, self.spec]).to_string().len();
+        let size = serde_json::to_vec(&(&self.labels, &self.annotations, &self.spec)).map_or(0, |json| json.len());
         let cause =
             format_args!("the service takes {size} bytes with its ConfigMaps; the limit is {MAX_SERVICE_BYTES}");
         problems.require(size <= MAX_SERVICE_BYTES, "spec", cause);

@@ -29,7 +29,7 @@ const TOOLS: [&str; 5] = [
 ];
 
 /// Under `rayfleet.dev/`.
-const OWN: [&str; 11] = [
+const OWN: [&str; 12] = [
     "fleet",
     "revision",
     "capacity-percent",
@@ -41,6 +41,7 @@ const OWN: [&str; 11] = [
     "applied",
     "traceparent",
     "take-over",
+    "adopt",
 ];
 
 pub fn drop_bookkeeping(marks: &mut BTreeMap<String, String>) {

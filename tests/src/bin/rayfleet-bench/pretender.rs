@@ -1,6 +1,12 @@
 //! A member without Kubernetes or Ray. It speaks the real protocol over mTLS, and whatever it is told to run serves at once.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    net::Ipv4Addr,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use hyper::{Response, server::conn::http1, service::service_fn};
@@ -13,19 +19,26 @@ use rayfleet_startup::{
     reconnect::Reconnect,
     renewal::Keeper,
 };
+use serde_json::{Value, json};
 use tokio::{
     net::TcpListener,
+    runtime::{Builder, Runtime},
     sync::mpsc,
     task::JoinSet,
     time::{Instant, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
 
+pub const SECRET: &str = "registry";
 const NODES: usize = 8;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// When each service was last given to some member with a revision that was new there.
+/// When each service was first given to some member with a revision that was new there.
 pub type Deliveries = Arc<Mutex<BTreeMap<String, Instant>>>;
+
+/// Copies answer their probes on a thread of their own, as Ray does however busy an agent is.
+static COPIES: LazyLock<Runtime> =
+    LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build().expect("a runtime"));
 
 struct Nowhere;
 
@@ -51,9 +64,9 @@ struct Pretender {
 }
 
 /// It dies when the result is dropped: its agent falls silent, and its copies refuse connections.
-pub async fn start(name: &str, token: &str, deliveries: Deliveries) -> Result<JoinSet<()>> {
+pub async fn start(name: &str, token: &str, host: Ipv4Addr, deliveries: Deliveries) -> Result<JoinSet<()>> {
     let identity = join::load_or_join(&Nowhere, Some(token), Role::Member, name).await?.context("it did not join")?;
-    let (listener, mut tasks) = (TcpListener::bind("127.0.0.1:0").await?, JoinSet::new());
+    let (listener, mut tasks) = (COPIES.spawn(TcpListener::bind((host, 0))).await??, JoinSet::new());
     let (keeper, address) =
         (Keeper::new(Nowhere, identity, Default::default()), format!("http://{}", listener.local_addr()?));
     let mut member = Pretender { keeper, address, copies: BTreeMap::new(), deliveries };
@@ -64,14 +77,17 @@ pub async fn start(name: &str, token: &str, deliveries: Deliveries) -> Result<Jo
             reconnect.pause_after(&error).await;
         }
     });
-    tasks.spawn(async move {
-        let mut connections = JoinSet::new();
-        while let Ok((stream, _)) = listener.accept().await {
-            while connections.try_join_next().is_some() {}
-            let answer = service_fn(async |_| Ok::<_, Infallible>(Response::new("success".to_owned())));
-            connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), answer));
-        }
-    });
+    tasks.spawn_on(
+        async move {
+            let mut connections = JoinSet::new();
+            while let Ok((stream, _)) = listener.accept().await {
+                while connections.try_join_next().is_some() {}
+                let answer = service_fn(async |_| Ok::<_, Infallible>(Response::new("success".to_owned())));
+                connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), answer));
+            }
+        },
+        COPIES.handle(),
+    );
     Ok(tasks)
 }
 
@@ -96,6 +112,12 @@ impl Pretender {
             reports.send(std::mem::take(&mut report)).await?;
             if let Ok(message) = timeout(HEARTBEAT, incoming.message()).await {
                 let instructions = message?.context("the session has ended")?.instructions;
+                let found = |it: &Instruction| DependencyReport {
+                    service: it.service.clone(),
+                    present: it.checks.clone(),
+                    missing: Vec::new(),
+                };
+                report.dependencies = instructions.iter().filter(|it| !it.checks.is_empty()).map(found).collect();
                 report.copies = instructions.into_iter().filter_map(|instruction| self.obey(instruction)).collect();
             }
         }
@@ -103,12 +125,12 @@ impl Pretender {
 
     fn obey(&mut self, Instruction { service, action, .. }: Instruction) -> Option<CopyReport> {
         let (name, mut report) = (service.clone()?, CopyReport { service, ..CopyReport::default() });
-        let before = self.copies.remove(&name);
-        let Action::Run(Assignment { revision, capacity_percent, rebuild, .. }) = action? else {
+        let (action, before) = (action?, self.copies.remove(&name));
+        let Action::Run(Assignment { revision, capacity_percent, rebuild, .. }) = action else {
             return Some(CopyReport { gone: true, ..report });
         };
         if before.is_none_or(|before| before.revision != revision) {
-            self.deliveries.lock().insert(name.name.clone(), Instant::now());
+            self.deliveries.lock().entry(name.name.clone()).or_insert_with(Instant::now);
         }
         let met = |kind: &str| Condition {
             r#type: kind.into(),
@@ -137,4 +159,25 @@ impl Pretender {
         self.copies.insert(name, report.clone());
         Some(report)
     }
+}
+
+/// Of about 4 KiB, and like no other. Every tenth is autoscaled and names a Secret, which gives the planner more to do.
+pub fn manifest(index: usize, revision: usize, placement: &Value) -> Manifest {
+    let variable = |it| json!({"name": format!("SETTING_{it}"), "value": format!("{index}-{revision}-{it:032}")});
+    let (variables, resources): (Vec<_>, _) =
+        ((0..24).map(variable).collect(), json!({"limits": {"cpu": 2, "memory": "8Gi"}}));
+    let container =
+        json!({"name": "ray", "image": format!("model:{revision}"), "env": variables, "resources": resources});
+    let template = json!({"spec": {"containers": [container]}});
+    let workers = json!([{"groupName": "cpu", "replicas": 1, "template": template}]);
+    let mut cluster = json!({"headGroupSpec": {"template": template}, "workerGroupSpecs": workers});
+    if index.is_multiple_of(10) {
+        cluster["enableInTreeAutoscaling"] = true.into();
+        cluster["headGroupSpec"]["template"]["spec"]["imagePullSecrets"] = json!([{"name": SECRET}]);
+    }
+    let ray_service =
+        json!({"serveConfigV2": "applications: [{import_path: 'model:app'}]", "rayClusterConfig": cluster});
+    let spec = json!({"placement": placement, "rollout": {"bake": "0s"}, "rayService": ray_service});
+    let service = json!({"apiVersion": "rayfleet.dev/v1", "kind": "FleetService", "metadata": {"name": format!("s{index}")}, "spec": spec});
+    Manifest { name: String::new(), text: service.to_string() }
 }

@@ -16,12 +16,13 @@ use tokio::{
     time::{Instant, interval},
 };
 
-use crate::{
+use super::{
     backend::STREAM_PATH,
     contenders::{Contender, HOST},
 };
+use crate::figures::percentile;
 
-pub const STREAMS: usize = 5000;
+const STREAMS: usize = 5000;
 const CONNECTIONS: usize = 32;
 const RUN: Duration = Duration::from_secs(3);
 const BODY: &str = r#"{"prompt": "Count the words in this small body, please.", "max_tokens": 16}"#;
@@ -52,7 +53,7 @@ impl Connection {
 
 /// As fast as answers come, on connections that are kept.
 pub async fn requests_a_cpu_second(contender: &Contender) -> Result<f64> {
-    let (address, before, end) = (contender.address, contender.cpu_seconds()?, Instant::now() + RUN);
+    let (address, before, end) = (contender.address, contender.usage.cpu_seconds()?, Instant::now() + RUN);
     let client = move || async move {
         let (mut connection, mut count) = (Connection::open(address).await?, 0.0);
         while Instant::now() < end {
@@ -62,7 +63,7 @@ pub async fn requests_a_cpu_second(contender: &Contender) -> Result<f64> {
         anyhow::Ok(count)
     };
     let counts = try_join_all((0..CONNECTIONS).map(|_| tokio::spawn(client()))).await?;
-    Ok(counts.into_iter().sum::<Result<f64>>()? / (contender.cpu_seconds()? - before))
+    Ok(counts.into_iter().sum::<Result<f64>>()? / (contender.usage.cpu_seconds()? - before))
 }
 
 /// The median and the 99th percentile in milliseconds, of requests that leave each millisecond whatever happens.
@@ -81,12 +82,11 @@ pub async fn latency(address: SocketAddr) -> Result<[f64; 2]> {
         });
     }
     let mut times = requests.join_all().await.into_iter().collect::<Result<Vec<_>>>()?;
-    times.sort_by(f64::total_cmp);
-    Ok([50, 99].map(|percent| times[times.len() * percent / 100]))
+    Ok([50, 99].map(|percent| percentile(&mut times, percent)))
 }
 
 /// Resident memory, once every stream has carried a few tokens.
-pub async fn mib_with_streams(contender: &Contender) -> Result<u64> {
+pub async fn mib_with_streams(contender: &Contender) -> Result<f64> {
     let mut streams = Vec::new();
     while streams.len() < STREAMS {
         let open = async |_| Connection::open(contender.address).await?.post(STREAM_PATH).await;
@@ -98,5 +98,5 @@ pub async fn mib_with_streams(contender: &Contender) -> Result<u64> {
             ensure!(frame.data_ref().is_some_and(|data| data.starts_with(b"data:")), "{frame:?}");
         }
     }
-    Ok(contender.memory()? >> 10)
+    contender.usage.mib()
 }

@@ -1,81 +1,50 @@
-//! The three proxies. Each has one thread, no access log, and adds a forwarding header.
+//! The proxies. Each has one thread and no access log, and all but the bare one add a forwarding header.
 
-use std::{env, fs, net::SocketAddr, path::Path};
+use std::{fs, net::SocketAddr, path::Path};
 
-use anyhow::{Context, Result, ensure};
-use rayfleet_lab::{Run, peers, until};
+use anyhow::{Result, ensure};
+use rayfleet_lab::{Run, Usage, peers, until};
 use serde_json::{Value, json};
-use tokio::{
-    net::TcpStream,
-    process::{Child, Command},
-};
+use tokio::{net::TcpStream, process::Child};
+
+use crate::loopback::{free_address, program};
 
 pub const HOST: &str = "bench.default";
+pub const BARE: &str = "hyper alone";
+pub const NAMES: [&str; 4] = ["rayfleet", "HAProxy", "nginx", BARE];
 const CONNECTIONS: usize = 6000;
 
 pub struct Contender {
-    pub name: &'static str,
     pub address: SocketAddr,
-    pub process: Child,
+    pub usage: Usage,
+    _process: Child,
 }
 
-impl Contender {
-    /// A number from its `/proc/PID/status`, in KiB.
-    pub fn memory(&self) -> Result<u64> {
-        let status = fs::read_to_string(self.proc("status")?)?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("it has ended")?;
-        Ok(line.trim_end_matches("kB").trim().parse()?)
-    }
-
-    /// In user and kernel mode together.
-    pub fn cpu_seconds(&self) -> Result<f64> {
-        let mut nanoseconds = 0.0;
-        for thread in fs::read_dir(self.proc("task")?)? {
-            let times = fs::read_to_string(thread?.path().join("schedstat"))?;
-            nanoseconds += times.split(' ').next().unwrap_or_default().parse::<f64>()?;
-        }
-        Ok(nanoseconds / 1e9)
-    }
-
-    fn proc(&self, file: &str) -> Result<String> {
-        Ok(format!("/proc/{}/{file}", self.process.id().context("it has ended")?))
-    }
-}
-
-pub fn free_address() -> Result<SocketAddr> {
-    Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?)
-}
-
-pub async fn start(folder: &Path, backend: SocketAddr) -> Result<Vec<Contender>> {
-    let mut contenders = Vec::new();
-    for name in ["rayfleet", "HAProxy", "nginx"] {
-        let address = free_address()?;
-        let process = match name {
-            "rayfleet" => gateway(folder, address, backend).await?,
-            "HAProxy" => haproxy(folder, address, backend)?,
-            _ => nginx(folder, address, backend)?,
-        };
-        until(&format!("{name} listens"), 30, async || Ok(TcpStream::connect(address).await?)).await?;
-        contenders.push(Contender { name, address, process });
-    }
-    Ok(contenders)
+pub async fn start(name: &str, folder: &Path, backend: SocketAddr) -> Result<Contender> {
+    let address = free_address()?;
+    let process = match name {
+        "rayfleet" => gateway(folder, address, backend).await?,
+        "HAProxy" => haproxy(folder, address, backend)?,
+        "nginx" => nginx(folder, address, backend)?,
+        _ => program(folder, "rayfleet-bench")?
+            .args(["bare-proxy", &address.to_string(), &backend.to_string()])
+            .start(&folder.join("bare.log"))?,
+    };
+    until(&format!("{name} listens"), 30, async || Ok(TcpStream::connect(address).await?)).await?;
+    Ok(Contender { address, usage: Usage::of(&process)?, _process: process })
 }
 
 /// It joins a real fleet, and is then started again with a route to the backend in its saved table.
 async fn gateway(folder: &Path, address: SocketAddr, backend: SocketAddr) -> Result<Child> {
-    let programs = env::current_exe()?;
-    let program = |name: &str| {
-        let mut command = Command::new(programs.with_file_name(name));
-        command.current_dir(folder).env("TOKIO_WORKER_THREADS", "1");
-        command
-    };
-    let mut control_plane = program("rayfleet-control-plane");
+    let mut control_plane = program(folder, "rayfleet-control-plane")?;
     control_plane.args(["--data-dir=fleet", &format!("--listen={}", free_address()?)]);
     let mut control_plane = control_plane.start(&folder.join("control-plane.log"))?;
     let create = ["--config=fleet/admin.yaml", "token", "create", "--gateway=bench"];
-    let token = until("the control plane answers", 30, async || program("rayfleet").args(create).run().await).await?;
+    let token =
+        until("the control plane answers", 30, async || program(folder, "rayfleet")?.args(create).run().await).await?;
 
-    let (mut gateway, saved) = (program("rayfleet-gateway"), folder.join("gateway/routes.json"));
+    let (mut gateway, saved) = (program(folder, "rayfleet-gateway")?, folder.join("gateway/routes.json"));
+    gateway.env("TOKIO_WORKER_THREADS", "1");
     gateway.args(["--data-dir=gateway", "--allow-loopback", &format!("--listen={address}"), "--join", token.trim()]);
     let mut first_run = gateway.start(&folder.join("gateway.log"))?;
     let mut table: Value =

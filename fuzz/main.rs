@@ -1,0 +1,75 @@
+//! `./dev fuzz`. `$FUZZ_PARSER` names the parser. None may panic, and what one accepts must read back the same.
+
+#![no_main]
+
+use std::{env, sync::LazyLock};
+
+use rayfleet_kuberay_api::{Cluster, ComputeTemplate, Service, Templates, parse};
+use rayfleet_resources::{
+    fleet::{self, FleetServiceSpec},
+    manifest::{self, Input, Source},
+    quantity::Quantity,
+};
+use rayfleet_startup::token::JoinToken;
+use serde_json::json;
+
+static PARSER: LazyLock<fn(&str)> = LazyLock::new(|| match env::var("FUZZ_PARSER").as_deref() {
+    Ok("manifests") => manifests,
+    Ok("tokens") => tokens,
+    Ok("quantities") => quantities,
+    Ok("bodies") => bodies,
+    _ => panic!("run this through ./dev fuzz"),
+});
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| PARSER(&String::from_utf8_lossy(bytes)));
+
+fn manifests(text: &str) {
+    match manifest::read(&[Source { name: "fuzz.yaml", text }], "default") {
+        Ok(input) => survives_the_store_and_an_export(input),
+        Err(invalid) => assert!(invalid.to_string().contains("fuzz.yaml"), "{invalid}"),
+    }
+}
+
+fn survives_the_store_and_an_export(input: Input) {
+    for service in input.services.into_iter().map(|submitted| submitted.service) {
+        service.warnings();
+        let stored = serde_json::from_str::<FleetServiceSpec>(&json!(service.spec).to_string());
+        assert_eq!(stored.expect("a stored spec"), service.spec);
+        let (name, namespace) = (&service.key.name, &service.key.namespace);
+        let metadata =
+            json!({"name": name, "namespace": namespace, "labels": service.labels, "annotations": service.annotations});
+        let export =
+            json!({"apiVersion": fleet::API_VERSION, "kind": fleet::KIND, "metadata": metadata, "spec": service.spec});
+        let again = manifest::read_object("export", &export).expect("an export").services.remove(0);
+        assert_eq!(again.merged_into(Some(&service.spec)).spec, service.spec);
+    }
+}
+
+fn tokens(text: &str) {
+    match text.parse::<JoinToken>() {
+        Ok(token) => assert!(token.reveal().parse::<JoinToken>().is_ok_and(|again| again == token)),
+        // It is always the same, and so cannot quote the secret.
+        Err(error) => assert_eq!(Some(format!("{error:#}")), "".parse::<JoinToken>().err().map(|it| it.to_string())),
+    }
+}
+
+fn quantities(text: &str) {
+    if let Ok(quantity) = text.parse::<Quantity>() {
+        assert_eq!(quantity.to_string().parse(), Ok(quantity));
+    }
+}
+
+/// A compute template on the first line, and then a cluster or a service.
+fn bodies(text: &str) {
+    let (first, body) = text.split_once('\n').unwrap_or((text, ""));
+    let template = parse::<ComputeTemplate>(first.as_bytes()).ok().filter(|(it, _)| it.problems().0.is_empty());
+    let templates: Templates = template.map(|(it, _)| (it.name.clone(), it)).into_iter().collect();
+    if let Some(cluster) = parse::<Cluster>(body.as_bytes()).ok().and_then(|(it, _)| it.ray_cluster(&templates).ok()) {
+        assert_eq!(serde_json::from_str(&json!(cluster.spec).to_string()).ok(), Some(cluster.spec));
+    }
+    let object = parse::<Service>(body.as_bytes()).ok().and_then(|(it, _)| it.ray_service(&templates).ok());
+    object
+        .and_then(|it| manifest::read_object("body", &it).ok())
+        .into_iter()
+        .for_each(survives_the_store_and_an_export);
+}

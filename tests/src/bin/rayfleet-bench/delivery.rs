@@ -1,0 +1,81 @@
+//! From the control plane to objects in a member, with real agents and API servers. No pod runs, since a hundred
+//! services of real Ray would not fit on one machine.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures::future::try_join_all;
+use rayfleet_lab::{Fleet, HUB, Lab, Member, until};
+use rayfleet_proto::ApplyServicesRequest;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    figures::{Figures, percentile},
+    pretender,
+};
+
+const SERVICES: usize = 100;
+/// Between two applies, in which the agents make the pods of the first.
+const PAUSE: Duration = Duration::from_millis(300);
+const NAME: &str = "{.metadata.name}";
+
+pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
+    let mut figures = Figures::default();
+    for _ in 0..runs {
+        apply_one_by_one(&fleet_of(lab, &["east", "west"]).await?, &mut figures).await?;
+        for count in [1, SERVICES] {
+            replace(&fleet_of(lab, &["east"]).await?, count, &mut figures).await?;
+        }
+    }
+    figures.print("Delivery");
+    Ok(())
+}
+
+async fn fleet_of(lab: &Arc<Lab>, names: &[&str]) -> Result<Fleet> {
+    let mut fleet = Fleet::start(lab).await?;
+    fleet.join(try_join_all(names.iter().map(|name| Member::start_light(lab, name))).await?).await?;
+    for member in fleet.members.values() {
+        until("pods can be admitted", 30, async || member.kubectl(&["create", "serviceaccount", "default"]).await)
+            .await?;
+        member.kubectl(&["create", "secret", "generic", pretender::SECRET]).await?;
+    }
+    Ok(fleet)
+}
+
+async fn apply_one_by_one(fleet: &Fleet, figures: &mut Figures) -> Result<()> {
+    let placement = json!({"prefer": ["east"], "standby": {"count": 1}});
+    let (mut objects, mut times) = (fleet.members["east"].watch(&["rayservices"], NAME)?, Vec::new());
+    for index in 0..SERVICES {
+        sleep(PAUSE).await;
+        let (manifests, applied) = (vec![pretender::manifest(index, 0, &placement)], Instant::now());
+        fleet.api().await?.apply_services(ApplyServicesRequest { manifests, ..Default::default() }).await?;
+        times.push((objects.until(|name| name == format!("s{index}")).await?.1 - applied).as_secs_f64() * 1e3);
+    }
+    figures.note("From an apply to the object in a member, median, ms", percentile(&mut times, 50));
+    figures.note("100 services on 2 members: control plane, MiB", fleet.control_plane.usage()?.mib()?);
+    figures.note("100 services on 2 members: one agent, MiB", fleet.members["east"].agent_usage()?.mib()?);
+    Ok(())
+}
+
+/// The member that dies is a pretended one, whose copies serve.
+async fn replace(fleet: &Fleet, count: usize, figures: &mut Figures) -> Result<()> {
+    let token = fleet.rayfleet(&["token", "create", "--member", "doomed"]).await?;
+    let doomed = pretender::start("doomed", token.trim(), HUB, Default::default()).await?;
+    let mut objects = fleet.members["east"].watch(&["rayservices"], NAME)?;
+    let manifests = (0..count).map(|index| pretender::manifest(index, 0, &json!({"prefer": ["doomed"]}))).collect();
+    fleet.api().await?.apply_services(ApplyServicesRequest { manifests, ..Default::default() }).await?;
+    for index in 0..count {
+        fleet.until_condition(&format!("s{index}"), "Protected", "True ColdFailover", "east").await?;
+    }
+    // At any moment between two heartbeats.
+    sleep(Duration::from_secs(1).mul_f64(1.0 + rand::random::<f64>())).await;
+    drop(doomed);
+    let died = Instant::now();
+    figures.note_time(
+        &format!("A member dies: {count} of {count} replacements exist"),
+        died,
+        objects.until_distinct(count).await?,
+    );
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! The cluster that has the traffic vanishes under load. Its cable is pulled, which from outside is the same as its
+//! death, and it is back for the next run much sooner.
+
+use std::{fs, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use rayfleet_lab::{
+    Fleet, HUB, Lab, Load, ask,
+    example::{Example, HOST, NAME, SOME},
+    metric, until, when,
+};
+use rayfleet_proto::{GetMemberRequest, ServiceStatus};
+use serde_json::json;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::figures::Figures;
+
+/// HAProxy's runs have 1,000 requests, and the fault comes after a fifth of them.
+const RUN: Duration = Duration::from_secs(20);
+const QUICK_CHECKS: &str = "timeout connect 300ms\n retries 3\n option redispatch 1\n retry-on all-retryable-errors
+    default-server inter 200ms fall 2 on-marked-down shutdown-sessions";
+const HAPROXY_SETUPS: [(&str, &str, &str); 3] = [
+    ("default checks", "timeout connect 5s", "10s"),
+    ("200 ms checks and retries", QUICK_CHECKS, "10s"),
+    ("the same, and 1 s for any answer", QUICK_CHECKS, "1s"),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Standby {
+    Hot,
+    Warm,
+    None,
+}
+
+pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
+    let (mut fleet, mut figures) = (Fleet::start(lab).await?, Figures::default());
+    let metrics = fleet.gateway.expose_metrics().await?;
+    fleet.add_members(&["east", "west"]).await?;
+    let example = Example::read()?.with("failover.failback", json!("Never")).with("traffic.hold", json!("3m"));
+    for (standby, example) in [
+        (Standby::Hot, example.clone()),
+        (Standby::Warm, example.clone().with("placement.standby.capacityPercent", json!(0))),
+        (Standby::None, example.without_standby()),
+    ] {
+        example.apply(&fleet).await?;
+        for _ in 0..runs {
+            fail_over(&mut fleet, standby, metrics, &mut figures).await?;
+            for setup in HAPROXY_SETUPS.into_iter().filter(|_| standby == Standby::Hot) {
+                fail_over_behind_haproxy(&mut fleet, setup, &mut figures).await?;
+            }
+        }
+    }
+    figures.print("A whole cluster vanishes");
+    Ok(())
+}
+
+/// Returns the member that has the traffic, and the other.
+async fn until_at_rest(fleet: &Fleet, standby: Standby) -> Result<(ServiceStatus, [&'static str; 2])> {
+    let is_at_rest = |status: &ServiceStatus| {
+        let idle = status.copies.iter().filter(|copy| copy.health == "Idle").count();
+        let is_settled = status.copies.iter().all(|copy| copy.role == "active" || copy.weight == 0);
+        status.phase == "Healthy"
+            && status.holds("Protected")
+            && is_settled
+            && idle == usize::from(standby == Standby::Warm)
+    };
+    let status = fleet.until_status(NAME, "it is at rest", is_at_rest).await?;
+    let is_in_east = status.copy("east").is_some_and(|copy| copy.weight > 0);
+    Ok((status, if is_in_east { ["east", "west"] } else { ["west", "east"] }))
+}
+
+async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, figures: &mut Figures) -> Result<()> {
+    let (_, [lost, heir]) = until_at_rest(fleet, standby).await?;
+    let load = Load::start(fleet.gateway.address, HOST);
+    // Until the gateway's ramp after an earlier run has ended.
+    load.until_answers_from(lost, Instant::now(), 5 * SOME).await?;
+    let wakings = || anyhow::Ok(fs::read_to_string(&fleet.gateway.log)?.matches("is being woken").count());
+    let earlier_wakings = wakings()?;
+    let mut capacities =
+        fleet.members[heir].watch(&["rayservices"], r"{.metadata.annotations.rayfleet\.dev/capacity-percent}")?;
+    let mut workers = fleet.members[heir].watch(&["pods", "--selector=ray.io/node-type=worker"], "{.status.podIP}")?;
+    sleep(Duration::from_secs(1).mul_f64(1.0 + rand::random::<f64>())).await;
+    fleet.members[lost].cut_off().await?;
+    let fault = Instant::now();
+
+    let detected = when("the loss is noticed", async || {
+        if standby != Standby::None {
+            ensure!(metric(metrics, "rayfleet_gateway_copy_answering", lost).await? == 0.0, "it is still in use");
+            return Ok(());
+        }
+        let member = fleet.api().await?.get_member(GetMemberRequest { name: lost.into() }).await?.into_inner().member;
+        member.filter(|member| member.state == "Silent").map(drop).context("it is not silent")
+    })
+    .await?;
+    let mut steps = vec![("detection", detected)];
+    if standby != Standby::Hot {
+        let decided = when("something is done about it", async || match standby {
+            Standby::Warm => (wakings()? > earlier_wakings).then_some(()).context("nothing is woken"),
+            _ => fleet.status(NAME).await?.copy(heir).map(drop).context("there is no new copy"),
+        });
+        steps.push(("decision", decided.await?));
+        steps.push(("delivery", capacities.until(|percent| percent == "100").await?.1));
+        let worker = SocketAddr::new(workers.until(|address| !address.is_empty()).await?.0.parse()?, 8000);
+        let answers = async || timeout(Duration::from_secs(5), ask(worker, HOST, 0, Duration::ZERO)).await?;
+        steps.push(("Ray's start-up", when("the worker answers", answers).await?));
+    }
+    steps.push(("until the first answer", load.until_answers_from(heir, fault, SOME).await?.received));
+    let report = load.stop().await?;
+    let mut before = fault;
+    for (step, at) in steps {
+        figures.note_time(&format!("{standby:?}: {step}"), before, at);
+        before = before.max(at);
+    }
+    figures.note(format!("{standby:?}: slowest request, s"), report.slowest().as_secs_f64());
+    figures.note(format!("{standby:?}: failed requests"), report.failed() as f64);
+    figures.note(format!("{standby:?}: sent twice"), report.answers.iter().filter(|it| it.was_repeated).count() as f64);
+    let is_replaced = |status: &ServiceStatus| status.copy(heir).is_some_and(|copy| copy.role == "active");
+    fleet.until_status(NAME, "the other copy is active", is_replaced).await?;
+    bring_back(fleet, lost).await
+}
+
+async fn bring_back(fleet: &mut Fleet, name: &str) -> Result<()> {
+    fleet.member(name)?.bring_back().await?;
+    fleet.until_member_is(name, "Ready").await
+}
+
+async fn fail_over_behind_haproxy(
+    fleet: &mut Fleet,
+    (name, settings, limit): (&str, &str, &str),
+    figures: &mut Figures,
+) -> Result<()> {
+    let ((status, members), frontend) = (until_at_rest(fleet, Standby::Hot).await?, SocketAddr::from((HUB, 9080)));
+    let [first, second] =
+        members.map(|member| status.copy(member).map_or("", |copy| copy.address.trim_start_matches("http://")));
+    let mut haproxy = fleet.lab.start_haproxy(&format!(
+        "listen serve
+            mode http
+            bind {frontend}
+            timeout client 5m
+            timeout server {limit}
+            option httpchk GET /-/healthz
+            {settings}
+            server first {first} check
+            server second {second} check backup\n"
+    ))?;
+    until("HAProxy answers", 30, async || ask(frontend, HOST, 0, Duration::ZERO).await).await?;
+    let (load, started) = (Load::start(frontend, HOST), Instant::now());
+    sleep(RUN / 5).await;
+    fleet.members[members[0]].cut_off().await?;
+    sleep_until(started + RUN).await;
+    let report = load.stop().await?;
+    haproxy.kill().await?;
+    figures.note(format!("HAProxy, {name}: failed requests"), report.failed() as f64);
+    figures.note(format!("HAProxy, {name}: slowest answer, s"), report.slowest().as_secs_f64());
+    bring_back(fleet, members[0]).await
+}

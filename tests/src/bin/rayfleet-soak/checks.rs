@@ -1,0 +1,110 @@
+//! What must hold.
+
+use std::{collections::BTreeMap, net::SocketAddr};
+
+use anyhow::{Result, ensure};
+use rayfleet_lab::{Fleet, Run, example::NAME, holds_for, metric, until};
+use rayfleet_proto::{ListMembersRequest, ServiceStatus};
+
+use crate::say;
+
+/// Each has as large a claim on the CPU as a whole cluster's programs, or one pod.
+const HOGS_FOR_A_CORE: usize = 8;
+const STARVED_SECONDS: u64 = 60;
+/// The most in the last third of the run may be so many times that in the first, and so many MiB more.
+const MEMORY_GROWTH: (f64, f64) = (1.2, 8.0);
+
+/// For longer than an agent needs to correct what it said before a fault. A rollout or a drain may still go on.
+pub async fn until_two_copies_serve(fleet: &Fleet) -> Result<ServiceStatus> {
+    let check = async || {
+        let (members, status) =
+            (fleet.api().await?.list_members(ListMembersRequest {}).await?, fleet.status(NAME).await?);
+        let serving = status.copies.iter().filter(|copy| copy.health == "Serving" && copy.role != "draining");
+        ensure!(members.get_ref().members.iter().all(|member| member.state == "Ready"), "a member is silent");
+        ensure!(serving.count() >= 2, "the copies are {:?}", Fleet::copies(&status));
+        Ok(())
+    };
+    until("two copies serve", 420, async || holds_for("they go on serving", 8, check).await).await?;
+    fleet.status(NAME).await
+}
+
+pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
+    let roles = async || {
+        let copies = fleet.status(NAME).await?.copies.into_iter();
+        anyhow::Ok(copies.map(|copy| (copy.member, copy.role, copy.reason)).collect::<Vec<_>>())
+    };
+    let (before, count) = (roles().await?, HOGS_FOR_A_CORE * std::thread::available_parallelism()?.get());
+    let stays = async || {
+        let now = roles().await?;
+        ensure!(now == before, "the copies have become {now:?}");
+        Ok(())
+    };
+    say(format_args!("{count} busy loops starve the machine"));
+    let log = fleet.control_plane.log.with_file_name("hogs.log");
+    let hogs = (0..count).map(|_| fleet.lab.server_command("sh").args(["-c", "while :; do :; done"]).start(&log));
+    let hogs = hogs.collect::<Result<Vec<_>>>()?;
+    holds_for("no failover starts", STARVED_SECONDS, stays).await?;
+    drop(hogs);
+    until_two_copies_serve(fleet).await?;
+    stays().await
+}
+
+pub async fn there_is_no_orphan(fleet: &Fleet) -> Result<()> {
+    until("the members hold what the plan says, and nothing else", 420, async || {
+        let status = fleet.status(NAME).await?;
+
+        let has_two = status.copies.len() == 2
+            && status.copies.iter().all(|copy| (copy.role == "active") == (copy.weight == 100));
+        ensure!(status.phase == "Healthy" && has_two, "it is {} with {:?}", status.phase, Fleet::copies(&status));
+        for (name, member) in &fleet.members {
+            let kinds = "rayservices,rayclusters,pods,services,secrets,configmaps";
+            let names = member.kubectl(&["get", kinds, "--output=name"]).await?;
+            let count = |kind| names.lines().filter(|name| name.starts_with(kind) && name.contains(NAME)).count();
+            let found = ["rayservice.", "raycluster.", "pod/", "service/", "secret/", "configmap/"].map(count);
+            ensure!(
+                found == if status.copy(name).is_some() { [1, 1, 2, 4, 1, 1] } else { [0; 6] },
+                "{name} has\n{names}"
+            );
+        }
+        Ok(())
+    })
+    .await
+}
+
+pub async fn the_plan_is_still(fleet: &Fleet, metrics: SocketAddr) -> Result<()> {
+    let commits = async || metric(metrics, "rayfleet_store_commit_seconds_count", "").await;
+    let (before, copies) = (commits().await?, Fleet::copies(&fleet.status(NAME).await?));
+    holds_for("nothing is stored", 30, async || {
+        ensure!(commits().await? == before, "{copies:?} have become {:?}", Fleet::copies(&fleet.status(NAME).await?));
+        Ok(())
+    })
+    .await
+}
+
+/// In MiB, by program.
+#[derive(Default)]
+pub struct Memory(BTreeMap<&'static str, Vec<f64>>);
+
+impl Memory {
+    pub fn sample(&mut self, fleet: &Fleet) -> Result<()> {
+        let agents = fleet.members.values().map(|member| member.agent_usage()?.mib()).collect::<Result<Vec<_>>>()?;
+        for (program, mib) in [
+            ("the control plane", fleet.control_plane.usage()?.mib()?),
+            ("the gateway", fleet.gateway.usage()?.mib()?),
+            ("the largest agent", agents.into_iter().fold(0.0, f64::max)),
+        ] {
+            self.0.entry(program).or_default().push(mib);
+        }
+        Ok(())
+    }
+
+    pub fn is_flat(&self) -> Result<()> {
+        for (program, samples) in &self.0 {
+            let (third, most) = (samples.len().div_ceil(3), |part: &[f64]| part.iter().copied().fold(0.0, f64::max));
+            let (early, late) = (most(&samples[..third]), most(&samples[samples.len() - third..]));
+            say(format_args!("{program} took {early:.0} MiB at first, and {late:.0} MiB at the end"));
+            ensure!(late <= early * MEMORY_GROWTH.0 + MEMORY_GROWTH.1, "{program} has grown: {samples:.0?}");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! A few faults that overlap. Only one of them takes a copy away, so that another can serve throughout.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rand::{Rng, rngs::StdRng, seq::SliceRandom};
+use rayfleet_lab::Fleet;
+use rayfleet_proto::ServiceStatus;
+use tokio::time::sleep;
+
+use crate::{
+    MEMBERS,
+    faults::{
+        Edition,
+        Fault::{self, *},
+    },
+    say,
+};
+
+/// `members` are in the order of their traffic. Each draw is made whatever they are, so a seed always gives the same.
+fn choose(members: [&'static str; 3], random: &mut StdRng) -> Vec<Fault> {
+    let victim = members[[0, 0, 0, 1, 1, 2][random.random_range(0..6)]];
+    let other = members[random.random_range(0..3)];
+    let mut pick = |faults: &[Fault], chance| {
+        let fault = faults[random.random_range(0..faults.len())];
+        random.random_bool(chance).then_some(fault)
+    };
+    let rollout = pick(&[NewCode, NewSetting, BrokenCode, MissingImage], 0.5);
+    let loss = pick(&[Kill(victim), CutOff(victim), KillHead(victim)], 0.8);
+    let management = pick(&[CutManagementLink(other), KillAgent(other)], 0.6);
+    let control = pick(&[KillControlPlane], 0.4);
+    let mut faults: Vec<_> = [management, loss, control].into_iter().flatten().collect();
+    faults.shuffle(random);
+    // A dead member has no agent to kill, and a dead control plane takes no revision.
+    faults.sort_by_key(|fault| !matches!(fault, KillAgent(_)));
+    rollout.into_iter().chain(faults).collect()
+}
+
+async fn pause(random: &mut StdRng, longest_seconds: u64) {
+    sleep(Duration::from_millis(random.random_range(0..longest_seconds * 1000))).await;
+}
+
+pub async fn play(fleet: &mut Fleet, status: &ServiceStatus, edition: &mut Edition, random: &mut StdRng) -> Result<()> {
+    let mut members = MEMBERS;
+    members.sort_by_key(|name| std::cmp::Reverse(status.copy(name).map(|copy| (copy.weight, copy.ready))));
+    let mut faults = choose(members, random);
+    for fault in &faults {
+        say(format_args!("  {fault:?}"));
+        fault.begin(fleet, edition).await.with_context(|| format!("{fault:?}"))?;
+        pause(random, 12).await;
+    }
+    pause(random, 20).await;
+    faults.retain(|fault| matches!(fault, Kill(_) | CutOff(_) | CutManagementLink(_) | KillControlPlane));
+    faults.shuffle(random);
+    for fault in faults {
+        say(format_args!("  the end of {fault:?}"));
+        fault.end(fleet).await.with_context(|| format!("ending {fault:?}"))?;
+        pause(random, 4).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,80 @@
+//! `./dev soak`: seeded faults on real clusters under load. `docs/lab.md` says what must hold.
+
+mod checks;
+mod episode;
+mod faults;
+
+use std::{fmt::Display, process::ExitCode, sync::LazyLock, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use rand::{SeedableRng, rngs::StdRng};
+use rayfleet_lab::{Fleet, LoadReport, sandbox};
+use tokio::time::Instant;
+
+use crate::{checks::Memory, faults::Edition};
+
+const MEMBERS: [&str; 3] = ["east", "west", "north"];
+
+#[derive(Parser)]
+#[command(name = "./dev soak", bin_name = "./dev soak")]
+struct Options {
+    /// It decides the faults and their pauses
+    #[arg(default_value = "1")]
+    seed: u64,
+    /// For how long new faults come
+    #[arg(long, default_value = "30", value_parser = clap::value_parser!(u64).range(1..=45))]
+    minutes: u64,
+}
+
+fn say(text: impl Display) {
+    static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let (seconds, now) = (STARTED.elapsed().as_secs(), std::time::SystemTime::now());
+    println!("{} {:2}:{:02}  {text}", humantime::format_rfc3339_seconds(now), seconds / 60, seconds % 60);
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let options = Options::parse();
+    sandbox::around(async |lab| {
+        let mut fleet = Fleet::start(&lab).await?;
+        let outcome = soak(&mut fleet, &options).await;
+        if outcome.is_err() {
+            fleet.save_state().await?;
+        }
+        outcome.with_context(|| format!("the soak failed with the seed {}", options.seed))
+    })
+    .await
+}
+
+async fn soak(fleet: &mut Fleet, &Options { seed, minutes }: &Options) -> Result<()> {
+    let metrics = fleet.control_plane.expose_metrics().await?;
+    fleet.add_members(&MEMBERS).await?;
+    let (mut edition, mut memory) = (Edition::default(), Memory::default());
+    let load = edition.example()?.deploy_under_load(fleet).await?;
+    let end = Instant::now() + Duration::from_secs(60 * minutes);
+    checks::starving_moves_nothing(fleet).await?;
+
+    let (mut random, mut episodes) = (StdRng::seed_from_u64(seed), 0);
+    while Instant::now() < end {
+        let status = checks::until_two_copies_serve(fleet).await?;
+        load.so_far(LoadReport::ensure_none_failed)?;
+        memory.sample(fleet)?;
+        say(format_args!("{:?}; {}", Fleet::copies(&status), load.so_far(ToString::to_string)));
+        episode::play(fleet, &status, &mut edition, &mut random).await?;
+        episodes += 1;
+    }
+
+    say("no more faults");
+    // The last revision may have been a bad one.
+    edition.example()?.deploy(fleet).await?;
+    checks::there_is_no_orphan(fleet).await?;
+    checks::the_plan_is_still(fleet, metrics).await?;
+    memory.sample(fleet)?;
+    let report = load.stop().await?;
+    say(format_args!("{episodes} episodes: {report}"));
+    report.ensure_none_failed()?;
+    memory.is_flat()?;
+    say(format_args!("the soak has passed with the seed {seed}"));
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! What a process takes of the machine, and what it says of itself.
+
+use std::{fs, net::SocketAddr, path::PathBuf};
+
+use anyhow::{Context, Result};
+use tokio::process::Child;
+
+use crate::get;
+
+pub struct Usage(PathBuf);
+
+impl Usage {
+    pub fn of(process: &Child) -> Result<Self> {
+        process.id().map(Self::of_id).context("it has ended")
+    }
+
+    pub(crate) fn of_id(id: u32) -> Self {
+        Self(format!("/proc/{id}").into())
+    }
+
+    /// Resident.
+    pub fn mib(&self) -> Result<f64> {
+        self.memory("VmRSS:")
+    }
+
+    pub fn peak_mib(&self) -> Result<f64> {
+        self.memory("VmHWM:")
+    }
+
+    fn memory(&self, field: &str) -> Result<f64> {
+        let status = fs::read_to_string(self.0.join("status"))?;
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).context("it has ended")?;
+        Ok(line.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
+    }
+
+    /// In user and kernel mode together, with the threads that have ended.
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        const TICKS_A_SECOND: f64 = 100.0;
+        let stat = fs::read_to_string(self.0.join("stat"))?;
+        let times = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(2);
+        Ok(times.map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_A_SECOND)
+    }
+}
+
+/// The first series that starts with `name` and has `label` in it.
+pub async fn metric(server: SocketAddr, name: &str, label: &str) -> Result<f64> {
+    let sheet = get(server, "/metrics").await?;
+    let series = sheet.lines().find(|line| line.starts_with(name) && line.contains(label));
+    Ok(series.and_then(|line| line.rsplit(' ').next()).with_context(|| format!("there is no {name}"))?.parse()?)
+}
