@@ -20,7 +20,8 @@ use crate::{
     refusal::Refusal,
     release::Release,
     response::Guarded,
-    route::{Backend, Route, Service},
+    route::{Backend, Route},
+    service::Service,
     upstream::{InFlight, Upstream},
 };
 
@@ -50,20 +51,20 @@ struct Attempts {
     in_flight: Vec<Backend>,
     /// The members that failed it, and until when each is left alone.
     paused: Vec<(String, Instant)>,
-    /// How many may have reached a copy and were lost.
-    lost: usize,
+    /// Where it may have arrived, and was lost.
+    lost: Vec<String>,
     /// The copy on which it last broke, until the retry has been paid for.
     broke_on: Option<Weak<Upstream>>,
 }
 
 impl Attempts {
     fn deliveries(&self) -> usize {
-        self.lost + self.in_flight.len()
+        self.lost.len() + self.in_flight.len()
     }
 
     /// A dead copy's requests are free: the survivors have to take its load in any case.
     fn can_afford_retry(&mut self, service: &Service) -> bool {
-        let is_gone = |it: Arc<Upstream>| matches!(it.health(), Health::Unreachable | Health::Refusing);
+        let is_gone = |it: Arc<Upstream>| it.health().is_gone();
         self.broke_on.take_if(|copy| copy.upgrade().is_none_or(is_gone) || service.retries.withdraw());
         self.broke_on.is_none()
     }
@@ -83,7 +84,10 @@ impl Attempts {
             let is_of_use = |it: &Backend| {
                 is_untried(it) && !(it.upstream.prober.liveness().is_erring && route.sleepers().next().is_some())
             };
-            return healths.into_iter().find_map(|health| route.choose(health, settings, is_of_use)).cloned();
+            let is_fresh = |it: &Backend| !self.lost.contains(&it.member) && is_of_use(it);
+            let best =
+                |health| route.choose(health, settings, is_fresh).or_else(|| route.choose(health, settings, is_of_use));
+            return healths.into_iter().find_map(best).cloned();
         }
         // An ejected copy may only be slow, so its attempt goes on, and the first answer wins.
         let fails_probes = |sent: &Backend| sent.upstream.health().is_bad();
@@ -124,9 +128,10 @@ impl Exchange<'_> {
             let is_only_slow = attempts.in_flight.iter().any(|sent| sent.upstream.health() == Health::Ailing);
             let awaits_hedge = next.take_if(|_| is_only_slow && hedge.is_none()).is_some();
             hedge.take_if(|_| next.is_none() && attempts.in_flight.len() < 2);
-            if next.is_none() && attempts.in_flight.is_empty() {
-                route.backends.iter().for_each(|backend| backend.upstream.prober.note_use());
-            }
+            // A copy that is out of use is probed often for as long as a request might have gone there.
+            let is_held = next.is_none() && attempts.in_flight.is_empty();
+            let missed = route.backends.iter().filter(|backend| is_held || backend.upstream.health().is_bad());
+            let _probed: Vec<_> = missed.map(|backend| backend.upstream.prober.subscribe()).collect();
             // A waiting request must not keep a retired copy alive, or its drain would never end.
             drop(route);
 
@@ -146,7 +151,7 @@ impl Exchange<'_> {
             if attempts.in_flight.is_empty() {
                 let deadline = *held_until.get_or_insert_with(|| Instant::now() + hold);
                 if deadline <= Instant::now() {
-                    return Err(if attempts.lost > 0 { Refusal::CopyLost } else { Refusal::NoCopyServing });
+                    return Err(if attempts.lost.is_empty() { Refusal::NoCopyServing } else { Refusal::CopyLost });
                 }
                 if seat.is_none() {
                     seat = Some(
@@ -174,13 +179,13 @@ impl Exchange<'_> {
                         Err(Failure::Declined(_)) if self.body.is_replayable() => {}
                         Err(Failure::Lost(cause) | Failure::Declined(cause)) => {
                             tracing::debug!(member, %cause, "a request was lost");
-                            (attempts.lost, attempts.broke_on) = (attempts.lost + 1, Some(Arc::downgrade(&upstream)));
-                            held_until = None;
+                            attempts.lost.push(member.clone());
+                            (attempts.broke_on, held_until) = (Some(Arc::downgrade(&upstream)), None);
                         }
                     }
                     attempts.in_flight.retain(|sent| sent.member != member);
                     attempts.paused.push((member, Instant::now() + RETRY_PAUSE));
-                    if attempts.lost >= if may_repeat { MAX_DELIVERIES } else { 1 } {
+                    if attempts.lost.len() >= if may_repeat { MAX_DELIVERIES } else { 1 } {
                         return Err(Refusal::CopyLost);
                     }
                     // Copies that look well but refuse connections must not keep it going for ever.

@@ -17,6 +17,7 @@ mod response;
 mod route;
 mod saved;
 mod server;
+mod service;
 mod table;
 #[cfg(test)]
 mod tests;

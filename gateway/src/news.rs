@@ -10,10 +10,7 @@ use parking_lot::Mutex;
 use rayfleet_proto::{AnswerCount, CopyRef, ProbeResult, ServiceRef, Tier};
 use tokio::sync::Notify;
 
-use crate::{
-    route::{Backend, Service},
-    upstream::Upstream,
-};
+use crate::{route::Backend, service::Service, upstream::Upstream};
 
 #[derive(Default)]
 pub struct News {

@@ -154,9 +154,9 @@ async fn tunnel(
     let Ok((ours, theirs)) = tokio::try_join!(ours, theirs) else { return };
     let (mut ours, mut theirs) = (TokioIo::new(ours), TokioIo::new(theirs));
     tokio::select! {
-            _ = copy_bidirectional(&mut ours, &mut theirs) => {}
-            _ = in_flight.upstream.clone().fallen_silent(silence_limit) => {
-    cut_streams.fetch_add(1, Ordering::Relaxed);
-    }
+        _ = copy_bidirectional(&mut ours, &mut theirs) => {}
+        _ = in_flight.upstream.clone().fallen_silent(silence_limit) => {
+            cut_streams.fetch_add(1, Ordering::Relaxed);
         }
+    }
 }

@@ -11,7 +11,8 @@ use rayfleet_proto::{self as proto, ServiceRef, StreamRoutesResponse, Tier};
 
 use crate::{
     news::News,
-    route::{Backend, Route, Service},
+    route::{Backend, Route},
+    service::Service,
     upstream::{Place, Upstream},
 };
 

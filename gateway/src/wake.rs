@@ -17,7 +17,10 @@ use tokio::{
 };
 use tonic::transport::{Channel, Endpoint};
 
-use crate::route::{Backend, Route, Service};
+use crate::{
+    route::{Backend, Route},
+    service::Service,
+};
 
 const PERIOD: Duration = Duration::from_millis(200);
 const PERIOD_WHILE_SERVING: Duration = Duration::from_secs(1);

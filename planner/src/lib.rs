@@ -12,6 +12,7 @@ mod pinned;
 mod placement;
 mod plan;
 mod protection;
+mod refusal;
 mod relocation;
 mod retirement;
 mod rollout;
@@ -28,7 +29,6 @@ use std::{
     sync::Arc,
 };
 
-pub use candidates::{Obstacle, Refusal};
 pub use fleet::{Fleet, Member, Members, Presence};
 pub use observed::{Fault, Observed, ObservedCopy, Probe, Report, Tally};
 use pass::Pass;
@@ -39,6 +39,7 @@ use rayfleet_resources::{
     names::ObjectKey,
     ray::{Dependency, Needs},
 };
+pub use refusal::{Obstacle, Refusal};
 pub use room::{Inventory, Rooms};
 pub use summary::{Finding, Phase, Summary};
 pub use time::Time;
@@ -68,9 +69,11 @@ pub struct Desired<'a> {
     pub catalog: &'a dyn Catalog,
 }
 
+pub type Turn = (Reverse<i32>, bool);
+
 /// Services that are planned together take their turns in this order, lowest first. Among equals, one that is down
 /// without a new copy comes before one that would only lack a standby.
-pub fn turn(spec: &FleetServiceSpec) -> impl Ord + use<> {
+pub fn turn(spec: &FleetServiceSpec) -> Turn {
     (Reverse(spec.placement.priority), spec.placement.wanted_copies() > 1)
 }
 

@@ -1,14 +1,24 @@
 //! One probe.
 
-use std::{io::ErrorKind, pin::pin, time::Duration};
+use std::{
+    io::{self, ErrorKind},
+    pin::pin,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{Request, header};
 use http_body_util::Empty;
 use hyper_util::rt::TokioIo;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep, timeout},
+};
 
-use crate::{Address, Dialer, Health, Protocol, dialer::Stream};
+use crate::{
+    Address, Dialer, Health, Protocol,
+    dialer::{Stream, is_out_of_files},
+};
 
 /// Answered by Serve's proxy, so a busy replica does not delay it.
 const PROBE_PATH: &str = "/-/healthz";
@@ -18,8 +28,6 @@ const OVERDUE_AFTER: Duration = Duration::from_millis(500);
 /// what it took last.
 const CONNECT_SLACK: Duration = Duration::from_millis(200);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
-/// ENFILE and EMFILE.
-const OUT_OF_FILES: [i32; 2] = [23, 24];
 
 pub struct Target {
     dialer: Dialer,
@@ -49,47 +57,62 @@ impl Target {
     /// port or file for it. `report` hears how things stand while it is overdue. Each probe opens its own connection,
     /// so that it follows the member's Service to the pods that it selects now.
     pub async fn probe(&mut self, mut report: impl FnMut(Health)) -> Option<(Health, bool)> {
-        let started = Instant::now();
         let stream = match self.connect(&mut report).await {
             Ok(stream) => stream,
             Err(health) => return Some((health?, false)),
         };
-        let mut answer = pin!(ask(stream, self.address.clone()));
-        let late = async {
-            report(Health::Ailing);
-            // A copy that died just after it took the connection must not pass for a slow one.
-            let health = self.connect(&mut report).await.err().flatten().filter(|it| *it == Health::Unreachable);
-            if health.is_none() {
-                report(Health::Ailing);
-                await_or_report(std::future::pending::<()>(), CONNECT_SLACK, || report(Health::Ailing)).await;
-            }
-            health.unwrap_or(Health::Ailing)
-        };
-        let health = match timeout_at(started + OVERDUE_AFTER, &mut answer).await {
-            Ok(health) => health,
+        let (dialer, address) = (self.dialer.clone(), self.address.clone());
+        let mut answer =
+            pin!(async { Ok(ask(dialer.secure(stream, &address, Protocol::Http1).await?, &address).await) });
+        let answered = match timeout(OVERDUE_AFTER, &mut answer).await {
+            Ok(answered) => answered,
             Err(_) => tokio::select! {
                 biased;
-                health = answer => health,
-                health = late => return Some((health, false)),
+                answered = answer => answered,
+                health = self.watch_while_late(&mut report) => return Some((health, false)),
             },
         };
-        Some((health, health == Health::Ailing))
+        match answered {
+            Ok(health) => Some((health, health == Health::Ailing)),
+            Err::<_, io::Error>(cause) if cause.kind() == ErrorKind::TimedOut => Some((Health::Ailing, false)),
+            Err(cause) => Some((self.judge(&cause)?, false)),
+        }
     }
 
-    async fn connect(&mut self, mut report: impl FnMut(Health)) -> Result<Stream, Option<Health>> {
-        let (started, connect) = (Instant::now(), self.dialer.connect(&self.address, Protocol::Http1));
-        let outcome = await_or_report(connect, self.connect_patience, || report(Health::Unreachable)).await;
-        let cause = match outcome.ok_or(Health::Unreachable)? {
-            Ok(stream) => {
-                self.connect_patience = OVERDUE_AFTER.min(3 * started.elapsed() + CONNECT_SLACK);
-                return Ok(stream);
-            }
-            Err(cause) => cause,
+    async fn watch_while_late(&mut self, mut report: impl FnMut(Health)) -> Health {
+        report(Health::Ailing);
+        // A copy that died just after it took the connection must not pass for a slow one.
+        let health = self.connect(&mut report).await.err().flatten().filter(|it| *it == Health::Unreachable);
+        if health.is_none() {
+            report(Health::Ailing);
+            await_or_report(std::future::pending::<()>(), CONNECT_SLACK, || report(Health::Ailing)).await;
+        }
+        health.unwrap_or(Health::Ailing)
+    }
+
+    async fn connect(&mut self, mut report: impl FnMut(Health)) -> Result<TcpStream, Option<Health>> {
+        let (started, (host, port)) = (Instant::now(), self.address.host_and_port());
+        // The kernel would repeat a lost packet only after a second, which counts as a failure.
+        let repeat = async {
+            sleep(self.connect_patience / 2).await;
+            self.dialer.connect_tcp(host, port).await
         };
-        if cause.kind() == ErrorKind::AddrNotAvailable
-            || cause.raw_os_error().is_some_and(|code| OUT_OF_FILES.contains(&code))
-        {
-            return Err(None);
+        let either = async {
+            tokio::select! {
+                outcome = self.dialer.connect_tcp(host, port) => outcome,
+                Ok(stream) = repeat => Ok(stream),
+            }
+        };
+        let outcome = await_or_report(either, self.connect_patience, || report(Health::Unreachable)).await;
+        let stream = outcome.ok_or(Health::Unreachable)?.map_err(|cause| self.judge(&cause))?;
+        self.connect_patience = OVERDUE_AFTER.min(3 * started.elapsed() + CONNECT_SLACK);
+        Ok(stream)
+    }
+
+    /// Nothing if the fault is this machine's.
+    fn judge(&mut self, cause: &io::Error) -> Option<Health> {
+        if cause.kind() == ErrorKind::AddrNotAvailable || is_out_of_files(cause) {
+            return None;
         }
         // A bad certificate, or an address that is not allowed, will not mend itself.
         let is_mistake = matches!(cause.kind(), ErrorKind::InvalidData | ErrorKind::PermissionDenied);
@@ -98,11 +121,11 @@ impl Target {
         }
         // No name service says nothing of the connections that are open.
         let is_refusing = matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound);
-        Err(Some(if is_refusing { Health::Refusing } else { Health::Unreachable }))
+        Some(if is_refusing { Health::Refusing } else { Health::Unreachable })
     }
 }
 
-async fn ask(stream: Stream, address: Address) -> Health {
+async fn ask(stream: Stream, address: &Address) -> Health {
     let exchange = async {
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.ok()?;
         let request = Request::get(PROBE_PATH)
@@ -117,5 +140,30 @@ async fn ask(stream: Stream, address: Address) -> Health {
         Some(status) if status.is_success() => Health::Answering,
         Some(_) => Health::Ailing,
         None => Health::Unreachable,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use socket2::{SockFilter, SockRef};
+    use tokio::net::TcpListener;
+
+    use super::*;
+    use crate::DialOptions;
+
+    /// The clock is paused, so the kernel never gets to repeat the packet itself.
+    #[tokio::test(start_paused = true)]
+    async fn a_lost_packet_is_sent_again_before_the_copy_is_reported() {
+        const RETURN: u16 = 6;
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let dialer = Dialer::new(&DialOptions { allow_loopback: true, copy_ca: None }).unwrap();
+        let mut target = Target::new(dialer, format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
+        SockRef::from(&listener).attach_filter(&[SockFilter::new(RETURN, 0, 0, 0)]).unwrap();
+        let mut connecting = pin!(target.connect(|health| panic!("it was reported as {health:?}")));
+        assert!(timeout(OVERDUE_AFTER / 4, &mut connecting).await.is_err());
+        SockRef::from(&listener).detach_filter().unwrap();
+        sleep(OVERDUE_AFTER / 2).await;
+        tokio::time::resume();
+        assert!(connecting.await.is_ok());
     }
 }

@@ -60,6 +60,11 @@ pub struct Dialer {
     tls: [TlsConnector; 2],
 }
 
+/// ENFILE or EMFILE.
+pub fn is_out_of_files(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(23 | 24))
+}
+
 impl Dialer {
     pub fn new(options: &DialOptions) -> Result<Self> {
         let config = rayfleet_startup::tls::trusting(options.copy_ca.as_deref()).context("--copy-ca")?;
@@ -73,11 +78,14 @@ impl Dialer {
 
     pub async fn connect(&self, address: &Address, protocol: Protocol) -> io::Result<Stream> {
         let (host, port) = address.host_and_port();
-        let stream = self.connect_tcp(host, port).await?;
+        self.secure(self.connect_tcp(host, port).await?, address, protocol).await
+    }
+
+    pub(crate) async fn secure(&self, stream: TcpStream, address: &Address, protocol: Protocol) -> io::Result<Stream> {
         if !address.is_tls() {
             return Ok(Either::Left(stream));
         }
-        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        let name = ServerName::try_from(address.host_and_port().0.to_owned()).map_err(io::Error::other)?;
         let handshake = timeout(HANDSHAKE_TIMEOUT, self.tls[protocol as usize].connect(name, stream));
         Ok(Either::Right(Box::new(Box::pin(handshake).await??)))
     }
@@ -85,8 +93,9 @@ impl Dialer {
     pub async fn connect_tcp(&self, host: &str, port: u16) -> io::Result<TcpStream> {
         let connect = async {
             // Checked after resolving, and dialled by IP, so that DNS cannot slip past the check.
-            let targets =
-                lookup_host((host, port)).await.map_err(|cause| io::Error::new(ErrorKind::NotFound, cause))?;
+            let name_error =
+                |cause| if is_out_of_files(&cause) { cause } else { io::Error::new(ErrorKind::NotFound, cause) };
+            let targets = lookup_host((host, port)).await.map_err(name_error)?;
             let attempt = |(target, turn): (SocketAddr, u32)| async move {
                 if !self.allows(target.ip()) {
                     return Err(io::Error::new(ErrorKind::PermissionDenied, "it is a loopback or link-local address"));

@@ -45,6 +45,10 @@ impl Health {
     pub fn is_bad(self) -> bool {
         !matches!(self, Self::Untried | Self::Answering)
     }
+
+    pub fn is_gone(self) -> bool {
+        matches!(self, Self::Unreachable | Self::Refusing)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -135,10 +139,10 @@ async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<N
     loop {
         let is_in_use = |last_used: Option<Instant>| last_used.is_some_and(|at| at.elapsed() < IDLE_PERIOD);
         let place = tokio::select! {
-          biased;
-          () = shared.use_resumed.notified() => None,
-          () = std::future::ready(()), if is_in_use(last_used) || shared.used.load(Ordering::Relaxed) => None,
-          place = AT_ONCE.acquire() => place.ok(),
+            biased;
+            () = shared.use_resumed.notified() => None,
+            () = std::future::ready(()), if is_in_use(last_used) || shared.used.load(Ordering::Relaxed) => None,
+            place = AT_ONCE.acquire() => place.ok(),
         };
         let (started, alarm) = (Instant::now(), neighbours.alarm.notified());
         let mut record = |health, is_erring| {
@@ -157,8 +161,7 @@ async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<N
                     before.recovered_at
                 },
             };
-            let has_gone =
-                before.health == Health::Answering && matches!(health, Health::Unreachable | Health::Refusing);
+            let has_gone = before.health == Health::Answering && health.is_gone();
             if has_gone || (before.ever_answered && after.failing != before.failing) {
                 neighbours.alarm.notify_waiters();
             }

@@ -216,3 +216,12 @@ fn the_manual_has_every_setting_with_its_default() {
     let documented = yaml::documents(manual.unwrap()).unwrap().remove(0)["spec"].take();
     assert_eq!(documented, json!(serde_json::from_value::<FleetServiceSpec>(json!({"rayService": {}})).unwrap()));
 }
+
+#[test]
+fn what_is_too_deep_to_be_read_from_the_store_is_refused() {
+    let (mut service, ..) = example_documents();
+    let nested = (0..70).fold(json!("core"), |inner, _| json!([inner]));
+    service["spec"]["rayService"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["future"] = nested;
+    let refusal = read(&service.to_string()).err().expect("a refusal").to_string();
+    assert!(refusal.contains("app.yaml") && refusal.contains("deep"), "{refusal}");
+}

@@ -13,7 +13,7 @@ use tokio::{
 };
 
 /// Accepting fails while the process has no file descriptor left, and would fail again at once.
-pub const PAUSE: Duration = Duration::from_millis(100);
+const PAUSE: Duration = Duration::from_millis(100);
 const MAX_PLAIN_CONNECTIONS: usize = 512;
 const MAX_HEAD_BYTES: usize = 8 << 10;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,20 +26,29 @@ pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
     TcpListener::bind(&addresses[..]).await.with_context(|| format!("listening on {address}"))
 }
 
+/// Waits for one of the `slots`, and then for a connection. Nothing if they have been closed.
+pub async fn next(
+    listener: &TcpListener,
+    slots: Arc<Semaphore>,
+) -> Option<(TcpStream, SocketAddr, OwnedSemaphorePermit)> {
+    let slot = slots.acquire_owned().await.ok()?;
+    loop {
+        match listener.accept().await {
+            Ok((stream, peer)) => return Some((stream, (peer.ip().to_canonical(), peer.port()).into(), slot)),
+            Err(cause) => tracing::warn!(%cause, "cannot accept"),
+        }
+        sleep(PAUSE).await;
+    }
+}
+
 /// Each connection takes one of the `slots`, until `attend` drops it.
 pub async fn accept(
     listener: TcpListener,
     slots: Arc<Semaphore>,
     attend: impl Fn(TcpStream, SocketAddr, OwnedSemaphorePermit),
 ) {
-    while let Ok(slot) = slots.clone().acquire_owned().await {
-        match listener.accept().await {
-            Ok((stream, peer)) => attend(stream, (peer.ip().to_canonical(), peer.port()).into(), slot),
-            Err(cause) => {
-                tracing::warn!(%cause, "cannot accept");
-                sleep(PAUSE).await;
-            }
-        }
+    while let Some((stream, peer, slot)) = next(&listener, slots.clone()).await {
+        attend(stream, peer, slot);
     }
 }
 

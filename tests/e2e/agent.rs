@@ -39,9 +39,13 @@ pub async fn a_copy_is_repaired_and_then_left_in_peace(fleet: &mut Fleet) -> Res
     })
     .await?;
 
+    east.kubectl(&["delete", "configmap", "word-count-code"]).await?;
+    let code = until("the ConfigMap is back", 60, async || east.get("configmap/word-count-code").await).await?;
+    assert_eq!(code["data"], example.code["data"]);
+
     let store = fleet.control_plane.data_dir.join("store.redb");
     let activity = async || anyhow::Ok((east.api_requests().await?, fs::metadata(&store)?.modified()?));
-    // The last repair may still be echoing, so this looks for a quiet stretch. Any polling would prevent one.
+    // The last repair may still be echoing, so this looks for a quiet stretch. Any quick polling would prevent one.
     until("the fleet is idle", 40, async || {
         let before = activity().await?;
 

@@ -1,19 +1,13 @@
-//! Lists and watches of services. They read the board, and so never wait for the coordinator.
+//! Lists and counts of services. They read the board, and not the coordinator's state.
 
-use std::{collections::HashSet, sync::Arc};
-
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use prost::Message;
-use rayfleet_proto::{
-    watch_services_response::{CaughtUp, Event, Reset},
-    *,
-};
+use rayfleet_proto::*;
 use rayfleet_resources::{fleet::Selector, names::ObjectKey};
 use rayfleet_startup::join::Role;
 use tonic::Status;
 
-use super::{Api, Stream, batches, invalid};
-use crate::{access::Principal, board::Batch, fleet::Shown};
+use super::{Api, invalid};
+use crate::{access::Principal, fleet::Shown};
 
 const USUAL_PAGE: u32 = 500;
 const LARGEST_PAGE: u32 = 1000;
@@ -30,11 +24,15 @@ pub fn shows(caller: Principal, filter: String) -> Result<impl Fn(&str) -> bool 
 }
 
 /// An empty filter matches everything.
-fn matches(filter: &str, value: &str) -> bool {
+pub fn matches(filter: &str, value: &str) -> bool {
     filter.is_empty() || filter == value
 }
 
-fn chooser(selector: &str, member: String, phase: String) -> Result<impl Fn(&FleetService) -> bool + use<>, Status> {
+pub fn chooser(
+    selector: &str,
+    member: String,
+    phase: String,
+) -> Result<impl Fn(&FleetService) -> bool + use<>, Status> {
     let selector = (selector.len() <= MAX_SELECTOR_BYTES).then_some(selector).ok_or_else(|| "is too long".to_owned());
     let selector =
         selector.and_then(str::parse::<Selector>).map_err(|cause| invalid(format!("label_selector: {cause}")))?;
@@ -50,7 +48,7 @@ fn chooser(selector: &str, member: String, phase: String) -> Result<impl Fn(&Fle
     })
 }
 
-fn shown(service: &Shown, is_brief: bool) -> FleetService {
+pub fn shown(service: &Shown, is_brief: bool) -> FleetService {
     if !is_brief {
         return service.whole();
     }
@@ -95,46 +93,6 @@ impl Api {
         let last = services.last().filter(|_| services.len() < found.len());
         let next_page_token = last.map(|last| format!("{resume_token}/{}", last.reference())).unwrap_or_default();
         Ok(ListServicesResponse { services, next_page_token, resume_token })
-    }
-
-    pub(super) fn watch(
-        &self,
-        caller: Principal,
-        request: WatchServicesRequest,
-    ) -> Result<Stream<WatchServicesResponse>, Status> {
-        let WatchServicesRequest { namespace, name, label_selector, member, phase, brief, resume_token } = request;
-        let since = (!resume_token.is_empty()).then(|| resume_token.parse()).transpose();
-        let since = since.map_err(|()| invalid("resume_token: must be one from a list or a watch"))?;
-        let (counted, distrusted) = (self.watches.begin(&caller)?, self.fleet.registry.distrusted(&caller));
-        let (shows, is_chosen) = (shows(caller, namespace)?, chooser(&label_selector, member, phase)?);
-        let is_visible = move |key: &ObjectKey| shows(&key.namespace) && matches(&name, &key.name);
-        // What the client holds. One that resumes may also hold any that has changed since it left.
-        let (mut held, mut is_first) = (HashSet::new(), true);
-        self.fleet.statuses.scan(None, |key, service| {
-            held.extend((since.is_some() && is_visible(key) && is_chosen(service)).then(|| key.clone()));
-            since.is_some()
-        });
-        let events = batches(self.fleet.statuses.resume(since)).map_ok(move |batch: Batch<Shown>| {
-            let is_first = std::mem::take(&mut is_first);
-            held.retain(|_| !batch.complete);
-            let news = batch.changes.into_iter().filter(|(key, _)| is_visible(key)).filter_map(|(key, service)| {
-                let service = service.filter(|service| is_chosen(service));
-                let was_held = held.remove(&key) || (is_first && !batch.complete);
-                held.extend(service.as_ref().map(|_| key.clone()));
-                (service.is_some() || was_held).then_some((key, service))
-            });
-            let news: Vec<(_, Option<Arc<_>>)> = news.collect();
-            let end = (is_first || !news.is_empty())
-                .then(|| Event::CaughtUp(CaughtUp { resume_token: batch.bookmark.to_string() }));
-            let news = news.into_iter().map(move |(key, service)| match service {
-                Some(service) => Event::Changed(Box::new(shown(&service, brief))),
-                None => Event::Removed(ServiceRef::new(key.namespace, key.name)),
-            });
-            let events = batch.complete.then_some(Event::Reset(Reset {})).into_iter().chain(news).chain(end);
-            stream::iter(events).map(|event| Ok::<_, Status>(WatchServicesResponse { event: Some(event) }))
-        });
-        let ended = distrusted.map(|status| Err(status).inspect_err(|_| drop(counted)));
-        Ok(stream::select(ended.into_stream(), events.try_flatten()).boxed())
     }
 
     pub(super) async fn summary(&self, caller: Principal) -> Result<GetFleetSummaryResponse, Status> {

@@ -8,6 +8,7 @@ mod links;
 mod listing;
 pub mod mistakes;
 mod permissions;
+mod watching;
 mod web;
 
 use std::{

@@ -261,6 +261,7 @@ impl Coordinator {
             }
         }
         self.writer.commit(changes).await?;
+        let keys = records.keys().cloned().collect();
         for (key, record) in records {
             tracing::info!(service = %key, generation = record.generation, deleted = record.deleted.is_some(), "stored");
             self.hosts.replace(&key, self.services.get(&key).map(|before| &*before.record), &record);
@@ -272,10 +273,8 @@ impl Coordinator {
             service.plan.copies.keys().for_each(|member| self.agenda.rehearsals.note_change_in(member));
             service.trace.begin();
             plans.remove(&key).into_iter().for_each(|plan| self.replace_plan(&key, plan));
-            self.agenda.stale.extend([key]);
         }
-
         // Before answering, so that the caller can read what it wrote.
-        Ok(self.replan().await?)
+        Ok(self.replan_through(keys).await?)
     }
 }

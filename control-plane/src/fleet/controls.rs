@@ -53,7 +53,7 @@ impl Coordinator {
         self.view.members.remove(&name);
         self.view.rooms.forget(&name);
         // It may have been among those whose silence held every service back.
-        self.agenda.stale.extend(self.services.keys().cloned());
+        self.note_change_for_all();
         self.agenda.note_change_of_members();
         self.replan().await?;
         Ok(RemoveMemberResponse { left_running: services.iter().filter_map(service_ref).collect() })
@@ -69,7 +69,7 @@ impl Coordinator {
         self.writer.commit(changes).await?;
         self.view.is_frozen = frozen;
         self.post_all_clusters();
-        self.agenda.stale.extend(self.services.keys().cloned());
+        self.note_change_for_all();
         self.agenda.note_change_of_members();
         Ok(self.replan().await?)
     }
@@ -87,8 +87,7 @@ impl Coordinator {
             service.plan = plan;
             service.trace.begin();
         });
-        self.agenda.stale.extend([key]);
-        Ok(self.replan().await?)
+        Ok(self.replan_through(vec![key]).await?)
     }
 
     pub async fn set_paused(&mut self, key: ObjectKey, paused: bool) -> Result<(), Status> {

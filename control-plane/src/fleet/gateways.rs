@@ -155,7 +155,7 @@ impl Coordinator {
         let only_host = hosts.next().filter(|first| !first.is_empty() && hosts.all(|other| other == *first));
         if self.view.gateways_in.as_ref() != only_host {
             self.view.gateways_in = only_host.cloned();
-            self.agenda.stale.extend(self.services.keys().cloned());
+            self.note_change_for_all();
         }
         let mut changes = Changes::default();
         for (id, gateway) in self.gateways.0.extract_if(.., |_, gateway| now >= gateway.last_heard + FORGET_AFTER) {

@@ -154,8 +154,12 @@ impl Coordinator {
             listening_since: now,
             agent_version,
         };
+        let was_mostly_silent = self.view.members.mostly_silent();
         self.view.members.insert(name, member.as_planned(Presence::Awaited));
         self.members.by_name.insert(name.to_owned(), member);
+        if self.view.members.mostly_silent() != was_mostly_silent {
+            self.note_change_for_all();
+        }
     }
 
     /// After its record has changed.

@@ -1,5 +1,6 @@
 //! The fleet's state, and the one task that changes it. API calls reach it through [`Fleet`].
 
+mod agenda;
 mod answers;
 mod apply;
 mod catalog;
@@ -17,6 +18,7 @@ mod planning;
 mod rehearsals;
 mod reports;
 mod root;
+mod routes;
 mod service;
 mod status;
 mod strays;
@@ -31,19 +33,19 @@ use std::{
 
 use anyhow::Result;
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
 use rayfleet_kuberay_api::ComputeTemplate;
 use rayfleet_planner::{self as planner, Catalog, Time};
 use rayfleet_probe::Dialer;
 use rayfleet_proto as proto;
 use rayfleet_resources::names::ObjectKey;
 use tokio::{
-    sync::{Notify, mpsc, oneshot},
+    sync::{mpsc, oneshot},
     time::{MissedTickBehavior, interval},
 };
 use tonic::Status;
 use tracing::{Instrument, Span};
 
+use self::{agenda::Agenda, gateways::Gateways, hosts::Hosts, members::Members, service::Service};
 pub use self::{
     apply::Claim,
     events::{DECISIONS, Events},
@@ -51,7 +53,6 @@ pub use self::{
     status::Shown,
     trace::Traced,
 };
-use self::{gateways::Gateways, hosts::Hosts, members::Members, service::Service};
 use crate::{
     access::Registry,
     board::Board,
@@ -68,9 +69,6 @@ const QUEUE_LENGTH: usize = 4096;
 const TICK: Duration = Duration::from_millis(50);
 /// A longer gap between ticks means that this process stood still, and could not have heard anyone.
 const STALL: Duration = Duration::from_secs(1);
-
-/// After this much planning, heartbeats and calls have their turn.
-const PLANNING_SLICE: Duration = Duration::from_millis(200);
 
 type Call = Box<dyn for<'a> FnOnce(&'a mut Coordinator) -> BoxFuture<'a, ()> + Send>;
 
@@ -115,26 +113,9 @@ pub struct Coordinator {
     view: planner::Fleet,
     events: Events,
     gateways: Gateways,
-    agenda: planning::Agenda,
+    agenda: Agenda,
     statuses: Arc<Board<Shown>>,
     routes: Arc<Board<Traced<proto::Route>>>,
-}
-
-/// The services whose inputs have changed since they were planned.
-#[derive(Default)]
-struct Stale {
-    keys: Mutex<BTreeSet<ObjectKey>>,
-    added: Notify,
-}
-
-impl Stale {
-    fn extend(&self, keys: impl IntoIterator<Item = ObjectKey>) {
-        let mut stale = self.keys.lock();
-        stale.extend(keys);
-        if !stale.is_empty() {
-            self.added.notify_one();
-        }
-    }
 }
 
 pub async fn open(
@@ -182,7 +163,7 @@ pub async fn open(
         view: planner::Fleet { is_frozen: settings.frozen, control_plane_in: hosted_in, ..planner::Fleet::default() },
         events: Events::new(stored.take()),
         gateways: Gateways::new(stored.take(), now),
-        agenda: planning::Agenda::default(),
+        agenda: Agenda::default(),
         statuses: Board::with_history(stored.revision),
         routes: Board::new(stored.revision),
     };
@@ -198,7 +179,7 @@ pub async fn open(
     coordinator.agenda.note_change_of_members();
     coordinator.post_all_clusters();
     // Before anyone can connect, so that the first route table is the whole one.
-    coordinator.agenda.stale.extend(coordinator.services.keys().cloned());
+    coordinator.note_change_for_all();
     coordinator.replan().await?;
     coordinator.post_routes(coordinator.inherited.keys().chain(coordinator.damaged.keys()).cloned().collect());
     let damaged = coordinator.damaged.iter().map(|(key, cause)| (key.clone(), Some(status::of_damaged(key, cause))));
@@ -308,7 +289,7 @@ impl Coordinator {
                 self.tick(now, now > last_tick + STALL).await?;
                 last_tick = now;
             }
-            self.replan_for(PLANNING_SLICE).await?;
+            self.replan_a_slice().await?;
         }
     }
 

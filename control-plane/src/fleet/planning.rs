@@ -3,19 +3,17 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use rayfleet_planner::{self as planner, Outcome, Plan, Role, Time};
 use rayfleet_probe::Prober;
-
 use rayfleet_resources::names::ObjectKey;
 
 use super::{
-    Coordinator, Stale, decisions,
-    gateways::Gateways,
-    rehearsals::Rehearsals,
+    Coordinator,
+    agenda::Queue,
+    decisions,
     service::{Service, revision_id},
     status,
     trace::Traced,
@@ -23,51 +21,14 @@ use super::{
 use crate::{
     clock,
     store::{
-        self, Changes, Revision,
+        self, Changes,
         records::{RevisionRecord, ServiceRecord},
     },
 };
 
 /// So many of a service's newest revisions are kept, beside those that are in use.
 const HISTORY: u32 = 10;
-
-/// What each service waits for, so that an event leads only to the services that it concerns.
-#[derive(Default)]
-pub struct Agenda {
-    pub(super) stale: Arc<Stale>,
-    left_over: Vec<ObjectKey>,
-    waiting_for_members: BTreeSet<ObjectKey>,
-    /// With the generation that all gateways have yet to acknowledge.
-    waiting_for_gateways: BTreeSet<(Revision, ObjectKey)>,
-    timers: BTreeSet<(Time, ObjectKey)>,
-    pub rehearsals: Rehearsals,
-}
-
-impl Agenda {
-    /// In who they are, or in whether they take copies.
-    pub fn note_change_of_members(&mut self) {
-        self.stale.extend(self.waiting_for_members.iter().cloned());
-        self.rehearsals.note_change_of_members();
-    }
-
-    /// In the room that it has.
-    pub fn note_change_in(&mut self, member: &str) {
-        self.stale.extend(self.waiting_for_members.iter().cloned());
-        self.rehearsals.note_change_in(member);
-    }
-
-    pub fn note_acknowledgements(&mut self, gateways: &Gateways) {
-        while self.waiting_for_gateways.first().is_some_and(|(generation, _)| gateways.all_acknowledged(*generation)) {
-            self.stale.extend(self.waiting_for_gateways.pop_first().map(|(_, key)| key));
-        }
-    }
-
-    pub fn fire_timers(&mut self, now: Time) {
-        while self.timers.first().is_some_and(|(at, _)| *at <= now) {
-            self.stale.extend(self.timers.pop_first().map(|(_, key)| key));
-        }
-    }
-}
+const SLICE: Duration = Duration::from_millis(200);
 
 fn include<K: Ord + Clone>(set: &mut BTreeSet<K>, key: &K, is_included: bool) {
     if is_included {
@@ -101,38 +62,53 @@ impl Service {
 }
 
 impl Coordinator {
-    /// All that are stale.
-    pub(super) async fn replan(&mut self) -> Result<(), store::Error> {
-        self.agenda.stale.extend(mem::take(&mut self.agenda.left_over));
-        self.replan_for(Duration::MAX).await
+    pub(super) fn note_change_for_all(&self) {
+        self.agenda.stale.extend(self.services.keys().cloned());
     }
 
-    /// They share one transaction, so that a member's death costs one disk sync and not hundreds. Those whose turn has
-    /// not come within `time` are the first in the next call.
-    pub(super) async fn replan_for(&mut self, time: Duration) -> Result<(), store::Error> {
-        let mut stale = mem::take(&mut self.agenda.left_over);
-        if stale.is_empty() {
-            stale.extend(mem::take(&mut *self.agenda.stale.keys.lock()));
-            stale.sort_by_cached_key(|key| self.services.get(key).map(|service| planner::turn(&service.record.spec)));
-        } else {
-            self.agenda.stale.added.notify_one();
+    /// All that are stale.
+    pub(super) async fn replan(&mut self) -> Result<(), store::Error> {
+        self.replan_while(|_| true).await
+    }
+
+    /// These, and those whose turn comes before theirs.
+    pub(super) async fn replan_through(&mut self, mut keys: Vec<ObjectKey>) -> Result<(), store::Error> {
+        for (key, service) in keys.iter().filter_map(|key| self.services.get_key_value(key)) {
+            self.agenda.queue.push_ahead(key.clone(), planner::turn(&service.record.spec));
         }
-        if stale.is_empty() {
+        self.replan_while(|queue| {
+            while keys.pop_if(|key| !queue.contains(key)).is_some() {}
+            !keys.is_empty()
+        })
+        .await
+    }
+
+    /// Until heartbeats and calls must have their turn.
+    pub(super) async fn replan_a_slice(&mut self) -> Result<(), store::Error> {
+        let started = Instant::now();
+        self.replan_while(|_| started.elapsed() < SLICE).await
+    }
+
+    /// They share one transaction, so that a member's death costs one disk sync and not hundreds.
+    async fn replan_while(&mut self, mut goes_on: impl FnMut(&Queue) -> bool) -> Result<(), store::Error> {
+        self.agenda.line_up(|key| self.services.get(key).map(|service| planner::turn(&service.record.spec)));
+        if self.agenda.queue.is_empty() {
             return Ok(());
         }
         let now = clock::now();
         let mut changes = Changes::default();
-        let (mut outcomes, mut spans, mut is_room_changed) = (Vec::new(), Vec::new(), false);
-        let (started, mut stale) = (Instant::now(), stale.into_iter());
-        while started.elapsed() < time
-            && let Some(key) = stale.next()
+        let (mut outcomes, mut spans) = (Vec::new(), Vec::new());
+        while goes_on(&self.agenda.queue)
+            && let Some(key) = self.agenda.queue.pop()
         {
             self.aim_probers(&key);
             let Some(service) = self.services.get(&key) else { continue };
             let (desired, observed) = (service.desired(&key), self.observe(&key, service));
             let outcome = planner::plan(desired, &service.plan, &self.view, &observed, now);
             let has_moved_room = self.view.take_in(desired, &service.plan, &outcome);
-            is_room_changed |= has_moved_room;
+            if has_moved_room {
+                self.agenda.note_change_of_room();
+            }
             if has_moved_room || outcome.plan != service.plan {
                 let members = service.plan.copies.keys().chain(outcome.plan.copies.keys());
                 members.for_each(|member| self.agenda.rehearsals.note_change_in(member));
@@ -144,12 +120,8 @@ impl Coordinator {
             decisions.into_iter().for_each(|event| self.events.stage(&mut changes, event));
             outcomes.push((key, outcome));
         }
-        self.agenda.left_over = stale.collect();
-        if !self.agenda.left_over.is_empty() {
+        if !self.agenda.queue.is_empty() {
             self.agenda.stale.added.notify_one();
-        }
-        if is_room_changed {
-            self.agenda.stale.extend(self.agenda.waiting_for_members.iter().cloned());
         }
         self.writer.commit(changes).await?;
         self.publish(outcomes, now);
@@ -209,27 +181,9 @@ impl Coordinator {
         self.note_stray_news();
         for (name, changes) in instructions {
             let Some(member) = self.members.get_mut(&name) else { continue };
-
             member.instructions.post(generation, changes);
         }
         self.statuses.post(generation, statuses);
-    }
-
-    pub(super) fn post_routes(&mut self, keys: Vec<ObjectKey>) {
-        let generation = self.writer.latest_revision();
-        let latest = |key| self.services.get(key).map(|service| service.trace.latest.clone()).unwrap_or_default();
-        let routes: Vec<_> = keys
-            .iter()
-            .map(|key| (key.clone(), self.route(key).map(|value| Traced { value, traceparent: latest(key) })))
-            .collect();
-        for key in self.routes.post(generation, routes) {
-            if let Some(service) = self.services.get_mut(&key) {
-                self.agenda
-                    .waiting_for_gateways
-                    .remove(&(mem::replace(&mut service.route_generation, generation), key.clone()));
-                self.agenda.stale.extend([key]);
-            }
-        }
     }
 
     /// Takes a stored plan into memory, and lets go of what it no longer needs.

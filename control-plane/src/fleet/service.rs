@@ -1,20 +1,15 @@
-//! One service in memory, and what gateways are told about it.
+//! One service in memory, and how it is loaded.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
-use rayfleet_planner::{Desired, Members, Plan, Refusal, Report, Tally, Tier, Time};
+use rayfleet_planner::{Desired, Plan, Refusal, Report, Tally, Time};
 use rayfleet_probe::Prober;
-use rayfleet_proto as proto;
-use rayfleet_resources::{
-    fleet::{Failover, REGION_LABEL, Retry, Traffic},
-    names::ObjectKey,
-    ray::Dependency,
-};
+use rayfleet_resources::{names::ObjectKey, ray::Dependency};
 
-use super::{catalog::Catalog, hosts, reports::Heard, service_ref, trace::Trace};
+use super::{catalog::Catalog, reports::Heard, trace::Trace};
 use crate::store::{
     Revision, Snapshot,
     records::{RevisionRecord, ServiceRecord},
@@ -44,17 +39,6 @@ pub struct Service {
 
 pub fn revision_id(key: &ObjectKey, number: u32) -> String {
     format!("{key}/{number}")
-}
-
-pub fn empty_route(key: &ObjectKey, traffic: &Traffic, failover: &Failover) -> proto::Route {
-    proto::Route {
-        service: service_ref(key),
-        hosts: vec![format!("{}.{}", key.name, key.namespace)],
-        retry_always: traffic.retry == Retry::Always,
-        hold_millis: traffic.hold.millis(),
-        silence_millis: failover.member_after.millis(),
-        ..proto::Route::default()
-    }
 }
 
 impl ServiceRecord {
@@ -156,34 +140,5 @@ impl Service {
             .chain(plan.revisions.good)
             .chain([self.record.revision])
             .collect()
-    }
-
-    pub fn route(&self, key: &ObjectKey, members: &Members) -> proto::Route {
-        let spec = &self.record.spec;
-        let backends = self.plan.copies.iter().filter_map(|(member, copy)| {
-            let (address, tier, wake_address) = match (copy.route(), copy.sleeper()) {
-                (Some((address, Tier::Primary)), _) => (address, proto::Tier::Primary, ""),
-                (Some((address, Tier::Standby)), _) => (address, proto::Tier::Standby, ""),
-                (Some((address, Tier::LastResort)), _) => (address, proto::Tier::LastResort, ""),
-                (None, sleeper) => sleeper.map(|(address, agent)| (address, proto::Tier::Asleep, agent))?,
-            };
-            Some(proto::Backend {
-                member: member.clone(),
-                address: address.to_owned(),
-                tier: tier.into(),
-                weight: copy.weight,
-                grpc_address: copy.grpc_address.clone().unwrap_or_default(),
-                region: members.get(member).and_then(|it| it.labels.get(REGION_LABEL)).cloned().unwrap_or_default(),
-                wake_address: wake_address.to_owned(),
-                doubted: tier == proto::Tier::LastResort && !copy.fit,
-            })
-        });
-        let is_shifting = self.plan.copies.values().any(|copy| copy.relocation.is_some() && copy.weight > 0);
-        proto::Route {
-            hosts: hosts::claimed_by(key, &self.record),
-            backends: backends.collect(),
-            binding_weights: is_shifting || !spec.placement.weights.is_empty(),
-            ..empty_route(key, &spec.traffic, &spec.failover)
-        }
     }
 }

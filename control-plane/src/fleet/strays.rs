@@ -6,7 +6,7 @@ use rayfleet_proto::{Backend, CopyReport, Position, Route, Tier};
 use rayfleet_resources::names::ObjectKey;
 use tonic::Status;
 
-use super::{Coordinator, reports::may_report, service::empty_route, service_key};
+use super::{Coordinator, reports::may_report, routes::empty_route, service_key};
 use crate::store::{self, Changes, records::SettingsRecord};
 
 /// Of one member's, and of inherited routes.
@@ -128,28 +128,5 @@ impl Coordinator {
         }
         let routes = routes.into_iter().map(|(key, route)| (key, Some(route).filter(|it| !it.backends.is_empty())));
         self.store_inherited(Changes::default(), routes.collect()).await
-    }
-
-    /// What gateways are told.
-    pub(super) fn route(&self, key: &ObjectKey) -> Option<Route> {
-        let (planned, inherited) = (self.services.get(key), self.inherited.get(key));
-        if self.damaged.contains_key(key) {
-            let known =
-                inherited.cloned().unwrap_or_else(|| empty_route(key, &Default::default(), &Default::default()));
-            return Some(Route { uncertain: true, ..known });
-        }
-        let Some(service) = planned.filter(|_| self.review.is_none() || inherited.is_none()) else {
-            return inherited.cloned();
-        };
-        let mut route = service.route(key, &self.view.members);
-        let is_newer =
-            |other: &ObjectKey| other != key && (self.review.is_some() || !self.services.contains_key(other));
-        route.hosts.retain(|host| !self.inherited.iter().any(|(other, it)| it.hosts.contains(host) && is_newer(other)));
-        for backend in inherited.iter().flat_map(|route| &route.backends) {
-            if route.backends.iter().all(|known| known.member != backend.member) {
-                route.backends.push(Backend { tier: backend.tier().max(Tier::Standby).into(), ..backend.clone() });
-            }
-        }
-        Some(route)
     }
 }

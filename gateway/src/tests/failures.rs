@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     outcomes::FAILURES_UNTIL_SHUNNED,
-    route::{MAX_HEDGES, RETRIES_A_MINUTE},
+    service::{MAX_HEDGES, RETRIES_A_MINUTE},
 };
 
 const MAX_REPLAY_BYTES: usize = 8 << 20;
@@ -269,4 +269,35 @@ async fn idle_copies_in_one_member_take_turns_and_all_are_probed_once_one_is_gon
     // One after the other, they would need twice the patience that `until` has.
     copy.listening.abort();
     until(|| all_are(Health::Refusing)).await;
+}
+
+#[tokio::test]
+async fn a_request_is_not_sent_back_to_a_copy_that_broke_it_while_another_is_untried() {
+    let (first, second, third) = (Copy::start(Reset).await, Copy::start(Ponder).await, Copy::start(Echo).await);
+    let mut route = route(&[&first, &second, &third]);
+    route.backends[2].set_tier(Tier::LastResort);
+    let gateway = Gateway::start(route).await;
+    let sent = gateway.send(request("GET", &[], ""));
+    until(|| second.count() == 1).await;
+    let_time_pass(Duration::from_secs(2)).await;
+    second.switch_to(Reset);
+    assert_eq!((outcome(sent).await, first.count()), ("200 2".into(), 1));
+}
+
+#[tokio::test]
+async fn a_held_request_has_its_copy_probed_however_many_neighbours_are_failing_too() {
+    let (copy, neighbour) = (Copy::start(Vanish).await, Copy::start(Vanish).await);
+    let gateway = Gateway::start_empty(&[], None).await;
+    let named = |index| Route {
+        service: Some(ServiceRef::new("ml", format!("{index}"))),
+        hosts: vec![],
+        ..route(&[&neighbour])
+    };
+    let routes = (0..100).map(named).chain([Route { hold_millis: 20_000, ..route(&[&copy]) }]).collect();
+    gateway.table.apply(StreamRoutesResponse { routes, ..Default::default() });
+    until(|| gateway.upstream(0).prober.liveness().failing).await;
+    let sent = gateway.send_and_see_held(request("GET", &[], "")).await;
+    let_time_pass(Duration::from_secs(5)).await;
+    copy.switch_to(Echo);
+    assert_eq!(outcome(sent).await, "200 0");
 }

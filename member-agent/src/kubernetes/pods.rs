@@ -3,14 +3,14 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodCondition, PodSpec, PodStatus};
 use kube::ResourceExt;
-use rayfleet_resources::ray::labels;
+use rayfleet_resources::ray::{annotations::FAULT_TOLERANCE, labels};
 
 use super::is_deleting;
 
 /// Keeps what the agent reads, which is a small part of a pod.
 pub fn trim(mut pod: Pod) -> Pod {
     let is_head = is_head(&pod);
-    pod.annotations_mut().retain(|name, _| name.starts_with("rayfleet.dev/"));
+    pod.annotations_mut().retain(|name, _| name.starts_with("rayfleet.dev/") || name == FAULT_TOLERANCE);
     pod.spec = pod.spec.map(|spec| {
         let ray = spec.containers.into_iter().take(1).map(|ray| {
             let mut env = ray.env.filter(|_| is_head).unwrap_or_default();

@@ -57,7 +57,7 @@ impl Backoff {
 
 pub trait Reconcile: Send + Sync + 'static {
     const KIND: &str;
-    /// Kept from pass to pass. It is lost in a restart, so it may save work but must not hold a decision.
+    /// Kept from pass to pass. It is lost in a restart, which may cost time but nothing else.
     type Memory: Default + Send;
 
     fn keys(&self) -> Vec<ObjectKey>;

@@ -1,6 +1,6 @@
 //! Pinned clusters. Each is created if it is not there, and never changed, since Ray's autoscaler may own parts of it.
 
-use std::{collections::BTreeMap, mem, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use kube::{Api, ResourceExt, api::DeleteParams};
@@ -9,21 +9,15 @@ use rayfleet_proto::{ClusterReport, ServiceRef, cluster_instruction::Action};
 use rayfleet_resources::{names::ObjectKey, ray::RayCluster};
 use serde_json::json;
 
-use super::{assignment::FLEET_LABEL, copies::Copies, delivery::create_namespace};
+use super::{assignment::FLEET_LABEL, copies::Copies, delivery::create_namespace, ledger::Ledger};
 use crate::kubernetes::{Next, Reconcile, conditions, controller, ensure, is_deleting, write};
 
 const ID: &str = "rayfleet.dev/pinned";
 
 pub struct Clusters {
     copies: Arc<Copies>,
-    ledger: Mutex<Ledger>,
-}
-
-#[derive(Default)]
-struct Ledger {
-    /// With what the control plane has been told of each.
-    orders: BTreeMap<ObjectKey, ((Action, String), Option<ClusterReport>)>,
-    unsent: BTreeMap<ObjectKey, ClusterReport>,
+    /// Each order has the cluster's id.
+    ledger: Mutex<Ledger<(Action, String), ClusterReport>>,
 }
 
 /// A copy's RayCluster has the fleet's label too, but belongs to its RayService.
@@ -34,22 +28,20 @@ pub fn is_pinned(cluster: &RayCluster) -> bool {
 
 impl Clusters {
     pub fn new(copies: Arc<Copies>) -> Self {
-        Self { copies, ledger: Mutex::default() }
+        Self { copies, ledger: Ledger::new().into() }
     }
 
     /// They stay as they are, but are no longer made again.
     pub fn forget_orders(&self) {
-        *self.ledger.lock() = Ledger::default();
+        *self.ledger.lock() = Ledger::new();
     }
 
     pub fn instruct(&self, key: ObjectKey, action: Action, id: String) {
-        let mut ledger = self.ledger.lock();
-        ledger.unsent.remove(&key);
-        ledger.orders.insert(key, ((action, id), None));
+        self.ledger.lock().enter(key, (action, id));
     }
 
     pub fn take_reports(&self) -> Vec<ClusterReport> {
-        mem::take(&mut self.ledger.lock().unsent).into_values().collect()
+        self.ledger.lock().take_reports()
     }
 
     fn is_ours(&self, cluster: &RayCluster, id: &str) -> bool {
@@ -102,11 +94,11 @@ impl Reconcile for Clusters {
     type Memory = ();
 
     fn keys(&self) -> Vec<ObjectKey> {
-        self.ledger.lock().orders.keys().cloned().collect()
+        self.ledger.lock().keys()
     }
 
     async fn reconcile(&self, key: &ObjectKey, (): &mut ()) -> Result<Next> {
-        let Some((order, _)) = self.ledger.lock().orders.get(key).cloned() else { return Ok(Next::Forget) };
+        let Some(order) = self.ledger.lock().order(key) else { return Ok(Next::Forget) };
         let outcome = match &order {
             (Action::Run(json), id) => self.run(key, json, id).await,
             (Action::Remove(_), id) => self.remove(key, id).await,
@@ -117,17 +109,15 @@ impl Reconcile for Clusters {
             ..ClusterReport::default()
         });
         report.cluster = Some(ServiceRef::new(&key.namespace, &key.name));
-        let Ledger { orders, unsent } = &mut *self.ledger.lock();
-        if let Some((_, told)) =
-            orders.get_mut(key).filter(|(newest, told)| *newest == order && told.as_ref() != Some(&report))
-        {
-            unsent.insert(key.clone(), told.insert(report.clone()).clone());
+        let (mut ledger, is_gone) = (self.ledger.lock(), report.gone);
+        if ledger.report(key, &order, report) {
             self.copies.announce_news();
             // If this report is lost, the next session brings the removal again.
-            if report.gone {
-                orders.remove(key);
+            if is_gone {
+                ledger.close(key);
+                return Ok(Next::Forget);
             }
         }
-        outcome.map(|_| if orders.contains_key(key) { Next::OnChange } else { Next::Forget })
+        outcome.map(|_| Next::OnChange)
     }
 }

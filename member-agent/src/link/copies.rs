@@ -22,7 +22,7 @@ use tracing::{Instrument, Span};
 use super::{
     Exposure,
     assignment::{self, FLEET_LABEL, Position},
-    delivery::{Delivered, Delivery, LOOK_PERIOD},
+    delivery::{Delivered, Delivery},
     report::{self, Note},
 };
 use crate::{
@@ -163,7 +163,7 @@ impl Copies {
         &self,
         key: &ObjectKey,
         order: Option<&Order>,
-        delivered: &mut Delivered,
+        delivered: &mut Option<Delivered>,
     ) -> Result<Option<Note>> {
         let ran = match order.map(|order| (&order.action, order.position)) {
             Some((Action::Remove(removal), _)) => return self.remove(key, removal.orphan).await,
@@ -224,14 +224,14 @@ impl Copies {
 
 impl Reconcile for Copies {
     const KIND: &str = "copy";
-    type Memory = Delivered;
+    type Memory = Option<Delivered>;
 
     fn keys(&self) -> Vec<ObjectKey> {
         let ordered: Vec<_> = self.ledger.lock().orders.keys().cloned().collect();
         self.all_own().map(|service| key_of(&*service)).chain(ordered).collect()
     }
 
-    async fn reconcile(&self, key: &ObjectKey, delivered: &mut Delivered) -> Result<Next> {
+    async fn reconcile(&self, key: &ObjectKey, delivered: &mut Option<Delivered>) -> Result<Next> {
         let order = self.ledger.lock().orders.get(key).cloned();
         let parent = order.as_ref().and_then(|order| order.traceparent.lock().take()).filter(|it| !it.is_empty());
         let span = parent.map_or_else(Span::none, |parent| step!(&parent, "carry out", service = %key));
@@ -249,9 +249,12 @@ impl Reconcile for Copies {
         }
         ledger.unreported.insert(key.clone());
         self.has_news.notify_one();
+        let next_look = delivered.as_ref().map(|it| it.next_look.saturating_duration_since(std::time::Instant::now()));
         outcome.map(|note| match order.as_ref().map(|order| &order.action).filter(|_| note.is_none()) {
             None => Next::Forget,
-            Some(Action::Run(assignment)) if !assignment.config_maps.is_empty() => Next::After(LOOK_PERIOD),
+            Some(Action::Run(assignment)) if !assignment.config_maps.is_empty() => {
+                next_look.map_or(Next::OnChange, Next::After)
+            }
             Some(_) => Next::OnChange,
         })
     }

@@ -4,7 +4,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use k8s_openapi::{
+    api::core::v1::{ConfigMap, Namespace},
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
 use kube::{
     Api, Client, ResourceExt,
     api::{ObjectMeta, Patch, PatchParams, PostParams},
@@ -24,10 +27,14 @@ use crate::kubernetes::{
 const REFRESHED: &str = "rayfleet.dev/mounts-refreshed";
 
 /// Watching ConfigMaps would take the right to list them all. So it is asked this often whether a copy's are still there.
-pub const LOOK_PERIOD: Duration = Duration::from_secs(30);
+const LOOK_PERIOD: Duration = Duration::from_secs(30);
 
-/// The UID of the RayService for which the ConfigMaps were last written and their revision, and when they were last seen.
-pub type Delivered = Option<((Option<String>, u32), Instant)>;
+/// The ConfigMaps that were last written.
+pub struct Delivered {
+    /// The RayService's UID, and the revision.
+    to: (Option<String>, u32),
+    pub next_look: Instant,
+}
 
 pub struct Delivery<'a> {
     pub caches: &'a Caches,
@@ -38,7 +45,7 @@ pub struct Delivery<'a> {
 }
 
 impl Delivery<'_> {
-    pub async fn run(&self, delivered: &mut Delivered) -> Result<()> {
+    pub async fn run(&self, delivered: &mut Option<Delivered>) -> Result<()> {
         let client = &self.caches.client;
         let mut live = ensure::find(client, Some(&self.caches.ray_services), self.key).await?;
         let mut adopted_maps = live.as_ref().and_then(assignment::adopted_config_maps);
@@ -77,7 +84,15 @@ impl Delivery<'_> {
             tracing::info!(service = %self.key, revision, capacity_percent, "applied");
             self.disown_others(&service).await?;
         }
-        self.deliver_config_maps(&service, delivered).await
+        self.deliver_config_maps(&service, delivered).await?;
+        // Last, and no failure of the pass: it must not hold up a failover.
+        if let Some(delivered) = delivered.as_mut().filter(|it| it.next_look <= Instant::now()) {
+            delivered.next_look = Instant::now() + LOOK_PERIOD;
+            if let Err(error) = self.repair_config_maps(&service).await {
+                tracing::warn!(service = %self.key, cause = write::explain(&error), "cannot look after its ConfigMaps");
+            }
+        }
+        Ok(())
     }
 
     fn is_ours(&self, object: &impl ResourceExt) -> bool {
@@ -115,17 +130,16 @@ impl Delivery<'_> {
         Ok(are_all_there)
     }
 
-    async fn deliver_config_maps(&self, service: &RayService, delivered: &mut Delivered) -> Result<()> {
-        let delivery = (service.uid(), self.assignment.revision);
-        if let Some((_, seen)) = delivered.as_mut().filter(|(before, _)| *before == delivery) {
-            if seen.elapsed() < LOOK_PERIOD {
-                return Ok(());
-            }
-            if !self.lacks_a_config_map(service).await? {
-                *seen = Instant::now();
-                return Ok(());
-            }
+    async fn deliver_config_maps(&self, service: &RayService, delivered: &mut Option<Delivered>) -> Result<()> {
+        let to = (service.uid(), self.assignment.revision);
+        if delivered.as_ref().is_none_or(|before| before.to != to) {
+            self.write_config_maps(service).await?;
+            *delivered = Some(Delivered { to, next_look: Instant::now() + LOOK_PERIOD });
         }
+        Ok(())
+    }
+
+    async fn write_config_maps(&self, service: &RayService) -> Result<()> {
         let were_current = self.check_config_maps().await?;
         // A manager for each service, so that two which share a ConfigMap both stay among its owners.
         let params = PatchParams::apply(&format!("{FIELD_MANAGER}/{}", service.name_any())).force();
@@ -137,15 +151,19 @@ impl Delivery<'_> {
         if !were_current {
             self.refresh_mounts(service).await?;
         }
-        *delivered = Some((delivery, Instant::now()));
         Ok(())
     }
 
     /// Other contents are left, since two services that share one would otherwise undo each other for ever.
-    async fn lacks_a_config_map(&self, service: &RayService) -> Result<bool> {
+    async fn repair_config_maps(&self, service: &RayService) -> Result<()> {
         let api = write::api::<ConfigMap>(&self.caches.client, service);
         let found = try_join_all(self.assignment.config_maps.iter().map(|map| api.get_metadata_opt(&map.name))).await?;
-        Ok(found.iter().any(Option::is_none))
+        // Another service that shares one may have made it again, for itself alone.
+        let is_owner = |owner: &OwnerReference| Some(&owner.uid) == service.metadata.uid.as_ref();
+        if !found.iter().all(|map| map.as_ref().is_some_and(|map| map.owner_references().iter().any(is_owner))) {
+            self.write_config_maps(service).await?;
+        }
+        Ok(())
     }
 
     /// After a rollback, the RayCluster that stays would show the bad contents to any replica that restarts in the

@@ -1,6 +1,6 @@
 //! Looks for the objects that a service names. It asks for their metadata only, and tells only whether they exist.
 
-use std::{collections::BTreeMap, mem, sync::Arc, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Secret, ServiceAccount};
@@ -10,7 +10,7 @@ use rayfleet_proto::{Dependency, DependencyReport, ServiceRef};
 use rayfleet_resources::names::{self, ObjectKey};
 use tokio::time::timeout;
 
-use super::copies::Copies;
+use super::{copies::Copies, ledger::Ledger};
 use crate::kubernetes::{Next, Reconcile, write::Object};
 
 /// They are asked for rather than watched, since watching would take the right to list every Secret.
@@ -22,34 +22,26 @@ const FAILURES_UNTIL_MISSING: u32 = 3;
 
 pub struct Dependencies {
     copies: Arc<Copies>,
-    ledger: Mutex<Ledger>,
-}
-
-#[derive(Default)]
-struct Ledger {
-    /// With what the control plane has been told of them.
-    asked: BTreeMap<ObjectKey, (Vec<Dependency>, Option<DependencyReport>)>,
-    unsent: BTreeMap<ObjectKey, DependencyReport>,
+    ledger: Mutex<Ledger<Vec<Dependency>, DependencyReport>>,
 }
 
 impl Dependencies {
     pub fn new(copies: Arc<Copies>) -> Self {
-        Self { copies, ledger: Mutex::default() }
+        Self { copies, ledger: Ledger::new().into() }
     }
 
     /// A new session asks for everything again.
     pub fn forget_all(&self) {
-        *self.ledger.lock() = Ledger::default();
+        *self.ledger.lock() = Ledger::new();
     }
 
     pub fn ask(&self, key: &ObjectKey, checks: Vec<Dependency>) {
-        let asked = &mut self.ledger.lock().asked;
-        asked.remove(key);
-        asked.extend((!checks.is_empty()).then(|| (key.clone(), (checks, None))));
+        let mut ledger = self.ledger.lock();
+        if checks.is_empty() { ledger.close(key) } else { ledger.enter(key.clone(), checks) }
     }
 
     pub fn take_reports(&self) -> Vec<DependencyReport> {
-        mem::take(&mut self.ledger.lock().unsent).into_values().collect()
+        self.ledger.lock().take_reports()
     }
 }
 
@@ -78,27 +70,25 @@ impl Reconcile for Dependencies {
     type Memory = u32;
 
     fn keys(&self) -> Vec<ObjectKey> {
-        self.ledger.lock().asked.keys().cloned().collect()
+        self.ledger.lock().keys()
     }
 
     async fn reconcile(&self, key: &ObjectKey, failures: &mut u32) -> Result<Next> {
-        let Some((checks, _)) = self.ledger.lock().asked.get(key).cloned() else { return Ok(Next::Forget) };
+        let Some(checks) = self.ledger.lock().order(key) else { return Ok(Next::Forget) };
         let service = Some(ServiceRef::new(&key.namespace, &key.name));
         let mut report = DependencyReport { service, ..DependencyReport::default() };
         let failures_before = mem::take(failures);
-        for dependency in checks {
-            let lookup = timeout(LOOKUP_TIMEOUT, exists(&self.copies.caches.client, &key.namespace, &dependency));
+        for dependency in &checks {
+            let lookup = timeout(LOOKUP_TIMEOUT, exists(&self.copies.caches.client, &key.namespace, dependency));
             let found = lookup.await.context("the API server is slow").flatten();
             if found.is_err() {
                 *failures = failures_before.saturating_add(1);
             }
             let is_there = if *failures < FAILURES_UNTIL_MISSING { found? } else { found.unwrap_or(false) };
-            if is_there { &mut report.present } else { &mut report.missing }.push(dependency);
+            if is_there { &mut report.present } else { &mut report.missing }.push(dependency.clone());
         }
         let pause = if report.missing.is_empty() { PERIOD } else { PERIOD_WHILE_MISSING };
-        let Ledger { asked, unsent } = &mut *self.ledger.lock();
-        if let Some((_, told)) = asked.get_mut(key).filter(|(_, told)| told.as_ref() != Some(&report)) {
-            unsent.insert(key.clone(), told.insert(report).clone());
+        if self.ledger.lock().report(key, &checks, report) {
             self.copies.announce_news();
         }
         Ok(Next::After(pause))

@@ -1,6 +1,7 @@
 //! Who this agent is: its cluster, and the Secret in its own namespace that holds its key and certificate.
 
 use anyhow::{Context, Result};
+use backon::{ExponentialBuilder, Retryable};
 use futures::{Stream, StreamExt};
 use k8s_openapi::{
     ByteString,
@@ -36,12 +37,16 @@ impl IdentitySecret {
 
 /// That namespace is made with the cluster, and cannot be deleted.
 pub async fn of_cluster(client: &Client) -> Result<String> {
-    let namespace = Api::<Namespace>::all(client.clone()).get_metadata("kube-system").await.map_err(plain);
+    let namespaces = Api::<Namespace>::all(client.clone());
+    let namespace = patiently(|| namespaces.get_metadata("kube-system")).await;
     namespace.context("reading the namespace kube-system")?.metadata.uid.context("kube-system has no UID")
 }
 
-fn plain(error: kube::Error) -> anyhow::Error {
-    anyhow::Error::msg(explain(&error.into()))
+/// The agent would end at a failure here, and take its Ray operator with it. Only a refusal is worth that at once.
+async fn patiently<T, F: Future<Output = kube::Result<T>>>(request: impl FnMut() -> F) -> Result<T> {
+    let may_pass = |error: &_| !matches!(error, kube::Error::Api(status) if status.code < 500 && status.code != 429);
+    let outcome = request.retry(ExponentialBuilder::new().with_max_times(5)).when(may_pass).await;
+    outcome.map_err(|error| anyhow::Error::msg(explain(&error.into())))
 }
 
 impl IdentityStore for IdentitySecret {
@@ -50,12 +55,30 @@ impl IdentityStore for IdentitySecret {
     }
 
     async fn load(&self) -> Result<Option<Vec<u8>>> {
-        Ok(self.0.get_opt(NAME).await.map_err(plain)?.and_then(|secret| Some(secret.data?.remove(KEY)?.0)))
+        Ok(patiently(|| self.0.get_opt(NAME)).await?.and_then(|secret| Some(secret.data?.remove(KEY)?.0)))
     }
 
     async fn save(&self, contents: Vec<u8>) -> Result<()> {
         let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": NAME}, "data": {KEY: ByteString(contents)}});
-        self.0.patch(NAME, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(secret)).await.map_err(plain)?;
-        Ok(())
+        let (params, patch) = (PatchParams::apply(FIELD_MANAGER).force(), Patch::Apply(secret));
+        patiently(|| self.0.patch(NAME, &params, &patch)).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::ready;
+
+    use kube::core::Status;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_struggling_api_server_is_asked_again_and_a_refusing_one_is_not() {
+        for (codes, is_answered) in [(vec![503, 429], true), (vec![403], false), (vec![500; 6], false)] {
+            let mut failures =
+                codes.into_iter().map(|code| kube::Error::Api(Status { code, ..Status::default() }.into()));
+            assert_eq!(patiently(|| ready(failures.next().map_or(Ok(()), Err))).await.is_ok(), is_answered);
+        }
     }
 }

@@ -3,8 +3,7 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use futures::{StreamExt, stream};
-
+use futures::StreamExt;
 use rayfleet_proto::{
     WakeRequest, WakeResponse,
     wake_api_server::{WakeApi, WakeApiServer},
@@ -13,15 +12,16 @@ use rayfleet_resources::names::ObjectKey;
 use rayfleet_startup::{
     caller::Caller,
     join::{Identity, Role},
-    listen, tls,
+    tls,
 };
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::Semaphore};
 use tonic::{Request, Response, Status, service::interceptor::InterceptedService, transport::Server};
 
-use super::{assignment, identity::IdentitySecret, readiness::Readiness};
+use super::{assignment, identity::IdentitySecret, incoming, readiness::Readiness};
 use crate::kubernetes::{is_deleting, write};
 
 const MAX_REQUEST_BYTES: usize = 4 << 10;
+const MAX_CONNECTIONS: usize = 512;
 const MAX_STREAMS: u32 = 256;
 /// A certificate is checked only when its connection opens.
 const MAX_CONNECTION_AGE: Duration = Duration::from_secs(600);
@@ -46,15 +46,7 @@ pub async fn serve(listener: TcpListener, readiness: Arc<Readiness>) -> Result<(
 }
 
 async fn serve_as(identity: Identity, listener: &TcpListener, readiness: Arc<Readiness>) -> Result<()> {
-    let connections = stream::repeat(()).then(async |()| {
-        // tonic would try again at once, for as long as there is no file descriptor left.
-        let accepted = listener.accept().await;
-        if accepted.is_err() {
-            tokio::time::sleep(listen::PAUSE).await;
-        }
-        let (connection, _) = accepted?;
-        connection.set_nodelay(true).map(|()| connection)
-    });
+    let connections = incoming::connections(listener, Semaphore::new(MAX_CONNECTIONS).into());
     let api = WakeApiServer::new(Waking { readiness, fleet_id: identity.fleet_id });
     let gateways_only = |request: Request<()>| Caller::of(&request)?.require(Role::Gateway).map(|_| request);
     Server::builder()

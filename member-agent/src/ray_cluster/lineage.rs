@@ -4,6 +4,8 @@
 use std::{collections::HashSet, sync::Arc};
 
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use rayfleet_resources::ray::annotations;
 
 use crate::kubernetes::pods::{self, Run};
 
@@ -18,7 +20,10 @@ pub struct Lineage {
 impl Lineage {
     /// The workers of an earlier head, once there is a new one for their replacements to join.
     pub fn stranded<'a>(&mut self, all: &'a [Arc<Pod>]) -> Vec<&'a Pod> {
-        let Some(head) = pods::head(all).filter(|head| pods::is_ready(head)).map(pods::run) else { return Vec::new() };
+        // The pod says whether it has Redis, since the spec may have been edited after it started.
+        let is_on_its_own = |head: &&Pod| !annotations::is_on(head.annotations(), annotations::FAULT_TOLERANCE);
+        let head = pods::head(all).filter(is_on_its_own).filter(|head| pods::is_ready(head));
+        let Some(head) = head.map(pods::run) else { return Vec::new() };
         if self.head.replace(head.clone()).is_some_and(|before| before != head) {
             self.stranded.extend(self.workers.drain());
         }
@@ -36,7 +41,6 @@ impl Lineage {
 
 #[cfg(test)]
 mod tests {
-    use kube::ResourceExt;
     use rayfleet_resources::ray::labels;
     use serde_json::json;
 
@@ -69,6 +73,12 @@ mod tests {
             };
             assert_eq!(stranded(&after("False")), "");
             assert_eq!([stranded(&after("True")), stranded(&after("True"))], ["a", "a"]);
+
+            let mut on_redis = after("True");
+            Arc::make_mut(&mut on_redis[0])
+                .annotations_mut()
+                .insert(annotations::FAULT_TOLERANCE.into(), "true".into());
+            assert_eq!(stranded(&on_redis), "");
         }
     }
 }

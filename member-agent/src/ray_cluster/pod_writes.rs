@@ -62,12 +62,7 @@ impl Reconciler {
             return;
         }
 
-        let mut changes = scale::changes(blueprint, all, now);
-        if !redis::is_used(cluster) {
-            changes
-                .removals
-                .extend(scale::removals(memory.lineage.stranded(all), "the head that it had joined is gone"));
-        }
+        let changes = scale::changes(blueprint, all, &memory.lineage.stranded(all), now);
         let mut head_has_left = true;
         for removal in &changes.removals {
             let is_head = pods::is_head(removal.pod);

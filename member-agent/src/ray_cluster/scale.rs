@@ -76,7 +76,7 @@ pub fn remove_all(all: &[Arc<Pod>], now: Timestamp) -> Vec<Removal<'_>> {
     removals(live, "the RayCluster is stopping").chain(force_overdue(all, now)).collect()
 }
 
-pub fn removals<'a>(pods: impl IntoIterator<Item = &'a Pod>, why: &'static str) -> impl Iterator<Item = Removal<'a>> {
+fn removals<'a>(pods: impl IntoIterator<Item = &'a Pod>, why: &'static str) -> impl Iterator<Item = Removal<'a>> {
     pods.into_iter().map(move |pod| Removal { pod, why, is_forced: false })
 }
 
@@ -88,7 +88,12 @@ pub fn needs_watching(pod: &Pod, now: Timestamp) -> bool {
         || trouble::of(pod, now).map_or(pods::phase(pod) != "Running", |trouble| !is_unschedulable(&trouble))
 }
 
-pub fn changes<'a>(blueprint: &'a Blueprint<'a>, all: &'a [Arc<Pod>], now: Timestamp) -> Changes<'a> {
+pub fn changes<'a>(
+    blueprint: &'a Blueprint<'a>,
+    all: &'a [Arc<Pod>],
+    stranded: &[&Pod],
+    now: Timestamp,
+) -> Changes<'a> {
     let mut changes = Changes { removals: force_overdue(all, now), ..Changes::default() };
     let mut unclaimed: Vec<&Pod> = all.iter().map(Arc::as_ref).filter(|pod| !is_deleting(*pod)).collect();
     for group in blueprint.groups() {
@@ -96,7 +101,7 @@ pub fn changes<'a>(blueprint: &'a Blueprint<'a>, all: &'a [Arc<Pod>], now: Times
             if group.is_head() { pods::is_head(pod) } else { pods::label(pod, labels::GROUP) == group.name }
         };
         let members = unclaimed.extract_if(.., is_member).collect();
-        plan_group(blueprint, group, members, now, &mut changes);
+        plan_group(blueprint, group, members, stranded, now, &mut changes);
     }
     changes.removals.extend(removals(unclaimed, "its group is no longer in the spec"));
 
@@ -119,6 +124,7 @@ fn plan_group<'a>(
     blueprint: &Blueprint<'_>,
     group: &'a Group<'a>,
     members: Vec<&'a Pod>,
+    stranded: &[&Pod],
     now: Timestamp,
     changes: &mut Changes<'a>,
 ) {
@@ -129,6 +135,8 @@ fn plan_group<'a>(
     for replica in replicas(group, members) {
         let why = if replica.iter().any(|pod| listed.contains(&pod.name_any())) {
             Some("it is in workersToDelete")
+        } else if replica.iter().any(|pod| stranded.iter().any(|it| it.metadata.uid == pod.metadata.uid)) {
+            Some("the head that it had joined is gone")
         } else if replica.len() != group.hosts() {
             Some("its replica is not whole")
         } else if let Some(dead) = replica.iter().find(|pod| pods::is_dead(pod)) {

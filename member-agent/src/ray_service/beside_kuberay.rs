@@ -1,16 +1,11 @@
-//! RayServices that KubeRay runs: how they really are, and a notice on those that the agent has had to let go.
+//! How a RayService that KubeRay runs really is.
 
 use std::sync::Arc;
 
-use anyhow::Result;
 use jiff::Timestamp;
 use kube::ResourceExt;
-use rayfleet_resources::{
-    names::ObjectKey,
-    ray::{
-        RayCluster, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN, ServeConfig, WorkerGroupSpec,
-        healing::Healing,
-    },
+use rayfleet_resources::ray::{
+    RayCluster, RayService, RayServiceStatus, ServeConfig, WorkerGroupSpec, healing::Healing,
 };
 
 use super::{
@@ -21,14 +16,7 @@ use super::{
     health::{self, Ailment, Health, ServeHealth},
     status::{self, Seen, VALIDATION_FAILED},
 };
-use crate::kubernetes::{
-    Caches, Next, Reconcile,
-    conditions::{self, Conditions},
-    key_of, pods, write,
-};
-
-pub const WHY_STOOD_DOWN: &str = "KubeRay runs in this cluster too, so the agent's reconcilers have stopped. Remove \
-    KubeRay, or start the agent with --ray-operator=external";
+use crate::kubernetes::{Caches, pods};
 
 /// Works out the status that the built-in reconciler would write, and changes nothing.
 #[derive(Default)]
@@ -122,33 +110,5 @@ impl Onlooker {
         };
         seen.active = Some(Health::new(cluster, &all, serve, ailment, now));
         Some(seen)
-    }
-}
-
-/// Takes the agent's own conditions off the RayServices that it no longer watches, and says why.
-pub struct StandDown(pub Arc<Caches>);
-
-impl Reconcile for StandDown {
-    const KIND: &str = "RayService";
-    type Memory = ();
-
-    fn keys(&self) -> Vec<ObjectKey> {
-        self.0.ray_services.keys()
-    }
-
-    async fn reconcile(&self, key: &ObjectKey, (): &mut ()) -> Result<Next> {
-        let Some(service) = self.0.ray_services.get(key) else { return Ok(Next::Forget) };
-        let mut status = service.status.clone().unwrap_or_default();
-        if conditions::find(&status.conditions, SERVING).is_some() {
-            let mut notice = Conditions::after(&[], Timestamp::now());
-            notice.set(STOOD_DOWN, true, "KubeRayPresent", WHY_STOOD_DOWN);
-            status.conditions.retain(|condition| ![SERVING, SETTLED].contains(&condition.type_.as_str()));
-            status.conditions.extend(notice.list);
-            if write::status(&self.0.client, &*service, status).await? {
-                tracing::warn!(service = %key_of(&*service), "{WHY_STOOD_DOWN}");
-                self.0.events.warning(&*service, STOOD_DOWN, WHY_STOOD_DOWN);
-            }
-        }
-        Ok(Next::Forget)
     }
 }

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{
     build::Build,
     record::{self, GivenUp, Record},
-    serve_state::Submission,
+    submission::Submission,
 };
 
 /// What a valid RayService asks for.

@@ -9,7 +9,7 @@ use super::{
     cast::Goal,
     health::{Ailment, Health, Kind, NO_ROOM},
     record::{GivenUp, Record, Rotations},
-    serve_state::Submission,
+    submission::Submission,
 };
 use crate::kubernetes::{conditions::shorten, elapsed};
 

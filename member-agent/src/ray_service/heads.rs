@@ -16,7 +16,8 @@ use super::{
     Reconciler,
     checks::{Checks, Reading},
     health::{self, Ailment, Health, ServeHealth},
-    serve_state::{ServeState, Submission},
+    serve_state::ServeState,
+    submission::Submission,
 };
 use crate::kubernetes::{Backoff, pods, write};
 

@@ -15,7 +15,9 @@ mod record;
 mod retirement;
 mod serve_state;
 mod settling;
+mod stand_down;
 mod status;
+mod submission;
 #[cfg(test)]
 mod tests;
 
@@ -33,8 +35,9 @@ use rayfleet_resources::{
 use tracing::Instrument;
 
 pub use self::{
-    beside_kuberay::{Finding, Onlooker, StandDown, WHY_STOOD_DOWN},
+    beside_kuberay::{Finding, Onlooker},
     dashboard::Dashboard,
+    stand_down::{StandDown, WHY_STOOD_DOWN},
     status::running_replicas,
 };
 use self::{

@@ -17,8 +17,8 @@ use super::{
     health::{Ailment, Health},
     is_serve_service,
     record::Record,
-    serve_state::Submission,
     status::Seen,
+    submission::Submission,
 };
 use crate::{
     kubernetes::{ensure, key_of, write},

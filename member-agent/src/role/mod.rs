@@ -29,6 +29,7 @@ use crate::kubernetes::{
 
 /// The ConfigMap, in the agent's own namespace, that records who runs Ray here.
 const RECORD: &str = "rayfleet-agent-operator";
+const RECORD_FORMAT: &str = "1";
 const RECORD_KEY: &str = "rayOperator";
 /// KubeRay's lease runs out without any event.
 const REVIEW_PERIOD: Duration = Duration::from_secs(1);
@@ -114,7 +115,11 @@ impl Roles {
 async fn choose(caches: &Caches, asked: RayOperator, kuberay_runs: bool) -> Result<RayOperator> {
     let api = Api::<ConfigMap>::default_namespaced(caches.client.clone());
     let record = api.get_opt(RECORD).await.with_context(|| format!("reading the ConfigMap {RECORD}"))?;
-    let recorded = record.and_then(|record| RayOperator::from_str(record.data?.get(RECORD_KEY)?, true).ok());
+    let record = record.and_then(|record| record.data).unwrap_or_default();
+    if let Some(format) = record.get("format").filter(|format| *format != RECORD_FORMAT) {
+        bail!("the ConfigMap {RECORD} has the format {format:?}, and this version knows only {RECORD_FORMAT}");
+    }
+    let recorded = record.get(RECORD_KEY).and_then(|name| RayOperator::from_str(name, true).ok());
     let has_left_objects = || {
         let clusters = caches.ray_clusters.all();
         let pods = caches.pods.all();
@@ -129,7 +134,7 @@ async fn choose(caches: &Caches, asked: RayOperator, kuberay_runs: bool) -> Resu
     };
     if recorded != Some(chosen) {
         let name = if chosen == RayOperator::External { "external" } else { "builtin" };
-        let data = json!({"format": "1", RECORD_KEY: name});
+        let data = json!({"format": RECORD_FORMAT, RECORD_KEY: name});
         let record = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": RECORD}, "data": data});
         let written = api.patch(RECORD, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(record)).await;
         written.with_context(|| format!("writing the ConfigMap {RECORD}"))?;

@@ -13,8 +13,8 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use definition::definition;
 pub use json_text::JsonText;
 pub use period::Period;
-pub use revision::{Override, Revision, Variant};
-pub use selector::{Expression, Operator, Selector};
+pub use revision::{Override, Revision};
+pub use selector::Selector;
 pub use spec::*;
 
 use crate::{

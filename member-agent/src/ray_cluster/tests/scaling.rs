@@ -19,7 +19,7 @@ const ON_REDIS: (&str, &str) = ("gcsFaultToleranceOptions", "{redisAddress: 'red
 /// `-` deletes, `!` deletes by force, `~` takes out of the head's Service, and `+` creates.
 fn changes(cluster: &RayCluster, all: &[Arc<Pod>], second: i64) -> String {
     let blueprint = Blueprint::of(cluster).unwrap();
-    let changes = scale::changes(&blueprint, all, at(second));
+    let changes = scale::changes(&blueprint, all, &[], at(second));
     let removals =
         changes.removals.iter().map(|it| format!("{}{}", if it.is_forced { '!' } else { '-' }, it.pod.name_any()));
     let former = changes.former_heads.iter().map(|head| format!("~{}", head.name_any()));
@@ -148,4 +148,16 @@ fn the_hosts_of_a_replica_live_and_die_together() {
         changes(&cluster, &in_replicas("head ready, cpu-0a ready, cpu-0b ready, cpu-1b ready"), 9),
         "-cpu-1b +cpu-1"
     );
+}
+
+#[test]
+fn a_stranded_worker_is_replaced_at_once_and_is_the_first_surplus() {
+    let all = pods("head ready, cpu-0 ready, cpu-1 ready");
+    for (replicas, created) in [("2", 1), ("1", 0)] {
+        let cluster = cluster(&[(REPLICAS, replicas)]);
+        let blueprint = Blueprint::of(&cluster).unwrap();
+        let changes = scale::changes(&blueprint, &all, &[&all[1]], at(0));
+        let removed: Vec<_> = changes.removals.iter().map(|removal| removal.pod).collect();
+        assert_eq!((removed, changes.creations.len()), (vec![&*all[1]], created));
+    }
 }
