@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     example::{Example, NAME},
     identity::failure,
-    objects::{Objects, light_member, text},
+    objects::{Objects, text},
 };
 
 const OBJECT: &str = "fleetservice/word-count";
@@ -32,7 +32,7 @@ async fn install_definition(hub: &Member) -> Result<()> {
 }
 
 pub async fn a_service_has_one_source_and_only_a_deliberate_delete_deletes_it(fleet: &mut Fleet) -> Result<()> {
-    let mut hub = light_member(fleet, "hub").await?;
+    let mut hub = Member::start_light(&fleet.lab, "hub").await?;
     install_definition(&hub).await?;
     fleet.control_plane.kill().await?;
     // Nothing is at the collector's address, so its packets vanish.
@@ -97,7 +97,7 @@ pub async fn a_service_has_one_source_and_only_a_deliberate_delete_deletes_it(fl
     until("the kind is served again", 30, async || hub.apply(&example.as_object()).await).await?;
     until_sources(fleet, &["default word-count Kubernetes"]).await?;
     hub.kill().await?;
-    let rebuilt = light_member(fleet, "hub").await?;
+    let rebuilt = Member::start_light(&fleet.lab, "hub").await?;
     install_definition(&rebuilt).await?;
     rebuilt.apply(&example.named("other").as_object()).await?;
     fleet.control_plane.kill().await?;

@@ -20,7 +20,7 @@ use tokio::{
 
 use crate::{
     example::{Example, NAME},
-    objects::{Objects, light_member, with_light_member},
+    objects::{Objects, with_light_member},
 };
 
 const SECRET: &str = "secret/rayfleet-agent-identity";
@@ -102,7 +102,7 @@ pub async fn a_token_admits_only_whom_it_was_made_for(fleet: &mut Fleet) -> Resu
 
 pub async fn a_name_belongs_to_one_cluster_until_an_admin_resets_it(fleet: &mut Fleet) -> Result<()> {
     with_light_member(fleet).await?;
-    let mut twin = light_member(fleet, "twin").await?;
+    let mut twin = Member::start_light(&fleet.lab, "twin").await?;
     let data = fleet.members["east"].get(SECRET).await?["data"].take();
     twin.apply(
         &json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "rayfleet-agent-identity"}, "data": data}),

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::{
     example::{Example, HOST, NAME, SOME, finish, ray_pods},
     fake_ray::FakeRay,
-    objects::{Objects, active, condition, light_member, stand_alone, text, yaml},
+    objects::{Objects, active, condition, stand_alone, text, yaml},
 };
 
 const SERVICE: &str = "rayservice/word-count";
@@ -91,7 +91,7 @@ fn copy_condition(status: &ServiceStatus, kind: &str) -> String {
 
 pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet: &mut Fleet) -> Result<()> {
     let (east, ray, example) =
-        (light_member(fleet, "east").await?, FakeRay::start().await?, Example::read()?.without_standby());
+        (Member::start_light(&fleet.lab, "east").await?, FakeRay::start().await?, Example::read()?.without_standby());
     east.install_crds().await?;
     east.apply(&yaml(OPERATOR)?).await?;
     leave_as_kuberay_would(&east, &example).await?;

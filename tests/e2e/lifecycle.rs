@@ -28,6 +28,8 @@ pub async fn a_head_that_crashes_without_redis_is_given_the_config_again(fleet: 
         east.kubectl(&["get", "pods", "--selector=ray.io/node-type=head,ray.io/serve=true", "--output=name"]).await?;
     assert!(heads.is_empty() && active(&deploying) == cluster, "{heads}");
     fleet.until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"]).await?;
+    let deletions = east.events(&cluster).await?.remove("DeletedWorkerPod").unwrap_or_default();
+    assert!(deletions.iter().any(|why| why.contains("the head that it had joined is gone")), "{deletions:?}");
     print!("[serving again after {:.0} s] ", crashed.elapsed().as_secs_f64());
     load.until_answers_from("east", Instant::now(), SOME).await?;
     finish(load).await.map(drop)

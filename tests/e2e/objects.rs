@@ -10,21 +10,14 @@ use serde_json::{Value, json};
 /// Long enough for Ray to start on a busy machine.
 pub const PATIENCE: u64 = 300;
 
-pub async fn light_member(fleet: &Fleet, name: &str) -> Result<Member> {
-    let member = Member::start_light(&fleet.lab, name).await?;
-    // No controller manager is there to make it, and pods are refused without it.
-    until("pods can be admitted", 30, async || member.kubectl(&["create", "serviceaccount", "default"]).await).await?;
-    Ok(member)
-}
-
 pub async fn with_light_member(fleet: &mut Fleet) -> Result<()> {
-    let member = light_member(fleet, "east").await?;
+    let member = Member::start_light(&fleet.lab, "east").await?;
     fleet.join(vec![member]).await
 }
 
 /// A light member whose agent belongs to no fleet. It is the fleet's only so that a failure saves its objects.
 pub async fn stand_alone(fleet: &mut Fleet) -> Result<&mut Member> {
-    let mut member = light_member(fleet, "east").await?;
+    let mut member = Member::start_light(&fleet.lab, "east").await?;
     member.start_agent(None).await?;
     Ok(fleet.members.entry(member.name.clone()).or_insert(member))
 }
@@ -61,7 +54,7 @@ pub trait Objects {
     async fn patch(&self, what: &str, patch: Value) -> Result<()>;
     /// The messages of an object's events, by reason.
     async fn events(&self, object: &str) -> Result<BTreeMap<String, Vec<String>>>;
-    /// The API server's own counts of all but watches, for pods, Services, events and Ray's kinds.
+    /// The API server's own counts of all but watches, for pods, Services, ConfigMaps, events and Ray's kinds.
     async fn api_requests(&self) -> Result<Vec<String>>;
     /// The RayCluster that a RayService's serve Service selects.
     async fn selected(&self, service: &str) -> Result<String>;
@@ -129,8 +122,13 @@ impl Objects for Member {
             let is_about = |subject: &str| line.contains(subject);
             // The API server reads its own Service every ten seconds.
             let is_service_write = is_about("resource=\"services\"") && !is_about("verb=\"GET\"") && !is_about("LIST");
+            let is_map_write = is_about("\"configmaps\"") && is_about("verb=\"APPLY\"");
             line.starts_with("apiserver_request_total")
-                && (is_about("ray.io") || is_about("\"pods\"") || is_about("\"events\"") || is_service_write)
+                && (is_about("ray.io")
+                    || is_about("\"pods\"")
+                    || is_about("\"events\"")
+                    || is_service_write
+                    || is_map_write)
                 && !is_about("verb=\"WATCH\"")
         };
         let counts: Vec<_> = metrics.lines().filter(is_counted).map(str::to_owned).collect();

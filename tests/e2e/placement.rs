@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     example::{Example, HEAD, NAME},
-    objects::{Objects, light_member, text},
+    objects::{Objects, text},
 };
 
 async fn add_node(member: &Member, name: &str, gpus: u32, taints: Value) -> Result<()> {
@@ -18,7 +18,8 @@ async fn add_node(member: &Member, name: &str, gpus: u32, taints: Value) -> Resu
 }
 
 async fn with_two_members(fleet: &mut Fleet) -> Result<()> {
-    let (east, west) = tokio::try_join!(light_member(fleet, "east"), light_member(fleet, "west"))?;
+    let (east, west) =
+        tokio::try_join!(Member::start_light(&fleet.lab, "east"), Member::start_light(&fleet.lab, "west"))?;
     fleet.join(vec![east, west]).await
 }
 

@@ -61,11 +61,17 @@ pub async fn grpc_token_streams_and_websockets_work_and_end_cleanly_when_a_membe
     let mut next_line = async || timeout(Duration::from_secs(PATIENCE), lines.next_line()).await??.context("it failed");
     assert_eq!(next_line().await?, "under way");
     load.until_answers_from("east", Instant::now(), SOME).await?;
+    let gateway = fleet.gateway.address;
+    let cut_streams = async || {
+        let state = get(gateway, "/-/rayfleet/ready").await?;
+        let fields: serde_json::Value = serde_json::from_str(state.strip_prefix("200 ").context("it is not ready")?)?;
+        fields["cutStreams"].as_u64().context(state)
+    };
+    let cut_before = cut_streams().await?;
     fleet.member("east")?.kill().await?;
     print!("[{}] ", next_line().await?);
     assert!(timeout(Duration::from_secs(PATIENCE), client.wait()).await??.success());
-    let state = get(fleet.gateway.address, "/-/rayfleet/ready").await?;
-    assert!(state.starts_with("200") && !state.contains("\"cutStreams\":0"), "{state}");
+    assert!(cut_streams().await? > cut_before);
     load.until_answers_from("west", Instant::now(), SOME).await?;
     finish(load).await.map(drop)
 }

@@ -3,6 +3,7 @@
 
 mod agent;
 mod browser;
+mod caller;
 mod etcd;
 pub mod example;
 mod fleet;
@@ -24,15 +25,16 @@ mod wait;
 mod watch;
 
 pub use browser::Browser;
+pub use caller::{Answer, Caller, ask, get, metric, store_commits};
 pub use etcd::Etcd;
 pub use fleet::Fleet;
 pub use lab::{HUB, Lab, repository};
-pub use load::{Answer, Caller, Load, LoadReport, ask, get};
+pub use load::{Load, LoadReport};
 pub use member::Member;
 pub use pki::write_certificates;
 pub use process::Run;
 pub use redis::Redis;
 pub use server::{Server, until_logged};
-pub use usage::{Usage, metric};
+pub use usage::Usage;
 pub use wait::{holds_for, until, when};
 pub use watch::Watch;

@@ -35,7 +35,11 @@ impl Member {
 
     /// Only an API server: objects can be written and watched, and nothing acts on them.
     pub async fn start_light(lab: &Arc<Lab>, name: &str) -> Result<Self> {
-        Self::create(lab, name, false).await
+        let member = Self::create(lab, name, false).await?;
+        // No controller manager is there to make it, and pods are refused without it.
+        until("pods can be admitted", 30, async || member.kubectl(&["create", "serviceaccount", "default"]).await)
+            .await?;
+        Ok(member)
     }
 
     async fn create(lab: &Arc<Lab>, name: &str, runs_pods: bool) -> Result<Self> {

@@ -10,7 +10,7 @@ use tokio::process::{Child, Command};
 
 use crate::{Lab, Run};
 
-pub(crate) fn tools_folder() -> Result<PathBuf> {
+pub fn tools_folder() -> Result<PathBuf> {
     Ok(env::var_os("RAYFLEET_TOOLS").context("run this through ./dev, which installs its tools")?.into())
 }
 

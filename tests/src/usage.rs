@@ -1,11 +1,9 @@
-//! What a process takes of the machine, and what it says of itself.
+//! What a process takes of the machine.
 
-use std::{fs, net::SocketAddr, path::PathBuf};
+use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result};
 use tokio::process::Child;
-
-use crate::get;
 
 pub struct Usage(PathBuf);
 
@@ -40,11 +38,4 @@ impl Usage {
         let times = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(2);
         Ok(times.map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_A_SECOND)
     }
-}
-
-/// The first series that starts with `name` and has `label` in it.
-pub async fn metric(server: SocketAddr, name: &str, label: &str) -> Result<f64> {
-    let sheet = get(server, "/metrics").await?;
-    let series = sheet.lines().find(|line| line.starts_with(name) && line.contains(label));
-    Ok(series.and_then(|line| line.rsplit(' ').next()).with_context(|| format!("there is no {name}"))?.parse()?)
 }

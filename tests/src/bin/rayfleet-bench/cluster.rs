@@ -19,8 +19,8 @@ use crate::{figures::Figures, ray_alone};
 const NODE_PORT: u16 = 30800;
 const CLUSTERS: usize = 200;
 const PODS_EACH: usize = 4;
-/// It is sent as an upgrade begins, and outlasts the switch.
-const LONG_REQUEST: Duration = Duration::from_secs(45);
+/// It is sent as an upgrade begins, and outlasts the switch and the deletion delay.
+const LONG_REQUEST: Duration = Duration::from_secs(60);
 const IDLE: Duration = Duration::from_secs(10);
 
 pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
@@ -51,7 +51,7 @@ fn example() -> Result<Example> {
     let ports = json!([{"name": "serve", "port": 8000, "nodePort": NODE_PORT}]);
     Ok((Example::read()?.with("rayService.serveService.spec", json!({"type": "NodePort", "ports": ports})))
         .with("rayService.rayClusterConfig.authOptions", json!({"mode": "token"}))
-        .with("rayService.rayClusterDeletionDelaySeconds", json!(60))
+        .with("rayService.rayClusterDeletionDelaySeconds", json!(5))
         .with_code_edit("import socket\n", "import uuid\nBUILD = str(uuid.uuid4())\n")
         .with_code_edit("socket.gethostname()", "BUILD"))
 }
@@ -98,11 +98,14 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
             report.answers.iter().find(|it| it.pod != build).map(|it| it.received).ok_or(anyhow::anyhow!("{report}"))
         })
     });
-    figures.note_time(
-        &format!("{operator}: from an upgrade under load to the switch"),
-        applied,
-        until("it has switched", 300, first_new).await?,
-    );
+    let switched = until("it has switched", 300, first_new).await?;
+    figures.note_time(&format!("{operator}: from an upgrade under load to the switch"), applied, switched);
+    ensure!(!long.is_finished(), "the long request has not outlasted the switch");
+    until("the old RayCluster is gone", 300, async || {
+        ensure!(east.list("rayclusters").await?.len() == 1, "there are two");
+        Ok(())
+    })
+    .await?;
     let failed = usize::from(long.await?.is_err()) + load.stop().await?.failed();
     figures.note(format!("{operator}: failed requests in that upgrade"), failed as f64);
     drop((east, process));

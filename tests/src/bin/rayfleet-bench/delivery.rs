@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::future::try_join_all;
-use rayfleet_lab::{Fleet, HUB, Lab, Member, until};
+use rayfleet_lab::{Fleet, HUB, Lab, Member};
 use rayfleet_proto::ApplyServicesRequest;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -27,6 +27,7 @@ pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
         for count in [1, SERVICES] {
             replace(&fleet_of(lab, &["east"]).await?, count, &mut figures).await?;
         }
+        change_leader(lab, &mut figures).await?;
     }
     figures.print("Delivery");
     Ok(())
@@ -36,8 +37,6 @@ async fn fleet_of(lab: &Arc<Lab>, names: &[&str]) -> Result<Fleet> {
     let mut fleet = Fleet::start(lab).await?;
     fleet.join(try_join_all(names.iter().map(|name| Member::start_light(lab, name))).await?).await?;
     for member in fleet.members.values() {
-        until("pods can be admitted", 30, async || member.kubectl(&["create", "serviceaccount", "default"]).await)
-            .await?;
         member.kubectl(&["create", "secret", "generic", pretender::SECRET]).await?;
     }
     Ok(fleet)
@@ -77,5 +76,14 @@ async fn replace(fleet: &Fleet, count: usize, figures: &mut Figures) -> Result<(
         died,
         objects.until_distinct(count).await?,
     );
+    Ok(())
+}
+
+async fn change_leader(lab: &Arc<Lab>, figures: &mut Figures) -> Result<()> {
+    let mut fleet = Fleet::start_on(lab, Some(3)).await?;
+    fleet.leader().await?.kill().await?;
+    let died = Instant::now();
+    fleet.leader().await?;
+    figures.note_time("The leader of three replicas dies: another answers", died, Instant::now());
     Ok(())
 }

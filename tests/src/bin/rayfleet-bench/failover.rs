@@ -92,7 +92,8 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
         member.filter(|member| member.state == "Silent").map(drop).context("it is not silent")
     })
     .await?;
-    let mut steps = vec![("detection", detected)];
+    let mut steps =
+        vec![(if standby == Standby::None { "detection, by heartbeats" } else { "detection, by probes" }, detected)];
     if standby != Standby::Hot {
         let decided = when("something is done about it", async || match standby {
             Standby::Warm => (wakings()? > earlier_wakings).then_some(()).context("nothing is woken"),
@@ -104,13 +105,15 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
         let answers = async || timeout(Duration::from_secs(5), ask(worker, HOST, 0, Duration::ZERO)).await?;
         steps.push(("Ray's start-up", when("the worker answers", answers).await?));
     }
-    steps.push(("until the first answer", load.until_answers_from(heir, fault, SOME).await?.received));
+    let answered = load.until_answers_from(heir, fault, SOME).await?.received;
+    steps.push(("the rest", answered));
     let report = load.stop().await?;
     let mut before = fault;
     for (step, at) in steps {
         figures.note_time(&format!("{standby:?}: {step}"), before, at);
         before = before.max(at);
     }
+    figures.note_time(&format!("{standby:?}: from the fault to the first answer"), fault, answered);
     figures.note(format!("{standby:?}: slowest request, s"), report.slowest().as_secs_f64());
     figures.note(format!("{standby:?}: failed requests"), report.failed() as f64);
     figures.note(format!("{standby:?}: sent twice"), report.answers.iter().filter(|it| it.was_repeated).count() as f64);

@@ -1,7 +1,7 @@
 //! A real control plane and a real gateway, with many pretended members.
 
 use std::{
-    env,
+    collections::BTreeSet,
     net::{Ipv4Addr, SocketAddr},
     path::Path,
     time::Duration,
@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use rayfleet_lab::{Run, Usage, metric, until, when};
+use rayfleet_lab::{Run, Usage, peers::tools_folder, store_commits, until, when};
 use rayfleet_proto::{create_token_request::Subject, fleet_api_client::FleetApiClient, *};
 use rayfleet_startup::config;
 use serde_json::json;
@@ -81,6 +81,15 @@ impl Site {
         self.api.get_service(request).await?.into_inner().service.and_then(|it| it.status).context("no status")
     }
 
+    /// Each copy's service, member and role.
+    async fn copies(&mut self) -> Result<BTreeSet<(usize, String, String)>> {
+        let mut copies = BTreeSet::new();
+        for index in 0..self.services {
+            copies.extend(self.status(index).await?.copies.into_iter().map(|copy| (index, copy.member, copy.role)));
+        }
+        Ok(copies)
+    }
+
     async fn query_p99(&mut self) -> Result<f64> {
         let mut times = Vec::new();
         for turn in 0..QUERIES {
@@ -115,11 +124,10 @@ impl Site {
         figures: &mut Figures,
     ) -> Result<()> {
         let cpu = || anyhow::Ok([programs[0].1.cpu_seconds()?, programs[1].1.cpu_seconds()?]);
-        let commits = async || metric(metrics, "rayfleet_store_commit_seconds_count", "").await;
-        let (written, first) = (commits().await?, cpu()?);
+        let (written, first) = (store_commits(metrics).await?, cpu()?);
         sleep(IDLE).await;
         let (second, rested) = (cpu()?, Instant::now());
-        figures.note("Idle: store writes", commits().await? - written);
+        figures.note("Idle: store writes", store_commits(metrics).await? - written);
         figures.note("One change: from the apply to a member, median, ms", self.change_some(deliveries).await?);
         // With what they have left to do in the background.
         sleep(IDLE / 2).await;
@@ -136,8 +144,7 @@ impl Site {
 }
 
 fn start_etcd(folder: &Path, url: &str) -> Result<Child> {
-    let tools = env::var_os("RAYFLEET_TOOLS").context("run this through ./dev")?;
-    let mut etcd = Command::new(Path::new(&tools).join("env/bin/etcd"));
+    let mut etcd = Command::new(tools_folder()?.join("env/bin/etcd"));
     etcd.current_dir(folder).args(["--listen-client-urls", url, "--advertise-client-urls", url]);
     etcd.arg(format!("--listen-peer-urls=http://{}", free_address()?)).start(&folder.join("etcd.log"))
 }
@@ -195,14 +202,12 @@ async fn run_once(folder: &Path, members: usize, etcd: bool, figures: &mut Figur
     figures.note_time("A tenth of the members die: all is protected again", lost, site.until_well(survivors).await?);
     let peak = Usage::of(&control_plane)?.peak_mib()?;
 
-    let before = site.api.list_members(ListMembersRequest {}).await?.into_inner().members;
+    let before = site.copies().await?;
     control_plane.kill().await?;
     let (restarted, control_plane) = (Instant::now(), start_control_plane()?);
     site.api = connect(folder).await?;
     figures.note_time("A restart, at which all reconnect: full view", restarted, site.until_well(survivors).await?);
-    let members = site.api.list_members(ListMembersRequest {}).await?.into_inner().members;
-    let moved = members.iter().zip(&before).filter(|(after, before)| after.copies != before.copies);
-    figures.note("Members whose copies that restart changed", moved.count() as f64);
+    figures.note("Copies that the restart changed", site.copies().await?.symmetric_difference(&before).count() as f64);
     figures.note("Control plane: peak before that, MiB", peak);
     figures.note("Control plane: peak in that restart, MiB", Usage::of(&control_plane)?.peak_mib()?);
     Ok(())

@@ -14,7 +14,11 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, stream::FuturesUnordered};
-use rayfleet_lab::{Fleet, Lab};
+use rayfleet_lab::{
+    Fleet, Lab,
+    example::{HOST, NAME},
+    peers::tools_folder,
+};
 use rayfleet_startup::{config, files};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, copy_bidirectional},
@@ -22,7 +26,7 @@ use tokio::{
     sync::Mutex,
 };
 
-use crate::story::{HOST, MEMBERS, SERVICE};
+use crate::story::MEMBERS;
 
 const DOORS_VARIABLE: &str = "RAYFLEET_DEMO_DOORS";
 const SOCKET: &str = "demo.sock";
@@ -33,7 +37,7 @@ type Doors = BTreeMap<String, SocketAddr>;
 
 /// Leads to the socket of the latest demo.
 fn socket_link() -> Result<PathBuf> {
-    Ok(Path::new(&env::var_os("RAYFLEET_TOOLS").context("run this through ./dev")?).join(SOCKET))
+    Ok(tools_folder()?.join(SOCKET))
 }
 
 /// Outside the lab: listens on the host's loopback. Returns the variable that tells the inside where.
@@ -154,7 +158,7 @@ In another terminal:
 
   export PATH="{programs}:$PATH:{tools}/env/bin" RAYFLEET_CONFIG={folder}/admin.yaml
   curl -i {gateway} -H 'Host: {HOST}' -d '{{"text": "still here"}}'
-  rayfleet get services {SERVICE}
+  rayfleet get services {NAME}
   kubectl --kubeconfig {folder}/west.kubeconfig get rayservices,rayclusters,pods
   ./dev demo revive east
   ./dev demo kill west"#,

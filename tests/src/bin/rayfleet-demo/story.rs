@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rayfleet_lab::{Fleet, Lab, Load, Run, repository};
+use rayfleet_lab::{
+    Fleet, Lab, Load, Run,
+    example::{HOST, NAME},
+    repository,
+};
 use tokio::time::Instant;
 
 pub const MEMBERS: [&str; 3] = ["east", "west", "north"];
-pub const SERVICE: &str = "word-count";
-pub const HOST: &str = "word-count.default";
 /// Five seconds of traffic.
 const WARM_UP_REQUESTS: usize = 250;
 
@@ -31,16 +33,10 @@ pub async fn tell(mut fleet: Fleet, page: &str) -> Result<Fleet> {
 }
 
 async fn survive_a_death(fleet: &mut Fleet) -> Result<()> {
-    println!("\n$ rayfleet apply -f examples/{SERVICE}.yaml --wait");
+    println!("\n$ rayfleet apply -f examples/{NAME}.yaml --wait");
     let applied = Instant::now();
     let mut apply = fleet.cli();
-    apply.current_dir(repository()).args([
-        "apply",
-        "-f",
-        &format!("examples/{SERVICE}.yaml"),
-        "--wait",
-        "--timeout=10m",
-    ]);
+    apply.current_dir(repository()).args(["apply", "-f", &format!("examples/{NAME}.yaml"), "--wait", "--timeout=10m"]);
     apply.run().await?;
     note(applied, Instant::now(), "Ray Serve runs in east, with a hot standby in west");
     show(fleet).await?;
@@ -55,16 +51,16 @@ async fn survive_a_death(fleet: &mut Fleet) -> Result<()> {
     let moved = load.until_answers_from("west", killed, 1).await?;
     note(killed, moved.received, "traffic moved: west is answering");
     fleet
-        .until_status(SERVICE, "west is active", |status| status.copy("west").is_some_and(|copy| copy.role == "active"))
+        .until_status(NAME, "west is active", |status| status.copy("west").is_some_and(|copy| copy.role == "active"))
         .await?;
     note(killed, Instant::now(), "agent and probes agree that east is lost: west is now the active copy");
     fleet
-        .until_status(SERVICE, "north has a copy", |status| {
+        .until_status(NAME, "north has a copy", |status| {
             status.copy("north").is_some_and(|copy| !copy.conditions.is_empty())
         })
         .await?;
     note(killed, Instant::now(), "a new RayService exists in north");
-    fleet.until_status(SERVICE, "north is ready", |status| status.copy("north").is_some_and(|copy| copy.ready)).await?;
+    fleet.until_status(NAME, "north is ready", |status| status.copy("north").is_some_and(|copy| copy.ready)).await?;
     note(killed, Instant::now(), "standby rebuilt in north: the service is protected again");
 
     let report = load.stop().await?;
@@ -79,7 +75,7 @@ fn note(since: Instant, at: Instant, text: &str) {
 }
 
 async fn show(fleet: &Fleet) -> Result<()> {
-    let output = fleet.rayfleet(&["get", "services", SERVICE]).await?;
-    println!("\n$ rayfleet get services {SERVICE}\n{}", output.trim_end());
+    let output = fleet.rayfleet(&["get", "services", NAME]).await?;
+    println!("\n$ rayfleet get services {NAME}\n{}", output.trim_end());
     Ok(())
 }

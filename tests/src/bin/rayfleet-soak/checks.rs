@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use anyhow::{Result, ensure};
-use rayfleet_lab::{Fleet, Run, example::NAME, holds_for, metric, until};
+use rayfleet_lab::{Fleet, Run, example::NAME, holds_for, store_commits, until};
 use rayfleet_proto::{ListMembersRequest, ServiceStatus};
 
 use crate::say;
@@ -11,6 +11,7 @@ use crate::say;
 /// Each has as large a claim on the CPU as a whole cluster's programs, or one pod.
 const HOGS_FOR_A_CORE: usize = 8;
 const STARVED_SECONDS: u64 = 60;
+const STILL_SECONDS: u64 = 45;
 /// The most in the last third of the run may be so many times that in the first, and so many MiB more.
 const MEMORY_GROWTH: (f64, f64) = (1.2, 8.0);
 
@@ -52,7 +53,6 @@ pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
 pub async fn there_is_no_orphan(fleet: &Fleet) -> Result<()> {
     until("the members hold what the plan says, and nothing else", 420, async || {
         let status = fleet.status(NAME).await?;
-
         let has_two = status.copies.len() == 2
             && status.copies.iter().all(|copy| (copy.role == "active") == (copy.weight == 100));
         ensure!(status.phase == "Healthy" && has_two, "it is {} with {:?}", status.phase, Fleet::copies(&status));
@@ -72,13 +72,17 @@ pub async fn there_is_no_orphan(fleet: &Fleet) -> Result<()> {
 }
 
 pub async fn the_plan_is_still(fleet: &Fleet, metrics: SocketAddr) -> Result<()> {
-    let commits = async || metric(metrics, "rayfleet_store_commit_seconds_count", "").await;
-    let (before, copies) = (commits().await?, Fleet::copies(&fleet.status(NAME).await?));
-    holds_for("nothing is stored", 30, async || {
-        ensure!(commits().await? == before, "{copies:?} have become {:?}", Fleet::copies(&fleet.status(NAME).await?));
-        Ok(())
-    })
-    .await
+    let is_quiet = async || {
+        let (before, copies) = (store_commits(metrics).await?, Fleet::copies(&fleet.status(NAME).await?));
+        holds_for("nothing is stored", STILL_SECONDS, async || {
+            let now = Fleet::copies(&fleet.status(NAME).await?);
+            ensure!(store_commits(metrics).await? == before, "{copies:?} have become {now:?}");
+            Ok(())
+        })
+        .await
+    };
+    // A failback may still be waiting for its time, which no status shows.
+    until("the plan is still", 240, is_quiet).await
 }
 
 /// In MiB, by program.

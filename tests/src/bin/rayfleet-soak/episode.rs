@@ -40,10 +40,17 @@ async fn pause(random: &mut StdRng, longest_seconds: u64) {
     sleep(Duration::from_millis(random.random_range(0..longest_seconds * 1000))).await;
 }
 
-pub async fn play(fleet: &mut Fleet, status: &ServiceStatus, edition: &mut Edition, random: &mut StdRng) -> Result<()> {
+pub async fn play(
+    fleet: &mut Fleet,
+    status: &ServiceStatus,
+    spares_control_plane: bool,
+    edition: &mut Edition,
+    random: &mut StdRng,
+) -> Result<()> {
     let mut members = MEMBERS;
     members.sort_by_key(|name| std::cmp::Reverse(status.copy(name).map(|copy| (copy.weight, copy.ready))));
     let mut faults = choose(members, random);
+    faults.retain(|fault| !(spares_control_plane && matches!(fault, KillControlPlane)));
     for fault in &faults {
         say(format_args!("  {fault:?}"));
         fault.begin(fleet, edition).await.with_context(|| format!("{fault:?}"))?;

@@ -52,16 +52,18 @@ async fn soak(fleet: &mut Fleet, &Options { seed, minutes }: &Options) -> Result
     fleet.add_members(&MEMBERS).await?;
     let (mut edition, mut memory) = (Edition::default(), Memory::default());
     let load = edition.example()?.deploy_under_load(fleet).await?;
-    let end = Instant::now() + Duration::from_secs(60 * minutes);
     checks::starving_moves_nothing(fleet).await?;
 
+    let (started, length) = (Instant::now(), Duration::from_secs(60 * minutes));
     let (mut random, mut episodes) = (StdRng::seed_from_u64(seed), 0);
-    while Instant::now() < end {
+    while started.elapsed() < length {
         let status = checks::until_two_copies_serve(fleet).await?;
         load.so_far(LoadReport::ensure_none_failed)?;
         memory.sample(fleet)?;
         say(format_args!("{:?}; {}", Fleet::copies(&status), load.so_far(ToString::to_string)));
-        episode::play(fleet, &status, &mut edition, &mut random).await?;
+        // A restart would hide a leak.
+        let spares_control_plane = started.elapsed() > length / 2;
+        episode::play(fleet, &status, spares_control_plane, &mut edition, &mut random).await?;
         episodes += 1;
     }
 
