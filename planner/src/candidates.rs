@@ -152,9 +152,8 @@ impl<'a> Pass<'a> {
         for &revision in
             revisions.iter().filter(|it| !self.desired.deleting && self.desired.catalog.may_name_objects(**it))
         {
-            let hopeful = self.free_members().filter_map(|member| match self.obstacle(member, revision) {
-                None | Some(Obstacle::Unchecked | Obstacle::Queued) => Some(member),
-                Some(_) => None,
+            let hopeful = (self.free_members()).filter(|it| {
+                matches!(self.obstacle(it, revision), None | Some(Obstacle::Unchecked | Obstacle::Queued))
             });
             hopeful.take(SHORTLIST).for_each(|member| check(member, revision));
             // What is known to be missing stays known, or a rehearsal would ask for it again and again.

@@ -23,11 +23,12 @@ use crate::{
 /// Answered by Serve's proxy, so a busy replica does not delay it.
 const PROBE_PATH: &str = "/-/healthz";
 /// A probe that takes this long takes the copy out of use, although its answer is still awaited.
-const OVERDUE_AFTER: Duration = Duration::from_millis(500);
+pub const OVERDUE_AFTER: Duration = Duration::from_millis(500);
 /// The copy's kernel takes a connection however busy Ray is. So that is overdue sooner: this long after three times
 /// what it took last.
 const CONNECT_SLACK: Duration = Duration::from_millis(200);
-const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Target {
     dialer: Dialer,
@@ -38,7 +39,7 @@ pub struct Target {
 
 /// Nothing after the time-out.
 async fn await_or_report<T>(step: impl Future<Output = T>, patience: Duration, mut report: impl FnMut()) -> Option<T> {
-    let (mut step, mut patience) = (pin!(timeout(PROBE_TIMEOUT, step)), patience);
+    let (mut step, mut patience) = (pin!(timeout(CONNECT_TIMEOUT, step)), patience);
     loop {
         match timeout(patience, &mut step).await {
             Ok(finished) => return finished.ok(),
@@ -79,15 +80,18 @@ impl Target {
         }
     }
 
+    /// A copy that has died since it took the connection must not pass for a slow one.
     async fn watch_while_late(&mut self, mut report: impl FnMut(Health)) -> Health {
+        let started = Instant::now();
         report(Health::Ailing);
-        // A copy that died just after it took the connection must not pass for a slow one.
-        let health = self.connect(&mut report).await.err().flatten().filter(|it| *it == Health::Unreachable);
-        if health.is_none() {
+        while started.elapsed() < ANSWER_TIMEOUT {
+            if let Err(Some(health)) = self.connect(&mut report).await {
+                return health;
+            }
             report(Health::Ailing);
-            await_or_report(std::future::pending::<()>(), CONNECT_SLACK, || report(Health::Ailing)).await;
+            sleep(OVERDUE_AFTER).await;
         }
-        health.unwrap_or(Health::Ailing)
+        Health::Ailing
     }
 
     async fn connect(&mut self, mut report: impl FnMut(Health)) -> Result<TcpStream, Option<Health>> {

@@ -14,7 +14,10 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Address, Dialer, attempt::Target};
+use crate::{
+    Address, Dialer,
+    attempt::{OVERDUE_AFTER, Target},
+};
 
 const FAST_PERIOD: Duration = Duration::from_millis(200);
 const IDLE_PERIOD: Duration = Duration::from_secs(2);
@@ -27,6 +30,8 @@ const UNABLE_FOR: Duration = Duration::from_secs(65);
 static AT_ONCE: Semaphore = Semaphore::const_new(512);
 /// Others are told only of a fault that lasts, because they act on it at a higher cost than a re-sent request.
 const FAILING_AFTER: Duration = Duration::from_millis(900);
+/// For one that takes connections and is only late, as on a machine that is short of CPU.
+const SLOW_FAILING_AFTER: Duration = Duration::from_secs(10);
 
 /// What the latest probe found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -134,8 +139,35 @@ impl Drop for Prober {
     }
 }
 
+/// Since when there has been no answer, and since when that has been more than lateness.
+#[derive(Default)]
+struct Trouble {
+    unanswered_since: Option<Instant>,
+    faulty_since: Option<Instant>,
+}
+
+impl Trouble {
+    /// What a finding makes of `before`. What it has found began at `began`.
+    fn weigh(&mut self, before: Liveness, health: Health, is_erring: bool, began: Instant) -> Liveness {
+        let (answered, is_faulty) = (health == Health::Answering, health.is_gone() || is_erring);
+        self.unanswered_since = (!answered).then(|| self.unanswered_since.unwrap_or(began));
+        self.faulty_since = is_faulty.then(|| self.faulty_since.unwrap_or(began));
+        let lasts = |since: Option<Instant>, limit| since.is_some_and(|since| since.elapsed() >= limit);
+        let has_lasted = lasts(self.faulty_since, FAILING_AFTER) || lasts(self.unanswered_since, SLOW_FAILING_AFTER);
+        let has_recovered = answered && before.failing && before.ever_answered;
+        Liveness {
+            health,
+            is_erring,
+            ever_answered: before.ever_answered || answered,
+            failing: !answered && (before.failing || has_lasted),
+            silent_since: (health == Health::Unreachable).then(|| before.silent_since.unwrap_or(began)),
+            recovered_at: has_recovered.then(Instant::now).or(before.recovered_at),
+        }
+    }
+}
+
 async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<Neighbours>, on_change: impl Fn()) {
-    let (mut unanswered_since, mut last_used, mut last_made) = (None, None, Instant::now());
+    let (mut trouble, mut last_used, mut last_made) = (Trouble::default(), None, Instant::now());
     loop {
         let is_in_use = |last_used: Option<Instant>| last_used.is_some_and(|at| at.elapsed() < IDLE_PERIOD);
         let place = tokio::select! {
@@ -147,20 +179,8 @@ async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<N
         let (started, alarm) = (Instant::now(), neighbours.alarm.notified());
         let mut record = |health, is_erring| {
             let before = *shared.liveness.borrow();
-            let answered = health == Health::Answering;
-            unanswered_since = if answered { None } else { unanswered_since.or(Some(started)) };
-            let after = Liveness {
-                health,
-                is_erring,
-                ever_answered: before.ever_answered || answered,
-                failing: unanswered_since.is_some_and(|since| since.elapsed() >= FAILING_AFTER),
-                silent_since: (health == Health::Unreachable).then(|| before.silent_since.unwrap_or(started)),
-                recovered_at: if answered && before.failing && before.ever_answered {
-                    Some(Instant::now())
-                } else {
-                    before.recovered_at
-                },
-            };
+            let began = Instant::now() - started.elapsed().min(OVERDUE_AFTER);
+            let after = trouble.weigh(before, health, is_erring, began);
             let has_gone = before.health == Health::Answering && health.is_gone();
             if has_gone || (before.ever_answered && after.failing != before.failing) {
                 neighbours.alarm.notify_waiters();
@@ -195,5 +215,30 @@ async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<N
             () = shared.use_resumed.notified() => {}
             () = alarm => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Health::*, *};
+
+    /// The second in which it first counts as failing.
+    async fn failing_after(findings: &[Health]) -> Option<usize> {
+        let (mut trouble, mut liveness) = (Trouble::default(), Liveness::default());
+        for (second, health) in findings.iter().cycle().take(30).enumerate() {
+            liveness = trouble.weigh(liveness, *health, false, Instant::now());
+            if liveness.failing {
+                return Some(second);
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
+        None
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_copy_is_given_longer_than_one_that_is_gone() {
+        assert_eq!(failing_after(&[Unreachable, Refusing]).await, Some(1));
+        assert_eq!(failing_after(&[Ailing, Unreachable]).await, Some(10));
+        assert_eq!(failing_after(&[Ailing, Ailing, Ailing, Unreachable, Answering]).await, None);
     }
 }

@@ -222,6 +222,6 @@ fn what_is_too_deep_to_be_read_from_the_store_is_refused() {
     let (mut service, ..) = example_documents();
     let nested = (0..70).fold(json!("core"), |inner, _| json!([inner]));
     service["spec"]["rayService"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["future"] = nested;
-    let refusal = read(&service.to_string()).err().expect("a refusal").to_string();
+    let refusal = read(&service.to_string()).expect_err("a refusal").to_string();
     assert!(refusal.contains("app.yaml") && refusal.contains("deep"), "{refusal}");
 }

@@ -38,19 +38,24 @@ pub struct LoadReport {
 impl Load {
     /// With a new connection for each request.
     pub fn start(server: SocketAddr, host: &str) -> Self {
-        Self::run(Caller::new(server, host, 0))
+        Self::run(Caller::new(server, host, 0), PERIOD)
+    }
+
+    /// A tenth as many.
+    pub fn light(server: SocketAddr, host: &str) -> Self {
+        Self::run(Caller::new(server, host, 0), 10 * PERIOD)
     }
 
     pub fn keeping_connections(server: SocketAddr, host: &str) -> Self {
-        Self::run(Caller::keeping_connections(server, host))
+        Self::run(Caller::keeping_connections(server, host), PERIOD)
     }
 
-    fn run(caller: Caller) -> Self {
+    fn run(caller: Caller, period: Duration) -> Self {
         let report = Arc::<Mutex<LoadReport>>::default();
         let (stop, mut stopped) = oneshot::channel();
         let results = report.clone();
         let task = tokio::spawn(async move {
-            let (mut ticks, mut random, mut requests) = (interval(PERIOD), StdRng::seed_from_u64(1), JoinSet::new());
+            let (mut ticks, mut random, mut requests) = (interval(period), StdRng::seed_from_u64(1), JoinSet::new());
             for id in 0..MAX_REQUESTS {
                 tokio::select! {
                     _ = ticks.tick() => {}

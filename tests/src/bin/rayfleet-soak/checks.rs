@@ -3,8 +3,12 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use anyhow::{Result, ensure};
-use rayfleet_lab::{Fleet, Run, example::NAME, holds_for, store_commits, until};
-use rayfleet_proto::{ListMembersRequest, ServiceStatus};
+use rayfleet_lab::{
+    Fleet, Load, Run,
+    example::{HOST, NAME},
+    holds_for, store_commits, until,
+};
+use rayfleet_proto::{ListEventsRequest, ListMembersRequest, ServiceStatus};
 
 use crate::say;
 
@@ -29,15 +33,16 @@ pub async fn until_two_copies_serve(fleet: &Fleet) -> Result<ServiceStatus> {
     fleet.status(NAME).await
 }
 
+/// The load is light, since on two cores Ray takes many minutes over the backlog that the full one would leave.
 pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
-    let roles = async || {
-        let copies = fleet.status(NAME).await?.copies.into_iter();
-        anyhow::Ok(copies.map(|copy| (copy.member, copy.role, copy.reason)).collect::<Vec<_>>())
-    };
-    let (before, count) = (roles().await?, HOGS_FOR_A_CORE * std::thread::available_parallelism()?.get());
+    let (load, count) =
+        (Load::light(fleet.gateway.address, HOST), HOGS_FOR_A_CORE * std::thread::available_parallelism()?.get());
+    let events =
+        async || anyhow::Ok(fleet.api().await?.list_events(ListEventsRequest::default()).await?.into_inner().events);
+    let before = events().await?;
     let stays = async || {
-        let now = roles().await?;
-        ensure!(now == before, "the copies have become {now:?}");
+        let new: Vec<_> = events().await?.into_iter().filter(|event| !before.contains(event)).collect();
+        ensure!(new.is_empty(), "the control plane has decided {new:#?}");
         Ok(())
     };
     say(format_args!("{count} busy loops starve the machine"));
@@ -47,7 +52,10 @@ pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
     holds_for("no failover starts", STARVED_SECONDS, stays).await?;
     drop(hogs);
     until_two_copies_serve(fleet).await?;
-    stays().await
+    stays().await?;
+    let report = load.stop().await?;
+    say(&report);
+    report.ensure_none_failed()
 }
 
 pub async fn there_is_no_orphan(fleet: &Fleet) -> Result<()> {

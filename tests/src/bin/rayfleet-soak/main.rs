@@ -9,7 +9,7 @@ use std::{fmt::Display, process::ExitCode, sync::LazyLock, time::Duration};
 use anyhow::{Context, Result};
 use clap::Parser;
 use rand::{SeedableRng, rngs::StdRng};
-use rayfleet_lab::{Fleet, LoadReport, sandbox};
+use rayfleet_lab::{Fleet, Load, LoadReport, example::HOST, sandbox};
 use tokio::time::Instant;
 
 use crate::{checks::Memory, faults::Edition};
@@ -51,8 +51,9 @@ async fn soak(fleet: &mut Fleet, &Options { seed, minutes }: &Options) -> Result
     let metrics = fleet.control_plane.expose_metrics().await?;
     fleet.add_members(&MEMBERS).await?;
     let (mut edition, mut memory) = (Edition::default(), Memory::default());
-    let load = edition.example()?.deploy_under_load(fleet).await?;
+    edition.example()?.deploy(fleet).await?;
     checks::starving_moves_nothing(fleet).await?;
+    let load = Load::start(fleet.gateway.address, HOST);
 
     let (started, length) = (Instant::now(), Duration::from_secs(60 * minutes));
     let (mut random, mut episodes) = (StdRng::seed_from_u64(seed), 0);
