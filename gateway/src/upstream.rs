@@ -130,6 +130,9 @@ impl Upstream {
         let mut outcomes = self.outcomes.lock();
         if let Ok((response, _)) = &outcome {
             outcomes.note_answer(response.status());
+            if !response.status().is_server_error() {
+                self.prober.note_answer();
+            }
             if kind == Kind::Grpc && grpc::is_server_error(response.headers()) {
                 outcomes.note_grpc_error();
             }

@@ -28,11 +28,11 @@ pub const OVERDUE_AFTER: Duration = Duration::from_millis(500);
 /// what it took last.
 const CONNECT_SLACK: Duration = Duration::from_millis(200);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Target {
     dialer: Dialer,
-    address: Address,
+    pub address: Address,
     connect_patience: Duration,
     has_warned: bool,
 }

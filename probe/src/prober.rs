@@ -30,7 +30,7 @@ const UNABLE_FOR: Duration = Duration::from_secs(65);
 static AT_ONCE: Semaphore = Semaphore::const_new(512);
 /// Others are told only of a fault that lasts, because they act on it at a higher cost than a re-sent request.
 const FAILING_AFTER: Duration = Duration::from_millis(900);
-/// For one that takes connections and is only late, as on a machine that is short of CPU.
+/// For one that takes connections but answers neither probes nor requests, as on a machine that is short of CPU.
 const SLOW_FAILING_AFTER: Duration = Duration::from_secs(10);
 
 /// What the latest probe found.
@@ -95,6 +95,7 @@ pub struct Prober {
 struct Shared {
     liveness: watch::Sender<Liveness>,
     used: AtomicBool,
+    has_served: AtomicBool,
     use_resumed: Notify,
 }
 
@@ -109,6 +110,7 @@ impl Prober {
         let shared = Arc::new(Shared {
             liveness: watch::Sender::default(),
             used: AtomicBool::new(false),
+            has_served: AtomicBool::new(false),
             use_resumed: Notify::new(),
         });
         let task = tokio::spawn(keep_probing(shared.clone(), Target::new(dialer, address), neighbours, on_change));
@@ -123,6 +125,11 @@ impl Prober {
     pub fn subscribe(&self) -> watch::Receiver<Liveness> {
         self.note_use();
         self.shared.liveness.subscribe()
+    }
+
+    /// Says that it has answered a request, and so is at worst overloaded.
+    pub fn note_answer(&self) {
+        self.shared.has_served.store(true, Ordering::Relaxed);
     }
 
     /// Says that a request depends on this address.
@@ -167,6 +174,7 @@ impl Trouble {
 }
 
 async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<Neighbours>, on_change: impl Fn()) {
+    let address = target.address.clone();
     let (mut trouble, mut last_used, mut last_made) = (Trouble::default(), None, Instant::now());
     loop {
         let is_in_use = |last_used: Option<Instant>| last_used.is_some_and(|at| at.elapsed() < IDLE_PERIOD);
@@ -180,7 +188,11 @@ async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<N
         let mut record = |health, is_erring| {
             let before = *shared.liveness.borrow();
             let began = Instant::now() - started.elapsed().min(OVERDUE_AFTER);
+            trouble.unanswered_since.take_if(|_| shared.has_served.swap(false, Ordering::Relaxed));
             let after = trouble.weigh(before, health, is_erring, began);
+            if after.failing && !before.failing && before.ever_answered {
+                tracing::warn!(%address, finding = ?health, is_erring, "a copy fails its probes");
+            }
             let has_gone = before.health == Health::Answering && health.is_gone();
             if has_gone || (before.ever_answered && after.failing != before.failing) {
                 neighbours.alarm.notify_waiters();

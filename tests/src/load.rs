@@ -41,9 +41,9 @@ impl Load {
         Self::run(Caller::new(server, host, 0), PERIOD)
     }
 
-    /// A tenth as many.
+    /// One a second.
     pub fn light(server: SocketAddr, host: &str) -> Self {
-        Self::run(Caller::new(server, host, 0), 10 * PERIOD)
+        Self::run(Caller::new(server, host, 0), Duration::from_secs(1))
     }
 
     pub fn keeping_connections(server: SocketAddr, host: &str) -> Self {

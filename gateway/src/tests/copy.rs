@@ -16,7 +16,7 @@ use tokio::{
     task::JoinHandle,
 };
 
-/// What a copy does with a request. All but the last two answer probes.
+/// What a copy does with a request. All but the last three answer probes.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Conduct {
     /// Answers with the request's own body.
@@ -40,6 +40,8 @@ pub enum Conduct {
     Stream,
     /// Waits until it is told to do something else.
     Ponder,
+    /// Like `Echo`, but probes wait.
+    Labour,
     /// Like `Ponder`, and probes wait too.
     Freeze,
     /// Like `Ponder`, and new connections are closed at once.
@@ -101,8 +103,13 @@ async fn respond(
     let mut head = String::new();
     while stream.read_line(&mut head).await.ok().filter(|read| *read > 0)? > 2 {}
     if head.starts_with("GET /-/healthz") {
-        let status =
-            if *conduct.wait_for(|it| *it != Conduct::Freeze).await.ok()? == Conduct::Hollow { 503 } else { 200 };
+        let status = if *conduct.wait_for(|it| !matches!(it, Conduct::Freeze | Conduct::Labour)).await.ok()?
+            == Conduct::Hollow
+        {
+            503
+        } else {
+            200
+        };
         return stream.write_all(format!("HTTP/1.1 {status} Done\r\ncontent-length: 0\r\n\r\n").as_bytes()).await.ok();
     }
     let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);

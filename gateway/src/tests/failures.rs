@@ -301,3 +301,18 @@ async fn a_held_request_has_its_copy_probed_however_many_neighbours_are_failing_
     copy.switch_to(Echo);
     assert_eq!(outcome(sent).await, "200 0");
 }
+
+#[tokio::test]
+async fn a_copy_that_is_too_busy_for_its_probes_is_failing_only_once_it_answers_no_request_either() {
+    let copy = Copy::start(Echo).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    let is_failing = || gateway.upstream(0).prober.liveness().failing;
+    copy.switch_to(Labour);
+    for _ in 0..10 {
+        assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 0");
+        let_time_pass(Duration::from_secs(2)).await;
+        assert!(!is_failing());
+    }
+    let_time_pass(Duration::from_secs(10)).await;
+    until(is_failing).await;
+}

@@ -93,6 +93,10 @@ pub fn is_running(pod: &Pod) -> bool {
     phase(pod) == "Running" && !is_deleting(pod)
 }
 
+pub fn runs_ray(pod: &Pod) -> bool {
+    is_running(pod) && ray_status(pod).is_some_and(|ray| ray.state.as_ref().is_some_and(|it| it.running.is_some()))
+}
+
 pub fn is_ready(pod: &Pod) -> bool {
     is_running(pod) && condition(pod, "Ready").is_some_and(|condition| condition.status == "True")
 }

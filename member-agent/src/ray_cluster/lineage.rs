@@ -27,11 +27,7 @@ impl Lineage {
         if self.head.replace(head.clone()).is_some_and(|before| before != head) {
             self.stranded.extend(self.workers.drain());
         }
-        let runs_ray = |pod: &Pod| {
-            pods::ray_status(pod).is_some_and(|ray| ray.state.as_ref().is_some_and(|it| it.running.is_some()))
-        };
-        let workers =
-            all.iter().map(Arc::as_ref).filter(|pod| pods::is_worker(pod) && pods::is_running(pod) && runs_ray(pod));
+        let workers = all.iter().map(Arc::as_ref).filter(|pod| pods::is_worker(pod) && pods::runs_ray(pod));
         let (stranded, joined): (Vec<_>, Vec<_>) = workers.partition(|pod| self.stranded.contains(&pods::run(pod)));
         self.workers = joined.into_iter().map(pods::run).collect();
         self.stranded = stranded.iter().copied().map(pods::run).collect();

@@ -85,7 +85,7 @@ impl Onlooker {
 
         let all = caches.pods.owned_by(&**cluster);
         let (serve, ailment) = match pods::head(&all) {
-            Some(head) if pods::is_ready(head) => {
+            Some(head) if self.checks.is_worth_asking(head) => {
                 self.checks.follow(head);
                 if self.checks.is_due(&healing) {
                     self.checks.check(&caches.client, dashboard, cluster, head, healing.failure_threshold).await;

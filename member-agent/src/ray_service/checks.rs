@@ -9,7 +9,7 @@ use rayfleet_resources::ray::{RayCluster, healing::Healing};
 use tokio::time::Instant;
 
 use super::{
-    dashboard::{Dashboard, Target},
+    dashboard::{Dashboard, Slow, Target},
     health::{Ailment, Kind, ServeHealth},
     serve_state::ServeState,
 };
@@ -20,6 +20,8 @@ use crate::{
 
 /// Ray has no watch, so it is asked this often while a change is under way.
 pub const CHANGING_PERIOD: Duration = Duration::from_millis(400);
+/// A busy head answers late while its workers serve on. So its last answer stands for this long if it is only slow.
+const SLOW_PATIENCE: Duration = Duration::from_secs(120);
 
 pub enum Reading<'a> {
     State(&'a ServeState),
@@ -37,6 +39,7 @@ pub struct Checks {
     failures: u32,
     cause: String,
     last_check: Option<Instant>,
+    last_answer: Option<Instant>,
 }
 
 impl Checks {
@@ -48,6 +51,11 @@ impl Checks {
             *self = Self { run, ..Self::default() };
         }
         is_new
+    }
+
+    /// One that has become unready may only be slow, so it is asked for as long as its last answer stands.
+    pub fn is_worth_asking(&self, head: &Pod) -> bool {
+        pods::is_ready(head) || (pods::runs_ray(head) && self.run == pods::run(head) && self.standing.is_some())
     }
 
     pub fn is_due(&self, healing: &Healing) -> bool {
@@ -80,7 +88,9 @@ impl Checks {
                     && before.fingerprint() == state.fingerprint()
             })
         };
+        self.last_answer = answer.is_ok().then(Instant::now).or(self.last_answer);
         match answer {
+            Err(error) if error.is::<Slow>() && self.last_answer.is_some_and(|at| at.elapsed() < SLOW_PATIENCE) => {}
             Ok(state) if self.failures.saturating_add(1) < threshold && is_new_outage(&state) => self.failures += 1,
             Ok(state) => (self.standing, self.failures) = (Some(state), 0),
             Err(error) => {

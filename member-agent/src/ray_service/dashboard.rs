@@ -26,6 +26,11 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Ray lists every replica, at about half a KiB each.
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 
+/// It has taken the connection.
+#[derive(Debug, thiserror::Error)]
+#[error("no answer in {0:?}")]
+pub struct Slow(pub Duration);
+
 #[derive(Clone)]
 pub struct Dashboard(Client<HttpConnector, Full<Bytes>>);
 
@@ -87,6 +92,6 @@ impl Dashboard {
             ensure!(head.status.is_success(), "Ray answered {}: {}", head.status, String::from_utf8_lossy(&body));
             Ok(body)
         };
-        timeout(limit, exchange).await.map_err(|_| anyhow!("no answer in {limit:?}"))?
+        timeout(limit, exchange).await.map_err(|_| Slow(limit))?
     }
 }

@@ -61,7 +61,7 @@ impl Reconciler {
         let &Charge { cluster, healing, .. } = charge;
         let (all, now) = (self.caches.pods.owned_by(cluster), Timestamp::now());
         let head = pods::head(&all);
-        let Some(head) = head.filter(|head| pods::is_ready(head)) else {
+        let Some(head) = head.filter(|head| link.checks.is_worth_asking(head)) else {
             *link = HeadLink::default();
             // A head that restarts must not be let in on the strength of the one before.
             if let Some(head) = head.filter(|head| pods::is_running(head)) {

@@ -52,6 +52,18 @@ fn health_means_replicas() {
     assert_eq!(failed.message, "application chat is DEPLOY_FAILED: KeyError");
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_head_that_is_only_slow_keeps_its_last_answer_for_two_minutes() {
+    let (mut checks, limit) = (Checks::default(), Duration::from_secs(5));
+    checks.note(Ok(state("RUNNING", 1, &["RUNNING"])), 3);
+    let started = Instant::now();
+    while matches!(checks.reading(3), Reading::State(_)) {
+        tokio::time::sleep(limit).await;
+        checks.note(Err(anyhow!(crate::ray_service::dashboard::Slow(limit)).context("asking")), 3);
+    }
+    assert_eq!(started.elapsed().as_secs(), 130);
+}
+
 #[test]
 fn bad_news_is_believed_after_the_threshold_but_a_lost_config_at_once() {
     let outcome = |answers: &str| {

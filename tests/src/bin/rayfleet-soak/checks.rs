@@ -33,7 +33,7 @@ pub async fn until_two_copies_serve(fleet: &Fleet) -> Result<ServiceStatus> {
     fleet.status(NAME).await
 }
 
-/// The load is light, since on two cores Ray takes many minutes over the backlog that the full one would leave.
+/// The load is light, since it leaves a Ray proxy a twenty-fifth of a core.
 pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
     let (load, count) =
         (Load::light(fleet.gateway.address, HOST), HOGS_FOR_A_CORE * std::thread::available_parallelism()?.get());
@@ -41,7 +41,12 @@ pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
         async || anyhow::Ok(fleet.api().await?.list_events(ListEventsRequest::default()).await?.into_inner().events);
     let before = events().await?;
     let stays = async || {
-        let new: Vec<_> = events().await?.into_iter().filter(|event| !before.contains(event)).collect();
+        let new: Vec<_> = events()
+            .await?
+            .into_iter()
+            .filter(|event| !before.contains(event))
+            .map(|it| [it.member, it.message, it.evidence].join(": "))
+            .collect();
         ensure!(new.is_empty(), "the control plane has decided {new:#?}");
         Ok(())
     };
