@@ -14,7 +14,7 @@ use tokio::{
 
 use crate::{Answer, Caller, caller::CUT, until};
 
-const PERIOD: Duration = Duration::from_millis(20);
+const RATE: u32 = 50;
 const LONGEST_HANDLER: Duration = Duration::from_millis(500);
 /// An hour's worth. The load stops by itself then.
 const MAX_REQUESTS: u32 = 180_000;
@@ -38,24 +38,25 @@ pub struct LoadReport {
 impl Load {
     /// With a new connection for each request.
     pub fn start(server: SocketAddr, host: &str) -> Self {
-        Self::run(Caller::new(server, host, 0), PERIOD)
+        Self::at_rate(server, host, RATE)
     }
 
-    /// One a second.
-    pub fn light(server: SocketAddr, host: &str) -> Self {
-        Self::run(Caller::new(server, host, 0), Duration::from_secs(1))
+    /// So many a second.
+    pub fn at_rate(server: SocketAddr, host: &str, rate: u32) -> Self {
+        Self::run(Caller::new(server, host, 0), rate)
     }
 
     pub fn keeping_connections(server: SocketAddr, host: &str) -> Self {
-        Self::run(Caller::keeping_connections(server, host), PERIOD)
+        Self::run(Caller::keeping_connections(server, host), RATE)
     }
 
-    fn run(caller: Caller, period: Duration) -> Self {
+    fn run(caller: Caller, rate: u32) -> Self {
         let report = Arc::<Mutex<LoadReport>>::default();
         let (stop, mut stopped) = oneshot::channel();
         let results = report.clone();
         let task = tokio::spawn(async move {
-            let (mut ticks, mut random, mut requests) = (interval(period), StdRng::seed_from_u64(1), JoinSet::new());
+            let (mut ticks, mut random, mut requests) =
+                (interval(Duration::from_secs(1) / rate), StdRng::seed_from_u64(1), JoinSet::new());
             for id in 0..MAX_REQUESTS {
                 tokio::select! {
                     _ = ticks.tick() => {}

@@ -36,7 +36,7 @@ pub async fn until_two_copies_serve(fleet: &Fleet) -> Result<ServiceStatus> {
 /// The load is light, since it leaves a Ray proxy a twenty-fifth of a core.
 pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
     let (load, count) =
-        (Load::light(fleet.gateway.address, HOST), HOGS_FOR_A_CORE * std::thread::available_parallelism()?.get());
+        (Load::at_rate(fleet.gateway.address, HOST, 1), HOGS_FOR_A_CORE * std::thread::available_parallelism()?.get());
     let events =
         async || anyhow::Ok(fleet.api().await?.list_events(ListEventsRequest::default()).await?.into_inner().events);
     let before = events().await?;

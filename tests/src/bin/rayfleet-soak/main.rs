@@ -25,6 +25,9 @@ struct Options {
     /// For how long new faults come
     #[arg(long, default_value = "30", value_parser = clap::value_parser!(u64).range(1..=45))]
     minutes: u64,
+    /// Requests a second. On two cores, Ray cannot serve many more while three other clusters start
+    #[arg(long, default_value = "20", value_parser = clap::value_parser!(u32).range(1..=50))]
+    rate: u32,
 }
 
 fn say(text: impl Display) {
@@ -47,13 +50,13 @@ async fn main() -> ExitCode {
     .await
 }
 
-async fn soak(fleet: &mut Fleet, &Options { seed, minutes }: &Options) -> Result<()> {
+async fn soak(fleet: &mut Fleet, &Options { seed, minutes, rate }: &Options) -> Result<()> {
     let metrics = fleet.control_plane.expose_metrics().await?;
     fleet.add_members(&MEMBERS).await?;
     let (mut edition, mut memory) = (Edition::default(), Memory::default());
     edition.example()?.deploy(fleet).await?;
     checks::starving_moves_nothing(fleet).await?;
-    let load = Load::start(fleet.gateway.address, HOST);
+    let load = Load::at_rate(fleet.gateway.address, HOST, rate);
 
     let (started, length) = (Instant::now(), Duration::from_secs(60 * minutes));
     let (mut random, mut episodes) = (StdRng::seed_from_u64(seed), 0);
