@@ -64,7 +64,7 @@ pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
 }
 
 pub async fn there_is_no_orphan(fleet: &Fleet) -> Result<()> {
-    until("the members hold what the plan says, and nothing else", 420, async || {
+    until("the members hold what the plan says, and nothing else", 600, async || {
         let status = fleet.status(NAME).await?;
         let has_two = status.copies.len() == 2
             && status.copies.iter().all(|copy| (copy.role == "active") == (copy.weight == 100));

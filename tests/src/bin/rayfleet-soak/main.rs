@@ -12,7 +12,10 @@ use rand::{SeedableRng, rngs::StdRng};
 use rayfleet_lab::{Fleet, Load, LoadReport, example::HOST, sandbox};
 use tokio::time::Instant;
 
-use crate::{checks::Memory, faults::Edition};
+use crate::{
+    checks::Memory,
+    faults::{Edition, Fault},
+};
 
 const MEMBERS: [&str; 3] = ["east", "west", "north"];
 
@@ -72,8 +75,8 @@ async fn soak(fleet: &mut Fleet, &Options { seed, minutes, rate }: &Options) -> 
     }
 
     say("no more faults");
-    // The last revision may have been a bad one.
-    edition.example()?.deploy(fleet).await?;
+    // The last revision may have been a bad one, or have been rolled back for a fault that came during its trial.
+    Fault::NewSetting.begin(fleet, &mut edition).await?;
     checks::there_is_no_orphan(fleet).await?;
     checks::the_plan_is_still(fleet, metrics).await?;
     memory.sample(fleet)?;
