@@ -155,7 +155,9 @@ impl<'a> Pass<'a> {
             let hopeful = (self.free_members()).filter(|it| {
                 matches!(self.obstacle(it, revision), None | Some(Obstacle::Unchecked | Obstacle::Queued))
             });
-            hopeful.take(SHORTLIST).for_each(|member| check(member, revision));
+            // At a start, every service would otherwise look through the whole fleet in vain.
+            let wanted = if self.fleet.members.has_live() { SHORTLIST } else { 0 };
+            hopeful.take(wanted).for_each(|member| check(member, revision));
             // What is known to be missing stays known, or a rehearsal would ask for it again and again.
             for (member, found) in &self.observed.dependencies {
                 let could_take_it = || {

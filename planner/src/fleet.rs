@@ -41,6 +41,7 @@ pub struct Members {
     by_load: BTreeSet<(usize, Arc<str>)>,
     /// When each silent member was last heard.
     silences: BTreeSet<(Time, Arc<str>)>,
+    live: usize,
 }
 
 impl Members {
@@ -50,6 +51,7 @@ impl Members {
         if let Presence::Silent { since } = member.presence {
             self.silences.insert((since, name.clone()));
         }
+        self.live += usize::from(member.presence == Presence::Live);
         self.by_load.insert((load, name.clone()));
         self.by_name.insert(name, (member.into(), load));
     }
@@ -59,6 +61,7 @@ impl Members {
         if let Presence::Silent { since } = member.presence {
             self.silences.remove(&(since, name.clone()));
         }
+        self.live -= usize::from(member.presence == Presence::Live);
         self.by_load.remove(&(load, name));
     }
 
@@ -72,6 +75,10 @@ impl Members {
 
     pub(crate) fn load(&self, name: &str) -> usize {
         self.by_name.get(name).map_or(0, |(_, load)| *load)
+    }
+
+    pub(crate) fn has_live(&self) -> bool {
+        self.live > 0
     }
 
     pub(crate) fn least_busy_first(&self) -> impl Iterator<Item = &str> {

@@ -25,6 +25,8 @@ const LATE_AFTER: Duration = Duration::from_millis(1400);
 const SILENT_AFTER: Duration = Duration::from_millis(2500);
 /// How long a member has to connect after it joins or the control plane starts.
 const GRACE: Duration = Duration::from_secs(5);
+/// More for each member, when all may be shaking hands at once.
+const GRACE_IN_A_CROWD: Duration = Duration::from_millis(5);
 const MAX_VERSION_CHARS: usize = 64;
 const MAX_NAMESPACE_PATTERNS: usize = 1000;
 
@@ -53,6 +55,7 @@ pub struct Member {
     last_heartbeat: Option<Time>,
     /// Silence before this is not held against it.
     listening_since: Time,
+    grace: Duration,
     agent_version: String,
 }
 
@@ -61,7 +64,7 @@ impl Member {
     fn standing(&self, now: Time) -> (bool, Presence) {
         let heartbeat = self.last_heartbeat.filter(|heartbeat| *heartbeat >= self.listening_since);
         let since = heartbeat.unwrap_or(self.listening_since);
-        let silent_at = since + if heartbeat.is_some() { SILENT_AFTER } else { GRACE };
+        let silent_at = since + if heartbeat.is_some() { SILENT_AFTER } else { self.grace };
         let presence = match heartbeat {
             _ if now >= silent_at => Presence::Silent { since },
             Some(_) => Presence::Live,
@@ -152,6 +155,7 @@ impl Coordinator {
             session,
             last_heartbeat,
             listening_since: now,
+            grace: GRACE,
             agent_version,
         };
         let was_mostly_silent = self.view.members.mostly_silent();
@@ -173,7 +177,9 @@ impl Coordinator {
 
     /// For time in which no heartbeat could have been heard. A member that was silent before stays so.
     pub(super) fn excuse_members(&mut self, now: Time) {
+        let grace = GRACE + GRACE_IN_A_CROWD * self.members.by_name.len().try_into().unwrap_or(u32::MAX);
         for (name, member) in &mut self.members.by_name {
+            member.grace = grace;
             if self.view.members.get(name).is_some_and(|known| !matches!(known.presence, Presence::Silent { .. })) {
                 member.listening_since = member.last_heartbeat.filter(|at| *at + LATE_AFTER > now).unwrap_or(now);
             }
