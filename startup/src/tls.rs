@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use rustls::{
     ClientConfig, RootCertStore,
-    crypto::ring,
+    crypto::aws_lc_rs,
     pki_types::{CertificateDer, pem::PemObject},
 };
 use serde::{Deserialize, Serialize};
@@ -27,9 +27,10 @@ pub fn agent_name(member: &str) -> String {
     format!("{member}.member.rayfleet")
 }
 
-#[expect(deprecated, reason = "rustls would rather have a post-quantum provider; kube and tonic use this one")]
+/// Not ring, which has no post-quantum key exchange, and is so slow at P-384 that a large fleet could not reconnect
+/// within its grace period.
 pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(ring::default_provider())
+    Arc::new(aws_lc_rs::default_provider())
 }
 
 /// SHA-256, in hex.

@@ -137,3 +137,26 @@ impl Authority {
         Ok(Arc::new(config).into())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rayfleet_startup::tls::Credentials;
+    use rustls::{HandshakeKind, NamedGroup};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_link_agrees_on_a_post_quantum_key_at_the_first_try() -> Result<()> {
+        let (seal, listener) = (Seal::read(None)?, TcpListener::bind("127.0.0.1:0").await?);
+        let authority = Authority::load(&AuthorityRecord::generate(&seal)?, None, &seal)?;
+        let (addresses, bundle) = (vec![listener.local_addr()?.to_string()], authority.bundle.clone());
+        let credentials = Credentials { addresses, authority: bundle, ..Credentials::default() };
+        let accept = async { Ok(authority.acceptor(&[])?.accept(listener.accept().await?.0).await?) };
+        let (stream, _channel) = tokio::try_join!(accept, credentials.connect())?;
+        let (_, session) = stream.get_ref();
+        assert_eq!(session.negotiated_key_exchange_group().map(|it| it.name()), Some(NamedGroup::X25519MLKEM768));
+        assert_eq!(session.handshake_kind(), Some(HandshakeKind::Full), "the client has guessed another group");
+        Ok(())
+    }
+}
