@@ -21,6 +21,11 @@ impl Usage {
         self.memory("VmRSS:")
     }
 
+    /// The part of that which is code, and which the kernel can drop and read again.
+    pub fn file_mib(&self) -> Result<f64> {
+        self.memory("RssFile:")
+    }
+
     pub fn peak_mib(&self) -> Result<f64> {
         self.memory("VmHWM:")
     }

@@ -4,7 +4,7 @@ use std::{env, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use rayfleet_lab::{
-    Lab, Load, Member, Run, Usage, ask,
+    Lab, Load, LoadReport, Member, Run, Usage, ask,
     example::{Example, HEAD, HOST, SOME, field},
     until, when,
 };
@@ -19,6 +19,7 @@ use crate::{figures::Figures, ray_alone};
 const NODE_PORT: u16 = 30800;
 const CLUSTERS: usize = 200;
 const PODS_EACH: usize = 4;
+const RATE_IN_UPGRADE: u32 = 20;
 /// It is sent as an upgrade begins, and outlasts the switch and the deletion delay.
 const LONG_REQUEST: Duration = Duration::from_secs(60);
 const IDLE: Duration = Duration::from_secs(10);
@@ -80,6 +81,7 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
     let objects = east.list("pods,services,secrets").await?;
     sleep(IDLE).await;
     figures.note(format!("{operator}: with one idle service, MiB"), Usage::of(&process)?.mib()?);
+    figures.note(format!("{operator}: of that, pages of its program file, MiB"), Usage::of(&process)?.file_mib()?);
 
     east.kubectl(&["delete", "pods", "--selector=ray.io/node-type=head", "--wait=false"]).await?;
     let deleted = Instant::now();
@@ -90,7 +92,8 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
     );
     east.kubectl(&["wait", "--for=condition=Ready", "pods", "--all"]).await?;
 
-    let (load, long) = (Load::start(address, HOST), tokio::spawn(ask(address, HOST, 0, LONG_REQUEST)));
+    let (load, long) =
+        (Load::at_rate(address, HOST, RATE_IN_UPGRADE), tokio::spawn(ask(address, HOST, 0, LONG_REQUEST)));
     load.until_answers_from("", Instant::now(), SOME).await?;
     east.apply(&example.clone().with(&format!("{HEAD}.env.0.value"), json!("/app:/new")).as_ray_service()).await?;
     let (applied, first_new) = (Instant::now(), async || {
@@ -106,7 +109,9 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
         Ok(())
     })
     .await?;
-    let failed = usize::from(long.await?.is_err()) + load.stop().await?.failed();
+    let failures = [long.await?.map(drop), load.so_far(LoadReport::ensure_none_failed)].map(Result::err);
+    failures.iter().flatten().for_each(|failure| println!("    {failure:#}"));
+    let failed = usize::from(failures[0].is_some()) + load.stop().await?.failed();
     figures.note(format!("{operator}: failed requests in that upgrade"), failed as f64);
     drop((east, process));
 

@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use rayfleet_lab::{Fleet, HUB, Lab, Member};
 use rayfleet_proto::ApplyServicesRequest;
@@ -52,9 +52,22 @@ async fn apply_one_by_one(fleet: &Fleet, figures: &mut Figures) -> Result<()> {
         times.push((objects.until(|name| name == format!("s{index}")).await?.1 - applied).as_secs_f64() * 1e3);
     }
     figures.note("From an apply to the object in a member, median, ms", percentile(&mut times, 50));
+    figures.note("Of that, the API server's write, mean, ms", mean_write_seconds(&fleet.members["east"]).await? * 1e3);
     figures.note("100 services on 2 members: control plane, MiB", fleet.control_plane.usage()?.mib()?);
     figures.note("100 services on 2 members: one agent, MiB", fleet.members["east"].agent_usage()?.mib()?);
     Ok(())
+}
+
+/// Of a RayService, by the API server's own clock.
+async fn mean_write_seconds(member: &Member) -> Result<f64> {
+    let sheet = member.kubectl(&["get", "--raw", "/metrics"]).await?;
+    let total = |part: &str| {
+        let name = format!("apiserver_request_duration_seconds_{part}{{");
+        let marks = [&name, "resource=\"rayservices\"", "subresource=\"\"", "verb=\"APPLY\""];
+        let series = sheet.lines().find(|line| marks.iter().all(|mark| line.contains(mark)));
+        anyhow::Ok(series.and_then(|line| line.rsplit(' ').next()).context("it has timed no write")?.parse::<f64>()?)
+    };
+    Ok(total("sum")? / total("count")?)
 }
 
 /// The member that dies is a pretended one, whose copies serve.

@@ -20,7 +20,9 @@ use crate::cluster::when_another_answers;
 /// Without what its first cluster has added.
 fn as_new(mut object: Value) -> Value {
     object["metadata"] = json!({"name": object["metadata"]["name"], "labels": object["metadata"]["labels"]});
-    object["status"].take();
+    if let Some(fields) = object.as_object_mut() {
+        fields.remove("status");
+    }
     object
 }
 
