@@ -43,10 +43,13 @@ pub async fn get(server: SocketAddr, path: &str) -> Result<String> {
     Ok(format!("{status} {}", String::from_utf8_lossy(&body).trim()))
 }
 
-/// The first series that starts with `name` and has `label` in it.
 pub async fn metric(server: SocketAddr, name: &str, label: &str) -> Result<f64> {
-    let sheet = get(server, "/metrics").await?;
-    let series = sheet.lines().find(|line| line.starts_with(name) && line.contains(label));
+    metric_in(&get(server, "/metrics").await?, name, &[label])
+}
+
+/// The first series that starts with `name` and has all of `labels` in it.
+pub fn metric_in(sheet: &str, name: &str, labels: &[&str]) -> Result<f64> {
+    let series = sheet.lines().find(|line| line.starts_with(name) && labels.iter().all(|label| line.contains(label)));
     Ok(series.and_then(|line| line.rsplit(' ').next()).with_context(|| format!("there is no {name}"))?.parse()?)
 }
 

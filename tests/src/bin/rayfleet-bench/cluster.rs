@@ -4,7 +4,7 @@ use std::{env, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use rayfleet_lab::{
-    Lab, Load, LoadReport, Member, Run, Usage, ask,
+    Lab, Load, Member, Run, Usage, ask,
     example::{Example, HEAD, HOST, SOME, field},
     until, when,
 };
@@ -109,9 +109,11 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
         Ok(())
     })
     .await?;
-    let failures = [long.await?.map(drop), load.so_far(LoadReport::ensure_none_failed)].map(Result::err);
-    failures.iter().flatten().for_each(|failure| println!("    {failure:#}"));
-    let failed = usize::from(failures[0].is_some()) + load.stop().await?.failed();
+    let (long, report) = (long.await?, load.stop().await?);
+    let failed = usize::from(long.is_err()) + report.failed();
+    for cause in [long.err(), report.ensure_none_failed().err()].into_iter().flatten() {
+        println!("    {cause:#}");
+    }
     figures.note(format!("{operator}: failed requests in that upgrade"), failed as f64);
     drop((east, process));
 

@@ -3,9 +3,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures::future::try_join_all;
-use rayfleet_lab::{Fleet, HUB, Lab, Member};
+use rayfleet_lab::{Fleet, HUB, Lab, Member, metric_in};
 use rayfleet_proto::ApplyServicesRequest;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -61,12 +61,8 @@ async fn apply_one_by_one(fleet: &Fleet, figures: &mut Figures) -> Result<()> {
 /// Of a RayService, by the API server's own clock.
 async fn mean_write_seconds(member: &Member) -> Result<f64> {
     let sheet = member.kubectl(&["get", "--raw", "/metrics"]).await?;
-    let total = |part: &str| {
-        let name = format!("apiserver_request_duration_seconds_{part}{{");
-        let marks = [&name, "resource=\"rayservices\"", "subresource=\"\"", "verb=\"APPLY\""];
-        let series = sheet.lines().find(|line| marks.iter().all(|mark| line.contains(mark)));
-        anyhow::Ok(series.and_then(|line| line.rsplit(' ').next()).context("it has timed no write")?.parse::<f64>()?)
-    };
+    let labels = [r#"resource="rayservices""#, r#"subresource="""#, r#"verb="APPLY""#];
+    let total = |part: &str| metric_in(&sheet, &format!("apiserver_request_duration_seconds_{part}"), &labels);
     Ok(total("sum")? / total("count")?)
 }
 
