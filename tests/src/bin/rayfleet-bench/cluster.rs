@@ -24,11 +24,13 @@ const RATE_IN_UPGRADE: u32 = 20;
 const LONG_REQUEST: Duration = Duration::from_secs(60);
 const IDLE: Duration = Duration::from_secs(10);
 
-pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
+pub async fn run(lab: &Arc<Lab>, runs: u8, without_ray: bool) -> Result<()> {
     let mut figures = Figures::default();
     for _ in 0..runs {
         for operator in ["rayfleet"].into_iter().chain(env::var_os("KUBERAY_OPERATOR").map(|_| "KubeRay")) {
-            one_service(lab, operator, &mut figures).await?;
+            if !without_ray {
+                one_service(lab, operator, &mut figures).await?;
+            }
             many_clusters(lab, operator, &mut figures).await?;
         }
     }

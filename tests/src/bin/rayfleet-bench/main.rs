@@ -31,7 +31,11 @@ enum Benchmark {
     /// A whole cluster vanishes under load, with real Ray, beside HAProxy
     Failover,
     /// The agent in one cluster, with real Ray, and beside KubeRay if $KUBERAY_OPERATOR names its binary
-    Cluster,
+    Cluster {
+        /// Only the 200 RayClusters, which is the part to profile
+        #[arg(long)]
+        without_ray: bool,
+    },
     /// From the control plane to real agents and API servers
     Delivery,
     /// The gateway beside HAProxy and nginx
@@ -50,7 +54,9 @@ async fn main() -> ExitCode {
     }
     match benchmark {
         Benchmark::Failover => sandbox::around(async |lab| failover::run(&lab, runs).await).await,
-        Benchmark::Cluster => sandbox::around(async |lab| cluster::run(&lab, runs).await).await,
+        Benchmark::Cluster { without_ray } => {
+            sandbox::around(async |lab| cluster::run(&lab, runs, without_ray).await).await
+        }
         Benchmark::Delivery => sandbox::around(async |lab| delivery::run(&lab, runs).await).await,
         Benchmark::Gateway => exit_code(gateway::run(runs).await),
         Benchmark::Scale(options) => exit_code(scale::run(options, runs).await),
