@@ -2,29 +2,28 @@
 
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::Event, apimachinery::pkg::apis::meta::v1::Time};
-use kube::{Api, Client, ResourceExt, api::PostParams};
-use serde_json::json;
+use kube::{Client, ResourceExt};
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::{
     conditions::shorten,
     key_of,
-    write::{FIELD_MANAGER, Object, explain},
+    write::{FIELD_MANAGER, Object, explain, post},
 };
 
 /// Events are sent in the background, and beyond this many they are dropped: none is worth delaying a repair.
 const MAX_WAITING: usize = 1024;
 
 #[derive(Clone)]
-pub struct Events(mpsc::Sender<Event>);
+pub struct Events(mpsc::Sender<Value>);
 
 impl Events {
     pub fn start(client: Client) -> Self {
-        let (sender, mut waiting) = mpsc::channel::<Event>(MAX_WAITING);
+        let (sender, mut waiting) = mpsc::channel(MAX_WAITING);
         tokio::spawn(async move {
             while let Some(event) = waiting.recv().await {
-                let api = Api::namespaced(client.clone(), &event.namespace().unwrap_or_default());
-                if let Err(error) = api.create(&PostParams::default(), &event).await {
+                if let Err(error) = post::<Event>(&client, &event).await {
                     tracing::warn!(cause = ?explain(&error.into()), "an event was not recorded");
                 }
             }
@@ -47,6 +46,8 @@ impl Events {
     fn record<K: Object>(&self, subject: &K, kind: &str, reason: &str, message: &str) {
         let now = Time(Timestamp::now());
         let event = json!({
+            "apiVersion": "v1",
+            "kind": "Event",
             "metadata": {"namespace": subject.namespace(), "generateName": format!("{}.", subject.name_any())},
             "involvedObject": subject.object_ref(&()),
             "type": kind,
@@ -57,7 +58,7 @@ impl Events {
             "lastTimestamp": now,
             "count": 1,
         });
-        if serde_json::from_value(event).ok().and_then(|event| self.0.try_send(event).ok()).is_none() {
+        if self.0.try_send(event).is_err() {
             tracing::warn!(reason, "an event was dropped");
         }
     }

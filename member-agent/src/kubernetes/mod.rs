@@ -4,6 +4,7 @@ mod cache;
 pub mod conditions;
 pub mod ensure;
 mod events;
+mod lean;
 pub mod pods;
 pub mod trouble;
 mod workers;

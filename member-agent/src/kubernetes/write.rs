@@ -7,11 +7,12 @@ use k8s_openapi::NamespaceResourceScope;
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+    core::Request,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::key_of;
+use super::{key_of, lean::Lean};
 
 pub const FIELD_MANAGER: &str = "rayfleet-agent";
 
@@ -64,17 +65,23 @@ pub fn child<K: Object>(owner: &impl Object, mut metadata: Value, mut fields: Va
     fields
 }
 
-/// Creates an object from JSON, so that fields which `K` does not know still reach the API server.
-pub async fn create<K: Object>(client: &Client, object: &Value) -> kube::Result<K> {
+/// Creates an object from JSON, so that fields which `K` does not know still reach the API server. Most callers need
+/// no answer, so it is left as text.
+pub async fn post<K: Object>(client: &Client, object: &Value) -> kube::Result<String> {
     let path = K::url_path(&(), object["metadata"]["namespace"].as_str());
     let params = PostParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PostParams::default() };
-    let request = kube::core::Request::new(path).create(&params, object.to_string().into_bytes());
-    client.request(request.map_err(kube::Error::BuildRequest)?).await
+    let request = Request::new(path).create(&params, object.to_string().into_bytes());
+    client.request_text(request.map_err(kube::Error::BuildRequest)?).await
+}
+
+pub async fn create<K: Object>(client: &Client, object: &Value) -> Result<K> {
+    let Lean(created) = serde_json::from_str(&post::<K>(client, object).await?)?;
+    created.ok().context("the API server's answer is malformed")
 }
 
 /// Whether it was this call that made it.
 pub async fn create_if_absent<K: Object>(client: &Client, object: &Value) -> Result<bool> {
-    match create::<K>(client, object).await {
+    match post::<K>(client, object).await {
         Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(false),
         result => {
             result.map(|_| true).with_context(|| format!("creating {} {}", K::kind(&()), object["metadata"]["name"]))
@@ -107,8 +114,9 @@ pub async fn replace_field<K: Object>(client: &Client, object: &K, path: &str, v
 /// Replaces the whole status, with whatever another operator left in it. False if the object has changed or gone,
 /// in which case the watch brings another pass.
 pub async fn status<K: Object>(client: &Client, object: &K, status: impl Serialize) -> Result<bool> {
-    let patch = replacement(object, "/status", status)?;
-    match api::<K>(client, object).patch_status(&object.name_any(), &patch_params(), &patch).await {
+    let (patch, path) = (replacement(object, "/status", status)?, K::url_path(&(), object.meta().namespace.as_deref()));
+    let request = Request::new(path).patch_subresource("status", &object.name_any(), &patch_params(), &patch)?;
+    match client.request_text(request).await {
         Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(false),
         result => result.map(|_| true).context("writing the status"),
     }

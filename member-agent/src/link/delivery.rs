@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use futures::future::try_join_all;
+use futures::future::{join, try_join, try_join_all};
 use k8s_openapi::{
     api::core::v1::{ConfigMap, Namespace},
     apimachinery::pkg::apis::meta::v1::OwnerReference,
@@ -47,7 +47,15 @@ pub struct Delivery<'a> {
 impl Delivery<'_> {
     pub async fn run(&self, delivered: &mut Option<Delivered>) -> Result<()> {
         let client = &self.caches.client;
-        let mut live = ensure::find(client, Some(&self.caches.ray_services), self.key).await?;
+        let (mut live, readiness) = match self.caches.ray_services.get(self.key) {
+            Some(cached) => (Some(RayService::clone(&cached)), Ok(())),
+            // It is most likely new, and a failover waits for each round trip.
+            None => {
+                let prepare = try_join(self.check_config_maps(), create_namespace(client, &self.key.namespace));
+                let (live, readiness) = join(ensure::find(client, None, self.key), prepare).await;
+                (live?, readiness.map(drop))
+            }
+        };
         let mut adopted_maps = live.as_ref().and_then(assignment::adopted_config_maps);
         let mut is_adoption = false;
         match &live {
@@ -68,10 +76,7 @@ impl Delivery<'_> {
                     .then(|| assignment::config_maps_digest(self.assignment));
                 is_adoption = true;
             }
-            None => {
-                self.check_config_maps().await?;
-                create_namespace(client, &self.key.namespace).await?;
-            }
+            None => readiness?,
         }
 
         let wanted = assignment::ray_service(self, live.as_ref(), adopted_maps)?;

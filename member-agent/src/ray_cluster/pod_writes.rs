@@ -146,7 +146,7 @@ impl Reconciler {
                 let prefix = wanted["metadata"]["generateName"].as_str().unwrap_or_default();
                 let created = write::create::<Pod>(&self.caches.client, &wanted).await;
                 let created = created
-                    .map_err(|error| anyhow!(without_random_names(&write::explain(&error.into()), prefix)))
+                    .map_err(|error| anyhow!(without_random_names(&write::explain(&error), prefix)))
                     .with_context(|| format!("creating a pod of {}", group.name))?;
                 self.caches.events.normal(cluster, reason, &format!("Created Pod {}", created.name_any()));
                 memory.expectations.created(pods::trim(created), Instant::now());
