@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::{Fleet, Load, repository};
+use crate::{Fleet, Load, image::PROGRAMS_MOUNT, repository};
 
 pub const NAME: &str = "word-count";
 pub const HOST: &str = "word-count.default";
@@ -59,6 +59,14 @@ impl Example {
         let ports = [("gcs", 6379), ("dashboard", 8265), ("serve", 8000), ("serve-grpc", 9000)];
         let ports = ports.map(|(name, port)| json!({"name": name, "containerPort": port}));
         self.with("rayService.serveConfigV2", config.into()).with(&format!("{HEAD}.ports"), json!(ports))
+    }
+
+    /// Ray gives a node a fixed 30 s to register. Heads that start together on few cores overrun that, again and again.
+    /// So each locks a folder that all clusters mount, until its node's agent listens.
+    pub fn with_heads_starting_in_turn(self) -> Self {
+        let until_up = "for _ in {1..60}; do (: >/dev/tcp/127.0.0.1/52365) 2>/dev/null && break; sleep 1; done";
+        let take_turn = format!("exec 9<{PROGRAMS_MOUNT} && flock 9 && {{ ({until_up}) & exec 9<&-; }}");
+        self.with(&format!("{HEAD}.args"), json!([take_turn]))
     }
 
     /// For kubectl, which folds no ConfigMap in.

@@ -15,7 +15,7 @@ use crate::{Lab, Run, repository, sandbox};
 
 /// It goes by the real image's name, so that the examples run unchanged.
 pub const RAY_IMAGE: &str = "rayproject/ray:2.61.0";
-const PROGRAMS_MOUNT: &str = "/opt/rayfleet";
+pub(crate) const PROGRAMS_MOUNT: &str = "/opt/rayfleet";
 /// Every pod of every cluster shares the machine's few cores, so Ray is told to spare them.
 const RAY_SETTINGS: [&str; 8] = [
     "RAY_USAGE_STATS_ENABLED=0",

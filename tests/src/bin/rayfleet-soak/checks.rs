@@ -33,6 +33,16 @@ pub async fn until_two_copies_serve(fleet: &Fleet) -> Result<ServiceStatus> {
     fleet.status(NAME).await
 }
 
+pub async fn until_every_copy_serves(fleet: &Fleet) -> Result<()> {
+    until_two_copies_serve(fleet).await?;
+    until("every copy serves", 420, async || {
+        let status = fleet.status(NAME).await?;
+        ensure!(status.copies.iter().all(|copy| copy.health == "Serving"), "they are {:?}", Fleet::copies(&status));
+        Ok(())
+    })
+    .await
+}
+
 /// The load is light, since it leaves a Ray proxy a twenty-fifth of a core.
 pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
     let (load, count) =

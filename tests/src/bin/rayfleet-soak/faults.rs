@@ -37,6 +37,7 @@ impl Edition {
         let config = text(&example.service["spec"]["rayService"]["serveConfigV2"]);
         let config = config.replace("requests: 200", &format!("requests: {}", 200 + self.setting));
         Ok((example.with("rayService.serveConfigV2", config.into()))
+            .with_heads_starting_in_turn()
             .with("failover.failbackAfter", json!("5s"))
             .with("failover.appAfter", json!("1m"))
             .with("traffic.drain", json!("30s"))

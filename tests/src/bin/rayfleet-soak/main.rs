@@ -76,6 +76,8 @@ async fn soak(fleet: &mut Fleet, &Options { seed, minutes, rate }: &Options) -> 
 
     say("no more faults");
     // The last revision may have been a bad one, or have been rolled back for a fault that came during its trial.
+    // This one must not be, so it waits until the last fault's damage is repaired.
+    checks::until_every_copy_serves(fleet).await?;
     Fault::NewSetting.begin(fleet, &mut edition).await?;
     checks::there_is_no_orphan(fleet).await?;
     checks::the_plan_is_still(fleet, metrics).await?;
