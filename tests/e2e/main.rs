@@ -92,6 +92,7 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
             kuberay::a_service_is_adopted_watched_and_taken_over_without_a_restart,
             placement::a_copy_goes_where_its_pods_fit_and_its_secret_is_with_that_members_overrides,
             placement::orders_survive_a_restart_and_orphans_keep_running,
+            placement::every_orphan_of_a_crowd_is_confirmed_and_none_stays_exposed,
         ),
         tests!("extended::", NoMembers:
             identity::the_control_plane_can_move_and_be_reached_through_a_proxy,

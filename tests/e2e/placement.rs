@@ -1,12 +1,12 @@
 //! Placement and the operator's controls, against real API servers whose nodes are only objects.
 
 use anyhow::{Context, Result, ensure};
-use rayfleet_lab::{Fleet, Member, until};
+use rayfleet_lab::{Fleet, Member, Run, until};
 use serde_json::{Value, json};
 
 use crate::{
     example::{Example, HEAD, NAME},
-    objects::{Objects, text},
+    objects::{Objects, text, with_light_member},
 };
 
 async fn add_node(member: &Member, name: &str, gpus: u32, taints: Value) -> Result<()> {
@@ -122,5 +122,23 @@ pub async fn orders_survive_a_restart_and_orphans_keep_running(fleet: &mut Fleet
     fleet.rayfleet(&["delete", "service", NAME, "--wait", "--timeout=1m"]).await?;
     assert_eq!(east.list("pods").await?, pods);
     assert_eq!(west.list("rayservices").await?.len(), 1, "the orphan was deleted as a copy");
+    Ok(())
+}
+
+/// So many that the control plane is busy, and hears an agent's later words before it acts on the confirmation.
+pub async fn every_orphan_of_a_crowd_is_confirmed_and_none_stays_exposed(fleet: &mut Fleet) -> Result<()> {
+    with_light_member(fleet).await?;
+    let (east, example) = (&fleet.members["east"], Example::read()?.without_standby());
+    let names: Vec<_> = (0..30).map(|index| format!("service-{index}")).collect();
+    fleet
+        .apply_with(&names.iter().map(|name| example.clone().named(name).as_object()).collect::<Vec<_>>(), &[])
+        .await?;
+    let exposed =
+        async || anyhow::Ok(east.list("services").await?.iter().filter(|it| it["spec"]["type"] == "NodePort").count());
+    until("all are exposed", 60, async || (exposed().await? == names.len()).then_some(()).context("some are not"))
+        .await?;
+
+    fleet.cli().args(["delete", "service", "--orphan", "--wait", "--timeout=1m"]).args(&names).run().await?;
+    assert_eq!((east.list("rayservices").await?.len(), exposed().await?), (names.len(), 0));
     Ok(())
 }

@@ -94,6 +94,8 @@ impl Coordinator {
             };
             drop_foreign_addresses(&mut report, &known.record.address_ranges);
             match self.services.get_mut(&key).filter(|service| service.plan.copies.contains_key(member)) {
+                // The agent confirms a removal only once, and may say more before the next plan has taken note of it.
+                Some(service) if service.is_confirmed_gone_from(member) => {}
                 Some(service) => {
                     known.strays.remove(&key);
                     service.reports.insert(member.to_owned(), Arc::new(report.into()));

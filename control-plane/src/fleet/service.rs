@@ -133,6 +133,10 @@ impl Service {
         self.reports.get(member).map(|heard| &heard.report)
     }
 
+    pub fn is_confirmed_gone_from(&self, member: &str) -> bool {
+        self.plan.copies.get(member).is_some_and(|copy| copy.removing) && self.report(member).is_some_and(|it| it.gone)
+    }
+
     pub fn revisions_in_use(&self, plan: &Plan) -> BTreeSet<u32> {
         plan.copies
             .values()

@@ -193,11 +193,13 @@ impl Copies {
     async fn remove(&self, key: &ObjectKey, orphan: bool) -> Result<Option<Note>> {
         // Not from the cache, which may not show a RayService that was made a moment ago.
         let live = Api::<RayService>::namespaced(self.caches.client.clone(), &key.namespace).get_opt(&key.name).await?;
-        let Some(service) = live.filter(|live| self.is_ours(live)) else { return Ok(Some(Note::Gone)) };
+        let Some(service) = live.filter(|live| self.is_ours(live)) else {
+            // Not before the cache agrees: the order ends with this, and a pass without one would expose the copy again.
+            return Ok(self.own(key).is_none().then_some(Note::Gone));
+        };
         if orphan {
-            return self.release(&service).await.map(|()| Some(Note::Gone));
-        }
-        if !is_deleting(&service) {
+            self.release(&service).await?;
+        } else if !is_deleting(&service) {
             // In the foreground, so that it stays until its pods are gone and their GPUs are free.
             tracing::info!(service = %key, "removing the copy");
             write::delete(&self.caches.client, &service, DeleteParams::foreground()).await?;
