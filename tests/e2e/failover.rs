@@ -1,20 +1,27 @@
 //! A whole cluster goes away under load.
 
 use anyhow::{Result, ensure};
-use rayfleet_lab::{Fleet, until};
+use rayfleet_lab::{Fleet, Load, until};
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::example::{Example, NAME, SOME, finish, ray_pods};
+use crate::example::{Example, HOST, NAME, SOME, finish, ray_pods};
 
 pub async fn a_hot_standby_loses_no_request_and_the_returning_copy_is_removed(fleet: &mut Fleet) -> Result<()> {
-    let load = Example::read()?.with("failover.failback", json!("Never")).deploy_under_load(fleet).await?;
+    Example::read()?.with("failover.failback", json!("Never")).deploy(fleet).await?;
     fleet.until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"]).await?;
     let standby_pods = ray_pods(&fleet.members["west"]).await?;
+    let standard_load = Load::start(fleet.gateway.address, HOST);
+    standard_load.until_answers_from("east", Instant::now(), SOME).await?;
 
     fleet.member("east")?.kill().await?;
     let killed = Instant::now();
-    load.until_answers_from("west", killed, SOME).await?;
+    standard_load.until_answers_from("west", killed, SOME).await?;
+    let load = Load::light(fleet.gateway.address, HOST);
+    let report = finish(standard_load).await?;
+    print!("[the slowest at the fault took {:.2} s] ", report.slowest_caught_by(killed).as_secs_f64());
+    assert!(report.answers.iter().any(|answer| answer.was_repeated), "no request was in flight at the fault");
+
     let rebuilt = ["east standby Lost 0%", "north standby Serving 0%", "west active Serving 100%"];
     let status = fleet.until_copies(NAME, &rebuilt).await?;
     assert_eq!(status.condition("Protected").map(|it| &*it.status), Some("True"));
@@ -23,11 +30,7 @@ pub async fn a_hot_standby_loses_no_request_and_the_returning_copy_is_removed(fl
     fleet.until_copies(NAME, &rebuilt[1..]).await?;
     assert!(fleet.members["east"].list("rayservices,rayclusters,pods").await?.is_empty());
     assert_eq!(ray_pods(&fleet.members["west"]).await?, standby_pods);
-
-    let report = finish(load).await?;
-    print!("[the slowest at the fault took {:.2} s] ", report.slowest_caught_by(killed).as_secs_f64());
-    assert!(report.answers.iter().any(|answer| answer.was_repeated), "no request was in flight at the fault");
-    Ok(())
+    finish(load).await.map(drop)
 }
 
 pub async fn without_a_standby_requests_are_held_until_a_new_copy_serves(fleet: &mut Fleet) -> Result<()> {

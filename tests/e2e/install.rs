@@ -21,8 +21,6 @@ const API_PORT: u16 = 30443;
 const GATEWAY_PORT: u16 = 30080;
 /// Long enough to join, and over before the test needs it to be.
 const TOKEN_TTL: &str = "--ttl=100s";
-/// While pods start in three clusters, two cores leave Ray too little for the standard load, and both copies drown.
-const RATE_IN_UPGRADE: u32 = 20;
 
 async fn kubectl(cluster: &Member, line: &str) -> Result<String> {
     cluster.command("kubectl").arg("--namespace=rayfleet").args(line.split(' ')).run().await
@@ -176,7 +174,7 @@ pub async fn a_fleet_from_the_charts_is_driven_by_kubectl_watched_upgraded_and_s
         assert!(!log.is_empty() && log.lines().all(is_json) && !log.contains("import_path"), "{log}");
     }
 
-    let load = Load::at_rate(fleet.gateway.address, HOST, RATE_IN_UPGRADE);
+    let load = Load::light(fleet.gateway.address, HOST);
     load.until_answers_from("east", Instant::now(), SOME).await?;
     prometheus_finds_every_metric(fleet, &fleet.members.values().collect::<Vec<_>>()).await?;
     upgrade_everything(fleet).await?;

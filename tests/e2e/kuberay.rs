@@ -194,7 +194,7 @@ pub async fn the_real_operator_hands_over_and_takes_back_under_load(fleet: &mut 
         .with("rayService.rayClusterConfig.authOptions", json!({"mode": "token"}))
         .with("rayService.excludeHeadPodFromServeSvc", json!(false));
     example.deploy(fleet).await?;
-    let (load, pods) = (Load::start(fleet.gateway.address, HOST), ray_pods(&fleet.members["east"]).await?);
+    let (load, pods) = (Load::light(fleet.gateway.address, HOST), ray_pods(&fleet.members["east"]).await?);
 
     let east = fleet.member("east")?;
     drop(operator);

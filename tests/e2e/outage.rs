@@ -71,7 +71,7 @@ pub async fn a_restarted_gateway_fails_over_with_the_control_plane_dead(fleet: &
     fleet.gateway.kill().await?;
     fleet.gateway.start().await?;
 
-    let load = Load::start(fleet.gateway.address, HOST);
+    let load = Load::light(fleet.gateway.address, HOST);
     load.until_answers_from("east", Instant::now(), SOME).await?;
     fleet.member("east")?.kill().await?;
     load.until_answers_from("west", Instant::now(), SOME).await?;

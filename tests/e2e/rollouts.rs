@@ -52,7 +52,7 @@ pub async fn a_relocation_and_a_drain_fail_no_request_and_errors_roll_back(fleet
 
     // It starts, and looks healthy to Ray. Only the gateway sees its errors.
     fleet.rayfleet(&["uncordon", "west"]).await?;
-    let load = Load::start(fleet.gateway.address, HOST);
+    let load = Load::light(fleet.gateway.address, HOST);
     let errs = new_code.with_code_edit("[\"text\"]", "[\"no such key\"]").with("rollout.bake", json!("1m"));
     let error = errs.apply_with(fleet, &["--wait", "--timeout=5m"]).await.err().context("it was rolled out")?;
     assert!(error.to_string().contains("answers were errors"), "{error}");

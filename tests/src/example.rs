@@ -12,7 +12,7 @@ pub const NAME: &str = "word-count";
 pub const HOST: &str = "word-count.default";
 /// The head's Ray container, for [`Example::with`].
 pub const HEAD: &str = "rayService.rayClusterConfig.headGroupSpec.template.spec.containers.0";
-/// Two seconds of load.
+/// Two seconds of the standard load.
 pub const SOME: usize = 100;
 
 /// `east` is active, with a hot standby in `west`, unless a test says otherwise.
@@ -99,10 +99,10 @@ impl Example {
         fleet.until_status(NAME, "it is healthy", |status| status.phase == "Healthy").await.map(drop)
     }
 
-    /// Returns once `east` is answering the load.
+    /// Returns once `east` is answering a light load.
     pub async fn deploy_under_load(&self, fleet: &Fleet) -> Result<Load> {
         self.deploy(fleet).await?;
-        let load = Load::start(fleet.gateway.address, HOST);
+        let load = Load::light(fleet.gateway.address, HOST);
         load.until_answers_from("east", Instant::now(), SOME).await?;
         Ok(load)
     }

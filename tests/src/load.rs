@@ -15,6 +15,8 @@ use tokio::{
 use crate::{Answer, Caller, caller::CUT, until};
 
 const RATE: u32 = 50;
+/// On two slow cores, Ray cannot serve the standard rate while other Rays start, and its backlog never clears.
+const LIGHT_RATE: u32 = 20;
 const LONGEST_HANDLER: Duration = Duration::from_millis(500);
 /// An hour's worth. The load stops by itself then.
 const MAX_REQUESTS: u32 = 180_000;
@@ -41,13 +43,18 @@ impl Load {
         Self::at_rate(server, host, RATE)
     }
 
+    /// For as long as it takes to start a Ray beside the one that serves.
+    pub fn light(server: SocketAddr, host: &str) -> Self {
+        Self::at_rate(server, host, LIGHT_RATE)
+    }
+
     /// So many a second.
     pub fn at_rate(server: SocketAddr, host: &str, rate: u32) -> Self {
         Self::run(Caller::new(server, host, 0), rate)
     }
 
     pub fn keeping_connections(server: SocketAddr, host: &str) -> Self {
-        Self::run(Caller::keeping_connections(server, host), RATE)
+        Self::run(Caller::keeping_connections(server, host), LIGHT_RATE)
     }
 
     fn run(caller: Caller, rate: u32) -> Self {
