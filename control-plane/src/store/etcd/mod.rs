@@ -6,10 +6,12 @@
 //! - `journal/REVISION/PART`: a transaction that is too large for etcd, until it has been spread over the records.
 
 mod election;
+mod pages;
 mod transactions;
 
 use std::{
     fs,
+    ops::Range,
     path::PathBuf,
     sync::{
         Arc,
@@ -21,7 +23,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 pub use election::Tenure;
-use etcd_client::{Certificate, Client, ConnectOptions, GetOptions, Identity, KeyValue, TlsOptions};
+use etcd_client::{Certificate, Client, ConnectOptions, GetOptions, GetResponse, Identity, KeyValue, TlsOptions};
+use pages::{PAGE_KEYS, Pages};
 use parking_lot::Mutex;
 use rayfleet_startup::process::describe;
 use tokio::time::timeout;
@@ -33,7 +36,6 @@ use super::Error;
 const QUICK: Duration = Duration::from_millis(1500);
 /// For what moves records, and so may wait for a disk.
 const SLOW: Duration = Duration::from_secs(4);
-const PAGE_KEYS: i64 = 100;
 const MAX_PAGE_BYTES: usize = 160 << 20;
 const READ_ATTEMPTS: usize = 3;
 
@@ -151,37 +153,33 @@ impl Etcd {
 
     /// Everything under `folder` at one moment, in the order of its keys, which lose the fleet's prefix.
     async fn list(&self, folder: &str) -> Result<Vec<(String, Vec<u8>)>, Error> {
-        let end = &[self.key(folder).as_bytes(), &[0xff]].concat();
         'anew: for _ in 0..READ_ATTEMPTS {
-            let (mut found, mut start, mut moment) = (Vec::new(), self.key(folder).into_bytes(), 0);
-            loop {
-                let from = &start;
-                let page = self.ask(SLOW, |client| async move {
-                    let options = GetOptions::new().with_range(end.clone()).with_limit(PAGE_KEYS).with_revision(moment);
-                    match client
-                        .kv_client()
-                        .max_decoding_message_size(MAX_PAGE_BYTES)
-                        .get(from.clone(), Some(options))
-                        .await
-                    {
-                        Err(etcd_client::Error::GRpcStatus(status)) if status.code() == Code::OutOfRange => Ok(None),
-                        answer => answer.map(Some),
-                    }
-                });
-                // That moment has been compacted away.
-                let Some(mut page) = page.await? else { continue 'anew };
+            let (mut found, mut next, mut moment) = (Vec::new(), Some(Pages::under(&self.key(folder))), 0);
+            while let Some(pages) = next {
+                let Some(mut page) = self.page(&pages.range(), moment).await? else { continue 'anew };
                 if moment == 0 {
                     moment = page.header().map_or(0, |header| header.revision());
                 }
+                next = pages.after(&page.kvs().iter().map(KeyValue::key).collect::<Vec<_>>(), page.more());
                 for (key, value) in page.take_kvs().into_iter().map(KeyValue::into_key_value) {
-                    start = [&key[..], &[0]].concat();
                     found.push((String::from_utf8_lossy(&key[self.prefix.len()..]).into_owned(), value));
                 }
-                if !page.more() {
-                    return Ok(found);
-                }
             }
+            return Ok(found);
         }
         Err(Error::Failed("etcd compacts its history faster than the store can be read".into()))
+    }
+
+    /// Nothing if that moment has been compacted away.
+    async fn page(&self, range: &Range<Vec<u8>>, moment: i64) -> Result<Option<GetResponse>, Error> {
+        let options = &GetOptions::new().with_range(&*range.end).with_limit(PAGE_KEYS.into()).with_revision(moment);
+        self.ask(SLOW, |client| async move {
+            let mut client = client.kv_client().max_decoding_message_size(MAX_PAGE_BYTES);
+            match client.get(&*range.start, Some(options.clone())).await {
+                Err(etcd_client::Error::GRpcStatus(status)) if status.code() == Code::OutOfRange => Ok(None),
+                answer => answer.map(Some),
+            }
+        })
+        .await
     }
 }
