@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     example::{Example, NAME, ask_directly},
-    objects::{Objects, PATIENCE, active, condition, field, name, text},
+    objects::{Objects, PATIENCE, active, condition, field, name},
 };
 
 const CLUSTER: &str = "raycluster/word-count";
@@ -52,13 +52,12 @@ pub async fn an_ephemeral_volume_is_writable_and_a_crash_loop_shows_as_unhealthy
 
     run_in(east, "worker", "touch /scratch/crash").await?;
     let table = until_column(east, "unhealthy").await?;
-    let unhealthy = east.get(CLUSTER).await?;
-    assert!(text(&unhealthy["status"]["reason"]).contains("its container sidecar keeps crashing"), "{table}");
-    assert!(condition(&unhealthy, "RayClusterProvisioned").starts_with("True"));
-    assert_eq!(
-        json!([unhealthy["status"]["availableWorkerReplicas"], unhealthy["status"]["readyWorkerReplicas"]]),
-        json!([1, null])
-    );
+    assert!(table.contains("its container sidecar keeps crashing"), "{table}");
+    // The worker is ready for a moment at each restart.
+    let down = east.until_object(CLUSTER, "has no ready worker", |it| it["status"]["readyWorkerReplicas"].is_null());
+    let down = down.await?;
+    assert!(condition(&down, "RayClusterProvisioned").starts_with("True"));
+    assert_eq!(json!([down["status"]["state"], down["status"]["availableWorkerReplicas"]]), json!(["unhealthy", 1]));
     run_in(east, "worker", "rm /scratch/crash").await?;
     until_column(east, "ready").await.map(drop)
 }

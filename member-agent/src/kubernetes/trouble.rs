@@ -12,6 +12,8 @@ use super::{elapsed, is_deleting, pods};
 pub const EARLY_DEATHS: &str = "rayfleet.dev/early-deaths";
 /// Something that has crashed again and again is crash-looping until it is ready, or has run for this long.
 const PROBATION: Duration = Duration::from_secs(60);
+/// A sidecar with no probe is ready as soon as it starts, so its readiness counts only once it has lasted this long.
+const SIDECAR_PROBATION: Duration = Duration::from_secs(10);
 const CRASHES_IN_A_LOOP: u32 = 2;
 
 /// The worst comes first.
@@ -45,13 +47,15 @@ pub fn early_deaths(pod: &Pod) -> u32 {
     pod.annotations().get(EARLY_DEATHS).and_then(|count| count.parse().ok()).unwrap_or(0)
 }
 
-fn of_container(status: &ContainerStatus, now: Timestamp) -> Option<(Kind, String)> {
-    let (name, state) = (&status.name, status.state.as_ref().filter(|_| !status.ready)?);
+fn of_container(status: &ContainerStatus, is_ray: bool, now: Timestamp) -> Option<(Kind, String)> {
+    let (name, state) = (&status.name, status.state.as_ref().filter(|_| !(is_ray && status.ready))?);
     let waiting = state.waiting.as_ref();
     let detail = waiting.and_then(|waiting| waiting.message.as_deref()).unwrap_or_default();
-    let has_just_crashed = state.terminated.is_some()
+    let probation = if status.ready { SIDECAR_PROBATION } else { PROBATION };
+    // An init container that has done its work is both terminated and ready.
+    let has_just_crashed = (state.terminated.is_some() && !status.ready)
         || (state.running.as_ref().and_then(|running| running.started_at.as_ref()))
-            .is_some_and(|started| elapsed(started.0, now) < PROBATION);
+            .is_some_and(|started| elapsed(started.0, now) < probation);
     let crash_loop = || (Kind::CrashLoop, format!("its container {name} keeps crashing"));
     match waiting.and_then(|waiting| waiting.reason.as_deref()) {
         Some("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull") => {
@@ -68,14 +72,16 @@ fn of_container(status: &ContainerStatus, now: Timestamp) -> Option<(Kind, Strin
 }
 
 pub fn of(pod: &Pod, now: Timestamp) -> Option<Trouble> {
-    if is_deleting(pod) || pods::is_ready(pod) {
+    if is_deleting(pod) {
         return None;
     }
     // Under `restartPolicy: Never` the loop is one of pods, not of containers.
     let deaths = early_deaths(pod).saturating_add(pods::is_dead(pod).into());
-    let keeps_dying = deaths >= CRASHES_IN_A_LOOP && elapsed(pods::created(pod), now) < PROBATION;
+    let keeps_dying =
+        deaths >= CRASHES_IN_A_LOOP && !pods::is_ready(pod) && elapsed(pods::created(pod), now) < PROBATION;
     let unscheduled = pods::condition(pod, "PodScheduled").filter(|it| it.reason.as_deref() == Some("Unschedulable"));
-    let (kind, what) = (pods::container_statuses(pod).find_map(|status| of_container(status, now)))
+    let is_ray = |status: &ContainerStatus| pods::ray_container(pod).is_some_and(|ray| ray.name == status.name);
+    let (kind, what) = (pods::container_statuses(pod).find_map(|status| of_container(status, is_ray(status), now)))
         .or_else(|| {
             let cause = unscheduled?.message.as_deref().unwrap_or_default();
             Some((Kind::Unschedulable, format!("it cannot be scheduled: {cause}")))
@@ -92,4 +98,39 @@ pub fn of(pod: &Pod, now: Timestamp) -> Option<Trouble> {
 pub fn worst(all: &[Arc<Pod>], now: Timestamp) -> Option<Trouble> {
     let troubles = all.iter().filter_map(|pod| Some((!pods::is_head(pod), of(pod, now)?)));
     troubles.min_by_key(|(is_worker, trouble)| (*is_worker, trouble.kind)).map(|(_, trouble)| trouble)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::samples::{at, pod};
+
+    /// Of a pod whose Ray is ready, after many crashes of its own.
+    fn beside_ray(restarts: i32, is_ready: bool, state: &Value, now: Timestamp) -> Option<Kind> {
+        let mut pod = Pod::clone(&pod("cpu-0", "ready"));
+        let other = json!({"name": "other", "restartCount": restarts, "ready": is_ready, "state": state});
+        let statuses = pod.status.as_mut().unwrap().container_statuses.as_mut().unwrap();
+        statuses[0].restart_count = 5;
+        statuses.push(serde_json::from_value(other).unwrap());
+        of(&pod, now).map(|trouble| trouble.kind)
+    }
+
+    #[test]
+    fn a_sidecar_stays_in_its_crash_loop_through_the_moments_in_which_it_is_ready() {
+        let (running, ended) = (json!({"running": {"startedAt": at(0)}}), json!({"terminated": {"exitCode": 0}}));
+        for (restarts, is_ready, state, second, is_looping) in [
+            (1, true, &running, 1, false),
+            (1, false, &json!({"waiting": {"reason": "CrashLoopBackOff"}}), 1, true),
+            (2, true, &running, 1, true),
+            (2, false, &ended, 1, true),
+            (2, true, &running, 11, false),
+            (2, false, &running, 11, true),
+            (2, true, &ended, 1, false),
+        ] {
+            let found = beside_ray(restarts, is_ready, state, at(second));
+            assert_eq!(found, is_looping.then_some(Kind::CrashLoop), "{restarts} {is_ready} {state} at {second}");
+        }
+    }
 }
