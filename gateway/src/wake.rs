@@ -15,7 +15,7 @@ use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
 };
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 
 use crate::{
     route::{Backend, Route},
@@ -108,7 +108,7 @@ impl Waker {
 
     /// Through the dialer, since the member chose this address too.
     async fn connect(&self, member: &str, address: &Address) -> Result<Channel> {
-        let endpoint = Endpoint::from_shared(address.to_string())?;
+        let endpoint = rayfleet_startup::connect::endpoint(address.to_string())?;
         let endpoint = endpoint.tls_config(self.identity.borrow().credentials.client_tls(&agent_name(member)))?;
         let (dialer, address) = (self.dialer.clone(), address.clone());
         let dial = tower::service_fn(move |_| {

@@ -61,7 +61,9 @@ async fn main() -> ExitCode {
 
 async fn run(mut options: Options) -> Result<()> {
     let terminated = process::termination()?;
-    let client = Client::try_default().await.context("finding the Kubernetes API")?;
+    let mut config = kube::Config::infer().await.context("finding the Kubernetes API")?;
+    config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(rayfleet_startup::USER_AGENT)));
+    let client = Client::try_from(config).context("connecting to the Kubernetes API")?;
     let name = options.replica_name.take().unwrap_or_else(|| format!("agent-{:08x}", rand::random::<u32>()));
     let leadership = Leadership::contend(&client, name);
     // Every pass can be cut at any line, so there is nothing to finish.

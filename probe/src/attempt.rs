@@ -134,6 +134,7 @@ async fn ask(stream: Stream, address: &Address) -> Health {
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.ok()?;
         let request = Request::get(PROBE_PATH)
             .header(header::HOST, address.authority().as_str())
+            .header(header::USER_AGENT, rayfleet_startup::USER_AGENT)
             .header(header::CONNECTION, "close")
             .body(Empty::<Bytes>::new())
             .ok()?;

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Error, Result, anyhow};
 use futures::{StreamExt, stream::FuturesUnordered};
-use http::Uri;
+use http::{HeaderMap, HeaderValue, Uri, header};
 use hyper_util::{
     client::{
         legacy::connect::{HttpConnector, proxy::Tunnel},
@@ -30,6 +30,7 @@ use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use tower::{ServiceExt, service_fn};
 
 use crate::{
+    USER_AGENT,
     pin::PinnedAuthority,
     process::describe,
     tls::{Credentials, KEEP_ALIVE_INTERVAL, KEEP_ALIVE_TIMEOUT, SERVER_NAME},
@@ -39,6 +40,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// An address has this long to itself before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(200);
 
+/// A gRPC endpoint whose calls carry rayfleet's `User-Agent`.
+pub fn endpoint(url: String) -> Result<Endpoint, tonic::transport::Error> {
+    Endpoint::from_shared(url)?.user_agent(USER_AGENT)
+}
+
 impl Credentials {
     pub async fn connect(&self) -> Result<Channel> {
         to_any(&self.addresses, |endpoint| endpoint.tls_config(self.client_tls(SERVER_NAME))).await
@@ -46,7 +52,7 @@ impl Credentials {
 
     /// Never through a proxy, for a replica that calls itself.
     pub async fn connect_directly(&self, address: SocketAddr) -> Result<Channel> {
-        let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(self.client_tls(SERVER_NAME))?;
+        let endpoint = endpoint(format!("https://{address}"))?.tls_config(self.client_tls(SERVER_NAME))?;
         Ok(timeout(CONNECT_TIMEOUT, endpoint.connect()).await??)
     }
 }
@@ -67,7 +73,8 @@ pub async fn dial(target: Uri) -> Result<TokioIo<TcpStream>> {
     let Some(proxy) = Matcher::from_env().intercept(&target).filter(|_| !is_loopback) else {
         return Ok(direct.oneshot(target).await?);
     };
-    let tunnel = Tunnel::new(proxy.uri().clone(), direct);
+    let headers = HeaderMap::from_iter([(header::USER_AGENT, HeaderValue::from_static(USER_AGENT))]);
+    let tunnel = Tunnel::new(proxy.uri().clone(), direct).with_headers(headers);
     let tunnel = proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
     tunnel.oneshot(target).await.context("through $HTTPS_PROXY")
 }
@@ -78,7 +85,7 @@ async fn to_any(
 ) -> Result<Channel> {
     let mut attempts = FuturesUnordered::new();
     for (address, turn) in addresses.iter().zip(0..) {
-        let endpoint = Endpoint::from_shared(format!("https://{address}")).with_context(|| format!("{address:?}"))?;
+        let endpoint = endpoint(format!("https://{address}")).with_context(|| format!("{address:?}"))?;
         let endpoint = endpoint.http2_keep_alive_interval(KEEP_ALIVE_INTERVAL).keep_alive_timeout(KEEP_ALIVE_TIMEOUT);
         attempts.push(attempt(secure(endpoint)?, HEAD_START * turn, addresses.len() > 1));
     }

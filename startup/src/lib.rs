@@ -18,3 +18,6 @@ pub mod traces;
 
 /// The version of the running program.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The `User-Agent` of every request that a rayfleet program makes. Older Ray dashboards answer 500 without one.
+pub const USER_AGENT: &str = concat!("rayfleet/", env!("CARGO_PKG_VERSION"));

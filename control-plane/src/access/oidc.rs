@@ -141,8 +141,9 @@ impl Oidc {
     async fn fetch(&self, url: &str) -> Result<Value> {
         let connector = HttpsConnectorBuilder::new().with_tls_config(self.tls.clone()).https_only().enable_http1();
         let connector = connector.wrap_connector(tower::service_fn(|target| Box::pin(connect::dial(target))));
-        let response =
-            Client::builder(TokioExecutor::new()).build::<_, Empty<Bytes>>(connector).get(url.parse()?).await?;
+        let request = http::Request::get(url).header(http::header::USER_AGENT, rayfleet_startup::USER_AGENT);
+        let client = Client::builder(TokioExecutor::new()).build(connector);
+        let response = client.request(request.body(Empty::<Bytes>::new())?).await?;
         ensure!(response.status().is_success(), "{url}: {}", response.status());
         let body = Limited::new(response.into_body(), MAX_DOCUMENT_BYTES).collect().await;
         Ok(serde_json::from_slice(&body.map_err(|error| anyhow!(error))?.to_bytes())?)

@@ -71,7 +71,9 @@ impl GitOpsOptions {
         let Some((group, version)) = fleet::API_VERSION.split_once('/').filter(|_| self.gitops) else {
             return Ok(None);
         };
-        let client = Client::try_default().await.context("--gitops: finding the Kubernetes API")?;
+        let mut config = kube::Config::infer().await.context("--gitops: finding the Kubernetes API")?;
+        config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(rayfleet_startup::USER_AGENT)));
+        let client = Client::try_from(config).context("--gitops: connecting to the Kubernetes API")?;
         let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, fleet::KIND));
         Ok(Some(GitOps { client, kind, namespaces: self.gitops_namespace.into_iter().collect() }))
     }

@@ -11,6 +11,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioTimer},
 };
 use k8s_openapi::api::core::v1::Pod;
+use rayfleet_startup::USER_AGENT;
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -82,6 +83,7 @@ impl Dashboard {
         let mut request = Request::builder()
             .method(method)
             .uri(format!("http://{}{path}", target.address))
+            .header(header::USER_AGENT, USER_AGENT)
             .header(header::CONTENT_TYPE, "application/json");
         if let Some(token) = &target.token {
             request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
