@@ -3,35 +3,39 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::{core::v1::Service, networking::v1::IngressTLS};
-use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    AuthOptions, AutoscalerOptions, Embedded, FaultToleranceOptions, RayClusterStatus, is_default, pod::PodTemplate,
-};
+use super::{AuthOptions, AutoscalerOptions, Embedded, FaultToleranceOptions, is_default, pod::PodTemplate};
 use crate::Unknown;
 
 /// The value of `managedBy` that leaves an object to the cluster's Ray operator.
 pub const OPERATOR: &str = "ray.io/kuberay-operator";
 
 /// A Ray head and its groups of workers.
-#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "ray.io", version = "v1", kind = "RayCluster", namespaced, category = "all")]
-#[kube(status = "RayClusterStatus", derive = "PartialEq", doc = "A Ray head and its groups of workers.")]
-#[kube(
-    printcolumn = r#"{"name": "desired workers", "type": "integer", "jsonPath": ".status.desiredWorkerReplicas"}"#,
-    printcolumn = r#"{"name": "available workers", "type": "integer", "jsonPath": ".status.availableWorkerReplicas"}"#,
-    printcolumn = r#"{"name": "cpus", "type": "string", "jsonPath": ".status.desiredCPU"}"#,
-    printcolumn = r#"{"name": "memory", "type": "string", "jsonPath": ".status.desiredMemory"}"#,
-    printcolumn = r#"{"name": "gpus", "type": "string", "jsonPath": ".status.desiredGPU"}"#,
-    printcolumn = r#"{"name": "tpus", "type": "string", "jsonPath": ".status.desiredTPU", "priority": 1}"#,
-    printcolumn = r#"{"name": "status", "type": "string", "jsonPath": ".status.state"}"#,
-    printcolumn = r#"{"name": "age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
-    printcolumn = r#"{"name": "head pod IP", "type": "string", "jsonPath": ".status.head.podIP", "priority": 1}"#,
-    printcolumn = r#"{"name": "head service IP", "type": "string", "jsonPath": ".status.head.serviceIP", "priority": 1}"#,
-    printcolumn = r#"{"name": "ready workers", "type": "integer", "jsonPath": ".status.readyWorkerReplicas", "priority": 1}"#,
-    printcolumn = r#"{"name": "reason", "type": "string", "jsonPath": ".status.reason", "priority": 1}"#
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(feature = "kube", derive(kube::CustomResource))]
+#[cfg_attr(feature = "kube", kube(group = "ray.io", version = "v1", kind = "RayCluster", namespaced, category = "all"))]
+#[cfg_attr(
+    feature = "kube",
+    kube(status = "super::RayClusterStatus", derive = "PartialEq", doc = "A Ray head and its groups of workers.")
+)]
+#[cfg_attr(
+    feature = "kube",
+    kube(
+        printcolumn = r#"{"name": "desired workers", "type": "integer", "jsonPath": ".status.desiredWorkerReplicas"}"#,
+        printcolumn = r#"{"name": "available workers", "type": "integer", "jsonPath": ".status.availableWorkerReplicas"}"#,
+        printcolumn = r#"{"name": "cpus", "type": "string", "jsonPath": ".status.desiredCPU"}"#,
+        printcolumn = r#"{"name": "memory", "type": "string", "jsonPath": ".status.desiredMemory"}"#,
+        printcolumn = r#"{"name": "gpus", "type": "string", "jsonPath": ".status.desiredGPU"}"#,
+        printcolumn = r#"{"name": "tpus", "type": "string", "jsonPath": ".status.desiredTPU", "priority": 1}"#,
+        printcolumn = r#"{"name": "status", "type": "string", "jsonPath": ".status.state"}"#,
+        printcolumn = r#"{"name": "age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
+        printcolumn = r#"{"name": "head pod IP", "type": "string", "jsonPath": ".status.head.podIP", "priority": 1}"#,
+        printcolumn = r#"{"name": "head service IP", "type": "string", "jsonPath": ".status.head.serviceIP", "priority": 1}"#,
+        printcolumn = r#"{"name": "ready workers", "type": "integer", "jsonPath": ".status.readyWorkerReplicas", "priority": 1}"#,
+        printcolumn = r#"{"name": "reason", "type": "string", "jsonPath": ".status.reason", "priority": 1}"#
+    )
 )]
 #[serde(rename_all = "camelCase")]
 pub struct RayClusterSpec {

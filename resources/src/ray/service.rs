@@ -6,7 +6,6 @@ use k8s_openapi::{
     api::core::v1::Service,
     apimachinery::pkg::apis::meta::v1::{Condition, Time},
 };
-use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -30,16 +29,23 @@ pub const INCREMENTAL_UPGRADE: &str = "NewClusterWithIncrementalUpgrade";
 pub const NO_UPGRADE: &str = "None";
 
 /// Serve applications, and the RayCluster that runs them.
-#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "ray.io", version = "v1", kind = "RayService", namespaced, category = "all")]
-#[kube(
-    status = "RayServiceStatus",
-    derive = "PartialEq",
-    doc = "Serve applications, and the RayCluster that runs them."
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(feature = "kube", derive(kube::CustomResource))]
+#[cfg_attr(feature = "kube", kube(group = "ray.io", version = "v1", kind = "RayService", namespaced, category = "all"))]
+#[cfg_attr(
+    feature = "kube",
+    kube(
+        status = "RayServiceStatus",
+        derive = "PartialEq",
+        doc = "Serve applications, and the RayCluster that runs them."
+    )
 )]
-#[kube(
-    printcolumn = r#"{"name": "service status", "type": "string", "jsonPath": ".status.serviceStatus"}"#,
-    printcolumn = r#"{"name": "num serve endpoints", "type": "string", "jsonPath": ".status.numServeEndpoints"}"#
+#[cfg_attr(
+    feature = "kube",
+    kube(
+        printcolumn = r#"{"name": "service status", "type": "string", "jsonPath": ".status.serviceStatus"}"#,
+        printcolumn = r#"{"name": "num serve endpoints", "type": "string", "jsonPath": ".status.numServeEndpoints"}"#
+    )
 )]
 #[serde(rename_all = "camelCase")]
 pub struct RayServiceSpec {
