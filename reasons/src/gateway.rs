@@ -1,0 +1,5 @@
+//! The gateway's reasons.
+
+use crate::Section;
+
+pub const SECTIONS: &[Section] = &[];

@@ -1,0 +1,5 @@
+//! The member's reasons.
+
+use crate::Section;
+
+pub const SECTIONS: &[Section] = &[];
