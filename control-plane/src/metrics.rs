@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use rayfleet_proto::ServiceStatus;
-use rayfleet_startup::metrics::{Labels, Observable, Sheet};
+use rayfleet_startup::metrics::{Labels, Observable, Registry};
 use tokio::time::timeout;
 
 use crate::{
@@ -20,43 +20,43 @@ impl Observable for Door {
         !matches!(self.posture(), Posture::Idle)
     }
 
-    async fn measure(&self, sheet: &mut Sheet) {
+    async fn measure(&self, registry: &mut Registry) {
         let posture = self.posture();
-        sheet.gauge("leader", "1 while this replica leads", matches!(posture, Posture::Leading(_)));
-        sheet.add("decisions", "The planner's decisions and operators' orders, as in the events", DECISIONS.clone());
-        sheet.add("store_commit_seconds", "The time of one transaction", COMMIT_SECONDS.clone());
+        registry.gauge("leader", "1 while this replica leads", matches!(posture, Posture::Leading(_)));
+        registry.add("decisions", "The planner's decisions and operators' orders, as in the events", DECISIONS.clone());
+        registry.add("store_commit_seconds", "The time of one transaction", COMMIT_SECONDS.clone());
         if let Posture::Leading(server) = posture {
-            measure_members(server.fleet(), sheet).await;
-            measure_services(&server.fleet().statuses.values(), sheet);
+            measure_members(server.fleet(), registry).await;
+            measure_services(&server.fleet().statuses.values(), registry);
         }
     }
 }
 
-async fn measure_members(fleet: &Fleet, sheet: &mut Sheet) {
+async fn measure_members(fleet: &Fleet, registry: &mut Registry) {
     let asked = timeout(PATIENCE, fleet.with(|fleet| Ok((fleet.all_members(), fleet.live_gateways())))).await;
     let Ok(Ok((answer, gateways))) = asked else { return };
     let members = || answer.members.iter().map(|member| (vec![("member", member.name.clone())], member));
-    sheet.gauge("frozen", "1 while the fleet is frozen", answer.frozen);
-    sheet.gauge("gateway_replicas", "Those whose heartbeats arrive", gateways);
+    registry.gauge("frozen", "1 while the fleet is frozen", answer.frozen);
+    registry.gauge("gateway_replicas", "Those whose heartbeats arrive", gateways);
     let silent = members().map(|(labels, member)| (labels, member.state == "Silent"));
-    sheet.gauges("member_silent", "1 once a member's heartbeats have stopped", silent);
-    sheet.gauges(
+    registry.gauges("member_silent", "1 once a member's heartbeats have stopped", silent);
+    registry.gauges(
         "member_copies",
         "The copies that are placed there",
         members().map(|(labels, it)| (labels, it.copies)),
     );
     let gpus = members().map(|(labels, member)| (labels, member.free_gpus));
-    sheet.gauges("member_free_gpus", "Those that are neither in use nor promised", gpus);
+    registry.gauges("member_free_gpus", "Those that are neither in use nor promised", gpus);
 }
 
-fn measure_services(services: &[Arc<Shown>], sheet: &mut Sheet) {
+fn measure_services(services: &[Arc<Shown>], registry: &mut Registry) {
     let living = services.iter().filter_map(|service| {
         let metadata = service.metadata.as_ref().filter(|metadata| metadata.deletion_timestamp.is_none())?;
         Some((vec![("fleet_service", format!("{}/{}", metadata.namespace, metadata.name))], service.status.as_ref()?))
     });
     let living: Vec<(Labels, _)> = living.collect();
     let mut flag = |name, help, test: fn(&ServiceStatus) -> bool| {
-        sheet.gauges(name, help, living.iter().map(|(labels, status)| (labels.clone(), test(status))));
+        registry.gauges(name, help, living.iter().map(|(labels, status)| (labels.clone(), test(status))));
     };
     flag("service_available", "1 while some copy serves", |it| it.holds("Available"));
     flag("service_protected", "1 while it would survive the loss of any one member", |it| it.holds("Protected"));
@@ -71,6 +71,10 @@ fn measure_services(services: &[Arc<Shown>], sheet: &mut Sheet) {
             status.copies.iter().map(|copy| ([labels.clone(), vec![("member", copy.member.clone())]].concat(), copy))
         })
     };
-    sheet.gauges("copy_ready", "1 while it can do what its role asks", copies().map(|(labels, it)| (labels, it.ready)));
-    sheet.gauges("copy_traffic_percent", "Its planned share", copies().map(|(labels, it)| (labels, it.weight)));
+    registry.gauges(
+        "copy_ready",
+        "1 while it can do what its role asks",
+        copies().map(|(labels, it)| (labels, it.ready)),
+    );
+    registry.gauges("copy_traffic_percent", "Its planned share", copies().map(|(labels, it)| (labels, it.weight)));
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use rayfleet_probe::Dialer;
 use rayfleet_startup::{
     listen,
-    metrics::{self, Observatory},
+    metrics::{self, MetricsServer},
     process::{self, describe},
 };
 use tokio::time::sleep;
@@ -87,7 +87,7 @@ pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<Sock
         admin_config: storage.data_dir()?.join("admin.yaml"),
         tenure: Mutex::default(),
     };
-    Observatory::open(crate::PROGRAM, metrics_listen).await?.show(replica.door.clone());
+    MetricsServer::open(crate::PROGRAM, metrics_listen).await?.show(replica.door.clone());
     tracing::info!(%listening, "listening");
     // Nothing needs a graceful end: what was acknowledged is on disk, and every client reconnects.
     let outcome = tokio::select! {

@@ -7,7 +7,7 @@ use rayfleet_proto::{
     Fence, MAX_MESSAGE_BYTES, OfferRoutesRequest, StreamRoutesRequest, StreamRoutesResponse,
     gateway_api_client::GatewayApiClient,
 };
-use rayfleet_startup::{metrics, process::describe, reconnect::Reconnect, renewal::Keeper, step};
+use rayfleet_startup::{metrics, process::describe, reconnect::Reconnect, renewal::CertificateRenewer, step};
 use tokio::{sync::mpsc, time::sleep};
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -20,7 +20,7 @@ use crate::{
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub struct Link {
-    pub keeper: Keeper<DataDir>,
+    pub renewer: CertificateRenewer<DataDir>,
     pub table: Arc<Table>,
     pub hosted_in: String,
 }
@@ -35,12 +35,12 @@ impl Link {
                 reconnect.pause_after(&error).await;
             }
         };
-        tokio::join!(link, self.keeper.keep_fresh());
+        tokio::join!(link, self.renewer.keep_fresh());
     }
 
     /// `offered_in` is the last epoch to which the table was offered.
     async fn stream(&self, fence: &mut Fence, offered_in: &mut u64, saved: &mut SavedRoutes) -> Result<Infallible> {
-        let channel = self.keeper.connect().await?;
+        let channel = self.renewer.connect().await?;
         let mut client = GatewayApiClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (reports, outgoing) = mpsc::channel(1);
         let mut updates = client.stream_routes(fence.request(ReceiverStream::new(outgoing))).await?.into_inner();

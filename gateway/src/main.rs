@@ -32,9 +32,9 @@ use rayfleet_probe::{DialOptions, Dialer};
 use rayfleet_startup::{
     join::{self, Role},
     listen,
-    metrics::Observatory,
+    metrics::MetricsServer,
     process,
-    renewal::{AddressOptions, Keeper},
+    renewal::{AddressOptions, CertificateRenewer},
     telemetry::Telemetry,
 };
 
@@ -91,7 +91,7 @@ async fn run(options: Options) -> Result<()> {
     // Each request needs a socket on both sides, and a failover holds thousands.
     rlimit::increase_nofile_limit(u64::MAX).context("raising the limit on open files")?;
     let (dialer, tls) = (Dialer::new(&options.dial)?, options.tls_dir.map(certificates::follow).transpose()?);
-    let observatory = Observatory::open(PROGRAM, options.telemetry.metrics_listen).await?;
+    let metrics_server = MetricsServer::open(PROGRAM, options.telemetry.metrics_listen).await?;
     let data = DataDir::open(options.data_dir)?;
     let identity = join::load_or_join(&data, options.join.as_deref(), Role::Gateway, "").await?;
     let identity = identity.context("this gateway has not joined a fleet yet: pass --join TOKEN")?;
@@ -116,11 +116,11 @@ async fn run(options: Options) -> Result<()> {
         tracing::info!(listening = %socket.local_addr()?, tls = tls.is_some(), gateway = identity.name, "serving");
         listeners.push(Listener { socket, tls });
     }
-    let keeper = Keeper::new(data, identity, options.addresses);
-    let waker = Waker { identity: keeper.identity.subscribe(), dialer };
+    let renewer = CertificateRenewer::new(data, identity, options.addresses);
+    let waker = Waker { identity: renewer.identity.subscribe(), dialer };
     let proxy = Arc::new(Proxy::new(table.clone(), options.settings, Some(waker)));
-    observatory.show(proxy.clone());
-    tokio::spawn(Link { keeper, table, hosted_in: options.hosted_in.unwrap_or_default() }.keep_up(fence, saved));
+    metrics_server.show(proxy.clone());
+    tokio::spawn(Link { renewer, table, hosted_in: options.hosted_in.unwrap_or_default() }.keep_up(fence, saved));
     server::serve(listeners, proxy, terminated).await;
     Ok(())
 }

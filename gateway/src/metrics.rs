@@ -13,7 +13,7 @@ use prometheus_client::{
     metrics::{MetricType, histogram::Histogram},
 };
 use rayfleet_probe::Health;
-use rayfleet_startup::metrics::{Labels, Observable, Sheet};
+use rayfleet_startup::metrics::{Labels, Observable, Registry};
 
 use crate::{proxy::Proxy, refusal::Refusal};
 
@@ -71,7 +71,7 @@ impl Observable for Proxy {
         self.table.is_loaded() && !self.is_leaving.load(Ordering::Relaxed)
     }
 
-    async fn measure(&self, sheet: &mut Sheet) {
+    async fn measure(&self, registry: &mut Registry) {
         let (mut responses, mut resent, mut answering, mut in_flight) = (vec![], vec![], vec![], vec![]);
         let mut waits = Histograms::default();
         for (name, service) in self.table.services() {
@@ -93,12 +93,12 @@ impl Observable for Proxy {
         let refusals =
             Refusal::ALL.map(|it| (vec![("reason", format!("{it:?}"))], counts.get(&it).copied().unwrap_or(0)));
         let cut = [(Labels::new(), self.cut_streams.load(Ordering::Relaxed))];
-        sheet.counters("gateway_requests", "By the status that the client got", responses);
-        sheet.counters("gateway_resent_requests", "Those that were answered after going to a second copy", resent);
-        sheet.counters("gateway_refusals", "The answers that the gateway gave itself", refusals);
-        sheet.counters("gateway_cut_streams", "Responses that broke off after they had begun", cut);
-        sheet.add("gateway_response_start_seconds", "From a request's head to its response's", waits);
-        sheet.gauges("gateway_copy_answering", "1 while a copy passes this gateway's probes", answering);
-        sheet.gauges("gateway_requests_in_flight", "Those that a copy has now", in_flight);
+        registry.counters("gateway_requests", "By the status that the client got", responses);
+        registry.counters("gateway_resent_requests", "Those that were answered after going to a second copy", resent);
+        registry.counters("gateway_refusals", "The answers that the gateway gave itself", refusals);
+        registry.counters("gateway_cut_streams", "Responses that broke off after they had begun", cut);
+        registry.add("gateway_response_start_seconds", "From a request's head to its response's", waits);
+        registry.gauges("gateway_copy_answering", "1 while a copy passes this gateway's probes", answering);
+        registry.gauges("gateway_requests_in_flight", "Those that a copy has now", in_flight);
     }
 }

@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use kube::Client;
 use rayfleet_resources::names;
-use rayfleet_startup::{metrics::Observatory, process, telemetry::Telemetry};
+use rayfleet_startup::{metrics::MetricsServer, process, telemetry::Telemetry};
 
 use crate::{
     kubernetes::{Caches, Scope, Workers},
@@ -76,10 +76,10 @@ async fn run(mut options: Options) -> Result<()> {
 }
 
 async fn operate(client: &Client, leadership: &Leadership, options: Options) -> Result<()> {
-    let observatory = Observatory::open(PROGRAM, options.telemetry.metrics_listen).await?;
+    let metrics_server = MetricsServer::open(PROGRAM, options.telemetry.metrics_listen).await?;
     let scope = Scope(options.watch_namespace.into_iter().collect());
     let (caches, roles) = (Caches::start(client, scope).await, Roles::default());
-    observatory.show(Arc::new(Agent { caches: caches.clone(), standing: leadership.standings() }));
+    metrics_server.show(Arc::new(Agent { caches: caches.clone(), standing: leadership.standings() }));
     let operating = roles.permit(&[Role::Operating]);
     let clusters = ray_cluster::Reconciler {
         caches: caches.clone(),

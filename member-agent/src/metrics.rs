@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rayfleet_startup::metrics::{Observable, Sheet};
+use rayfleet_startup::metrics::{Observable, Registry};
 use tokio::sync::watch;
 
 use crate::{
@@ -21,18 +21,18 @@ impl Observable for Agent {
         true
     }
 
-    async fn measure(&self, sheet: &mut Sheet) {
+    async fn measure(&self, registry: &mut Registry) {
         let (Standing { is_leading, is_cut_off, .. }, caches) = (*self.standing.borrow(), &self.caches);
-        sheet.gauge("agent_leader", "1 while this replica holds the Lease", is_leading);
-        sheet.gauge("agent_kubernetes_reachable", "1 while the Kubernetes API answers", !is_cut_off);
+        registry.gauge("agent_leader", "1 while this replica holds the Lease", is_leading);
+        registry.gauge("agent_kubernetes_reachable", "1 while the Kubernetes API answers", !is_cut_off);
         let counts = [
             ("RayService", caches.ray_services.count()),
             ("RayCluster", caches.ray_clusters.count()),
             ("Pod", caches.pods.count()),
         ];
         let counts = counts.map(|(kind, count)| (vec![("kind", kind.to_owned())], count as f64));
-        sheet.gauges("agent_objects", "The Ray objects and pods that it watches", counts);
-        sheet.add("agent_pass_seconds", "The time of one pass over one object", PASS_SECONDS.clone());
-        sheet.add("agent_failed_passes", "Those that ended in an error", FAILED_PASSES.clone());
+        registry.gauges("agent_objects", "The Ray objects and pods that it watches", counts);
+        registry.add("agent_pass_seconds", "The time of one pass over one object", PASS_SECONDS.clone());
+        registry.add("agent_failed_passes", "Those that ended in an error", FAILED_PASSES.clone());
     }
 }

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use rayfleet_resources::ray::{Dependency, Needs};
+use rayfleet_resources::ray::{Dependency, Requirements};
 
 use crate::{Obstacle, Presence, Refusal, Role, pass::Pass};
 
@@ -15,7 +15,7 @@ const SHORTLIST: usize = 2;
 const NAMED_IN_REFUSAL: usize = 3;
 
 impl<'a> Pass<'a> {
-    pub fn needs(&self, member: &str, revision: u32) -> Result<Arc<Needs>, Obstacle> {
+    pub fn needs(&self, member: &str, revision: u32) -> Result<Arc<Requirements>, Obstacle> {
         let member = self.fleet.members.get(member).ok_or(Obstacle::Silent)?;
         self.desired.catalog.needs(revision, &member.labels).map_err(Obstacle::OverrideInvalid)
     }
@@ -78,13 +78,13 @@ impl<'a> Pass<'a> {
 
     fn has_room_to_grow(&self, member: &str, revision: u32) -> bool {
         let needs = self.needs(member, revision).ok().filter(|needs| needs.is_autoscaled);
-        let obstacle = |(needs, model): (Arc<Needs>, _)| {
+        let obstacle = |(needs, model): (Arc<Requirements>, _)| {
             self.fleet.rooms.obstacle_to_growth(member, model, self.desired.key, &needs)
         };
         needs.zip(self.model()).and_then(obstacle).is_none()
     }
 
-    pub fn lacks(&self, member: &str, needs: &Needs) -> Option<Obstacle> {
+    pub fn lacks(&self, member: &str, needs: &Requirements) -> Option<Obstacle> {
         let found = |dependency| self.observed.dependencies.get(member)?.get(dependency).copied();
         let missing: Vec<_> = needs.dependencies.iter().filter(|it| found(it) == Some(false)).collect();
         if !missing.is_empty() {

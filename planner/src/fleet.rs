@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy, ray::Needs};
+use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy, ray::Requirements};
 
 use crate::{Desired, Outcome, Plan, Rooms, Time};
 
@@ -142,7 +142,7 @@ impl Fleet {
     }
 
     /// Returns whether anything changed.
-    pub(crate) fn promise(&mut self, member: &str, key: &ObjectKey, needs: Option<Arc<Needs>>) -> bool {
+    pub(crate) fn promise(&mut self, member: &str, key: &ObjectKey, needs: Option<Arc<Requirements>>) -> bool {
         let before = self.rooms.copies_in(member);
         let has_changed = self.rooms.promise(member, key, needs);
         if has_changed {

@@ -37,7 +37,7 @@ pub use protection::{Fate, Rehearsal, rehearse};
 use rayfleet_resources::{
     fleet::FleetServiceSpec,
     names::ObjectKey,
-    ray::{Dependency, Needs},
+    ray::{Dependency, Requirements},
 };
 pub use refusal::{Obstacle, Refusal};
 pub use room::{Inventory, Rooms};
@@ -48,7 +48,7 @@ pub use verdict::Verdict;
 /// A service's revisions, as its members would run them.
 pub trait Catalog {
     /// Fails if the overrides for a member with these labels make it invalid.
-    fn needs(&self, revision: u32, labels: &BTreeMap<String, String>) -> Result<Arc<Needs>, String>;
+    fn needs(&self, revision: u32, labels: &BTreeMap<String, String>) -> Result<Arc<Requirements>, String>;
 
     /// Whether its needs may have dependencies in some member. If not, the search for those to ask is spared.
     fn may_name_objects(&self, _revision: u32) -> bool {

@@ -1,12 +1,12 @@
 //! Where a pinned cluster goes. It is placed once, and never moved.
 
-use rayfleet_resources::{names::ObjectKey, ray::Needs};
+use rayfleet_resources::{names::ObjectKey, ray::Requirements};
 
 use crate::{Fleet, Member, Obstacle, Presence, Refusal};
 
 impl Fleet {
     /// A member that is `asked` for takes it with or without room, as its own API server would.
-    pub fn pin(&self, key: &ObjectKey, needs: &Needs, asked: Option<&str>) -> Result<String, Refusal> {
+    pub fn pin(&self, key: &ObjectKey, needs: &Requirements, asked: Option<&str>) -> Result<String, Refusal> {
         if self.is_frozen {
             return Err(Refusal::frozen());
         }
@@ -29,7 +29,7 @@ impl Fleet {
     }
 
     /// Keeps its room, so that no copy is promised that too. Nothing lets it go.
-    pub fn hold_for_pinned(&mut self, member: &str, key: &ObjectKey, needs: Option<Needs>) {
+    pub fn hold_for_pinned(&mut self, member: &str, key: &ObjectKey, needs: Option<Requirements>) {
         self.promise(member, &key.as_pinned(), needs.map(Into::into));
     }
 }

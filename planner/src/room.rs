@@ -8,7 +8,7 @@ use std::{
 
 use rayfleet_resources::{
     names::ObjectKey,
-    ray::{GroupNeeds, Needs},
+    ray::{GroupRequirements, Requirements},
     scheduling::{self, Amounts, Node},
 };
 
@@ -29,13 +29,13 @@ pub struct Rooms(BTreeMap<Arc<str>, Arc<Room>>);
 #[derive(Clone, Default)]
 struct Room {
     inventory: Option<Arc<Inventory>>,
-    promises: BTreeMap<ObjectKey, Arc<Needs>>,
+    promises: BTreeMap<ObjectKey, Arc<Requirements>>,
     /// What each node has left once the promises are kept.
     left: OnceLock<Vec<Amounts>>,
 }
 
 /// Pods that need nodes.
-type Wanted<'a> = Vec<(&'a GroupNeeds, u64)>;
+type Wanted<'a> = Vec<(&'a GroupRequirements, u64)>;
 
 impl Rooms {
     fn change(&mut self, member: &str) -> &mut Room {
@@ -53,7 +53,7 @@ impl Rooms {
     }
 
     /// Returns whether anything changed.
-    pub(crate) fn promise(&mut self, member: &str, key: &ObjectKey, needs: Option<Arc<Needs>>) -> bool {
+    pub(crate) fn promise(&mut self, member: &str, key: &ObjectKey, needs: Option<Arc<Requirements>>) -> bool {
         let before = self.0.get(member).and_then(|room| room.promises.get(key));
         let has_changed = before.map(Arc::as_ptr) != needs.as_ref().map(Arc::as_ptr) && before != needs.as_ref();
         match needs {
@@ -103,13 +103,13 @@ impl Rooms {
     }
 
     /// Pods that it has there already, as a RayService that is to be adopted does, need no more room.
-    pub(crate) fn obstacle(&self, member: &str, key: &ObjectKey, needs: &Needs) -> Option<Obstacle> {
-        let missing = |group: &GroupNeeds| group.pods.saturating_sub(self.bound(member, key, &group.name));
+    pub(crate) fn obstacle(&self, member: &str, key: &ObjectKey, needs: &Requirements) -> Option<Obstacle> {
+        let missing = |group: &GroupRequirements| group.pods.saturating_sub(self.bound(member, key, &group.name));
         self.lack(member, needs.groups.iter().map(|group| (group, missing(group))).collect())
     }
 
     /// With as many pods as the autoscaler has given the copy in `model`, up to `limit` in each group.
-    pub(crate) fn grown(&self, needs: &Needs, model: &str, key: &ObjectKey, limit: u64) -> Needs {
+    pub(crate) fn grown(&self, needs: &Requirements, model: &str, key: &ObjectKey, limit: u64) -> Requirements {
         let mut grown = needs.clone();
         for group in grown.groups.iter_mut().filter(|_| needs.is_autoscaled) {
             group.pods = group.pods.max(self.bound(model, key, &group.name).min(limit));
@@ -123,7 +123,7 @@ impl Rooms {
         member: &str,
         model: &str,
         key: &ObjectKey,
-        needs: &Needs,
+        needs: &Requirements,
     ) -> Option<Obstacle> {
         let is_promised = self.0.get(member).is_some_and(|room| room.promises.contains_key(key));
         let growth = needs.groups.iter().filter(|_| needs.is_autoscaled).map(|group| {
@@ -162,7 +162,7 @@ impl Room {
             let mut left: Vec<_> = inventory.nodes.values().map(|node| node.free.clone()).collect();
             let mut wanted = Wanted::new();
             for (key, needs) in &self.promises {
-                let bound = |group: &GroupNeeds| inventory.bound.get(key)?.get(&group.name).copied();
+                let bound = |group: &GroupRequirements| inventory.bound.get(key)?.get(&group.name).copied();
                 wanted.extend(
                     needs.groups.iter().map(|group| (group, group.pods.saturating_sub(bound(group).unwrap_or(0)))),
                 );
@@ -188,7 +188,7 @@ fn largest_first(wanted: &mut Wanted<'_>) {
 }
 
 /// Puts whole pods on the nodes that they fill best, and returns how many found no place.
-fn pack(inventory: &Inventory, left: &mut [Amounts], group: &GroupNeeds, mut pods: u64) -> u64 {
+fn pack(inventory: &Inventory, left: &mut [Amounts], group: &GroupRequirements, mut pods: u64) -> u64 {
     let mut places = Vec::new();
     for (node, free) in inventory.nodes.values().zip(left) {
         let seats = group.requests.iter().map(|(name, amount)| free.get(name).unwrap_or(&0) / amount.max(&1)).min();
@@ -213,7 +213,7 @@ fn pack(inventory: &Inventory, left: &mut [Amounts], group: &GroupNeeds, mut pod
 }
 
 /// Promised pods that this packing has no place for may have one in the scheduler's, so their share is not free.
-fn take_in_pieces(inventory: &Inventory, left: &mut [Amounts], group: &GroupNeeds, pods: u64) {
+fn take_in_pieces(inventory: &Inventory, left: &mut [Amounts], group: &GroupRequirements, pods: u64) {
     for (name, amount) in group.requests.iter().filter(|_| pods > 0) {
         let mut owed = amount.saturating_mul(pods);
         let nodes = inventory.nodes.values().zip(left.iter_mut());

@@ -1,7 +1,7 @@
 //! The rules for Ray's specs.
 
 use rayfleet_resources::{
-    ray::{Needs, RayServiceSpec, annotations::Annotations, healing::Healing},
+    ray::{RayServiceSpec, Requirements, annotations::Annotations, healing::Healing},
     yaml,
 };
 
@@ -91,7 +91,7 @@ fn a_spec_needs_what_it_names_unless_that_is_optional_or_delivered() {
         volumes: [{name: a, secret: {secretName: certs}}, {name: b, configMap: {name: code}}, \
         {name: c, persistentVolumeClaim: {claimName: weights}}]}}";
     let redis = "gcsFaultToleranceOptions: {redisPassword: {valueFrom: {secretKeyRef: {name: redis, key: k}}}}";
-    let needs = Needs::of(&spec("", redis, "", pod), ["code"].into_iter());
+    let needs = Requirements::of(&spec("", redis, "", pod), ["code"].into_iter());
     let named = needs.dependencies.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
     let expected = "ConfigMap flags, PersistentVolumeClaim weights, Secret certs, Secret pull, Secret redis, ServiceAccount runner";
     assert_eq!((&*named, needs.groups[1].pods), (expected, 6));
@@ -101,7 +101,7 @@ fn a_spec_needs_what_it_names_unless_that_is_optional_or_delivered() {
 fn only_some_changes_of_a_serve_config_restart_replicas() {
     let needs = |applications: &str| {
         let serve_config_v2 = format!("applications: [{applications}]");
-        Needs::of(&RayServiceSpec { serve_config_v2, ..spec("", "", "", "") }, [].into_iter())
+        Requirements::of(&RayServiceSpec { serve_config_v2, ..spec("", "", "", "") }, [].into_iter())
     };
     for (applications, restarts) in [
         ("{import_path: a, route_prefix: /b, deployments: [{name: D, num_replicas: 3, user_config: {a: 1}}]}", false),

@@ -10,7 +10,7 @@ use http::{HeaderValue, Response, StatusCode, header};
 use prometheus_client::{
     encoding::text,
     metrics::{counter::Counter, family::Family, gauge::Gauge},
-    registry::{Metric, Registry},
+    registry::Metric,
 };
 use tokio::sync::Semaphore;
 
@@ -37,9 +37,9 @@ pub fn note_certificate(kind: &'static str, pem: &str) {
 }
 
 /// One scrape's answer. Names get the prefix `rayfleet_`, and those of counters the suffix `_total`.
-pub struct Sheet(Registry);
+pub struct Registry(prometheus_client::registry::Registry);
 
-impl Sheet {
+impl Registry {
     pub fn add(&mut self, name: &str, help: &str, metric: impl Metric) {
         self.0.register(name, help, metric);
     }
@@ -63,28 +63,28 @@ impl Sheet {
 
 pub trait Observable: Send + Sync + 'static {
     fn is_ready(&self) -> bool;
-    fn measure(&self, sheet: &mut Sheet) -> impl Future<Output = ()> + Send;
+    fn measure(&self, registry: &mut Registry) -> impl Future<Output = ()> + Send;
 }
 
 /// The listener. It answers `/healthz` from the start, while the program may still be waiting to join or to list.
-pub struct Observatory<T> {
+pub struct MetricsServer<T> {
     program: &'static str,
     subject: OnceLock<Arc<T>>,
     /// One scrape at a time, since anyone may ask for one.
     turn: Semaphore,
 }
 
-impl<T: Observable> Observatory<T> {
+impl<T: Observable> MetricsServer<T> {
     pub async fn open(program: &'static str, address: Option<SocketAddr>) -> Result<Arc<Self>> {
-        let observatory = Arc::new(Self { program, subject: OnceLock::new(), turn: Semaphore::new(1) });
+        let metrics_server = Arc::new(Self { program, subject: OnceLock::new(), turn: Semaphore::new(1) });
         if let Some(address) = address {
-            let this = observatory.clone();
+            let this = metrics_server.clone();
             tokio::spawn(listen::serve_plainly(listen::bind(address).await?, move |uri| {
                 let this = this.clone();
                 async move { this.answer(uri.path()).await }
             }));
         }
-        Ok(observatory)
+        Ok(metrics_server)
     }
 
     pub fn show(&self, subject: Arc<T>) {
@@ -102,18 +102,19 @@ impl<T: Observable> Observatory<T> {
     }
 
     async fn scrape(&self) -> Response<String> {
-        let (_turn, mut sheet) = (self.turn.acquire().await, Sheet(Registry::with_prefix("rayfleet")));
+        let (_turn, mut registry) =
+            (self.turn.acquire().await, Registry(prometheus_client::registry::Registry::with_prefix("rayfleet")));
         let build = vec![("program", self.program.to_owned()), ("version", VERSION.to_owned())];
-        sheet.gauges("build_info", "Always 1", [(build, 1)]);
-        sheet.add("certificate_expiry_timestamp_seconds", "When a certificate expires", EXPIRIES.clone());
+        registry.gauges("build_info", "Always 1", [(build, 1)]);
+        registry.add("certificate_expiry_timestamp_seconds", "When a certificate expires", EXPIRIES.clone());
         if let Some(linked) = LINKED.get() {
-            sheet.add("control_plane_linked", "1 while the stream to the control plane is up", linked.clone());
+            registry.add("control_plane_linked", "1 while the stream to the control plane is up", linked.clone());
         }
         if let Some(subject) = self.subject.get() {
-            subject.measure(&mut sheet).await;
+            subject.measure(&mut registry).await;
         }
         let mut response = Response::new(String::new());
-        match text::encode(response.body_mut(), &sheet.0) {
+        match text::encode(response.body_mut(), &registry.0) {
             Ok(()) => drop(response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(CONTENT_TYPE))),
             Err(_) => return listen::text(StatusCode::INTERNAL_SERVER_ERROR, "the metrics cannot be encoded"),
         }

@@ -78,14 +78,14 @@ impl Credentials {
     }
 }
 
-pub struct Keeper<S> {
+pub struct CertificateRenewer<S> {
     store: S,
     pub identity: watch::Sender<Identity>,
     options: AddressOptions,
     is_unsaved: AtomicBool,
 }
 
-impl<S: IdentityStore> Keeper<S> {
+impl<S: IdentityStore> CertificateRenewer<S> {
     pub fn new(store: S, identity: Identity, options: AddressOptions) -> Self {
         Self { store, identity: watch::Sender::new(identity), options, is_unsaved: AtomicBool::new(false) }
     }
@@ -115,7 +115,7 @@ impl<S: IdentityStore> Keeper<S> {
     pub async fn keep_fresh(&self) -> Infallible {
         let mut changes = self.identity.subscribe();
         loop {
-            if let Err(error) = self.tend(&mut changes).await {
+            if let Err(error) = self.renew_and_save(&mut changes).await {
                 tracing::warn!(cause = describe(&error), "cannot renew or save the certificate; trying again");
             }
             metrics::note_certificate("identity", &changes.borrow().credentials.certificate);
@@ -124,7 +124,7 @@ impl<S: IdentityStore> Keeper<S> {
         }
     }
 
-    async fn tend(&self, changes: &mut watch::Receiver<Identity>) -> Result<()> {
+    async fn renew_and_save(&self, changes: &mut watch::Receiver<Identity>) -> Result<()> {
         let renewed = if self.credentials().is_due() { self.renew().await } else { Ok(()) };
         let identity = changes.borrow_and_update().clone();
         if self.is_unsaved.swap(false, Ordering::Relaxed) {

@@ -31,7 +31,7 @@ impl AdminApi for Api {
             "name",
             format_args!("must be 1 to {MAX_NAME_BYTES} ASCII characters, with no space"),
         );
-        problems.into_result().map_err(super::mistakes::of_fields)?;
+        problems.into_result().map_err(super::validation::of_fields)?;
         let expires = clock::now() + up_to_a_year("ttl", ttl)?;
         let record = IdentityRecord { name, grant, created: clock::now(), expires: Some(expires) };
         let secret = self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.create_api_token(record))).await?;

@@ -9,7 +9,7 @@ use rayfleet_resources::{
 use rayfleet_startup::join::Role;
 use tonic::{Request, Response, Status};
 
-use super::{Answer, Api, Stream, internal, invalid, listing::shows, mistakes, open, up_to_a_year};
+use super::{Answer, Api, Stream, internal, invalid, listing::shows, open, up_to_a_year, validation};
 use crate::{
     access::Principal,
     clock,
@@ -54,7 +54,7 @@ fn token_record(request: CreateTokenRequest) -> Result<TokenRecord, Status> {
         "address_ranges",
         format_args!("must be at most {MAX_ADDRESS_RANGES} CIDRs, such as 10.1.0.0/16"),
     );
-    problems.into_result().map_err(mistakes::of_fields)?;
+    problems.into_result().map_err(validation::of_fields)?;
     Ok(TokenRecord { role, name, labels, address_ranges, expires: clock::now() + ttl, used_by: None })
 }
 
@@ -69,7 +69,7 @@ impl FleetApi for Api {
                 manifests.iter().map(|Manifest { name, text }| manifest::Source { name, text }).collect();
             manifest::read(&sources, or_default(&namespace))
         });
-        let input = read.await.map_err(internal)?.map_err(mistakes::of_manifests)?;
+        let input = read.await.map_err(internal)?.map_err(validation::of_manifests)?;
         input.services.iter().try_for_each(|it| caller.require(Role::Editor, &it.service.key.namespace))?;
         self.fleet
             .order(&caller.actor, move |fleet| Box::pin(fleet.apply(input, claim, adopt, dry_run)))

@@ -6,8 +6,8 @@ mod join;
 mod limits;
 mod links;
 mod listing;
-pub mod mistakes;
 mod permissions;
+pub mod validation;
 mod watching;
 mod web;
 
@@ -31,7 +31,7 @@ use tracing::{Instrument, Span};
 
 use self::{
     limits::{FailedJoins, Watches},
-    mistakes::invalid,
+    validation::invalid,
 };
 use crate::{
     access::{Authority, Oidc, Principal, Seal, YEAR},

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rayfleet_planner::{self as planner, Time};
 use rayfleet_resources::{
     fleet::JsonText,
-    ray::{Needs, annotations::Annotations},
+    ray::{Requirements, annotations::Annotations},
 };
 
 use crate::store::records::{RevisionRecord, ServiceRecord};
@@ -20,7 +20,7 @@ const MAX_REMEMBERED: usize = 200;
 /// A revision, and the overrides that apply.
 type VariantKey = (u32, Vec<usize>);
 
-type Worked = (JsonText, Arc<Needs>);
+type Worked = (JsonText, Arc<Requirements>);
 
 pub struct Catalog {
     revisions: BTreeMap<u32, Arc<RevisionRecord>>,
@@ -80,7 +80,7 @@ impl Catalog {
 }
 
 impl planner::Catalog for Catalog {
-    fn needs(&self, number: u32, labels: &BTreeMap<String, String>) -> Result<Arc<Needs>, String> {
+    fn needs(&self, number: u32, labels: &BTreeMap<String, String>) -> Result<Arc<Requirements>, String> {
         self.variant(number, labels).map(|(_, needs)| needs)
     }
 

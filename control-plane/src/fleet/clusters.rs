@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, iter};
 use rayfleet_kuberay_api::Cluster;
 use rayfleet_planner::Presence;
 use rayfleet_proto::{ClusterInstruction, ClusterReport, PinnedCluster, Removal, cluster_instruction::Action};
-use rayfleet_resources::{names::ObjectKey, ray::Needs};
+use rayfleet_resources::{names::ObjectKey, ray::Requirements};
 use tonic::Status;
 
 use super::{Coordinator, members::no_member, service_key, service_ref};
@@ -40,7 +40,7 @@ impl Coordinator {
     ) -> Result<(Cluster, PinnedCluster), Status> {
         let key = ObjectKey::new(&body.namespace, &body.name);
         let ray_cluster =
-            body.ray_cluster(&self.templates_in(&key.namespace)).map_err(crate::api::mistakes::of_fields)?;
+            body.ray_cluster(&self.templates_in(&key.namespace)).map_err(crate::api::validation::of_fields)?;
         if let Some(Pinned { record, .. }) = self.clusters.get(&key) {
             let state = if record.deleted.is_some() { "is still being deleted" } else { "exists already" };
             return Err(Status::already_exists(format!("the cluster {key} {state}, in {}", record.member)));
@@ -51,7 +51,7 @@ impl Coordinator {
         if let Some(name) = asked.as_ref().filter(|name| self.view.members.get(name).is_none()) {
             return Err(no_member(name));
         }
-        let member = self.view.pin(&key, &Needs::of_cluster(&ray_cluster.spec, iter::empty()), asked.as_deref());
+        let member = self.view.pin(&key, &Requirements::of_cluster(&ray_cluster.spec, iter::empty()), asked.as_deref());
         let member = member
             .map_err(|refusal| Status::failed_precondition(format!("{key} has no place: {}", refusal.message)))?;
         let record = ClusterRecord { member, ray_cluster, body, created: clock::now(), deleted: None };
@@ -92,7 +92,7 @@ impl Coordinator {
         let (needs, action) = match record.deleted {
             Some(_) => (None, Action::Remove(Removal::default())),
             None => (
-                Some(Needs::of_cluster(&record.ray_cluster.spec, iter::empty())),
+                Some(Requirements::of_cluster(&record.ray_cluster.spec, iter::empty())),
                 Action::Run(serde_json::json!(record.ray_cluster).to_string()),
             ),
         };

@@ -20,8 +20,8 @@ impl Hosts {
         let mut claims = BTreeMap::new();
         for (key, record) in changed {
             for host in claimed_by(key, record) {
-                let keeper = self.0.get(&host).filter(|owner| !changed.contains_key(owner));
-                if let Some(owner) = claims.insert(host.clone(), key).or(keeper).filter(|owner| *owner != key) {
+                let renewer = self.0.get(&host).filter(|owner| !changed.contains_key(owner));
+                if let Some(owner) = claims.insert(host.clone(), key).or(renewer).filter(|owner| *owner != key) {
                     let message = format!("{key}: spec.traffic.hosts: {host} already belongs to {owner}");
                     return Err(Status::invalid_argument(message));
                 }

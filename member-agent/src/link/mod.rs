@@ -26,7 +26,7 @@ use rayfleet_resources::{names, namespaces::NamespacePolicy, ray::RayService};
 use rayfleet_startup::{
     join,
     listen::bind,
-    renewal::{AddressOptions, Keeper},
+    renewal::{AddressOptions, CertificateRenewer},
 };
 
 use self::{
@@ -140,10 +140,10 @@ async fn lead(caches: Arc<Caches>, roles: &Roles, leadership: &Leadership, optio
     caches.ray_clusters.listen(clusters.waker(|cluster| controller(cluster).is_none().then(|| key_of(cluster))));
     let dependencies = Workers::start(Arc::new(Dependencies::new(copies)), leading.clone());
     let inventory = Inventory::start(caches, node_pool).await;
-    let (keeper, standing) = (Keeper::new(secret, identity, addresses), leadership.standings());
-    let session = Session { keeper, cluster_id, copies: workers, clusters, dependencies, inventory, standing };
+    let (renewer, standing) = (CertificateRenewer::new(secret, identity, addresses), leadership.standings());
+    let session = Session { renewer, cluster_id, copies: workers, clusters, dependencies, inventory, standing };
     tokio::select! {
         outcome = session.keep_up(leading) => outcome,
-        never = session.keeper.keep_fresh() => match never {},
+        never = session.renewer.keep_fresh() => match never {},
     }
 }

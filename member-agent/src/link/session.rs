@@ -8,7 +8,7 @@ use rayfleet_proto::{
     agent_api_client::AgentApiClient,
 };
 use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy};
-use rayfleet_startup::{VERSION, metrics, reconnect::Reconnect, renewal::Keeper};
+use rayfleet_startup::{VERSION, metrics, reconnect::Reconnect, renewal::CertificateRenewer};
 use tokio::{
     sync::{mpsc, watch},
     time::sleep,
@@ -31,7 +31,7 @@ use crate::{
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub struct Session {
-    pub keeper: Keeper<IdentitySecret>,
+    pub renewer: CertificateRenewer<IdentitySecret>,
     pub cluster_id: String,
     pub copies: Arc<Workers<Copies>>,
     pub clusters: Arc<Workers<Clusters>>,
@@ -44,7 +44,7 @@ impl Session {
     /// Only while this replica leads: a member's new session ends its previous one.
     pub async fn keep_up(&self, mut leading: Permit) -> Result<()> {
         let (epoch, generation) = self.copies.reconciler.newest_applied_fence();
-        let mut fence = Fence { epoch, generation, ..self.keeper.identity.borrow().lowest_fence() };
+        let mut fence = Fence { epoch, generation, ..self.renewer.identity.borrow().lowest_fence() };
         let mut reconnect = Reconnect::default();
         loop {
             leading.wait_for(|is_leading| *is_leading).await?;
@@ -62,7 +62,7 @@ impl Session {
 
     async fn run(&self, fence: &mut Fence) -> Result<Infallible> {
         let (copies, dependencies) = (&self.copies.reconciler, &self.dependencies.reconciler);
-        let channel = self.keeper.connect().await?;
+        let channel = self.renewer.connect().await?;
         let mut client = AgentApiClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (reports, outgoing) = mpsc::channel(1);
         let mut request = fence.request(ReceiverStream::new(outgoing));
@@ -71,7 +71,7 @@ impl Session {
         // They may be those of a store that has been set back since. This session repeats those that hold.
         copies.forget_orders();
         self.clusters.reconciler.forget_orders();
-        tracing::info!(member = self.keeper.identity.borrow().name, "linked to the control plane");
+        tracing::info!(member = self.renewer.identity.borrow().name, "linked to the control plane");
         metrics::note_link(true);
         copies.report_everything();
         dependencies.forget_all();

@@ -10,7 +10,7 @@ use rayfleet_planner::{command::Command, *};
 use rayfleet_resources::{
     fleet::FleetServiceSpec,
     names::ObjectKey,
-    ray::{GroupNeeds, Needs},
+    ray::{GroupRequirements, Requirements},
     scheduling::Node,
 };
 use serde_json::{Value, json};
@@ -32,10 +32,10 @@ pub struct World {
 }
 
 /// What each revision needs, from the first on.
-pub struct Shelf(pub Vec<Needs>);
+pub struct Shelf(pub Vec<Requirements>);
 
 impl Catalog for Shelf {
-    fn needs(&self, revision: u32, labels: &BTreeMap<String, String>) -> Result<Arc<Needs>, String> {
+    fn needs(&self, revision: u32, labels: &BTreeMap<String, String>) -> Result<Arc<Requirements>, String> {
         match labels.get("override-error") {
             Some(cause) => Err(cause.clone()),
             None => Ok(Arc::new(self.0[revision as usize - 1].clone())),
@@ -43,8 +43,13 @@ impl Catalog for Shelf {
     }
 }
 
-pub fn workers(pods: u64, gpus_each: u64) -> GroupNeeds {
-    GroupNeeds { name: "gpu".into(), pods, requests: [(GPU.into(), gpus_each * 1000)].into(), ..GroupNeeds::default() }
+pub fn workers(pods: u64, gpus_each: u64) -> GroupRequirements {
+    GroupRequirements {
+        name: "gpu".into(),
+        pods,
+        requests: [(GPU.into(), gpus_each * 1000)].into(),
+        ..GroupRequirements::default()
+    }
 }
 
 pub fn probe(by_gateway: bool, answers: Option<bool>, ever_answered: bool) -> Probe {
@@ -61,11 +66,11 @@ impl World {
         let mut world = Self {
             key: ObjectKey::new("ml", "chat"),
             spec: serde_json::from_value(spec).expect("a valid spec"),
-            revisions: Shelf(vec![Needs {
+            revisions: Shelf(vec![Requirements {
                 groups: vec![workers(1, 1)],
                 replica_shapes: [("chat".into(), String::new())].into(),
                 can_rebuild: true,
-                ..Needs::default()
+                ..Requirements::default()
             }]),
             generation: 1,
             deleting: false,
@@ -132,7 +137,7 @@ impl World {
         self
     }
 
-    pub fn needs(&mut self) -> &mut Needs {
+    pub fn needs(&mut self) -> &mut Requirements {
         self.revisions.0.last_mut().expect("there is always one")
     }
 

@@ -7,7 +7,7 @@ use rayfleet_planner::{Catalog, Desired};
 use rayfleet_resources::{
     fleet::FleetServiceSpec,
     names::ObjectKey,
-    ray::{Dependency, GroupNeeds, Needs},
+    ray::{Dependency, GroupRequirements, Requirements},
 };
 use serde_json::json;
 
@@ -33,7 +33,7 @@ pub struct Service {
     pub generation: u32,
     pub deleting: bool,
     pub paused: bool,
-    revisions: Vec<(Quality, Arc<Needs>)>,
+    revisions: Vec<(Quality, Arc<Requirements>)>,
 }
 
 pub fn pick<T: Clone>(random: &mut StdRng, choices: &[T]) -> T {
@@ -61,8 +61,12 @@ impl Service {
             "rayService": {},
         });
         let secret = Dependency { kind: "Secret".into(), name: "token".into() };
-        let needs = Needs {
-            groups: vec![GroupNeeds { pods: 1, requests: [(GPU.into(), 1000)].into(), ..GroupNeeds::default() }],
+        let needs = Requirements {
+            groups: vec![GroupRequirements {
+                pods: 1,
+                requests: [(GPU.into(), 1000)].into(),
+                ..GroupRequirements::default()
+            }],
             dependencies: random.random_bool(0.5).then_some(secret).into_iter().collect(),
             replica_shapes: [("model".into(), String::new())].into(),
             can_rebuild: true,
@@ -83,7 +87,7 @@ impl Service {
     }
 
     pub fn revise(&mut self, quality: Quality, restarts_replicas: bool) {
-        let mut needs = Needs::clone(self.needs_of(self.revision()));
+        let mut needs = Requirements::clone(self.needs_of(self.revision()));
         if restarts_replicas {
             needs.replica_shapes.insert("model".into(), self.revision().to_string());
         }
@@ -95,7 +99,7 @@ impl Service {
         self.revisions[revision as usize - 1].0
     }
 
-    pub fn needs_of(&self, revision: u32) -> &Arc<Needs> {
+    pub fn needs_of(&self, revision: u32) -> &Arc<Requirements> {
         &self.revisions[revision as usize - 1].1
     }
 
@@ -118,7 +122,7 @@ impl Service {
 }
 
 impl Catalog for Service {
-    fn needs(&self, revision: u32, _: &BTreeMap<String, String>) -> Result<Arc<Needs>, String> {
+    fn needs(&self, revision: u32, _: &BTreeMap<String, String>) -> Result<Arc<Requirements>, String> {
         Ok(self.needs_of(revision).clone())
     }
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{ConfigMap, FleetServiceSpec, JsonText, Selector};
 use crate::{
     Problem, Problems, problem,
-    ray::{Needs, RayServiceSpec, annotations::Annotations, is_managed_elsewhere},
+    ray::{RayServiceSpec, Requirements, annotations::Annotations, is_managed_elsewhere},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,7 +33,7 @@ pub struct Revision {
 /// A revision as one member runs it.
 pub struct Variant {
     pub ray_service: JsonText,
-    pub needs: Needs,
+    pub needs: Requirements,
 }
 
 /// A `copy` can double a document, so its size is checked after each operation.
@@ -79,7 +79,7 @@ impl Revision {
         }
         match spec.filter(|_| problems.0.is_empty()) {
             Some(spec) => {
-                let mut needs = Needs::of(&spec, self.config_maps.iter().map(|map| map.name.as_str()));
+                let mut needs = Requirements::of(&spec, self.config_maps.iter().map(|map| map.name.as_str()));
                 needs.can_rebuild &= spec.ray_cluster_config.pinned_storage_namespace(annotations).is_none();
                 let ray_service = if overrides.is_empty() { self.ray_service.clone() } else { ray_service.into() };
                 Ok(Variant { ray_service, needs })

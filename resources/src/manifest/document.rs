@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Submitted, exports, mistake::nearest};
+use super::{Submitted, error::nearest, exports};
 use crate::{
     Problem, Problems, Unknown,
     fleet::{self, FleetService},

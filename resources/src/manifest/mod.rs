@@ -1,9 +1,9 @@
 //! Turns the files that a user applies into services.
 
 mod document;
+mod error;
 mod exports;
 mod lines;
-mod mistake;
 mod proofread;
 pub mod references;
 mod serve_config;
@@ -13,8 +13,8 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-pub use self::mistake::{Invalid, Mistake};
-use self::{document::Body, lines::Outline, mistake::MAX_REPORTED};
+pub use self::error::{Invalid, ManifestError};
+use self::{document::Body, error::MAX_REPORTED, lines::Outline};
 use crate::{
     Problem, Problems,
     fleet::{ConfigMap, FleetService, FleetServiceSpec},
@@ -88,7 +88,7 @@ struct Origin {
 struct Reader<'a> {
     sources: &'a [Source<'a>],
     outlines: Vec<OnceCell<Outline>>,
-    mistakes: Vec<Mistake>,
+    mistakes: Vec<ManifestError>,
     notices: Vec<String>,
 }
 
@@ -96,7 +96,7 @@ struct Reader<'a> {
 pub fn read(sources: &[Source<'_>], namespace: &str) -> Result<Input, Invalid> {
     let of_all = |cause: String| {
         let file = sources.iter().take(MAX_REPORTED).map(|source| source.name).collect::<Vec<_>>().join(", ");
-        Invalid(vec![Mistake { file, cause, ..Mistake::default() }])
+        Invalid(vec![ManifestError { file, cause, ..ManifestError::default() }])
     };
     if sources.iter().map(|source| source.text.len()).sum::<usize>() > MAX_INPUT_BYTES {
         return Err(of_all(format!("the input is larger than {MAX_INPUT_BYTES} bytes")));
@@ -115,17 +115,23 @@ pub fn read(sources: &[Source<'_>], namespace: &str) -> Result<Input, Invalid> {
 /// The same for an object that a program holds, whose lines would mean nothing to anyone.
 pub fn read_object(name: &str, object: &serde_json::Value) -> Result<Input, Invalid> {
     let text = object.to_string();
-    let unplaced = |mistake| Mistake { file: String::new(), line: None, object: String::new(), ..mistake };
+    let unplaced = |mistake| ManifestError { file: String::new(), line: None, object: String::new(), ..mistake };
     read(&[Source { name, text: &text }], "default").map_err(|it| Invalid(it.0.into_iter().map(unplaced).collect()))
 }
 
 impl Reader<'_> {
-    fn locate(&self, origin: &Origin, Problem { field, cause }: Problem) -> Mistake {
+    fn locate(&self, origin: &Origin, Problem { field, cause }: Problem) -> ManifestError {
         let Source { name, text } = self.sources[origin.source];
         let field = if origin.is_plain_ray_service { field.replacen("spec.rayService", "spec", 1) } else { field };
         let outline = self.outlines[origin.source].get_or_init(|| Outline::of(text));
         let line = outline.line(text, &format!("{}.{field}", origin.path));
-        Mistake { file: name.to_owned(), line, object: origin.object.clone(), field, cause: mistake::with_fix(&cause) }
+        ManifestError {
+            file: name.to_owned(),
+            line,
+            object: origin.object.clone(),
+            field,
+            cause: error::with_fix(&cause),
+        }
     }
 
     fn refuse(&mut self, origin: &Origin, problems: impl Into<Problems>) {
@@ -144,7 +150,7 @@ impl Reader<'_> {
         let mut documents = Vec::new();
         for (source, Source { name, text }) in self.sources.iter().enumerate() {
             let values = yaml::documents(text).unwrap_or_else(|cause| {
-                let mistake = Mistake { file: (*name).to_owned(), cause, ..Mistake::default() };
+                let mistake = ManifestError { file: (*name).to_owned(), cause, ..ManifestError::default() };
                 self.mistakes.extend((self.mistakes.len() < MAX_REPORTED).then_some(mistake));
                 Vec::new()
             });

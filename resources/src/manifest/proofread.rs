@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{PodTemplateSpec, Service};
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde_json::Value;
 
-use super::mistake::nearest;
+use super::error::nearest;
 use crate::{
     Problems,
     ray::{RayServiceSpec, ServeConfig},

@@ -6,9 +6,9 @@ mod cluster_status;
 mod embedded;
 pub mod healing;
 pub mod labels;
-mod needs;
 mod options;
 pub mod pod;
+mod requirements;
 mod serve_config;
 mod service;
 mod validate;
@@ -17,8 +17,8 @@ pub use cluster::*;
 pub use cluster_status::*;
 pub use embedded::Embedded;
 
-pub use needs::{Dependency, GroupNeeds, Needs};
 pub use options::*;
+pub use requirements::{Dependency, GroupRequirements, Requirements};
 pub use serve_config::ServeConfig;
 pub use service::*;
 

@@ -17,7 +17,7 @@ use rayfleet_startup::{
     VERSION,
     join::{self, IdentityStore, Role},
     reconnect::Reconnect,
-    renewal::Keeper,
+    renewal::CertificateRenewer,
 };
 use serde_json::{Value, json};
 use tokio::{
@@ -57,7 +57,7 @@ impl IdentityStore for Nowhere {
 }
 
 struct Pretender {
-    keeper: Keeper<Nowhere>,
+    renewer: CertificateRenewer<Nowhere>,
     address: String,
     copies: BTreeMap<ServiceRef, CopyReport>,
     deliveries: Deliveries,
@@ -67,9 +67,9 @@ struct Pretender {
 pub async fn start(name: &str, token: &str, host: Ipv4Addr, deliveries: Deliveries) -> Result<JoinSet<()>> {
     let identity = join::load_or_join(&Nowhere, Some(token), Role::Member, name).await?.context("it did not join")?;
     let (listener, mut tasks) = (COPIES.spawn(TcpListener::bind((host, 0))).await??, JoinSet::new());
-    let (keeper, address) =
-        (Keeper::new(Nowhere, identity, Default::default()), format!("http://{}", listener.local_addr()?));
-    let mut member = Pretender { keeper, address, copies: BTreeMap::new(), deliveries };
+    let (renewer, address) =
+        (CertificateRenewer::new(Nowhere, identity, Default::default()), format!("http://{}", listener.local_addr()?));
+    let mut member = Pretender { renewer, address, copies: BTreeMap::new(), deliveries };
     tasks.spawn(async move {
         let mut reconnect = Reconnect::default();
         loop {
@@ -100,10 +100,11 @@ fn inventory() -> InventoryUpdate {
 
 impl Pretender {
     async fn session(&mut self) -> Result<Infallible> {
-        let mut client = AgentApiClient::new(self.keeper.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let mut client =
+            AgentApiClient::new(self.renewer.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (reports, outgoing) = mpsc::channel(1);
         let mut request = tonic::Request::new(ReceiverStream::new(outgoing));
-        request.metadata_mut().insert(CLUSTER_ID_KEY, self.keeper.identity.borrow().name.parse()?);
+        request.metadata_mut().insert(CLUSTER_ID_KEY, self.renewer.identity.borrow().name.parse()?);
         let mut incoming = client.session(request).await?.into_inner();
         let (copies, agent_version) = (self.copies.values().cloned().collect(), VERSION.to_owned());
         let mut report =

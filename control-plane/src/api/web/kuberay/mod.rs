@@ -24,7 +24,7 @@ use tracing::Instrument;
 use super::{refusal, reply};
 use crate::{
     access::Principal,
-    api::{Api, invalid, mistakes, span_of},
+    api::{Api, invalid, span_of, validation},
 };
 
 /// A request whose caller has the role for it in its namespace.
@@ -118,7 +118,7 @@ where
 impl Call {
     /// With a warning for each field that is not known.
     fn read<T: DeserializeOwned>(&self, namespace: fn(&T) -> &String) -> Result<(T, Vec<String>), Status> {
-        let (body, ignored) = rayfleet_kuberay_api::parse(&self.body).map_err(mistakes::of_fields)?;
+        let (body, ignored) = rayfleet_kuberay_api::parse(&self.body).map_err(validation::of_fields)?;
         if *namespace(&body) != self.key.namespace {
             return Err(invalid("namespace: must be the one in the URL"));
         }

@@ -8,7 +8,7 @@ use tonic::Status;
 
 use super::{Answer, Call, merged, sparse};
 use crate::{
-    api::{Api, invalid, mistakes},
+    api::{Api, invalid, validation},
     fleet::Claim,
 };
 
@@ -60,8 +60,8 @@ async fn store(call: &Call, body: Service, mut warnings: Vec<String>, expected: 
     let (key, fleet, namespace) =
         (ObjectKey::new(&body.namespace, &body.name), &call.api.fleet, body.namespace.clone());
     let templates = fleet.with(move |fleet| Ok(fleet.templates_in(&namespace))).await?;
-    let input = manifest::read_object("body", &body.ray_service(&templates).map_err(mistakes::of_fields)?)
-        .map_err(mistakes::of_manifests)?;
+    let input = manifest::read_object("body", &body.ray_service(&templates).map_err(validation::of_fields)?)
+        .map_err(validation::of_manifests)?;
     let claim = Claim { expected_versions: [(key.to_string(), expected)].into(), ..Claim::default() };
     warnings.extend(
         fleet.order(&call.caller.actor, |fleet| Box::pin(fleet.apply(input, claim, false, false))).await?.warnings,

@@ -5,11 +5,11 @@ use serde_json::json;
 use tonic::Status;
 
 use super::{Answer, Call, sparse};
-use crate::api::{listing::shows, mistakes};
+use crate::api::{listing::shows, validation};
 
 pub async fn create(call: Call) -> Result<Answer, Status> {
     let (template, warnings) = call.read(|it: &ComputeTemplate| &it.namespace)?;
-    template.problems().into_result().map_err(mistakes::of_fields)?;
+    template.problems().into_result().map_err(validation::of_fields)?;
     let body = json!(template);
     call.api.fleet.order(&call.caller.actor, |fleet| Box::pin(fleet.create_template(template))).await?;
     Ok(Answer { body, warnings })

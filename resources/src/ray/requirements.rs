@@ -11,8 +11,8 @@ use super::{NO_UPGRADE, NodeSpec, RayClusterSpec, RayServiceSpec, ServeConfig, l
 use crate::scheduling::{self, Amounts, Constraints};
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Needs {
-    pub groups: Vec<GroupNeeds>,
+pub struct Requirements {
+    pub groups: Vec<GroupRequirements>,
     pub dependencies: BTreeSet<Dependency>,
     pub is_autoscaled: bool,
     /// By application: the digest of all that its replicas cannot change without restarting.
@@ -22,7 +22,7 @@ pub struct Needs {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct GroupNeeds {
+pub struct GroupRequirements {
     pub name: String,
     /// Every host of every replica.
     pub pods: u64,
@@ -44,7 +44,7 @@ impl fmt::Display for Dependency {
     }
 }
 
-impl Needs {
+impl Requirements {
     /// `delivered` are the ConfigMaps that come with each copy.
     pub fn of<'a>(spec: &RayServiceSpec, delivered: impl Iterator<Item = &'a str>) -> Self {
         Self {
@@ -58,7 +58,7 @@ impl Needs {
         let group = |name: &str, node: &NodeSpec, pods| {
             let pod = &node.template.json["spec"];
             let (requests, constraints) = (scheduling::pod_requests(pod), Constraints::of(pod));
-            GroupNeeds { name: name.to_owned(), pods, requests, constraints }
+            GroupRequirements { name: name.to_owned(), pods, requests, constraints }
         };
         let mut head = group(labels::HEAD_GROUP, &cluster.head_group_spec.node, 1);
         if cluster.enable_in_tree_autoscaling {

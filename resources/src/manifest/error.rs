@@ -6,7 +6,7 @@ use std::fmt;
 pub(super) const MAX_REPORTED: usize = 20;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Mistake {
+pub struct ManifestError {
     pub file: String,
     pub line: Option<u64>,
     /// Such as `RayService ml/chat`.
@@ -16,7 +16,7 @@ pub struct Mistake {
 }
 
 /// `FILE:LINE: OBJECT: FIELD: CAUSE`, without the parts that are not known.
-impl fmt::Display for Mistake {
+impl fmt::Display for ManifestError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let place = self.line.map_or_else(|| self.file.clone(), |line| format!("{}:{line}", self.file));
         let parts: Vec<&str> = [&place, &self.object, &self.field, &self.cause].map(String::as_str).into();
@@ -27,8 +27,8 @@ impl fmt::Display for Mistake {
 
 /// One line for each mistake.
 #[derive(Debug, thiserror::Error)]
-#[error("{}", .0.iter().map(Mistake::to_string).collect::<Vec<_>>().join("\n"))]
-pub struct Invalid(pub Vec<Mistake>);
+#[error("{}", .0.iter().map(ManifestError::to_string).collect::<Vec<_>>().join("\n"))]
+pub struct Invalid(pub Vec<ManifestError>);
 
 /// The known name that a slip of the finger, or another style of writing it, would turn into `written`.
 pub(crate) fn nearest<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
