@@ -26,7 +26,10 @@ pub async fn run(from: &Path, storage: &Storage) -> Result<()> {
     let kept = stored.entries.clone().into_iter().filter(|(key, _)| !key.starts_with(TokenRecord::PREFIX));
     let (identities, mut changes) = (stored.take::<IdentityRecord>(), Changes::default());
 
-    changes.put("fleet", &SettingsRecord::after_restore((root.epoch, stored.revision)));
+    changes.put(
+        "fleet",
+        &SettingsRecord::after_restore(rayfleet_proto::Position { epoch: root.epoch, generation: stored.revision }),
+    );
     root.start_epoch_above(0);
     root.seal(&seal)?;
     changes.put("", &root);

@@ -34,23 +34,53 @@ impl fmt::Display for ServiceRef {
     }
 }
 
-/// An epoch and a generation.
-pub type Position = (u64, u64);
+/// A point in the store's history. A later point compares as greater. It is stored as `[epoch, generation]`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[serde(from = "(u64, u64)", into = "(u64, u64)")]
+pub struct Position {
+    pub epoch: u64,
+    pub generation: u64,
+}
+
+impl Position {
+    /// Reads `EPOCH/GENERATION`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (epoch, generation) = text.split_once('/')?;
+        Some(Self { epoch: epoch.parse().ok()?, generation: generation.parse().ok()? })
+    }
+}
+
+impl From<(u64, u64)> for Position {
+    fn from((epoch, generation): (u64, u64)) -> Self {
+        Self { epoch, generation }
+    }
+}
+
+impl From<Position> for (u64, u64) {
+    fn from(position: Position) -> Self {
+        (position.epoch, position.generation)
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.epoch, self.generation)
+    }
+}
 
 /// The metadata with which agents and gateways open their streams.
 pub const POSITION_KEY: &str = "rayfleet-position";
 pub const CLUSTER_ID_KEY: &str = "rayfleet-cluster-id";
 
-pub fn parse_position(text: &str) -> Option<Position> {
-    let (epoch, generation) = text.split_once('/')?;
-    Some((epoch.parse().ok()?, generation.parse().ok()?))
-}
-
 impl Fence {
+    pub fn position(&self) -> Position {
+        Position { epoch: self.epoch, generation: self.generation }
+    }
+
     /// A call that says how far its sender has come.
     pub fn request<T>(&self, message: T) -> tonic::Request<T> {
         let mut request = tonic::Request::new(message);
-        if let Ok(position) = format!("{}/{}", self.epoch, self.generation).parse() {
+        if let Ok(position) = self.position().to_string().parse() {
             request.metadata_mut().insert(POSITION_KEY, position);
         }
         request
@@ -62,7 +92,7 @@ impl Fence {
         if offered.fleet_id != self.fleet_id {
             return Err(format!("it comes from fleet {:?}, not from {:?}", offered.fleet_id, self.fleet_id));
         }
-        if (offered.epoch, offered.generation) < (self.epoch, self.generation) {
+        if offered.position() < self.position() {
             return Err(format!(
                 "its epoch {} and generation {} are older than the accepted {} and {}",
                 offered.epoch, offered.generation, self.epoch, self.generation

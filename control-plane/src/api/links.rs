@@ -52,7 +52,7 @@ fn metadata<'a, T>(request: &'a Request<T>, key: &str) -> &'a str {
 }
 
 fn position<T>(request: &Request<T>) -> Position {
-    parse_position(metadata(request, POSITION_KEY)).unwrap_or_default()
+    Position::parse(metadata(request, POSITION_KEY)).unwrap_or_default()
 }
 
 /// With their generations. So many of the largest instructions fit in one message.
@@ -99,7 +99,7 @@ impl AgentApi for Api {
         });
         // The two boards are not posted to in step, and an agent refuses a fence that goes back.
         let (fleet, mut newest) =
-            (self.fleet.clone(), if position.0 == self.fleet.fence(0).epoch { position.1 } else { 0 });
+            (self.fleet.clone(), if position.epoch == self.fleet.fence(0).epoch { position.generation } else { 0 });
         let outgoing = stream::select(instructions, clusters).map_ok(move |(generation, response)| {
             newest = newest.max(generation);
             SessionResponse { fence: Some(fleet.fence(newest)), ..response }
@@ -152,7 +152,7 @@ impl GatewayApi for Api {
 
     async fn offer_routes(&self, request: Request<OfferRoutesRequest>) -> Answer<OfferRoutesResponse> {
         let (caller, OfferRoutesRequest { fence, routes }) = open(request)?;
-        let position = fence.map(|fence| (fence.epoch, fence.generation)).unwrap_or_default();
+        let position = fence.map(|fence| fence.position()).unwrap_or_default();
         self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.inherit_routes(position, routes))).await?;
         Ok(Response::new(OfferRoutesResponse {}))
     }

@@ -38,14 +38,14 @@ impl Coordinator {
     /// A peer that has obeyed more than this store has ever said shows that the store was set back. A member is
     /// believed about that only after a restore, since it could otherwise freeze the whole fleet.
     pub(super) async fn check_position(&mut self, theirs: Position, member: Option<&str>) -> Result<(), Status> {
-        let ours = (self.root.epoch, self.writer.latest_revision());
+        let ours = Position { epoch: self.root.epoch, generation: self.writer.latest_revision() };
         let known = member.and_then(|name| Some((name, &mut self.members.get_mut(name)?.record)));
-        let was_ahead = known.as_ref().is_some_and(|(_, record)| record.ahead_in == Some(ours.0));
+        let was_ahead = known.as_ref().is_some_and(|(_, record)| record.ahead_in == Some(ours.epoch));
         if theirs <= ours && !was_ahead {
             return Ok(());
         }
         if let Some((name, record)) = known.filter(|_| !was_ahead) {
-            record.ahead_in = Some(ours.0);
+            record.ahead_in = Some(ours.epoch);
             let record = record.clone();
             let mut changes = self.order(None, name, "MemberAhead", "it is refused until the store has been restored");
             changes.put(name, &record);
@@ -53,11 +53,11 @@ impl Coordinator {
         }
         let refusal = Status::failed_precondition("the control plane's store is older than what this has been told");
         // Epochs are seconds since 1970, so an honest one is far below this.
-        if (member.is_none() || self.review.is_some()) && theirs.0 < u64::MAX / 2 {
+        if (member.is_none() || self.review.is_some()) && theirs.epoch < u64::MAX / 2 {
             let mut changes =
                 self.order(None, "", "StoreSetBack", "a peer is ahead of the store, so the fleet is frozen");
             changes.put("fleet", &SettingsRecord::after_restore(self.review.unwrap_or(ours)));
-            self.root.start_epoch_above(theirs.0);
+            self.root.start_epoch_above(theirs.epoch);
             self.store_root(changes).await?;
         }
         Err(refusal)

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use kube::{Resource, ResourceExt};
 pub use rayfleet_proto::Position;
-use rayfleet_proto::{Assignment, ConfigMap, parse_position};
+use rayfleet_proto::{Assignment, ConfigMap};
 use rayfleet_resources::{
     digest,
     ray::{RayClusterSpec, RayService, RayServiceSpec, ServeConfig, annotations::TRACEPARENT},
@@ -39,7 +39,7 @@ pub fn belongs_to(object: &impl ResourceExt, fleet_id: &str) -> bool {
 }
 
 pub fn position(service: &RayService) -> Option<Position> {
-    parse_position(service.annotations().get(FENCE)?)
+    Position::parse(service.annotations().get(FENCE)?)
 }
 
 fn number(service: &RayService, annotation: &str) -> u32 {
@@ -115,13 +115,13 @@ pub fn ray_service(
 
     // Each session repeats its instructions with a newer generation, and that alone must not cause a write.
     let unchanged = existing.filter(|service| held_by(service) == (assignment.revision, capacity));
-    let (epoch, generation) = unchanged.and_then(position).unwrap_or(ordered_at);
+    let fence = unchanged.and_then(position).unwrap_or(ordered_at);
     labels[FLEET_LABEL] = fleet_id.into();
     annotations[REVISION] = assignment.revision.to_string().into();
     annotations[CAPACITY] = capacity.to_string().into();
     annotations[ROLE] = assignment.role.as_str().into();
     annotations[WAKES] = wakes.to_string().into();
-    annotations[FENCE] = format!("{epoch}/{generation}").into();
+    annotations[FENCE] = fence.to_string().into();
     let traceparent = match unchanged {
         Some(service) => service.annotations().get(TRACEPARENT).cloned(),
         None => Some(traces::traceparent(&Span::current())).filter(|it| !it.is_empty()),

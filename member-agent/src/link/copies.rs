@@ -101,7 +101,7 @@ impl Copies {
     pub fn instruct(&self, key: ObjectKey, action: Action, fence: &Fence, traceparent: String) {
         let mut ledger = self.ledger.lock();
         ledger.notes.remove(&key);
-        let (position, traceparent) = ((fence.epoch, fence.generation), Mutex::new(Some(traceparent)));
+        let (position, traceparent) = (fence.position(), Mutex::new(Some(traceparent)));
         ledger.orders.insert(key, Arc::new(Order { action, position, traceparent }));
     }
 

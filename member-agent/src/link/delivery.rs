@@ -174,8 +174,8 @@ impl Delivery<'_> {
     /// After a rollback, the RayCluster that stays would show the bad contents to any replica that restarts in the
     /// next minute or two. A kubelet refreshes a pod's volumes at once when its annotations change.
     async fn refresh_mounts(&self, service: &RayService) -> Result<()> {
-        let (digest, (epoch, generation)) = (assignment::config_maps_digest(self.assignment), self.position);
-        let touch = json!({"metadata": {"annotations": {REFRESHED: format!("{epoch}/{generation}")}}});
+        let digest = assignment::config_maps_digest(self.assignment);
+        let touch = json!({"metadata": {"annotations": {REFRESHED: self.position.to_string()}}});
         for cluster in self.caches.ray_clusters.owned_by(service) {
             if assignment::config_maps_of(&cluster.spec).or(assignment::adopted_config_maps(service)).as_ref()
                 == Some(&digest)

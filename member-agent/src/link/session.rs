@@ -43,7 +43,7 @@ pub struct Session {
 impl Session {
     /// Only while this replica leads: a member's new session ends its previous one.
     pub async fn keep_up(&self, mut leading: Permit) -> Result<()> {
-        let (epoch, generation) = self.copies.reconciler.newest_applied_fence();
+        let rayfleet_proto::Position { epoch, generation } = self.copies.reconciler.newest_applied_fence();
         let mut fence = Fence { epoch, generation, ..self.renewer.identity.borrow().lowest_fence() };
         let mut reconnect = Reconnect::default();
         loop {
