@@ -126,8 +126,10 @@ pub async fn open(
     hosted_in: Option<String>,
 ) -> Result<(Fleet, Coordinator)> {
     // If they cannot be read, the fleet may have been in review.
-    let settings =
-        stored.take_each::<SettingsRecord>().next().map(|(_, it)| it.unwrap_or(SettingsRecord::after_restore((0, 0))));
+    let settings = stored
+        .take_each::<SettingsRecord>()
+        .next()
+        .map(|(_, it)| it.unwrap_or(SettingsRecord::after_restore(proto::Position::default())));
     let settings = settings.unwrap_or_default();
     let members: Vec<_> = stored.take_each::<MemberRecord>().collect();
     let mut unreadable_members = BTreeSet::new();
