@@ -13,21 +13,22 @@ use rayfleet_startup::{
 use rcgen::KeyPair;
 use tokio::time::sleep;
 
-use crate::{access::Authority, api::Settings};
+use crate::{identity::Authority, api::Settings};
 
 const RETRY_PERIOD: Duration = Duration::from_secs(5);
 const PERIOD: Duration = Duration::from_secs(24 * 3600);
 
-pub async fn keep(path: &Path, authority: &Authority, settings: &Settings) -> Infallible {
+pub async fn keep_current(path: &Path, authority: &Authority, settings: &Settings) -> Infallible {
+    let mut last_cause = None;
     // Kept from attempt to attempt, so that a disk which is full does not leave a trail of trusted keys.
-    let (mut complaint, mut new_key) = (None, None);
+    let mut new_key = None;
     loop {
         let cause = refresh(path, authority, settings, &mut new_key).await.err().map(|error| describe(&error));
-        if cause.is_some() && cause != complaint {
+        if cause.is_some() && cause != last_cause {
             tracing::warn!(path = %path.display(), cause, "cannot bring the CLI's config up to date");
         }
         sleep(if cause.is_some() { RETRY_PERIOD } else { PERIOD }).await;
-        complaint = cause;
+        last_cause = cause;
     }
 }
 

@@ -6,15 +6,10 @@ use std::{
 };
 
 use rayfleet_planner::Time;
-use rayfleet_proto::well_known::Timestamp;
 
 /// Reads the wall clock once and counts on from there, so that a clock that is stepped cannot silence every member.
 pub fn now() -> Time {
     static START: LazyLock<(Time, Instant)> =
         LazyLock::new(|| (Time(0) + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default(), Instant::now()));
     START.0 + START.1.elapsed()
-}
-
-pub fn timestamp(time: Time) -> Timestamp {
-    Timestamp { seconds: (time.0 / 1000).cast_signed(), nanos: (time.0 % 1000) as i32 * 1_000_000 }
 }

@@ -9,7 +9,7 @@ use rayfleet_probe::DialOptions;
 use rayfleet_startup::{files, renewal::host_and_port, telemetry::Telemetry};
 
 use crate::{
-    access::{Seal, YEAR},
+    identity::{Seal, YEAR},
     gitops::GitOpsOptions,
     store::{
         EmbeddedStore,
@@ -98,7 +98,7 @@ fn lifetime(text: &str) -> Result<Duration, &'static str> {
     lifetime.filter(|it| (Duration::from_secs(6)..=YEAR).contains(it)).ok_or("expected a duration from 6s to 365d")
 }
 
-pub enum Backing {
+pub enum Backend {
     Embedded(Arc<EmbeddedStore>),
     Etcd(Arc<Etcd>),
 }
@@ -112,17 +112,17 @@ impl Storage {
         Seal::read(self.key_file.as_deref())
     }
 
-    pub fn open(&self, seal: &Seal) -> Result<Backing> {
+    pub fn open(&self, seal: &Seal) -> Result<Backend> {
         files::create_private_dir(self.data_dir()?)?;
         if let Some(etcd) = self.etcd.client()? {
             if !seal.is_present() {
                 tracing::warn!("without --key-file, whoever can read etcd has the CA's key, and so is an admin");
             }
-            return Ok(Backing::Etcd(etcd));
+            return Ok(Backend::Etcd(etcd));
         }
         let store = EmbeddedStore::open(&self.data_dir()?.join("store.redb"), |stored| {
             Root::of(stored)?.map(|root| root.open_authority(seal)).transpose().map(drop)
         });
-        Ok(Backing::Embedded(Arc::new(store?)))
+        Ok(Backend::Embedded(Arc::new(store?)))
     }
 }

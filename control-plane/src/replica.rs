@@ -6,6 +6,7 @@ use std::{convert::Infallible, fs, future::pending, net::SocketAddr, path::PathB
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use rayfleet_probe::Dialer;
+use rayfleet_resources::names::MemberName;
 use rayfleet_startup::{
     listen,
     metrics::{self, MetricsServer},
@@ -15,16 +16,17 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    access::{Authority, Oidc, Seal},
+    identity::{Authority, Oidc, Seal},
     admin_config,
     api::{Api, Settings},
-    door::{Door, Posture},
-    fleet,
+    listener::{LeadershipState, Listener},
+    clock,
+    runtime::Runtime,
     gitops::GitOps,
-    options::{Backing, Serving, Storage},
+    options::{Backend, Serving, Storage},
     store::{
-        self, Changes, Store,
-        etcd::{Etcd, Tenure},
+        self, Contents, Store, Transaction,
+        etcd::{Etcd, LeaderLease},
         records::{AuthorityRecord, Root},
     },
 };
@@ -35,14 +37,14 @@ const FOLLOW_PERIOD: Duration = Duration::from_millis(250);
 
 struct Replica {
     settings: Arc<Settings>,
-    door: Arc<Door>,
+    listener: Arc<Listener>,
     dialer: Dialer,
     gitops: Option<GitOps>,
-    hosted_in: Option<String>,
+    hosted_in: Option<MemberName>,
     hosts: Vec<String>,
     own_authority: Option<AuthorityRecord>,
     admin_config: PathBuf,
-    tenure: Mutex<Option<Arc<Tenure>>>,
+    lease: Mutex<Option<Arc<LeaderLease>>>,
 }
 
 fn own_authority(options: &Serving, seal: &Seal) -> Result<Option<AuthorityRecord>> {
@@ -52,14 +54,16 @@ fn own_authority(options: &Serving, seal: &Seal) -> Result<Option<AuthorityRecor
 }
 
 pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<SocketAddr>) -> Result<()> {
-    let (terminated, seal) = (process::termination()?, storage.seal()?);
-    let (own_authority, dialer) = (own_authority(&options, &seal)?, Dialer::new(&options.dial)?);
+    let terminated = process::termination()?;
+    let seal = storage.seal()?;
+    let own_authority = own_authority(&options, &seal)?;
+    let dialer = Dialer::new(&options.dial)?;
     let oidc = options.oidc.as_deref().map(Oidc::read).transpose()?;
     // Each member and each gateway replica keeps a connection, and a follower two.
     rlimit::increase_nofile_limit(u64::MAX).context("raising the limit on open files")?;
     let listen = options.listen.context("--listen is missing")?;
-    let listener = listen::bind(listen).await?;
-    let listening = listener.local_addr()?;
+    let socket = listen::bind(listen).await?;
+    let listening = socket.local_addr()?;
     let or_listening = |given: Vec<_>, flag: &str| match given {
         given if !given.is_empty() => Ok(given),
         _ if listening.ip().is_unspecified() => {
@@ -68,9 +72,9 @@ pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<Sock
         _ => Ok(vec![listening.to_string().parse::<http::uri::Authority>()?]),
     };
     let advertised = or_listening(options.advertise, "--advertise")?;
-    let backing = storage.open(&seal)?;
-    let own_address = match (&backing, options.peer_address) {
-        (Backing::Embedded(_), None) => listening.to_string(),
+    let backend = storage.open(&seal)?;
+    let own_address = match (&backend, options.peer_address) {
+        (Backend::Embedded(_), None) => listening.to_string(),
         (_, given) => or_listening(given.into_iter().collect(), "--peer-address")?[0].to_string(),
     };
     let addresses = advertised.iter().map(ToString::to_string).collect();
@@ -78,20 +82,20 @@ pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<Sock
         Settings { addresses, own_address, listening, certificate_lifetime: options.certificate_lifetime, seal, oidc };
     let replica = Replica {
         settings: Arc::new(settings),
-        door: Door::open(listener),
+        listener: Listener::start(socket),
         dialer,
         gitops: options.gitops.connect().await?,
-        hosted_in: options.hosted_in,
+        hosted_in: options.hosted_in.map(Into::into),
         hosts: advertised.iter().map(|address| address.host().trim_matches(['[', ']']).to_owned()).collect(),
         own_authority,
         admin_config: storage.data_dir()?.join("admin.yaml"),
-        tenure: Mutex::default(),
+        lease: Mutex::default(),
     };
-    MetricsServer::open(crate::PROGRAM, metrics_listen).await?.show(replica.door.clone());
+    MetricsServer::open(crate::PROGRAM, metrics_listen).await?.show(replica.listener.clone());
     tracing::info!(%listening, "listening");
-    // Nothing needs a graceful end: what was acknowledged is on disk, and every client reconnects.
+    // No graceful end is needed: what was acknowledged is on disk, and every client reconnects.
     let outcome = tokio::select! {
-        Err(error) = replica.live(&backing) => Err(error),
+        Err(error) = replica.run_terms(&backend) => Err(error),
         () = terminated => Ok(()),
     };
     replica.resign().await;
@@ -99,15 +103,15 @@ pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<Sock
 }
 
 impl Replica {
-    async fn live(&self, backing: &Backing) -> Result<Infallible> {
+    async fn run_terms(&self, backend: &Backend) -> Result<Infallible> {
         let mut last_cause = String::new();
         loop {
-            let ended = match backing {
-                Backing::Embedded(store) => self.lead(store.clone()).await,
-                Backing::Etcd(etcd) => self.take_part(etcd).await,
+            let ended = match backend {
+                Backend::Embedded(store) => self.lead(store.clone()).await,
+                Backend::Etcd(etcd) => self.lead_or_follow(etcd).await,
             };
             let cause = ended.as_ref().err().map(describe).unwrap_or_default();
-            self.door.stand_idle(if cause.is_empty() { "a leader is being chosen" } else { &cause });
+            self.listener.set_idle(if cause.is_empty() { "a leader is being chosen" } else { &cause });
             self.resign().await;
             match ended {
                 Ok(()) => {}
@@ -124,36 +128,36 @@ impl Replica {
     }
 
     async fn resign(&self) {
-        let tenure = self.tenure.lock().take();
-        if let Some(tenure) = tenure {
-            tenure.resign().await;
+        let lease = self.lease.lock().take();
+        if let Some(lease) = lease {
+            lease.resign().await;
         }
     }
 
-    async fn take_part(&self, etcd: &Arc<Etcd>) -> Result<()> {
+    async fn lead_or_follow(&self, etcd: &Arc<Etcd>) -> Result<()> {
         // First, so that a replica which cannot use the store never leads.
         let root = etcd.record(Root::KEY).await?.map(|json| Root::decode(&json)).transpose()?;
-        let authority = root.map(|root| self.show(&root)).transpose()?;
+        let authority = root.map(|root| self.install_authority(&root)).transpose()?;
         let Some(leader) = etcd.leader().await? else {
-            let Some(tenure) = etcd.campaign(&self.settings.own_address).await?.map(Arc::new) else { return Ok(()) };
-            *self.tenure.lock() = Some(tenure.clone());
+            let Some(lease) = etcd.campaign(&self.settings.own_address).await?.map(Arc::new) else { return Ok(()) };
+            *self.lease.lock() = Some(lease.clone());
             let lead = async {
-                tenure.settle().await?;
-                self.lead(tenure.clone()).await
+                lease.finish_journal().await?;
+                self.lead(lease.clone()).await
             };
             return tokio::select! {
                 biased;
-                error = tenure.hold() => Err(error.into()),
+                error = lease.keep_alive() => Err(error.into()),
                 ended = lead => ended,
             };
         };
-        // Its own address is that of an earlier run, whose lease has yet to run out.
+        // A leader at this replica's own address is an earlier run whose lease has yet to run out.
         let Some(authority) = authority.filter(|_| leader.address != self.settings.own_address) else {
             sleep(FOLLOW_PERIOD).await;
             return Ok(());
         };
         tracing::info!(leader = leader.address, "following");
-        self.door.take(Posture::Following(leader.address.clone()));
+        self.listener.set_state(LeadershipState::Following(leader.address.clone()));
         let follow = async {
             while etcd.leader().await?.as_ref() == Some(&leader) {
                 sleep(FOLLOW_PERIOD).await;
@@ -163,10 +167,10 @@ impl Replica {
         self.with_admin_config(&authority, follow).await
     }
 
-    /// Gives the door its certificate.
-    fn show(&self, root: &Root) -> Result<Authority> {
+    /// Opens the fleet's CA, and gives the listener a certificate from it.
+    fn install_authority(&self, root: &Root) -> Result<Authority> {
         let authority = root.open_authority(&self.settings.seal)?;
-        self.door.show(authority.acceptor(&self.hosts)?);
+        self.listener.set_acceptor(authority.acceptor(&self.hosts)?);
         metrics::note_certificate("ca", &authority.bundle);
         Ok(authority)
     }
@@ -174,43 +178,55 @@ impl Replica {
     async fn with_admin_config(&self, authority: &Authority, term: impl Future<Output = Result<()>>) -> Result<()> {
         tokio::select! {
             ended = term => ended,
-            never = admin_config::keep(&self.admin_config, authority, &self.settings) => match never {},
+            never = admin_config::keep_current(&self.admin_config, authority, &self.settings) => match never {},
         }
     }
 
-    async fn lead(&self, store: Arc<dyn Store>) -> Result<()> {
-        let (mut stored, seal) = (store.read().await?, &self.settings.seal);
-        let found = Root::of(&stored)?;
+    /// Creates the fleet in an empty store. In any other it migrates the records, and seals the CA's key if it can.
+    async fn prepare_store(&self, store: &dyn Store, stored: &mut Contents) -> Result<Root> {
+        let seal = &self.settings.seal;
+        let found = Root::of(stored)?;
         let mut root = match found.clone() {
             Some(root) => root,
-            None => Root::found(self.own_authority.clone().map_or_else(|| AuthorityRecord::generate(seal), Ok)?),
+            None => {
+                let authority = self.own_authority.clone().map_or_else(|| AuthorityRecord::generate(seal), Ok)?;
+                Root::new(hex::encode(rand::random::<[u8; 16]>()), authority, clock::now())
+            }
         };
+        let mut transaction = Transaction::default();
+        store::migrate(stored, &mut root, &mut transaction);
         root.seal(seal)?;
         if found.as_ref() != Some(&root) {
-            let mut changes = Changes::default();
-            changes.put("", &root);
-            store.commit(stored.revision, changes.encode()?).await?;
-            stored.revision += 1;
+            transaction.put("", &root);
+            let writes = transaction.encode()?;
+            let generation = stored.revision;
+            stored.apply(&writes);
+            store.commit(generation, writes).await?;
         }
+        Ok(root)
+    }
+
+    async fn lead(&self, store: Arc<dyn Store>) -> Result<()> {
+        let mut stored = store.read().await?;
+        let root = self.prepare_store(&*store, &mut stored).await?;
         if self.own_authority.as_ref().is_some_and(|own| own.certificate != root.authority.certificate) {
             tracing::warn!("--ca-cert counts only at the first start; `rayfleet ca rotate` replaces the fleet's CA");
         }
-        let authority = Arc::new(self.show(&root)?);
-        self.door.prepare_to_lead();
+        let authority = Arc::new(self.install_authority(&root)?);
+        self.listener.prepare_to_lead();
         tracing::info!(fleet = root.id, epoch = root.epoch, "leading");
-        let (fleet, coordinator) =
-            fleet::open(store, stored, root, self.dialer.clone(), self.hosted_in.clone()).await?;
-        let api = Api::new(fleet.clone(), authority.clone(), self.settings.clone(), self.door.refusals.clone());
-        self.door.take(Posture::Leading(api.serve()?));
-        let objects = async {
+        let (runtime, fleet) = Runtime::start(store, stored, root, self.dialer.clone(), self.hosted_in.clone()).await?;
+        let api = Api::new(fleet.clone(), authority.clone(), self.settings.clone(), self.listener.refused_peers.clone());
+        self.listener.set_state(LeadershipState::Leading(api.serve()?));
+        let gitops = async {
             let Some(gitops) = &self.gitops else { return pending().await };
-            gitops.run(&fleet).await
+            gitops.run(fleet).await
         };
-        // In a task of its own, so that nothing else in this term can hold it up.
-        let coordinator = AbortOnDropHandle::new(tokio::spawn(coordinator.run()));
+        // The runtime has a task of its own, so that nothing else in this term can hold it up.
+        let runtime = AbortOnDropHandle::new(tokio::spawn(runtime.run()));
         tokio::select! {
-        ended = self.with_admin_config(&authority, async { Ok(coordinator.await??) }) => ended,
-        never = objects => match never {},
+            ended = self.with_admin_config(&authority, async { Ok(runtime.await??) }) => ended,
+            never = gitops => match never {},
         }
     }
 }

@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     clock,
-    options::{Backing, Storage},
+    options::{Backend, Storage},
     store::{
-        Changes, Store, Writes, backup,
-        records::{EventRecord, IdentityRecord, Record, Root, SettingsRecord, TokenRecord},
+        Store, Writes, backup,
+        records::{IdentityRecord, Root},
     },
 };
 
@@ -22,38 +22,27 @@ pub async fn run(from: &Path, storage: &Storage) -> Result<()> {
         let root = Root::of(&stored)?.context("it holds no fleet")?;
         root.open_authority(&seal).map(|_| (stored, root))
     };
-    let (mut stored, mut root) = read().with_context(|| format!("cannot restore {}", from.display()))?;
-    let kept = stored.entries.clone().into_iter().filter(|(key, _)| !key.starts_with(TokenRecord::PREFIX));
-    let (identities, mut changes) = (stored.take::<IdentityRecord>(), Changes::default());
-
-    changes.put(
-        "fleet",
-        &SettingsRecord::after_restore(rayfleet_proto::Position { epoch: root.epoch, generation: stored.revision }),
-    );
-    root.start_epoch_above(0);
+    let (stored, mut root) = read().with_context(|| format!("cannot restore {}", from.display()))?;
     root.seal(&seal)?;
-    changes.put("", &root);
-    let mut events = crate::fleet::Events::new(stored.take());
-    let (reason, message) = ("Restored".to_owned(), format!("from a backup of revision {}", stored.revision));
-    events.stage(&mut changes, EventRecord { time: clock::now(), reason, message, ..EventRecord::default() });
-
-    let writes = kept.map(|(key, value)| (key, Some(value))).chain(changes.encode()?).collect();
+    let fleet_id = root.id.clone();
+    let identities = stored.clone().take::<IdentityRecord>();
+    let writes = crate::core::restore(stored, root, clock::now())?;
 
     match storage.open(&seal)? {
-        Backing::Embedded(store) => fill(&*store, writes).await?,
-        Backing::Etcd(etcd) => {
-            let Some(tenure) = etcd.campaign("restoring").await? else { bail!(NOT_EMPTY) };
+        Backend::Embedded(store) => fill(&*store, writes).await?,
+        Backend::Etcd(etcd) => {
+            let Some(lease) = etcd.campaign("restoring").await? else { bail!(NOT_EMPTY) };
             let outcome = tokio::select! {
-                error = tenure.hold() => Err(error.into()),
-                outcome = async { tenure.settle().await?; fill(&tenure, writes).await } => outcome,
+                error = lease.keep_alive() => Err(error.into()),
+                outcome = async { lease.finish_journal().await?; fill(&lease, writes).await } => outcome,
             };
-            tenure.resign().await;
+            lease.resign().await;
             outcome?;
         }
     }
 
     let mut out = std::io::stdout();
-    writeln!(out, "Restored the fleet {}. It is frozen, and its join tokens are void. It trusts:", root.id)?;
+    writeln!(out, "Restored the fleet {fleet_id}. It is frozen, and its join tokens are void. It trusts:")?;
     for (id, IdentityRecord { name, grant, .. }) in identities {
         writeln!(out, "  {id:.12}  {}/{}", grant.role.as_str(), name.escape_debug())?;
     }

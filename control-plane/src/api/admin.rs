@@ -5,13 +5,16 @@ use futures::{StreamExt, stream};
 use rayfleet_proto::{admin_api_server::AdminApi, *};
 use tonic::{Request, Response};
 
-use super::{Answer, Api, Stream, internal, invalid, open, up_to_a_year};
+use super::{Reply, Api, Stream, internal, invalid, into_parts, up_to_a_year};
 use crate::{
-    access::Grant,
+    convert::timestamp,
+    core::{self, Command},
+    error::Error,
+    query,
     clock,
     store::{
         backup,
-        records::{AuthorityRecord, IdentityRecord},
+        records::{AuthorityRecord, Grant, IdentityRecord},
     },
 };
 
@@ -20,8 +23,8 @@ const BACKUP_PART_BYTES: usize = 1 << 20;
 
 #[tonic::async_trait]
 impl AdminApi for Api {
-    async fn create_api_token(&self, request: Request<CreateApiTokenRequest>) -> Answer<CreateApiTokenResponse> {
-        let (caller, CreateApiTokenRequest { name, role, namespaces, ttl }) = open(request)?;
+    async fn create_api_token(&self, request: Request<CreateApiTokenRequest>) -> Reply<CreateApiTokenResponse> {
+        let (caller, CreateApiTokenRequest { name, role, namespaces, ttl }) = into_parts(request)?;
         let role = role.parse().map_err(|()| invalid("role: must be admin, editor or viewer"))?;
         let grant = Grant { role, namespaces };
         let mut problems = grant.problems();
@@ -31,49 +34,52 @@ impl AdminApi for Api {
             "name",
             format_args!("must be 1 to {MAX_NAME_BYTES} ASCII characters, with no space"),
         );
-        problems.into_result().map_err(super::validation::of_fields)?;
+        problems.into_result().map_err(Error::from)?;
         let expires = clock::now() + up_to_a_year("ttl", ttl)?;
         let record = IdentityRecord { name, grant, created: clock::now(), expires: Some(expires) };
-        let secret = self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.create_api_token(record))).await?;
+        let (token, id) = self.new_token();
+        self.fleet.command(&caller.actor, Command::CreateApiToken { id, token: record }).await?;
         Ok(Response::new(CreateApiTokenResponse {
-            token: self.reveal(secret),
-            expire_time: Some(clock::timestamp(expires)),
+            token,
+            expire_time: Some(timestamp(expires)),
         }))
     }
 
-    async fn list_identities(&self, _: Request<ListIdentitiesRequest>) -> Answer<ListIdentitiesResponse> {
-        let identities = self.fleet.with(|fleet| Ok(fleet.identities())).await?;
-        Ok(Response::new(ListIdentitiesResponse { identities }))
+    async fn list_identities(&self, _: Request<ListIdentitiesRequest>) -> Reply<ListIdentitiesResponse> {
+        self.query(|data, now| Ok(ListIdentitiesResponse { identities: data.credentials.list(now) })).await
     }
 
-    async fn revoke(&self, request: Request<RevokeRequest>) -> Answer<RevokeResponse> {
-        let (caller, RevokeRequest { subject }) = open(request)?;
-        let revoked = self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.revoke(subject))).await?;
-        Ok(Response::new(RevokeResponse { revoked }))
+    async fn revoke(&self, request: Request<RevokeRequest>) -> Reply<RevokeResponse> {
+        let (caller, RevokeRequest { subject }) = into_parts(request)?;
+        match self.fleet.command(&caller.actor, Command::Revoke { subject }).await? {
+            core::Reply::Revoked(revoked) => Ok(Response::new(RevokeResponse { revoked })),
+            other => Err(other.unexpected().into()),
+        }
     }
 
-    async fn reset_member(&self, request: Request<ResetMemberRequest>) -> Answer<ResetMemberResponse> {
-        let (caller, ResetMemberRequest { name }) = open(request)?;
-        self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.reset_member(name))).await?;
-        Ok(Response::new(ResetMemberResponse {}))
+    async fn reset_member(&self, request: Request<ResetMemberRequest>) -> Reply<ResetMemberResponse> {
+        let (caller, ResetMemberRequest { name }) = into_parts(request)?;
+        self.command(&caller, Command::ResetMember(name.into())).await
     }
 
-    async fn rotate_authority(&self, request: Request<RotateAuthorityRequest>) -> Answer<RotateAuthorityResponse> {
-        let (caller, RotateAuthorityRequest { certificate, key, overlap }) = open(request)?;
-        let (until, seal) = (clock::now() + up_to_a_year("overlap", overlap)?, &self.settings.seal);
+    async fn rotate_authority(&self, request: Request<RotateAuthorityRequest>) -> Reply<RotateAuthorityResponse> {
+        let (caller, RotateAuthorityRequest { certificate, key, overlap }) = into_parts(request)?;
+        let overlap_until = clock::now() + up_to_a_year("overlap", overlap)?;
+        let seal = &self.settings.seal;
         let authority = match (&*certificate, &*key) {
             ("", "") => AuthorityRecord::generate(seal).map_err(internal)?,
             _ => AuthorityRecord::supplied(&certificate, &key, seal).map_err(invalid)?,
         };
-        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.rotate_authority(authority, until))).await?;
-        Ok(Response::new(RotateAuthorityResponse { overlap_end_time: Some(clock::timestamp(until)) }))
+        self.fleet.command(&caller.actor, Command::RotateAuthority { authority, overlap_until }).await?;
+        Ok(Response::new(RotateAuthorityResponse { overlap_end_time: Some(timestamp(overlap_until)) }))
     }
 
     type BackupStream = Stream<BackupResponse>;
 
-    async fn backup(&self, request: Request<BackupRequest>) -> Answer<Self::BackupStream> {
-        tracing::info!(by = open(request)?.0.actor, "taking a backup");
-        let (stored, unsealed) = (self.fleet.store.read().await?, !self.settings.seal.is_present());
+    async fn backup(&self, request: Request<BackupRequest>) -> Reply<Self::BackupStream> {
+        tracing::info!(by = into_parts(request)?.0.actor, "taking a backup");
+        let stored = self.fleet.read_store().await?;
+        let unsealed = !self.settings.seal.is_present();
         let encoded = tokio::task::spawn_blocking(|| backup::encode(stored, clock::now())).await;
         let file = Bytes::from(encoded.map_err(internal)?.map_err(internal)?);
         let parts = stream::iter((0..file.len()).step_by(BACKUP_PART_BYTES)).map(move |start| {
@@ -82,7 +88,7 @@ impl AdminApi for Api {
         Ok(Response::new(parts.boxed()))
     }
 
-    async fn list_differences(&self, _: Request<ListDifferencesRequest>) -> Answer<ListDifferencesResponse> {
-        self.fleet.with(|fleet| Ok(fleet.differences())).await.map(Response::new)
+    async fn list_differences(&self, _: Request<ListDifferencesRequest>) -> Reply<ListDifferencesResponse> {
+        self.query(|data, _| Ok(query::differences(data))).await
     }
 }

@@ -1,19 +1,22 @@
 //! `FleetApi`.
 
-use rayfleet_planner::command::Command;
+use rayfleet_planner::command;
 use rayfleet_proto::{create_token_request::Subject, fleet_api_server::FleetApi, *};
 use rayfleet_resources::{
     Problems, manifest,
-    names::{self, ObjectKey},
+    names::{self, ObjectKey, RevisionNumber},
 };
 use rayfleet_startup::join::Role;
 use tonic::{Request, Response, Status};
 
-use super::{Answer, Api, Stream, internal, invalid, listing::shows, open, up_to_a_year, validation};
+use super::{Api, Reply, Stream, internal, into_parts, invalid, up_to_a_year};
 use crate::{
-    access::Principal,
+    identity::Principal,
     clock,
-    fleet::Claim,
+    convert::timestamp,
+    core::{self, Apply, Command, Preconditions},
+    error::Error,
+    query::{self, EventFilter, services::NamespaceFilter},
     store::records::{self, TokenRecord},
 };
 
@@ -24,10 +27,11 @@ fn or_default(namespace: &str) -> &str {
     if namespace.is_empty() { "default" } else { namespace }
 }
 
-/// Of a service in whose namespace `caller` has `role`.
-fn key_for(caller: &Principal, role: Role, service: Option<ServiceRef>) -> Result<ObjectKey, Status> {
+/// The service's key, if `caller` has `role` in its namespace.
+fn authorize(caller: &Principal, role: Role, service: Option<ServiceRef>) -> Result<ObjectKey, Status> {
     let ServiceRef { namespace, name } = service.ok_or_else(|| invalid("name a service"))?;
-    caller.require(role, or_default(&namespace)).map(|()| ObjectKey::new(or_default(&namespace), name))
+    caller.require(role, or_default(&namespace))?;
+    Ok(ObjectKey::new(or_default(&namespace), name))
 }
 
 fn token_record(request: CreateTokenRequest) -> Result<TokenRecord, Status> {
@@ -54,171 +58,178 @@ fn token_record(request: CreateTokenRequest) -> Result<TokenRecord, Status> {
         "address_ranges",
         format_args!("must be at most {MAX_ADDRESS_RANGES} CIDRs, such as 10.1.0.0/16"),
     );
-    problems.into_result().map_err(validation::of_fields)?;
+    problems.into_result().map_err(Error::from)?;
     Ok(TokenRecord { role, name, labels, address_ranges, expires: clock::now() + ttl, used_by: None })
 }
 
 #[tonic::async_trait]
 impl FleetApi for Api {
-    async fn apply_services(&self, request: Request<ApplyServicesRequest>) -> Answer<ApplyServicesResponse> {
-        let (caller, ApplyServicesRequest { manifests, namespace, adopt, dry_run, expected_versions, take_over }) =
-            open(request)?;
-        let claim = Claim { takes_over: take_over, expected_versions, ..Claim::default() };
-        let read = tokio::task::spawn_blocking(move || {
+    async fn apply_services(&self, request: Request<ApplyServicesRequest>) -> Reply<ApplyServicesResponse> {
+        let (caller, request) = into_parts(request)?;
+        let ApplyServicesRequest { manifests, namespace, adopt, dry_run, expected_versions, take_over } = request;
+        let parsed = tokio::task::spawn_blocking(move || {
             let sources: Vec<_> =
                 manifests.iter().map(|Manifest { name, text }| manifest::Source { name, text }).collect();
             manifest::read(&sources, or_default(&namespace))
         });
-        let input = read.await.map_err(internal)?.map_err(validation::of_manifests)?;
-        input.services.iter().try_for_each(|it| caller.require(Role::Editor, &it.service.key.namespace))?;
-        self.fleet
-            .order(&caller.actor, move |fleet| Box::pin(fleet.apply(input, claim, adopt, dry_run)))
-            .await
-            .map(Response::new)
+        let input = parsed.await.map_err(internal)?.map_err(Error::from)?;
+        for submitted in &input.services {
+            caller.require(Role::Editor, &submitted.service.key.namespace)?;
+        }
+        let preconditions = Preconditions { takes_over: take_over, expected_versions, ..Preconditions::default() };
+        let apply = Apply { input, preconditions, adopt };
+        if dry_run {
+            return self.query(move |data, now| query::dry_run(data, apply, now)).await;
+        }
+        Ok(Response::new(self.fleet.apply(&caller.actor, apply).await?))
     }
 
-    async fn get_service(&self, request: Request<GetServiceRequest>) -> Answer<GetServiceResponse> {
-        let (caller, GetServiceRequest { namespace, name }) = open(request)?;
-        let key = key_for(&caller, Role::Viewer, Some(ServiceRef { namespace, name }))?;
-        let service =
-            self.fleet.statuses.get(&key).ok_or_else(|| Status::not_found(format!("there is no service {key}")))?;
+    async fn get_service(&self, request: Request<GetServiceRequest>) -> Reply<GetServiceResponse> {
+        let (caller, GetServiceRequest { namespace, name }) = into_parts(request)?;
+        let key = authorize(&caller, Role::Viewer, Some(ServiceRef { namespace, name }))?;
+        let service = self.fleet.published.services.get(&key).ok_or_else(|| Error::no_service(&key))?;
         Ok(Response::new(GetServiceResponse { service: Some(service.whole()) }))
     }
 
-    async fn list_services(&self, request: Request<ListServicesRequest>) -> Answer<ListServicesResponse> {
-        let (caller, request) = open(request)?;
-        self.list(caller, request, |_| true).map(Response::new)
+    async fn list_services(&self, request: Request<ListServicesRequest>) -> Reply<ListServicesResponse> {
+        let (caller, request) = into_parts(request)?;
+        Ok(Response::new(query::services::list(&self.fleet.published.services, caller, request, |_| true)?))
     }
 
     type WatchServicesStream = Stream<WatchServicesResponse>;
 
-    async fn watch_services(&self, request: Request<WatchServicesRequest>) -> Answer<Self::WatchServicesStream> {
-        let (caller, request) = open(request)?;
+    async fn watch_services(&self, request: Request<WatchServicesRequest>) -> Reply<Self::WatchServicesStream> {
+        let (caller, request) = into_parts(request)?;
         self.watch(caller, request).map(Response::new)
     }
 
-    async fn get_fleet_summary(&self, request: Request<GetFleetSummaryRequest>) -> Answer<GetFleetSummaryResponse> {
-        self.summary(open(request)?.0).await.map(Response::new)
+    async fn get_fleet_summary(&self, request: Request<GetFleetSummaryRequest>) -> Reply<GetFleetSummaryResponse> {
+        let (caller, _) = into_parts(request)?;
+        let published = self.fleet.published.clone();
+        self.query(move |data, _| Ok(query::services::summary(data, &published.services, &caller))).await
     }
 
-    async fn list_clusters(&self, request: Request<ListClustersRequest>) -> Answer<ListClustersResponse> {
-        let (caller, ListClustersRequest { namespace }) = open(request)?;
-        let shows = shows(caller, namespace)?;
-        let clusters =
-            self.fleet.with(move |fleet| Ok(fleet.clusters(|key| shows(&key.namespace)).map(|(_, it)| it).collect()));
-        Ok(Response::new(ListClustersResponse { clusters: clusters.await? }))
+    async fn list_clusters(&self, request: Request<ListClustersRequest>) -> Reply<ListClustersResponse> {
+        let (caller, ListClustersRequest { namespace }) = into_parts(request)?;
+        let namespaces = NamespaceFilter::new(caller, namespace)?;
+        let listed = self.query(move |data, _| {
+            let shown = data.clusters.iter().filter(|(key, _)| namespaces.shows(&key.namespace));
+            Ok(ListClustersResponse { clusters: shown.map(|(_, cluster)| cluster.describe(&data.members)).collect() })
+        });
+        listed.await
     }
 
-    async fn delete_service(&self, request: Request<DeleteServiceRequest>) -> Answer<DeleteServiceResponse> {
-        let (caller, DeleteServiceRequest { namespace, name, orphan, resource_version, take_over }) = open(request)?;
-        let key = key_for(&caller, Role::Editor, Some(ServiceRef { namespace, name }))?;
-        let expected_versions =
-            (!resource_version.is_empty()).then(|| (key.to_string(), resource_version)).into_iter().collect();
-        let claim = Claim { takes_over: take_over, expected_versions, ..Claim::default() };
-        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.delete(key, claim, orphan))).await?;
-        Ok(Response::new(DeleteServiceResponse {}))
+    async fn delete_service(&self, request: Request<DeleteServiceRequest>) -> Reply<DeleteServiceResponse> {
+        let (caller, request) = into_parts(request)?;
+        let DeleteServiceRequest { namespace, name, orphan, resource_version, take_over } = request;
+        let service = authorize(&caller, Role::Editor, Some(ServiceRef { namespace, name }))?;
+        let mut preconditions = if resource_version.is_empty() {
+            Preconditions::default()
+        } else {
+            Preconditions::version(&service, resource_version)
+        };
+        preconditions.takes_over = take_over;
+        self.command(&caller, Command::Delete { service, preconditions, orphan }).await
     }
 
-    async fn get_member(&self, request: Request<GetMemberRequest>) -> Answer<GetMemberResponse> {
+    async fn get_member(&self, request: Request<GetMemberRequest>) -> Reply<GetMemberResponse> {
         let name = request.into_inner().name;
-        let member = self.fleet.with(move |fleet| fleet.member(&name)).await?;
-        Ok(Response::new(GetMemberResponse { member: Some(member) }))
+        self.query(move |data, _| Ok(GetMemberResponse { member: Some(query::member(data, &name)?) })).await
     }
 
-    async fn list_members(&self, request: Request<ListMembersRequest>) -> Answer<ListMembersResponse> {
-        let refused = if open(request)?.0.is(Role::Admin) { self.refusals.list() } else { Vec::new() };
-        let members = self.fleet.with(|fleet| Ok(fleet.all_members())).await?;
-        Ok(Response::new(ListMembersResponse { leader: self.settings.own_address.clone(), refused, ..members }))
+    async fn list_members(&self, request: Request<ListMembersRequest>) -> Reply<ListMembersResponse> {
+        let (caller, _) = into_parts(request)?;
+        let refused = if caller.is(Role::Admin) { self.refused_peers.list() } else { Vec::new() };
+        let leader = self.settings.own_address.clone();
+        self.query(|data, _| Ok(ListMembersResponse { leader, refused, ..query::members(data) })).await
     }
 
-    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Answer<CreateTokenResponse> {
-        let (caller, request) = open(request)?;
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
+        let (caller, request) = into_parts(request)?;
         let record = token_record(request)?;
-        let expire_time = Some(clock::timestamp(record.expires));
-        let secret = self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.create_token(record))).await?;
-        Ok(Response::new(CreateTokenResponse { token: self.reveal(secret), expire_time }))
+        let expire_time = Some(timestamp(record.expires));
+        let (token, id) = self.new_token();
+        self.fleet.command(&caller.actor, Command::CreateJoinToken { id, token: record }).await?;
+        Ok(Response::new(CreateTokenResponse { token, expire_time }))
     }
 
-    async fn set_member_use(&self, request: Request<SetMemberUseRequest>) -> Answer<SetMemberUseResponse> {
-        let (caller, request) = open(request)?;
+    async fn set_member_use(&self, request: Request<SetMemberUseRequest>) -> Reply<SetMemberUseResponse> {
+        let (caller, request) = into_parts(request)?;
         let usage = match request.r#use() {
             MemberUse::Open => records::MemberUse::Open,
             MemberUse::Cordoned => records::MemberUse::Cordoned,
             MemberUse::Draining => records::MemberUse::Draining,
             MemberUse::Unspecified => return Err(invalid("use: must be open, cordoned or draining")),
         };
-        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.set_member_use(request.name, usage))).await?;
-        Ok(Response::new(SetMemberUseResponse {}))
+        self.command(&caller, Command::SetMemberUse { member: request.name.into(), usage }).await
     }
 
-    async fn remove_member(&self, request: Request<RemoveMemberRequest>) -> Answer<RemoveMemberResponse> {
-        let (caller, RemoveMemberRequest { name }) = open(request)?;
-        self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.remove_member(name))).await.map(Response::new)
+    async fn remove_member(&self, request: Request<RemoveMemberRequest>) -> Reply<RemoveMemberResponse> {
+        let (caller, RemoveMemberRequest { name }) = into_parts(request)?;
+        match self.fleet.command(&caller.actor, Command::RemoveMember(name.into())).await? {
+            core::Reply::MemberRemoved(response) => Ok(Response::new(response)),
+            other => Err(other.unexpected().into()),
+        }
     }
 
-    async fn set_frozen(&self, request: Request<SetFrozenRequest>) -> Answer<SetFrozenResponse> {
-        let (caller, SetFrozenRequest { frozen }) = open(request)?;
-        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.set_frozen(frozen))).await?;
-        Ok(Response::new(SetFrozenResponse {}))
+    async fn set_frozen(&self, request: Request<SetFrozenRequest>) -> Reply<SetFrozenResponse> {
+        let (caller, SetFrozenRequest { frozen }) = into_parts(request)?;
+        self.command(&caller, Command::SetFrozen(frozen)).await
     }
 
-    async fn fail_over(&self, request: Request<FailOverRequest>) -> Answer<FailOverResponse> {
-        let (caller, FailOverRequest { service, from, to }) = open(request)?;
-        let (key, [from, to]) = (
-            key_for(&caller, Role::Editor, service)?,
-            [from, to].map(|name| Some(name).filter(|name| !name.is_empty())),
-        );
-        self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.obey(key, Command::FailOver { from, to }))).await?;
-        Ok(Response::new(FailOverResponse {}))
+    async fn fail_over(&self, request: Request<FailOverRequest>) -> Reply<FailOverResponse> {
+        let (caller, FailOverRequest { service, from, to }) = into_parts(request)?;
+        let service = authorize(&caller, Role::Editor, service)?;
+        let named = |name: String| (!name.is_empty()).then(|| name.into());
+        let command = command::Command::FailOver { from: named(from), to: named(to) };
+        self.command(&caller, Command::MoveTraffic { service, command }).await
     }
 
-    async fn fail_back(&self, request: Request<FailBackRequest>) -> Answer<FailBackResponse> {
-        let (caller, request) = open(request)?;
-        let key = key_for(&caller, Role::Editor, request.service)?;
-        self.fleet.order(&caller.actor, |fleet| Box::pin(fleet.obey(key, Command::FailBack))).await?;
-        Ok(Response::new(FailBackResponse {}))
+    async fn fail_back(&self, request: Request<FailBackRequest>) -> Reply<FailBackResponse> {
+        let (caller, request) = into_parts(request)?;
+        let service = authorize(&caller, Role::Editor, request.service)?;
+        self.command(&caller, Command::MoveTraffic { service, command: command::Command::FailBack }).await
     }
 
-    async fn set_rollout_paused(&self, request: Request<SetRolloutPausedRequest>) -> Answer<SetRolloutPausedResponse> {
-        let (caller, SetRolloutPausedRequest { service, paused }) = open(request)?;
-        let key = key_for(&caller, Role::Editor, service)?;
-        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.set_paused(key, paused))).await?;
-        Ok(Response::new(SetRolloutPausedResponse {}))
+    async fn set_rollout_paused(&self, request: Request<SetRolloutPausedRequest>) -> Reply<SetRolloutPausedResponse> {
+        let (caller, SetRolloutPausedRequest { service, paused }) = into_parts(request)?;
+        let service = authorize(&caller, Role::Editor, service)?;
+        self.command(&caller, Command::SetPaused { service, paused }).await
     }
 
-    async fn undo_rollout(&self, request: Request<UndoRolloutRequest>) -> Answer<UndoRolloutResponse> {
-        let (caller, UndoRolloutRequest { service, to_revision }) = open(request)?;
-        let key = key_for(&caller, Role::Editor, service)?;
-        self.fleet.order(&caller.actor, move |fleet| Box::pin(fleet.undo(key, to_revision))).await.map(Response::new)
+    async fn undo_rollout(&self, request: Request<UndoRolloutRequest>) -> Reply<UndoRolloutResponse> {
+        let (caller, UndoRolloutRequest { service, to_revision }) = into_parts(request)?;
+        let service = authorize(&caller, Role::Editor, service)?;
+        let to = (to_revision > 0).then_some(RevisionNumber(to_revision));
+        match self.fleet.command(&caller.actor, Command::UndoRollout { service, to }).await? {
+            core::Reply::RolloutUndone(response) => Ok(Response::new(response)),
+            other => Err(other.unexpected().into()),
+        }
     }
 
-    async fn list_revisions(&self, request: Request<ListRevisionsRequest>) -> Answer<ListRevisionsResponse> {
-        let (caller, request) = open(request)?;
-        let key = key_for(&caller, Role::Viewer, request.service)?;
-        self.fleet.with(move |fleet| fleet.revisions(&key)).await.map(Response::new)
+    async fn list_revisions(&self, request: Request<ListRevisionsRequest>) -> Reply<ListRevisionsResponse> {
+        let (caller, request) = into_parts(request)?;
+        let key = authorize(&caller, Role::Viewer, request.service)?;
+        self.query(move |data, _| query::revisions(data, &key)).await
     }
 
-    async fn explain_service(&self, request: Request<ExplainServiceRequest>) -> Answer<ExplainServiceResponse> {
-        let (caller, request) = open(request)?;
-        let key = key_for(&caller, Role::Viewer, request.service)?;
-        self.fleet.with(move |fleet| fleet.explain(&key)).await.map(Response::new)
+    async fn explain_service(&self, request: Request<ExplainServiceRequest>) -> Reply<ExplainServiceResponse> {
+        let (caller, request) = into_parts(request)?;
+        let key = authorize(&caller, Role::Viewer, request.service)?;
+        self.query(move |data, now| query::explain(data, &key, now)).await
     }
 
-    async fn list_events(&self, request: Request<ListEventsRequest>) -> Answer<ListEventsResponse> {
-        let (caller, ListEventsRequest { service, member, limit }) = open(request)?;
-        let key = service.map(|service| key_for(&caller, Role::Viewer, Some(service))).transpose()?;
-        self.fleet
-            .with(move |fleet| Ok(fleet.list_events(&caller, key.as_ref(), &member, limit)))
-            .await
-            .map(Response::new)
+    async fn list_events(&self, request: Request<ListEventsRequest>) -> Reply<ListEventsResponse> {
+        let (caller, ListEventsRequest { service, member, limit }) = into_parts(request)?;
+        let service = service.map(|service| authorize(&caller, Role::Viewer, Some(service))).transpose()?;
+        self.query(move |data, _| Ok(query::events(data, &caller, &EventFilter { service, member, limit }))).await
     }
 
-    async fn what_if(&self, request: Request<WhatIfRequest>) -> Answer<WhatIfResponse> {
-        let (caller, WhatIfRequest { lose }) = open(request)?;
-        let mut answer = self.fleet.with(move |fleet| fleet.what_if(&lose)).await?;
-        answer
-            .services
-            .retain(|fate| fate.service.as_ref().is_some_and(|it| caller.is_in(Role::Viewer, &it.namespace)));
-        Ok(Response::new(answer))
+    async fn what_if(&self, request: Request<WhatIfRequest>) -> Reply<WhatIfResponse> {
+        let (caller, WhatIfRequest { lose }) = into_parts(request)?;
+        let mut response = self.fleet.query(move |data, now| query::what_if(data, &lose, now)).await?;
+        let may_see = |service: &ServiceRef| caller.is_in(Role::Viewer, &service.namespace);
+        response.services.retain(|impact| impact.service.as_ref().is_some_and(may_see));
+        Ok(Response::new(response))
     }
 }

@@ -5,8 +5,8 @@ use rayfleet_startup::{caller::key_id, join::Role, tls};
 use rcgen::{CertificateSigningRequestParams, PublicKeyData};
 use tonic::{Code, Request, Response, Status};
 
-use super::{Answer, Api, internal, invalid, peer};
-use crate::access::YEAR;
+use super::{Reply, Api, internal, invalid, peer};
+use crate::{core::Command, identity::YEAR};
 
 const MAX_CLUSTER_ID_BYTES: usize = 128;
 
@@ -17,28 +17,29 @@ fn key_of(certificate_request: &str) -> Result<rcgen::PublicKey, Status> {
 }
 
 impl Api {
-    /// With the name of its holder.
+    /// Returns a certificate for a trusted key, and the name of the key's holder.
     fn certify(&self, key: &rcgen::PublicKey) -> Result<(String, String), Status> {
-        let holder = self.fleet.registry.key(&key_id(key.der_bytes()))?;
+        let holder = self.fleet.published.trust.key(&key_id(key.der_bytes()))?;
         let role = holder.grants[0].role;
         // A person's config may lie unused for months.
         let lifetime = if role == Role::Admin { YEAR } else { self.settings.certificate_lifetime };
         Ok((self.authority.issue(role, &holder.name, key, lifetime).map_err(internal)?, holder.name))
     }
 
-    async fn enrol(&self, request: JoinRequest) -> Result<JoinResponse, Status> {
+    async fn enroll(&self, request: JoinRequest) -> Result<JoinResponse, Status> {
         let JoinRequest { secret, certificate_request, role, cluster_id } = request;
-        let (key, token_id) = (key_of(&certificate_request)?, tls::fingerprint(secret.as_bytes()));
-        let id = key_id(key.der_bytes());
+        let key = key_of(&certificate_request)?;
+        let token_id = tls::fingerprint(secret.as_bytes());
+        let key_id = key_id(key.der_bytes());
         match role.parse() {
             Ok(Role::Admin) if token_id == tls::fingerprint(self.authority.replica_secret.as_bytes()) => {
-                self.fleet.call(|fleet| Box::pin(fleet.trust_replica(id))).await?;
+                self.fleet.command("", Command::TrustReplica { key_id }).await?;
             }
             Ok(Role::Member) if !(1..=MAX_CLUSTER_ID_BYTES).contains(&cluster_id.len()) => {
                 return Err(invalid(format!("cluster_id: must have 1 to {MAX_CLUSTER_ID_BYTES} bytes")));
             }
             Ok(role @ (Role::Member | Role::Gateway)) => {
-                self.fleet.call(move |fleet| Box::pin(fleet.join(token_id, role, id, cluster_id))).await?;
+                self.fleet.command("", Command::Join { token_id, role, key_id, cluster_id }).await?;
             }
             _ => return Err(invalid("role: must be member or gateway")),
         }
@@ -47,35 +48,37 @@ impl Api {
             name,
             certificate,
             authority: self.authority.bundle.clone(),
-            fleet_id: self.fleet.fence(0).fleet_id,
+            fleet_id: self.fleet.published.fence(0).fleet_id,
         })
     }
 }
 
 #[tonic::async_trait]
 impl JoinApi for Api {
-    async fn join(&self, request: Request<JoinRequest>) -> Answer<JoinResponse> {
+    async fn join(&self, request: Request<JoinRequest>) -> Reply<JoinResponse> {
         let address = peer(&request)?.address;
         self.failed_joins.check(address)?;
-        self.enrol(request.into_inner()).await.map(Response::new).inspect_err(|refusal| match refusal.code() {
+        self.enroll(request.into_inner()).await.map(Response::new).inspect_err(|refusal| match refusal.code() {
             Code::Unauthenticated | Code::InvalidArgument => {
-                self.failed_joins.note(address);
-                self.refusals.note(address, "its join token was refused");
+                self.failed_joins.record(address);
+                self.refused_peers.record(address, "its join token was refused");
             }
             Code::FailedPrecondition => {
-                self.refusals.note(address, "it is another cluster than its member is bound to")
+                self.refused_peers.record(address, "it is another cluster than its member is bound to")
             }
             _ => {}
         })
     }
 
-    async fn renew(&self, request: Request<RenewRequest>) -> Answer<RenewResponse> {
-        let (address, mut certificate) = (peer(&request)?.address, String::new());
+    async fn renew(&self, request: Request<RenewRequest>) -> Reply<RenewResponse> {
+        let address = peer(&request)?.address;
+        let mut certificate = String::new();
         if !request.get_ref().certificate_request.is_empty() {
             let certified = self.certify(&key_of(&request.get_ref().certificate_request)?);
-            (certificate, _) = certified.inspect_err(|_| self.refusals.note(address, "its key is not trusted"))?;
+            (certificate, _) = certified.inspect_err(|_| self.refused_peers.record(address, "its key is not trusted"))?;
         }
-        let (authority, addresses) = (self.authority.bundle.clone(), self.settings.addresses.clone());
+        let authority = self.authority.bundle.clone();
+        let addresses = self.settings.addresses.clone();
         Ok(Response::new(RenewResponse { certificate, authority, addresses }))
     }
 }

@@ -11,14 +11,14 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::Status;
 
-use crate::access::Principal;
+use crate::identity::Principal;
 
 const MAX_WATCHES: usize = 64;
 const MAX_FAILED_JOINS: u32 = 20;
 const JOIN_WINDOW: Duration = Duration::from_secs(60);
 const MAX_ADDRESSES: usize = 10_000;
 
-/// By caller.
+/// The open watches of each caller.
 #[derive(Default)]
 pub struct Watches(Mutex<HashMap<String, Weak<()>>>);
 
@@ -37,24 +37,34 @@ impl Watches {
     }
 }
 
-/// By address, since the start of this minute.
 #[derive(Default)]
-pub struct FailedJoins(Mutex<(Option<Instant>, HashMap<IpAddr, u32>)>);
+pub struct FailedJoins(Mutex<Window>);
+
+/// The failed joins from each address, since the first of them.
+#[derive(Default)]
+struct Window {
+    since: Option<Instant>,
+    counts: HashMap<IpAddr, u32>,
+}
 
 impl FailedJoins {
     pub fn check(&self, address: IpAddr) -> Result<(), Status> {
-        let (since, counts) = &mut *self.0.lock();
-        if since.take_if(|since| since.elapsed() >= JOIN_WINDOW).is_some() {
-            counts.clear();
+        let mut window = self.0.lock();
+        if window.since.is_some_and(|since| since.elapsed() >= JOIN_WINDOW) {
+            *window = Window::default();
         }
-        if counts.get(&address).map_or(counts.len() >= MAX_ADDRESSES, |count| *count >= MAX_FAILED_JOINS) {
+        let is_limited = match window.counts.get(&address) {
+            Some(count) => *count >= MAX_FAILED_JOINS,
+            None => window.counts.len() >= MAX_ADDRESSES,
+        };
+        if is_limited {
             return Err(Status::resource_exhausted("too many joins have failed; try again in a minute"));
         }
         Ok(())
     }
 
-    pub fn note(&self, address: IpAddr) {
-        let (since, counts) = &mut *self.0.lock();
+    pub fn record(&self, address: IpAddr) {
+        let Window { since, counts } = &mut *self.0.lock();
         since.get_or_insert_with(Instant::now);
         *counts.entry(address).or_default() += 1;
     }

@@ -4,10 +4,9 @@ mod admin;
 mod fleet;
 mod join;
 mod limits;
-mod links;
-mod listing;
 mod permissions;
-pub mod validation;
+mod status;
+mod streams;
 mod watching;
 mod web;
 
@@ -20,38 +19,42 @@ use std::{
 use anyhow::Result;
 use futures::{StreamExt, stream::BoxStream};
 use hyper::body::Incoming;
+use rayfleet_planner::Time;
 use rayfleet_proto::{
     DESCRIPTORS, MAX_MESSAGE_BYTES, admin_api_server::AdminApiServer, agent_api_server::AgentApiServer,
     fleet_api_server::FleetApiServer, gateway_api_server::GatewayApiServer, join_api_server::JoinApiServer, well_known,
 };
-use rayfleet_startup::{join::Role, step, token::JoinToken, traces};
+use rayfleet_startup::{join::Role, step, tls, token::JoinToken, traces};
 use tonic::{Request, Response, Status, body::Body, service::Routes};
 use tower::ServiceExt;
 use tracing::{Instrument, Span};
 
 use self::{
     limits::{FailedJoins, Watches},
-    validation::invalid,
+    status::{internal, invalid},
 };
 use crate::{
-    access::{Authority, Oidc, Principal, Seal, YEAR},
-    board::{Batch, Follower},
-    door::Refusals,
-    fleet::Fleet,
+    identity::{Authority, Oidc, Principal, RefusedPeers, Seal, YEAR},
+    core::{Command, FleetData},
+    error::{self, Error},
+    runtime::{
+        FleetHandle,
+        watch_map::{Batch, Subscriber},
+    },
 };
 
-/// Anyone may call it, so it takes no more than a certificate request needs.
+/// Anyone may call `JoinApi`, so it takes no more than a certificate request needs.
 const MAX_JOIN_BYTES: usize = 16 << 10;
 /// Twice the largest apply, which then gets the clearer error.
 const MAX_REQUEST_BYTES: usize = 8 << 20;
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
-type Answer<T> = Result<Response<T>, Status>;
+type Reply<T> = Result<Response<T>, Status>;
 type Stream<T> = BoxStream<'static, Result<T, Status>>;
 
 /// What holds for a replica's whole life.
 pub struct Settings {
-    /// For tokens and renewals.
+    /// The addresses that tokens and renewals advertise.
     pub addresses: Vec<String>,
     pub own_address: String,
     pub listening: SocketAddr,
@@ -69,10 +72,10 @@ pub struct Peer {
 }
 
 pub struct Api {
-    fleet: Fleet,
+    fleet: FleetHandle,
     authority: Arc<Authority>,
     settings: Arc<Settings>,
-    refusals: Arc<Refusals>,
+    refused_peers: Arc<RefusedPeers>,
     failed_joins: FailedJoins,
     watches: Watches,
 }
@@ -85,8 +88,8 @@ pub struct Server {
 }
 
 impl Api {
-    pub fn new(fleet: Fleet, authority: Arc<Authority>, settings: Arc<Settings>, refusals: Arc<Refusals>) -> Self {
-        Self { fleet, authority, settings, refusals, failed_joins: FailedJoins::default(), watches: Watches::default() }
+    pub fn new(fleet: FleetHandle, authority: Arc<Authority>, settings: Arc<Settings>, refused_peers: Arc<RefusedPeers>) -> Self {
+        Self { fleet, authority, settings, refused_peers, failed_joins: FailedJoins::default(), watches: Watches::default() }
     }
 
     pub fn serve(self) -> Result<Server> {
@@ -107,13 +110,30 @@ impl Api {
         Ok(Server { web: web::router(api.clone()), api, routes: routes.prepare() })
     }
 
-    fn reveal(&self, secret: String) -> String {
-        JoinToken { addresses: self.settings.addresses.clone(), authority_pin: self.authority.pin(), secret }.reveal()
+    /// Returns a new token as its user gets it, and the id under which it is stored: the hash of its secret.
+    fn new_token(&self) -> (String, String) {
+        let secret = hex::encode(rand::random::<[u8; 32]>());
+        let id = tls::fingerprint(secret.as_bytes());
+        let token = JoinToken { addresses: self.settings.addresses.clone(), authority_pin: self.authority.pin(), secret };
+        (token.reveal(), id)
+    }
+
+    /// For a command whose response is empty.
+    async fn command<T: Default>(&self, caller: &Principal, command: Command) -> Reply<T> {
+        self.fleet.command(&caller.actor, command).await?;
+        Ok(Response::new(T::default()))
+    }
+
+    async fn query<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&FleetData, Time) -> error::Result<T> + Send + 'static,
+    ) -> Reply<T> {
+        Ok(Response::new(self.fleet.query(query).await?))
     }
 }
 
 impl Server {
-    pub fn fleet(&self) -> &Fleet {
+    pub fn fleet(&self) -> &FleetHandle {
         &self.api.fleet
     }
 
@@ -126,7 +146,7 @@ impl Server {
         }
         let mut span = Span::none();
         if let Some(role) = permissions::role_for(request.uri().path()) {
-            match self.api.admit(role, request.headers(), &peer).await {
+            match self.api.authenticate(role, request.headers(), &peer).await {
                 Ok(caller) => drop(request.extensions_mut().insert(caller)),
                 Err(refusal) => return refusal.into_http(),
             }
@@ -144,9 +164,10 @@ fn is_grpc<B>(request: &http::Request<B>) -> bool {
         .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
 }
 
-/// In the form that the caller speaks.
-pub fn refuse<B>(request: &http::Request<B>, status: Status) -> http::Response<Body> {
-    if is_grpc(request) { status.into_http() } else { web::refusal(&status).map(Body::new) }
+/// Answers with an error, in gRPC's form or in REST's.
+pub fn refuse<B>(request: &http::Request<B>, error: Error) -> http::Response<Body> {
+    let status = Status::from(error);
+    if is_grpc(request) { status.into_http() } else { web::error_response(&status).map(Body::new) }
 }
 
 /// Only the calls that change services are traced, under the caller's own trace if it names one.
@@ -158,8 +179,8 @@ fn span_of(role: Role, call: &str, headers: &http::HeaderMap) -> Span {
     }
 }
 
-/// Who is asking, and what.
-fn open<T>(mut request: Request<T>) -> Result<(Principal, T), Status> {
+/// Splits a request into its caller and its message.
+fn into_parts<T>(mut request: Request<T>) -> Result<(Principal, T), Status> {
     let caller = request.extensions_mut().remove().ok_or_else(|| Status::internal("the caller was not identified"))?;
     Ok((caller, request.into_inner()))
 }
@@ -168,11 +189,7 @@ fn peer<T>(request: &Request<T>) -> Result<Peer, Status> {
     request.extensions().get().cloned().ok_or_else(|| internal("the peer is not known"))
 }
 
-fn internal(error: impl ToString) -> Status {
-    Status::internal(error.to_string())
-}
-
-/// A day if it is not given.
+/// A duration that is not given is a day.
 fn up_to_a_year(field: &str, given: Option<well_known::Duration>) -> Result<Duration, Status> {
     let duration = given.map_or(DAY, |it| {
         Duration::try_from_secs_f64(it.seconds as f64 + f64::from(it.nanos) / 1e9).unwrap_or_default()
@@ -182,13 +199,13 @@ fn up_to_a_year(field: &str, given: Option<well_known::Duration>) -> Result<Dura
 }
 
 /// A batch is taken only when the client is ready for it, which is what lets a slow client skip ahead.
-fn batches<V: Send + Sync + 'static>(follower: Follower<V>) -> Stream<Batch<V>> {
-    let next = async |follower: Option<Follower<V>>| {
-        let mut follower = follower?;
-        Some(match follower.next().await {
-            Some(batch) => (Ok(batch), Some(follower)),
+fn batches<V: Send + Sync + 'static>(subscriber: Subscriber<V>) -> Stream<Batch<V>> {
+    let next = async |subscriber: Option<Subscriber<V>>| {
+        let mut subscriber = subscriber?;
+        Some(match subscriber.next().await {
+            Some(batch) => (Ok(batch), Some(subscriber)),
             None => (Err(Status::resource_exhausted("the stream fell too far behind; open a new one")), None),
         })
     };
-    futures::stream::unfold(Some(follower), next).boxed()
+    futures::stream::unfold(Some(subscriber), next).boxed()
 }

@@ -5,9 +5,9 @@ use rayfleet_startup::{join::Role, tls, token::JoinToken};
 use tonic::Status;
 
 use super::{Api, Peer};
-use crate::access::Principal;
+use crate::{error::Error, identity::Principal};
 
-/// Nothing if anyone may. What is not named here is for admins, so that a new call cannot be left open.
+/// The role that a call needs, or `None` if anyone may make it. What is not named here is for admins, so that a new call cannot be left open.
 pub fn role_for(path: &str) -> Option<Role> {
     let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
     Some(match (service.strip_prefix("rayfleet.v1.").unwrap_or(service), method) {
@@ -29,10 +29,10 @@ pub fn role_for(path: &str) -> Option<Role> {
 }
 
 impl Api {
-    pub(super) async fn admit(&self, role: Role, headers: &HeaderMap, peer: &Peer) -> Result<Principal, Status> {
+    pub(super) async fn authenticate(&self, role: Role, headers: &HeaderMap, peer: &Peer) -> Result<Principal, Status> {
         let caller = self.identify(headers, peer).await;
         let caller =
-            caller.inspect_err(|_| self.refusals.note(peer.address, "it has no key or token that is trusted"))?;
+            caller.inspect_err(|_| self.refused_peers.record(peer.address, "it has no key or token that is trusted"))?;
         if !caller.is(role) {
             return Err(Status::permission_denied(format!(
                 "this call needs the role {}, which {} lacks",
@@ -43,17 +43,17 @@ impl Api {
         Ok(caller)
     }
 
-    async fn identify(&self, headers: &HeaderMap, peer: &Peer) -> Result<Principal, Status> {
-        let unknown = || Status::unauthenticated("this call needs a client certificate or a bearer token");
+    async fn identify(&self, headers: &HeaderMap, peer: &Peer) -> Result<Principal, Error> {
+        let unknown = || Error::Unauthenticated("this call needs a client certificate or a bearer token".into());
         let Some(header) = headers.get(AUTHORIZATION) else {
-            return self.fleet.registry.key(peer.key_id.as_deref().ok_or_else(unknown)?);
+            return self.fleet.published.trust.key(peer.key_id.as_deref().ok_or_else(unknown)?);
         };
         let words = header.to_str().ok().and_then(|text| text.split_once(' '));
         let (_, token) = words.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(unknown)?;
         match (token.parse::<JoinToken>(), &self.settings.oidc) {
-            (Ok(token), _) => self.fleet.registry.token(&tls::fingerprint(token.secret.as_bytes())),
+            (Ok(token), _) => self.fleet.published.trust.token(&tls::fingerprint(token.secret.as_bytes())),
             (Err(_), Some(oidc)) => oidc.verify(token.trim()).await,
-            (Err(_), None) => Err(Status::unauthenticated("the bearer token is no API token, and OIDC is not set up")),
+            (Err(_), None) => Err(Error::Unauthenticated("the bearer token is no API token, and OIDC is not set up".into())),
         }
     }
 }

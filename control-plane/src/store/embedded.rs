@@ -13,10 +13,10 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, backends::InMemoryBackend};
 
-use super::{Error, Revision, Snapshot, Store, Writes, records::Root};
+use super::{Error, Generation, Contents, Store, Writes, records::Root};
 
 const ENTRIES: TableDefinition<&str, &[u8]> = TableDefinition::new("entries");
-const COUNTERS: TableDefinition<&str, Revision> = TableDefinition::new("counters");
+const COUNTERS: TableDefinition<&str, Generation> = TableDefinition::new("counters");
 const REVISION: &str = "revision";
 /// The control plane reads the store only as a whole, and seldom, so a large cache would be wasted.
 const CACHE_BYTES: usize = 4 << 20;
@@ -32,13 +32,13 @@ fn open_private(path: &Path) -> std::io::Result<File> {
     OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
 }
 
-fn read(database: &Database, is_wanted: fn(&str) -> bool) -> Result<Snapshot, redb::Error> {
+fn read(database: &Database, is_wanted: fn(&str) -> bool) -> Result<Contents, redb::Error> {
     let read = database.begin_read()?;
     if read.list_tables()?.next().is_none() {
-        return Ok(Snapshot::default());
+        return Ok(Contents::default());
     }
     let revision = read.open_table(COUNTERS)?.get(REVISION)?.map_or(0, |counter| counter.value());
-    let mut snapshot = Snapshot { revision, ..Snapshot::default() };
+    let mut snapshot = Contents { revision, ..Contents::default() };
     for row in read.open_table(ENTRIES)?.iter()? {
         let (key, value) = row?;
         snapshot.entries.extend(is_wanted(key.value()).then(|| (key.value().to_owned(), value.value().to_vec())));
@@ -48,7 +48,7 @@ fn read(database: &Database, is_wanted: fn(&str) -> bool) -> Result<Snapshot, re
 
 impl EmbeddedStore {
     /// Opening the file changes it, so a copy in memory is verified first, and its root shown to `accept`.
-    pub fn open(path: &Path, accept: impl FnOnce(&Snapshot) -> Result<()>) -> Result<Self> {
+    pub fn open(path: &Path, accept: impl FnOnce(&Contents) -> Result<()>) -> Result<Self> {
         let open = || {
             let lock = open_private(&path.with_extension("lock"))?;
             lock.try_lock().map_err(|_| anyhow!("another control plane is using it"))?;
@@ -88,11 +88,11 @@ impl EmbeddedStore {
 
 #[async_trait]
 impl Store for EmbeddedStore {
-    async fn read(&self) -> Result<Snapshot, Error> {
+    async fn read(&self) -> Result<Contents, Error> {
         self.run(|database| read(database, |_| true)).await
     }
 
-    async fn commit(&self, after: Revision, writes: Writes) -> Result<(), Error> {
+    async fn commit(&self, after: Generation, writes: Writes) -> Result<(), Error> {
         self.run(move |database| {
             let mut write = database.begin_write()?;
             // Otherwise damage to the newest commit would pass for a crash, and be rolled back without a word.
@@ -139,7 +139,7 @@ mod tests {
         drop(store);
         assert_eq!(
             open().unwrap().read().await.unwrap(),
-            Snapshot { revision: 2, entries: [("b".into(), "y".into())].into() }
+            Contents { revision: 2, entries: [("b".into(), "y".into())].into() }
         );
     }
 

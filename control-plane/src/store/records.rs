@@ -9,17 +9,17 @@ use rayfleet_planner::{Plan, Time};
 use rayfleet_proto::{Position, Route};
 use rayfleet_resources::{
     fleet::{ConfigMap, FleetServiceSpec, JsonText, Override, Revision},
-    names::ObjectKey,
+    names::{MemberName, ObjectKey, RevisionNumber},
     ray::RayCluster,
 };
 use rayfleet_startup::join::Role;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::Snapshot;
+use super::Contents;
 pub use super::root::{AuthorityRecord, OutgoingAuthority, Root, StoredKey};
-use crate::access::Grant;
 
-pub(super) const FORMAT: u32 = 1;
+/// Format 2 changed the plans. `migration` has the way from each earlier format.
+pub(super) const FORMAT: u32 = 2;
 
 /// A kind of value, stored under `PREFIX` followed by its id.
 pub trait Record: Serialize + DeserializeOwned {
@@ -34,7 +34,7 @@ pub struct ServiceRecord {
     pub spec: FleetServiceSpec,
     pub generation: u32,
     /// The revision that `spec` holds.
-    pub revision: u32,
+    pub revision: RevisionNumber,
     pub created: Time,
     /// It was last applied with `--adopt`.
     #[serde(default)]
@@ -53,6 +53,13 @@ pub struct ServiceRecord {
     pub version: u64,
 }
 
+impl ServiceRecord {
+    /// A service that is being deleted gives up its hosts at once, so that another can claim them.
+    pub fn hosts(&self, key: &ObjectKey) -> Vec<String> {
+        if self.deleted.is_some() { Vec::new() } else { self.spec.hosts(key) }
+    }
+}
+
 /// What may change a service.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -65,11 +72,22 @@ pub enum Source {
     Orphaned,
 }
 
+impl Source {
+    /// The value of `metadata.source`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Api => "Api",
+            Self::Kubernetes(_) => "Kubernetes",
+            Self::Orphaned => "Orphaned",
+        }
+    }
+}
+
 /// A RayCluster that stays in one member, by `NAMESPACE/NAME`.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterRecord {
-    pub member: String,
+    pub member: MemberName,
     pub ray_cluster: RayCluster,
     /// What it was asked for with.
     pub body: Cluster,
@@ -103,21 +121,24 @@ impl From<FlatRevision> for RevisionRecord {
     }
 }
 
-/// What holds for the whole fleet. There is one, under the id `fleet`.
+/// What holds for the whole fleet.
 #[derive(Default, Serialize, Deserialize)]
 pub struct SettingsRecord {
     pub frozen: bool,
-    /// From a restore until the fleet is unfrozen: how far the newest routes go that it knows from before.
-    pub review: Option<Position>,
+    /// From a restore until the fleet is unfrozen: the position of the newest routes that are known from before.
+    #[serde(rename = "review")]
+    pub restore_mode: Option<Position>,
 }
 
 impl SettingsRecord {
+    pub const ID: &str = "fleet";
+
     pub fn after_restore(position: Position) -> Self {
-        Self { frozen: true, review: Some(position) }
+        Self { frozen: true, restore_mode: Some(position) }
     }
 }
 
-/// By its sequence number, in 16 hex digits.
+/// An event, by its sequence number, in 16 hex digits.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct EventRecord {
     pub time: Time,
@@ -137,14 +158,14 @@ pub enum MemberUse {
     Draining,
 }
 
-/// By name.
-#[derive(Clone, Serialize, Deserialize)]
+/// A member, by name.
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct MemberRecord {
     pub labels: BTreeMap<String, String>,
     /// If there are any, it can report only addresses in these.
     pub address_ranges: Vec<IpNet>,
-    /// The id of the only cluster that may be this member. Nothing after a reset.
+    /// The id of the only cluster that may be this member. `None` after a reset.
     pub cluster: Option<String>,
     /// The epoch in which its agent was found to be ahead of the store, which no later write makes good.
     pub ahead_in: Option<u64>,
@@ -157,6 +178,14 @@ pub struct MemberRecord {
 #[derive(Serialize, Deserialize)]
 pub struct GatewayRecord {
     pub name: String,
+}
+
+/// A role, and for an editor or a viewer the namespaces in which it holds.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Grant {
+    pub role: Role,
+    #[serde(default)]
+    pub namespaces: Vec<String>,
 }
 
 /// A key by its id, or an API token by the hash of its secret.
@@ -228,12 +257,12 @@ impl Record for IdentityRecord {
     const PREFIX: &str = "identities/";
 }
 
-/// One that leads to copies which no plan knows, by `NAMESPACE/NAME`.
+/// A route that leads to copies which no plan knows, by `NAMESPACE/NAME`.
 impl Record for Route {
     const PREFIX: &str = "inherited/";
 }
 
-impl Snapshot {
+impl Contents {
     /// Takes out every record of one kind, by id, or what is wrong with it. So a large store is never in memory twice.
     pub fn take_each<R: Record>(&mut self) -> impl Iterator<Item = (String, Result<R, String>)> {
         let own = self.entries.extract_if(R::PREFIX.to_owned().., |key, _| key.starts_with(R::PREFIX));
@@ -245,7 +274,7 @@ impl Snapshot {
         })
     }
 
-    /// Those that are whole.
+    /// Takes out the records of one kind that can be read, and logs the others.
     pub fn take<R: Record>(&mut self) -> BTreeMap<String, R> {
         let whole = |(id, attempt): (_, Result<R, String>)| {
             Some((id, attempt.inspect_err(|cause| tracing::error!(cause, "ignoring a record")).ok()?))

@@ -6,19 +6,15 @@ use rayfleet_startup::files;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Snapshot,
+    Contents,
     records::{FORMAT, Record},
-};
-use crate::{
-    access::{Authority, Seal},
-    clock,
 };
 
 /// The fleet itself, and the format of the whole store. Its id is empty.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Root {
-    format: u32,
+    pub(super) format: u32,
     pub id: String,
     pub epoch: u64,
     pub epoch_began: Time,
@@ -38,7 +34,7 @@ pub struct AuthorityRecord {
 pub enum StoredKey {
     /// In PEM.
     Plain(String),
-    /// That under ChaCha20-Poly1305, after its nonce, in hex.
+    /// That PEM under ChaCha20-Poly1305, after its nonce, in hex.
     Sealed(String),
 }
 
@@ -55,45 +51,37 @@ impl Record for Root {
 impl Root {
     pub const KEY: &str = "fleet";
 
-    pub fn found(authority: AuthorityRecord) -> Self {
+    pub fn new(id: String, authority: AuthorityRecord, now: Time) -> Self {
         Self {
             format: FORMAT,
-            id: hex::encode(rand::random::<[u8; 16]>()),
+            id,
             epoch: 1,
-            epoch_began: clock::now(),
+            epoch_began: now,
             authority,
             outgoing: None,
         }
     }
 
     pub fn decode(json: &[u8]) -> Result<Self> {
-        files::decode_versioned(json, FORMAT).context("the store's record of the fleet cannot be used")
+        // The root itself is the same in every format so far.
+        let root = files::decode_versioned(json, 1).or_else(|_| files::decode_versioned(json, FORMAT));
+        root.context("the store's record of the fleet cannot be used")
     }
 
-    /// Nothing if the store is empty.
-    pub fn of(stored: &Snapshot) -> Result<Option<Self>> {
+    /// `None` if the store is empty.
+    pub fn of(stored: &Contents) -> Result<Option<Self>> {
         let json = stored.entries.get(Self::KEY);
-        ensure!(json.is_some() || *stored == Snapshot::default(), "the store has been written to, but holds no fleet");
+        ensure!(json.is_some() || *stored == Contents::default(), "the store has been written to, but holds no fleet");
         json.map(|json| Self::decode(json)).transpose()
     }
 
-    pub fn open_authority(&self, seal: &Seal) -> Result<Authority> {
-        Authority::load(&self.authority, self.outgoing.as_ref().map(|outgoing| &outgoing.authority), seal)
+    pub fn has_overlap_ended(&self, now: Time) -> bool {
+        self.outgoing.as_ref().is_some_and(|outgoing| outgoing.until <= now)
     }
 
-    /// Seals the keys that were stored before there was a key file.
-    pub fn seal(&mut self, seal: &Seal) -> Result<()> {
-        for record in self.outgoing.iter_mut().map(|it| &mut it.authority).chain([&mut self.authority]) {
-            if let StoredKey::Plain(pem) = &record.key {
-                record.key = seal.close(pem)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// The time makes it higher than that of an earlier restore too, even before any peer has been heard.
-    pub fn start_epoch_above(&mut self, heard: u64) {
-        self.epoch_began = clock::now();
+    /// The time makes the epoch higher than that of an earlier restore too, even before any peer has been heard.
+    pub fn start_epoch_above(&mut self, heard: u64, now: Time) {
+        self.epoch_began = now;
         self.epoch = (self.epoch.max(heard) + 1).max(self.epoch_began.0 / 1000);
     }
 }

@@ -21,15 +21,15 @@ use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
 use super::{Api, MAX_REQUEST_BYTES, internal, invalid};
-use crate::access::Principal;
+use crate::identity::Principal;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn router(api: Arc<Api>) -> Router {
     let wrong_method =
-        async || (StatusCode::METHOD_NOT_ALLOWED, refusal(&Status::unimplemented("this route takes another method")));
+        async || (StatusCode::METHOD_NOT_ALLOWED, error_response(&Status::unimplemented("this route takes another method")));
     (rest::router().merge(kuberay::router()).merge(page::router()))
-        .fallback(async || refusal(&Status::not_found("there is no such route; see /api/v1/openapi.json")))
+        .fallback(async || error_response(&Status::not_found("there is no such route; see /api/v1/openapi.json")))
         .method_not_allowed_fallback(wrong_method)
         .with_state(api)
 }
@@ -59,7 +59,7 @@ fn status_json(status: &Status) -> Value {
     json!({"code": i32::from(status.code()), "message": status.message(), "details": details.as_slice()})
 }
 
-pub fn refusal(status: &Status) -> Response {
+pub fn error_response(status: &Status) -> Response {
     let challenge = (status.code() == Code::Unauthenticated).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
     (http_status(status.code()), challenge, reply(status_json(status))).into_response()
 }
@@ -84,7 +84,7 @@ fn typed(content_type: &'static str, body: impl Into<Body>) -> Response {
 
 impl Api {
     /// A caller is refused before its body is read.
-    async fn let_in(&self, role: Role, head: &Parts, body: Body) -> Result<(Principal, Bytes), Status> {
+    async fn authenticate_and_read(&self, role: Role, head: &Parts, body: Body) -> Result<(Principal, Bytes), Status> {
         // A browser shows its client certificate to whatever another site has it ask.
         if head.method != Method::GET
             && head.headers.contains_key(header::ORIGIN)
@@ -93,7 +93,7 @@ impl Api {
             return Err(Status::permission_denied("a change from a web page needs a bearer token"));
         }
         let peer = head.extensions.get().ok_or_else(|| internal("the peer is not known"))?;
-        let caller = self.admit(role, &head.headers, peer).await?;
+        let caller = self.authenticate(role, &head.headers, peer).await?;
         let body = timeout(BODY_TIMEOUT, axum::body::to_bytes(body, MAX_REQUEST_BYTES)).await.ok().and_then(Result::ok);
         Ok((
             caller,

@@ -15,7 +15,7 @@ use tonic::Status;
 use tracing::Instrument;
 
 use super::{
-    openapi, refusal, reply,
+    openapi, error_response, reply,
     routes::{PREFIX, ROUTES, Route},
 };
 use crate::api::{Api, invalid, span_of};
@@ -25,14 +25,14 @@ pub fn router() -> Router<Arc<Api>> {
     ROUTES.iter().fold(router, |router, route| {
         let filter = MethodFilter::try_from(route.method.clone()).unwrap_or(MethodFilter::GET);
         let answer =
-            async move |State(api), request| serve(api, route, request).await.unwrap_or_else(|status| refusal(&status));
+            async move |State(api), request| serve(api, route, request).await.unwrap_or_else(|status| error_response(&status));
         router.route(&route.path, on(filter, answer))
     })
 }
 
 async fn serve(api: Arc<Api>, route: &Route, request: Request) -> Result<Response, Status> {
     let (mut head, body) = request.into_parts();
-    let (caller, body) = api.let_in(route.role(), &head, body).await?;
+    let (caller, body) = api.authenticate_and_read(route.role(), &head, body).await?;
     let is_yaml =
         head.headers.get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok()).is_some_and(|it| it.contains("yaml"));
     let (message, text) = (route.call.input(), str::from_utf8(&body).map_err(|_| invalid("the body is not UTF-8"))?);

@@ -14,8 +14,9 @@ use tonic::{Request, Status};
 
 use super::{line, reply, status_json, typed};
 use crate::{
-    access::Principal,
-    api::{Api, Stream, internal, permissions, validation},
+    identity::Principal,
+    api::{Api, Stream, internal, permissions},
+    error::Error,
 };
 
 pub const PREFIX: &str = "/api/v1";
@@ -45,7 +46,7 @@ impl Route {
 }
 
 fn request<T: DeserializeOwned>(caller: Principal, fields: &Value) -> Result<Request<T>, Status> {
-    let mut request = Request::new(rayfleet_resources::parse(fields).map_err(validation::of_fields)?);
+    let mut request = Request::new(rayfleet_resources::parse(fields).map_err(Error::from)?);
     request.extensions_mut().insert(caller);
     Ok(request)
 }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use etcd_client::{Compare, CompareOp, PutOptions, Txn, TxnOp};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::{Error, Etcd, QUICK};
+use super::{Error, Etcd, SHORT_TIMEOUT};
 
 pub(super) const LEADER: &str = "leader";
 const LEASE: Duration = Duration::from_secs(5);
@@ -18,7 +18,7 @@ pub struct Leader {
 }
 
 /// One replica's time as the leader. It is also the store, which takes no write once that is over.
-pub struct Tenure {
+pub struct LeaderLease {
     pub(super) etcd: Arc<Etcd>,
     pub(super) lease: i64,
     began: Instant,
@@ -30,27 +30,31 @@ impl Etcd {
         Ok(pair.map(|pair| Leader { address: String::from_utf8_lossy(pair.value()).into_owned(), lease: pair.lease() }))
     }
 
-    /// Nothing if another replica was faster.
-    pub async fn campaign(self: &Arc<Self>, address: &str) -> Result<Option<Tenure>, Error> {
-        let (began, key, seconds) = (Instant::now(), &self.key(LEADER), LEASE.as_secs().cast_signed());
-        let lease = self.ask(QUICK, |mut client| async move { client.lease_grant(seconds, None).await }).await?.id();
+    /// `None` if another replica was faster.
+    pub async fn campaign(self: &Arc<Self>, address: &str) -> Result<Option<LeaderLease>, Error> {
+        let began = Instant::now();
+        let key = &self.key(LEADER);
+        let seconds = LEASE.as_secs().cast_signed();
+        let lease = self.request(SHORT_TIMEOUT, |mut client| async move { client.lease_grant(seconds, None).await }).await?.id();
         let claim = Txn::new().when([Compare::create_revision(&**key, CompareOp::Equal, 0)]).and_then([TxnOp::put(
             &**key,
             address,
             Some(PutOptions::new().with_lease(lease)),
         )]);
         let claim = &claim;
-        self.ask(QUICK, |mut client| async move { client.txn(claim.clone()).await }).await?;
-        // Not by that answer, which a repeat would turn into a no.
+        self.request(SHORT_TIMEOUT, |mut client| async move { client.txn(claim.clone()).await }).await?;
+        // The transaction's own answer is no proof, since a repeat of a successful one would fail.
         let has_won = self.leader().await?.is_some_and(|leader| leader.lease == lease);
-        Ok(has_won.then(|| Tenure { etcd: self.clone(), lease, began }))
+        Ok(has_won.then(|| LeaderLease { etcd: self.clone(), lease, began }))
     }
 }
 
-impl Tenure {
+impl LeaderLease {
     /// Renews the lease, and returns once etcd may have given it up.
-    pub async fn hold(&self) -> Error {
-        let (mut renewed, mut cause, lease) = (self.began, Error::Deposed, self.lease);
+    pub async fn keep_alive(&self) -> Error {
+        let lease = self.lease;
+        let mut renewed = self.began;
+        let mut cause = Error::Deposed;
         loop {
             let renew = async {
                 sleep(RENEW_EVERY).await;
@@ -58,7 +62,7 @@ impl Tenure {
                 if self.etcd.leader().await?.is_none_or(|leader| leader.lease != lease) {
                     return Err(Error::Deposed);
                 }
-                self.etcd.ask(QUICK, |mut client| async move { client.lease_keep_alive(lease).await }).await?;
+                self.etcd.request(SHORT_TIMEOUT, |mut client| async move { client.lease_keep_alive(lease).await }).await?;
                 Ok(asked)
             };
             match timeout_at(renewed + LEASE, renew).await {
@@ -70,10 +74,10 @@ impl Tenure {
         }
     }
 
-    /// So that the next leader need not wait for the lease to run out.
+    /// Revokes the lease, so that the next leader need not wait for it to run out.
     pub async fn resign(&self) {
         let lease = self.lease;
         let _ =
-            timeout(QUICK, self.etcd.ask(QUICK, |mut client| async move { client.lease_revoke(lease).await })).await;
+            timeout(SHORT_TIMEOUT, self.etcd.request(SHORT_TIMEOUT, |mut client| async move { client.lease_revoke(lease).await })).await;
     }
 }

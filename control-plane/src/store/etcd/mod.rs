@@ -22,7 +22,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-pub use election::Tenure;
+pub use election::LeaderLease;
 use etcd_client::{Certificate, Client, ConnectOptions, GetOptions, GetResponse, Identity, KeyValue, TlsOptions};
 use pages::{PAGE_KEYS, Pages};
 use parking_lot::Mutex;
@@ -32,10 +32,10 @@ use tonic::Code;
 
 use super::Error;
 
-/// For each endpoint in turn. Two fit well within the leader's lease.
-const QUICK: Duration = Duration::from_millis(1500);
-/// For what moves records, and so may wait for a disk.
-const SLOW: Duration = Duration::from_secs(4);
+/// The time limit of a small request to one endpoint. Two fit well within the leader's lease.
+const SHORT_TIMEOUT: Duration = Duration::from_millis(1500);
+/// The time limit of a request that moves records, and so may wait for a disk.
+const LONG_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_PAGE_BYTES: usize = 160 << 20;
 const READ_ATTEMPTS: usize = 3;
 
@@ -67,8 +67,8 @@ pub struct EtcdOptions {
 pub struct Etcd {
     /// A client for each, since etcd-client's balancer goes on using an endpoint whose packets vanish.
     endpoints: Vec<(String, Mutex<Option<Client>>)>,
-    /// The one that answered last.
-    favourite: AtomicUsize,
+    /// The index of the endpoint that answered last.
+    preferred: AtomicUsize,
     options: ConnectOptions,
     prefix: String,
 }
@@ -97,7 +97,7 @@ impl EtcdOptions {
             options = options.with_user(user, read(password)?.trim());
         }
         let endpoints = self.etcd.iter().map(|url| (url.clone(), Mutex::default())).collect();
-        let etcd = Etcd { endpoints, favourite: AtomicUsize::new(0), options, prefix: self.etcd_prefix.clone() };
+        let etcd = Etcd { endpoints, preferred: AtomicUsize::new(0), options, prefix: self.etcd_prefix.clone() };
         Ok((!self.etcd.is_empty()).then(|| Arc::new(etcd)))
     }
 }
@@ -108,11 +108,12 @@ impl Etcd {
     }
 
     /// Tries each endpoint once, so `request` must be safe to repeat.
-    async fn ask<T, F>(&self, patience: Duration, request: impl Fn(Client) -> F) -> Result<T, Error>
+    async fn request<T, F>(&self, limit: Duration, request: impl Fn(Client) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, etcd_client::Error>>,
     {
-        let (first, mut causes) = (self.favourite.load(Ordering::Relaxed), Vec::new());
+        let first = self.preferred.load(Ordering::Relaxed);
+        let mut causes = Vec::new();
         for index in (first..self.endpoints.len()).chain(0..first) {
             let (url, kept) = &self.endpoints[index];
             let known = kept.lock().clone();
@@ -123,14 +124,14 @@ impl Etcd {
                 };
                 request(client.clone()).await.inspect(|_| *kept.lock() = Some(client))
             };
-            let cause = match timeout(patience, attempt).await {
+            let cause = match timeout(limit, attempt).await {
                 Ok(Ok(answer)) => {
-                    self.favourite.store(index, Ordering::Relaxed);
+                    self.preferred.store(index, Ordering::Relaxed);
                     return Ok(answer);
                 }
                 Ok(Err(etcd_client::Error::GRpcStatus(status))) => describe(&status.into()),
                 Ok(Err(error)) => error.to_string(),
-                Err(_) => format!("no answer in {patience:?}"),
+                Err(_) => format!("no answer in {limit:?}"),
             };
             kept.lock().take();
             causes.push(format!("{url}: {cause}"));
@@ -144,7 +145,7 @@ impl Etcd {
 
     async fn get(&self, name: &str) -> Result<Option<KeyValue>, Error> {
         let key = &self.key(name);
-        self.ask(QUICK, |mut client| async move { Ok(client.get(&**key, None).await?.take_kvs().pop()) }).await
+        self.request(SHORT_TIMEOUT, |mut client| async move { Ok(client.get(&**key, None).await?.take_kvs().pop()) }).await
     }
 
     pub async fn record(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
@@ -153,12 +154,14 @@ impl Etcd {
 
     /// Everything under `folder` at one moment, in the order of its keys, which lose the fleet's prefix.
     async fn list(&self, folder: &str) -> Result<Vec<(String, Vec<u8>)>, Error> {
-        'anew: for _ in 0..READ_ATTEMPTS {
-            let (mut found, mut next, mut moment) = (Vec::new(), Some(Pages::under(&self.key(folder))), 0);
+        'attempts: for _ in 0..READ_ATTEMPTS {
+            let mut found = Vec::new();
+            let mut next = Some(Pages::under(&self.key(folder)));
+            let mut revision = 0;
             while let Some(pages) = next {
-                let Some(mut page) = self.page(&pages.range(), moment).await? else { continue 'anew };
-                if moment == 0 {
-                    moment = page.header().map_or(0, |header| header.revision());
+                let Some(mut page) = self.page(&pages.range(), revision).await? else { continue 'attempts };
+                if revision == 0 {
+                    revision = page.header().map_or(0, |header| header.revision());
                 }
                 next = pages.after(&page.kvs().iter().map(KeyValue::key).collect::<Vec<_>>(), page.more());
                 for (key, value) in page.take_kvs().into_iter().map(KeyValue::into_key_value) {
@@ -170,10 +173,10 @@ impl Etcd {
         Err(Error::Failed("etcd compacts its history faster than the store can be read".into()))
     }
 
-    /// Nothing if that moment has been compacted away.
-    async fn page(&self, range: &Range<Vec<u8>>, moment: i64) -> Result<Option<GetResponse>, Error> {
-        let options = &GetOptions::new().with_range(&*range.end).with_limit(PAGE_KEYS.into()).with_revision(moment);
-        self.ask(SLOW, |client| async move {
+    /// `None` if that revision has been compacted away.
+    async fn page(&self, range: &Range<Vec<u8>>, revision: i64) -> Result<Option<GetResponse>, Error> {
+        let options = &GetOptions::new().with_range(&*range.end).with_limit(PAGE_KEYS.into()).with_revision(revision);
+        self.request(LONG_TIMEOUT, |client| async move {
             let mut client = client.kv_client().max_decoding_message_size(MAX_PAGE_BYTES);
             match client.get(&*range.start, Some(options.clone())).await {
                 Err(etcd_client::Error::GRpcStatus(status)) if status.code() == Code::OutOfRange => Ok(None),

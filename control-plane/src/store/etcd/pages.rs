@@ -25,7 +25,7 @@ impl Pages {
         self.start.clone()..[&self.start[..self.shared], &[0xff]].concat()
     }
 
-    /// Takes what that range gave, and whether it has more. Nothing once the whole folder has been read.
+    /// Takes what that range gave, and whether it has more. `None` once the whole folder has been read.
     pub fn after(mut self, keys: &[&[u8]], has_more: bool) -> Option<Self> {
         if let Some((first, last)) = keys.first().zip(keys.last()) {
             self.start = [last, &[0][..]].concat();

@@ -9,8 +9,8 @@ use async_trait::async_trait;
 use etcd_client::{Compare, CompareOp, DeleteOptions, Txn, TxnOp};
 use prost::Message;
 
-use super::{SLOW, Tenure, election::LEADER};
-use crate::store::{Error, Revision, Snapshot, Store, Writes};
+use super::{LONG_TIMEOUT, LeaderLease, election::LEADER};
+use crate::store::{Error, Generation, Contents, Store, Writes};
 
 /// Below etcd's defaults of 128 operations and 1.5 MiB.
 const MAX_OPERATIONS: usize = 120;
@@ -34,7 +34,9 @@ struct Write {
 
 /// Each part fits into one of etcd's transactions.
 fn split(writes: Writes) -> Vec<Part> {
-    let (mut parts, mut part, mut bytes) = (Vec::new(), Part::default(), 0);
+    let mut parts = Vec::new();
+    let mut part = Part::default();
+    let mut bytes = 0;
     for write in writes.into_iter().map(|(key, value)| Write { key, value }) {
         bytes += write.encoded_len();
         if !part.writes.is_empty() && (part.writes.len() == MAX_OPERATIONS || bytes > MAX_BYTES) {
@@ -47,7 +49,7 @@ fn split(writes: Writes) -> Vec<Part> {
     parts
 }
 
-fn journal_of(revision: Revision) -> String {
+fn journal_of(revision: Generation) -> String {
     format!("{JOURNAL}{revision:020}/")
 }
 
@@ -55,31 +57,31 @@ fn damaged(key: &str) -> Error {
     Error::Failed(format!("etcd's key {key} is damaged: restore a backup under another prefix"))
 }
 
-fn parse_revision(value: Option<&[u8]>) -> Result<Revision, Error> {
+fn parse_revision(value: Option<&[u8]>) -> Result<Generation, Error> {
     value.map_or(Some(0), |value| str::from_utf8(value).ok()?.parse().ok()).ok_or_else(|| damaged(REVISION))
 }
 
 /// The parts of the one transaction that may be committed but not yet spread.
-fn committed(listed: &[(String, Vec<u8>)], revision: Revision) -> Result<Vec<Part>, Error> {
+fn committed(listed: &[(String, Vec<u8>)], revision: Generation) -> Result<Vec<Part>, Error> {
     let folder = journal_of(revision);
     let own = listed.iter().filter(|(key, _)| key.starts_with(&folder));
     own.map(|(key, value)| Part::decode(&value[..]).map_err(|_| damaged(key))).collect()
 }
 
-impl Tenure {
-    async fn revision(&self) -> Result<Revision, Error> {
+impl LeaderLease {
+    async fn revision(&self) -> Result<Generation, Error> {
         parse_revision(self.etcd.get(REVISION).await?.as_ref().map(|pair| pair.value()))
     }
 
     /// The revision is a condition too, so that an attempt which timed out cannot take effect late.
-    async fn write_at(&self, revision: Revision, operations: Vec<TxnOp>) -> Result<(), Error> {
+    async fn write_at(&self, revision: Generation, operations: Vec<TxnOp>) -> Result<(), Error> {
         let is_at_revision = match revision {
             0 => Compare::create_revision(self.etcd.key(REVISION), CompareOp::Equal, 0),
             _ => Compare::value(self.etcd.key(REVISION), CompareOp::Equal, revision.to_string()),
         };
         let leads = Compare::lease(self.etcd.key(LEADER), CompareOp::Equal, self.lease);
         let transaction = &Txn::new().when([leads, is_at_revision]).and_then(operations);
-        let answer = self.etcd.ask(SLOW, |mut client| async move { client.txn(transaction.clone()).await }).await?;
+        let answer = self.etcd.request(LONG_TIMEOUT, |mut client| async move { client.txn(transaction.clone()).await }).await?;
         answer.succeeded().then_some(()).ok_or(Error::Deposed)
     }
 
@@ -91,7 +93,7 @@ impl Tenure {
         part.writes.into_iter().map(operation).collect()
     }
 
-    async fn advance(&self, after: Revision, mut operations: Vec<TxnOp>) -> Result<(), Error> {
+    async fn advance(&self, after: Generation, mut operations: Vec<TxnOp>) -> Result<(), Error> {
         operations.push(TxnOp::put(self.etcd.key(REVISION), (after + 1).to_string(), None));
         match self.write_at(after, operations).await {
             // An earlier attempt whose answer was lost has done it, if nobody else can have.
@@ -100,7 +102,7 @@ impl Tenure {
         }
     }
 
-    async fn spread(&self, revision: Revision, parts: Vec<Part>, folder: &str) -> Result<(), Error> {
+    async fn apply_journal(&self, revision: Generation, parts: Vec<Part>, folder: &str) -> Result<(), Error> {
         for part in parts {
             self.write_at(revision, self.operations(part)).await?;
         }
@@ -109,36 +111,37 @@ impl Tenure {
     }
 
     /// Before the first write: finishes what the last leader had committed, and drops what it had not.
-    pub async fn settle(&self) -> Result<(), Error> {
-        let (listed, revision) = (self.etcd.list(JOURNAL).await?, self.revision().await?);
+    pub async fn finish_journal(&self) -> Result<(), Error> {
+        let listed = self.etcd.list(JOURNAL).await?;
+        let revision = self.revision().await?;
         let uncommitted = journal_of(revision + 1);
         if listed.iter().any(|(key, _)| key.starts_with(&uncommitted)) {
-            self.spread(revision, Vec::new(), &uncommitted).await?;
+            self.apply_journal(revision, Vec::new(), &uncommitted).await?;
         }
         match committed(&listed, revision)? {
             parts if parts.is_empty() => Ok(()),
-            parts => self.spread(revision, parts, &journal_of(revision)).await,
+            parts => self.apply_journal(revision, parts, &journal_of(revision)).await,
         }
     }
 }
 
 #[async_trait]
-impl Store for Tenure {
-    async fn read(&self) -> Result<Snapshot, Error> {
+impl Store for LeaderLease {
+    async fn read(&self) -> Result<Contents, Error> {
         let listed = self.etcd.list("").await?;
         let revision = parse_revision(listed.iter().find(|(key, _)| key == REVISION).map(|(_, value)| &value[..]))?;
         let journal = committed(&listed, revision)?;
         let records =
             listed.into_iter().filter_map(|(key, value)| Some((key.strip_prefix("records/")?.to_owned(), value)));
-        let mut snapshot = Snapshot { revision, entries: records.collect() };
+        let mut contents = Contents { revision, entries: records.collect() };
         for Write { key, value } in journal.into_iter().flat_map(|part| part.writes) {
-            snapshot.entries.remove(&key);
-            snapshot.entries.extend(value.map(|value| (key, value)));
+            contents.entries.remove(&key);
+            contents.entries.extend(value.map(|value| (key, value)));
         }
-        Ok(snapshot)
+        Ok(contents)
     }
 
-    async fn commit(&self, after: Revision, writes: Writes) -> Result<(), Error> {
+    async fn commit(&self, after: Generation, writes: Writes) -> Result<(), Error> {
         let mut parts = split(writes);
         if parts.len() == 1 {
             return self.advance(after, self.operations(parts.remove(0))).await;
@@ -149,6 +152,6 @@ impl Store for Tenure {
             self.write_at(after, vec![TxnOp::put(key, part.encode_to_vec(), None)]).await?;
         }
         self.advance(after, Vec::new()).await?;
-        self.spread(after + 1, parts, &folder).await
+        self.apply_journal(after + 1, parts, &folder).await
     }
 }

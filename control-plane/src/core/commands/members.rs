@@ -1,0 +1,79 @@
+//! An admin's commands for members, and for all of them at once.
+
+use rayfleet_proto::RemoveMemberResponse;
+use rayfleet_resources::names::MemberName;
+
+use crate::{
+    convert::service_ref,
+    core::{
+        FleetData,
+        recovery::{self, Mode},
+        step::{Step, Subject},
+        work_queue::Change,
+    },
+    error::Result,
+    reasons::Action,
+    store::records::{MemberRecord, MemberUse},
+};
+
+pub fn set_use(data: &mut FleetData, name: &MemberName, usage: MemberUse, step: &mut Step) -> Result<()> {
+    let record = &mut data.members.require_mut(name)?.record;
+    record.usage = usage;
+    step.put(name, record);
+    let action = match usage {
+        MemberUse::Open => Action::MemberOpen,
+        MemberUse::Cordoned => Action::MemberCordoned,
+        MemberUse::Draining => Action::MemberDraining,
+    };
+    step.record(Subject::Member(name), action);
+    step.changes.push(data.members.sync(name, &mut data.fleet.members));
+    Ok(())
+}
+
+/// The member's copies are left running, and are replaced elsewhere.
+pub fn remove(data: &mut FleetData, name: MemberName, step: &mut Step) -> Result<RemoveMemberResponse> {
+    if data.recovery.unreadable_members.contains(&name) {
+        // The services that have a copy there can be loaded now.
+        step.effects.ends_term = true;
+    } else {
+        data.members.require(&name)?;
+    }
+    step.record(Subject::Member(&name), Action::MemberRemoved);
+    step.delete::<MemberRecord>(&name);
+    data.clusters.forget_member(&name, step);
+    // With an unused join token it could come straight back.
+    let credentials = data.credentials.of_member(&name, |_| true);
+    data.credentials.revoke(credentials, step);
+    let left_running = data.members.services_in(&name).iter().filter_map(service_ref).collect();
+    data.members.remove(&name, &mut data.fleet.members);
+    data.fleet.capacity.remove(&name);
+    step.effects.removed_members.push(name);
+    // The member may have been among those whose silence held every service back.
+    step.changes.push(Change::Fleet);
+    Ok(RemoveMemberResponse { left_running })
+}
+
+/// Lets another cluster join in the member's name.
+pub fn reset(data: &mut FleetData, name: &MemberName, step: &mut Step) -> Result<()> {
+    let record = &mut data.members.require_mut(name)?.record;
+    record.cluster = None;
+    step.put(name, record);
+    step.record(Subject::Member(name), Action::MemberReset);
+    // Unused join tokens stay, since the rebuilt cluster may be waiting with one.
+    let credentials = data.credentials.of_member(name, |token| token.used_by.is_some());
+    data.credentials.revoke(credentials, step);
+    Ok(())
+}
+
+/// Unfreezing also ends restore mode.
+pub fn set_frozen(data: &mut FleetData, frozen: bool, step: &mut Step) {
+    step.record(Subject::Fleet, if frozen { Action::Frozen } else { Action::Unfrozen });
+    if !frozen && data.recovery.is_restoring() {
+        recovery::catch_up_all(data, step);
+        data.recovery.mode = Mode::Normal;
+    }
+    data.fleet.is_frozen = frozen;
+    data.store_settings(step);
+    data.publish_all_clusters(step);
+    step.changes.push(Change::Fleet);
+}

@@ -1,0 +1,62 @@
+//! Carries out commands. Each handler refuses before it changes anything, so a refusal leaves the state as it was.
+
+mod apply;
+mod clusters;
+mod delete;
+mod identities;
+mod members;
+mod rollouts;
+mod sessions;
+
+pub use self::apply::validate_apply;
+use super::{Command, FleetData, Reply, recovery, step::Step};
+use crate::error::Result;
+
+pub fn run(command: Command, data: &mut FleetData, step: &mut Step) -> Result<Reply> {
+    match command {
+        Command::Apply(request) => return apply::apply(data, request, step).map(Reply::Applied),
+        Command::Delete { service, preconditions, orphan } => {
+            delete::delete(data, service, &preconditions, orphan, step)?;
+        }
+        Command::ObjectDeleted { service, uid, keep_running } => {
+            delete::object_deleted(data, service, uid, keep_running, step)?;
+        }
+        Command::MoveTraffic { service, command } => rollouts::move_traffic(data, service, &command, step)?,
+        Command::SetPaused { service, paused } => rollouts::set_paused(data, service, paused, step)?,
+        Command::UndoRollout { service, to } => {
+            return rollouts::undo(data, service, to, step).map(Reply::RolloutUndone);
+        }
+
+        Command::SetMemberUse { member, usage } => members::set_use(data, &member, usage, step)?,
+        Command::RemoveMember(member) => return members::remove(data, member, step).map(Reply::MemberRemoved),
+        Command::ResetMember(member) => members::reset(data, &member, step)?,
+        Command::SetFrozen(frozen) => members::set_frozen(data, frozen, step),
+
+        Command::CreateCluster { body, member } => {
+            return clusters::create(data, *body, member, step).map(|cluster| Reply::ClusterCreated(cluster.into()));
+        }
+        Command::DeleteCluster(key) => clusters::delete(data, &key, step)?,
+        Command::CreateTemplate(template) => data.templates.create(*template, step)?,
+        Command::DeleteTemplate(key) => data.templates.delete(key, step)?,
+
+        Command::CreateJoinToken { id, token } => identities::create_join_token(data, id, token, step)?,
+        Command::CreateApiToken { id, token } => identities::create_api_token(data, id, token, step)?,
+        Command::Join { token_id, role, key_id, cluster_id } => {
+            identities::join(data, token_id, role, key_id, cluster_id, step)?;
+        }
+        Command::TrustReplica { key_id } => identities::trust_replica(data, key_id, step),
+        Command::Revoke { subject } => return identities::revoke(data, &subject, step).map(Reply::Revoked),
+        Command::RotateAuthority { authority, overlap_until } => {
+            identities::rotate_authority(data, authority, overlap_until, step)?;
+        }
+
+        Command::ConnectAgent { member, session, cluster_id, position } => {
+            sessions::connect_agent(data, &member, session, &cluster_id, position, step)?;
+        }
+        Command::ConnectGateway { id, name, session, position } => {
+            sessions::connect_gateway(data, id, name, session, position, step)?;
+        }
+        Command::OfferRoutes { position, routes } => recovery::inherit_routes(data, position, routes, step),
+    }
+    Ok(Reply::Done)
+}

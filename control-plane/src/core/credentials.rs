@@ -1,0 +1,122 @@
+//! The keys, API tokens and join tokens that the fleet trusts.
+
+use std::collections::BTreeMap;
+
+use rayfleet_planner::Time;
+use rayfleet_proto::TrustedIdentity;
+use rayfleet_startup::join::Role;
+use rpds::RedBlackTreeMapSync;
+
+use super::step::Step;
+use crate::{
+    convert::timestamp,
+    error::{Error, Result},
+    store::records::{IdentityRecord, TokenRecord},
+};
+
+/// Of join tokens and API tokens together.
+const MAX_TOKENS: usize = 20_000;
+
+#[derive(Clone)]
+pub struct Credentials {
+    /// Keys and API tokens, by id.
+    identities: RedBlackTreeMapSync<String, IdentityRecord>,
+    join_tokens: RedBlackTreeMapSync<String, TokenRecord>,
+}
+
+impl Credentials {
+    pub(super) fn new(identities: BTreeMap<String, IdentityRecord>, tokens: BTreeMap<String, TokenRecord>) -> Self {
+        Self { identities: identities.into_iter().collect(), join_tokens: tokens.into_iter().collect() }
+    }
+
+    pub fn identity(&self, id: &str) -> Option<&IdentityRecord> {
+        self.identities.get(id)
+    }
+
+    pub fn join_token(&self, id: &str) -> Option<&TokenRecord> {
+        self.join_tokens.get(id)
+    }
+
+    /// The ids of the keys and API tokens that have this role and name.
+    pub(super) fn identities_of(&self, role: Role, name: &str) -> Vec<String> {
+        let own = self.identities.iter().filter(|(_, record)| record.grant.role == role && record.name == name);
+        own.map(|(id, _)| id.clone()).collect()
+    }
+
+    /// The ids of a member's key, and of those of its join tokens that `is_included` picks.
+    pub(super) fn of_member(&self, name: &str, is_included: impl Fn(&TokenRecord) -> bool) -> Vec<String> {
+        let mut ids = self.identities_of(Role::Member, name);
+        for (id, token) in &self.join_tokens {
+            if token.role == Role::Member && token.name == name && is_included(token) {
+                ids.push(id.clone());
+            }
+        }
+        ids
+    }
+
+    /// All that have not expired, by role and name.
+    pub fn list(&self, now: Time) -> Vec<TrustedIdentity> {
+        let identities = self.identities.iter().map(|(id, record)| TrustedIdentity {
+            id: id.clone(),
+            kind: if record.expires.is_some() { "ApiToken" } else { "Key" }.to_owned(),
+            role: record.grant.role.as_str().to_owned(),
+            name: record.name.clone(),
+            namespaces: record.grant.namespaces.clone(),
+            create_time: Some(timestamp(record.created)),
+            expire_time: record.expires.map(timestamp),
+        });
+        let join_tokens = self.join_tokens.iter().map(|(id, token)| TrustedIdentity {
+            id: id.clone(),
+            kind: "JoinToken".to_owned(),
+            role: token.role.as_str().to_owned(),
+            name: token.name.clone(),
+            expire_time: Some(timestamp(token.expires)),
+            ..TrustedIdentity::default()
+        });
+        let mut all: Vec<_> = identities.chain(join_tokens).collect();
+        all.retain(|identity| identity.expire_time.is_none_or(|at| at.seconds >= timestamp(now).seconds));
+        all.sort_by(|a, b| (&a.role, &a.name).cmp(&(&b.role, &b.name)));
+        all
+    }
+
+    pub(super) fn publish_all(&self, step: &mut Step) {
+        let all = self.identities.iter().map(|(id, record)| (id.clone(), Some(record.clone())));
+        step.effects.identities.extend(all);
+    }
+
+    pub(super) fn trust(&mut self, id: String, record: IdentityRecord, step: &mut Step) {
+        step.put(&id, &record);
+        step.effects.identities.push((id.clone(), Some(record.clone())));
+        self.identities.insert_mut(id, record);
+    }
+
+    pub(super) fn put_join_token(&mut self, id: String, token: TokenRecord, step: &mut Step) {
+        step.put(&id, &token);
+        self.join_tokens.insert_mut(id, token);
+    }
+
+    pub(super) fn revoke(&mut self, ids: impl IntoIterator<Item = String>, step: &mut Step) {
+        for id in ids {
+            if self.join_tokens.remove_mut(&id) {
+                step.delete::<TokenRecord>(id);
+            } else if self.identities.remove_mut(&id) {
+                step.delete::<IdentityRecord>(&id);
+                step.effects.identities.push((id, None));
+            }
+        }
+    }
+
+    /// Expired tokens are deleted only here, so that an idle fleet writes nothing.
+    pub(super) fn make_room_for_token(&mut self, step: &mut Step) -> Result<()> {
+        let api_tokens = self.identities.iter().filter_map(|(id, record)| Some((id, record.expires?)));
+        let join_tokens = self.join_tokens.iter().map(|(id, token)| (id, token.expires));
+        let (expired, valid): (Vec<_>, Vec<_>) =
+            api_tokens.chain(join_tokens).partition(|(_, expires)| *expires <= step.now);
+        if valid.len() >= MAX_TOKENS {
+            return Err(Error::LimitReached(format!("there are {MAX_TOKENS} tokens: revoke some first")));
+        }
+        let expired: Vec<_> = expired.into_iter().map(|(id, _)| id.clone()).collect();
+        self.revoke(expired, step);
+        Ok(())
+    }
+}

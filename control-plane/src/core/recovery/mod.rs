@@ -1,0 +1,121 @@
+//! What the control plane does when its store may be behind the fleet: after a restore, or with damaged records.
+//! Copies that the store does not know are never deleted, and stay routed.
+
+mod catch_up;
+mod inherited_routes;
+mod restore;
+mod unmanaged;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rayfleet_planner::Plan;
+use rayfleet_proto::{Backend, Position, Route, Tier};
+use rayfleet_resources::names::{MemberName, ObjectKey};
+use rpds::RedBlackTreeMapSync;
+
+pub use self::restore::restore;
+pub(super) use self::{
+    catch_up::{catch_up_all, caught_up, highest_reported_revision},
+    inherited_routes::{inherit_routes, set_inherited_routes, sync_inherited_routes},
+    unmanaged::UnmanagedCopies,
+};
+use super::services::Services;
+use crate::{convert::service_key, store::records::SettingsRecord, traffic::default_route};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    Normal,
+    /// From a restore until the fleet is unfrozen. Agents are told nothing, and gateways keep the routes that they had.
+    /// The position is that of the newest routes that are known from before.
+    Restore(Position),
+}
+
+impl Mode {
+    pub fn position(self) -> Option<Position> {
+        match self {
+            Self::Normal => None,
+            Self::Restore(position) => Some(position),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Recovery {
+    pub mode: Mode,
+    /// The routes that lead to copies which no plan knows.
+    pub inherited: RedBlackTreeMapSync<ObjectKey, Route>,
+    /// The services whose records cannot be read, with the cause. Nothing is done about their copies.
+    pub damaged: RedBlackTreeMapSync<ObjectKey, String>,
+    pub unreadable_members: BTreeSet<MemberName>,
+    are_routes_outdated: bool,
+}
+
+impl Recovery {
+    pub(super) fn new(settings: &SettingsRecord, inherited: BTreeMap<String, Route>) -> Self {
+        let inherited = inherited.into_values().filter_map(|route| Some((service_key(route.service.as_ref())?, route)));
+        Self {
+            mode: settings.restore_mode.map_or(Mode::Normal, Mode::Restore),
+            inherited: inherited.collect(),
+            damaged: RedBlackTreeMapSync::default(),
+            unreadable_members: BTreeSet::new(),
+            are_routes_outdated: false,
+        }
+    }
+
+    pub fn is_restoring(&self) -> bool {
+        self.mode != Mode::Normal
+    }
+
+    /// Whether the members may know more of this service than the store does.
+    pub(super) fn is_in_doubt(&self, key: &ObjectKey) -> bool {
+        self.is_restoring() || self.damaged.contains_key(key)
+    }
+
+    /// A member whose record is unreadable would seem to have been removed, and would have its copy replaced.
+    pub(super) fn require_readable_members(&self, plan: &Plan) -> Result<(), String> {
+        match plan.copies.keys().find(|member| self.unreadable_members.contains(*member)) {
+            Some(member) => {
+                Err(format!("the store's record of {member} is damaged: let that member join again, or remove it"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Has the inherited routes compared with the plans and the reports again. In an ordinary fleet this does nothing.
+    pub(super) fn mark_routes_outdated(&mut self) {
+        self.are_routes_outdated |= self.is_restoring() || !self.inherited.is_empty() || !self.damaged.is_empty();
+    }
+
+    pub(super) fn are_routes_outdated(&self) -> bool {
+        self.are_routes_outdated
+    }
+
+    /// The route that gateways get, given the service's `planned` one. In an ordinary fleet they are the same.
+    pub(super) fn amend_route(&self, key: &ObjectKey, planned: Option<Route>, services: &Services) -> Option<Route> {
+        let inherited = self.inherited.get(key);
+        if self.damaged.contains_key(key) {
+            return Some(Route { uncertain: true, ..inherited.cloned().unwrap_or_else(|| default_route(key)) });
+        }
+        if inherited.is_some() && (planned.is_none() || self.is_restoring()) {
+            return inherited.cloned();
+        }
+        let mut route = planned?;
+        for (other, theirs) in &self.inherited {
+            let is_newer = other != key && (self.is_restoring() || services.get(other).is_none());
+            if is_newer {
+                route.hosts.retain(|host| !theirs.hosts.contains(host));
+            }
+        }
+        for backend in inherited.iter().flat_map(|route| &route.backends) {
+            add_backend(&mut route, &Backend { tier: backend.tier().max(Tier::Standby).into(), ..backend.clone() });
+        }
+        Some(route)
+    }
+}
+
+/// Does nothing if the route has a backend in that member already.
+fn add_backend(route: &mut Route, backend: &Backend) {
+    if route.backends.iter().all(|known| known.member != backend.member) {
+        route.backends.push(backend.clone());
+    }
+}

@@ -1,0 +1,35 @@
+//! What a restore writes.
+
+use rayfleet_planner::Time;
+use rayfleet_proto::Position;
+use rayfleet_reasons::Reason;
+
+use crate::{
+    core::event_log::EventLog,
+    reasons::Action,
+    store::{
+        self, Contents, Transaction, Writes,
+        records::{EventRecord, Record, Root, SettingsRecord, TokenRecord},
+    },
+};
+
+/// The writes that fill an empty store from a backup. The fleet starts a new epoch in restore mode, without the
+/// backup's join tokens.
+pub fn restore(mut backup: Contents, mut root: Root, now: Time) -> Result<Writes, store::Error> {
+    let mut writes = Writes::new();
+    for (key, value) in backup.entries.iter().filter(|(key, _)| !key.starts_with(TokenRecord::PREFIX)) {
+        writes.insert(key.clone(), Some(value.clone()));
+    }
+
+    let mut transaction = Transaction::default();
+    let position = Position { epoch: root.epoch, generation: backup.revision };
+    transaction.put(SettingsRecord::ID, &SettingsRecord::after_restore(position));
+    root.start_epoch_above(0, now);
+    transaction.put("", &root);
+    let action = Action::Restored { generation: backup.revision };
+    let mut event =
+        EventRecord { time: now, reason: action.name().to_owned(), message: action.to_string(), ..Default::default() };
+    EventLog::new(backup.take()).append(&mut event, &mut transaction);
+    writes.extend(transaction.encode()?);
+    Ok(writes)
+}

@@ -1,0 +1,54 @@
+//! The copies that a member runs and that no plan has.
+
+use std::collections::BTreeMap;
+
+use rayfleet_proto::{Backend, CopyReport, Tier};
+use rayfleet_resources::names::{ObjectKey, RevisionNumber};
+
+/// For each member.
+const MAX_COPIES: usize = 20_000;
+/// Two of Kubernetes' labels and a slash.
+const MAX_KEY_BYTES: usize = 127;
+
+/// What is kept of the agent's report.
+#[derive(Clone)]
+pub struct UnmanagedCopy {
+    pub revision: RevisionNumber,
+    pub capacity_percent: u32,
+    pub rebuild: u32,
+    /// `None` unless the copy serves.
+    pub backend: Option<Backend>,
+}
+
+#[derive(Clone, Default)]
+pub struct UnmanagedCopies(BTreeMap<ObjectKey, UnmanagedCopy>);
+
+impl UnmanagedCopies {
+    pub fn get(&self, key: &ObjectKey) -> Option<&UnmanagedCopy> {
+        self.0.get(key)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&ObjectKey, &UnmanagedCopy)> {
+        self.0.iter()
+    }
+
+    pub fn remove(&mut self, key: &ObjectKey) {
+        self.0.remove(key);
+    }
+
+    pub fn record(&mut self, key: ObjectKey, member: &str, report: CopyReport) {
+        self.remove(&key);
+        if report.revision == 0 || self.0.len() >= MAX_COPIES || key.to_string().len() > MAX_KEY_BYTES {
+            return;
+        }
+        let CopyReport { revision, capacity_percent, rebuild, address, grpc_address, serving, .. } = report;
+        let backend = (serving && !address.is_empty()).then(|| Backend {
+            member: member.to_owned(),
+            address,
+            grpc_address,
+            tier: Tier::Standby.into(),
+            ..Backend::default()
+        });
+        self.0.insert(key, UnmanagedCopy { revision: RevisionNumber(revision), capacity_percent, rebuild, backend });
+    }
+}

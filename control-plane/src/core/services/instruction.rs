@@ -1,0 +1,88 @@
+//! What agents are told about a service.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use rayfleet_planner::PlannedCopy;
+use rayfleet_proto::{self as proto, instruction::Action};
+use rayfleet_reasons::Reason;
+use rayfleet_resources::{fleet::JsonText, names::ObjectKey, ray::Dependency};
+
+use super::Service;
+use crate::{convert::service_ref, store::records::RevisionRecord};
+
+/// An instruction that shares its large parts with the service until it is sent. The default one says nothing, and
+/// so ends the checks of an earlier one.
+#[derive(Default, PartialEq)]
+pub struct Instruction {
+    task: Option<Task>,
+    checks: BTreeSet<Dependency>,
+}
+
+#[derive(PartialEq)]
+enum Task {
+    Run { settings: Box<proto::Assignment>, ray_service: JsonText, revision: Arc<RevisionRecord> },
+    Remove { orphan: bool },
+}
+
+impl Instruction {
+    pub fn to_message(&self, key: &ObjectKey, traceparent: &str) -> proto::Instruction {
+        let checks = self.checks.iter().cloned().map(|Dependency { kind, name }| proto::Dependency { kind, name });
+        proto::Instruction {
+            service: service_ref(key),
+            action: self.task.as_ref().map(Task::to_action),
+            checks: checks.collect(),
+            traceparent: traceparent.to_owned(),
+        }
+    }
+}
+
+impl Task {
+    fn to_action(&self) -> Action {
+        match self {
+            &Self::Remove { orphan } => Action::Remove(proto::Removal { orphan }),
+            Self::Run { settings, ray_service, revision } => {
+                let config_maps = revision.contents.config_maps.iter().cloned();
+                Action::Run(proto::Assignment {
+                    ray_service: ray_service.to_string(),
+                    config_maps: config_maps.map(|map| proto::ConfigMap { name: map.name, data: map.data }).collect(),
+                    ..*settings.clone()
+                })
+            }
+        }
+    }
+}
+
+impl Service {
+    /// `None` if the member has no part in the service.
+    pub fn instruction(&self, member: &str, labels: &BTreeMap<String, String>) -> Option<Instruction> {
+        let task = self.plan.copies.get(member).and_then(|copy| self.task(copy, labels));
+        let checks = self.checks.get(member).cloned().unwrap_or_default();
+        (task.is_some() || !checks.is_empty()).then_some(Instruction { task, checks })
+    }
+
+    fn task(&self, copy: &PlannedCopy, member_labels: &BTreeMap<String, String>) -> Option<Task> {
+        let record = &self.record;
+        if copy.is_removing() {
+            return Some(Task::Remove { orphan: record.orphan });
+        }
+        let settings = proto::Assignment {
+            revision: copy.revision.0,
+            capacity_percent: copy.capacity_percent,
+            labels: record.labels.clone(),
+            annotations: record.spec.copy_annotations(&record.annotations),
+            adopt: record.adopt,
+            rebuild: copy.rebuild,
+            known_wakes: copy.endpoints.wakes,
+            role: self.plan.advertised_role(copy).name().to_owned(),
+            ..proto::Assignment::default()
+        };
+        Some(Task::Run {
+            settings: settings.into(),
+            ray_service: self.catalog.ray_service(copy.revision, member_labels)?,
+            revision: self.catalog.revisions().get(&copy.revision)?.clone(),
+        })
+    }
+}

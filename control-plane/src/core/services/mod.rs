@@ -1,0 +1,126 @@
+//! The fleet's services.
+
+mod catalog;
+mod hosts;
+mod instruction;
+mod observations;
+mod report;
+mod service;
+mod view;
+
+use std::collections::BTreeMap;
+
+use rayfleet_planner::{Plan, Time};
+use rayfleet_resources::names::{ObjectKey, RevisionNumber};
+use rpds::RedBlackTreeMapSync;
+
+use self::hosts::Hosts;
+pub use self::{
+    instruction::Instruction,
+    report::{drop_foreign_addresses, may_report},
+    service::Service,
+    view::ServiceView,
+};
+use super::recovery::Recovery;
+use crate::{
+    error::{Error, Result},
+    store::{
+        Contents,
+        records::{RevisionRecord, ServiceRecord},
+    },
+};
+
+#[derive(Clone, Default)]
+pub struct Services {
+    by_key: RedBlackTreeMapSync<ObjectKey, Service>,
+    pub(super) hosts: Hosts,
+}
+
+pub fn revision_id(key: &ObjectKey, number: RevisionNumber) -> String {
+    format!("{key}/{number}")
+}
+
+impl Services {
+    /// A service that cannot be read whole is noted in `recovery` instead.
+    pub(super) fn load(stored: &mut Contents, recovery: &mut Recovery) -> Self {
+        let mut plans: BTreeMap<_, _> = stored.take_each::<Plan>().collect();
+        let mut revisions = stored.take::<RevisionRecord>();
+        let mut services = Self::default();
+        for (id, record) in stored.take_each::<ServiceRecord>() {
+            let Some((namespace, name)) = id.split_once('/') else { continue };
+            let key = ObjectKey::new(namespace, name);
+            let revisions = take_revisions(&mut revisions, &id);
+            let service = record
+                .and_then(|record| Service::from_stored(record, plans.remove(&id).transpose()?, revisions))
+                .map_err(|cause| format!("{cause}: apply the service again"))
+                .and_then(|service| recovery.require_readable_members(&service.plan).map(|()| service));
+            match service {
+                Ok(service) => {
+                    services.hosts.replace(&key, None, &service.record);
+                    services.by_key.insert_mut(key, service);
+                }
+                Err(cause) => {
+                    tracing::error!(service = %key, cause, "leaving a service's copies as they are");
+                    recovery.damaged.insert_mut(key, cause);
+                }
+            }
+        }
+        services
+    }
+
+    pub fn get(&self, key: &ObjectKey) -> Option<&Service> {
+        self.by_key.get(key)
+    }
+
+    pub(super) fn get_mut(&mut self, key: &ObjectKey) -> Option<&mut Service> {
+        self.by_key.get_mut(key)
+    }
+
+    pub fn require(&self, key: &ObjectKey) -> Result<&Service> {
+        self.get(key).ok_or_else(|| Error::no_service(key))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&ObjectKey, &Service)> {
+        self.by_key.iter()
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &ObjectKey> {
+        self.by_key.keys()
+    }
+
+    /// The keys of the services that `is_wanted` picks. This visits every service, so it is only for rare events.
+    pub fn find(&self, is_wanted: impl Fn(&Service) -> bool) -> Vec<ObjectKey> {
+        self.iter().filter(|(_, service)| is_wanted(service)).map(|(key, _)| key.clone()).collect()
+    }
+
+    /// Adds a service, or gives one a new record.
+    pub(super) fn set_record(&mut self, key: &ObjectKey, record: ServiceRecord, now: Time) {
+        let before = self.by_key.get_mut(key);
+        self.hosts.replace(key, before.as_ref().map(|service| &*service.record), &record);
+        match before {
+            Some(service) => service.set_record(record, now),
+            None => self.by_key.insert_mut(key.clone(), Service::new(record, now)),
+        }
+    }
+
+    pub(super) fn remove(&mut self, key: &ObjectKey) {
+        self.by_key.remove_mut(key);
+    }
+
+    /// Drops the probe results of a gateway replica that is gone.
+    pub(super) fn forget_gateway(&mut self, id: &str) {
+        for key in self.find(|service| service.observations.is_probed_by(id)) {
+            if let Some(service) = self.get_mut(&key) {
+                service.observations.forget_gateway(id);
+            }
+        }
+    }
+}
+
+fn take_revisions(all: &mut BTreeMap<String, RevisionRecord>, id: &str) -> BTreeMap<RevisionNumber, RevisionRecord> {
+    let prefix = format!("{id}/");
+    // '0' is the character after '/'.
+    all.extract_if(prefix.clone()..format!("{id}0"), |_, _| true)
+        .filter_map(|(id, revision)| Some((RevisionNumber(id.strip_prefix(&prefix)?.parse().ok()?), revision)))
+        .collect()
+}

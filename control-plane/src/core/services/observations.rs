@@ -1,0 +1,197 @@
+//! What is observed of one service's copies. None of it is stored.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use rayfleet_planner::{Observed, ObservedCopy, Outcome, Plan, Probe, Refusal, ResponseCounts};
+use rayfleet_proto::{self as proto, DependencyReport, ProbeResult};
+use rayfleet_resources::{
+    names::{MemberName, ObjectKey},
+    ray::Dependency,
+};
+
+use super::report::CopyReport;
+use crate::traffic::Gateways;
+
+#[derive(Clone, Default)]
+pub struct Observations {
+    /// The latest from each member that has a copy.
+    pub reports: BTreeMap<MemberName, Arc<CopyReport>>,
+    probes: Vec<ProbeOfCopy>,
+    /// Whether each object that a member was asked to look for is there.
+    dependencies: BTreeMap<MemberName, BTreeMap<Dependency, bool>>,
+    /// What each copy has answered on the revision that is being tried.
+    responses: BTreeMap<MemberName, ResponseCounts>,
+    baseline: ResponseCounts,
+    simulated_replacement: Option<Result<MemberName, Refusal>>,
+    growth_refusals: BTreeMap<MemberName, Refusal>,
+}
+
+#[derive(Clone)]
+struct ProbeOfCopy {
+    /// The id of the gateway replica that probes. `None` stands for the control plane itself.
+    gateway: Option<Arc<str>>,
+    member: MemberName,
+    address: String,
+    answers: Option<bool>,
+    ever_answered: bool,
+}
+
+impl Observations {
+    /// All but `route_acknowledged`, which is no observation of a copy.
+    pub fn for_planner(&self, key: &ObjectKey, plan: &Plan, gateways: &Gateways) -> Observed {
+        let copies = plan.copies.iter().map(|(member, copy)| {
+            let probes = self
+                .probes
+                .iter()
+                .filter(|probe| probe.member == *member && Some(probe.address.as_str()) == copy.serving_address())
+                .filter(|probe| probe.gateway.as_ref().is_none_or(|id| gateways.is_live(id)))
+                .map(|probe| Probe {
+                    by_gateway: probe.gateway.is_some(),
+                    answers: probe.answers,
+                    ever_answered: probe.ever_answered,
+                });
+            let observed = ObservedCopy {
+                report: self.reports.get(member).map(|copy| copy.report.clone()),
+                probes: probes.collect(),
+                has_requests: gateways.have_requests_on(key, member),
+                responses: self.responses.get(member).copied().unwrap_or_default(),
+            };
+            (member.clone(), observed)
+        });
+        Observed {
+            copies: copies.collect(),
+            route_acknowledged: false,
+            dependencies: self.dependencies.clone(),
+            baseline: self.baseline,
+            simulated_replacement: self.simulated_replacement.clone(),
+            growth_refusals: self.growth_refusals.clone(),
+        }
+    }
+
+    /// A gateway's results stay when it reconnects, until it sends new ones. A copy could otherwise seem unprobed.
+    pub fn record_gateway_probe(&mut self, id: &Arc<str>, member: MemberName, result: ProbeResult) {
+        self.probes.retain(|probe| probe.gateway.as_ref() != Some(id) || probe.member != member);
+        self.probes.push(ProbeOfCopy {
+            gateway: Some(id.clone()),
+            member,
+            address: result.address,
+            answers: Some(result.answering),
+            ever_answered: result.ever_answered,
+        });
+    }
+
+    pub fn is_probed_by(&self, gateway: &str) -> bool {
+        self.probes.iter().any(|probe| probe.gateway.as_deref() == Some(gateway))
+    }
+
+    pub fn forget_gateway(&mut self, gateway: &str) {
+        self.probes.retain(|probe| probe.gateway.as_deref() != Some(gateway));
+    }
+
+    /// Sets the addresses that the control plane itself probes. Returns whether they have changed.
+    pub fn set_probe_targets(&mut self, targets: &BTreeMap<MemberName, String>) -> bool {
+        let before = self.probes.len();
+        self.probes.retain(|probe| probe.gateway.is_some() || targets.get(&probe.member) == Some(&probe.address));
+        let kept = self.probes.len();
+        for (member, address) in targets {
+            if self.own_probe(member).is_none() {
+                self.probes.push(ProbeOfCopy {
+                    gateway: None,
+                    member: member.clone(),
+                    address: address.clone(),
+                    answers: None,
+                    ever_answered: false,
+                });
+            }
+        }
+        kept != before || kept != self.probes.len()
+    }
+
+    fn own_probe(&mut self, member: &MemberName) -> Option<&mut ProbeOfCopy> {
+        self.probes.iter_mut().find(|probe| probe.gateway.is_none() && probe.member == *member)
+    }
+
+    pub fn record_own_probe(&mut self, member: &MemberName, answers: Option<bool>, ever_answered: bool) {
+        if let Some(probe) = self.own_probe(member) {
+            probe.answers = answers;
+            probe.ever_answered = ever_answered;
+        }
+    }
+
+    pub fn record_dependencies(&mut self, member: &MemberName, report: DependencyReport, asked: &BTreeSet<Dependency>) {
+        let found = self.dependencies.entry(member.clone()).or_default();
+        for (objects, is_present) in [(report.present, true), (report.missing, false)] {
+            for proto::Dependency { kind, name } in objects {
+                let dependency = Dependency { kind, name };
+                if asked.contains(&dependency) {
+                    found.insert(dependency, is_present);
+                }
+            }
+        }
+    }
+
+    /// Returns whether there are new errors against a revision that is being tried.
+    pub fn record_responses(&mut self, member: MemberName, counts: ResponseCounts, plan: &Plan) -> bool {
+        let Some(copy) = plan.copies.get(&member) else { return false };
+        // Until a copy has settled, its responses may be those of the revision before.
+        let report = self.reports.get(&member).map(|copy| &copy.report);
+        if !report.is_some_and(|report| report.settled && report.revision == copy.revision) {
+            return false;
+        }
+        if plan.revisions.good == Some(copy.revision) {
+            self.baseline.add(counts);
+            return false;
+        }
+        self.responses.entry(member).or_default().add(counts);
+        counts.errors > 0
+    }
+
+    pub fn reset_responses(&mut self) {
+        self.responses.clear();
+    }
+
+    pub fn has_simulation(&self) -> bool {
+        self.simulated_replacement.is_some() || !self.growth_refusals.is_empty()
+    }
+
+    /// Takes the outcome of simulating the loss of an active copy's member. Returns whether it is new.
+    pub fn record_simulation(
+        &mut self,
+        lost: &MemberName,
+        replacement: Option<Result<MemberName, Refusal>>,
+        growth_refusal: Option<Refusal>,
+    ) -> bool {
+        if self.simulated_replacement == replacement && self.growth_refusals.get(lost) == growth_refusal.as_ref() {
+            return false;
+        }
+        self.simulated_replacement = replacement;
+        match growth_refusal {
+            Some(refusal) => self.growth_refusals.insert(lost.clone(), refusal),
+            None => self.growth_refusals.remove(lost),
+        };
+        true
+    }
+
+    /// Drops what does not hold for the outcome's plan, which follows the plan `before`.
+    pub fn drop_outdated(&mut self, before: &Plan, outcome: &Outcome) {
+        let after = &outcome.plan;
+        let revision_in = |plan: &Plan, member: &str| plan.copies.get(member).map(|copy| copy.revision);
+        self.responses.retain(|member, _| {
+            revision_in(after, member) == revision_in(before, member) && after.revisions.good == before.revisions.good
+        });
+        self.dependencies.retain(|member, found| {
+            let asked = outcome.checks.get(member);
+            found.retain(|dependency, _| asked.is_some_and(|asked| asked.contains(dependency)));
+            !found.is_empty()
+        });
+        self.reports.retain(|member, _| after.copies.contains_key(member));
+        self.growth_refusals.retain(|member, _| after.copies.get(member).is_some_and(|copy| copy.is_active()));
+        // Gateways probe only the copies that are routed.
+        self.probes.retain(|probe| {
+            probe.gateway.is_none() || after.copies.get(&probe.member).is_some_and(|copy| copy.route().is_some())
+        });
+    }
+}

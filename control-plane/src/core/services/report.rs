@@ -1,0 +1,79 @@
+//! An agent's report on one copy.
+
+use std::{mem, net::IpAddr};
+
+use ipnet::IpNet;
+use prost::Message;
+use rayfleet_planner::{Fault, FaultKind, Report};
+use rayfleet_probe::Address;
+use rayfleet_proto::{self as proto, CopyStatus};
+use rayfleet_reasons::{Reason, member::APPLIED};
+use rayfleet_resources::names::RevisionNumber;
+
+use crate::{convert::condition, reasons::RecordProblem};
+
+#[derive(PartialEq)]
+pub struct CopyReport {
+    pub report: Report,
+    pub rebuild: u32,
+    /// An encoded `CopyStatus` with the parts that are only shown. It takes a tenth of the memory of a decoded one.
+    pub details: Vec<u8>,
+}
+
+impl From<proto::CopyReport> for CopyReport {
+    fn from(message: proto::CopyReport) -> Self {
+        let report = for_planner(&message);
+        let proto::CopyReport { rebuild, conditions, applications, .. } = message;
+        let details = CopyStatus { conditions, applications, ..CopyStatus::default() }.encode_to_vec();
+        Self { report, rebuild, details }
+    }
+}
+
+fn for_planner(message: &proto::CopyReport) -> Report {
+    let refusal = message.conditions.iter().find(|it| it.r#type == APPLIED && it.status == "False");
+    let reported = |kind| Some(Fault { kind, message: message.fault_message.clone() });
+    let fault = match (refusal, message.fault()) {
+        (Some(refusal), _) => Some(Fault { kind: FaultKind::Unhealthy, message: refusal.message.clone() }),
+        (None, proto::Fault::Unspecified) => None,
+        (None, proto::Fault::Rejected) => reported(FaultKind::Rejected),
+        (None, proto::Fault::Ailing) => reported(FaultKind::Unhealthy),
+        (None, proto::Fault::Unschedulable) => reported(FaultKind::Unschedulable),
+    };
+    let non_empty = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+    Report {
+        gone: message.gone,
+        revision: RevisionNumber(message.revision),
+        capacity_percent: message.capacity_percent,
+        settled: message.settled,
+        serving: message.serving,
+        ready_replicas: message.ready_replicas,
+        fault,
+        is_refused: refusal.is_some(),
+        ignored: non_empty(&message.ignored),
+        address: non_empty(&message.address),
+        grpc_address: non_empty(&message.grpc_address),
+        wake_address: non_empty(&message.wake_address),
+        wakes: message.wakes,
+    }
+}
+
+/// A host name counts as outside every range, since its member could point it anywhere.
+pub fn may_report(address: &str, ranges: &[IpNet]) -> bool {
+    let is_allowed = |address: Address| {
+        let ip = address.host_and_port().0.parse::<IpAddr>();
+        ranges.is_empty() || ip.is_ok_and(|ip| ranges.iter().any(|range| range.contains(&ip.to_canonical())))
+    };
+    address.is_empty() || address.parse().is_ok_and(is_allowed)
+}
+
+pub fn drop_foreign_addresses(report: &mut proto::CopyReport, ranges: &[IpNet]) {
+    let mut refused = None;
+    for address in [&mut report.address, &mut report.grpc_address, &mut report.wake_address] {
+        if !may_report(address, ranges) {
+            refused = Some(RecordProblem::AddressRefused { address: mem::take(address) });
+        }
+    }
+    if let Some(reason) = refused {
+        report.conditions.push(condition("AddressAccepted", false, reason.name(), reason.to_string()));
+    }
+}

@@ -1,0 +1,137 @@
+//! One service: what its user asked, what was planned, and what is observed.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use rayfleet_planner::{self as planner, Desired, Plan, Report, Time};
+use rayfleet_proto::Route;
+use rayfleet_resources::{
+    names::{MemberName, ObjectKey, RevisionNumber},
+    ray::Dependency,
+};
+
+use super::{ServiceView, catalog::Catalog, observations::Observations};
+use crate::{
+    core::trace::Trace,
+    store::records::{RevisionRecord, ServiceRecord},
+    traffic::planned_route,
+};
+
+/// So many of a service's newest revisions are kept, beside those that are in use.
+const HISTORY: u32 = 10;
+
+#[derive(Clone)]
+pub struct Service {
+    pub record: Arc<ServiceRecord>,
+    pub catalog: Catalog,
+    pub plan: Plan,
+    pub observations: Observations,
+    /// The objects that each member's agent is asked to look for.
+    pub checks: BTreeMap<MemberName, BTreeSet<Dependency>>,
+    /// What users were last shown. `None` until the service has been planned.
+    pub view: Option<Arc<ServiceView>>,
+    pub(in crate::core) trace: Trace,
+}
+
+impl Service {
+    fn with_catalog(record: ServiceRecord, catalog: Catalog) -> Self {
+        Self {
+            record: record.into(),
+            catalog,
+            plan: Plan::default(),
+            observations: Observations::default(),
+            checks: BTreeMap::new(),
+            view: None,
+            trace: Trace::default(),
+        }
+    }
+
+    pub fn new(record: ServiceRecord, now: Time) -> Self {
+        let mut catalog = Catalog::new(BTreeMap::new(), &record.annotations);
+        catalog.add(&record, now);
+        Self::with_catalog(record, catalog)
+    }
+
+    pub(super) fn from_stored(
+        mut record: ServiceRecord,
+        plan: Option<Plan>,
+        revisions: BTreeMap<RevisionNumber, RevisionRecord>,
+    ) -> Result<Self, String> {
+        // The record and its revision then share one text.
+        if let Some(newest) = revisions.get(&record.revision)
+            && newest.contents.ray_service == record.spec.ray_service
+        {
+            record.spec.ray_service = newest.contents.ray_service.clone();
+        }
+        let catalog = Catalog::new(revisions, &record.annotations);
+        let service = Self { plan: plan.unwrap_or_default(), ..Self::with_catalog(record, catalog) };
+        match service.revisions_in_use().iter().find(|number| !service.catalog.revisions().contains_key(number)) {
+            Some(number) => Err(format!("the store's record of revision {number} is missing or damaged")),
+            None => Ok(service),
+        }
+    }
+
+    pub fn set_record(&mut self, record: ServiceRecord, now: Time) {
+        self.catalog.add(&record, now);
+        if self.record.generation != record.generation {
+            // A revision that is tried again starts with a clean slate.
+            self.observations.reset_responses();
+        }
+        self.record = record.into();
+    }
+
+    pub fn desired<'a>(&'a self, key: &'a ObjectKey) -> Desired<'a> {
+        Desired {
+            key,
+            spec: &self.record.spec,
+            generation: self.record.generation,
+            revision: self.record.revision,
+            deleting: self.record.deleted.is_some(),
+            paused: self.record.paused,
+            catalog: &self.catalog,
+        }
+    }
+
+    pub fn route(&self, key: &ObjectKey, members: &planner::Members) -> Route {
+        planned_route(key, &self.record, &self.plan, members)
+    }
+
+    pub fn report(&self, member: &str) -> Option<&Report> {
+        self.observations.reports.get(member).map(|copy| &copy.report)
+    }
+
+    /// The members that have a copy, or are asked to look for dependencies.
+    pub fn members(&self) -> BTreeSet<MemberName> {
+        self.plan.copies.keys().chain(self.checks.keys()).cloned().collect()
+    }
+
+    pub fn is_active_in(&self, member: &str) -> bool {
+        self.plan.copies.get(member).is_some_and(|copy| copy.is_active())
+    }
+
+    pub fn is_confirmed_gone_from(&self, member: &str) -> bool {
+        let is_removing = self.plan.copies.get(member).is_some_and(|copy| copy.is_removing());
+        is_removing && self.report(member).is_some_and(|report| report.gone)
+    }
+
+    /// Whether the service was deleted, and every member has confirmed that its copy is gone.
+    pub fn is_finished(&self) -> bool {
+        self.record.deleted.is_some() && self.plan.copies.is_empty()
+    }
+
+    fn revisions_in_use(&self) -> BTreeSet<RevisionNumber> {
+        let running = self.plan.copies.values().map(|copy| copy.revision);
+        running.chain(self.plan.revisions.good).chain([self.record.revision]).collect()
+    }
+
+    /// Drops the revisions that are no longer kept, and returns their numbers.
+    pub fn prune_revisions(&mut self) -> Vec<RevisionNumber> {
+        let in_use = self.revisions_in_use();
+        let is_finished = self.is_finished();
+        let newest = self.record.revision;
+        self.catalog.retain_variants(|number| in_use.contains(&number));
+        self.catalog.remove_where(|number| is_finished || (number.0 + HISTORY <= newest.0 && !in_use.contains(&number)))
+    }
+}

@@ -1,0 +1,139 @@
+//! A service as users see it.
+
+use std::{ops::Deref, sync::Arc};
+
+use prost::Message;
+use rayfleet_planner::{self as planner, Capacity, Outcome, Phase, Time};
+use rayfleet_proto::{self as proto, Condition, CopyStatus, ServiceMetadata, ServiceStatus};
+use rayfleet_reasons::Reason;
+use rayfleet_resources::{fleet, names::ObjectKey};
+
+use super::{Service, report::CopyReport};
+use crate::{
+    convert::{condition, quantities, timestamp},
+    reasons::RecordProblem,
+    store::records::ServiceRecord,
+};
+
+/// It derefs to a `FleetService` without its spec and its copies' details, which take far less memory as they are here.
+#[derive(PartialEq)]
+pub struct ServiceView {
+    service: proto::FleetService,
+    /// `None` if the record is damaged.
+    record: Option<Arc<ServiceRecord>>,
+    /// One for each copy.
+    reports: Vec<Option<Arc<CopyReport>>>,
+}
+
+impl Deref for ServiceView {
+    type Target = proto::FleetService;
+
+    fn deref(&self) -> &Self::Target {
+        &self.service
+    }
+}
+
+impl ServiceView {
+    /// Transition times carry over from the service's present view.
+    pub fn new(key: &ObjectKey, service: &Service, outcome: &Outcome, capacity: &Capacity, now: Time) -> Self {
+        let Outcome { plan, summary, verdicts, .. } = outcome;
+        let record = &service.record;
+        let before = service.view.as_ref().and_then(|view| view.status.as_ref());
+        let conditions = [
+            ("Available", &summary.available),
+            ("Placed", &summary.placed),
+            ("Progressing", &summary.progressing),
+            ("Protected", &summary.protected),
+        ];
+        let copies = plan.copies.iter().zip(verdicts.values()).map(|((member, copy), verdict)| CopyStatus {
+            member: member.to_string(),
+            role: copy.role().name().to_owned(),
+            revision: copy.revision.0,
+            ready: verdict.is_ready(),
+            weight: copy.weight,
+            capacity_percent: copy.capacity_percent,
+            health: verdict.name().to_owned(),
+            reason: copy.reason.name().to_owned(),
+            address: copy.endpoints.address.clone().unwrap_or_default(),
+            holds: quantities(&capacity.held_by(member, key)),
+            ..CopyStatus::default()
+        });
+        let status = ServiceStatus {
+            phase: summary.phase.name().to_owned(),
+            observed_generation: record.generation,
+            copies: copies.collect(),
+            conditions: conditions.map(|(kind, planned)| timed_condition(kind, planned, before, now)).into(),
+            revision: record.revision.0,
+            last_good_revision: plan.revisions.good.unwrap_or_default().0,
+            rollout_paused: record.paused,
+        };
+        Self {
+            service: envelope(key, metadata(record), status),
+            record: Some(record.clone()),
+            reports: plan.copies.keys().map(|member| service.observations.reports.get(member).cloned()).collect(),
+        }
+    }
+
+    pub fn damaged(key: &ObjectKey, cause: &str) -> Self {
+        let reason = RecordProblem::RecordDamaged { cause: cause.to_owned() };
+        let status = ServiceStatus {
+            phase: Phase::Unhealthy.name().to_owned(),
+            conditions: vec![condition("Placed", false, reason.name(), reason.to_string())],
+            ..ServiceStatus::default()
+        };
+        Self { service: envelope(key, ServiceMetadata::default(), status), record: None, reports: Vec::new() }
+    }
+
+    pub fn record(&self) -> Option<&ServiceRecord> {
+        self.record.as_deref()
+    }
+
+    pub fn whole(&self) -> proto::FleetService {
+        let spec = self.record.as_ref().and_then(|record| proto::json::to_struct(serde_json::json!(record.spec)));
+        proto::FleetService { spec, ..self.without_spec() }
+    }
+
+    pub fn without_spec(&self) -> proto::FleetService {
+        let mut service = self.service.clone();
+        let copies = service.status.iter_mut().flat_map(|status| &mut status.copies);
+        for (copy, report) in copies.zip(&self.reports) {
+            if let Some(report) = report {
+                // This program encoded the details itself, so they decode.
+                let _ = copy.merge(report.details.as_slice());
+            }
+        }
+        service
+    }
+}
+
+fn timed_condition(kind: &str, planned: &planner::Condition, before: Option<&ServiceStatus>, now: Time) -> Condition {
+    let new = condition(kind, planned.is_true(), planned.name(), planned.to_string());
+    let last_transition_time = match before.and_then(|status| status.condition(kind)) {
+        Some(old) if old.status == new.status => old.last_transition_time,
+        _ => Some(timestamp(now)),
+    };
+    Condition { last_transition_time, ..new }
+}
+
+fn metadata(record: &ServiceRecord) -> ServiceMetadata {
+    ServiceMetadata {
+        labels: record.labels.clone(),
+        annotations: record.annotations.clone(),
+        generation: record.generation,
+        creation_timestamp: Some(timestamp(record.created)),
+        deletion_timestamp: record.deleted.map(timestamp),
+        resource_version: record.version.to_string(),
+        source: record.source.name().to_owned(),
+        ..ServiceMetadata::default()
+    }
+}
+
+fn envelope(key: &ObjectKey, metadata: ServiceMetadata, status: ServiceStatus) -> proto::FleetService {
+    proto::FleetService {
+        api_version: fleet::API_VERSION.to_owned(),
+        kind: fleet::KIND.to_owned(),
+        metadata: Some(ServiceMetadata { name: key.name.clone(), namespace: key.namespace.clone(), ..metadata }),
+        spec: None,
+        status: Some(status),
+    }
+}

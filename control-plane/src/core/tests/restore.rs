@@ -1,0 +1,138 @@
+use rayfleet_planner::format1;
+use rayfleet_proto::{CopyReport, Position};
+use serde_json::{Value, json};
+
+use super::{Fleet, apply, key, manifest, serving};
+use crate::{
+    core::{Command, restore},
+    query,
+    store::{Contents, Transaction, migrate, records::Root},
+};
+
+impl Fleet {
+    /// The control plane that `backup` gives, once the gateway has offered it this fleet's routes.
+    fn restored_from(&self, backup: Contents) -> Self {
+        let root = Root::of(&backup).unwrap().unwrap();
+        let mut store = Contents::default();
+        store.apply(&restore(backup, root, self.now).unwrap());
+        let mut restored = Self::load(store, self.now);
+        let position = self.state.data().position();
+        restored.connect_gateway(position).unwrap();
+        restored.command(Command::OfferRoutes { position, routes: self.routes.values().cloned().collect() }).unwrap();
+        restored
+    }
+
+    fn differences(&self) -> Vec<String> {
+        let differences = query::differences(self.state.data()).differences.into_iter();
+        differences.map(|difference| format!("{} {}", difference.reason, difference.member)).collect()
+    }
+}
+
+#[test]
+fn a_service_that_the_backup_lacks_stays_routed_and_is_taken_up_where_it_runs() {
+    let mut fleet = Fleet::serving();
+    let backup = fleet.store.clone();
+    fleet.deploy("newer", "west");
+
+    let mut restored = fleet.restored_from(backup);
+    assert_eq!(restored.routes, fleet.routes);
+    restored.connect("east", vec![serving("chat", "east", 1)]);
+    restored.connect("west", vec![serving("newer", "west", 1)]);
+    restored.wait(10, &["east", "west"]);
+    assert_eq!(restored.differences(), ["UnknownCopy west", "InheritedRoute west"]);
+    assert!(restored.actions.is_empty(), "no agent is instructed in restore mode");
+
+    restored.command(apply(manifest("newer", json!({"placement": {"prefer": ["east"]}})))).unwrap();
+    restored.command(Command::SetFrozen(false)).unwrap();
+    assert_eq!(restored.assignment("west", "newer").unwrap().revision, 2, "1 may have had other contents");
+    assert_eq!(restored.routed_members("newer"), ["west"]);
+}
+
+#[test]
+fn an_inherited_route_goes_with_its_copy() {
+    let mut fleet = Fleet::serving();
+    let backup = fleet.store.clone();
+    fleet.deploy("newer", "west");
+    let mut restored = fleet.restored_from(backup);
+    restored.connect("west", vec![serving("newer", "west", 1)]);
+    restored.command(Command::SetFrozen(false)).unwrap();
+    restored.wait(1, &["west"]);
+    assert_eq!(restored.routed_members("newer"), ["west"]);
+
+    restored.report("west", CopyReport { gone: true, ..serving("newer", "west", 0) });
+    restored.wait(1, &["west"]);
+    assert!(!restored.routes.contains_key(&key("newer")));
+}
+
+#[test]
+fn a_restore_voids_the_join_tokens_and_starts_a_later_epoch() {
+    let fleet = Fleet::serving();
+    assert!(fleet.state.data().credentials.join_token("token of east").is_some());
+    let restored = fleet.restored_from(fleet.store.clone());
+    let data = restored.state.data();
+    assert!(data.credentials.join_token("token of east").is_none());
+    assert!(data.credentials.identity("key of east").is_some());
+    assert!(data.fleet.is_frozen && data.position() > fleet.state.data().position());
+}
+
+#[test]
+fn a_gateway_that_is_ahead_of_the_store_freezes_the_fleet_and_a_member_is_only_refused() {
+    let mut fleet = Fleet::serving();
+    let ahead = Position { generation: fleet.store.revision + 100, ..fleet.state.data().position() };
+    assert!(fleet.open_session("east", ahead).is_err());
+    assert!(fleet.open_session("east", Position::default()).is_err(), "later writes must not make it good");
+    assert!(!fleet.has_term_ended && !fleet.state.data().fleet.is_frozen);
+
+    assert!(fleet.connect_gateway(ahead).is_err());
+    assert!(fleet.has_term_ended);
+    let mut next_term = Fleet::load(fleet.store.clone(), fleet.now);
+    assert!(next_term.state.data().fleet.is_frozen && next_term.state.data().recovery.is_restoring());
+    next_term.connect_gateway(ahead).unwrap();
+    next_term.open_session("east", ahead).unwrap();
+}
+
+#[test]
+fn a_damaged_plan_affects_one_service_and_applying_it_again_keeps_its_copy() {
+    let mut fleet = Fleet::serving();
+    fleet.deploy("other", "east");
+    fleet.store.entries.insert("plans/default/chat".into(), b"{".into());
+
+    let mut fleet = Fleet::load(fleet.store, fleet.now);
+    assert!(fleet.routes[&key("chat")].uncertain);
+    assert!(fleet.assignment("east", "chat").is_none() && fleet.assignment("east", "other").is_some());
+    fleet.connect("east", vec![serving("chat", "east", 1), serving("other", "east", 1)]);
+    fleet.connect("west", Vec::new());
+    fleet.command(apply(manifest("chat", json!({"placement": {"prefer": ["west"]}})))).unwrap();
+    assert!(fleet.assignment("east", "chat").is_some());
+    assert_eq!(fleet.routed_members("chat"), ["east"]);
+}
+
+#[test]
+fn a_store_of_format_1_is_migrated_once_and_a_damaged_plan_stays_as_it_is() {
+    let fleet = Fleet::serving();
+    let mut stored = fleet.store.clone();
+    let mut root: Value = serde_json::from_slice(&stored.entries[Root::KEY]).unwrap();
+    root["format"] = json!(1);
+    let copy = json!({
+        "role": "active", "revision": 1, "capacityPercent": 100, "weight": 100, "address": super::address("east"),
+        "reached": true, "hasServed": true, "fit": true, "proven": true,
+    });
+    let plan = json!({"copies": {"east": copy}, "revisions": {"good": 1}});
+    assert!(serde_json::from_value::<format1::Plan>(plan.clone()).is_ok());
+    stored.entries.insert(Root::KEY.into(), root.to_string().into());
+    stored.entries.insert("plans/default/chat".into(), plan.to_string().into());
+    stored.entries.insert("plans/default/damaged".into(), b"{".into());
+
+    for expected_writes in [1, 0] {
+        let mut root = Root::of(&stored).unwrap().unwrap();
+        let mut transaction = Transaction::default();
+        migrate(&stored, &mut root, &mut transaction);
+        transaction.put("", &root);
+        let writes = transaction.encode().unwrap();
+        assert_eq!(writes.keys().filter(|key| key.starts_with("plans/")).count(), expected_writes);
+        stored.apply(&writes);
+    }
+    let migrated = Fleet::load(stored, fleet.now);
+    assert_eq!(migrated.routes, fleet.routes);
+    assert_eq!(migrated.actions, fleet.actions);
+}

@@ -1,0 +1,151 @@
+//! Bearer tokens from an OpenID Connect provider, whose groups are mapped to roles.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper_rustls::HttpsConnectorBuilder;
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation, jwk::Jwk};
+use parking_lot::RwLock;
+use rayfleet_planner::Time;
+use rayfleet_startup::{connect, process::describe, tls};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::{
+    sync::Mutex,
+    time::{Instant, timeout},
+};
+
+use super::Principal;
+use crate::{error::Error, store::records::Grant};
+
+/// A key that the provider has withdrawn is trusted for this long, and for as long as the provider is away.
+const KEYS_KEPT_FOR: Duration = Duration::from_secs(600);
+/// Tokens that name unknown keys cannot make it ask more often.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_DOCUMENT_BYTES: usize = 1 << 20;
+const MAX_NAME_CHARS: usize = 128;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Config {
+    issuer: String,
+    audience: String,
+    ca_file: Option<PathBuf>,
+    username_claim: Option<String>,
+    groups_claim: Option<String>,
+    groups: BTreeMap<String, Grant>,
+}
+
+#[derive(Default)]
+struct Keys {
+    all: Vec<(Option<String>, DecodingKey)>,
+    fetched: Option<Instant>,
+}
+
+pub struct Oidc {
+    config: Config,
+    tls: rustls::ClientConfig,
+    keys: RwLock<Keys>,
+    last_attempt: Mutex<Option<Instant>>,
+}
+
+impl Oidc {
+    pub fn read(path: &Path) -> Result<Arc<Self>> {
+        let read = || {
+            let config: Config = serde_saphyr::from_str(&fs::read_to_string(path)?)?;
+            ensure!(config.issuer.starts_with("https://"), "issuer: must start with https://");
+            for (name, grant) in &config.groups {
+                grant.problems().into_result().with_context(|| format!("groups.{name}"))?;
+            }
+            let tls = tls::trusting(config.ca_file.as_deref()).context("caFile")?;
+            anyhow::Ok(Arc::new(Self { config, tls, keys: RwLock::default(), last_attempt: Mutex::default() }))
+        };
+        read().with_context(|| format!("--oidc {}", path.display()))
+    }
+
+    pub async fn verify(self: &Arc<Self>, token: &str) -> Result<Principal, Error> {
+        let claims =
+            self.claims(token).await.map_err(|error| Error::Unauthenticated(format!("the bearer token: {error}")))?;
+        let Config { username_claim, groups_claim, groups, .. } = &self.config;
+        let name = claims[username_claim.as_deref().unwrap_or("sub")].as_str();
+        let name = name.ok_or_else(|| Error::Unauthenticated("the bearer token names no user".into()))?;
+        let name: String = name.escape_debug().take(MAX_NAME_CHARS).collect();
+        let listed = &claims[groups_claim.as_deref().unwrap_or("groups")];
+        let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
+        let grants = listed.iter().filter_map(|group| groups.get(group.as_str()?)).cloned().collect();
+        let expires = Some(Time((claims["exp"].as_f64().unwrap_or(0.0) * 1e3) as u64));
+        Ok(Principal { actor: format!("oidc/{name}"), name, id: None, grants, expires })
+    }
+
+    async fn claims(self: &Arc<Self>, token: &str) -> Result<Value> {
+        let header = jsonwebtoken::decode_header(token).ok().context("it is neither an API token nor a JWT")?;
+        let find = || {
+            let keys = self.keys.read();
+            let key = keys.all.iter().find(|(id, _)| *id == header.kid || header.kid.is_none());
+            (key.map(|(_, key)| key.clone()), keys.fetched.is_some_and(|at| at.elapsed() < KEYS_KEPT_FOR))
+        };
+        match find() {
+            (Some(_), true) => {}
+            (Some(_), false) if self.last_attempt.try_lock().is_err() => {}
+            (Some(_), false) => drop(tokio::spawn(self.clone().refresh())),
+            (None, _) => self.clone().refresh().await,
+        }
+        let key = find().0.context("its key is not one of the provider's, or those cannot be fetched")?;
+        // The key decides which algorithms are possible, and never the token.
+        let mut validation = Validation::new_for_family(key.family());
+        validation.set_issuer(&[&self.config.issuer]);
+        validation.set_audience(&[&self.config.audience]);
+        validation.set_required_spec_claims(&["iss", "aud", "exp"]);
+        validation.validate_nbf = true;
+        Ok(jsonwebtoken::decode(token, &key, &validation)?.claims)
+    }
+
+    async fn refresh(self: Arc<Self>) {
+        let mut last_attempt = self.last_attempt.lock().await;
+        if last_attempt.is_some_and(|at| at.elapsed() < SHORTEST_PAUSE) {
+            return;
+        }
+        // Also now, since the caller may give up.
+        *last_attempt = Some(Instant::now());
+        match timeout(FETCH_TIMEOUT, self.fetch_keys()).await.context("no answer").flatten() {
+            Ok(keys) => *self.keys.write() = keys,
+            Err(error) => tracing::warn!(cause = describe(&error), "cannot fetch the OIDC provider's keys"),
+        }
+        *last_attempt = Some(Instant::now());
+    }
+
+    async fn fetch_keys(&self) -> Result<Keys> {
+        let issuer = &self.config.issuer;
+        let discovery =
+            self.fetch(&format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'))).await?;
+        ensure!(discovery["issuer"] == **issuer, "it calls itself {}", discovery["issuer"]);
+        let set = self.fetch(discovery["jwks_uri"].as_str().context("it names no jwks_uri")?).await?;
+        let usable = set["keys"].as_array().into_iter().flatten().filter(|key| key["use"] != "enc").filter_map(|key| {
+            let key = Jwk::deserialize(key).ok()?;
+            Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?))
+        });
+        let all = usable.filter(|(_, key)| key.family() != AlgorithmFamily::Hmac).collect();
+        Ok(Keys { all, fetched: Some(Instant::now()) })
+    }
+
+    async fn fetch(&self, url: &str) -> Result<Value> {
+        let connector = HttpsConnectorBuilder::new().with_tls_config(self.tls.clone()).https_only().enable_http1();
+        let connector = connector.wrap_connector(tower::service_fn(|target| Box::pin(connect::dial(target))));
+        let request = http::Request::get(url).header(http::header::USER_AGENT, rayfleet_startup::USER_AGENT);
+        let client = Client::builder(TokioExecutor::new()).build(connector);
+        let response = client.request(request.body(Empty::<Bytes>::new())?).await?;
+        ensure!(response.status().is_success(), "{url}: {}", response.status());
+        let body = Limited::new(response.into_body(), MAX_DOCUMENT_BYTES).collect().await;
+        Ok(serde_json::from_slice(&body.map_err(|error| anyhow!(error))?.to_bytes())?)
+    }
+}

@@ -1,0 +1,46 @@
+//! Members as users see them.
+
+use rayfleet_proto::{self as proto, ListMembersResponse};
+use rayfleet_reasons::Reason;
+use rayfleet_resources::quantity::is_gpu;
+
+use crate::{
+    convert::{quantities, timestamp},
+    core::{FleetData, Member},
+    error::Result,
+    store::records::MemberUse,
+};
+
+pub fn member(data: &FleetData, name: &str) -> Result<proto::Member> {
+    Ok(describe(data, name, data.members.require(name)?))
+}
+
+pub fn members(data: &FleetData) -> ListMembersResponse {
+    let members = data.members.iter().map(|(name, member)| describe(data, name, member)).collect();
+    ListMembersResponse { members, frozen: data.fleet.is_frozen, ..Default::default() }
+}
+
+fn describe(data: &FleetData, name: &str, member: &Member) -> proto::Member {
+    let usage = match member.record.usage {
+        MemberUse::Open => proto::MemberUse::Open,
+        MemberUse::Cordoned => proto::MemberUse::Cordoned,
+        MemberUse::Draining => proto::MemberUse::Draining,
+    };
+    let free = data.fleet.capacity.free_in(name).unwrap_or_default();
+    let free_gpus = free
+        .iter()
+        .filter(|(resource, _)| is_gpu(resource))
+        .fold(0, |sum, (_, millis)| (millis / 1000).saturating_add(sum));
+    proto::Member {
+        name: name.to_owned(),
+        labels: member.record.labels.clone(),
+        state: member.state().name().to_owned(),
+        last_heartbeat_time: member.liveness.last_heartbeat.map(timestamp),
+        join_time: Some(timestamp(member.record.joined)),
+        agent_version: member.agent_version.clone(),
+        copies: member.services.len().try_into().unwrap_or(u32::MAX),
+        r#use: usage.into(),
+        free: quantities(&free),
+        free_gpus: free_gpus.try_into().unwrap_or(u32::MAX),
+    }
+}

@@ -1,0 +1,18 @@
+//! Questions about the fleet. Each reads a snapshot or what is published, and changes nothing.
+
+mod differences;
+mod dry_run;
+mod events;
+mod explain;
+mod members;
+pub(crate) mod services;
+mod what_if;
+
+pub use self::{
+    differences::differences,
+    dry_run::dry_run,
+    events::{EventFilter, events},
+    explain::{explain, revisions},
+    members::{member, members},
+    what_if::what_if,
+};

@@ -1,0 +1,100 @@
+//! How the rest of the program reaches the runtime's task.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use rayfleet_planner::Time;
+use rayfleet_proto::ApplyServicesResponse;
+use rayfleet_startup::traces;
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::spawn_blocking,
+};
+use tracing::Span;
+
+use super::{observer::Batch, publisher::Published};
+use crate::{
+    clock,
+    core::{Apply, Command, FleetData, Observation, Origin, Reply, SessionId},
+    error::{Error, Result},
+    store::{Contents, Store},
+};
+
+pub enum Request {
+    Command(Box<Command>, Origin, oneshot::Sender<Result<Reply>>),
+    Snapshot(oneshot::Sender<FleetData>),
+}
+
+#[derive(Clone)]
+pub struct FleetHandle {
+    requests: mpsc::Sender<Request>,
+    observations: mpsc::Sender<Batch>,
+    pub published: Arc<Published>,
+    store: Arc<dyn Store>,
+}
+
+fn term_ended<E>(_: E) -> Error {
+    Error::Unavailable("the control plane is stopping, or another replica takes over".into())
+}
+
+impl Reply {
+    /// For a reply of another kind than its command gives.
+    pub fn unexpected(self) -> Error {
+        Error::Internal("a command got a reply of another kind".into())
+    }
+}
+
+impl FleetHandle {
+    pub(super) fn new(
+        requests: mpsc::Sender<Request>,
+        observations: mpsc::Sender<Batch>,
+        published: Arc<Published>,
+        store: Arc<dyn Store>,
+    ) -> Self {
+        Self { requests, observations, published, store }
+    }
+
+    /// Returns once the command's effects are committed and published. Its events name `actor`.
+    pub async fn command(&self, actor: &str, command: Command) -> Result<Reply> {
+        let origin = Origin { actor: actor.to_owned(), traceparent: traces::traceparent(&Span::current()) };
+        let (reply, answer) = oneshot::channel();
+        self.requests.send(Request::Command(command.into(), origin, reply)).await.map_err(term_ended)?;
+        answer.await.map_err(term_ended)?
+    }
+
+    pub async fn apply(&self, actor: &str, apply: Apply) -> Result<ApplyServicesResponse> {
+        match self.command(actor, Command::Apply(apply)).await? {
+            Reply::Applied(response) => Ok(response),
+            other => Err(other.unexpected()),
+        }
+    }
+
+    /// Runs `query` on a snapshot, on a thread of its own, so that it delays no heartbeat and no decision.
+    pub async fn query<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&FleetData, Time) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        self.requests.send(Request::Snapshot(reply)).await.map_err(term_ended)?;
+        let snapshot = answer.await.map_err(term_ended)?;
+        let finished = spawn_blocking(move || query(&snapshot, clock::now())).await;
+        finished.map_err(|error| Error::Internal(error.to_string()))?
+    }
+
+    pub async fn observe(&self, observations: Vec<Observation>) -> Result<()> {
+        let (reply, answer) = oneshot::channel();
+        self.observations.send(Batch { observations, reply }).await.map_err(term_ended)?;
+        answer.await.map_err(term_ended)?
+    }
+
+    pub fn new_session(&self) -> SessionId {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        SessionId(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    pub async fn read_store(&self) -> Result<Contents> {
+        Ok(self.store.read().await?)
+    }
+}

@@ -1,0 +1,90 @@
+//! Runs the probes that the core asks for.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    sync::{Arc, Weak},
+};
+
+use parking_lot::Mutex;
+use rayfleet_probe::{Dialer, Neighbours, Prober};
+use rayfleet_resources::names::{MemberName, ObjectKey};
+use tokio::sync::Notify;
+
+use crate::core::Observation;
+
+pub struct Probes {
+    dialer: Dialer,
+    /// By service and member, with the address that each prober dials.
+    running: BTreeMap<ObjectKey, BTreeMap<MemberName, (String, Prober)>>,
+    /// The probers of one member share one of these.
+    neighbours: BTreeMap<MemberName, Weak<Neighbours>>,
+    changed: Arc<ChangedCopies>,
+}
+
+/// The copies whose probers have a new result.
+#[derive(Default)]
+struct ChangedCopies {
+    copies: Mutex<BTreeSet<(ObjectKey, MemberName)>>,
+    notify: Notify,
+}
+
+impl Probes {
+    pub fn new(dialer: Dialer) -> Self {
+        Self { dialer, running: BTreeMap::new(), neighbours: BTreeMap::new(), changed: Arc::default() }
+    }
+
+    /// Starts and stops probers, so that each service named has exactly these.
+    pub fn set_targets(&mut self, services: Vec<(ObjectKey, BTreeMap<MemberName, String>)>) {
+        if services.is_empty() {
+            return;
+        }
+        self.neighbours.retain(|_, neighbours| neighbours.strong_count() > 0);
+        for (key, targets) in services {
+            let mut probers = self.running.remove(&key).unwrap_or_default();
+            probers.retain(|member, (address, _)| targets.get(member) == Some(address));
+            for (member, address) in targets {
+                if !probers.contains_key(&member)
+                    && let Some(prober) = self.start(&key, &member, &address)
+                {
+                    probers.insert(member, (address, prober));
+                }
+            }
+            if !probers.is_empty() {
+                self.running.insert(key, probers);
+            }
+        }
+    }
+
+    fn start(&mut self, key: &ObjectKey, member: &MemberName, address: &str) -> Option<Prober> {
+        let address = address.parse().ok()?;
+        let neighbours = self.neighbours.get(member).and_then(Weak::upgrade).unwrap_or_default();
+        self.neighbours.insert(member.clone(), Arc::downgrade(&neighbours));
+        let changed = self.changed.clone();
+        let copy = (key.clone(), member.clone());
+        Some(Prober::start(self.dialer.clone(), address, neighbours, move || {
+            changed.copies.lock().insert(copy.clone());
+            changed.notify.notify_one();
+        }))
+    }
+
+    pub async fn changed(&self) {
+        self.changed.notify.notified().await;
+    }
+
+    /// Each result is read from the prober that runs now, so that of a stopped one cannot arrive late.
+    pub fn take_results(&self) -> Vec<Observation> {
+        let copies = mem::take(&mut *self.changed.copies.lock());
+        let result = |(service, member): (ObjectKey, MemberName)| {
+            let (_, prober) = self.running.get(&service)?.get(&member)?;
+            let liveness = prober.liveness();
+            Some(Observation::Probe {
+                service,
+                member,
+                answers: liveness.answers(),
+                ever_answered: liveness.ever_answered,
+            })
+        };
+        copies.into_iter().filter_map(result).collect()
+    }
+}

@@ -1,0 +1,61 @@
+//! A service's route, as its plan has it.
+
+use rayfleet_planner::{Members, Plan, PlannedCopy, Tier};
+use rayfleet_proto as proto;
+use rayfleet_resources::{
+    fleet::{Failover, REGION_LABEL, Retry, Traffic},
+    names::ObjectKey,
+};
+
+use crate::{convert::service_ref, store::records::ServiceRecord};
+
+fn route_without_backends(key: &ObjectKey, traffic: &Traffic, failover: &Failover) -> proto::Route {
+    proto::Route {
+        service: service_ref(key),
+        hosts: vec![format!("{}.{}", key.name, key.namespace)],
+        retry_always: traffic.retry == Retry::Always,
+        hold_millis: traffic.hold.millis(),
+        silence_millis: failover.member_after.millis(),
+        ..proto::Route::default()
+    }
+}
+
+/// The route of a service whose spec is not known.
+pub fn default_route(key: &ObjectKey) -> proto::Route {
+    route_without_backends(key, &Traffic::default(), &Failover::default())
+}
+
+pub fn planned_route(key: &ObjectKey, record: &ServiceRecord, plan: &Plan, members: &Members) -> proto::Route {
+    let spec = &record.spec;
+    let is_shifting = plan.copies.values().any(|copy| copy.is_relocating() && copy.weight > 0);
+    proto::Route {
+        hosts: record.hosts(key),
+        backends: plan.copies.iter().filter_map(|(member, copy)| backend(member, copy, members)).collect(),
+        binding_weights: is_shifting || !spec.placement.weights.is_empty(),
+        ..route_without_backends(key, &spec.traffic, &spec.failover)
+    }
+}
+
+/// `None` if gateways can neither use the copy nor wake it.
+fn backend(member: &str, copy: &PlannedCopy, members: &Members) -> Option<proto::Backend> {
+    let (address, tier, wake_address) = match copy.route() {
+        Some((address, Tier::Primary)) => (address, proto::Tier::Primary, ""),
+        Some((address, Tier::Standby)) => (address, proto::Tier::Standby, ""),
+        Some((address, Tier::LastResort)) => (address, proto::Tier::LastResort, ""),
+        None => {
+            let (address, wake_address) = copy.warm_standby()?;
+            (address, proto::Tier::Asleep, wake_address)
+        }
+    };
+    let region = members.get(member).and_then(|member| member.labels.get(REGION_LABEL));
+    Some(proto::Backend {
+        member: member.to_owned(),
+        address: address.to_owned(),
+        tier: tier.into(),
+        weight: copy.weight,
+        grpc_address: copy.endpoints.grpc_address.clone().unwrap_or_default(),
+        region: region.cloned().unwrap_or_default(),
+        wake_address: wake_address.to_owned(),
+        doubted: tier == proto::Tier::LastResort && !copy.health.can_serve,
+    })
+}
