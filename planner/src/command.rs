@@ -1,89 +1,99 @@
-//! An operator's direct orders. Each changes the plan once, and planning then carries that out as safely as ever.
+//! An operator's commands. Each changes the plan once, and planning then carries that out as safely as ever.
 
+use rayfleet_resources::names::MemberName;
+
+pub use crate::reasons::CommandRefusal;
 use crate::{
-    Desired, Fleet, Observed, Plan, Reason, Refusal, Role, Time, Verdict,
-    pass::{Pass, Slot},
+    CopyReason, Desired, Eviction, Fleet, Observed, Plan, Time, Verdict,
+    decision::{CopyChange, Decisions},
+    placement::candidates,
+    reasons::CommandObstacle,
+    steps,
+    view::{CopyView, View},
 };
 
 #[derive(Clone, Debug)]
 pub enum Command {
-    /// From an active copy to a standby, or to a new copy if there is none. The best, unless they are named.
-    FailOver { from: Option<String>, to: Option<String> },
+    /// From an active copy to a standby, or to a new copy if there is none. `None` leaves the choice to the planner.
+    FailOver { from: Option<MemberName>, to: Option<MemberName> },
     /// To a member that comes before an active copy's in `prefer`.
     FailBack,
 }
 
-pub fn obey(
+/// The plan after the command.
+pub fn execute(
     command: &Command,
     desired: Desired<'_>,
     plan: &Plan,
     fleet: &Fleet,
     observed: &Observed,
     now: Time,
-) -> Result<Plan, Refusal> {
-    let mut pass = Pass::judge(desired, plan, fleet, observed, now);
-    match command {
-        _ if desired.deleting => return Err(Refusal::new("Deleting", "the service is being deleted")),
-        Command::FailOver { from, to } => pass.fail_over(from.as_deref(), to.as_deref())?,
-        Command::FailBack => pass.fail_back_now()?,
+) -> Result<Plan, CommandRefusal> {
+    if desired.deleting {
+        return Err(CommandObstacle::Deleting.into());
     }
-    Ok(pass.into_plan())
+    let mut draft = steps::assess(desired, plan, fleet, observed, now);
+    let decisions = match command {
+        Command::FailOver { from, to } => fail_over(draft.view(), from.as_ref(), to.as_ref())?,
+        Command::FailBack => fail_back(draft.view())?,
+    };
+    draft.apply(decisions);
+    Ok(draft.into_plan())
 }
 
-impl Pass<'_> {
-    fn standbys_in_good_order(&self, is_chosen: impl Fn(&Slot<'_>) -> bool) -> Vec<usize> {
-        let is_ready = |slot: &Slot<'_>| matches!(slot.verdict, Verdict::Serving | Verdict::Idle) && is_chosen(slot);
-        self.ranked(|slot| slot.readiness_to_take_over().filter(|_| is_ready(slot)))
+fn fail_over<'a>(
+    view: &View<'a>,
+    from: Option<&MemberName>,
+    to: Option<&MemberName>,
+) -> Result<Decisions<'a>, CommandRefusal> {
+    let actives = view.preferred_first(|copy| copy.holds_active_role() && from.is_none_or(|from| from == copy.member));
+    let active = match actives[..] {
+        [only] => only,
+        [] => return Err(CommandObstacle::NotActive.into()),
+        _ => return Err(CommandObstacle::SeveralActive.into()),
+    };
+    if let Some(standby) = ready_standbys(view).find(|copy| to.is_none_or(|to| to == copy.member)) {
+        return Ok(swap(active, standby, CopyReason::ManualFailover));
     }
-
-    fn swap(&mut self, active: usize, standby: usize, reason: Reason) {
-        self.slots[standby].assign(Role::Active, reason);
-        self.slots[standby].copy.rests_until = None;
-        self.slots[active].assign(Role::Standby, reason);
+    if let Some(member) = to {
+        return Err(CommandObstacle::NoReadyStandby { member: member.clone() }.into());
     }
+    candidates::replacement(view).map_err(CommandRefusal::Placement)?;
+    Ok(evict(active, Eviction::ManualFailover))
+}
 
-    fn fail_over(&mut self, from: Option<&str>, to: Option<&str>) -> Result<(), Refusal> {
-        let actives =
-            self.ranked(|slot| (slot.holds_active_role() && from.is_none_or(|it| it == slot.member)).then_some(()));
-        let active = match actives[..] {
-            [only] => only,
-            [] => return Err(Refusal::new("NotActive", "there is no such active copy")),
-            _ => return Err(Refusal::new("SeveralActive", "several copies are active: name the one to leave")),
-        };
-        match (self.standbys_in_good_order(|slot| to.is_none_or(|it| it == slot.member)).first(), to) {
-            (Some(&standby), _) => self.swap(active, standby, Reason::ManualFailover),
-            (None, Some(to)) => {
-                return Err(Refusal::new("NoReadyStandby", format!("{to} has no standby that is ready")));
-            }
-            (None, None) => {
-                self.replacement()?;
-                self.slots[active].evict(Reason::ManualFailover);
-            }
+fn fail_back<'a>(view: &View<'a>) -> Result<Decisions<'a>, CommandObstacle> {
+    let active = view.least_preferred_active().ok_or(CommandObstacle::NothingPreferred)?;
+    let preferred = ready_standbys(view).filter(|copy| copy.preference < active.preference);
+    if let Some(standby) = preferred.min_by_key(|copy| copy.preference) {
+        return Ok(swap(active, standby, CopyReason::FailedBack));
+    }
+    // A standby would take the role, and the preferred member only the standby's place.
+    let has_standbys = view.desired.spec.placement.standby.count > 0;
+    match candidates::replacement(view) {
+        Ok(new) if !has_standbys && view.preference(new.member) < active.preference => {
+            Ok(evict(active, Eviction::FailedBack))
         }
-        Ok(())
+        _ => Err(CommandObstacle::NothingPreferred),
     }
+}
 
-    fn fail_back_now(&mut self) -> Result<(), Refusal> {
-        let nothing_better = || {
-            Refusal::new("NothingPreferred", "no member that is ready comes before the active one in placement.prefer")
-        };
-        let active = self.ranked(|slot| slot.holds_active_role().then_some(())).pop().ok_or_else(nothing_better)?;
-        let preference = self.slots[active].preference;
-        let better = self.standbys_in_good_order(|slot| slot.preference < preference);
-        match better.into_iter().min_by_key(|index| self.slots[*index].preference) {
-            Some(standby) => self.swap(active, standby, Reason::FailedBack),
-            None => {
-                self.replacement()
-                    .ok()
-                    .filter(|(member, _)| self.preference(member) < preference)
-                    .ok_or_else(nothing_better)?;
-                // A standby would take the role, and the preferred member only the standby's place.
-                if self.desired.spec.placement.standby.count > 0 {
-                    return Err(nothing_better());
-                }
-                self.slots[active].evict(Reason::FailedBack);
-            }
-        }
-        Ok(())
-    }
+/// Best first.
+fn ready_standbys<'v, 'a>(view: &'v View<'a>) -> impl Iterator<Item = &'v CopyView<'a>> {
+    let standbys = view.ranked(CopyView::takeover_readiness).into_iter();
+    standbys.filter(|copy| matches!(copy.verdict, Verdict::Serving | Verdict::Idle))
+}
+
+fn swap<'a>(active: &CopyView<'a>, standby: &CopyView<'a>, reason: CopyReason) -> Decisions<'a> {
+    let mut decisions = Decisions::none();
+    decisions.change(standby, CopyChange::Promote(reason));
+    decisions.change(standby, CopyChange::EndBackoff);
+    decisions.change(active, CopyChange::MakeStandby(reason));
+    decisions
+}
+
+fn evict<'a>(active: &CopyView<'a>, cause: Eviction) -> Decisions<'a> {
+    let mut decisions = Decisions::none();
+    decisions.change(active, CopyChange::Evict(cause));
+    decisions
 }

@@ -1,6 +1,6 @@
 //! What an operator can order.
 
-use rayfleet_planner::{Fault, command::Command};
+use rayfleet_planner::{FaultKind, command::Command};
 use serde_json::json;
 
 use crate::{hot, warm, with_standby, world::World};
@@ -34,26 +34,26 @@ fn a_removed_members_copy_serves_until_it_is_replaced_and_is_never_deleted() {
 #[test]
 fn an_ordered_failover_moves_traffic_when_the_standby_serves_and_stays_until_an_ordered_failback() {
     let mut world = World::running(with_standby(0, "Automatic"));
-    assert_eq!(world.order(&Command::FailBack).err(), Some("NothingPreferred"));
-    assert_eq!(world.order(&Command::FailOver { from: None, to: Some("c".into()) }).err(), Some("NoReadyStandby"));
-    world.order(&FAIL_OVER).unwrap().expect(&["a standby Serving 100/100", "b active Starting 100/0"]);
+    assert_eq!(world.execute(&Command::FailBack).err(), Some("NothingPreferred"));
+    assert_eq!(world.execute(&Command::FailOver { from: None, to: Some("c".into()) }).err(), Some("NoReadyStandby"));
+    world.execute(&FAIL_OVER).unwrap().expect(&["a standby Serving 100/100", "b active Starting 100/0"]);
     world.start("b").start("a").wait(86_400).expect(&["a standby Idle 0/0", "b active Serving 100/100"]);
-    world.order(&Command::FailBack).unwrap().start("a").start("b");
+    world.execute(&Command::FailBack).unwrap().start("a").start("b");
     world.expect(&["a active Serving 100/100", "b standby Idle 0/0"]);
 }
 
 #[test]
 fn an_ordered_failover_without_a_standby_starts_a_copy() {
     let mut world = World::running(json!({}));
-    world.order(&FAIL_OVER).unwrap().expect(&["a standby Serving 100/100", "b active Starting 100/0"]);
-    world.start("b").confirm_removal("a").order(&Command::FailBack).unwrap().start("a");
+    world.execute(&FAIL_OVER).unwrap().expect(&["a standby Serving 100/100", "b active Starting 100/0"]);
+    world.start("b").confirm_removal("a").execute(&Command::FailBack).unwrap().start("a");
     world.expect(&["a active Serving 100/100", "b removing Serving 100/0"]);
 }
 
 #[test]
 fn an_ordered_failover_whose_copy_does_not_start_is_called_off() {
     let mut world = World::running(json!({}));
-    world.order(&FAIL_OVER).unwrap().report_fault("b", Fault::Ailing).wait(120);
+    world.execute(&FAIL_OVER).unwrap().report_fault("b", FaultKind::Unhealthy).wait(120);
     world.expect(&["a active Serving 100/100", "b removing Failing 100/0"]);
 }
 
@@ -62,7 +62,7 @@ fn a_manual_failback_keeps_the_preferred_copy_until_it_is_ordered() {
     let mut world = World::running(with_standby(100, "Manual"));
     world.kill("a").wait(5).start("c").revive("a").wait(86_400);
     world.expect(&["a standby Serving 100/0", "b active Serving 100/100", "c standby Serving 100/0"]);
-    world.order(&Command::FailBack).unwrap();
+    world.execute(&Command::FailBack).unwrap();
     world.expect(&["a active Serving 100/100", "b standby Serving 100/0", "c removing Serving 100/0"]);
 }
 
@@ -78,5 +78,5 @@ fn a_freeze_stops_placements_rollouts_and_deletions_but_not_a_failover() {
     world.revive("a").wait(3600);
     world.expect(&["a standby Serving 100/0", "b active Serving 100/100", "c standby Serving 100/0"]);
     world.fleet.is_frozen = false;
-    assert!(world.settle().plan.copies["a"].removing);
+    assert!(world.settle().plan.copies["a"].is_removing());
 }

@@ -1,6 +1,6 @@
-//! The two witnesses, and what follows from their verdicts.
+//! How a copy's reports and probes are judged, and what follows from the verdict.
 
-use rayfleet_planner::{Fault, Observed, Phase, Presence, Report, Tier};
+use rayfleet_planner::{FaultKind, Observed, Phase, Presence, Report, Tier};
 use serde_json::json;
 
 use crate::{
@@ -55,22 +55,22 @@ fn every_prober_that_has_reached_a_copy_must_agree_that_it_fails() {
     let mut world = World::running(hot());
     let (failing, blind, undecided) =
         (probe(true, Some(false), true), probe(false, None, false), probe(true, None, true));
-    world.seen("a").probes = vec![failing, probe(false, Some(true), true)];
+    world.observed_in("a").probes = vec![failing, probe(false, Some(true), true)];
     world.silence("a").expect(&["a active ManagementFault 100/100", "b standby Serving 100/0"]);
-    world.seen("a").probes = vec![failing, undecided];
+    world.observed_in("a").probes = vec![failing, undecided];
     world.settle().expect(&["a active Unknown 100/100", "b standby Serving 100/0"]);
-    world.seen("a").probes = vec![failing, blind];
+    world.observed_in("a").probes = vec![failing, blind];
     world.settle().expect(&["a standby Lost 100/0", "b active Serving 100/100"]);
 }
 
 #[test]
 fn an_address_that_was_never_reached_is_reported_and_never_replaced() {
     let mut world = World::new(json!({}));
-    world.settle().seen("a").probes = vec![probe(true, Some(false), false)];
+    world.settle().observed_in("a").probes = vec![probe(true, Some(false), false)];
     let address = Some("http://a:1".to_owned());
-    world.seen("a").report = Some(Report { serving: true, settled: true, address, ..Report::default() });
+    world.observed_in("a").report = Some(Report { serving: true, settled: true, address, ..Report::default() });
     world.settle().wait(86_400).expect(&["a active Unreachable 100/0"]);
-    assert_eq!(world.outcome().summary.available.reason, "AddressUnreachable");
+    assert_eq!(world.outcome().summary.available.name(), "AddressUnreachable");
 }
 
 #[test]
@@ -96,14 +96,14 @@ fn when_most_members_go_silent_and_no_gateway_confirms_it_only_standbys_grow() {
     let mut world = World::running(warm());
     world.add_member("d", "d");
     world.add_member("e", "e");
-    world.seen("a").probes = vec![probe(false, Some(false), true)];
+    world.observed_in("a").probes = vec![probe(false, Some(false), true)];
     for member in ["a", "d", "e"] {
         world.set_presence(member, Presence::Silent { since: world.now });
     }
     world.settle().wait(3600).expect(&["a active Held 100/100", "b standby Starting 100/0"]);
-    assert_eq!(world.outcome().summary.placed.reason, "MostMembersSilent");
+    assert_eq!(world.outcome().summary.placed.name(), "MostMembersSilent");
 
-    world.seen("a").probes.push(probe(true, Some(false), true));
+    world.observed_in("a").probes.push(probe(true, Some(false), true));
     world.settle().expect(&["a standby Lost 100/0", "b active Starting 100/0", "c standby Starting 0/0"]);
 }
 
@@ -145,7 +145,7 @@ fn with_nowhere_to_go_a_lost_copy_keeps_its_role() {
 #[test]
 fn a_draining_copy_is_taken_back_if_it_is_needed_after_all() {
     let mut world = World::running(json!({"failover": {"failback": "Never"}}));
-    world.kill("a").wait(5).start("b").seen("a").has_requests = true;
+    world.kill("a").wait(5).start("b").observed_in("a").has_requests = true;
     world.revive("a").expect(&["a draining Serving 100/0", "b active Serving 100/100"]);
     world.kill("b").expect(&["a active Serving 100/100", "b standby Lost 100/0"]);
 }
@@ -187,7 +187,7 @@ fn a_failing_copy_stays_until_its_replacement_serves_however_long_that_takes() {
 #[test]
 fn a_replacement_that_fails_too_is_the_last() {
     let mut world = World::running(json!({}));
-    world.fail_probes("a").wait(120).report_fault("b", Fault::Rejected).wait(86_400);
+    world.fail_probes("a").wait(120).report_fault("b", FaultKind::Rejected).wait(86_400);
     world.expect(&["a standby Failing 100/100", "b active Failing 100/0"]);
     world.expect_condition("Placed", "false ReplacementFailed");
     world.revive("a").expect(&["a active Serving 100/100", "b removing Failing 100/0"]);
@@ -196,14 +196,14 @@ fn a_replacement_that_fails_too_is_the_last() {
 #[test]
 fn a_returning_copy_shows_as_an_overlap_until_its_requests_have_ended() {
     let mut world = World::running(hot());
-    world.kill("a").wait(5).start("c").seen("a").has_requests = true;
+    world.kill("a").wait(5).start("c").observed_in("a").has_requests = true;
     world.revive("a").expect_condition("Progressing", "true Draining: the copy in a has left the route table");
 }
 
 #[test]
 fn a_loss_that_no_gateway_confirms_waits_to_see_whether_others_go_silent_too() {
     let mut world = World::running(hot());
-    world.seen("a").probes = vec![probe(false, Some(false), true)];
+    world.observed_in("a").probes = vec![probe(false, Some(false), true)];
     world.silence("a").wait(3).expect(&["a active Unknown 100/100", "b standby Serving 100/0"]);
     world.wait(1).expect(&["a standby Lost 100/0", "b active Serving 100/100"]);
 }
@@ -218,7 +218,7 @@ fn members_that_died_long_ago_do_not_hold_up_a_replacement() {
 }
 
 #[test]
-fn one_failing_copy_raises_one_standby() {
+fn one_failing_copy_scales_up_one_standby() {
     let mut world = World::running(json!({"placement": {"standby": {"count": 2}}}));
     world.fail_probes("a").expect(&["a active Failing 100/100", "b standby Starting 100/0", "c standby Idle 0/0"]);
 }
@@ -226,7 +226,7 @@ fn one_failing_copy_raises_one_standby() {
 #[test]
 fn a_standby_shrinks_only_after_its_requests_have_ended_or_had_their_time() {
     let mut world = World::running(warm());
-    world.fail_probes("a").start("b").seen("b").has_requests = true;
+    world.fail_probes("a").start("b").observed_in("b").has_requests = true;
     world.revive("a").wait(299).expect(&["a active Serving 100/100", "b standby Serving 100/0"]);
     assert_eq!(world.wait(1).plan.copies["b"].capacity_percent, 0);
 }
@@ -236,24 +236,24 @@ fn a_deselected_copy_serves_until_a_promoted_standby_does_and_is_recalled_if_tha
     let mut world = World::running(warm());
     world.spec.placement.standby.count = 0;
     world.spec.placement.member_selector.match_labels.insert("topology.kubernetes.io/region".into(), "b".into());
-    world.seen("a").has_requests = true;
+    world.observed_in("a").has_requests = true;
     world.settle().expect(&["a standby Serving 100/100", "b active Starting 100/0"]);
     world.start("b").expect(&["a draining Serving 100/0", "b active Serving 100/100"]);
     world.kill("b").expect(&["a standby Serving 100/100", "b active Lost 100/0"]);
 }
 
 #[test]
-fn a_standby_that_a_gateway_has_woken_is_lowered_only_after_its_requests() {
+fn a_standby_that_a_gateway_has_woken_is_scaled_down_only_after_its_requests() {
     let mut world = World::running(warm());
-    let report = world.seen("b").report.as_mut().expect("it has started");
+    let report = world.observed_in("b").report.as_mut().expect("it has started");
     report.wake_address = Some("https://b:2".into());
-    assert_eq!(world.settle().plan.copies["b"].sleeper(), Some(("http://b:1", "https://b:2")));
+    assert_eq!(world.settle().plan.copies["b"].warm_standby(), Some(("http://b:1", "https://b:2")));
 
-    let seen = world.seen("b");
+    let seen = world.observed_in("b");
     let report = seen.report.as_mut().expect("it has started");
     (report.wakes, report.capacity_percent, report.serving, seen.has_requests) = (1, 100, true, true);
     assert_eq!(world.settle().wait(60).plan.copies["b"].capacity_percent, 100);
-    world.seen("b").has_requests = false;
+    world.observed_in("b").has_requests = false;
     assert_eq!(world.settle().plan.copies["b"].capacity_percent, 0);
 }
 

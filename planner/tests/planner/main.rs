@@ -1,11 +1,13 @@
-//! The planner, driven through whole stories.
+//! The planner, driven through whole scenarios.
 
+mod capacity;
 mod controls;
+mod events;
 mod faults;
+mod migration;
 mod placement;
 mod protection;
 mod rollouts;
-mod room;
 mod world;
 
 use serde_json::{Value, json};

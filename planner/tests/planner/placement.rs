@@ -1,6 +1,7 @@
 //! Placing, changing and deleting a service while nothing is broken.
 
-use rayfleet_planner::{Phase, Presence};
+use rayfleet_planner::{Phase, Presence, explain};
+use rayfleet_resources::{names::ObjectKey, ray::Requirements};
 use serde_json::json;
 
 use crate::{warm, world::World};
@@ -12,10 +13,10 @@ fn copies_follow_the_preference_and_get_traffic_only_when_they_serve() {
     world.settle().expect(&["a standby Starting 100/0", "c active Starting 100/0"]);
     assert_eq!(world.outcome().summary.phase, Phase::Updating);
     world.start("a").expect(&["a standby Serving 100/100", "c active Starting 100/0"]);
-    assert!(!world.outcome().summary.protected.holds);
+    assert!(!world.outcome().summary.protected.is_true());
     world.start("c").expect(&["a standby Serving 100/0", "c active Serving 100/100"]);
     assert_eq!(world.outcome().summary.phase, Phase::Healthy);
-    assert!(world.outcome().summary.protected.holds);
+    assert!(world.outcome().summary.protected.is_true());
 }
 
 #[test]
@@ -46,7 +47,7 @@ fn a_preferred_member_that_is_still_connecting_is_waited_for() {
 fn too_few_members_are_reported() {
     let world = World::running(json!({"placement": {"active": 2, "standby": {"count": 2}}}));
     let summary = &world.outcome().summary;
-    assert_eq!((summary.phase, summary.placed.reason), (Phase::Degraded, "NotEnoughMembers"));
+    assert_eq!((summary.phase, summary.placed.name()), (Phase::Degraded, "NotEnoughMembers"));
 }
 
 #[test]
@@ -71,7 +72,7 @@ fn weights_follow_ready_replicas_but_not_their_noise_and_explicit_ones_win() {
     let mut world = World::running(json!({"placement": {"active": 2}}));
     let mut weights_with = |replicas: [u32; 2]| {
         for (member, replicas) in ["a", "b"].into_iter().zip(replicas) {
-            world.seen(member).report.as_mut().expect("it has started").ready_replicas = replicas;
+            world.observed_in(member).report.as_mut().expect("it has started").ready_replicas = replicas;
         }
         world.settle().plan.copies.values().map(|copy| copy.weight).collect::<Vec<_>>()
     };
@@ -86,7 +87,7 @@ fn deletion_waits_for_the_gateways_then_for_requests_then_for_the_member() {
     let mut world = World::running(warm());
     world.deleting = true;
     world.observed.route_acknowledged = false;
-    world.seen("a").has_requests = true;
+    world.observed_in("a").has_requests = true;
     world.settle().wait(3600).expect(&["a draining Serving 100/0", "b draining Idle 0/0"]);
     assert!(world.plan.copies.values().all(|copy| copy.route().is_none()));
 
@@ -94,4 +95,19 @@ fn deletion_waits_for_the_gateways_then_for_requests_then_for_the_member() {
     world.settle().wait(299).expect(&["a draining Serving 100/0", "b removing Idle 0/0"]);
     world.wait(1).confirm_removal("b").wait(3600).expect(&["a removing Serving 100/0"]);
     world.confirm_removal("a").expect(&[]);
+}
+
+#[test]
+fn members_are_ranked_by_preference_then_spread_then_load_then_name() {
+    let mut world = World::running(json!({"placement": {"prefer": ["a", "g"]}}));
+    for (member, region) in [("b", "a"), ("d", "a"), ("e", "e"), ("f", "f"), ("g", "a")] {
+        world.add_member(member, region);
+    }
+    let other = ObjectKey::new("ml", "other");
+    for busy in ["b", "c", "g"] {
+        world.fleet.reserve_for_pinned(&busy.into(), &other, Some(Requirements::default()));
+    }
+    let candidates = explain(world.desired(), &world.plan, &world.fleet, &world.observed, world.now);
+    let ranking: Vec<_> = candidates.iter().map(|candidate| candidate.member.as_str()).collect();
+    assert_eq!(ranking, ["g", "e", "f", "c", "d", "b"]);
 }

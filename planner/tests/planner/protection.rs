@@ -1,17 +1,20 @@
 //! Knowing beforehand whether a failover would work.
 
-use rayfleet_planner::{Desired, Fate, rehearse};
+use rayfleet_planner::{Desired, Impact, reasons::Survival, simulate_failure};
 use rayfleet_resources::{names::ObjectKey, ray::Dependency};
 use serde_json::json;
 
 use crate::{hot, warm, world::World};
 
 #[test]
-fn a_cold_failover_without_room_is_known_beforehand_and_the_answer_is_what_then_happens() {
+fn a_cold_failover_without_capacity_is_known_beforehand_and_the_answer_is_what_then_happens() {
     let mut world = World::running(json!({}));
-    assert!(matches!(world.set_nodes("b", &[0]).set_nodes("c", &[0]).rehearse(&["a"]), Fate::Down(_)));
+    assert!(matches!(world.set_nodes("b", &[0]).set_nodes("c", &[0]).simulate_loss(&["a"]), Impact::Down(_)));
     world.expect_condition("Protected", "false NoRoom: if a were lost: no member could take a new copy: b: 0 of the 1");
-    assert_eq!(world.set_nodes("c", &[1]).rehearse(&["a"]), Fate::Restarted("c".into()));
+    assert_eq!(
+        world.set_nodes("c", &[1]).simulate_loss(&["a"]),
+        Impact::Survives(Survival::Restarted { member: "c".into() })
+    );
     world.expect_condition("Protected", "true ColdFailover");
     world.kill("a").wait(5).expect(&["a standby Lost 100/0", "c active Starting 100/0"]);
 }
@@ -21,7 +24,7 @@ fn a_standby_whose_secret_has_gone_is_no_protection() {
     let mut world = World::running(warm());
     world.expect_condition("Protected", "true WarmStandby");
     let secret = Dependency { kind: "Secret".into(), name: "token".into() };
-    world.needs().dependencies.insert(secret.clone());
+    world.requirements().dependencies.insert(secret.clone());
     world.observed.dependencies.insert("b".into(), [(secret, false)].into());
     world.settle().expect_condition("Protected", "false MissingDependency: if a were lost: b: it lacks Secret token");
 }
@@ -30,32 +33,33 @@ fn a_standby_whose_secret_has_gone_is_no_protection() {
 fn standbys_that_the_autoscaler_could_not_all_grow_do_not_all_protect() {
     let mut world = World::running(warm());
     let (key, other) = (world.key.clone(), ObjectKey::new("ml", "other"));
-    world.needs().is_autoscaled = true;
-    world.bind("a", &key, 4).set_nodes("b", &[3]).rehearse(&["a"]);
+    world.requirements().is_autoscaled = true;
+    world.bind("a", &key, 4).set_nodes("b", &[3]).simulate_loss(&["a"]);
     world.expect_condition("Protected", "false NoRoom: if a were lost: b: 2 of the 3");
-    world.set_nodes("b", &[7]).rehearse(&["a"]);
+    world.set_nodes("b", &[7]).simulate_loss(&["a"]);
     world.expect_condition("Protected", "true WarmStandby").bind("a", &other, 4);
 
     let (desired, mut fleet) = ([world.desired(), Desired { key: &other, ..world.desired() }], world.fleet.clone());
     fleet.reserve(desired[1], &world.plan, &world.plan);
     let services = desired.map(|desired| (desired, &world.plan, world.observed.clone()));
-    let rehearsals = rehearse(&services, &fleet, &["a".to_owned()].into(), world.now);
-    assert!(matches!((&rehearsals[0].fate, &rehearsals[1].fate), (Fate::Woken(_), Fate::Down(_))));
+    let results = simulate_failure(&services, &fleet, &["a".into()].into(), world.now);
+    assert!(matches!(results[0].impact, Impact::Survives(Survival::Woken { .. })));
+    assert!(matches!(results[1].impact, Impact::Down(_)));
 }
 
 #[test]
 fn an_autoscaled_copy_is_replaced_where_it_can_grow_or_at_least_run() {
     let mut world = World::running(json!({}));
     let key = world.key.clone();
-    (world.needs().is_autoscaled, world.needs().groups[0].pods) = (true, 0);
+    (world.requirements().is_autoscaled, world.requirements().groups[0].pods) = (true, 0);
     world.bind("a", &key, 4).set_nodes("b", &[2]).set_nodes("c", &[4]);
-    assert_eq!(world.rehearse(&["a"]), Fate::Restarted("c".into()));
-    assert!(matches!(world.set_nodes("b", &[0]).set_nodes("c", &[2]).rehearse(&["a"]), Fate::Down(_)));
+    assert_eq!(world.simulate_loss(&["a"]), Impact::Survives(Survival::Restarted { member: "c".into() }));
+    assert!(matches!(world.set_nodes("b", &[0]).set_nodes("c", &[2]).simulate_loss(&["a"]), Impact::Down(_)));
     world.kill("a").wait(5).expect(&["a standby Lost 100/0", "c active Starting 100/0"]);
 }
 
 #[test]
-fn what_lives_in_only_one_member_counts() {
+fn a_control_plane_or_gateways_in_only_one_member_count_against_protection() {
     let mut world = World::running(warm());
     world.fleet.control_plane_in = Some("a".into());
     world.settle().expect_condition("Protected", "false ControlPlaneInMember");
@@ -67,8 +71,8 @@ fn what_lives_in_only_one_member_counts() {
 }
 
 #[test]
-fn what_kuberay_would_ignore_counts() {
+fn a_standby_whose_growth_kuberay_would_ignore_is_no_protection() {
     let mut world = World::running(warm());
-    world.seen("b").report.as_mut().expect("it has started").ignored = Some("target_capacity".into());
+    world.observed_in("b").report.as_mut().expect("it has started").ignored = Some("target_capacity".into());
     world.settle().expect_condition("Protected", "false IgnoredByKubeRay");
 }

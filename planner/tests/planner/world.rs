@@ -1,4 +1,4 @@
-//! A pretend fleet around the real planner. Agents obey at once, and copies start when a test says so.
+//! A fake fleet around the real planner. Agents obey at once, and copies start when a test says so.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,10 +6,10 @@ use std::{
     time::Duration,
 };
 
-use rayfleet_planner::{command::Command, *};
+use rayfleet_planner::{command::Command, reasons::Reason, *};
 use rayfleet_resources::{
     fleet::FleetServiceSpec,
-    names::ObjectKey,
+    names::{MemberName, ObjectKey, RevisionNumber},
     ray::{GroupRequirements, Requirements},
     scheduling::Node,
 };
@@ -20,7 +20,7 @@ pub const GPU: &str = "nvidia.com/gpu";
 pub struct World {
     pub key: ObjectKey,
     pub spec: FleetServiceSpec,
-    pub revisions: Shelf,
+    pub revisions: TestCatalog,
     pub generation: u32,
     pub deleting: bool,
     pub paused: bool,
@@ -31,14 +31,18 @@ pub struct World {
     outcome: Option<Outcome>,
 }
 
-/// What each revision needs, from the first on.
-pub struct Shelf(pub Vec<Requirements>);
+/// What each revision requires, from the first on.
+pub struct TestCatalog(pub Vec<Requirements>);
 
-impl Catalog for Shelf {
-    fn needs(&self, revision: u32, labels: &BTreeMap<String, String>) -> Result<Arc<Requirements>, String> {
+impl Catalog for TestCatalog {
+    fn requirements(
+        &self,
+        revision: RevisionNumber,
+        labels: &BTreeMap<String, String>,
+    ) -> Result<Arc<Requirements>, String> {
         match labels.get("override-error") {
             Some(cause) => Err(cause.clone()),
-            None => Ok(Arc::new(self.0[revision as usize - 1].clone())),
+            None => Ok(Arc::new(self.0[revision.0 as usize - 1].clone())),
         }
     }
 }
@@ -66,7 +70,7 @@ impl World {
         let mut world = Self {
             key: ObjectKey::new("ml", "chat"),
             spec: serde_json::from_value(spec).expect("a valid spec"),
-            revisions: Shelf(vec![Requirements {
+            revisions: TestCatalog(vec![Requirements {
                 groups: vec![workers(1, 1)],
                 replica_shapes: [("chat".into(), String::new())].into(),
                 can_rebuild: true,
@@ -110,14 +114,14 @@ impl World {
             is_draining: false,
             namespaces: Default::default(),
         };
-        self.fleet.members.insert(name, member);
+        self.fleet.members.insert(name.into(), member);
         self.set_nodes(name, &[8]);
     }
 
     pub fn change_member(&mut self, name: &str, change: impl FnOnce(&mut Member)) -> &mut Self {
         let mut member = self.fleet.members.get(name).expect("a known member").clone();
         change(&mut member);
-        self.fleet.members.insert(name, member);
+        self.fleet.members.insert(name.into(), member);
         self
     }
 
@@ -125,38 +129,39 @@ impl World {
     pub fn set_nodes(&mut self, member: &str, gpus: &[u64]) -> &mut Self {
         let node = |gpus: &u64| Node { free: [(GPU.into(), gpus * 1000)].into(), ..Node::default() };
         let nodes = gpus.iter().enumerate().map(|(index, gpus)| (index.to_string(), node(gpus))).collect();
-        self.fleet.rooms.change_inventory(member, |inventory| inventory.nodes = nodes);
+        self.fleet.capacity.update_inventory(&member.into(), |inventory| inventory.nodes = nodes);
         self
     }
 
-    /// That many of its pods have a node there.
+    /// Reports that this many of the service's pods have a node in the member.
     pub fn bind(&mut self, member: &str, key: &ObjectKey, pods: u64) -> &mut Self {
         self.fleet
-            .rooms
-            .change_inventory(member, |it| drop(it.bound.insert(key.clone(), [("gpu".into(), pods)].into())));
+            .capacity
+            .update_inventory(&member.into(), |it| drop(it.bound.insert(key.clone(), [("gpu".into(), pods)].into())));
         self
     }
 
-    pub fn needs(&mut self) -> &mut Requirements {
+    /// Of the newest revision.
+    pub fn requirements(&mut self) -> &mut Requirements {
         self.revisions.0.last_mut().expect("there is always one")
     }
 
-    /// One that restarts no replica. Nothing is planned yet.
+    /// Adds a revision that restarts no replica. Nothing is planned yet.
     pub fn add_revision(&mut self) -> &mut Self {
-        let same = self.needs().clone();
+        let same = self.requirements().clone();
         self.revisions.0.push(same);
         self.generation += 1;
         self
     }
 
     pub fn add_restarting_revision(&mut self) -> &mut Self {
-        self.add_revision().needs().replica_shapes.values_mut().for_each(|shape| shape.push('+'));
+        self.add_revision().requirements().replica_shapes.values_mut().for_each(|shape| shape.push('+'));
         self
     }
 
     pub fn desired(&self) -> Desired<'_> {
         let &Self { generation, deleting, paused, .. } = self;
-        let revision = self.revisions.0.len().try_into().expect("they are few");
+        let revision = RevisionNumber(self.revisions.0.len().try_into().expect("they are few"));
         Desired { key: &self.key, spec: &self.spec, generation, revision, deleting, paused, catalog: &self.revisions }
     }
 
@@ -165,56 +170,56 @@ impl World {
         for _ in 0..8 {
             let (outcome, mut fleet) =
                 (plan(self.desired(), &self.plan, &self.fleet, &self.observed, self.now), self.fleet.clone());
-            fleet.take_in(self.desired(), &self.plan, &outcome);
-            let is_still = outcome.plan == self.plan;
+            fleet.record_outcome(self.desired(), &self.plan, &outcome);
+            let is_stable = outcome.plan == self.plan;
             (self.plan, self.fleet) = (outcome.plan.clone(), fleet);
             self.observed.copies.retain(|member, _| outcome.plan.copies.contains_key(member));
             self.outcome = Some(outcome);
-            if is_still {
+            if is_stable {
                 return self;
             }
         }
-        panic!("the plan does not come to rest: {:#?}", self.plan);
+        panic!("the plan keeps changing: {:#?}", self.plan);
     }
 
     /// Fails with the reason of the refusal.
-    pub fn order(&mut self, command: &Command) -> Result<&mut Self, &'static str> {
-        let plan = command::obey(command, self.desired(), &self.plan, &self.fleet, &self.observed, self.now);
-        self.plan = plan.map_err(|refusal| refusal.reason)?;
+    pub fn execute(&mut self, command: &Command) -> Result<&mut Self, &'static str> {
+        let plan = command::execute(command, self.desired(), &self.plan, &self.fleet, &self.observed, self.now);
+        self.plan = plan.map_err(|refusal| refusal.name())?;
         Ok(self.settle())
     }
 
     /// Also leaves the result where `Protected` finds it, as the control plane does.
-    pub fn rehearse(&mut self, lost: &[&str]) -> Fate {
-        let lost: BTreeSet<_> = lost.iter().map(|member| (*member).to_owned()).collect();
+    pub fn simulate_loss(&mut self, lost: &[&str]) -> Impact {
+        let lost: BTreeSet<_> = lost.iter().map(|member| MemberName::from(*member)).collect();
         let service = (self.desired(), &self.plan, self.observed.clone());
-        let rehearsal = rehearse(&[service], &self.fleet, &lost, self.now).remove(0);
-        self.observed.rehearsed = rehearsal.replacement;
-        self.observed.crowded_out = lost.into_iter().zip(rehearsal.crowded_out).collect();
+        let simulation = simulate_failure(&[service], &self.fleet, &lost, self.now).remove(0);
+        self.observed.simulated_replacement = simulation.replacement;
+        self.observed.growth_refusals = lost.into_iter().zip(simulation.growth_refusal).collect();
         self.settle();
-        rehearsal.fate
+        simulation.impact
     }
 
-    pub fn seen(&mut self, member: &str) -> &mut ObservedCopy {
-        self.observed.copies.entry(member.to_owned()).or_default()
+    pub fn observed_in(&mut self, member: &str) -> &mut ObservedCopy {
+        self.observed.copies.entry(member.into()).or_default()
     }
 
     /// Ray has come to run what the plan says.
     pub fn start(&mut self, member: &str) -> &mut Self {
         let PlannedCopy { revision, capacity_percent, .. } = self.plan.copies[member];
         let (serving, address) = (capacity_percent > 0, Some(format!("http://{member}:1")));
-        self.seen(member).report =
+        self.observed_in(member).report =
             Some(Report { revision, capacity_percent, settled: true, serving, address, ..Report::default() });
-        self.seen(member).probes = if serving { vec![probe(true, Some(true), true)] } else { Vec::new() };
+        self.observed_in(member).probes = if serving { vec![probe(true, Some(true), true)] } else { Vec::new() };
         self.settle()
     }
 
-    /// Its agent has the plan's revision, and Ray does not come to run it.
-    pub fn report_fault(&mut self, member: &str, fault: Fault) -> &mut Self {
+    /// The agent has the plan's revision, but Ray does not come to run it.
+    pub fn report_fault(&mut self, member: &str, kind: FaultKind) -> &mut Self {
         let PlannedCopy { revision, capacity_percent, .. } = self.plan.copies[member];
-        let report = self.seen(member).report.get_or_insert_default();
+        let report = self.observed_in(member).report.get_or_insert_default();
         (report.revision, report.capacity_percent, report.settled) = (revision, capacity_percent, false);
-        report.fault = Some((fault, "no weights".to_owned()));
+        report.fault = Some(Fault { kind, message: "no weights".to_owned() });
         self.settle()
     }
 
@@ -228,7 +233,7 @@ impl World {
     }
 
     fn set_answers(&mut self, member: &str, answers: bool) {
-        self.seen(member).probes.iter_mut().for_each(|probe| probe.answers = Some(answers));
+        self.observed_in(member).probes.iter_mut().for_each(|probe| probe.answers = Some(answers));
     }
 
     pub fn fail_probes(&mut self, member: &str) -> &mut Self {
@@ -247,7 +252,7 @@ impl World {
     }
 
     pub fn confirm_removal(&mut self, member: &str) -> &mut Self {
-        self.seen(member).report = Some(Report { gone: true, ..Report::default() });
+        self.observed_in(member).report = Some(Report { gone: true, ..Report::default() });
         self.settle()
     }
 
@@ -268,7 +273,7 @@ impl World {
 
     #[track_caller]
     pub fn expect_revisions(&mut self, expected: &[u32]) -> &mut Self {
-        assert_eq!(self.plan.copies.values().map(|copy| copy.revision).collect::<Vec<_>>(), expected);
+        assert_eq!(self.plan.copies.values().map(|copy| copy.revision.0).collect::<Vec<_>>(), expected);
         self
     }
 
@@ -276,9 +281,9 @@ impl World {
     #[track_caller]
     pub fn expect_condition(&mut self, kind: &str, expected: &str) -> &mut Self {
         let Summary { placed, progressing, protected, .. } = &self.outcome().summary;
-        let findings = BTreeMap::from([("Placed", placed), ("Progressing", progressing), ("Protected", protected)]);
-        let Finding { holds, reason, message } = findings[kind];
-        let actual = format!("{holds} {reason}: {message}");
+        let conditions = BTreeMap::from([("Placed", placed), ("Progressing", progressing), ("Protected", protected)]);
+        let condition = conditions[kind];
+        let actual = format!("{} {}: {condition}", condition.is_true(), condition.name());
         assert!(actual.starts_with(expected), "{actual}");
         self
     }
@@ -286,9 +291,10 @@ impl World {
     /// Each copy as `MEMBER ROLE VERDICT CAPACITY/WEIGHT`.
     #[track_caller]
     pub fn expect(&mut self, expected: &[&str]) -> &mut Self {
-        let describe = |(member, copy): (&String, &PlannedCopy)| {
-            let role = if copy.removing { "removing" } else { copy.role.as_str() };
-            format!("{member} {role} {:?} {}/{}", self.outcome().verdicts[member], copy.capacity_percent, copy.weight)
+        let describe = |(member, copy): (&MemberName, &PlannedCopy)| {
+            let role = if copy.is_removing() { "removing" } else { copy.role().name() };
+            let verdict = self.outcome().verdicts[member].name();
+            format!("{member} {role} {verdict} {}/{}", copy.capacity_percent, copy.weight)
         };
         assert_eq!(self.plan.copies.iter().map(describe).collect::<Vec<_>>(), expected);
         self

@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use rayfleet_planner::{Observed, Plan, PlannedCopy, Presence, Probe, Reason, Report, Role, Time};
-use rayfleet_resources::fleet::Strategy;
+use rayfleet_planner::{CopyReason, CopyRole, Eviction, Observed, Plan, PlannedCopy, Presence, Probe, Report, Time};
+use rayfleet_resources::{fleet::Strategy, names::MemberName};
 
 use crate::{service::Service, world::World};
 
@@ -39,7 +39,7 @@ impl<'a> Step<'a> {
         }
         for (member, copy) in self.before.copies.iter().filter(|(member, _)| !self.after.copies.contains_key(*member)) {
             let is_gone = !self.world.clusters[member.as_str()].copies.contains_key(&self.index);
-            self.require(copy.removing && is_gone, "a copy is forgotten only when its member has deleted it");
+            self.require(copy.is_removing() && is_gone, "a copy is forgotten only when its member has deleted it");
         }
     }
 
@@ -81,8 +81,8 @@ impl<'a> Step<'a> {
 
     fn check_traffic(&self) {
         let total: u32 = self.after.copies.values().map(|copy| copy.weight).sum();
-        let could_serve = |(member, copy): (&String, &PlannedCopy)| {
-            self.is_known_to_serve(member) && copy.capacity_percent > 0 && !copy.removing && !self.service.deleting
+        let could_serve = |(member, copy): (&MemberName, &PlannedCopy)| {
+            self.is_known_to_serve(member) && copy.capacity_percent > 0 && !copy.is_removing() && !self.service.deleting
         };
         self.require(total == 100 || total == 0, "weights add up");
         self.require(total > 0 || !self.after.copies.iter().any(could_serve), "a copy that serves is used");
@@ -102,12 +102,13 @@ impl<'a> Step<'a> {
         {
             let is_evidence = |it: &Report| it.revision == newest && (it.settled || it.fault.is_some());
             let mut reports = self.heard.copies.values().filter_map(|seen| seen.report.as_ref());
-            let has_run = self.before.copies.values().any(|copy| copy.revision == newest && copy.proven);
-            let has_errors = self.heard.copies.values().any(|seen| seen.tally.errors > 0);
+            let has_run = self.before.copies.values().any(|copy| copy.revision == newest && copy.is_proven());
+            let has_errors = self.heard.copies.values().any(|seen| seen.responses.errors > 0);
             self.require(has_run || has_errors || reports.any(is_evidence), "loading a model is not failing");
         }
-        let is_replaced =
-            |copy: &&PlannedCopy| copy.evicted == Some(Reason::ApplicationFailing) && copy.role != Role::Draining;
+        let is_replaced = |copy: &&PlannedCopy| {
+            copy.eviction() == Some(Eviction::ApplicationFailing) && copy.role() != CopyRole::Draining
+        };
         self.require(self.after.copies.values().filter(is_replaced).count() <= 1, "one replacement at a time");
     }
 
@@ -126,25 +127,25 @@ impl<'a> Step<'a> {
         let has_all = self.service.needs_of(copy.revision).dependencies.iter().all(|it| found(it) == Some(&true));
         self.require(has_all, "dependencies are checked before they are needed");
         let plans = self.world.control_plane.services.iter();
-        let taken = plans.filter(|kept| kept.plan.copies.get(member).is_some_and(|copy| !copy.removing)).count();
+        let taken = plans.filter(|kept| kept.plan.copies.get(member).is_some_and(|copy| !copy.is_removing())).count();
         self.require((taken as u64) < self.world.clusters[member].gpus, "no GPU is promised twice");
         let is_good = self.after.revisions.good.is_none_or(|good| good == copy.revision);
         let is_careful = self.service.spec.rollout.strategy != Strategy::AllAtOnce;
         self.require(
-            copy.reason != Reason::Replacement || is_good || !is_careful,
+            copy.reason != CopyReason::Replacement || is_good || !is_careful,
             "a failover uses the last good revision",
         );
     }
 
     fn check_change(&self, member: &str, before: &PlannedCopy, copy: &PlannedCopy) {
-        self.require(copy.removing || !before.removing, "a deletion stands until it is confirmed");
-        if copy.role == Role::Draining && before.role != Role::Draining {
+        self.require(copy.is_removing() || !before.is_removing(), "a deletion stands until it is confirmed");
+        if copy.role() == CopyRole::Draining && before.role() != CopyRole::Draining {
             self.check_replacement(copy, self.service.spec.placement.active.into());
         }
-        if copy.removing && !before.removing {
+        if copy.is_removing() && !before.is_removing() {
             self.check_removal(member, copy);
         }
-        if copy.given_up && !before.given_up {
+        if copy.health.given_up && !before.health.given_up {
             self.check_loss(member);
         }
         if copy.revision != before.revision {
@@ -159,9 +160,9 @@ impl<'a> Step<'a> {
         {
             let is_resized = self.before.copies.values().filter(|copy| copy.weight > 0).count()
                 > self.service.spec.placement.active.into();
-            let was_leaving = before.vacating || self.before.revisions.failures.contains_key(&before.revision);
+            let was_leaving = before.is_vacating() || self.before.revisions.failures.contains_key(&before.revision);
             let is_kept = copy.weight > 0 || was_leaving || is_resized || self.service.deleting;
-            self.require(is_kept && copy.given_up == before.given_up, "a restart moves nothing");
+            self.require(is_kept && copy.health.given_up == before.health.given_up, "a restart moves nothing");
         }
     }
 
@@ -169,18 +170,18 @@ impl<'a> Step<'a> {
         self.require(!self.world.control_plane.fleet.is_frozen, "a freeze stops deletions");
         let is_routed = self.world.gateway[self.index].route.contains_key(member);
         self.require(!is_routed && self.is_drained(member), "a copy is out of the table and drained before it goes");
-        let actives = self.after.copies.values().filter(|copy| copy.role == Role::Active).count();
+        let actives = self.after.copies.values().filter(|copy| copy.role() == CopyRole::Active).count();
         self.check_replacement(copy, actives.max(1));
     }
 
     fn check_replacement(&self, copy: &PlannedCopy, actives: usize) {
-        let serves = |(member, copy): &(&String, &PlannedCopy)| {
-            copy.role == Role::Active
+        let serves = |(member, copy): &(&MemberName, &PlannedCopy)| {
+            copy.role() == CopyRole::Active
                 && self.report(member).is_some_and(|report| report.serving)
                 && !self.gateway_sees_it_fail(member)
         };
         let is_replaced = self.after.copies.iter().filter(serves).count() >= actives;
-        let never_ran = copy.reason == Reason::Unschedulable && !copy.has_served;
+        let never_ran = copy.reason == CopyReason::Unschedulable && !copy.health.has_served;
         self.require(
             is_replaced || never_ran || self.service.deleting,
             "a copy goes only after its replacement serves",

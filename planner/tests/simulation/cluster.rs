@@ -6,7 +6,8 @@ use std::{
 };
 
 use rand::{Rng, rngs::StdRng};
-use rayfleet_planner::{Fault, PlannedCopy, Report, Time};
+use rayfleet_planner::{Fault, FaultKind, PlannedCopy, Report, Time};
+use rayfleet_resources::names::RevisionNumber;
 
 use crate::service::{Quality, Service};
 
@@ -29,7 +30,7 @@ pub struct Cluster {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Config {
-    pub revision: u32,
+    pub revision: RevisionNumber,
     pub capacity_percent: u32,
     rebuild: u32,
 }
@@ -80,7 +81,7 @@ impl Cluster {
     }
 
     pub fn obey(&mut self, index: usize, service: &Service, order: &PlannedCopy, now: Time, random: &mut StdRng) {
-        if order.removing {
+        if order.is_removing() {
             self.copies.remove(&index);
             return;
         }
@@ -117,11 +118,11 @@ impl Cluster {
         let report = self.copies.get(&index).map_or(Report { gone: true, ..Report::default() }, |copy| {
             let settled = copy.running == Some(copy.assigned) && !copy.is_broken;
             let fault = match service.quality(copy.assigned.revision) {
-                _ if !copy.is_scheduled => Some(Fault::Unschedulable),
-                _ if copy.is_broken => Some(Fault::Ailing),
+                _ if !copy.is_scheduled => Some(FaultKind::Unschedulable),
+                _ if copy.is_broken => Some(FaultKind::Unhealthy),
                 _ if settled || now < copy.ready_at => None,
-                Quality::Rejected => Some(Fault::Rejected),
-                _ => Some(Fault::Ailing),
+                Quality::Rejected => Some(FaultKind::Rejected),
+                _ => Some(FaultKind::Unhealthy),
             };
             Report {
                 revision: copy.assigned.revision,
@@ -129,7 +130,7 @@ impl Cluster {
                 settled,
                 serving: copy.serves(),
                 ready_replicas: copy.running.filter(|_| copy.serves()).map_or(0, |it| it.capacity_percent.div_ceil(10)),
-                fault: fault.map(|fault| (fault, String::new())),
+                fault: fault.map(|kind| Fault { kind, message: String::new() }),
                 address: Some(format!("http://{name}:1")),
                 ..Report::default()
             }

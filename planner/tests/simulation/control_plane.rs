@@ -44,7 +44,7 @@ impl ControlPlane {
         }
         (self.is_dead, self.started, self.gateway_heard) = (false, now, Time(0));
         self.heartbeats.clear();
-        self.fleet.queue.clear();
+        self.fleet.pending.clear();
     }
 
     pub fn note_change_of_members(&mut self) {
@@ -57,7 +57,7 @@ impl ControlPlane {
         let mut member = self.fleet.members.get(name).expect("a known member").clone();
         change(&mut member);
         let was_mostly_silent = self.fleet.members.mostly_silent();
-        self.fleet.members.insert(name, member);
+        self.fleet.members.insert(name.into(), member);
         let concerns_all = self.fleet.members.mostly_silent() != was_mostly_silent;
         self.services.iter_mut().for_each(|kept| kept.is_stale |= concerns_all || kept.plan.copies.contains_key(name));
         self.note_change_of_members();

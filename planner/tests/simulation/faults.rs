@@ -1,7 +1,7 @@
 //! What goes wrong, and what users and operators do meanwhile.
 
 use rand::Rng;
-use rayfleet_planner::command::{Command, obey};
+use rayfleet_planner::command::{Command, execute};
 
 use crate::{
     cluster::Cluster,
@@ -133,7 +133,8 @@ impl World {
 
     fn order(&mut self, index: usize, command: &Command) {
         let (kept, fleet) = (&self.control_plane.services[index], &self.control_plane.fleet);
-        if let Ok(plan) = obey(command, self.services[index].desired(), &kept.plan, fleet, &kept.observed, self.now) {
+        if let Ok(plan) = execute(command, self.services[index].desired(), &kept.plan, fleet, &kept.observed, self.now)
+        {
             self.store(index, plan);
         }
     }

@@ -7,9 +7,10 @@ use std::{
 
 use rand::{Rng, rngs::StdRng};
 use rayfleet_planner::{Plan, Tier, Time};
+use rayfleet_resources::names::MemberName;
 
 /// The tier and the weight, by member.
-pub type Route = BTreeMap<String, (Tier, u32)>;
+pub type Route = BTreeMap<MemberName, (Tier, u32)>;
 
 pub fn route_of(plan: &Plan) -> Route {
     plan.copies.iter().filter_map(|(member, copy)| Some((member.clone(), (copy.route()?.1, copy.weight)))).collect()
@@ -19,9 +20,9 @@ pub fn route_of(plan: &Plan) -> Route {
 #[derive(Default)]
 pub struct Entry {
     pub route: Route,
-    pub ever_answered: BTreeSet<String>,
+    pub ever_answered: BTreeSet<MemberName>,
     /// By member: when the last request was sent there, and when every one will have ended.
-    pub requests: BTreeMap<String, (Time, Time)>,
+    pub requests: BTreeMap<MemberName, (Time, Time)>,
 }
 
 impl Entry {

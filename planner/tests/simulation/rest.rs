@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rayfleet_planner::{Phase, Role, Time};
+use rayfleet_planner::{CopyRole, Phase, Time};
 use rayfleet_resources::fleet::{Capacity, Failback};
 
 use crate::world::{MEMBERS, SERVICES, World};
@@ -60,7 +60,7 @@ impl World {
             !plan.copies.contains_key(*member) && (taken as u64) < self.clusters[member].gpus
         };
         let blames_room = |reason| matches!(reason, "NoRoom" | "NotEnoughMembers");
-        if blames_room(summary.placed.reason) || blames_room(summary.progressing.reason) {
+        if blames_room(summary.placed.name()) || blames_room(summary.progressing.name()) {
             return require(!MEMBERS.iter().any(has_room), "room is blamed only when there is none");
         }
 
@@ -71,16 +71,18 @@ impl World {
         let share = if placement.capacity == Capacity::Shared { 100u32.div_ceil(placement.active.into()) } else { 100 };
         let mut shape: Vec<_> = (plan.copies.iter())
             .map(|(member, copy)| {
-                (copy.role, copy.capacity_percent, copy.weight > 0 && self.clusters[&**member].answers(index))
+                (copy.role(), copy.capacity_percent, copy.weight > 0 && self.clusters[&**member].answers(index))
             })
             .collect();
         shape.sort();
-        let actives = vec![(Role::Active, share, true); placement.active.into()];
+        let actives = vec![(CopyRole::Active, share, true); placement.active.into()];
         // Those that wait for an operator's failback may be there on top.
-        let waiting =
-            plan.copies.values().filter(|copy| copy.displaced && service.spec.failover.failback == Failback::Manual);
+        let waiting = plan
+            .copies
+            .values()
+            .filter(|copy| copy.is_displaced() && service.spec.failover.failback == Failback::Manual);
         let on_top = waiting.count().min(plan.copies.len().saturating_sub(placement.wanted_copies()));
-        let standby = (Role::Standby, placement.standby.capacity_percent, false);
+        let standby = (CopyRole::Standby, placement.standby.capacity_percent, false);
         let standbys = vec![standby; usize::from(placement.standby.count) + on_top];
         require(shape == [actives, standbys].concat(), "it has the copies that it asks for");
     }

@@ -6,7 +6,7 @@ use rand::{Rng, rngs::StdRng, seq::IndexedRandom};
 use rayfleet_planner::{Catalog, Desired};
 use rayfleet_resources::{
     fleet::FleetServiceSpec,
-    names::ObjectKey,
+    names::{ObjectKey, RevisionNumber},
     ray::{Dependency, GroupRequirements, Requirements},
 };
 use serde_json::json;
@@ -82,8 +82,8 @@ impl Service {
         }
     }
 
-    pub fn revision(&self) -> u32 {
-        self.revisions.len().try_into().expect("they are few")
+    pub fn revision(&self) -> RevisionNumber {
+        RevisionNumber(self.revisions.len().try_into().expect("they are few"))
     }
 
     pub fn revise(&mut self, quality: Quality, restarts_replicas: bool) {
@@ -95,15 +95,15 @@ impl Service {
         self.generation += 1;
     }
 
-    pub fn quality(&self, revision: u32) -> Quality {
-        self.revisions[revision as usize - 1].0
+    pub fn quality(&self, revision: RevisionNumber) -> Quality {
+        self.revisions[revision.0 as usize - 1].0
     }
 
-    pub fn needs_of(&self, revision: u32) -> &Arc<Requirements> {
-        &self.revisions[revision as usize - 1].1
+    pub fn needs_of(&self, revision: RevisionNumber) -> &Arc<Requirements> {
+        &self.revisions[revision.0 as usize - 1].1
     }
 
-    pub fn restarts_replicas(&self, from: u32, to: u32) -> bool {
+    pub fn restarts_replicas(&self, from: RevisionNumber, to: RevisionNumber) -> bool {
         self.needs_of(from).replica_shapes != self.needs_of(to).replica_shapes
     }
 
@@ -122,7 +122,11 @@ impl Service {
 }
 
 impl Catalog for Service {
-    fn needs(&self, revision: u32, _: &BTreeMap<String, String>) -> Result<Arc<Requirements>, String> {
+    fn requirements(
+        &self,
+        revision: RevisionNumber,
+        _: &BTreeMap<String, String>,
+    ) -> Result<Arc<Requirements>, String> {
         Ok(self.needs_of(revision).clone())
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use rand::{Rng, SeedableRng, rngs::StdRng};
-use rayfleet_planner::{Member, Plan, Presence, Probe, Tally, Time, plan, turn};
+use rayfleet_planner::{Member, Plan, PlanningOrder, Presence, Probe, ResponseCounts, Time, plan};
 use rayfleet_resources::scheduling::Node;
 
 use serde_json::{Value, json};
@@ -71,12 +71,12 @@ impl World {
                 is_draining: false,
                 namespaces: Default::default(),
             };
-            control_plane.fleet.members.insert(name, member);
+            control_plane.fleet.members.insert((*name).into(), member);
             let node = Node { free: [(GPU.into(), cluster.gpus * 1000)].into(), ..Node::default() };
             control_plane
                 .fleet
-                .rooms
-                .change_inventory(name, |inventory| inventory.nodes = [(String::new(), node)].into());
+                .capacity
+                .update_inventory(&(*name).into(), |inventory| inventory.nodes = [(String::new(), node)].into());
         }
         let world = Self {
             seed,
@@ -135,20 +135,20 @@ impl World {
                 if !is_first && random.random_bool(0.9) {
                     cluster.obey(index, service, order, *now, random);
                 }
-                if order.removing || cluster.copies.contains_key(&index) {
+                if order.is_removing() || cluster.copies.contains_key(&index) {
                     cluster.report(name, index, service, *now, random);
                 }
             }
             let asked = kept.outcome.as_ref().and_then(|outcome| outcome.checks.get(name));
             match asked.map(|asked| asked.iter().map(|it| (it.clone(), !cluster.lacks_secret)).collect()) {
-                Some(found) => drop(kept.observed.dependencies.insert(name.to_owned(), found)),
+                Some(found) => drop(kept.observed.dependencies.insert(name.into(), found)),
                 None => drop(kept.observed.dependencies.remove(name)),
             }
         }
         while let Some((_, index, report)) = cluster.reports.pop_front_if(|(at, ..)| is_first || at <= now) {
             let kept = &mut control_plane.services[index];
             if kept.plan.copies.contains_key(name) {
-                kept.observed.copies.entry(name.to_owned()).or_default().report = Some(report);
+                kept.observed.copies.entry(name.into()).or_default().report = Some(report);
             }
         }
         control_plane.check_member(name, *now);
@@ -176,13 +176,13 @@ impl World {
                     let total = if plan.revisions.good == Some(copy.revision) {
                         &mut observed.baseline
                     } else {
-                        &mut seen.tally
+                        &mut seen.responses
                     };
-                    total.add(Tally { answers: 5, errors: 5 });
+                    total.add(ResponseCounts { total: 5, errors: 5 });
                 }
             }
-            let is_late = heartbeats.get(member).is_none_or(|last| *last + SECOND < self.now);
-            if copy.serving_address().is_some() && (is_late || !copy.reached) {
+            let is_late = heartbeats.get(member.as_str()).is_none_or(|last| *last + SECOND < self.now);
+            if copy.serving_address().is_some() && (is_late || !copy.health.reached) {
                 let answers = cluster.answers(index) && !cluster.is_cut_from_control_plane;
                 let ever_answered = answers || own.is_some_and(|own| own.ever_answered);
                 seen.probes.push(Probe { by_gateway: false, answers: Some(answers), ever_answered });
@@ -192,7 +192,7 @@ impl World {
 
     fn replan(&mut self) {
         let mut order: Vec<_> = (0..SERVICES).collect();
-        order.sort_by_key(|index| turn(&self.services[*index].spec));
+        order.sort_by_key(|index| PlanningOrder::of(&self.services[*index].spec));
         for _ in 0..12 {
             let due: Vec<_> =
                 order.iter().filter(|index| self.control_plane.services[**index].is_due(self.now)).collect();
@@ -213,7 +213,7 @@ impl World {
             });
         }
         Step::new(self, index, &outcome.plan).check();
-        if self.control_plane.fleet.take_in(service.desired(), &kept.plan, &outcome) {
+        if self.control_plane.fleet.record_outcome(service.desired(), &kept.plan, &outcome) {
             self.control_plane.note_change_of_members();
         }
         let kept = &mut self.control_plane.services[index];
@@ -238,7 +238,7 @@ impl World {
             if plan.copies[member].revision != kept.plan.copies[member].revision
                 || plan.revisions.good != kept.plan.revisions.good
             {
-                seen.tally = Tally::default();
+                seen.responses = ResponseCounts::default();
             }
         }
         (kept.plan, kept.is_stale, self.last_change_of_plan) = (plan, true, self.now);

@@ -1,0 +1,182 @@
+//! The plan while it is being made. This is the only place that applies decisions.
+
+use std::collections::BTreeMap;
+
+use rayfleet_resources::names::MemberName;
+
+use crate::{
+    Desired, Fleet, Observed, ObservedCopy, Plan, PlannedCopy, Presence, ResponseCounts, Time, Verdict,
+    decision::{CopyChange, Decision, Decisions},
+    view::{CopyView, View},
+};
+
+static NOTHING_OBSERVED: ObservedCopy = ObservedCopy {
+    report: None,
+    probes: Vec::new(),
+    has_requests: false,
+    responses: ResponseCounts { total: 0, errors: 0 },
+};
+
+pub(crate) struct Draft<'a> {
+    view: View<'a>,
+    replan_at: Option<Time>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(desired: Desired<'a>, previous: &'a Plan, fleet: &'a Fleet, observed: &'a Observed, now: Time) -> Self {
+        let view = View {
+            desired,
+            fleet,
+            observed,
+            now,
+            copies: Vec::with_capacity(previous.copies.len()),
+            revisions: previous.revisions.clone(),
+            flaps: previous.flaps.clone(),
+            avoided: previous.avoided.clone(),
+            unplaced: None,
+            stalled: None,
+        };
+        let mut draft = Self { view, replan_at: None };
+        for (member, before) in &previous.copies {
+            let observed = observed.copies.get(member).unwrap_or(&NOTHING_OBSERVED);
+            let copy = CopyView { before: Some(before), observed, ..draft.new_copy(member, before.clone()) };
+            draft.view.copies.push(copy);
+        }
+        draft
+    }
+
+    pub fn view(&self) -> &View<'a> {
+        &self.view
+    }
+
+    pub fn replan_at(&self) -> Option<Time> {
+        self.replan_at
+    }
+
+    pub fn into_plan(self) -> Plan {
+        let View { copies, revisions, mut flaps, avoided, .. } = self.view;
+        let copies: BTreeMap<_, _> = copies.into_iter().map(|copy| (copy.member.clone(), copy.planned)).collect();
+        flaps.retain(|member, _| copies.contains_key(member));
+        Plan { copies, revisions, flaps, avoided }
+    }
+
+    pub fn run(&mut self, step: impl FnOnce(&View<'a>) -> Decisions<'a>) {
+        self.apply(step(&self.view));
+    }
+
+    /// Runs a step for the copies in `members`, one after another. Each run sees what the one before decided.
+    pub fn run_for_each(
+        &mut self,
+        members: Vec<&'a MemberName>,
+        step: impl Fn(&View<'a>, &CopyView<'a>) -> Decisions<'a>,
+    ) {
+        for member in members {
+            if let Some(copy) = self.view.copy_in(member) {
+                self.apply(step(&self.view, copy));
+            }
+        }
+    }
+
+    /// Runs a step again for as long as it places a copy.
+    pub fn run_while_placing(&mut self, step: impl Fn(&View<'a>) -> Decisions<'a>) {
+        loop {
+            let copies_before = self.view.copies.len();
+            self.run(&step);
+            if self.view.copies.len() == copies_before {
+                return;
+            }
+        }
+    }
+
+    pub fn apply(&mut self, decisions: Decisions<'a>) {
+        for decision in decisions {
+            self.apply_one(decision);
+        }
+    }
+
+    fn apply_one(&mut self, decision: Decision<'a>) {
+        let view = &mut self.view;
+        match decision {
+            Decision::Place(member, planned) => {
+                let copy = self.new_copy(member, *planned);
+                self.view.copies.push(copy);
+            }
+            Decision::Change(member, change) => {
+                if let Some(copy) = view.copies.iter_mut().find(|copy| copy.member == member) {
+                    change_copy(copy, change, view.now);
+                }
+            }
+            Decision::Forget(member) => view.copies.retain(|copy| copy.member != member),
+            Decision::CountFlap(member) => {
+                let failback_after = view.desired.spec.failover.failback_after.duration();
+                view.flaps.entry(member.clone()).or_default().add(view.now, failback_after);
+            }
+            Decision::AvoidMember { member, until } => {
+                view.avoided.insert(member.clone(), until);
+            }
+            Decision::StopAvoidingMember(member) => {
+                view.avoided.remove(&member);
+            }
+            Decision::SetFirstGoodRevision(revision) => view.revisions.good = Some(revision),
+            Decision::CompleteRollout(revision) => view.revisions.mark_good(revision),
+            Decision::FailRevision(revision, failure) => view.revisions.mark_failed(revision, failure),
+            Decision::SetBaselineErrorPercent(percent) => view.revisions.baseline_error_percent = percent,
+            Decision::ReportUnplaced(refusal) => view.unplaced = Some(refusal),
+            Decision::ReportStalled(refusal) => view.stalled = Some(refusal),
+            Decision::ReplanAt(time) => self.replan_at = Some(self.replan_at.map_or(time, |other| other.min(time))),
+        }
+    }
+
+    /// A copy about which nothing has been observed.
+    fn new_copy(&self, name: &'a MemberName, planned: PlannedCopy) -> CopyView<'a> {
+        let member = self.view.fleet.members.get(name);
+        let selector = &self.view.desired.spec.placement.member_selector;
+        CopyView {
+            member: name,
+            planned,
+            before: None,
+            observed: &NOTHING_OBSERVED,
+            verdict: Verdict::Starting,
+            presence: member.map_or(Presence::Silent { since: Time(0) }, |member| member.presence),
+            is_orphan: member.is_none(),
+            is_eligible: member.is_some_and(|member| !member.is_draining && selector.matches(&member.labels)),
+            preference: self.view.preference(name),
+        }
+    }
+}
+
+fn change_copy(copy: &mut CopyView<'_>, change: CopyChange, now: Time) {
+    let planned = &mut copy.planned;
+    match change {
+        CopyChange::SetVerdict(verdict) => copy.verdict = verdict,
+        CopyChange::SetEndpoints(endpoints) => planned.set_endpoints(endpoints),
+        CopyChange::SetHealth(health) => planned.set_health(health),
+        CopyChange::MarkServed => planned.health.has_served = true,
+        CopyChange::Wake => planned.wake(),
+        CopyChange::EndBackoff => planned.health.backoff_until = None,
+
+        CopyChange::Promote(reason) => planned.promote(reason),
+        CopyChange::MakeStandby(reason) => planned.make_standby(reason),
+        CopyChange::Evict(cause) => planned.evict(cause),
+        CopyChange::CancelEviction => planned.cancel_eviction(),
+        CopyChange::AdvanceRelocation => planned.advance_relocation(now),
+        CopyChange::EndRelocation => planned.end_relocation(),
+        CopyChange::Drain(reason) => planned.drain(reason),
+        CopyChange::Remove => planned.remove(),
+
+        CopyChange::SetDisplaced(displaced) => planned.failback.displaced = displaced,
+        CopyChange::StartFailbackTimer => planned.failback.steady_since = Some(now),
+        CopyChange::ResetFailbackTimer => planned.failback.steady_since = None,
+
+        CopyChange::SetVacating(is_vacating) => planned.set_vacating(is_vacating),
+        CopyChange::Deploy(revision) => planned.deploy(revision),
+        CopyChange::StartBake => planned.start_bake(now),
+        CopyChange::ResetBake => planned.reset_bake(),
+        CopyChange::Prove => planned.prove(),
+
+        CopyChange::SetWeight(weight) => planned.set_weight(weight),
+        CopyChange::Scale(percent) => planned.scale(percent),
+        CopyChange::StartDrainTimer => planned.drain_started = Some(now),
+        CopyChange::ResetDrainTimer => planned.drain_started = None,
+    }
+}

@@ -1,0 +1,115 @@
+//! The members of the fleet, indexed so that planning one service need not look at all of them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use rayfleet_resources::{names::MemberName, namespaces::NamespacePolicy};
+
+use crate::Time;
+
+/// Members whose last heartbeats are at most this far apart went silent together.
+const SILENT_TOGETHER_WITHIN: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// The member's heartbeats arrive.
+    Live,
+    /// The member has not had time to connect yet, so its silence means nothing.
+    Awaited,
+    /// `since` is the member's last heartbeat.
+    Silent { since: Time },
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub labels: BTreeMap<String, String>,
+    pub presence: Presence,
+    /// The member gets no new copy.
+    pub is_cordoned: bool,
+    /// The member's copies move away, too.
+    pub is_draining: bool,
+    pub namespaces: NamespacePolicy,
+}
+
+/// Every member of the fleet, by name. A failure simulation works on a clone, which is why members are shared.
+#[derive(Clone, Debug, Default)]
+pub struct Members {
+    by_name: BTreeMap<MemberName, Entry>,
+    by_load: BTreeSet<(usize, MemberName)>,
+    /// The silent members, by their last heartbeat.
+    silent: BTreeSet<(Time, MemberName)>,
+    live: usize,
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    member: Arc<Member>,
+    /// The copies that the member has, and those that wait for its agent.
+    load: usize,
+}
+
+impl Members {
+    pub fn insert(&mut self, name: MemberName, member: Member) {
+        let load = self.load(&name);
+        self.remove(&name);
+        if let Presence::Silent { since } = member.presence {
+            self.silent.insert((since, name.clone()));
+        }
+        self.live += usize::from(member.presence == Presence::Live);
+        self.by_load.insert((load, name.clone()));
+        self.by_name.insert(name, Entry { member: member.into(), load });
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        let Some((name, Entry { member, load })) = self.by_name.remove_entry(name) else { return };
+        if let Presence::Silent { since } = member.presence {
+            self.silent.remove(&(since, name.clone()));
+        }
+        self.live -= usize::from(member.presence == Presence::Live);
+        self.by_load.remove(&(load, name));
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Member> {
+        self.by_name.get(name).map(|entry| &*entry.member)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&MemberName, &Member)> {
+        self.by_name.iter().map(|(name, entry)| (name, &*entry.member))
+    }
+
+    /// Whether over half went silent together, so that the control plane may be the one that is cut off. Members
+    /// that had been gone for a while before count neither way.
+    pub fn mostly_silent(&self) -> bool {
+        let Some((latest, _)) = self.silent.last() else { return false };
+        let long_gone = self.silent.iter().take_while(|(since, _)| *since + SILENT_TOGETHER_WITHIN < *latest).count();
+        (self.silent.len() - long_gone) * 2 > self.by_name.len() - long_gone
+    }
+
+    /// The fleet's own copy of a name. `None` if there is no such member.
+    pub(crate) fn name(&self, name: &str) -> Option<&MemberName> {
+        self.by_name.get_key_value(name).map(|(name, _)| name)
+    }
+
+    pub(crate) fn load(&self, name: &str) -> usize {
+        self.by_name.get(name).map_or(0, |entry| entry.load)
+    }
+
+    pub(crate) fn has_live(&self) -> bool {
+        self.live > 0
+    }
+
+    /// Every member with its load, lowest load first, and then by name.
+    pub(crate) fn by_load(&self) -> impl Iterator<Item = (&MemberName, usize)> {
+        self.by_load.iter().map(|(load, name)| (name, *load))
+    }
+
+    pub(crate) fn add_load(&mut self, name: &MemberName, more: isize) {
+        let Some(entry) = self.by_name.get_mut(name) else { return };
+        self.by_load.remove(&(entry.load, name.clone()));
+        entry.load = entry.load.saturating_add_signed(more);
+        self.by_load.insert((entry.load, name.clone()));
+    }
+}

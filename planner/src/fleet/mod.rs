@@ -1,0 +1,39 @@
+//! What all services share: the members, and their capacity.
+
+mod capacity;
+mod members;
+mod packing;
+
+use std::collections::BTreeMap;
+
+pub use capacity::{Capacity, Inventory};
+pub use members::{Member, Members, Presence};
+use rayfleet_resources::names::{MemberName, ObjectKey};
+
+#[derive(Clone, Default)]
+pub struct Fleet {
+    pub members: Members,
+    pub capacity: Capacity,
+    /// No copy is placed, changed or deleted.
+    pub is_frozen: bool,
+    /// The member that the control plane is known to run in.
+    pub control_plane_in: Option<MemberName>,
+    /// The member that every gateway is known to run in.
+    pub gateways_in: Option<MemberName>,
+    /// The services whose next copy waits for a report from a member's agent.
+    pub pending: BTreeMap<ObjectKey, PendingPlacement>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PendingPlacement {
+    pub member: MemberName,
+    /// The service's `placement.priority`.
+    pub priority: i32,
+}
+
+impl Fleet {
+    /// Whether a service with a priority above `priority` waits for this member.
+    pub(crate) fn has_pending_above(&self, member: &MemberName, priority: i32) -> bool {
+        self.pending.values().any(|pending| pending.priority > priority && pending.member == *member)
+    }
+}

@@ -1,0 +1,63 @@
+//! The order in which members are tried for a new copy.
+
+use std::{cmp::Reverse, collections::BinaryHeap, iter};
+
+use rayfleet_resources::names::MemberName;
+
+use crate::view::{NOT_PREFERRED, View};
+
+/// Lower is better, and the first field that differs decides.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct MemberRank<'a> {
+    /// The member's place in `prefer`.
+    preference: usize,
+    /// How many of the service's copies are in members with the same value of the `spreadBy` label.
+    copies_in_same_domain: usize,
+    /// Other services are placed while this one waits for a member's agent, and it must not switch each time.
+    is_not_awaited: bool,
+    /// The copies of all services that the member has, or that wait for it.
+    load: usize,
+    name: &'a MemberName,
+}
+
+/// The members without a copy of the service, in the order of [`MemberRank`].
+///
+/// In a large fleet one of the first few will do, so this does not rank them all. It visits the members in an order
+/// that is right but for the spread, and holds back only those that the spread puts later.
+pub fn free_members<'a>(view: &View<'a>) -> impl Iterator<Item = &'a MemberName> {
+    let members = &view.fleet.members;
+    let placement = &view.desired.spec.placement;
+    let awaited = view.fleet.pending.get(view.desired.key).and_then(|pending| members.name(&pending.member));
+    let domain = move |name: &str| members.get(name)?.labels.get(&placement.spread_by);
+    let counted = view.copies.iter().filter(|copy| copy.is_counted());
+    let used_domains: Vec<_> = counted.filter_map(|copy| domain(copy.member)).collect();
+    let rank = move |(name, load): (&'a MemberName, usize)| {
+        let own_domain = domain(name);
+        MemberRank {
+            preference: view.preference(name),
+            copies_in_same_domain: used_domains.iter().filter(|used| Some(**used) == own_domain).count(),
+            is_not_awaited: Some(name) != awaited,
+            load,
+            name,
+        }
+    };
+
+    let with_load = |name: &'a MemberName| (name, members.load(name));
+    let first_mentions = placement.prefer.iter().enumerate().filter(|(place, name)| view.preference(name) == *place);
+    let preferred = first_mentions.filter_map(|(_, name)| members.name(name)).map(with_load);
+    let not_awaited = members.by_load().filter(move |(name, _)| Some(*name) != awaited);
+    let others = awaited.map(with_load).into_iter().chain(not_awaited);
+    let others = others.filter(|(name, _)| view.preference(name) == NOT_PREFERRED);
+    let mut unvisited = preferred.chain(others).filter(|(name, _)| view.copy_in(name).is_none()).map(rank).fuse();
+
+    let mut held_back = BinaryHeap::new();
+    iter::from_fn(move || {
+        for rank in unvisited.by_ref() {
+            if rank.preference != NOT_PREFERRED || rank.copies_in_same_domain == 0 {
+                return Some(rank.name);
+            }
+            held_back.push(Reverse(rank));
+        }
+        held_back.pop().map(|Reverse(rank)| rank.name)
+    })
+}

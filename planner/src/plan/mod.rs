@@ -1,0 +1,106 @@
+//! What was decided. A plan is stored, and holds everything that a restart must not forget.
+//!
+//! The JSON of these types is format 2 of the stored plan. [`crate::format1`] reads the format before it.
+
+mod copy;
+mod lifecycle;
+mod update;
+
+use std::{collections::BTreeMap, time::Duration};
+
+pub use copy::{CopyHealth, Endpoints, PlannedCopy, RunningCopy, Tier};
+pub(crate) use copy::{Failback, NewRevision, Previous};
+pub use lifecycle::{Eviction, Lifecycle, Relocation};
+use rayfleet_resources::names::{MemberName, RevisionNumber};
+use serde::{Deserialize, Serialize};
+pub use update::Update;
+
+use crate::{CopyRole, Desired, Time};
+
+const MAX_FAILURES: usize = 10;
+const MAX_CAUSE_BYTES: usize = 1000;
+/// Flapping doubles a wait at most this many times.
+const MAX_DOUBLINGS: u32 = 5;
+const FLAPS_FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Plan {
+    pub copies: BTreeMap<MemberName, PlannedCopy>,
+    pub revisions: Revisions,
+    pub flaps: BTreeMap<MemberName, Flaps>,
+    /// The members that get no copy of this service, and until when.
+    pub avoided: BTreeMap<MemberName, Time>,
+}
+
+impl Plan {
+    /// The role for load balancers that know only roles: a copy is active while it has the traffic.
+    pub fn advertised_role(&self, copy: &PlannedCopy) -> CopyRole {
+        if copy.weight > 0 {
+            CopyRole::Active
+        } else if copy.is_vacating() {
+            CopyRole::Draining
+        } else if copy.is_active() && self.copies.values().any(|other| other.weight > 0) {
+            CopyRole::Standby
+        } else {
+            copy.role()
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Revisions {
+    /// The first revision whose replicas ran, and from then on the last that was rolled out to the end.
+    pub good: Option<RevisionNumber>,
+    pub failures: BTreeMap<RevisionNumber, Failure>,
+    /// The good revision's error rate when the trial of another began. A restart forgets what gateways have counted.
+    pub baseline_error_percent: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    /// The service's generation at the time. With any other, the revision is tried again.
+    pub generation: u32,
+    pub cause: String,
+}
+
+impl Revisions {
+    /// The failure of the newest revision. `None` if it has not failed, or the spec has changed since.
+    pub fn failure(&self, desired: Desired<'_>) -> Option<&Failure> {
+        self.failures.get(&desired.revision).filter(|failure| failure.generation == desired.generation)
+    }
+
+    pub(crate) fn mark_good(&mut self, revision: RevisionNumber) {
+        self.good = Some(revision);
+        self.failures.remove(&revision);
+    }
+
+    pub(crate) fn mark_failed(&mut self, revision: RevisionNumber, mut failure: Failure) {
+        failure.cause.truncate(failure.cause.floor_char_boundary(MAX_CAUSE_BYTES));
+        self.failures.insert(revision, failure);
+        if self.failures.len() > MAX_FAILURES {
+            self.failures.pop_first();
+        }
+    }
+}
+
+/// How often a member's copy has failed while it was relied on, with no long calm in between.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Flaps {
+    pub count: u32,
+    pub last: Time,
+}
+
+impl Flaps {
+    pub(crate) fn add(&mut self, now: Time, failback_after: Duration) {
+        let is_forgotten = now > self.last + self.back_off(failback_after) + FLAPS_FORGOTTEN_AFTER;
+        self.count = if is_forgotten { 1 } else { self.count.saturating_add(1) };
+        self.last = now;
+    }
+
+    /// Doubles `wait` for each flap after the first.
+    pub(crate) fn back_off(self, wait: Duration) -> Duration {
+        wait * (1 << self.count.saturating_sub(1).min(MAX_DOUBLINGS))
+    }
+}

@@ -1,0 +1,169 @@
+//! A service's phase and the reasons of its conditions.
+
+use rayfleet_reasons::{Reason, reasons};
+use rayfleet_resources::names::{MemberName, RevisionNumber};
+
+use super::{Outage, Refusal};
+
+reasons! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Phase {
+        /// The service is starting, changing or being deleted.
+        #[action = "Wait. The condition `Progressing` says what is happening."]
+        Updating = "Updating",
+        /// The service is available, has all its copies, and is not changing.
+        #[action = "None."]
+        Healthy = "Healthy",
+        /// The service is available, but a copy is missing or unhealthy, or the newest revision has failed.
+        #[action = "See the conditions `Placed` and `Progressing`, and each copy's health."]
+        Degraded = "Degraded",
+        /// The service is not available, and a copy is missing or unhealthy, or the newest revision has failed.
+        #[action = "See the conditions, and run `rayfleet explain`."]
+        Unhealthy = "Unhealthy",
+    }
+}
+
+/// The state of one of a service's conditions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Available(Availability),
+    Placed(Placement),
+    /// `Placed` is false because of a refusal.
+    Unplaced {
+        placed: usize,
+        wanted: usize,
+        refusal: Refusal,
+    },
+    Progressing(Progress),
+    /// `Progressing` is true, but the rollout waits because of a refusal.
+    Stalled {
+        revision: RevisionNumber,
+        refusal: Refusal,
+    },
+    Protected(Protection),
+    /// `Protected` is false because of what losing this member would do.
+    Unprotected {
+        lost: MemberName,
+        outage: Outage,
+    },
+}
+
+impl Condition {
+    pub fn is_true(&self) -> bool {
+        match self {
+            Self::Available(reason) => matches!(reason, Availability::CopyServing { .. }),
+            Self::Placed(reason) => matches!(reason, Placement::AllCopiesPlaced { .. }),
+            Self::Progressing(reason) => !matches!(
+                reason,
+                Progress::UpToDate { .. } | Progress::RolledBack { .. } | Progress::RolloutFailed { .. }
+            ),
+            Self::Protected(reason) => *reason != Protection::NoCopyServing,
+            Self::Stalled { .. } => true,
+            Self::Unplaced { .. } | Self::Unprotected { .. } => false,
+        }
+    }
+
+    /// The condition's `reason`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Available(reason) => reason.name(),
+            Self::Placed(reason) => reason.name(),
+            Self::Progressing(reason) => reason.name(),
+            Self::Protected(reason) => reason.name(),
+            Self::Unplaced { refusal, .. } | Self::Stalled { refusal, .. } => refusal.name(),
+            Self::Unprotected { outage, .. } => outage.name(),
+        }
+    }
+}
+
+reasons! {
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub enum Availability {
+        /// True. A copy that can answer has the traffic.
+        #[action = "None."]
+        CopyServing { members: Vec<MemberName> } = "CopyServing",
+        /// False. A copy runs replicas, but no probe has ever reached its address.
+        #[action = "Check the agent's `--node-address` or `--load-balancer`, and the network."]
+        AddressUnreachable { members: Vec<MemberName> } = "AddressUnreachable",
+        /// False. No copy can answer requests.
+        #[action = "Wait if the service is starting. Otherwise see the condition `Placed`, and each copy's health."]
+        NoCopyServing = "NoCopyServing",
+    }
+}
+
+reasons! {
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub enum Placement {
+        /// True. Every wanted copy has a member.
+        #[action = "None."]
+        AllCopiesPlaced { wanted: usize } = "AllCopiesPlaced",
+        /// False. Most members went silent together and no gateway confirms a loss, so their copies are not replaced.
+        #[action = "Check the control plane's network."]
+        MostMembersSilent { members: Vec<MemberName> } = "MostMembersSilent",
+        /// False. The service is being deleted.
+        #[action = "To keep the service, apply it again."]
+        Deleting = "Deleting",
+    }
+}
+
+reasons! {
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub enum Progress {
+        /// False. Every copy runs the newest revision.
+        #[action = "None."]
+        UpToDate { revision: RevisionNumber } = "UpToDate",
+        /// True. A copy is starting.
+        #[action = "Wait. Pulling the image and loading the model can take minutes."]
+        CopyStarting { members: Vec<MemberName> } = "CopyStarting",
+        /// True. A copy does not run the wanted revision or capacity yet.
+        #[action = "Follow it with `rayfleet rollout status`."]
+        RollingOut { revision: RevisionNumber, members: Vec<MemberName> } = "RollingOut",
+        /// True. A copy runs the new revision, and must do so for `rollout.bake` before the rollout goes on.
+        #[action = "Wait."]
+        Baking { revision: RevisionNumber, members: Vec<MemberName> } = "Baking",
+        /// True. The rollout is paused, and a copy does not run the new revision.
+        #[action = "Run `rayfleet rollout resume`, or `rayfleet rollout undo`."]
+        Paused { revision: RevisionNumber, members: Vec<MemberName> } = "Paused",
+        /// True. The fleet is frozen, and a copy does not run the wanted revision.
+        #[action = "Run `rayfleet unfreeze`."]
+        Frozen { revision: RevisionNumber, members: Vec<MemberName> } = "Frozen",
+        /// True. The newest revision has failed, and copies are going back to the last good one.
+        #[action = "Read the cause in the message, correct the spec, and apply it."]
+        RollingBack { failed: RevisionNumber, cause: String, good: RevisionNumber, members: Vec<MemberName> }
+            = "RollingBack",
+        /// False. The newest revision has failed, and every copy runs the last good one until the spec changes.
+        #[action = "Read the cause in the message, correct the spec, and apply it."]
+        RolledBack { failed: RevisionNumber, cause: String, good: RevisionNumber } = "RolledBack",
+        /// False. The newest revision has failed and `autoRollback` is off, so the rollout has stopped where it was.
+        #[action = "Correct the spec and apply it, or run `rayfleet rollout undo`."]
+        RolloutFailed { failed: RevisionNumber, cause: String } = "RolloutFailed",
+        /// True. A copy that has to move stays until the other copies can be relied on.
+        #[action = "Wait. If it lasts, check the health of the other copies."]
+        Moving { members: Vec<MemberName> } = "Moving",
+        /// True. A copy has left the route table. It waits for the gateways to confirm that, for its requests to end,
+        /// or for the fleet to be unfrozen.
+        #[action = "Wait. If the gateways do not confirm, check that all of them are connected."]
+        Draining { members: Vec<MemberName>, is_frozen: bool, is_acknowledged: bool } = "Draining",
+        /// True. An agent has been told to delete a copy, and has not yet confirmed that it is gone.
+        #[action = "Wait. If the member is gone for good, run `rayfleet delete member`."]
+        Removing { members: Vec<MemberName> } = "Removing",
+    }
+}
+
+reasons! {
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub enum Protection {
+        /// True. Another copy already serves, and would take the traffic at once.
+        #[action = "None."]
+        SecondCopyServing { lost: MemberName, survivor: MemberName } = "SecondCopyServing",
+        /// True. A standby would start its replicas, and requests would wait while the model loads.
+        #[action = "For a faster failover, raise `standby.capacityPercent`."]
+        WarmStandby { lost: MemberName, standby: MemberName } = "WarmStandby",
+        /// True. Another member has the capacity for a new copy, although it is not reserved.
+        #[action = "Set `traffic.hold` above the time that a copy takes to start, or add a standby."]
+        ColdFailover { lost: MemberName, destination: MemberName } = "ColdFailover",
+        /// False. No copy can answer requests.
+        #[action = "See the conditions `Available` and `Placed`."]
+        NoCopyServing = "NoCopyServing",
+    }
+}

@@ -1,0 +1,121 @@
+//! What changed between two plans, and on what evidence.
+
+use std::time::Duration;
+
+use rayfleet_reasons::{Reason, reasons};
+use rayfleet_resources::{
+    fleet::Period,
+    names::{MemberName, RevisionNumber},
+};
+
+use super::{CopyReason, CopyRole};
+use crate::{Eviction, ResponseCounts};
+
+/// The changes of one copy, or one change of the whole service. `Display` gives the event's message.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    /// `None` for a change of the whole service.
+    pub member: Option<MemberName>,
+    /// The most important change.
+    pub change: PlanChange,
+    pub other_changes: Vec<PlanChange>,
+    /// Empty if there is none.
+    pub evidence: String,
+}
+
+impl Event {
+    /// The event's `reason`.
+    pub fn name(&self) -> &'static str {
+        match &self.change {
+            PlanChange::Placed { reason, .. } | PlanChange::RoleChanged { reason, .. } => reason.name(),
+            PlanChange::Evicted(cause) => CopyReason::from(*cause).name(),
+            PlanChange::EvictionCancelled => CopyReason::MoveCancelled.name(),
+            PlanChange::Other(reason) => reason.name(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PlanChange {
+    Placed {
+        reason: CopyReason,
+        role: CopyRole,
+        revision: RevisionNumber,
+        capacity_percent: u32,
+    },
+    RoleChanged {
+        reason: CopyReason,
+        from: CopyRole,
+        to: CopyRole,
+    },
+    Evicted(Eviction),
+    EvictionCancelled,
+    /// A change that has a reason of its own, and not the copy's.
+    Other(EventReason),
+}
+
+reasons! {
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum EventReason {
+        /// A revision has failed, and is not tried again until the spec changes.
+        #[action = "Read the cause in the event's evidence, correct the spec, and apply it."]
+        RevisionFailed { revision: RevisionNumber } = "RevisionFailed",
+        /// A revision has become the last good one, which failovers and rollbacks use.
+        #[action = "None."]
+        RevisionGood { revision: RevisionNumber } = "RevisionGood",
+        /// A copy's member has been away for so long that the copy no longer counts, and another is placed.
+        #[action = "Restore the member, or remove it with `rayfleet delete member`."]
+        GivenUp = "GivenUp",
+        /// A copy's requests have ended or have had their time, and its agent is told to delete it.
+        #[action = "None."]
+        Drained = "Drained",
+        /// A copy was given another revision, in the same RayCluster or in another.
+        #[action = "None."]
+        RevisionChanged { from: RevisionNumber, to: RevisionNumber, in_another_cluster: bool } = "RevisionChanged",
+        /// A copy's share of the traffic has changed.
+        #[action = "If that is unexpected, read the evidence of the copy that lost traffic."]
+        TrafficMoved { from: u32, to: u32 } = "TrafficMoved",
+        /// A copy was told to run more or fewer replicas.
+        #[action = "None."]
+        CapacityChanged { from: u32, to: u32 } = "CapacityChanged",
+        /// A copy has left the plan, because it was deleted or its member was removed from the fleet.
+        #[action = "If its member was removed, the copy still runs there. Delete it by hand."]
+        CopyGone = "CopyGone",
+    }
+}
+
+/// What the probers and the agent say about a copy.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Evidence {
+    pub probers: usize,
+    /// How many of the probers get an answer.
+    pub answered: usize,
+    pub agent: AgentEvidence,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum AgentEvidence {
+    MemberRemoved,
+    SilentFor(Duration),
+    NoReport,
+    Reported { serving_replicas: u32, fault: Option<String> },
+}
+
+/// Why a revision has failed. The plan stores the text.
+pub(crate) enum FailureCause<'a> {
+    Errors {
+        member: &'a MemberName,
+        responses: ResponseCounts,
+        baseline_percent: u64,
+    },
+    Rejected {
+        member: &'a MemberName,
+        fault: &'a str,
+    },
+    /// `fault` is `None` if only the probes fail.
+    Unhealthy {
+        member: &'a MemberName,
+        period: Period,
+        fault: Option<&'a str>,
+    },
+}

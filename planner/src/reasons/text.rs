@@ -1,0 +1,349 @@
+//! The message of every reason. No decision depends on this text.
+
+use std::fmt::{Display, Formatter, Result};
+
+use rayfleet_reasons::Reason;
+use rayfleet_resources::fleet::Period;
+
+use super::{
+    AgentEvidence, AgentWait, Availability, Blocked, BlockedMembers, CommandObstacle, CommandRefusal, Condition, Event,
+    EventReason, Evidence, FailureCause, Impact, Obstacle, Outage, Placement, PlanChange, Progress, Protection,
+    Refusal, ServiceObstacle, Shortage, Survival, Weakness,
+};
+use crate::ResponseCounts;
+
+/// Shows items with commas between them.
+struct List<'a, T>(&'a [T]);
+
+impl<T: Display> Display for List<'_, T> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        for (index, item) in self.0.iter().enumerate() {
+            let separator = if index == 0 { "" } else { ", " };
+            write!(f, "{separator}{item}")?;
+        }
+        Ok(())
+    }
+}
+
+impl Display for Obstacle {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::NotSelected => f.write_str("it does not match memberSelector"),
+            Self::Cordoned => f.write_str("it is cordoned"),
+            Self::NamespaceRefused => f.write_str("it does not let the fleet use this namespace"),
+            Self::MemberSilent => f.write_str("its agent is silent"),
+            Self::RecentlyFailed => f.write_str("a copy could not be scheduled there a short while ago"),
+            Self::OverrideInvalid { cause } => f.write_str(cause),
+            Self::NoRoom { shortage } => shortage.fmt(f),
+            Self::MissingDependency { missing } => write!(f, "it lacks {}", List(missing)),
+            Self::WaitingForAgent { wait } => f.write_str(match wait {
+                AgentWait::Connection => "its agent has not connected yet",
+                AgentWait::Inventory => "its agent has not reported its nodes yet",
+                AgentWait::Dependencies => "its agent has not yet looked for the objects that the spec names",
+                AgentWait::HigherPriority => "a service with a higher priority is being placed there",
+            }),
+        }
+    }
+}
+
+impl Display for Shortage {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::TooFewFit { group, fitting, pods, requests } => {
+                write!(f, "{fitting} of the {pods} pods of {group} fit, with {requests} each")
+            }
+            Self::NoMatchingNode { group } => {
+                write!(f, "no node matches the node selector, affinity and tolerations of {group}")
+            }
+        }
+    }
+}
+
+impl Display for Blocked {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        write!(f, "{}: {}", self.member, self.obstacle)
+    }
+}
+
+impl Display for BlockedMembers {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        self.best.fmt(f)?;
+        for blocked in &self.next {
+            write!(f, "; {blocked}")?;
+        }
+        if self.unnamed > 0 {
+            write!(f, "; and {} more", self.unnamed)?;
+        }
+        Ok(())
+    }
+}
+
+impl Display for ServiceObstacle {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::Frozen => f.write_str("the fleet is frozen"),
+            Self::NotEnoughMembers { unavailable: None } => f.write_str("no other member matches memberSelector"),
+            Self::NotEnoughMembers { unavailable: Some(members) } => members.fmt(f),
+            Self::ReplacementFailed { failing, unreplaced } => write!(
+                f,
+                "{failing} is failing while {unreplaced} has not been replaced either, so no more copies are started"
+            ),
+            Self::WouldRestartOnlyCopy => f.write_str(
+                "the change would restart the replicas of the only serving copy, and upgradeStrategy None or a pinned \
+                Redis namespace rules out a second RayCluster. Add a standby, or use another rollout.strategy",
+            ),
+        }
+    }
+}
+
+impl Display for Refusal {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::Service(obstacle) => obstacle.fmt(f),
+            Self::Members(members) => members.fmt(f),
+            Self::NoSuchMember => f.write_str("there is no such member"),
+            Self::CannotEvict { member, cause } => write!(f, "the copy in {member} cannot move: {cause}"),
+            Self::CannotRelocate { cause } => write!(f, "no member can take the new revision: {cause}"),
+        }
+    }
+}
+
+impl Display for CommandObstacle {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::Deleting => f.write_str("the service is being deleted"),
+            Self::NotActive => f.write_str("there is no such active copy"),
+            Self::SeveralActive => f.write_str("several copies are active: name the one to leave"),
+            Self::NoReadyStandby { member } => write!(f, "{member} has no standby that is ready"),
+            Self::NothingPreferred => {
+                f.write_str("no member that is ready comes before the active one in placement.prefer")
+            }
+        }
+    }
+}
+
+impl Display for CommandRefusal {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::Command(obstacle) => obstacle.fmt(f),
+            Self::Placement(refusal) => refusal.fmt(f),
+        }
+    }
+}
+
+impl Display for Impact {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::Survives(Survival::Unaffected) => f.write_str("its traffic goes elsewhere"),
+            Self::Survives(Survival::TakenOver { by }) => write!(f, "{by} would serve at once"),
+            Self::Survives(Survival::Woken { standby }) => write!(f, "{standby} would start its replicas"),
+            Self::Survives(Survival::Restarted { member }) => write!(f, "a new copy would start in {member}"),
+            Self::Down(outage) => outage.fmt(f),
+        }
+    }
+}
+
+impl Display for Outage {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::Weakness(weakness) => weakness.fmt(f),
+            Self::SurvivorBlocked(refusal) => refusal.fmt(f),
+            Self::SecondCopyUnplaced(refusal) => write!(f, "no other copy is ready: {refusal}"),
+            Self::NoReplacement(refusal) => write!(f, "no member could take a new copy: {refusal}"),
+        }
+    }
+}
+
+impl Display for Weakness {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::NoCopyServing => f.write_str("no copy can answer requests even now"),
+            Self::GatewaysInOneMember { host } => write!(f, "every gateway lives in {host}"),
+            Self::ControlPlaneInMember { host, standby: Some(standby) } => {
+                write!(f, "the control plane lives in {host}, and would have to wake {standby}")
+            }
+            Self::ControlPlaneInMember { host, standby: None } => {
+                write!(f, "the control plane lives in {host}, and would have to place a new copy")
+            }
+            Self::NoSecondCopyReady { has_one_copy: false } => f.write_str("no other copy is ready"),
+            Self::NoSecondCopyReady { has_one_copy: true } => {
+                f.write_str("it is not known yet where a new copy would go")
+            }
+            Self::SurvivorSilent { member } => write!(f, "{member} cannot be told to grow"),
+            Self::IgnoredByKubeRay { member, ignored } => write!(f, "{member}: {ignored}"),
+        }
+    }
+}
+
+impl Display for Condition {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::Available(reason) => reason.fmt(f),
+            Self::Placed(reason) => reason.fmt(f),
+            Self::Unplaced { placed, wanted, refusal } => write!(f, "{placed} of {wanted} copies: {refusal}"),
+            Self::Progressing(reason) => reason.fmt(f),
+            Self::Stalled { revision, refusal } => write!(f, "revision {revision} waits: {refusal}"),
+            Self::Protected(reason) => reason.fmt(f),
+            Self::Unprotected { outage: Outage::Weakness(weakness @ Weakness::NoCopyServing), .. } => weakness.fmt(f),
+            Self::Unprotected { lost, outage } => write!(f, "if {lost} were lost: {outage}"),
+        }
+    }
+}
+
+impl Display for Availability {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::CopyServing { members } => write!(f, "serving from {}", List(members)),
+            Self::AddressUnreachable { members } => write!(
+                f,
+                "no probe has reached the copy in {}: check the agent's --node-address or --load-balancer, and the \
+                network",
+                List(members)
+            ),
+            Self::NoCopyServing => f.write_str("no copy can answer requests"),
+        }
+    }
+}
+
+impl Display for Placement {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::AllCopiesPlaced { wanted } => write!(f, "{wanted} of {wanted} copies"),
+            Self::MostMembersSilent { members } => {
+                write!(f, "not replacing {}: most members are silent, and no gateway confirms a loss", List(members))
+            }
+            Self::Deleting => f.write_str("the service is being deleted"),
+        }
+    }
+}
+
+impl Display for Progress {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::UpToDate { revision } => write!(f, "every copy runs revision {revision}"),
+            Self::CopyStarting { members } => write!(f, "starting in {}", List(members)),
+            Self::RollingOut { revision, members } => {
+                write!(f, "revision {revision} has not settled in {}", List(members))
+            }
+            Self::Baking { revision, members } => {
+                write!(f, "revision {revision} runs in {}, and is being watched", List(members))
+            }
+            Self::Paused { revision, members } => {
+                write!(f, "the rollout is paused, and {} does not run revision {revision}", List(members))
+            }
+            Self::Frozen { revision, members } => {
+                write!(f, "the fleet is frozen, and {} does not run revision {revision}", List(members))
+            }
+            Self::RollingBack { failed, cause, good, members } => {
+                write!(f, "revision {failed} failed {cause}. {} is going back to revision {good}", List(members))
+            }
+            Self::RolledBack { failed, cause, good } => {
+                write!(f, "revision {failed} failed {cause}. Every copy runs revision {good} until the spec changes")
+            }
+            Self::RolloutFailed { failed, cause } => {
+                write!(f, "revision {failed} failed {cause}. autoRollback is off, so it stays where it is")
+            }
+            Self::Moving { members } => {
+                write!(f, "the copy in {} stays until the others can be relied on", List(members))
+            }
+            Self::Draining { members, is_frozen, is_acknowledged } => {
+                let awaited = match (is_frozen, is_acknowledged) {
+                    (true, _) => "the fleet to be unfrozen",
+                    (false, true) => "its requests to end",
+                    (false, false) => "every gateway to confirm",
+                };
+                write!(f, "the copy in {} has left the route table; waiting for {awaited}", List(members))
+            }
+            Self::Removing { members } => write!(f, "waiting for {} to confirm that the copy is gone", List(members)),
+        }
+    }
+}
+
+impl Display for Protection {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::SecondCopyServing { lost, survivor } => {
+                write!(f, "if {lost} were lost, {survivor} would serve at once")
+            }
+            Self::WarmStandby { lost, standby } => write!(f, "if {lost} were lost, {standby} would start its replicas"),
+            Self::ColdFailover { lost, destination } => {
+                write!(f, "if {lost} were lost, a new copy would start in {destination}")
+            }
+            Self::NoCopyServing => f.write_str("no copy can answer requests"),
+        }
+    }
+}
+
+impl Display for Event {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        self.change.fmt(f)?;
+        for change in &self.other_changes {
+            write!(f, ", {change}")?;
+        }
+        Ok(())
+    }
+}
+
+impl Display for PlanChange {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::Placed { role, revision, capacity_percent, .. } => {
+                write!(f, "placed as {}, with revision {revision} at {capacity_percent}%", role.name())
+            }
+            Self::RoleChanged { from, to, .. } => write!(f, "{} -> {}", from.name(), to.name()),
+            Self::Evicted(_) => f.write_str("to be replaced"),
+            Self::EvictionCancelled => f.write_str("kept after all"),
+            Self::Other(reason) => reason.fmt(f),
+        }
+    }
+}
+
+impl Display for EventReason {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::RevisionFailed { revision } => write!(f, "revision {revision} has failed"),
+            Self::RevisionGood { revision } => write!(f, "revision {revision} is now the last good one"),
+            Self::GivenUp => f.write_str("no longer counted"),
+            Self::Drained => f.write_str("to be removed"),
+            Self::RevisionChanged { from, to, in_another_cluster: false } => write!(f, "revision {from} -> {to}"),
+            Self::RevisionChanged { from, to, .. } if from == to => f.write_str("in another RayCluster"),
+            Self::RevisionChanged { from, to, .. } => write!(f, "revision {from} -> {to}, in another RayCluster"),
+            Self::TrafficMoved { from, to } => write!(f, "traffic {from}% -> {to}%"),
+            Self::CapacityChanged { from, to } => write!(f, "capacity {from}% -> {to}%"),
+            Self::CopyGone => f.write_str("no longer a copy of the service"),
+        }
+    }
+}
+
+impl Display for Evidence {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        if self.probers > 0 {
+            write!(f, "{} of {} probers get an answer, and ", self.answered, self.probers)?;
+        }
+        match &self.agent {
+            AgentEvidence::MemberRemoved => f.write_str("its member has been removed"),
+            AgentEvidence::SilentFor(time) => write!(f, "its agent has been silent for {}", Period::from(*time)),
+            AgentEvidence::NoReport => f.write_str("its agent has not reported it"),
+            AgentEvidence::Reported { serving_replicas, fault: None } => {
+                write!(f, "its agent reports {serving_replicas} replicas serving")
+            }
+            AgentEvidence::Reported { serving_replicas, fault: Some(fault) } => {
+                write!(f, "its agent reports {serving_replicas} replicas serving ({fault})")
+            }
+        }
+    }
+}
+
+impl Display for FailureCause<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::Errors { member, responses: ResponseCounts { total, errors }, baseline_percent } => {
+                write!(f, "in {member}, {errors} of {total} answers were errors, against {baseline_percent}% before")
+            }
+            Self::Rejected { member, fault } => write!(f, "in {member}: {fault}"),
+            Self::Unhealthy { member, period, fault } => {
+                write!(f, "in {member}, for {period}: {}", fault.unwrap_or("it does not answer"))
+            }
+        }
+    }
+}

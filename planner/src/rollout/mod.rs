@@ -1,0 +1,5 @@
+//! Which revision each copy runs, and whether the newest one is good.
+
+pub mod relocation;
+pub mod trial;
+pub mod updates;

@@ -1,0 +1,12 @@
+//! Which copies get traffic, and how many replicas each runs for it.
+
+pub mod drain;
+pub mod scaling;
+pub mod weights;
+
+use crate::view::{CopyView, View};
+
+/// Whether the copy's traffic should be elsewhere if any other copy can take it.
+fn is_avoided(view: &View<'_>, copy: &CopyView<'_>) -> bool {
+    copy.is_vacating() || copy.health.backoff_until.is_some() || view.awaits_rollback(copy)
+}
