@@ -1,4 +1,4 @@
-//! Tokens, identities, the CA and recovery.
+//! The admin commands: tokens, identities, the CA, backups and recovery.
 
 use std::{fs, path::Path};
 
@@ -8,7 +8,7 @@ use rayfleet_startup::{VERSION, files};
 
 use crate::{
     Client,
-    cells::{name, time},
+    columns::{name, time},
     commands::{Format, RotateOptions, TokenOptions},
     connection::Connection,
     output,
@@ -34,7 +34,8 @@ pub async fn create_token(connection: Connection, options: TokenOptions) -> Resu
 }
 
 fn helm_line(charts: &str, is_member: bool, token: &str) -> String {
-    let (release, chart) = if is_member { ("agent", "member-agent") } else { ("gateway", "gateway") };
+    let release = if is_member { "agent" } else { "gateway" };
+    let chart = if is_member { "member-agent" } else { "gateway" };
     let mut source = format!("{}/{chart}", charts.trim_end_matches('/'));
     if !source.chars().all(|c| c.is_ascii_alphanumeric() || "/:._-".contains(c)) {
         source = format!("'{}'", source.replace('\'', r"'\''"));
@@ -53,7 +54,7 @@ fn identity_table(identities: Vec<TrustedIdentity>) -> Result<()> {
 
 pub async fn identities(connection: Connection, format: Format) -> Result<()> {
     let identities = client(connection).list_identities(ListIdentitiesRequest {}).await?.into_inner().identities;
-    if format.is_data() { format.print(output::list(identities)) } else { identity_table(identities) }
+    if format.is_structured() { format.print(output::list(identities)) } else { identity_table(identities) }
 }
 
 pub async fn revoke(connection: Connection, subject: String) -> Result<()> {
@@ -67,8 +68,9 @@ pub async fn reset_member(connection: Connection, name: String) -> Result<()> {
 
 pub async fn rotate(connection: Connection, RotateOptions { cert, key, overlap }: RotateOptions) -> Result<()> {
     let read = |path: &Path| fs::read_to_string(path).with_context(|| format!("reading {}", path.display()));
-    let [certificate, key] = [cert, key].map(|path| path.as_deref().map_or(Ok(String::new()), read));
-    let request = RotateAuthorityRequest { certificate: certificate?, key: key?, overlap: Some(overlap.into()) };
+    let certificate = cert.as_deref().map(read).transpose()?.unwrap_or_default();
+    let key = key.as_deref().map(read).transpose()?.unwrap_or_default();
+    let request = RotateAuthorityRequest { certificate, key, overlap: Some(overlap.into()) };
     let end = time(client(connection).rotate_authority(request).await?.into_inner().overlap_end_time);
     output::line(format_args!(
         "the old CA is trusted until {end}; by then, run `rayfleet credentials --renew` on each config"
@@ -76,7 +78,8 @@ pub async fn rotate(connection: Connection, RotateOptions { cert, key, overlap }
 }
 
 pub async fn backup(connection: Connection, out: &Path) -> Result<()> {
-    let (mut parts, mut file) = (client(connection).backup(BackupRequest {}).await?.into_inner(), Vec::new());
+    let mut parts = client(connection).backup(BackupRequest {}).await?.into_inner();
+    let mut file = Vec::new();
     while let Some(BackupResponse { part, unsealed }) = parts.message().await? {
         if unsealed && file.is_empty() {
             output::warning("the control plane has no --key-file, so whoever can read this backup is an admin");
@@ -89,13 +92,13 @@ pub async fn backup(connection: Connection, out: &Path) -> Result<()> {
 }
 
 pub async fn differences(connection: Connection, format: Format) -> Result<()> {
-    let answer = client(connection).list_differences(ListDifferencesRequest {}).await?.into_inner();
-    if format.is_data() {
-        return format.print(answer);
+    let response = client(connection).list_differences(ListDifferencesRequest {}).await?.into_inner();
+    if format.is_structured() {
+        return format.print(response);
     }
-    if answer.in_review {
+    if response.in_review {
         output::warning("the store was restored: no member is told anything until `rayfleet unfreeze`");
     }
-    let rows = answer.differences.into_iter().map(|it| [name(it.service), it.member, it.reason, it.message]);
+    let rows = response.differences.into_iter().map(|it| [name(it.service), it.member, it.reason, it.message]);
     output::table(["SERVICE", "MEMBER", "REASON", "MESSAGE"], rows)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use rayfleet_proto::{ApplyServicesRequest, Manifest};
 
-use crate::{commands::ApplyOptions, connection::Login, describe, files, output, wait};
+use crate::{commands::ApplyOptions, connection::GlobalOptions, describe, files, output, wait};
 
 pub fn validate(manifests: &[Manifest], namespace: &str) -> Result<()> {
     let input = files::parse(manifests, namespace)?;
@@ -17,7 +17,7 @@ pub fn validate(manifests: &[Manifest], namespace: &str) -> Result<()> {
     Ok(())
 }
 
-fn written_versions(manifests: &[Manifest], namespace: &str) -> Result<BTreeMap<String, String>> {
+fn resource_versions(manifests: &[Manifest], namespace: &str) -> Result<BTreeMap<String, String>> {
     let versions = files::parse(manifests, namespace)?.services.into_iter().map(|it| {
         let hint = || {
             format!("{}: --if-unchanged needs the metadata.resourceVersion that `get -o yaml` prints", it.service.key)
@@ -27,12 +27,13 @@ fn written_versions(manifests: &[Manifest], namespace: &str) -> Result<BTreeMap<
     versions.collect()
 }
 
-pub async fn apply(login: &Login, options: ApplyOptions) -> Result<()> {
+pub async fn apply(globals: &GlobalOptions, options: ApplyOptions) -> Result<()> {
     let ApplyOptions { files, adopt, take_over, if_unchanged, dry_run, wait } = options;
-    let (manifests, namespace) = (files.read()?, login.namespace().to_owned());
-    let expected_versions = if if_unchanged { written_versions(&manifests, &namespace)? } else { BTreeMap::new() };
+    let manifests = files.read()?;
+    let namespace = globals.namespace().to_owned();
+    let expected_versions = if if_unchanged { resource_versions(&manifests, &namespace)? } else { BTreeMap::new() };
     let request = ApplyServicesRequest { manifests, namespace, adopt, dry_run, expected_versions, take_over };
-    let response = login.client().await?.apply_services(request).await?.into_inner();
+    let response = globals.client().await?.apply_services(request).await?.into_inner();
     response.warnings.iter().for_each(|warning| output::warning(warning));
     let mut generations = BTreeMap::new();
     for applied in response.services {
@@ -41,5 +42,5 @@ pub async fn apply(login: &Login, options: ApplyOptions) -> Result<()> {
         applied.preview.iter().try_for_each(describe::copies_and_conditions)?;
         generations.insert(service, applied.generation);
     }
-    if wait.wait { wait::until_healthy(login, generations, wait.timeout).await } else { Ok(()) }
+    if wait.wait { wait::until_healthy(globals, generations, wait.timeout).await } else { Ok(()) }
 }

@@ -6,14 +6,14 @@ use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 use rayfleet_proto::PHASES;
 
-use crate::connection::Login;
+use crate::connection::GlobalOptions;
 
 /// Runs Ray Serve applications across Kubernetes clusters.
 #[derive(Parser)]
 #[command(name = "rayfleet", version)]
 pub struct Cli {
     #[command(flatten)]
-    pub login: Login,
+    pub globals: GlobalOptions,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -24,22 +24,22 @@ pub enum Command {
     Validate(Files),
     /// Create or update the services in manifests: all of them, or none
     Apply(ApplyOptions),
-    /// Show what an apply would change. Exits with 1 if that is anything
+    /// Show what an apply would change. Exits with 1 if there are differences
     Diff(Files),
     /// List services, members or pinned clusters
     Get(GetOptions),
-    /// All about one service, member or pinned cluster, with its latest events
+    /// Show the details and the latest events of a service, a member or a pinned cluster
     Describe { kind: Kind, name: String },
-    /// The whole fleet in a few numbers
+    /// Show a summary of the whole fleet
     Status(Output),
-    /// Wait until services are in some state
+    /// Wait until services reach a given state
     Wait(WaitOptions),
     /// Delete services, or remove a member
     Delete(DeleteOptions),
     /// Follow and control a service's revisions
     #[command(subcommand)]
     Rollout(Rollout),
-    /// Place no new copy in a member
+    /// Stop placing new copies in a member
     Cordon { member: String },
     /// Undo a cordon or a drain
     Uncordon { member: String },
@@ -55,7 +55,7 @@ pub enum Command {
         /// The member to leave, if several copies are active
         #[arg(long, value_name = "MEMBER", default_value = "", hide_default_value = true)]
         from: String,
-        /// The member of the standby [default: the best]
+        /// The member whose standby takes over [default: the best standby]
         #[arg(long, value_name = "MEMBER", default_value = "", hide_default_value = true)]
         to: String,
     },
@@ -65,28 +65,28 @@ pub enum Command {
     Freeze,
     /// Undo a freeze
     Unfreeze,
-    /// Why a service's copies are where they are, why not elsewhere, and what it waits for
+    /// Show why a service's copies are where they are, why other members have none, and what the service waits for
     Explain {
         service: String,
         #[command(flatten)]
         format: Output,
     },
-    /// The decisions that have been made, with their evidence
+    /// List the control plane's decisions, with their evidence
     Events {
-        /// Only this service's
+        /// Show only the events of this service
         service: Option<String>,
-        /// Only those about this member
+        /// Show only the events about this member
         #[arg(long, default_value = "", hide_default_value = true)]
         member: String,
-        /// Only the newest so many; 0 for all
+        /// Show at most this many of the newest events; 0 shows all
         #[arg(long, default_value = "100")]
         limit: u32,
         #[command(flatten)]
         format: Output,
     },
-    /// What would move where if members died, and what would not fit
+    /// Show which copies would move if members died, and which would not fit
     WhatIf {
-        /// A member, or all with a label; may be repeated
+        /// The member to lose, or all members with a label; may be repeated
         #[arg(long, value_name = "MEMBER|LABEL=VALUE", required = true)]
         lose: Vec<String>,
         #[command(flatten)]
@@ -95,45 +95,45 @@ pub enum Command {
     /// Let an agent or a gateway join, or give a person or a program a role
     #[command(subcommand)]
     Token(Token),
-    /// The keys and tokens that are trusted
+    /// List the keys and tokens that are trusted
     Identities(Output),
     /// Stop trusting a key or a token, and end its streams
     Revoke {
-        /// Such as member/east or editor/ci, or an id from `identities`
+        /// A role and a name, such as member/east or editor/ci, or an id from `identities`
         #[arg(value_name = "ROLE/NAME|ID")]
         subject: String,
     },
     /// Let a rebuilt cluster take a member's name
     #[command(subcommand)]
     Reset(Reset),
-    /// The fleet's certificate authority
+    /// Manage the fleet's certificate authority
     #[command(subcommand)]
     Ca(Ca),
-    /// Renew the config, or write parts of it elsewhere
+    /// Renew the config's certificate, or export parts of the config
     Credentials(CredentialsOptions),
     /// Save the whole store, for `rayfleet-control-plane restore`
     Backup {
         #[arg(value_name = "FILE")]
         out: PathBuf,
     },
-    /// How the members differ from the stored plans, as after a restore
+    /// Show how the members differ from the stored plans, for example after a restore
     Differences(Output),
-    /// Keep the ways into several fleets, and switch between them
+    /// Save the connection settings of several fleets, and switch between them
     #[command(subcommand)]
     Context(ContextAction),
-    /// Print a script that completes commands, as in `source <(rayfleet completion bash)`
+    /// Print a shell completion script, as in `source <(rayfleet completion bash)`
     Completion { shell: clap_complete::Shell },
 }
 
 #[derive(Subcommand)]
 pub enum ContextAction {
-    /// Save --config, --token and --namespace under a name. The first becomes the current one
+    /// Save --config, --token and --namespace under a name. The first context that is saved becomes the current one
     Set { name: String },
-    /// Make one the current one
+    /// Make a context the current one
     Use { name: String },
-    /// Show them all
+    /// List the contexts
     List,
-    /// Forget one
+    /// Delete a context
     Delete { name: String },
 }
 
@@ -141,7 +141,8 @@ pub enum ContextAction {
 pub struct ApplyOptions {
     #[command(flatten)]
     pub files: Files,
-    /// Take over a RayService of the same name in a member that gets a copy. With the same spec, nothing restarts
+    /// Adopt an existing RayService of the same name in a member that gets a copy. If its spec is the same, nothing
+    /// restarts
     #[arg(long)]
     pub adopt: bool,
     /// Change a service although it comes from a FleetService object in Kubernetes
@@ -161,23 +162,24 @@ pub struct ApplyOptions {
 pub struct WaitOptions {
     #[arg(value_name = "SERVICE", required = true)]
     pub names: Vec<String>,
-    /// healthy, which fails if the revision does; delete; phase=PHASE; or condition=TYPE[=False]
+    /// The state to wait for: healthy, delete, phase=PHASE or condition=TYPE[=False]. Waiting for healthy fails if the
+    /// revision fails
     #[arg(long = "for", value_name = "STATE", default_value = "healthy")]
-    pub goal: Goal,
+    pub target: WaitTarget,
     /// How long to wait
     #[arg(long, default_value = "30m", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
 }
 
 #[derive(Clone)]
-pub enum Goal {
+pub enum WaitTarget {
     Healthy,
     Deleted,
     Phase(String),
     Condition(String, String),
 }
 
-impl FromStr for Goal {
+impl FromStr for WaitTarget {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -206,26 +208,26 @@ impl FromStr for Goal {
 #[command(subcommand_negates_reqs = true)]
 pub struct DeleteOptions {
     #[command(subcommand)]
-    pub what: Option<Delete>,
+    pub target: Option<Delete>,
     /// Delete the services in this file or folder, or in standard input for -; may be repeated
     #[arg(short = 'f', long = "filename", value_name = "FILE", required = true)]
     pub paths: Vec<PathBuf>,
-    /// Look into a folder's folders too
+    /// Read subfolders too
     #[arg(short = 'R', long)]
     pub recursive: bool,
     #[command(flatten)]
-    pub how: Deletion,
+    pub flags: DeleteFlags,
 }
 
 #[derive(Args)]
-pub struct Deletion {
+pub struct DeleteFlags {
     /// Leave the copies running, as plain RayServices
     #[arg(long)]
     pub orphan: bool,
     /// Delete a service although it comes from a FleetService object in Kubernetes
     #[arg(long)]
     pub take_over: bool,
-    /// A service that is not there is no error
+    /// Succeed even if a service does not exist
     #[arg(long)]
     pub ignore_not_found: bool,
     #[command(flatten)]
@@ -234,25 +236,25 @@ pub struct Deletion {
 
 #[derive(Subcommand)]
 pub enum Reset {
-    /// Revoke its key, and let another cluster join in its name
+    /// Revoke a member's key, and let another cluster join under its name
     Member { name: String },
 }
 
 #[derive(Subcommand)]
 pub enum Ca {
-    /// Replace it. Agents and gateways that connect during the overlap follow by themselves
+    /// Replace the CA. Agents and gateways that connect during the overlap switch to the new one automatically
     Rotate(RotateOptions),
 }
 
 #[derive(Args)]
 pub struct RotateOptions {
-    /// A CA of your own, in PEM [default: a new one]
+    /// The certificate of your own CA, in PEM [default: a newly generated CA]
     #[arg(long, value_name = "FILE", requires = "key")]
     pub cert: Option<PathBuf>,
-    /// Its key, in PKCS #8 PEM
+    /// The private key of that CA, in PKCS #8 PEM
     #[arg(long, value_name = "FILE", requires = "cert")]
     pub key: Option<PathBuf>,
-    /// How long the old one is still trusted
+    /// How long the old CA is still trusted
     #[arg(long, default_value = "24h", value_parser = humantime::parse_duration)]
     pub overlap: Duration,
 }
@@ -260,33 +262,33 @@ pub struct RotateOptions {
 #[derive(Args)]
 #[group(required = true)]
 pub struct CredentialsOptions {
-    /// Bring its certificate, its CAs and its addresses up to date
+    /// Update the config's certificate, trusted CAs and control plane addresses
     #[arg(long)]
     pub renew: bool,
-    /// Print it, with its key, as to take it out of a pod
+    /// Print the config with its private key, for example to copy it out of a pod
     #[arg(long, conflicts_with_all = ["renew", "out", "public"])]
     pub print: bool,
-    /// Write its certificates and its key as PEM files, for grpcurl and other clients
+    /// Write the config's certificates and private key as PEM files, for grpcurl and other clients
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
-    /// Write a config with no secret in it, for those who have a --token
+    /// Write a config that holds no secret, for users who have a --token
     #[arg(long, value_name = "FILE")]
     pub public: Option<PathBuf>,
 }
 
 #[derive(Args)]
 pub struct Files {
-    /// A YAML or JSON file, a folder of those, or - for standard input; may be repeated
+    /// A YAML or JSON file, a folder of such files, or - for standard input; may be repeated
     #[arg(short = 'f', long = "filename", value_name = "FILE", required = true)]
     pub paths: Vec<PathBuf>,
-    /// Look into a folder's folders too
+    /// Read subfolders too
     #[arg(short = 'R', long)]
     pub recursive: bool,
 }
 
 #[derive(Args)]
 pub struct Wait {
-    /// Return only when it is done in every member
+    /// Wait until the change is complete in every member
     #[arg(long)]
     pub wait: bool,
     /// How long --wait waits
@@ -301,16 +303,16 @@ pub struct GetOptions {
     /// Look in every namespace
     #[arg(short = 'A', long, conflicts_with = "name")]
     pub all_namespaces: bool,
-    /// Only those with these labels, as in tier=gpu,env!=dev
+    /// Show only the objects with these labels, as in tier=gpu,env!=dev
     #[arg(short = 'l', long, conflicts_with = "name")]
     pub selector: Option<String>,
-    /// Only the services with a copy there
+    /// Show only the services that have a copy in this member
     #[arg(long, conflicts_with = "name")]
     pub member: Option<String>,
-    /// Only the services in this phase
+    /// Show only the services in this phase
     #[arg(long, conflicts_with = "name", value_parser = PHASES)]
     pub phase: Option<String>,
-    /// Go on printing each one that changes
+    /// Keep running, and print each object again when it changes
     #[arg(short, long)]
     pub watch: bool,
     #[arg(short, long, default_value = "table")]
@@ -343,7 +345,7 @@ pub enum Delete {
         #[arg(value_name = "NAME", required = true)]
         names: Vec<String>,
         #[command(flatten)]
-        how: Deletion,
+        flags: DeleteFlags,
     },
     /// Take a member out of the fleet. Its copies keep running unless it was drained
     #[command(alias = "members")]
@@ -352,26 +354,27 @@ pub enum Delete {
 
 #[derive(Subcommand)]
 pub enum Rollout {
-    /// How far it has come. Fails if the revision has
+    /// Show the progress of a rollout. Fails if the revision has failed
     Status {
         name: String,
         #[command(flatten)]
         wait: Wait,
     },
-    /// The revisions that are kept
+    /// List a service's stored revisions
     History {
         name: String,
         #[command(flatten)]
         format: Output,
     },
-    /// Give the new revision to no further copy
+    /// Stop updating further copies to the new revision
     Pause { name: String },
     /// Undo a pause
     Resume { name: String },
     /// Change the spec back to an earlier revision
     Undo {
         name: String,
-        /// [default: the last good one, or the one before that]
+        /// The revision to restore [default: the last good revision or, if that is the current one, the latest earlier
+        /// one that has not failed]
         #[arg(long, value_name = "NUMBER")]
         to_revision: Option<u32>,
         #[command(flatten)]
@@ -394,21 +397,21 @@ pub enum Token {
 #[derive(Args)]
 #[command(group(ArgGroup::new("subject").required(true)))]
 pub struct TokenOptions {
-    /// For the agent of one cluster, which gets this name
+    /// Make a join token for the agent of one cluster, which becomes the member of this name
     #[arg(long, value_name = "NAME", group = "subject")]
     pub member: Option<String>,
-    /// For any number of replicas of a gateway
+    /// Make a join token for any number of replicas of the gateway of this name
     #[arg(long, value_name = "NAME", group = "subject")]
     pub gateway: Option<String>,
-    /// For a person or a program, whom events call by this name
+    /// Make an API token for a person or a program. Events record its actions under this name
     #[arg(long, value_name = "NAME", group = "subject", requires = "role")]
     pub user: Option<String>,
     #[arg(long, conflicts_with_all = ["member", "gateway"], value_parser = ["admin", "editor", "viewer"])]
     pub role: Option<String>,
-    /// Where an editor or a viewer is one; * for everywhere
+    /// The namespaces in which an editor or a viewer has that role; * means all
     #[arg(long, value_name = "NAME,...", requires = "role", value_delimiter = ',')]
     pub namespaces: Vec<String>,
-    /// The member can report only addresses in this range; may be repeated
+    /// Accept only addresses in this range from the member; may be repeated
     #[arg(long, value_name = "CIDR", conflicts_with_all = ["gateway", "user"])]
     pub address_range: Vec<String>,
     /// A label for the member; may be repeated

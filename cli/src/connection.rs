@@ -1,4 +1,4 @@
-//! How the CLI finds the control plane, and says who it is.
+//! How the CLI finds the control plane and authenticates to it.
 
 use std::path::{Path, PathBuf};
 
@@ -27,14 +27,14 @@ pub type Connection = InterceptedService<Channel, Bearer>;
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
-pub struct Login {
+pub struct GlobalOptions {
     /// The admin.yaml that the control plane wrote, or a config from `rayfleet credentials --public`. Also $RAYFLEET_CONFIG
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
     /// An API token, which needs no config, or an OIDC token. Also $RAYFLEET_TOKEN
     #[arg(long, global = true, value_name = "TOKEN")]
     token: Option<String>,
-    /// One from `rayfleet context list` [default: the current one, unless there is a config or an API token]
+    /// A context from `rayfleet context list` [default: the current one, unless there is a config or an API token]
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
     /// The namespace of services that do not name one [default: the context's, or default]
@@ -44,9 +44,10 @@ pub struct Login {
     addresses: AddressOptions,
 }
 
-impl Login {
-    /// Flags come first, then a context that is named, then the environment, and the current context last.
-    pub fn in_context(mut self) -> Result<Self> {
+impl GlobalOptions {
+    /// Fills in what the flags leave open: from the context that `--context` names, or else from the environment and
+    /// then from the current context.
+    pub fn resolve(mut self) -> Result<Self> {
         if self.context.is_none() {
             let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
             self.config = self.config.or_else(|| variable("RAYFLEET_CONFIG").map(PathBuf::from));
@@ -66,7 +67,7 @@ impl Login {
         })
     }
 
-    pub fn as_context(&self) -> Result<contexts::Context> {
+    pub fn to_context(&self) -> Result<contexts::Context> {
         let config = self
             .config
             .as_ref()
@@ -79,7 +80,7 @@ impl Login {
         self.namespace.as_deref().unwrap_or("default")
     }
 
-    /// From `NAME`, or from `NAMESPACE/NAME` as it is printed.
+    /// Parses a service's `NAME`, or its `NAMESPACE/NAME` as the CLI prints it.
     pub fn service(&self, name: &str) -> ServiceRef {
         match name.split_once('/') {
             Some((namespace, name)) => ServiceRef::new(namespace, name),
@@ -98,16 +99,21 @@ impl Login {
         Ok((path, config::read(path)?))
     }
 
-    fn reachable(&self, credentials: Credentials) -> Credentials {
+    fn with_addresses(&self, credentials: Credentials) -> Credentials {
         Credentials { addresses: self.addresses.before(&credentials.addresses), ..credentials }
     }
 
     pub async fn connect(&self) -> Result<Connection> {
         let api_token = self.token.as_ref().and_then(|token| token.parse::<JoinToken>().ok());
-        let channel = match api_token.filter(|_| self.config.is_none()) {
-            Some(token) => connect::pinned(&self.addresses.before(&token.addresses), &token.authority_pin).await,
-            None if self.token.is_some() => self.reachable(self.config()?.1.public()).connect().await,
-            None => self.reachable(self.config()?.1).connect().await,
+        let channel = if self.config.is_none()
+            && let Some(token) = api_token
+        {
+            connect::pinned(&self.addresses.before(&token.addresses), &token.authority_pin).await
+        } else {
+            let (_, credentials) = self.config()?;
+            // With a bearer token, the config's client certificate is not sent.
+            let credentials = if self.token.is_some() { credentials.public() } else { credentials };
+            self.with_addresses(credentials).connect().await
         };
         let channel = channel.map_err(|error| Status::unavailable(describe(&error)))?;
         Ok(InterceptedService::new(channel, Bearer::new(self.token.as_deref())?))
@@ -116,7 +122,7 @@ impl Login {
     pub async fn credentials(&self, options: CredentialsOptions) -> Result<()> {
         let (path, mut credentials) = self.config()?;
         if options.renew {
-            credentials = self.reachable(credentials).renewed().await?;
+            credentials = self.with_addresses(credentials).renewed().await?;
             config::write(path, credentials.clone())?;
             output::line(path.display())?;
         }

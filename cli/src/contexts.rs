@@ -1,4 +1,4 @@
-//! Names for fleets, each with a way in and a namespace. They are kept in the user's config folder.
+//! Contexts: named connection settings and a namespace for each fleet, saved in the user's config folder.
 
 use std::{collections::BTreeMap, env, path::PathBuf};
 
@@ -7,13 +7,13 @@ use rayfleet_startup::{files, token::JoinToken};
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
-use crate::{commands::ContextAction, connection::Login, output};
+use crate::{commands::ContextAction, connection::GlobalOptions, output};
 
 const FORMAT: u32 = 1;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Context {
-    /// Not a copy, since a control plane keeps its own `admin.yaml` fresh.
+    /// The path of the config file. Its contents are not copied, since a control plane renews its own `admin.yaml`.
     pub config: Option<PathBuf>,
     pub token: Option<String>,
     pub namespace: Option<String>,
@@ -33,12 +33,12 @@ fn folder() -> Option<PathBuf> {
 
 impl Contexts {
     pub fn read() -> Result<Self> {
-        let none = Self { format: FORMAT, current: None, all: BTreeMap::new() };
+        let empty = Self { format: FORMAT, current: None, all: BTreeMap::new() };
         let Some(path) = folder().map(|folder| folder.join("contexts.json")).filter(|path| path.exists()) else {
-            return Ok(none);
+            return Ok(empty);
         };
         let json = files::read_if_present(&path)?;
-        json.map_or(Ok(none), |json| {
+        json.map_or(Ok(empty), |json| {
             files::decode_versioned(&json, FORMAT).with_context(|| format!("reading {}", path.display()))
         })
     }
@@ -57,9 +57,9 @@ impl Contexts {
     }
 }
 
-pub fn run(login: &Login, action: ContextAction) -> Result<()> {
+pub fn run(globals: &GlobalOptions, action: ContextAction) -> Result<()> {
     let mut contexts = Contexts::read()?;
-    let done = match action {
+    let message = match action {
         ContextAction::List => {
             let rows = contexts.all.iter().map(|(name, it)| {
                 let is_current = if contexts.current.as_ref() == Some(name) { "*" } else { " " };
@@ -75,14 +75,19 @@ pub fn run(login: &Login, action: ContextAction) -> Result<()> {
             return output::table(["CURRENT", "NAME", "NAMESPACE", "CONFIG", "TOKEN"], rows);
         }
         ContextAction::Set { name } => {
-            let (given, context) = (login.as_context()?, contexts.all.entry(name.clone()).or_default());
-            // An OIDC token does not say where its fleet is.
+            let given = globals.to_context()?;
+            let context = contexts.all.entry(name.clone()).or_default();
+            // An OIDC token does not hold the control plane's address, so it needs the saved config.
             let needs_config = given.token.as_ref().is_some_and(|token| token.parse::<JoinToken>().is_err());
             if given.config.is_some() || given.token.is_some() {
-                (context.config, context.token) =
-                    (given.config.or(context.config.take().filter(|_| needs_config)), given.token);
+                if given.config.is_some() || !needs_config {
+                    context.config = given.config;
+                }
+                context.token = given.token;
             }
-            context.namespace = given.namespace.or(context.namespace.take());
+            if given.namespace.is_some() {
+                context.namespace = given.namespace;
+            }
             ensure!(context.config.is_some() || context.token.is_some(), "a new context needs --config or --token");
             contexts.current.get_or_insert_with(|| name.clone());
             format!("{name} is set")
@@ -94,10 +99,12 @@ pub fn run(login: &Login, action: ContextAction) -> Result<()> {
         ContextAction::Delete { name } => {
             contexts.get(&name)?;
             contexts.all.remove(&name);
-            contexts.current.take_if(|current| *current == name);
+            if contexts.current.as_ref() == Some(&name) {
+                contexts.current = None;
+            }
             format!("{name} is deleted")
         }
     };
     contexts.save()?;
-    output::line(done)
+    output::line(message)
 }

@@ -1,4 +1,4 @@
-//! `describe` and `status`: all about one thing, for people.
+//! `describe` and `status`: the details of one object or of the fleet, formatted for people.
 
 use std::collections::BTreeMap;
 
@@ -8,43 +8,46 @@ use rayfleet_resources::names::ObjectKey;
 use tonic::Status;
 
 use crate::{
-    Client, answers,
-    cells::{amounts, pairs, time},
+    Client,
+    columns::{amounts, key_values, time},
     commands::{Format, Kind},
-    connection::Login,
-    get, output,
+    connection::GlobalOptions,
+    get, output, queries,
 };
 
 const RECENT_EVENTS: u32 = 20;
 
-fn facts<const N: usize>(all: [(&str, String); N]) -> Result<()> {
+fn print_fields<const N: usize>(all: [(&str, String); N]) -> Result<()> {
     all.iter().try_for_each(|(name, value)| {
         output::line(format_args!("{:<18}{}", format!("{name}:"), if value.is_empty() { "-" } else { value }))
     })
 }
 
-pub async fn describe(login: &Login, kind: Kind, name: &str) -> Result<()> {
-    let mut client = login.client().await?;
-    let (service, member) = match kind {
-        Kind::Services => (Some(service(&mut client, login.service(name)).await?), String::new()),
-        Kind::Members => (None, member(&mut client, name).await?),
-        Kind::Clusters => (Some(cluster(&mut client, login.service(name)).await?), String::new()),
-    };
+pub async fn describe(globals: &GlobalOptions, kind: Kind, name: &str) -> Result<()> {
+    let mut client = globals.client().await?;
+    let mut events = ListEventsRequest { limit: RECENT_EVENTS, ..Default::default() };
+    match kind {
+        Kind::Services => events.service = Some(service(&mut client, globals.service(name)).await?),
+        Kind::Members => events.member = member(&mut client, name).await?,
+        Kind::Clusters => events.service = Some(cluster(&mut client, globals.service(name)).await?),
+    }
     output::line("")?;
-    answers::events(client, ListEventsRequest { service, member, limit: RECENT_EVENTS }, Format::Table).await
+    queries::events(client, events, Format::Table).await
 }
 
 async fn service(client: &mut Client, name: ServiceRef) -> Result<ServiceRef> {
     let request = GetServiceRequest { namespace: name.namespace.clone(), name: name.name.clone() };
     let FleetService { metadata, spec, status, .. } =
         client.get_service(request).await?.into_inner().service.unwrap_or_default();
-    let (metadata, status, spec) = (metadata.unwrap_or_default(), status.unwrap_or_default(), serde_json::json!(spec));
+    let metadata = metadata.unwrap_or_default();
+    let status = status.unwrap_or_default();
+    let spec = serde_json::json!(spec);
     let hosts = spec["traffic"]["hosts"].as_array().into_iter().flatten().filter_map(|host| host.as_str());
-    facts([
+    print_fields([
         ("Service", name.to_string()),
         ("Phase", status.phase.clone()),
         ("Hosts", hosts.fold(format!("{}.{}", name.name, name.namespace), |all, host| format!("{all},{host}"))),
-        ("Labels", pairs(&metadata.labels)),
+        ("Labels", key_values(&metadata.labels)),
         ("Source", metadata.source),
         ("Created", time(metadata.creation_timestamp)),
         ("Deleted", time(metadata.deletion_timestamp)),
@@ -61,10 +64,10 @@ async fn service(client: &mut Client, name: ServiceRef) -> Result<ServiceRef> {
         })
     });
     output::table(["MEMBER", "APPLICATION", "STATUS", "MESSAGE"], applications)?;
-    // One whose record is damaged has none.
+    // A service whose stored record is damaged has no revisions.
     if status.revision > 0 {
         output::line("")?;
-        answers::history(client.clone(), name.clone(), Format::Table).await?;
+        queries::history(client.clone(), name.clone(), Format::Table).await?;
     }
     Ok(name)
 }
@@ -72,10 +75,10 @@ async fn service(client: &mut Client, name: ServiceRef) -> Result<ServiceRef> {
 async fn member(client: &mut Client, name: &str) -> Result<String> {
     let member =
         client.get_member(GetMemberRequest { name: name.to_owned() }).await?.into_inner().member.unwrap_or_default();
-    facts([
+    print_fields([
         ("Member", member.name.clone()),
         ("State", get::member_state(&member)),
-        ("Labels", pairs(&member.labels)),
+        ("Labels", key_values(&member.labels)),
         ("Free", amounts(&member.free)),
         ("Agent", member.agent_version),
         ("Joined", time(member.join_time)),
@@ -100,35 +103,35 @@ async fn member(client: &mut Client, name: &str) -> Result<String> {
     output::table(["SERVICE", "ROLE", "HEALTH", "TRAFFIC", "HOLDS"], copies).map(|()| member.name)
 }
 
-/// Returns the name that its events have.
+/// Describes a pinned cluster, and returns the name under which its events are stored.
 async fn cluster(client: &mut Client, name: ServiceRef) -> Result<ServiceRef> {
-    let all =
+    let clusters =
         client.list_clusters(ListClustersRequest { namespace: name.namespace.clone() }).await?.into_inner().clusters;
-    let it = all
+    let cluster = clusters
         .into_iter()
-        .find(|it| it.name == name.name)
+        .find(|cluster| cluster.name == name.name)
         .ok_or_else(|| Status::not_found(format!("there is no cluster {name}")))?;
-    facts([
+    print_fields([
         ("Cluster", name.to_string()),
-        ("Member", it.member),
-        ("State", it.state),
-        ("Message", it.message),
-        ("Ports", pairs(&it.endpoints)),
-        ("Created", time(it.create_time)),
+        ("Member", cluster.member),
+        ("State", cluster.state),
+        ("Message", cluster.message),
+        ("Ports", key_values(&cluster.endpoints)),
+        ("Created", time(cluster.create_time)),
     ])?;
-    let key = ObjectKey::new(it.namespace, it.name).as_pinned();
+    let key = ObjectKey::new(cluster.namespace, cluster.name).as_pinned();
     Ok(ServiceRef::new(key.namespace, key.name))
 }
 
 pub async fn fleet(mut client: Client, format: Format) -> Result<()> {
     let summary = client.get_fleet_summary(GetFleetSummaryRequest {}).await?.into_inner();
-    if format.is_data() {
+    if format.is_structured() {
         return format.print(summary);
     }
     let counts = |all: &BTreeMap<String, u32>| {
         all.iter().map(|(name, count)| format!("{count} {name}")).collect::<Vec<_>>().join(", ")
     };
-    facts([
+    print_fields([
         ("Services", counts(&summary.services)),
         ("Unprotected", summary.unprotected_services.to_string()),
         ("Members", counts(&summary.members)),
@@ -150,7 +153,7 @@ pub fn copies_and_conditions(status: &ServiceStatus) -> Result<()> {
             format!("{}%", copy.weight),
             amounts(&copy.holds),
             copy.reason.clone(),
-            output::trouble(copy),
+            output::copy_problem(copy),
         ]
     });
     output::table(

@@ -9,21 +9,21 @@ use crate::output;
 
 #[cfg(test)]
 pub const MEANINGS: [&str; 8] = [
-    "It is done",
-    "It failed, as for a wrong manifest or a failed rollout. For `diff`: there are differences",
-    "The command line is wrong. For `diff`: also what would otherwise be 1",
-    "There is no such thing",
-    "The caller is unknown, or lacks the role",
+    "The command succeeded",
+    "The command failed, for example on an invalid manifest or a failed rollout. For `diff`, there are differences",
+    "The command line is wrong. `diff` also uses 2 for the failures that other commands report as 1",
+    "The named object does not exist",
+    "The caller is not authenticated, or lacks the role that the command needs",
     "The control plane cannot be reached, or cannot act",
-    "The time for waiting ran out",
+    "The wait timed out",
     "The service has changed since it was read, or exists already",
 ];
 
-/// The outcome of a `diff` that has found something.
+/// The error with which `diff` reports that it found differences.
 #[derive(Debug)]
-pub struct Differs;
+pub struct DifferencesFound;
 
-impl fmt::Display for Differs {
+impl fmt::Display for DifferencesFound {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("there are differences")
     }
@@ -31,10 +31,10 @@ impl fmt::Display for Differs {
 
 pub fn code(outcome: anyhow::Result<()>, is_diff: bool) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    if error.is::<Differs>() {
+    if error.is::<DifferencesFound>() {
         return ExitCode::FAILURE;
     }
-    describe(&error).lines().for_each(|line| eprintln!("error: {}", output::printable(line)));
+    describe(&error).lines().for_each(|line| eprintln!("error: {}", output::sanitize(line)));
     ExitCode::from(match error.downcast_ref().map(Status::code) {
         Some(Code::NotFound) => 3,
         Some(Code::Unauthenticated | Code::PermissionDenied) => 4,

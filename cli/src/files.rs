@@ -1,4 +1,4 @@
-//! Reading what `-f` names.
+//! Reads the files and folders that `-f` names.
 
 use std::{
     fs::{self, File},
@@ -16,7 +16,7 @@ const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
 impl Files {
     pub fn read(&self) -> Result<Vec<Manifest>> {
-        let (mut paths, mut manifests, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut paths = Vec::new();
         for path in &self.paths {
             if path == "-" || !path.is_dir() {
                 paths.push(path.clone());
@@ -30,6 +30,8 @@ impl Files {
             );
             paths.extend(inside);
         }
+        let mut manifests = Vec::new();
+        let mut bytes = 0;
         for path in paths {
             let name = if path == *"-" { "standard input".to_owned() } else { path.display().to_string() };
             let text = read_text(&path).with_context(|| name.clone())?;
@@ -46,18 +48,21 @@ pub fn parse(manifests: &[Manifest], namespace: &str) -> Result<Input> {
     Ok(manifest::read(&sources, namespace)?)
 }
 
-/// In order, without what is hidden, and without following a link to a folder.
+/// The manifest files in a folder, sorted by path. Hidden entries are skipped, and links to folders are not followed.
 fn files_in(folder: &Path, is_recursive: bool) -> io::Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for entry in fs::read_dir(folder)? {
-        let (entry, path) = entry.map(|entry| (entry.file_type(), entry.path()))?;
-        match entry?.is_dir() {
-            _ if path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")) => {}
-            true if is_recursive => paths.extend(files_in(&path, true)?),
-            false if path.extension().is_some_and(|own| EXTENSIONS.iter().any(|it| own.eq_ignore_ascii_case(it))) => {
-                paths.push(path)
-            }
-            _ => {}
+        let entry = entry?;
+        let path = entry.path();
+        let is_folder = entry.file_type()?.is_dir();
+        if entry.file_name().as_encoded_bytes().starts_with(b".") {
+            continue;
+        }
+        let is_manifest = path.extension().is_some_and(|own| EXTENSIONS.iter().any(|it| own.eq_ignore_ascii_case(it)));
+        if is_folder && is_recursive {
+            paths.extend(files_in(&path, true)?);
+        } else if !is_folder && is_manifest {
+            paths.push(path);
         }
     }
     paths.sort();
@@ -71,8 +76,11 @@ fn read_text(path: &Path) -> Result<String> {
     ensure!(bytes.len() <= MAX_INPUT_BYTES, "it is larger than {MAX_INPUT_BYTES} bytes");
     // Windows PowerShell's `>` writes UTF-16, which kubectl takes too.
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok().filter(|_| odd.is_empty())
+        let (units, remainder) = bytes.as_chunks();
+        if !remainder.is_empty() {
+            return None;
+        }
+        String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>()).ok()
     };
     let text = match bytes.as_slice() {
         [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),

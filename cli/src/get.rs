@@ -1,4 +1,4 @@
-//! `get`.
+//! `get`: lists or watches services, members and pinned clusters.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -9,9 +9,9 @@ use tokio::time::sleep;
 
 use crate::{
     Client,
-    cells::{age, amounts, pairs},
+    columns::{age, amounts, key_values},
     commands::{Format, GetOptions, Kind},
-    connection::Login,
+    connection::GlobalOptions,
     describe,
     output::{self, Table},
     watch::Watch,
@@ -31,21 +31,22 @@ const SERVICE_COLUMNS: [&str; 11] = [
     "LABELS",
 ];
 const MEMBER_COLUMNS: [&str; 7] = ["NAME", "STATE", "COPIES", "FREE", "AGE", "VERSION", "LABELS"];
-/// Members and pinned clusters have no watch.
+/// The API cannot watch members or pinned clusters, so `--watch` polls them.
 const POLL_PERIOD: Duration = Duration::from_secs(1);
 
-pub async fn get(login: &Login, mut options: GetOptions) -> Result<()> {
-    let mut namespace = if options.all_namespaces { "" } else { login.namespace() }.to_owned();
-    if let Some(named) = options.name.as_deref().map(|name| login.service(name)) {
-        (namespace, options.name) = (named.namespace, Some(named.name));
+pub async fn get(globals: &GlobalOptions, mut options: GetOptions) -> Result<()> {
+    let mut namespace = if options.all_namespaces { "" } else { globals.namespace() }.to_owned();
+    if let Some(named) = options.name.as_deref().map(|name| globals.service(name)) {
+        namespace = named.namespace;
+        options.name = Some(named.name);
     }
     let has_filter = options.member.is_some() || options.phase.is_some();
     ensure!(options.kind == Kind::Services || !has_filter, "--member and --phase are for services");
     ensure!(options.kind != Kind::Clusters || options.selector.is_none(), "--selector is for services and members");
     match options.kind {
-        Kind::Services if options.watch => watch_services(login, namespace, options).await,
-        Kind::Services => services(login.client().await?, namespace, options).await,
-        Kind::Members | Kind::Clusters => poll(login.client().await?, namespace, options).await,
+        Kind::Services if options.watch => watch_services(globals, namespace, options).await,
+        Kind::Services => services(globals.client().await?, namespace, options).await,
+        Kind::Members | Kind::Clusters => poll(globals.client().await?, namespace, options).await,
     }
 }
 
@@ -70,7 +71,7 @@ async fn services(mut client: Client, namespace: String, options: GetOptions) ->
     if let Some(name) = name {
         let service =
             client.get_service(GetServiceRequest { namespace, name }).await?.into_inner().service.unwrap_or_default();
-        if format.is_data() {
+        if format.is_structured() {
             return format.print(service);
         }
         service_table(format).print([service_row(&service)])?;
@@ -82,11 +83,11 @@ async fn services(mut client: Client, namespace: String, options: GetOptions) ->
         label_selector,
         member,
         phase,
-        brief: !format.is_data(),
+        brief: !format.is_structured(),
         ..Default::default()
     };
     match all_services(&mut client, request).await? {
-        services if format.is_data() => format.print(output::list(services)),
+        services if format.is_structured() => format.print(output::list(services)),
         services if services.is_empty() && !all_namespaces => {
             eprintln!("No service matches in the namespace {namespace:?}; -A looks in every namespace.");
             Ok(())
@@ -95,7 +96,7 @@ async fn services(mut client: Client, namespace: String, options: GetOptions) ->
     }
 }
 
-async fn watch_services(login: &Login, namespace: String, options: GetOptions) -> Result<()> {
+async fn watch_services(globals: &GlobalOptions, namespace: String, options: GetOptions) -> Result<()> {
     let GetOptions { name, selector, member, phase, output: format, .. } = options;
     let [name, label_selector, member, phase] = [name, selector, member, phase].map(Option::unwrap_or_default);
     let request = WatchServicesRequest {
@@ -104,73 +105,89 @@ async fn watch_services(login: &Login, namespace: String, options: GetOptions) -
         label_selector,
         member,
         phase,
-        brief: !format.is_data(),
+        brief: !format.is_structured(),
         resume_token: String::new(),
     };
-    let (mut watch, mut table, mut shown) = (Watch::new(login, request), service_table(format), BTreeMap::new());
-    while !output::has_no_reader() {
+    let mut watch = Watch::new(globals, request);
+    let mut table = service_table(format);
+    let mut printed = BTreeMap::new();
+    while !output::is_stdout_closed() {
         let mut rows = Vec::new();
         for change in watch.changes().await? {
             match change {
-                Event::Changed(service) if format.is_data() => document(format, service)?,
+                Event::Changed(service) if format.is_structured() => print_document(format, service)?,
                 Event::Changed(service) => {
                     let row = service_row(&service);
-                    rows.extend(is_news(&mut shown, service.reference(), &row, 6).then_some(row));
+                    if row_has_changed(&mut printed, service.reference(), &row, 6) {
+                        rows.push(row);
+                    }
                 }
-                Event::Removed(name) if format.is_data() => {
+                Event::Removed(name) if format.is_structured() => {
                     output::warning(&format!("{name} is gone, or no longer matches"))
                 }
                 Event::Removed(name) => {
-                    rows.extend(shown.remove(&name).map(|_| vec![name.namespace, name.name, "Gone".to_owned()]))
+                    let was_printed = printed.remove(&name).is_some();
+                    if was_printed {
+                        rows.push(vec![name.namespace, name.name, "Gone".to_owned()]);
+                    }
                 }
                 _ => {}
             }
         }
-        if !format.is_data() {
+        if !format.is_structured() {
             table.print(rows)?;
         }
     }
     Ok(())
 }
 
-fn document(format: Format, value: impl serde::Serialize) -> Result<()> {
+fn print_document(format: Format, value: impl serde::Serialize) -> Result<()> {
     output::write(if format == Format::Yaml { b"---\n" } else { b"" })?;
     format.print(value)
 }
 
-/// The cell at `age` changes by itself, and so does not count.
-fn is_news<K: Ord>(shown: &mut BTreeMap<K, Vec<String>>, key: K, row: &[String], age: usize) -> bool {
-    let lasting = [&row[..age], &row[age + 1..]].concat();
-    shown.insert(key, lasting.clone()) != Some(lasting)
+/// Records a row, and returns whether it differs from the last one printed for `key`. The age column is ignored, since
+/// it changes by itself.
+fn row_has_changed<K: Ord>(printed: &mut BTreeMap<K, Vec<String>>, key: K, row: &[String], age_column: usize) -> bool {
+    let without_age = [&row[..age_column], &row[age_column + 1..]].concat();
+    printed.insert(key, without_age.clone()) != Some(without_age)
 }
 
 async fn poll(mut client: Client, namespace: String, options: GetOptions) -> Result<()> {
-    let (format, mut shown, mut is_first) = (options.output, BTreeMap::new(), true);
+    let format = options.output;
+    let mut printed = BTreeMap::new();
+    let mut is_first = true;
     let mut table = match options.kind {
         Kind::Members => Table::new(&MEMBER_COLUMNS),
         _ => Table::new(&["NAMESPACE", "NAME", "MEMBER", "STATE", "AGE", "MESSAGE"]),
     };
     loop {
         let mut items = match options.kind {
-            Kind::Members => members(&mut client, &options, std::mem::take(&mut is_first)).await?,
+            Kind::Members => members(&mut client, &options, is_first).await?,
             _ => clusters(&mut client, &namespace, &options).await?,
         };
-        items.retain(|(item, row)| is_news(&mut shown, format!("{}{}", item["namespace"], item["name"]), row, 4));
+        items.retain(|(item, row)| {
+            row_has_changed(&mut printed, format!("{}{}", item["namespace"], item["name"]), row, 4)
+        });
         let (items, rows): (Vec<_>, Vec<_>) = items.into_iter().unzip();
-        match (format.is_data(), options.watch, &options.name) {
-            (false, ..) => table.print(rows)?,
-            (true, true, _) => items.into_iter().try_for_each(|item| document(format, item))?,
-            (true, false, Some(_)) => format.print(items.first())?,
-            (true, false, None) => format.print(output::list(items))?,
+        if !format.is_structured() {
+            table.print(rows)?;
+        } else if options.watch {
+            items.into_iter().try_for_each(|item| print_document(format, item))?;
+        } else if options.name.is_some() {
+            format.print(items.first())?;
+        } else {
+            format.print(output::list(items))?;
         }
-        if !options.watch || output::has_no_reader() {
+        is_first = false;
+        if !options.watch || output::is_stdout_closed() {
             return Ok(());
         }
         sleep(POLL_PERIOD).await;
     }
 }
 
-/// Each as data, and as a row.
+/// Each object as JSON, and as a row of its table.
 type Items = Vec<(serde_json::Value, Vec<String>)>;
 
 async fn members(client: &mut Client, options: &GetOptions, should_warn: bool) -> Result<Items> {
@@ -178,14 +195,16 @@ async fn members(client: &mut Client, options: &GetOptions, should_warn: bool) -
     let members = match options.name.clone() {
         Some(name) => client.get_member(GetMemberRequest { name }).await?.into_inner().member.into_iter().collect(),
         None => {
-            let answer = client.list_members(ListMembersRequest {}).await?.into_inner();
-            let refused = answer
-                .refused
-                .iter()
-                .map(|peer| format!("a caller at {} is being refused: {}", peer.address, peer.cause));
-            let warnings = answer.frozen.then(|| "the fleet is frozen".to_owned()).into_iter().chain(refused);
-            warnings.filter(|_| should_warn).for_each(|warning| output::warning(&warning));
-            answer.members
+            let response = client.list_members(ListMembersRequest {}).await?.into_inner();
+            if should_warn {
+                if response.frozen {
+                    output::warning("the fleet is frozen");
+                }
+                for peer in &response.refused {
+                    output::warning(&format!("a caller at {} is being refused: {}", peer.address, peer.cause));
+                }
+            }
+            response.members
         }
     };
     let members = members.into_iter().filter(|member: &Member| selector.matches(&member.labels));
@@ -204,7 +223,8 @@ async fn clusters(client: &mut Client, namespace: &str, options: &GetOptions) ->
 }
 
 fn service_row(service: &FleetService) -> Vec<String> {
-    let (metadata, status) = (service.metadata.clone().unwrap_or_default(), service.status.clone().unwrap_or_default());
+    let metadata = service.metadata.clone().unwrap_or_default();
+    let status = service.status.clone().unwrap_or_default();
     let members = |role: &str| {
         let copies = status.copies.iter().filter(|copy| copy.role == role);
         let names = copies
@@ -224,7 +244,7 @@ fn service_row(service: &FleetService) -> Vec<String> {
         status.revision.to_string(),
         metadata.source,
         protected.reason,
-        pairs(&metadata.labels),
+        key_values(&metadata.labels),
     ]
 }
 
@@ -236,15 +256,15 @@ pub fn member_state(member: &Member) -> String {
     }
 }
 
-fn member_row(it: Member) -> Vec<String> {
-    let state = member_state(&it);
+fn member_row(member: Member) -> Vec<String> {
+    let state = member_state(&member);
     vec![
-        it.name,
+        member.name,
         state,
-        it.copies.to_string(),
-        amounts(&it.free),
-        age(it.join_time),
-        it.agent_version,
-        pairs(&it.labels),
+        member.copies.to_string(),
+        amounts(&member.free),
+        age(member.join_time),
+        member.agent_version,
+        key_values(&member.labels),
     ]
 }

@@ -1,19 +1,19 @@
 //! The `rayfleet` command.
 
 mod admin;
-mod answers;
 mod apply;
-mod cells;
+mod columns;
 mod commands;
 mod connection;
 mod contexts;
-mod controls;
 mod describe;
 mod diff;
 mod exit;
 mod files;
 mod get;
+mod operations;
 mod output;
+mod queries;
 #[cfg(test)]
 mod reference;
 mod wait;
@@ -27,62 +27,62 @@ use rayfleet_proto::{ListEventsRequest, MemberUse, fleet_api_client::FleetApiCli
 
 use crate::{
     commands::{Ca, Cli, Command, Reset, Token},
-    connection::{Connection, Login},
+    connection::{Connection, GlobalOptions},
 };
 
 type Client = FleetApiClient<Connection>;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let Cli { login, command } = Cli::parse();
+    let Cli { globals, command } = Cli::parse();
     let is_diff = matches!(command, Command::Diff(_));
-    exit::code(run(login, command).await, is_diff)
+    exit::code(run(globals, command).await, is_diff)
 }
 
-async fn run(login: Login, command: Command) -> Result<()> {
-    let login = &if matches!(command, Command::Context(_) | Command::Completion { .. }) {
-        login
+async fn run(globals: GlobalOptions, command: Command) -> Result<()> {
+    let globals = &if matches!(command, Command::Context(_) | Command::Completion { .. }) {
+        globals
     } else {
-        login.in_context()?
+        globals.resolve()?
     };
     match command {
-        Command::Validate(files) => apply::validate(&files.read()?, login.namespace()),
-        Command::Apply(options) => apply::apply(login, options).await,
-        Command::Diff(files) => diff::diff(login, &files).await,
-        Command::Get(options) => get::get(login, options).await,
-        Command::Describe { kind, name } => describe::describe(login, kind, &name).await,
-        Command::Status(format) => describe::fleet(login.client().await?, format.output).await,
-        Command::Wait(options) => wait::wait(login, options).await,
-        Command::Delete(options) => controls::delete(login, options).await,
-        Command::Rollout(action) => controls::rollout(login, action).await,
+        Command::Validate(files) => apply::validate(&files.read()?, globals.namespace()),
+        Command::Apply(options) => apply::apply(globals, options).await,
+        Command::Diff(files) => diff::diff(globals, &files).await,
+        Command::Get(options) => get::get(globals, options).await,
+        Command::Describe { kind, name } => describe::describe(globals, kind, &name).await,
+        Command::Status(format) => describe::fleet(globals.client().await?, format.output).await,
+        Command::Wait(options) => wait::wait(globals, options).await,
+        Command::Delete(options) => operations::delete(globals, options).await,
+        Command::Rollout(action) => operations::rollout(globals, action).await,
         Command::Cordon { member } => {
-            controls::set_member_use(login, &member, MemberUse::Cordoned, "is cordoned").await
+            operations::set_member_use(globals, &member, MemberUse::Cordoned, "is cordoned").await
         }
         Command::Uncordon { member } => {
-            controls::set_member_use(login, &member, MemberUse::Open, "is uncordoned").await
+            operations::set_member_use(globals, &member, MemberUse::Open, "is uncordoned").await
         }
-        Command::Drain { member, wait } => controls::drain(login, member, wait).await,
-        Command::Failover { service, from, to } => controls::fail_over(login, &service, from, to).await,
-        Command::Failback { service } => controls::fail_back(login, &service).await,
-        Command::Freeze => controls::set_frozen(login.client().await?, true).await,
-        Command::Unfreeze => controls::set_frozen(login.client().await?, false).await,
+        Command::Drain { member, wait } => operations::drain(globals, member, wait).await,
+        Command::Failover { service, from, to } => operations::fail_over(globals, &service, from, to).await,
+        Command::Failback { service } => operations::fail_back(globals, &service).await,
+        Command::Freeze => operations::set_frozen(globals.client().await?, true).await,
+        Command::Unfreeze => operations::set_frozen(globals.client().await?, false).await,
         Command::Explain { service, format } => {
-            answers::explain(login.client().await?, login.service(&service), format.output).await
+            queries::explain(globals.client().await?, globals.service(&service), format.output).await
         }
         Command::Events { service, member, limit, format } => {
-            let service = service.map(|name| login.service(&name));
-            answers::events(login.client().await?, ListEventsRequest { service, member, limit }, format.output).await
+            let service = service.map(|name| globals.service(&name));
+            queries::events(globals.client().await?, ListEventsRequest { service, member, limit }, format.output).await
         }
-        Command::WhatIf { lose, format } => answers::what_if(login.client().await?, lose, format.output).await,
-        Command::Token(Token::Create(options)) => admin::create_token(login.connect().await?, options).await,
-        Command::Identities(format) => admin::identities(login.connect().await?, format.output).await,
-        Command::Revoke { subject } => admin::revoke(login.connect().await?, subject).await,
-        Command::Reset(Reset::Member { name }) => admin::reset_member(login.connect().await?, name).await,
-        Command::Ca(Ca::Rotate(options)) => admin::rotate(login.connect().await?, options).await,
-        Command::Credentials(options) => login.credentials(options).await,
-        Command::Backup { out } => admin::backup(login.connect().await?, &out).await,
-        Command::Differences(format) => admin::differences(login.connect().await?, format.output).await,
-        Command::Context(action) => contexts::run(login, action),
+        Command::WhatIf { lose, format } => queries::what_if(globals.client().await?, lose, format.output).await,
+        Command::Token(Token::Create(options)) => admin::create_token(globals.connect().await?, options).await,
+        Command::Identities(format) => admin::identities(globals.connect().await?, format.output).await,
+        Command::Revoke { subject } => admin::revoke(globals.connect().await?, subject).await,
+        Command::Reset(Reset::Member { name }) => admin::reset_member(globals.connect().await?, name).await,
+        Command::Ca(Ca::Rotate(options)) => admin::rotate(globals.connect().await?, options).await,
+        Command::Credentials(options) => globals.credentials(options).await,
+        Command::Backup { out } => admin::backup(globals.connect().await?, &out).await,
+        Command::Differences(format) => admin::differences(globals.connect().await?, format.output).await,
+        Command::Context(action) => contexts::run(globals, action),
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "rayfleet", &mut script);

@@ -1,4 +1,4 @@
-//! Printing. Much of the text comes from Ray or from members, so none of it may act on a terminal.
+//! Printing. Much of the text comes from Ray or from members, so control characters are removed from it.
 
 use std::{
     env,
@@ -14,10 +14,10 @@ use serde_json::{Value, json};
 
 use crate::commands::Format;
 
-const MAX_TROUBLE_CHARS: usize = 160;
-const GAP: usize = 3;
+const MAX_PROBLEM_CHARS: usize = 160;
+const COLUMN_GAP: usize = 3;
 
-static HAS_NO_READER: AtomicBool = AtomicBool::new(false);
+static IS_STDOUT_CLOSED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy)]
 pub enum Colour {
@@ -26,16 +26,18 @@ pub enum Colour {
     Yellow = 33,
 }
 
-pub fn printable(text: &str) -> String {
+pub fn sanitize(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
-/// Only on a terminal, and not with `$NO_COLOR`.
-pub fn paint(text: &str, colour: Option<Colour>) -> String {
-    let is_wanted = || io::stdout().is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    colour
-        .filter(|_| is_wanted())
-        .map_or_else(|| text.to_owned(), |colour| format!("\x1b[{}m{text}\x1b[0m", colour as u8))
+/// Colours the text, if standard output is a terminal and `$NO_COLOR` is not set.
+pub fn colourize(text: &str, colour: Option<Colour>) -> String {
+    match colour {
+        Some(colour) if io::stdout().is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()) => {
+            format!("\x1b[{}m{text}\x1b[0m", colour as u8)
+        }
+        _ => text.to_owned(),
+    }
 }
 
 fn colour_of(word: &str) -> Option<Colour> {
@@ -51,53 +53,53 @@ fn colour_of(word: &str) -> Option<Colour> {
     }
 }
 
-/// A reader that stops early, as `head` does, is no error.
+/// Writes to standard output. A reader that closes the pipe early, as `head` does, is not an error.
 pub fn write(text: &[u8]) -> Result<()> {
     match io::stdout().write_all(text) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => HAS_NO_READER.store(true, Ordering::Relaxed),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => IS_STDOUT_CLOSED.store(true, Ordering::Relaxed),
         result => result?,
     }
     Ok(())
 }
 
-pub fn has_no_reader() -> bool {
-    HAS_NO_READER.load(Ordering::Relaxed)
+pub fn is_stdout_closed() -> bool {
+    IS_STDOUT_CLOSED.load(Ordering::Relaxed)
 }
 
 pub fn line(text: impl Display) -> Result<()> {
-    write((printable(&text.to_string()) + "\n").as_bytes())
+    write((sanitize(&text.to_string()) + "\n").as_bytes())
 }
 
 pub fn warning(text: &str) {
-    eprintln!("warning: {}", printable(text));
+    eprintln!("warning: {}", sanitize(text));
 }
 
-fn plain(value: impl Serialize) -> Result<Value> {
+fn to_json(value: impl Serialize) -> Result<Value> {
     let mut value = serde_json::to_value(value)?;
     rayfleet_proto::json::restore_integers(&mut value);
     Ok(value)
 }
 
 pub fn yaml(value: impl Serialize) -> Result<String> {
-    Ok(rayfleet_resources::yaml::write(&plain(value)?)?)
+    Ok(rayfleet_resources::yaml::write(&to_json(value)?)?)
 }
 
-/// As kubectl prints one, so that it can be applied again.
+/// Wraps items in a `List`, as kubectl does, so that the output can be applied again.
 pub fn list(items: impl Serialize) -> Value {
     json!({"apiVersion": "v1", "kind": "List", "items": items})
 }
 
 impl Format {
-    pub fn is_data(self) -> bool {
+    pub fn is_structured(self) -> bool {
         matches!(self, Self::Json | Self::Yaml)
     }
 
     pub fn print(self, value: impl Serialize) -> Result<()> {
-        write(if self == Self::Yaml { yaml(value)? } else { format!("{:#}\n", plain(value)?) }.as_bytes())
+        write(if self == Self::Yaml { yaml(value)? } else { format!("{:#}\n", to_json(value)?) }.as_bytes())
     }
 }
 
-/// Its columns only ever grow, so that rows which are printed later still line up.
+/// A table that can be printed in batches. Its columns never shrink, so that later rows still line up.
 pub struct Table {
     header: Option<Vec<String>>,
     widths: Vec<usize>,
@@ -108,9 +110,9 @@ impl Table {
         Self { header: Some(header.iter().map(ToString::to_string).collect()), widths: vec![0; header.len()] }
     }
 
-    /// Cells beyond the header's are left out.
+    /// Prints rows, with the header before the first batch. Values for which the header has no column are left out.
     pub fn print(&mut self, rows: impl IntoIterator<Item = impl Into<Vec<String>>>) -> Result<()> {
-        let cell = |text: &String| if text.is_empty() { "-".to_owned() } else { printable(text) };
+        let cell = |text: &String| if text.is_empty() { "-".to_owned() } else { sanitize(text) };
         let rows = self.header.take().into_iter().chain(rows.into_iter().map(Into::into));
         let rows: Vec<Vec<_>> = rows.map(|row| row.iter().take(self.widths.len()).map(cell).collect()).collect();
         for row in &rows {
@@ -118,8 +120,9 @@ impl Table {
         }
         let line = |row: &Vec<String>| {
             let cells = row.iter().zip(&self.widths);
-            let cells = cells
-                .map(|(cell, width)| paint(cell, colour_of(cell)) + &" ".repeat(width - cell.chars().count() + GAP));
+            let cells = cells.map(|(cell, width)| {
+                colourize(cell, colour_of(cell)) + &" ".repeat(width - cell.chars().count() + COLUMN_GAP)
+            });
             cells.collect::<String>().trim_end().to_owned() + "\n"
         };
         write(rows.iter().map(line).collect::<String>().as_bytes())
@@ -130,12 +133,12 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     Table::new(&header).print(rows)
 }
 
-/// What a copy's own conditions say is holding it up, in one short line.
-pub fn trouble(copy: &CopyStatus) -> String {
+/// The message of the first condition that is holding a copy up, cut to one short line. Empty if there is none.
+pub fn copy_problem(copy: &CopyStatus) -> String {
     let unmet = |kind| copy.conditions.iter().find(|condition| condition.r#type == kind && condition.status != "True");
     let message = ["Applied", "AddressAccepted", "Settled"]
         .into_iter()
         .find_map(unmet)
         .map_or("", |condition| &condition.message);
-    message.chars().take(MAX_TROUBLE_CHARS).collect()
+    message.chars().take(MAX_PROBLEM_CHARS).collect()
 }

@@ -1,4 +1,4 @@
-//! Holds `docs/cli-reference.md` to the command line.
+//! Generates `docs/cli-reference.md` from the definition of the command line.
 
 use clap::{Arg, Command, CommandFactory};
 
@@ -6,28 +6,31 @@ use crate::{commands::Cli, exit};
 
 fn row(argument: &Arg) -> String {
     let takes_value = argument.get_action().takes_values();
-    let choices: Vec<_> =
-        argument.get_possible_values().iter().filter(|_| takes_value).map(|it| it.get_name().to_owned()).collect();
-    let defaults = argument.get_default_values().iter().filter(|it| takes_value && !it.is_empty());
-    let notes = (argument.get_help().map(ToString::to_string).into_iter())
-        .chain((!choices.is_empty()).then(|| format!("One of {}", choices.join(", "))))
-        .chain(defaults.map(|value| format!("Default: {}", value.display())));
+    let mut notes: Vec<_> = argument.get_help().map(ToString::to_string).into_iter().collect();
+    if takes_value {
+        let choices: Vec<_> = argument.get_possible_values().iter().map(|it| it.get_name().to_owned()).collect();
+        if !choices.is_empty() {
+            notes.push(format!("One of {}", choices.join(", ")));
+        }
+        let defaults = argument.get_default_values().iter().filter(|value| !value.is_empty());
+        notes.extend(defaults.map(|value| format!("Default: {}", value.display())));
+    }
     let short = argument.get_short().map(|letter| format!("-{letter}, ")).unwrap_or_default();
-    format!("| `{}` | {} |\n", format!("{short}{argument}").replace('|', "\\|"), notes.collect::<Vec<_>>().join(". "))
+    format!("| `{}` | {} |\n", format!("{short}{argument}").replace('|', "\\|"), notes.join(". "))
 }
 
 fn section(command: &Command, path: &str) -> String {
     let is_own = |it: &&Arg| (path == "rayfleet" || !it.is_global_set()) && it.get_id() != "help";
     let rows: String = command.get_arguments().filter(is_own).map(row).collect();
     let table = if rows.is_empty() { rows } else { format!("\n| Argument | Meaning |\n|---|---|\n{rows}") };
-    let below = command
+    let subcommands = command
         .get_subcommands()
         .filter(|it| it.get_name() != "help")
         .map(|it| section(it, &format!("{path} {}", it.get_name())));
     format!(
         "\n## {path}\n\n{}.\n{table}{}",
         command.get_about().map(ToString::to_string).unwrap_or_default(),
-        below.collect::<String>()
+        subcommands.collect::<String>()
     )
 }
 

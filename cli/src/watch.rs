@@ -1,62 +1,72 @@
-//! A watch that outlasts a restart of the control plane, and a change of its leader.
+//! A watch of services that resumes after the control plane restarts or changes its leader.
 
-use std::{collections::BTreeSet, mem, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result};
+use backon::{ConstantBuilder, RetryableWithContext};
 use rayfleet_proto::{ServiceRef, WatchServicesRequest, WatchServicesResponse, watch_services_response::Event};
 use rayfleet_startup::process::describe;
-use tokio::time::sleep;
 use tonic::{Code, Status, Streaming};
 
-use crate::{connection::Login, output};
+use crate::{connection::GlobalOptions, output};
 
-const PAUSE: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Watch<'a> {
-    login: &'a Login,
+    globals: &'a GlobalOptions,
     request: WatchServicesRequest,
-    events: Option<Streaming<WatchServicesResponse>>,
-    held: BTreeSet<ServiceRef>,
+    stream: Option<Streaming<WatchServicesResponse>>,
+    known: BTreeSet<ServiceRef>,
+}
+
+fn is_access_denied(error: &Error) -> bool {
+    matches!(error.downcast_ref().map(Status::code), Some(Code::Unauthenticated | Code::PermissionDenied))
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(login: &'a Login, request: WatchServicesRequest) -> Self {
-        Self { login, request, events: None, held: BTreeSet::new() }
+    pub fn new(globals: &'a GlobalOptions, request: WatchServicesRequest) -> Self {
+        Self { globals, request, stream: None, known: BTreeSet::new() }
     }
 
-    /// The services that have changed or gone. The first time, all that there are.
-    pub async fn changes(&mut self) -> Result<Vec<Event>> {
+    /// Waits for the next batch of changed or removed services. The first batch has every matching service.
+    pub async fn changes<'w>(&'w mut self) -> Result<Vec<Event>> {
+        // A watch that has never received a batch fails at once, so that a wrong address or filter is reported.
+        let can_resume = !self.request.resume_token.is_empty();
         let mut has_warned = false;
-        loop {
-            let error = match self.read().await {
-                Ok(changes) => return Ok(changes),
-                Err(error) => error,
-            };
-            let code = error.downcast_ref().map(Status::code);
-            if self.request.resume_token.is_empty()
-                || matches!(code, Some(Code::Unauthenticated | Code::PermissionDenied))
-            {
-                return Err(error);
+        let attempt = |watch: &'w mut Self| async move {
+            let result = watch.read().await;
+            if result.is_err() {
+                watch.stream = None;
             }
-            if !mem::replace(&mut has_warned, true) {
-                output::warning(&format!("{}; trying again", describe(&error)));
-            }
-            self.events = None;
-            sleep(PAUSE).await;
-        }
+            (watch, result)
+        };
+        let (_, result) = attempt
+            .retry(ConstantBuilder::new().with_delay(RETRY_DELAY).without_max_times())
+            .context(self)
+            .when(|error| can_resume && !is_access_denied(error))
+            .notify(|error, _| {
+                if !has_warned {
+                    output::warning(&format!("{}; trying again", describe(error)));
+                    has_warned = true;
+                }
+            })
+            .await;
+        result
     }
 
     async fn read(&mut self) -> Result<Vec<Event>> {
-        let events = match &mut self.events {
-            Some(events) => events,
-            None => {
-                self.events.insert(self.login.client().await?.watch_services(self.request.clone()).await?.into_inner())
-            }
+        let stream = match &mut self.stream {
+            Some(stream) => stream,
+            None => self
+                .stream
+                .insert(self.globals.client().await?.watch_services(self.request.clone()).await?.into_inner()),
         };
-        let (mut changes, mut unconfirmed) = (Vec::new(), BTreeSet::new());
+        let mut changes = Vec::new();
+        // After a reset, a known service that is not sent again has been removed.
+        let mut unconfirmed = BTreeSet::new();
         self.request.resume_token = loop {
-            match events.message().await?.context("the control plane ended the watch")?.event {
-                Some(Event::Reset(_)) => unconfirmed = self.held.clone(),
+            match stream.message().await?.context("the control plane ended the watch")?.event {
+                Some(Event::Reset(_)) => unconfirmed = self.known.clone(),
                 Some(Event::CaughtUp(end)) => break end.resume_token,
                 change => changes.extend(change),
             }
@@ -64,13 +74,16 @@ impl<'a> Watch<'a> {
         for change in &changes {
             match change {
                 Event::Changed(service) => {
-                    _ = unconfirmed.remove(&service.reference()) | self.held.insert(service.reference())
+                    unconfirmed.remove(&service.reference());
+                    self.known.insert(service.reference());
                 }
-                Event::Removed(name) => _ = self.held.remove(name),
+                Event::Removed(name) => {
+                    self.known.remove(name);
+                }
                 _ => {}
             }
         }
-        self.held.retain(|name| !unconfirmed.contains(name));
+        self.known.retain(|name| !unconfirmed.contains(name));
         changes.extend(unconfirmed.into_iter().map(Event::Removed));
         Ok(changes)
     }

@@ -1,31 +1,31 @@
-//! `explain`, `events`, `what-if` and `rollout history`.
+//! The read-only commands `explain`, `events`, `what-if` and `rollout history`.
 
 use anyhow::Result;
 use rayfleet_proto::*;
 
 use crate::{
     Client,
-    cells::{name, time},
+    columns::{name, time},
     commands::Format,
     describe, output,
 };
 
 pub async fn explain(mut client: Client, service: ServiceRef, format: Format) -> Result<()> {
-    let answer = client.explain_service(ExplainServiceRequest { service: Some(service) }).await?.into_inner();
-    if format.is_data() {
-        return format.print(answer);
+    let response = client.explain_service(ExplainServiceRequest { service: Some(service) }).await?.into_inner();
+    if format.is_structured() {
+        return format.print(response);
     }
-    let rows = answer.members.into_iter().map(|it| [it.member, it.role, it.reason, it.message]);
+    let rows = response.members.into_iter().map(|it| [it.member, it.role, it.reason, it.message]);
     output::table(["MEMBER", "COPY", "REASON", "MESSAGE"], rows)?;
-    describe::conditions(&answer.conditions)
+    describe::conditions(&response.conditions)
 }
 
 pub async fn events(mut client: Client, request: ListEventsRequest, format: Format) -> Result<()> {
-    let answer = client.list_events(request).await?.into_inner();
-    if format.is_data() {
-        return format.print(answer);
+    let response = client.list_events(request).await?.into_inner();
+    if format.is_structured() {
+        return format.print(response);
     }
-    let rows = answer
+    let rows = response
         .events
         .into_iter()
         .map(|it| [time(it.time), name(it.service), it.member, it.reason, it.actor, it.message, it.evidence]);
@@ -33,13 +33,14 @@ pub async fn events(mut client: Client, request: ListEventsRequest, format: Form
 }
 
 pub async fn what_if(mut client: Client, lose: Vec<String>, format: Format) -> Result<()> {
-    let answer = client.what_if(WhatIfRequest { lose }).await?.into_inner();
-    if format.is_data() {
-        return format.print(answer);
+    let response = client.what_if(WhatIfRequest { lose }).await?.into_inner();
+    if format.is_structured() {
+        return format.print(response);
     }
-    let (lost, hit) = (answer.lost_members.join(", "), answer.services.len());
-    let down = answer.services.iter().filter(|service| !service.survives).count();
-    let rows = answer.services.into_iter().map(|it| {
+    let lost = response.lost_members.join(", ");
+    let affected = response.services.len();
+    let down = response.services.iter().filter(|service| !service.survives).count();
+    let rows = response.services.into_iter().map(|it| {
         let unplaced = if it.unplaced.is_empty() || !it.survives {
             String::new()
         } else {
@@ -49,15 +50,17 @@ pub async fn what_if(mut client: Client, lose: Vec<String>, format: Format) -> R
     });
     output::table(["SERVICE", "SURVIVES", "REASON", "NEW COPIES", "MESSAGE"], rows)?;
     output::line("")?;
-    output::line(format_args!("Losing {lost} would touch {hit} services, and {down} of them would not survive it."))
+    output::line(format_args!(
+        "Losing {lost} would touch {affected} services, and {down} of them would not survive it."
+    ))
 }
 
 pub async fn history(mut client: Client, service: ServiceRef, format: Format) -> Result<()> {
-    let answer = client.list_revisions(ListRevisionsRequest { service: Some(service) }).await?.into_inner();
-    if format.is_data() {
-        return format.print(answer);
+    let response = client.list_revisions(ListRevisionsRequest { service: Some(service) }).await?.into_inner();
+    if format.is_structured() {
+        return format.print(response);
     }
-    let rows = answer
+    let rows = response
         .revisions
         .into_iter()
         .map(|it| [it.revision.to_string(), time(it.create_time), it.state, it.members.join(","), it.message]);

@@ -1,4 +1,4 @@
-//! Values as a table shows them. What is absent is empty.
+//! Formats values for the columns of a table. A missing value becomes an empty string.
 
 use std::{
     collections::BTreeMap,
@@ -7,12 +7,12 @@ use std::{
 
 use rayfleet_proto::{ServiceRef, well_known::Timestamp};
 
-fn moment(at: Option<Timestamp>) -> Option<SystemTime> {
+fn system_time(at: Option<Timestamp>) -> Option<SystemTime> {
     UNIX_EPOCH.checked_add(Duration::from_secs(at?.seconds.try_into().ok()?))
 }
 
 pub fn time(at: Option<Timestamp>) -> String {
-    moment(at).map(|at| humantime::format_rfc3339_seconds(at).to_string()).unwrap_or_default()
+    system_time(at).map(|at| humantime::format_rfc3339_seconds(at).to_string()).unwrap_or_default()
 }
 
 pub fn name(service: Option<ServiceRef>) -> String {
@@ -20,7 +20,7 @@ pub fn name(service: Option<ServiceRef>) -> String {
 }
 
 pub fn age(since: Option<Timestamp>) -> String {
-    let Some(since) = moment(since) else { return String::new() };
+    let Some(since) = system_time(since) else { return String::new() };
     let seconds = SystemTime::now().duration_since(since).unwrap_or_default().as_secs();
     let (length, unit) = [(86_400, 'd'), (3600, 'h'), (60, 'm')]
         .into_iter()
@@ -29,12 +29,12 @@ pub fn age(since: Option<Timestamp>) -> String {
     format!("{}{unit}", seconds / length)
 }
 
-pub fn pairs(all: &BTreeMap<String, String>) -> String {
-    all.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",")
+pub fn key_values(map: &BTreeMap<String, String>) -> String {
+    map.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",")
 }
 
 pub fn amounts(amounts: &BTreeMap<String, String>) -> String {
     let mut amounts = amounts.clone();
     amounts.retain(|name, _| !name.starts_with("hugepages-") && name != "ephemeral-storage");
-    pairs(&amounts)
+    key_values(&amounts)
 }
