@@ -1,4 +1,5 @@
-//! `./dev fuzz`. `$FUZZ_PARSER` names the parser. None may panic, and what one accepts must read back the same.
+//! The fuzz target of `./dev fuzz`. `$FUZZ_PARSER` chooses the parser. No parser may panic, and whatever one accepts
+//! must be unchanged after it is written and parsed again.
 
 #![no_main]
 
@@ -25,17 +26,18 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| PARSER(&String::from_utf8_lossy(bytes
 
 fn manifests(text: &str) {
     match manifest::read(&[Source { name: "fuzz.yaml", text }], "default") {
-        Ok(input) => survives_the_store_and_an_export(input),
+        Ok(input) => assert_round_trips(input),
         Err(invalid) => assert!(invalid.to_string().contains("fuzz.yaml"), "{invalid}"),
     }
 }
 
-fn survives_the_store_and_an_export(input: Input) {
+fn assert_round_trips(input: Input) {
     for service in input.services.into_iter().map(|submitted| submitted.service) {
         service.warnings();
         let stored = serde_json::from_str::<FleetServiceSpec>(&json!(service.spec).to_string());
         assert_eq!(stored.expect("a stored spec"), service.spec);
-        let (name, namespace) = (&service.key.name, &service.key.namespace);
+        let name = &service.key.name;
+        let namespace = &service.key.namespace;
         let metadata =
             json!({"name": name, "namespace": namespace, "labels": service.labels, "annotations": service.annotations});
         let export =
@@ -48,7 +50,7 @@ fn survives_the_store_and_an_export(input: Input) {
 fn tokens(text: &str) {
     match text.parse::<JoinToken>() {
         Ok(token) => assert!(token.reveal().parse::<JoinToken>().is_ok_and(|again| again == token)),
-        // It is always the same, and so cannot quote the secret.
+        // The error is the same for every input, so it cannot quote the secret.
         Err(error) => assert_eq!(Some(format!("{error:#}")), "".parse::<JoinToken>().err().map(|it| it.to_string())),
     }
 }
@@ -59,7 +61,7 @@ fn quantities(text: &str) {
     }
 }
 
-/// A compute template on the first line, and then a cluster or a service.
+/// Parses the first line as a compute template, and the rest as a cluster and as a service.
 fn bodies(text: &str) {
     let (first, body) = text.split_once('\n').unwrap_or((text, ""));
     let template = parse::<ComputeTemplate>(first.as_bytes()).ok().filter(|(it, _)| it.problems().0.is_empty());
@@ -68,8 +70,5 @@ fn bodies(text: &str) {
         assert_eq!(serde_json::from_str(&json!(cluster.spec).to_string()).ok(), Some(cluster.spec));
     }
     let object = parse::<Service>(body.as_bytes()).ok().and_then(|(it, _)| it.ray_service(&templates).ok());
-    object
-        .and_then(|it| manifest::read_object("body", &it).ok())
-        .into_iter()
-        .for_each(survives_the_store_and_an_export);
+    object.and_then(|it| manifest::read_object("body", &it).ok()).into_iter().for_each(assert_round_trips);
 }

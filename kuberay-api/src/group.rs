@@ -1,4 +1,4 @@
-//! From a `clusterSpec` to a RayCluster's spec.
+//! Converts a `clusterSpec` to a RayCluster's spec.
 
 use std::collections::BTreeMap;
 
@@ -6,21 +6,22 @@ use rayfleet_resources::Problems;
 use serde_json::{Value, json};
 
 use crate::{
-    Templates, compact,
+    Templates,
     generated::{Autoscaler, ClusterSpec, Group, Variables, Volume, variables::reference::Source},
+    without_empty,
 };
 
 const HEAD_PORTS: [(&str, u16); 4] = [("redis", 6379), ("head", 10001), ("dashboard", 8265), ("metrics", 8080)];
 const SERVE_PORTS: [(&str, u16); 2] = [("dashboard-agent", 52365), ("serve", 8000)];
 
-/// By name, so that a later one replaces an earlier one, and their order never changes.
+/// Environment variables by name, so that a later one replaces an earlier one and their order is stable.
 type Environment = BTreeMap<String, Value>;
 
-pub(crate) struct Expansion<'a> {
+pub(crate) struct ClusterBuilder<'a> {
     pub templates: &'a Templates,
     pub version: &'a str,
     pub variables: Option<&'a Variables>,
-    pub serves: bool,
+    pub has_serve_ports: bool,
     pub problems: Problems,
 }
 
@@ -29,10 +30,10 @@ fn from_field(path: &str) -> Value {
 }
 
 fn from_resource(container: &str, resource: &str) -> Value {
-    json!({"valueFrom": {"resourceFieldRef": compact(json!({"containerName": container, "resource": resource}))}})
+    json!({"valueFrom": {"resourceFieldRef": without_empty(json!({"containerName": container, "resource": resource}))}})
 }
 
-fn listed<'a>(mut all: Environment, given: impl IntoIterator<Item = &'a Variables>) -> Vec<Value> {
+fn env_list<'a>(mut all: Environment, given: impl IntoIterator<Item = &'a Variables>) -> Vec<Value> {
     for Variables { values, values_from } in given {
         all.extend(values.iter().map(|(name, value)| (name.clone(), json!({"value": value}))));
         all.extend(values_from.iter().map(|(name, it)| {
@@ -69,9 +70,9 @@ fn worker_environment() -> Environment {
     all.map(|(name, variable)| (name.to_owned(), variable)).into()
 }
 
-impl Expansion<'_> {
+impl ClusterBuilder<'_> {
     pub fn cluster(mut self, spec: Option<&ClusterSpec>) -> Result<Value, Problems> {
-        let Some((spec, head)) = spec.and_then(|spec| Some((spec, spec.head_group_spec.as_ref()?))) else {
+        let Some(spec @ ClusterSpec { head_group_spec: Some(head), .. }) = spec else {
             self.problems.add("clusterSpec.headGroupSpec", "is missing");
             return Err(self.problems);
         };
@@ -84,18 +85,19 @@ impl Expansion<'_> {
             "enableInTreeAutoscaling": spec.enable_in_tree_autoscaling, "autoscalerOptions": autoscaler.map(autoscaler_options),
             "headServiceAnnotations": spec.head_service_annotations,
         });
-        self.problems.into_result().map(|()| compact(cluster))
+        self.problems.into_result().map(|()| without_empty(cluster))
     }
 
     fn head(&mut self, group: &Group, autoscaler_volumes: &[Volume]) -> Value {
-        let ports = HEAD_PORTS.iter().chain(SERVE_PORTS.iter().filter(|_| self.serves));
+        let serve_ports: &[_] = if self.has_serve_ports { &SERVE_PORTS } else { &[] };
+        let ports = HEAD_PORTS.iter().chain(serve_ports);
         let ports: Vec<_> = ports.map(|(name, port)| json!({"name": name, "containerPort": port})).collect();
         let container = json!({"name": "ray-head", "ports": ports});
         let mut template = self.pod("clusterSpec.headGroupSpec", group, container, Environment::new());
         self.check_volumes("clusterSpec.autoscalerOptions", autoscaler_volumes);
         let extra = autoscaler_volumes.iter().filter(|volume| group.volumes.iter().all(|own| own.name != volume.name));
-        template["spec"]["volumes"] = group.volumes.iter().chain(extra).map(Volume::of_pod).collect();
-        compact(json!({
+        template["spec"]["volumes"] = group.volumes.iter().chain(extra).map(Volume::pod_volume).collect();
+        without_empty(json!({
             "template": template, "rayStartParams": group.ray_start_params,
             "serviceType": group.service_type, "enableIngress": group.enable_ingress,
         }))
@@ -121,7 +123,8 @@ impl Expansion<'_> {
     }
 
     fn pod(&mut self, path: &str, group: &Group, mut container: Value, mut environment: Environment) -> Value {
-        let (template, field) = (self.templates.get(&group.compute_template), |name| format!("{path}.{name}"));
+        let template = self.templates.get(&group.compute_template);
+        let field = |name| format!("{path}.{name}");
         let missing = format_args!("this namespace has no compute template {:.64?}", group.compute_template);
         self.problems.require(template.is_some(), field("computeTemplate"), missing);
         let has_image = !group.image.is_empty() || !self.version.is_empty();
@@ -135,37 +138,38 @@ impl Expansion<'_> {
         environment.insert("MY_POD_IP".to_owned(), from_field("status.podIP"));
         container["image"] = json!(image);
         container["imagePullPolicy"] = json!(group.image_pull_policy);
-        container["env"] = listed(environment, self.variables.into_iter().chain(&group.environment)).into();
+        container["env"] = env_list(environment, self.variables.into_iter().chain(&group.environment)).into();
         container["resources"] = json!(template.map(|it| it.resources()));
         container["volumeMounts"] = group.volumes.iter().map(Volume::mount).collect();
         container["securityContext"] = json!(group.security_context);
 
         let mut annotations = json!(group.annotations);
-        (annotations["ray.io/compute-template"], annotations["ray.io/compute-image"]) =
-            (json!(group.compute_template), json!(image));
+        annotations["ray.io/compute-template"] = json!(group.compute_template);
+        annotations["ray.io/compute-image"] = json!(image);
         let secret = Some(&group.image_pull_secret).filter(|name| !name.is_empty());
         let spec = json!({
-            "containers": [compact(container)],
-            "volumes": group.volumes.iter().map(Volume::of_pod).collect::<Vec<_>>(),
+            "containers": [without_empty(container)],
+            "volumes": group.volumes.iter().map(Volume::pod_volume).collect::<Vec<_>>(),
             "tolerations": template.map(|it| it.pod_tolerations()),
             "serviceAccountName": group.service_account,
             "imagePullSecrets": secret.map(|name| [json!({"name": name})]),
         });
-        json!({"metadata": {"labels": group.labels, "annotations": annotations}, "spec": compact(spec)})
+        json!({"metadata": {"labels": group.labels, "annotations": annotations}, "spec": without_empty(spec)})
     }
 }
 
 fn autoscaler_options(options: &Autoscaler) -> Value {
     let mut resources = rayfleet_resources::ray::autoscaler_resources();
-    for (name, amount) in
-        [("cpu", &options.cpu), ("memory", &options.memory)].into_iter().filter(|(_, it)| !it.is_empty())
-    {
-        (resources["requests"][name], resources["limits"][name]) = (json!(amount), json!(amount));
+    for (name, amount) in [("cpu", &options.cpu), ("memory", &options.memory)] {
+        if !amount.is_empty() {
+            resources["requests"][name] = json!(amount);
+            resources["limits"][name] = json!(amount);
+        }
     }
-    compact(json!({
+    without_empty(json!({
         "idleTimeoutSeconds": Some(options.idle_timeout_seconds).filter(|seconds| *seconds > 0),
         "upscalingMode": options.upscaling_mode, "image": options.image, "imagePullPolicy": options.image_pull_policy,
-        "resources": resources, "env": listed(Environment::new(), &options.envs),
+        "resources": resources, "env": env_list(Environment::new(), &options.envs),
         "volumeMounts": options.volumes.iter().map(Volume::mount).collect::<Vec<_>>(),
     }))
 }

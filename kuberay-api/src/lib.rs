@@ -1,4 +1,4 @@
-//! The bodies that KubeRay's API server takes, and the Ray specs that they stand for. There is no I/O in here.
+//! The request bodies of KubeRay's API server, and their conversion to Ray specs. This crate does no I/O.
 
 mod body;
 mod group;
@@ -16,8 +16,10 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/bodies.serde.rs"));
 }
 
-/// Leaves out what is null or an empty string, so that Kubernetes' defaults hold.
-fn compact(mut value: serde_json::Value) -> serde_json::Value {
-    value.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, field| !field.is_null() && field != ""));
+/// Removes an object's fields that are null or an empty string, so that Kubernetes' defaults apply.
+fn without_empty(mut value: serde_json::Value) -> serde_json::Value {
+    if let Some(fields) = value.as_object_mut() {
+        fields.retain(|_, field| !field.is_null() && field != "");
+    }
     value
 }

@@ -1,4 +1,4 @@
-//! Clusters and services. Nothing here depends on the time, so the same body always makes the same object.
+//! Converts cluster and service bodies to objects. The same body always gives the same object.
 
 use rayfleet_resources::{
     Problem, Problems, digest,
@@ -9,12 +9,12 @@ use rayfleet_resources::{
 };
 use serde_json::{Value, json};
 
-use crate::{Cluster, Service, Templates, group::Expansion};
+use crate::{Cluster, Service, Templates, group::ClusterBuilder};
 
 const USER_LABEL: &str = "ray.io/user";
 
-/// In a saved body: the digest of the RayCluster spec that it made.
-const MADE: &str = "made";
+/// The field of a saved body that holds the digest of the RayCluster spec that was built from it.
+const CLUSTER_DIGEST_FIELD: &str = "made";
 
 fn check_user(user: &str) -> Problems {
     let mut problems = Problems::default();
@@ -30,10 +30,15 @@ impl Cluster {
         problems.check("namespace", names::dns_label(&self.namespace));
         problems.check("version", names::label_value(&self.version));
         self.annotations.keys().for_each(|name| problems.check("annotations", names::label_key(name)));
-        let serves = annotations::is_on(&self.annotations, annotations::SERVE_SERVICE);
-        let expansion =
-            Expansion { templates, version: &self.version, variables: self.envs.as_ref(), serves, problems };
-        let spec = expansion.cluster(self.cluster_spec.as_ref())?;
+        let has_serve_ports = annotations::is_on(&self.annotations, annotations::SERVE_SERVICE);
+        let builder = ClusterBuilder {
+            templates,
+            version: &self.version,
+            variables: self.envs.as_ref(),
+            has_serve_ports,
+            problems,
+        };
+        let spec = builder.cluster(self.cluster_spec.as_ref())?;
         let labels = json!({
             USER_LABEL: self.user, "ray.io/cluster-name": self.name, "ray.io/version": self.version,
             "ray.io/environment": self.environment().as_str_name(),
@@ -48,33 +53,35 @@ impl Cluster {
     }
 }
 
-fn fingerprint(ray_service: &mut Value) -> String {
+fn cluster_digest(ray_service: &mut Value) -> String {
     yaml::normalize(ray_service);
     digest(&ray_service["rayClusterConfig"])
 }
 
 impl Service {
-    /// The body that made a service. It has no `clusterSpec` once the service has been given another in some other way.
+    /// Restores the body that created a service from its annotation. `cluster_spec` is `None` if the RayCluster spec
+    /// has since been changed in another way.
     pub fn recall(annotation: &str, mut ray_service: Value) -> Option<Self> {
         let body: Value = serde_json::from_str(annotation).ok()?;
-        let is_current = body[MADE] == fingerprint(&mut ray_service);
+        let is_current = body[CLUSTER_DIGEST_FIELD] == cluster_digest(&mut ray_service);
         let body: Self = serde_json::from_value(body).ok()?;
         let serve_config_v2 = ray_service["serveConfigV2"].as_str()?.to_owned();
-        Some(Self { serve_config_v2, cluster_spec: body.cluster_spec.filter(|_| is_current), ..body })
+        let cluster_spec = if is_current { body.cluster_spec } else { None };
+        Some(Self { serve_config_v2, cluster_spec, ..body })
     }
 
-    /// A RayService manifest, which is still to be validated as one.
+    /// Builds a RayService manifest, which the caller must still validate.
     pub fn ray_service(&self, templates: &Templates) -> Result<Value, Problems> {
-        let expansion = Expansion {
+        let builder = ClusterBuilder {
             templates,
             version: &self.version,
             variables: None,
-            serves: true,
+            has_serve_ports: true,
             problems: check_user(&self.user),
         };
-        let mut spec = json!({"serveConfigV2": self.serve_config_v2, "rayClusterConfig": expansion.cluster(self.cluster_spec.as_ref())?});
+        let mut spec = json!({"serveConfigV2": self.serve_config_v2, "rayClusterConfig": builder.cluster(self.cluster_spec.as_ref())?});
         let mut body = json!(Self { serve_config_v2: String::new(), ..self.clone() });
-        body[MADE] = fingerprint(&mut spec).into();
+        body[CLUSTER_DIGEST_FIELD] = cluster_digest(&mut spec).into();
         let body = body.to_string();
         let metadata = json!({
             "name": self.name, "namespace": self.namespace, "labels": {USER_LABEL: self.user}, "annotations": {API_SERVER_BODY: body},

@@ -1,16 +1,16 @@
-//! Compute templates. A group gets a copy of its template's sizes, so deleting that later changes nothing.
+//! Compute templates. A group gets a copy of its template's resources, so deleting the template does not affect it.
 
 use std::collections::BTreeMap;
 
 use rayfleet_resources::{Problems, names, quantity::Quantity};
 use serde_json::{Value, json};
 
-use crate::{ComputeTemplate, compact};
+use crate::{ComputeTemplate, without_empty};
 
-/// Those of one namespace, by name.
+/// The compute templates of one namespace, by name.
 pub type Templates = BTreeMap<String, ComputeTemplate>;
 
-fn or<'a>(text: &'a str, default: &'a str) -> &'a str {
+fn non_empty_or<'a>(text: &'a str, default: &'a str) -> &'a str {
     if text.is_empty() { default } else { text }
 }
 
@@ -29,17 +29,18 @@ impl ComputeTemplate {
     }
 
     fn memory(&self) -> String {
-        format!("{}{}", self.memory, or(&self.memory_unit, "Gi"))
+        format!("{}{}", self.memory, non_empty_or(&self.memory_unit, "Gi"))
     }
 
     fn accelerator(&self) -> &str {
-        or(&self.gpu_accelerator, "nvidia.com/gpu")
+        non_empty_or(&self.gpu_accelerator, "nvidia.com/gpu")
     }
 
     pub(crate) fn resources(&self) -> Value {
         let mut amounts: Value =
             self.extended_resources.iter().map(|(name, amount)| (name, amount.to_string())).collect();
-        (amounts["cpu"], amounts["memory"]) = (self.cpu.to_string().into(), self.memory().into());
+        amounts["cpu"] = self.cpu.to_string().into();
+        amounts["memory"] = self.memory().into();
         if self.gpu > 0 {
             amounts[self.accelerator()] = self.gpu.to_string().into();
         }
@@ -51,7 +52,7 @@ impl ComputeTemplate {
             let operator = if it.operator == "Exists" { "Exists" } else { "Equal" };
             let effect =
                 if matches!(&*it.effect, "NoExecute" | "NoSchedule") { &it.effect } else { "PreferNoSchedule" };
-            compact(json!({"key": it.key, "operator": operator, "value": it.value, "effect": effect}))
+            without_empty(json!({"key": it.key, "operator": operator, "value": it.value, "effect": effect}))
         });
         tolerations.collect()
     }

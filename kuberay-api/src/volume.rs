@@ -1,19 +1,20 @@
-//! One entry of `volumes` is a volume of the pod, and a mount in its Ray container.
+//! Converts an entry of `volumes` to a volume of the pod and a mount in its Ray container.
 
 use rayfleet_resources::{Problems, names, quantity::Quantity};
 use serde_json::{Value, json};
 
 use crate::{
-    compact,
     generated::{
         Volume,
         volume::{Access, Kind, PathKind, Propagation},
     },
+    without_empty,
 };
 
 impl Volume {
     pub(crate) fn problems(&self) -> Problems {
-        let (mut problems, kind) = (Problems::default(), self.volume_type());
+        let mut problems = Problems::default();
+        let kind = self.volume_type();
         problems.check("name", names::dns_label(&self.name));
         problems.require(!self.mount_path.is_empty(), "mountPath", "is missing");
         let needs_source = !matches!(kind, Kind::Ephemeral | Kind::EmptyDir);
@@ -30,12 +31,12 @@ impl Volume {
             Propagation::Hosttocontainer => "HostToContainer",
             Propagation::Bidirectional => "Bidirectional",
         };
-        compact(
+        without_empty(
             json!({"name": self.name, "mountPath": self.mount_path, "readOnly": self.read_only, "mountPropagation": propagation}),
         )
     }
 
-    pub(crate) fn of_pod(&self) -> Value {
+    pub(crate) fn pod_volume(&self) -> Value {
         let items: Vec<_> = self.items.iter().map(|(key, path)| json!({"key": key, "path": path})).collect();
         let items = Some(items).filter(|items| !items.is_empty());
         let (field, source) = match self.volume_type() {
@@ -51,7 +52,7 @@ impl Volume {
             Kind::Secret => ("secret", json!({"secretName": self.source, "items": items})),
             Kind::EmptyDir => ("emptyDir", json!({"sizeLimit": self.storage})),
         };
-        json!({"name": self.name, field: compact(source)})
+        json!({"name": self.name, field: without_empty(source)})
     }
 
     fn claim(&self) -> Value {
@@ -63,6 +64,6 @@ impl Volume {
         let resources = json!({"requests": {"storage": self.storage}});
         let spec =
             json!({"accessModes": [access], "storageClassName": self.storage_class_name, "resources": resources});
-        json!({"metadata": {"labels": {"app.kubernetes.io/managed-by": "kuberay-apiserver"}}, "spec": compact(spec)})
+        json!({"metadata": {"labels": {"app.kubernetes.io/managed-by": "kuberay-apiserver"}}, "spec": without_empty(spec)})
     }
 }

@@ -1,4 +1,4 @@
-//! From bodies to specs.
+//! The conversion of request bodies to Ray specs.
 
 use rayfleet_kuberay_api::{Cluster, ComputeTemplate, Service, Templates, parse};
 use rayfleet_resources::manifest;
@@ -86,7 +86,7 @@ fn a_group_gets_its_templates_sizes_and_both_forms_of_variables() {
 }
 
 #[test]
-fn a_mistake_is_named_and_an_unknown_field_is_reported() {
+fn an_error_names_its_field_and_an_unknown_field_is_reported() {
     for (head, expected) in [
         (json!({"computeTemplate": "small"}), "headGroupSpec.computeTemplate: this namespace has no compute template"),
         (
@@ -108,7 +108,7 @@ fn a_mistake_is_named_and_an_unknown_field_is_reported() {
 }
 
 #[test]
-fn a_service_is_a_ray_service_that_raises_no_doubt() {
+fn a_service_becomes_a_ray_service_without_warnings() {
     let mut body =
         body(json!({"computeTemplate": "big", "securityContext": {"capabilities": {"add": ["SYS_PTRACE"]}}}));
     body["serve_config_V2"] = json!("applications: [{import_path: 'app:main'}]");

@@ -3,7 +3,7 @@
 use pbjson_types::{ListValue, NullValue, Struct, value::Kind};
 use serde_json::Value;
 
-/// Nothing unless the value is an object.
+/// Converts a JSON object to a `Struct`. `None` for any other value.
 pub fn to_struct(value: Value) -> Option<Struct> {
     let Value::Object(fields) = value else { return None };
     Some(Struct { fields: fields.into_iter().map(|(name, field)| (name, to_value(field))).collect() })

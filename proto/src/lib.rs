@@ -19,7 +19,7 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 /// The largest message that any program sends or accepts on an authenticated call.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
-/// What `ServiceStatus.phase` can be.
+/// The values of `ServiceStatus.phase`.
 pub const PHASES: [&str; 4] = ["Updating", "Healthy", "Degraded", "Unhealthy"];
 
 impl ServiceRef {
@@ -68,7 +68,7 @@ impl fmt::Display for Position {
     }
 }
 
-/// The metadata with which agents and gateways open their streams.
+/// The keys of the gRPC metadata with which agents and gateways open their streams.
 pub const POSITION_KEY: &str = "rayfleet-position";
 pub const CLUSTER_ID_KEY: &str = "rayfleet-cluster-id";
 
@@ -77,7 +77,7 @@ impl Fence {
         Position { epoch: self.epoch, generation: self.generation }
     }
 
-    /// A call that says how far its sender has come.
+    /// Wraps a message in a request whose metadata has this fence's position.
     pub fn request<T>(&self, message: T) -> tonic::Request<T> {
         let mut request = tonic::Request::new(message);
         if let Ok(position) = self.position().to_string().parse() {
@@ -118,7 +118,7 @@ impl ServiceStatus {
         self.condition(kind).is_some_and(|condition| condition.status == "True")
     }
 
-    /// Why the newest revision has failed, if it has.
+    /// The condition that says why the newest revision failed. `None` if it has not failed.
     pub fn failure(&self) -> Option<&Condition> {
         self.condition("Progressing").filter(|it| matches!(&*it.reason, "RollingBack" | "RolledBack" | "RolloutFailed"))
     }

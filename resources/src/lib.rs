@@ -13,7 +13,7 @@ mod problem;
 
 pub use problem::{Problem, Problems, parse};
 
-/// Fields that pass through without being understood.
+/// Fields that rayfleet does not know, kept as they were written.
 pub type Unknown = serde_json::Map<String, serde_json::Value>;
 
 /// A stable digest of a JSON value, in hex. Object keys are sorted, so their order does not matter.

@@ -21,7 +21,8 @@ impl ObjectKey {
         Self { namespace: namespace.into(), name: name.into() }
     }
 
-    /// Under which the room of the pinned cluster of this name is counted. No service's name has a slash.
+    /// The key under which the capacity of the pinned cluster of this name is reserved. It cannot collide with a
+    /// service's key, since no service name has a slash.
     pub fn as_pinned(&self) -> Self {
         Self::new(&self.namespace, format!("cluster/{}", self.name))
     }
@@ -99,67 +100,67 @@ impl fmt::Display for RevisionNumber {
     }
 }
 
-fn is_word(text: &str, alphanumeric: fn(char) -> bool, punctuation: &str) -> bool {
+fn matches_name_pattern(text: &str, alphanumeric: fn(char) -> bool, punctuation: &str) -> bool {
     text.starts_with(alphanumeric)
         && text.ends_with(alphanumeric)
         && text.chars().all(|c| alphanumeric(c) || punctuation.contains(c))
 }
 
-fn is_dns_word(text: &str) -> bool {
-    is_word(text, |c| c.is_ascii_lowercase() || c.is_ascii_digit(), "-")
+fn is_dns_name(text: &str) -> bool {
+    matches_name_pattern(text, |c| c.is_ascii_lowercase() || c.is_ascii_digit(), "-")
 }
 
-fn is_label_word(text: &str) -> bool {
-    text.len() <= MAX_LABEL && is_word(text, |c| c.is_ascii_alphanumeric(), "-_.")
+fn is_label_name(text: &str) -> bool {
+    text.len() <= MAX_LABEL && matches_name_pattern(text, |c| c.is_ascii_alphanumeric(), "-_.")
 }
 
-fn check(holds: bool, text: &str, rule: impl fmt::Display) -> Result<(), String> {
-    if holds { Ok(()) } else { Err(format!("{text:?} must be {rule}")) }
+fn check(is_valid: bool, text: &str, rule: impl fmt::Display) -> Result<(), String> {
+    if is_valid { Ok(()) } else { Err(format!("{text:?} must be {rule}")) }
 }
 
 pub fn dns_label(text: &str) -> Result<(), String> {
     let rule = "at most 63 lower-case letters, digits and '-', with no '-' at either end";
-    check(text.len() <= MAX_LABEL && is_dns_word(text), text, rule)
+    check(text.len() <= MAX_LABEL && is_dns_name(text), text, rule)
 }
 
-/// For the command line.
+/// Validates a DNS label, as a value parser for clap.
 pub fn parse_dns_label(text: &str) -> Result<String, String> {
     dns_label(text).map(|()| text.to_owned())
 }
 
-/// A name from which Service names are made.
+/// Validates a name from which the names of Kubernetes Services are built.
 pub fn service_name(text: &str, longest: usize) -> Result<(), String> {
-    let holds = text.len() <= longest && is_dns_word(text) && text.starts_with(|c: char| c.is_ascii_lowercase());
+    let is_valid = text.len() <= longest && is_dns_name(text) && text.starts_with(|c: char| c.is_ascii_lowercase());
     let rule = "lower-case letters, digits and '-', starting with a letter and not ending in '-'";
-    check(holds, text, format_args!("at most {longest} {rule}"))
+    check(is_valid, text, format_args!("at most {longest} {rule}"))
 }
 
 pub fn dns_subdomain(text: &str) -> Result<(), String> {
-    let holds = text.len() <= MAX_SUBDOMAIN && text.split('.').all(is_dns_word);
-    check(holds, text, "a DNS name: lower-case letters, digits, '-' and '.'")
+    let is_valid = text.len() <= MAX_SUBDOMAIN && text.split('.').all(is_dns_name);
+    check(is_valid, text, "a DNS name: lower-case letters, digits, '-' and '.'")
 }
 
 pub fn label_key(text: &str) -> Result<(), String> {
-    let holds = match text.split_once('/') {
-        Some((prefix, name)) => dns_subdomain(prefix).is_ok() && is_label_word(name),
-        None => is_label_word(text),
+    let is_valid = match text.split_once('/') {
+        Some((prefix, name)) => dns_subdomain(prefix).is_ok() && is_label_name(name),
+        None => is_label_name(text),
     };
-    check(holds, text, "a label key, such as tier or example.com/tier")
+    check(is_valid, text, "a label key, such as tier or example.com/tier")
 }
 
 pub fn label_value(text: &str) -> Result<(), String> {
     let rule = "at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
-    check(text.is_empty() || is_label_word(text), text, rule)
+    check(text.is_empty() || is_label_name(text), text, rule)
 }
 
-/// `stem` and `suffix` in at most `longest` characters. A stem that must be cut gets a digest, to stay distinct.
+/// Joins `stem` and `suffix` in at most `longest` characters. A truncated stem gets a hash, so that it stays unique.
 pub fn fit(stem: &str, suffix: &str, longest: usize) -> String {
     if stem.len() + suffix.len() <= longest {
         return format!("{stem}{suffix}");
     }
-    let mark = &crate::digest(&stem.into())[..6];
-    let room = longest.saturating_sub(suffix.len() + mark.len());
-    format!("{}{mark}{suffix}", &stem[..stem.floor_char_boundary(room)])
+    let hash = &crate::digest(&stem.into())[..6];
+    let stem_length = longest.saturating_sub(suffix.len() + hash.len());
+    format!("{}{hash}{suffix}", &stem[..stem.floor_char_boundary(stem_length)])
 }
 
 pub fn check_labels(problems: &mut Problems, field: &str, labels: &BTreeMap<String, String>) {

@@ -1,11 +1,11 @@
 //! The namespaces that a member lets the fleet use.
 
-/// Each pattern is a name, or the start of names followed by `*`.
+/// The allowed and the reserved namespaces. Each pattern is a name, or a prefix followed by `*`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NamespacePolicy {
-    /// If there are any, only these.
+    /// The patterns of the namespaces that the fleet may use. An empty list allows all that are not reserved.
     pub allowed: Vec<String>,
-    /// Unless `allowed` has the very name.
+    /// The patterns of the namespaces that are refused, unless `allowed` has the exact name.
     pub reserved: Vec<String>,
 }
 

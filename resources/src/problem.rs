@@ -1,4 +1,4 @@
-//! Mistakes in a spec, each tied to its field.
+//! Validation errors, each with the path of its field.
 
 use std::fmt;
 
@@ -20,14 +20,14 @@ impl Problem {
         Self { field: field.into(), cause: cause.to_string() }
     }
 
-    /// The same problem, seen from the object that holds its subject at `parent`.
+    /// Prefixes the field's path with `parent`.
     pub fn under(self, parent: &str) -> Self {
         let separator = if parent.is_empty() || self.field.is_empty() { "" } else { "." };
         Self { field: format!("{parent}{separator}{}", self.field), cause: self.cause }
     }
 }
 
-/// Everything that is wrong with a spec, so that its author need not find the mistakes one run at a time.
+/// All the validation errors of a spec, so that its author need not find them one run at a time.
 #[derive(Clone, Debug, Default, PartialEq, Eq, thiserror::Error)]
 #[error("{}", .0.iter().map(Problem::to_string).collect::<Vec<_>>().join("; "))]
 pub struct Problems(pub Vec<Problem>);
@@ -43,8 +43,8 @@ impl Problems {
         self.0.push(Problem::new(field, cause));
     }
 
-    pub fn require(&mut self, holds: bool, field: impl Into<String>, cause: impl fmt::Display) {
-        if !holds {
+    pub fn require(&mut self, is_valid: bool, field: impl Into<String>, cause: impl fmt::Display) {
+        if !is_valid {
             self.add(field, cause);
         }
     }
@@ -55,7 +55,7 @@ impl Problems {
         }
     }
 
-    /// Keeps a value, or records why there is none.
+    /// Returns the value of `result`, or records its error under `parent` and returns `None`.
     pub fn keep<T>(&mut self, parent: &str, result: Result<T, Problem>) -> Option<T> {
         result.map_err(|problem| self.0.push(problem.under(parent))).ok()
     }
@@ -64,7 +64,7 @@ impl Problems {
         self.0.extend(inner.0.into_iter().map(|problem| problem.under(parent)));
     }
 
-    /// Refuses each field by name, so that none is silently dropped.
+    /// Records an error for each unknown field, so that none is silently dropped.
     pub fn refuse_unknown(&mut self, parent: &str, fields: &Unknown) {
         for name in fields.keys() {
             self.0.push(Problem::new(name, "is unknown, or not supported by this version").under(parent));
@@ -76,7 +76,7 @@ impl Problems {
     }
 }
 
-/// Reads a typed value, naming the field that does not fit.
+/// Deserializes a value. The error names the field that does not fit.
 pub fn parse<T: DeserializeOwned>(value: &Value) -> Result<T, Problem> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let path = error.path().to_string();

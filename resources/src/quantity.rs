@@ -68,7 +68,8 @@ fn parse_millis(text: &str) -> Option<u128> {
         _ => (1, suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into()),
     };
     let exponent: i32 = exponent + 3 - i32::from(i8::try_from(fraction.len()).ok()?);
-    let (amount, scale) = (digits.checked_mul(factor)?, 10u128.checked_pow(exponent.unsigned_abs())?);
+    let amount = digits.checked_mul(factor)?;
+    let scale = 10u128.checked_pow(exponent.unsigned_abs())?;
     if exponent < 0 { Some(amount.div_ceil(scale)) } else { amount.checked_mul(scale) }
 }
 
@@ -81,7 +82,7 @@ impl FromStr for Quantity {
     }
 }
 
-/// The shortest exact form.
+/// Writes the shortest exact form.
 impl fmt::Display for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.millis.is_multiple_of(1000) {

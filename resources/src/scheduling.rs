@@ -27,11 +27,11 @@ pub struct Taint {
     pub effect: String,
 }
 
-/// What a pod asks of its node, beside resources.
+/// What a pod requires of its node, apart from resources.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Constraints {
     node_selector: Labels,
-    /// A node must meet all the requirements of one of these, if there are any.
+    /// The terms of the required node affinity. If there are any, a node must meet all the requirements of one term.
     terms: Vec<Vec<Requirement>>,
     tolerations: Vec<Toleration>,
 }
@@ -57,27 +57,30 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-fn lenient<T: Default + serde::de::DeserializeOwned>(value: &Value) -> T {
+fn parse_or_default<T: Default + serde::de::DeserializeOwned>(value: &Value) -> T {
     T::deserialize(value).unwrap_or_default()
 }
 
 impl Constraints {
-    /// From a pod's spec.
+    /// Reads the constraints from a pod's spec.
     pub fn of(spec: &Value) -> Self {
         let required = &spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
         Self {
-            node_selector: lenient(&spec["nodeSelector"]),
-            terms: items(&required["nodeSelectorTerms"]).map(|term| lenient(&term["matchExpressions"])).collect(),
-            tolerations: lenient(&spec["tolerations"]),
+            node_selector: parse_or_default(&spec["nodeSelector"]),
+            terms: items(&required["nodeSelectorTerms"])
+                .map(|term| parse_or_default(&term["matchExpressions"]))
+                .collect(),
+            tolerations: parse_or_default(&spec["tolerations"]),
         }
     }
 
     pub fn admit(&self, node: &Node, requests: &Amounts) -> bool {
         let is_tolerated = |taint: &Taint| {
-            // The usual admission plug-in has a pod tolerate the taint of each extended resource that it requests.
+            // The ExtendedResourceToleration admission plug-in makes a pod tolerate the taint of each extended resource
+            // that it requests.
             taint.effect == "PreferNoSchedule"
                 || (taint.effect == "NoSchedule" && requests.contains_key(&taint.key))
-                || self.tolerations.iter().any(|toleration| toleration.covers(taint))
+                || self.tolerations.iter().any(|toleration| toleration.tolerates(taint))
         };
         let is_met = |term: &Vec<Requirement>| term.iter().all(|requirement| requirement.is_met(&node.labels));
         self.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
@@ -87,7 +90,7 @@ impl Constraints {
 }
 
 impl Toleration {
-    fn covers(&self, taint: &Taint) -> bool {
+    fn tolerates(&self, taint: &Taint) -> bool {
         (self.effect.is_empty() || self.effect == taint.effect)
             && (self.key.is_empty() || self.key == taint.key)
             && (self.operator == "Exists" || self.value == taint.value)
@@ -111,7 +114,7 @@ impl Requirement {
     }
 }
 
-/// From a map of quantities. What is no quantity is left out.
+/// Reads a map of quantities, and skips the values that are not quantities.
 pub fn amounts(map: &Value) -> Amounts {
     let entries = map.as_object().into_iter().flatten();
     entries.filter_map(|(name, amount)| Some((name.clone(), Quantity::deserialize(amount).ok()?.millis()))).collect()
@@ -124,23 +127,25 @@ pub fn combine(total: &mut Amounts, more: &Amounts, by: fn(u64, u64) -> u64) {
     }
 }
 
-/// What a pod with this spec takes of its node, with one of the node's `pods`.
+/// The effective resource requests of a pod with this spec, including one of the node's `pods`.
 pub fn pod_requests(spec: &Value) -> Amounts {
-    let of = |holder: &Value| {
-        let mut requests = amounts(&holder["resources"]["limits"]);
-        requests.extend(amounts(&holder["resources"]["requests"]));
+    let requests_of = |container: &Value| {
+        let mut requests = amounts(&container["resources"]["limits"]);
+        requests.extend(amounts(&container["resources"]["requests"]));
         requests
     };
-    let (mut running, mut peak) = (Amounts::new(), Amounts::new());
+    let mut running = Amounts::new();
+    let mut peak = Amounts::new();
     for init in items(&spec["initContainers"]) {
-        let mut meanwhile = running.clone();
-        combine(&mut meanwhile, &of(init), u64::saturating_add);
-        combine(&mut peak, &meanwhile, u64::max);
+        let mut during_init = running.clone();
+        combine(&mut during_init, &requests_of(init), u64::saturating_add);
+        combine(&mut peak, &during_init, u64::max);
         if init["restartPolicy"] == "Always" {
-            running = meanwhile;
+            running = during_init;
         }
     }
-    items(&spec["containers"]).for_each(|container| combine(&mut running, &of(container), u64::saturating_add));
+    items(&spec["containers"])
+        .for_each(|container| combine(&mut running, &requests_of(container), u64::saturating_add));
     combine(&mut running, &peak, u64::max);
     running.extend(amounts(&spec["resources"]["requests"]));
     combine(&mut running, &amounts(&spec["overhead"]), u64::saturating_add);
@@ -149,7 +154,7 @@ pub fn pod_requests(spec: &Value) -> Amounts {
     running
 }
 
-/// Such as `cpu=4 memory=16Gi`.
+/// Formats amounts as in `cpu=4 memory=16Gi`.
 pub fn describe(amounts: &Amounts) -> String {
     let shown = amounts.iter().filter(|(name, amount)| *name != "pods" && **amount > 0);
     shown.map(|(name, amount)| format!("{name}={}", Quantity::from_millis(*amount))).collect::<Vec<_>>().join(" ")
@@ -177,7 +182,7 @@ mod tests {
     #[test]
     fn a_node_must_match_the_selector_and_affinity_and_have_no_other_taint() {
         let taints = vec![Taint { key: "pool".into(), value: "gpu".into(), effect: "NoSchedule".into() }];
-        let node = Node { labels: lenient(&json!({"zone": "a", "size": "80"})), taints, free: Amounts::new() };
+        let node = Node { labels: parse_or_default(&json!({"zone": "a", "size": "80"})), taints, free: Amounts::new() };
         let affinity = |terms: Value| {
             let required = json!({"nodeSelectorTerms": terms});
             json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}})

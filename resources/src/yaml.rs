@@ -26,7 +26,8 @@ pub fn documents(text: &str) -> Result<Vec<Value>, String> {
     Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
 }
 
-/// serde_json reads no deeper than 128, and what is stored or sent has a few levels around it.
+/// Refuses a value that is nested too deeply to be read back. serde_json reads 128 levels, and stored records and
+/// messages add a few of their own.
 pub(crate) fn check_depth(value: &Value) -> Result<(), String> {
     const MAX_DEPTH: usize = 64;
     fn depth(value: &Value) -> usize {
@@ -36,10 +37,14 @@ pub(crate) fn check_depth(value: &Value) -> Result<(), String> {
             _ => 0,
         }
     }
-    (depth(value) <= MAX_DEPTH).then_some(()).ok_or_else(|| format!("it is nested more than {MAX_DEPTH} deep"))
+    if depth(value) > MAX_DEPTH {
+        return Err(format!("it is nested more than {MAX_DEPTH} deep"));
+    }
+    Ok(())
 }
 
-/// Some JSON is no YAML: objects with nothing between them, as `jq` prints them, and strings with control characters.
+/// Parses JSON that is not valid YAML: objects with no separator, as `jq` prints them, and strings with control
+/// characters.
 fn json_stream(text: &str) -> Option<Vec<Value>> {
     const MAX_DOCUMENTS: usize = 1024;
     let values = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();
@@ -47,13 +52,13 @@ fn json_stream(text: &str) -> Option<Vec<Value>> {
     ((1..=MAX_DOCUMENTS).contains(&values.len()) && values.iter().all(Value::is_object)).then_some(values)
 }
 
-/// Text that [`documents`], and kubectl, read back as the same value.
+/// Writes YAML that [`documents`] and kubectl read back as the same value.
 pub fn write(value: &Value) -> Result<String, serde_saphyr::SerializeError> {
     // Folding would make a change of one word look like a change of many lines.
     serde_saphyr::to_string_with_options(value, serde_saphyr::ser_options! { folded_wrap_chars: usize::MAX })
 }
 
-/// Kubernetes treats a field that is null as one that is absent, and takes `1.0` for a whole number.
+/// Removes null fields and turns `1.0` into `1`, since Kubernetes makes no difference between those.
 pub fn normalize(value: &mut Value) {
     match value {
         Value::Object(fields) => {

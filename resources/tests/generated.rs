@@ -27,8 +27,8 @@ fn generated_crds_are_those_of_the_types() {
     }
 }
 
-/// What a default cannot show, by the end of its path.
-fn refinement(path: &str) -> Option<Value> {
+/// The schema of a value whose default does not show what it accepts, chosen by the end of its path.
+fn schema_override(path: &str) -> Option<Value> {
     let all = [
         (".pullPolicy", json!({"enum": ["Always", "IfNotPresent", "Never"]})),
         (".log.format", json!({"enum": ["text", "json"]})),
@@ -42,9 +42,10 @@ fn refinement(path: &str) -> Option<Value> {
     all.into_iter().find(|(end, _)| path.ends_with(end)).map(|(_, schema)| schema)
 }
 
-/// A map with defaults takes no other key, so that a misspelt value is an error. An empty one takes any.
+/// Derives a value's schema from its default. A map with defaults accepts no other key, so that a misspelt value is an
+/// error. An empty map accepts any key.
 fn schema_of(default: &Value, path: &str) -> Value {
-    refinement(path).unwrap_or_else(|| match default {
+    schema_override(path).unwrap_or_else(|| match default {
         Value::Object(fields) if !fields.is_empty() => {
             let properties: Value =
                 fields.iter().map(|(name, field)| (name, schema_of(field, &format!("{path}.{name}")))).collect();
@@ -65,7 +66,7 @@ fn generated_values_schemas_are_those_of_the_defaults() {
         let read =
             |file| yaml::documents(&fs::read_to_string(format!("{CHARTS}/{chart}/{file}")).unwrap()).unwrap().remove(0);
         let mut schema = schema_of(&read("values.yaml"), "");
-        // Helm adds it to a chart that is another's dependency.
+        // Helm adds `global` to a chart that is another chart's dependency.
         schema["properties"]["global"] = json!({"type": "object"});
         expect_file![format!("{CHARTS}/{chart}/values.schema.json")].assert_eq(&format!("{schema:#}\n"));
         assert_eq!([&read("Chart.yaml")["version"], &read("Chart.yaml")["appVersion"]], [env!("CARGO_PKG_VERSION"); 2]);

@@ -76,7 +76,7 @@ fn exports_and_windows_files_give_the_same_service() {
 }
 
 #[test]
-fn a_mistake_is_named_by_file_field_and_cause() {
+fn an_error_names_its_file_field_and_cause() {
     let cases = [
         ("standby:", "standbys:", "spec.placement.standbys: unknown field `standbys`"),
         (
@@ -150,7 +150,7 @@ fn input_that_is_empty_repeated_or_huge_is_refused() {
 }
 
 #[test]
-fn a_mistake_has_its_line_and_its_likely_fix() {
+fn an_error_has_its_line_and_a_suggestion() {
     for (old, new, expected) in [
         ("standby:", "standbys:", "did you mean standby?"),
         ("retry: Always", "retry: always", "did you mean Always?"),

@@ -15,7 +15,7 @@ fn read(text: &str) -> Result<FleetService, manifest::Invalid> {
     Ok(manifest::read(&[Source { name: "app.yaml", text }], "default")?.services.remove(0).service)
 }
 
-/// With much that YAML would take for something else.
+/// Arbitrary strings, including many that YAML would parse as another type.
 fn text() -> impl Strategy<Value = String> {
     let traps =
         "(yes|No|on|y|null|~|true|0755|0o7|0x1F|1e3|1_000|1:30|\\.inf|\\.5|2026-01-01|<<|=|---|- a|a: b|# c|\\*a|)";
@@ -71,12 +71,12 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_file_is_read_or_refused_with_a_place(at: Index, cut in 0..30usize, patch in text()) {
+    fn a_damaged_file_is_read_or_refused_with_a_location(at: Index, cut in 0..30usize, patch in text()) {
         let start = at.index(EXAMPLE.len());
         let text = format!("{}{patch}{}", &EXAMPLE[..start], &EXAMPLE[EXAMPLE.len().min(start + cut)..]);
-        for mistake in read(&text).err().into_iter().flat_map(|invalid| invalid.0) {
-            prop_assert!(mistake.file == "app.yaml" && !mistake.cause.is_empty(), "{mistake}");
-            prop_assert!(mistake.field.is_empty() || mistake.line.is_some(), "{mistake}");
+        for error in read(&text).err().into_iter().flat_map(|invalid| invalid.0) {
+            prop_assert!(error.file == "app.yaml" && !error.cause.is_empty(), "{error}");
+            prop_assert!(error.field.is_empty() || error.line.is_some(), "{error}");
         }
     }
 }

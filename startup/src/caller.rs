@@ -1,15 +1,16 @@
-//! The other side of an mTLS call.
+//! The authenticated caller of an mTLS call.
 
 use tonic::{Request, Status};
 
 use crate::{join::Role, tls};
 
-/// Who a verified client certificate names.
+/// The identity in a verified client certificate.
 #[derive(Clone, Debug)]
 pub struct Caller {
     pub role: Role,
     pub name: String,
-    /// Tells apart the holders of one name: a gateway's replicas, or a member and the cluster that it replaced.
+    /// The fingerprint of the caller's public key. It distinguishes callers that share a name: a gateway's replicas, or
+    /// a member and the cluster that it replaced.
     pub key_id: String,
 }
 
@@ -20,9 +21,13 @@ impl Caller {
     }
 
     pub fn require(self, role: Role) -> Result<Self, Status> {
-        let refusal =
-            || Status::permission_denied(format!("this call needs a certificate of the role {}", role.as_str()));
-        (self.role == role).then_some(self).ok_or_else(refusal)
+        if self.role != role {
+            return Err(Status::permission_denied(format!(
+                "this call needs a certificate of the role {}",
+                role.as_str()
+            )));
+        }
+        Ok(self)
     }
 
     pub fn from_certificate(der: &[u8]) -> Option<Self> {

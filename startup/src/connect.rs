@@ -1,4 +1,4 @@
-//! Reaching whichever replica of the control plane can answer.
+//! Connects to whichever replica of the control plane is healthy.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -37,8 +37,8 @@ use crate::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// An address has this long to itself before the next is tried beside it.
-const HEAD_START: Duration = Duration::from_millis(200);
+/// The delay between starting to connect to one address and to the next, as in Happy Eyeballs.
+const STAGGER: Duration = Duration::from_millis(200);
 
 /// A gRPC endpoint whose calls carry rayfleet's `User-Agent`.
 pub fn endpoint(url: String) -> Result<Endpoint, tonic::transport::Error> {
@@ -47,30 +47,32 @@ pub fn endpoint(url: String) -> Result<Endpoint, tonic::transport::Error> {
 
 impl Credentials {
     pub async fn connect(&self) -> Result<Channel> {
-        to_any(&self.addresses, |endpoint| endpoint.tls_config(self.client_tls(SERVER_NAME))).await
+        connect_to_any(&self.addresses, |endpoint| endpoint.tls_config(self.client_tls(SERVER_NAME))).await
     }
 
-    /// Never through a proxy, for a replica that calls itself.
+    /// Connects without a proxy, for a replica that calls itself.
     pub async fn connect_directly(&self, address: SocketAddr) -> Result<Channel> {
         let endpoint = endpoint(format!("https://{address}"))?.tls_config(self.client_tls(SERVER_NAME))?;
         Ok(timeout(CONNECT_TIMEOUT, endpoint.connect()).await??)
     }
 }
 
-/// Without a client certificate, to a control plane whose CA has the given fingerprint.
+/// Connects without a client certificate, to a control plane whose CA has the fingerprint `pin`.
 pub async fn pinned(addresses: &[String], pin: &str) -> Result<Channel> {
-    let (tls, verifier) = (ClientTlsConfig::new().domain_name(SERVER_NAME), Arc::new(PinnedAuthority::new(pin)));
-    to_any(addresses, |endpoint| endpoint.tls_config_with_verifier(tls.clone(), verifier.clone())).await
+    let tls = ClientTlsConfig::new().domain_name(SERVER_NAME);
+    let verifier = Arc::new(PinnedAuthority::new(pin));
+    connect_to_any(addresses, |endpoint| endpoint.tls_config_with_verifier(tls.clone(), verifier.clone())).await
 }
 
-/// Through `$HTTPS_PROXY`, unless `$NO_PROXY` names the host or it is loopback.
+/// Opens a TCP connection, through `$HTTPS_PROXY` unless the host is loopback or `$NO_PROXY` names it.
 pub async fn dial(target: Uri) -> Result<TokioIo<TcpStream>> {
     let mut direct = HttpConnector::new();
     direct.enforce_http(false);
     direct.set_nodelay(true);
     let host = target.host().unwrap_or_default().trim_matches(['[', ']']);
     let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    let Some(proxy) = Matcher::from_env().intercept(&target).filter(|_| !is_loopback) else {
+    let proxy = if is_loopback { None } else { Matcher::from_env().intercept(&target) };
+    let Some(proxy) = proxy else {
         return Ok(direct.oneshot(target).await?);
     };
     let headers = HeaderMap::from_iter([(header::USER_AGENT, HeaderValue::from_static(USER_AGENT))]);
@@ -79,42 +81,48 @@ pub async fn dial(target: Uri) -> Result<TokioIo<TcpStream>> {
     tunnel.oneshot(target).await.context("through $HTTPS_PROXY")
 }
 
-async fn to_any(
+async fn connect_to_any(
     addresses: &[String],
-    secure: impl Fn(Endpoint) -> Result<Endpoint, tonic::transport::Error>,
+    configure_tls: impl Fn(Endpoint) -> Result<Endpoint, tonic::transport::Error>,
 ) -> Result<Channel> {
     let mut attempts = FuturesUnordered::new();
-    for (address, turn) in addresses.iter().zip(0..) {
+    for (address, index) in addresses.iter().zip(0..) {
         let endpoint = endpoint(format!("https://{address}")).with_context(|| format!("{address:?}"))?;
         let endpoint = endpoint.http2_keep_alive_interval(KEEP_ALIVE_INTERVAL).keep_alive_timeout(KEEP_ALIVE_TIMEOUT);
-        attempts.push(attempt(secure(endpoint)?, HEAD_START * turn, addresses.len() > 1));
+        attempts.push(attempt(configure_tls(endpoint)?, STAGGER * index, addresses.len() > 1));
     }
     let mut outcome = Err(anyhow!("no address of the control plane is known"));
     while let Some(next) = attempts.next().await {
         match next {
-            Ok((channel, true)) => return Ok(channel),
-            // A replica that has no leader at least says why.
-            next if outcome.is_err() => outcome = next.map(|(channel, _)| channel),
+            Ok(Connected { channel, is_healthy: true }) => return Ok(channel),
+            // An unhealthy replica is better than none, since its errors say why it has no leader.
+            next if outcome.is_err() => outcome = next.map(|connected| connected.channel),
             _ => {}
         }
     }
     outcome
 }
 
-/// With whether it can answer.
-async fn attempt(endpoint: Endpoint, delay: Duration, has_rivals: bool) -> Result<(Channel, bool)> {
+struct Connected {
+    channel: Channel,
+    /// False only if a health check was made and failed.
+    is_healthy: bool,
+}
+
+/// Connects to one replica after `delay`.
+async fn attempt(endpoint: Endpoint, delay: Duration, check_health: bool) -> Result<Connected> {
     sleep(delay).await;
     let connect = async {
         let channel = endpoint.connect_with_connector(service_fn(dial)).await?;
-        let answers =
-            !has_rivals || HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await.is_ok();
-        anyhow::Ok((channel, answers))
+        let is_healthy =
+            !check_health || HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await.is_ok();
+        anyhow::Ok(Connected { channel, is_healthy })
     };
     let outcome = timeout(CONNECT_TIMEOUT, connect).await.map_err(|_| anyhow!("no answer in {CONNECT_TIMEOUT:?}"));
-    outcome.flatten().map_err(|error| explain(error, endpoint.uri()))
+    outcome.flatten().map_err(|error| connect_error(error, endpoint.uri()))
 }
 
-fn explain(error: Error, uri: &Uri) -> Error {
+fn connect_error(error: Error, uri: &Uri) -> Error {
     let address = uri.authority().map(ToString::to_string).unwrap_or_default();
     // rustls's error comes wrapped in layers that hide its type.
     let cause = describe(&error);
@@ -127,7 +135,7 @@ fn explain(error: Error, uri: &Uri) -> Error {
     error.context(format!("cannot reach the control plane at {address}"))
 }
 
-/// Adds a token, if there is one, to each call.
+/// An interceptor that adds the bearer token, if there is one, to each call.
 #[derive(Clone)]
 pub struct Bearer(Option<AsciiMetadataValue>);
 

@@ -14,7 +14,7 @@ pub fn create_private_dir(path: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(|| format!("creating {}", path.display()))
 }
 
-/// Replaces the file in one step, and returns once it is on disk.
+/// Replaces the file atomically, and returns once it is on disk.
 pub fn write_private(path: &Path, contents: &[u8]) -> Result<()> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let write = || {
@@ -34,7 +34,8 @@ pub fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>> {
     }
 }
 
-/// Reads JSON whose `format` field must be `supported`. That is checked first, since a newer format may not parse.
+/// Parses JSON whose `format` field must equal `supported`. The format is checked first, since a newer one may not
+/// parse.
 pub fn decode_versioned<T: DeserializeOwned>(json: &[u8], supported: u32) -> Result<T> {
     #[derive(Deserialize)]
     struct Header {

@@ -10,7 +10,7 @@ use crate::{connect, files, reconnect::Reconnect, tls::Credentials, token::JoinT
 
 const FORMAT: u32 = 1;
 
-/// What a caller may do. In a certificate it is the organization.
+/// What a caller may do. A certificate holds the role in its subject's organization.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
@@ -53,7 +53,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// The fence to start from: it accepts anything from this fleet.
+    /// The initial fence, which accepts any message from this fleet.
     pub fn lowest_fence(&self) -> Fence {
         Fence { fleet_id: self.fleet_id.clone(), ..Fence::default() }
     }
@@ -61,7 +61,7 @@ impl Identity {
 
 /// Where a program keeps its identity between runs.
 pub trait IdentityStore {
-    /// Names the place in error messages.
+    /// Names the store in error messages.
     fn describe(&self) -> String;
     fn load(&self) -> impl Future<Output = Result<Option<Vec<u8>>>>;
     fn save(&self, contents: Vec<u8>) -> impl Future<Output = Result<()>>;
@@ -77,7 +77,7 @@ struct Stored {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 enum Stage {
-    /// The key is saved before it is shown, because a member's token then works for no other key.
+    /// The key is saved before it is sent, because a member's token works only for the first key that uses it.
     Joining {
         key: String,
     },
@@ -98,7 +98,7 @@ pub async fn save(store: &impl IdentityStore, identity: Identity) -> Result<()> 
     save_stage(store, Stage::Joined(identity)).await
 }
 
-/// From what was saved, if the join has been completed.
+/// Parses a saved identity. `None` if the JSON cannot be read, or the join was not completed.
 pub fn decode(json: &[u8]) -> Option<Identity> {
     let Stage::Joined(identity) = files::decode_versioned::<Stored>(json, FORMAT).ok()?.stage else { return None };
     Some(identity)
@@ -108,8 +108,8 @@ pub fn signing_request(key: &KeyPair) -> Result<String> {
     Ok(CertificateParams::default().serialize_request(key)?.pem()?)
 }
 
-/// The stored identity; else a new one, made by joining with `token`; else nothing.
-/// Joining waits for a control plane that cannot be reached, and fails if it refuses.
+/// Returns the stored identity, or else joins with `token` and stores a new one. `None` if there is neither. Joining
+/// retries while the control plane cannot be reached, and fails if it refuses the token.
 pub async fn load_or_join(
     store: &impl IdentityStore,
     token: Option<&str>,

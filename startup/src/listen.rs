@@ -1,4 +1,4 @@
-//! Accepting connections, within a bound.
+//! TCP listeners with a limit on open connections.
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -12,43 +12,43 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-/// Accepting fails while the process has no file descriptor left, and would fail again at once.
-const PAUSE: Duration = Duration::from_millis(100);
-const MAX_PLAIN_CONNECTIONS: usize = 512;
+/// The delay after a failed accept. While the process is out of file descriptors, a retry would fail at once.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+const MAX_HTTP_CONNECTIONS: usize = 512;
 const MAX_HEAD_BYTES: usize = 8 << 10;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
-    // `[::]` stands for every address, also on a node without IPv6.
+    // `[::]` means every address, so a node without IPv6 falls back to `0.0.0.0`.
     let fallback = address.ip().is_unspecified().then(|| SocketAddr::from(([0; 4], address.port())));
     let addresses: Vec<_> = [address].into_iter().chain(fallback).collect();
     TcpListener::bind(&addresses[..]).await.with_context(|| format!("listening on {address}"))
 }
 
-/// Waits for one of the `slots`, and then for a connection. Nothing if they have been closed.
+/// Waits for a permit, and then for a connection. `None` if the semaphore has been closed.
 pub async fn next(
     listener: &TcpListener,
-    slots: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 ) -> Option<(TcpStream, SocketAddr, OwnedSemaphorePermit)> {
-    let slot = slots.acquire_owned().await.ok()?;
+    let permit = permits.acquire_owned().await.ok()?;
     loop {
         match listener.accept().await {
-            Ok((stream, peer)) => return Some((stream, (peer.ip().to_canonical(), peer.port()).into(), slot)),
+            Ok((stream, peer)) => return Some((stream, (peer.ip().to_canonical(), peer.port()).into(), permit)),
             Err(cause) => tracing::warn!(%cause, "cannot accept"),
         }
-        sleep(PAUSE).await;
+        sleep(ACCEPT_RETRY_DELAY).await;
     }
 }
 
-/// Each connection takes one of the `slots`, until `attend` drops it.
+/// Accepts connections until the semaphore is closed. Each holds a permit until `on_connection` drops it.
 pub async fn accept(
     listener: TcpListener,
-    slots: Arc<Semaphore>,
-    attend: impl Fn(TcpStream, SocketAddr, OwnedSemaphorePermit),
+    permits: Arc<Semaphore>,
+    on_connection: impl Fn(TcpStream, SocketAddr, OwnedSemaphorePermit),
 ) {
-    while let Some((stream, peer, slot)) = next(&listener, slots.clone()).await {
-        attend(stream, peer, slot);
+    while let Some((stream, peer, permit)) = next(&listener, permits.clone()).await {
+        on_connection(stream, peer, permit);
     }
 }
 
@@ -59,24 +59,25 @@ pub fn text(status: StatusCode, text: &str) -> Response<String> {
     response
 }
 
-/// Plain HTTP for probes and scrapes, with one request on each connection.
-pub async fn serve_plainly<F>(listener: TcpListener, answer: impl Fn(Uri) -> F + Clone + Send + Sync + 'static)
+/// Serves HTTP without TLS, for probes and scrapes, with one request on each connection.
+pub async fn serve_plainly<F>(listener: TcpListener, handler: impl Fn(Uri) -> F + Clone + Send + Sync + 'static)
 where
     F: Future<Output = Response<String>> + Send + 'static,
 {
-    let attend = |stream, _, slot| {
-        let answer = answer.clone();
+    let on_connection = |stream, _, permit| {
+        let handler = handler.clone();
         let service = service_fn(move |request| {
-            let answered = answer(request.uri().clone());
-            async { Ok::<_, Infallible>(answered.await) }
+            let response = handler(request.uri().clone());
+            async { Ok::<_, Infallible>(response.await) }
         });
         tokio::spawn(async move {
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
-            let _ = timeout(ANSWER_TIMEOUT, builder.keep_alive(false).serve_connection(TokioIo::new(stream), service))
-                .await;
-            drop(slot);
+            let _ =
+                timeout(RESPONSE_TIMEOUT, builder.keep_alive(false).serve_connection(TokioIo::new(stream), service))
+                    .await;
+            drop(permit);
         });
     };
-    accept(listener, Arc::new(Semaphore::new(MAX_PLAIN_CONNECTIONS)), attend).await;
+    accept(listener, Arc::new(Semaphore::new(MAX_HTTP_CONNECTIONS)), on_connection).await;
 }

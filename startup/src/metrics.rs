@@ -1,4 +1,4 @@
-//! Prometheus metrics. Each scrape reads the program's state anew, so no series outlives what it is about.
+//! Prometheus metrics. Each scrape reads the program's current state, so a deleted object leaves no stale series.
 
 use std::{
     net::SocketAddr,
@@ -18,25 +18,25 @@ use crate::{VERSION, listen};
 
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Their values are names that have been validated, or words of the program's own. None is a user's free text.
+/// A series' labels. Each value is a validated name or one of the program's constants, never a user's free text.
 pub type Labels = Vec<(&'static str, String)>;
 
-static LINKED: OnceLock<Gauge> = OnceLock::new();
-static EXPIRIES: LazyLock<Family<[(&str, &str); 1], Gauge>> = LazyLock::new(Family::default);
+static CONTROL_PLANE_LINKED: OnceLock<Gauge> = OnceLock::new();
+static CERTIFICATE_EXPIRIES: LazyLock<Family<[(&str, &str); 1], Gauge>> = LazyLock::new(Family::default);
 
 pub fn note_link(is_up: bool) {
-    LINKED.get_or_init(Gauge::default).set(is_up.into());
+    CONTROL_PLANE_LINKED.get_or_init(Gauge::default).set(is_up.into());
 }
 
-/// Of the last certificate in some PEM, which of two CAs is the newer.
+/// Records when the last certificate in `pem` expires. In a bundle of two CAs, the last is the newer.
 pub fn note_certificate(kind: &'static str, pem: &str) {
     let last = x509_parser::pem::Pem::iter_from_buffer(pem.as_bytes()).map_while(Result::ok).last();
     if let Some(expiry) = last.and_then(|pem| Some(pem.parse_x509().ok()?.validity().not_after.timestamp())) {
-        EXPIRIES.get_or_create(&[("certificate", kind)]).set(expiry);
+        CERTIFICATE_EXPIRIES.get_or_create(&[("certificate", kind)]).set(expiry);
     }
 }
 
-/// One scrape's answer. Names get the prefix `rayfleet_`, and those of counters the suffix `_total`.
+/// The metrics of one scrape. Names get the prefix `rayfleet_`, and counters also get the suffix `_total`.
 pub struct Registry(prometheus_client::registry::Registry);
 
 impl Registry {
@@ -66,35 +66,36 @@ pub trait Observable: Send + Sync + 'static {
     fn measure(&self, registry: &mut Registry) -> impl Future<Output = ()> + Send;
 }
 
-/// The listener. It answers `/healthz` from the start, while the program may still be waiting to join or to list.
+/// Serves `/metrics`, `/healthz` and `/readyz`. `/healthz` succeeds from the start, while the program may still be
+/// joining the fleet or filling its caches.
 pub struct MetricsServer<T> {
     program: &'static str,
-    subject: OnceLock<Arc<T>>,
-    /// One scrape at a time, since anyone may ask for one.
-    turn: Semaphore,
+    source: OnceLock<Arc<T>>,
+    /// Limits scrapes to one at a time, since they need no authentication.
+    scrape_permit: Semaphore,
 }
 
 impl<T: Observable> MetricsServer<T> {
     pub async fn open(program: &'static str, address: Option<SocketAddr>) -> Result<Arc<Self>> {
-        let metrics_server = Arc::new(Self { program, subject: OnceLock::new(), turn: Semaphore::new(1) });
+        let metrics_server = Arc::new(Self { program, source: OnceLock::new(), scrape_permit: Semaphore::new(1) });
         if let Some(address) = address {
             let this = metrics_server.clone();
             tokio::spawn(listen::serve_plainly(listen::bind(address).await?, move |uri| {
                 let this = this.clone();
-                async move { this.answer(uri.path()).await }
+                async move { this.respond(uri.path()).await }
             }));
         }
         Ok(metrics_server)
     }
 
-    pub fn show(&self, subject: Arc<T>) {
-        let _ = self.subject.set(subject);
+    pub fn show(&self, source: Arc<T>) {
+        let _ = self.source.set(source);
     }
 
-    async fn answer(&self, path: &str) -> Response<String> {
+    async fn respond(&self, path: &str) -> Response<String> {
         match path {
             "/healthz" => listen::text(StatusCode::OK, "ok"),
-            "/readyz" if self.subject.get().is_some_and(|it| it.is_ready()) => listen::text(StatusCode::OK, "ready"),
+            "/readyz" if self.source.get().is_some_and(|it| it.is_ready()) => listen::text(StatusCode::OK, "ready"),
             "/readyz" => listen::text(StatusCode::SERVICE_UNAVAILABLE, "not ready"),
             "/metrics" => self.scrape().await,
             _ => listen::text(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),
@@ -102,22 +103,26 @@ impl<T: Observable> MetricsServer<T> {
     }
 
     async fn scrape(&self) -> Response<String> {
-        let (_turn, mut registry) =
-            (self.turn.acquire().await, Registry(prometheus_client::registry::Registry::with_prefix("rayfleet")));
+        let _permit = self.scrape_permit.acquire().await;
+        let mut registry = Registry(prometheus_client::registry::Registry::with_prefix("rayfleet"));
         let build = vec![("program", self.program.to_owned()), ("version", VERSION.to_owned())];
         registry.gauges("build_info", "Always 1", [(build, 1)]);
-        registry.add("certificate_expiry_timestamp_seconds", "When a certificate expires", EXPIRIES.clone());
-        if let Some(linked) = LINKED.get() {
+        registry.add(
+            "certificate_expiry_timestamp_seconds",
+            "When a certificate expires",
+            CERTIFICATE_EXPIRIES.clone(),
+        );
+        if let Some(linked) = CONTROL_PLANE_LINKED.get() {
             registry.add("control_plane_linked", "1 while the stream to the control plane is up", linked.clone());
         }
-        if let Some(subject) = self.subject.get() {
-            subject.measure(&mut registry).await;
+        if let Some(source) = self.source.get() {
+            source.measure(&mut registry).await;
         }
         let mut response = Response::new(String::new());
-        match text::encode(response.body_mut(), &registry.0) {
-            Ok(()) => drop(response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(CONTENT_TYPE))),
-            Err(_) => return listen::text(StatusCode::INTERNAL_SERVER_ERROR, "the metrics cannot be encoded"),
+        if text::encode(response.body_mut(), &registry.0).is_err() {
+            return listen::text(StatusCode::INTERNAL_SERVER_ERROR, "the metrics cannot be encoded");
         }
+        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(CONTENT_TYPE));
         response
     }
 }

@@ -1,4 +1,4 @@
-//! Trusting a control plane by nothing but the fingerprint of its CA.
+//! Verifies a control plane's certificate, given only the fingerprint of its CA.
 
 use rustls::{
     CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme,
@@ -38,7 +38,7 @@ impl ServerCertVerifier for PinnedAuthority {
         let authority = chain.iter().find(|certificate| fingerprint(certificate) == self.pin);
         let mut roots = RootCertStore::empty();
         roots.add(authority.ok_or(CertificateError::UnknownIssuer)?.clone())?;
-        // While one CA replaces another, the chain has a certificate from each for the server's one key.
+        // During a CA rotation, the chain has one certificate from each CA for the same server key.
         let key = ParsedCertificate::try_from(leaf)?.subject_public_key_info();
         let is_valid = |candidate: ParsedCertificate<'_>| {
             candidate.subject_public_key_info() == key

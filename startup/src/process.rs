@@ -1,4 +1,4 @@
-//! A server program's life: termination signals and the exit code.
+//! Termination signals, error messages and the exit code of a server.
 
 use std::process::ExitCode;
 
@@ -27,7 +27,7 @@ pub fn exit_code(result: anyhow::Result<()>) -> ExitCode {
     }
 }
 
-/// An error and its causes, without the repeats and debug dumps that gRPC errors come with.
+/// Formats an error and its causes, without the repeats and debug dumps that gRPC errors come with.
 pub fn describe(error: &anyhow::Error) -> String {
     let mut parts: Vec<String> = Vec::new();
     for cause in error.chain() {

@@ -1,4 +1,4 @@
-//! Keeps trying to reach the control plane, without a stampede and without flooding the log.
+//! Back-off for reconnecting to the control plane, with jitter and without repeated log lines.
 
 use std::time::Duration;
 
@@ -7,33 +7,34 @@ use tokio::time::{Instant, sleep};
 
 use crate::process::describe;
 
-/// Jitter can double it. That still brings everyone back well within a restarted control plane's grace period.
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// An attempt that lasted this long had worked, so the next failure is news.
-const WORKED_AFTER: Duration = Duration::from_secs(10);
+/// The longest delay before jitter, which can double it. Every client then still reconnects well within a restarted
+/// control plane's grace period.
+const MAX_DELAY: Duration = Duration::from_secs(1);
+/// An attempt that lasts this long counts as a success: the back-off starts again, and the next failure is logged.
+const RESET_AFTER: Duration = Duration::from_secs(10);
 
 pub struct Reconnect {
-    pauses: ExponentialBackoff,
+    delays: ExponentialBackoff,
     attempt_started: Instant,
     last_cause: String,
 }
 
 impl Default for Reconnect {
     fn default() -> Self {
-        let pauses = ExponentialBuilder::new()
+        let delays = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(100))
-            .with_max_delay(LONGEST_PAUSE)
+            .with_max_delay(MAX_DELAY)
             .with_jitter()
             .without_max_times()
             .build();
-        Self { pauses, attempt_started: Instant::now(), last_cause: String::new() }
+        Self { delays, attempt_started: Instant::now(), last_cause: String::new() }
     }
 }
 
 impl Reconnect {
-    /// Logs why an attempt ended, if that is new, and waits until the next one is due.
+    /// Logs why an attempt ended, unless the last one had the same cause, and waits until the next one is due.
     pub async fn pause_after(&mut self, error: &anyhow::Error) {
-        if self.attempt_started.elapsed() > WORKED_AFTER {
+        if self.attempt_started.elapsed() > RESET_AFTER {
             *self = Self::default();
         }
         crate::metrics::note_link(false);
@@ -42,7 +43,7 @@ impl Reconnect {
             tracing::warn!(cause, "no link to the control plane; trying again");
             self.last_cause = cause;
         }
-        sleep(self.pauses.next().unwrap_or(LONGEST_PAUSE)).await;
+        sleep(self.delays.next().unwrap_or(MAX_DELAY)).await;
         self.attempt_started = Instant::now();
     }
 }

@@ -21,8 +21,8 @@ use crate::{
     tls::{CLOCK_SKEW, Credentials},
 };
 
-const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+const MIN_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(600);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Args, Clone, Default)]
@@ -43,7 +43,8 @@ impl AddressOptions {
 }
 
 impl Credentials {
-    /// It shows no certificate, so it works after that has expired. Without a key, only the rest is brought up to date.
+    /// Fetches a new certificate and the current CAs and addresses. The call presents no client certificate, so it
+    /// works after that has expired. Credentials without a key get only the CAs and addresses.
     pub async fn renewed(&self) -> Result<Self> {
         self.renewed_through(self.public().connect().await?).await
     }
@@ -53,12 +54,12 @@ impl Credentials {
         let request =
             RenewRequest { certificate_request: key.iter().map(join::signing_request).collect::<Result<_>>()? };
         let mut client = JoinApiClient::new(channel);
-        let answer = timeout(CALL_TIMEOUT, client.renew(request)).await.context("renewing the certificate")??;
-        let RenewResponse { certificate, authority, addresses } = answer.into_inner();
+        let response = timeout(CALL_TIMEOUT, client.renew(request)).await.context("renewing the certificate")??;
+        let RenewResponse { certificate, authority, addresses } = response.into_inner();
         Ok(Self { addresses, authority, certificate, key: self.key.clone() })
     }
 
-    /// When the certificate was issued, and for how long.
+    /// When the certificate was issued, and its lifetime. `None` if it cannot be parsed.
     fn validity(&self) -> Option<(SystemTime, Duration)> {
         let (_, pem) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()).ok()?;
         let validity = pem.parse_x509().ok()?.validity().clone();
@@ -67,14 +68,14 @@ impl Credentials {
         Some((issued, time(validity.not_after.timestamp())?.duration_since(issued).ok()?))
     }
 
-    /// After a third of its life, so that the rest can bridge an outage of the control plane.
-    fn is_due(&self) -> bool {
+    /// Renewal is due after a third of the lifetime, so that the rest can bridge an outage of the control plane.
+    fn is_due_for_renewal(&self) -> bool {
         self.validity().is_none_or(|(issued, lifetime)| SystemTime::now() >= issued + lifetime / 3)
     }
 
-    /// Most renewals bring nothing that is worth a write.
+    /// Whether `newer` is worth saving: the certificate is due for renewal, or the CAs or addresses have changed.
     pub fn is_outdated_by(&self, newer: &Self) -> bool {
-        self.is_due() || (&self.authority, &self.addresses) != (&newer.authority, &newer.addresses)
+        self.is_due_for_renewal() || (&self.authority, &self.addresses) != (&newer.authority, &newer.addresses)
     }
 }
 
@@ -95,7 +96,8 @@ impl<S: IdentityStore> CertificateRenewer<S> {
         Credentials { addresses: self.options.before(&credentials.addresses), ..credentials }
     }
 
-    /// It renews first, because the control plane ends every connection when its CAs or its addresses change.
+    /// Renews, and then connects. The control plane closes every connection when its CAs or addresses change, so a
+    /// reconnect may need the new ones.
     pub async fn connect(&self) -> Result<Channel> {
         self.renew().await?;
         self.credentials().connect().await
@@ -111,7 +113,7 @@ impl<S: IdentityStore> CertificateRenewer<S> {
         Ok(())
     }
 
-    /// To be run beside everything else. A renewal that cannot be saved is still used.
+    /// Renews the certificate when it is due, and saves it, forever. A renewal that cannot be saved is still used.
     pub async fn keep_fresh(&self) -> Infallible {
         let mut changes = self.identity.subscribe();
         loop {
@@ -120,12 +122,12 @@ impl<S: IdentityStore> CertificateRenewer<S> {
             }
             metrics::note_certificate("identity", &changes.borrow().credentials.certificate);
             let lifetime = changes.borrow().credentials.validity().map_or(Duration::ZERO, |(_, lifetime)| lifetime);
-            let _ = timeout((lifetime / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE), changes.changed()).await;
+            let _ = timeout((lifetime / 10).clamp(MIN_CHECK_INTERVAL, MAX_CHECK_INTERVAL), changes.changed()).await;
         }
     }
 
     async fn renew_and_save(&self, changes: &mut watch::Receiver<Identity>) -> Result<()> {
-        let renewed = if self.credentials().is_due() { self.renew().await } else { Ok(()) };
+        let renewed = if self.credentials().is_due_for_renewal() { self.renew().await } else { Ok(()) };
         let identity = changes.borrow_and_update().clone();
         if self.is_unsaved.swap(false, Ordering::Relaxed) {
             let saved = timeout(CALL_TIMEOUT, join::save(&self.store, identity)).await.context("saving").flatten();

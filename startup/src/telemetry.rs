@@ -36,7 +36,7 @@ fn log_filter() -> EnvFilter {
 }
 
 impl Telemetry {
-    /// Runs a whole program, and reports its failure in the chosen format.
+    /// Sets up logs and traces, runs the program, and reports its failure in the chosen log format.
     pub async fn around(self, program: &'static str, run: impl Future<Output = Result<()>>) -> ExitCode {
         let endpoint = self.otlp_endpoint.as_deref().filter(|url| !url.is_empty());
         let exporter = match endpoint.map(|url| traces::Exporter::start(program, url)).transpose() {
@@ -53,7 +53,7 @@ impl Telemetry {
 
         let outcome = Box::pin(run).await;
         if let Some(exporter) = exporter {
-            exporter.finish().await;
+            exporter.shut_down().await;
         }
         match (outcome, self.log_format) {
             (Err(error), LogFormat::Json) => {

@@ -15,10 +15,10 @@ use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 /// The name in every control plane's certificate. Clients check it instead of the address, which may change.
 pub const SERVER_NAME: &str = "control-plane.rayfleet";
 
-/// Certificates are backdated by this, so that they are valid on a machine whose clock is behind.
+/// How far certificates are backdated, so that they are valid on a machine whose clock is behind.
 pub const CLOCK_SKEW: Duration = Duration::from_secs(3600);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
-/// A link whose packets vanish is noticed after one interval and one timeout.
+/// The interval between HTTP/2 pings. A dead link is noticed after one interval and one timeout.
 pub const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(2);
 pub const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -27,23 +27,23 @@ pub fn agent_name(member: &str) -> String {
     format!("{member}.member.rayfleet")
 }
 
-/// Not ring, which has no post-quantum key exchange, and is so slow at P-384 that a large fleet could not reconnect
-/// within its grace period.
+/// The crypto provider, aws-lc-rs. ring has no post-quantum key exchange, and is so slow at P-384 that a large fleet
+/// could not reconnect within its grace period.
 pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(aws_lc_rs::default_provider())
 }
 
-/// SHA-256, in hex.
+/// The SHA-256 of `bytes`, in hex.
 pub fn fingerprint(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
 }
 
-/// Where the control plane is, and how each side proves itself. Certificates and the key are PEM.
+/// The control plane's addresses, the CAs to trust, and this program's certificate and key, in PEM.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Credentials {
     pub addresses: Vec<String>,
     pub authority: String,
-    /// Both are empty for a caller that shows a bearer token.
+    /// The certificate and the key are empty for a caller that uses a bearer token.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub certificate: String,
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -51,7 +51,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Without the certificate and the key.
+    /// These credentials without the certificate and the key.
     pub fn public(&self) -> Self {
         Self { addresses: self.addresses.clone(), authority: self.authority.clone(), ..Self::default() }
     }
@@ -62,7 +62,7 @@ impl Credentials {
         if self.key.is_empty() { tls } else { tls.identity(Identity::from_pem(&self.certificate, &self.key)) }
     }
 
-    /// It lets in only those whom the fleet's CA has signed for.
+    /// A server config that accepts only clients with a certificate from the fleet's CA.
     pub fn server_tls(&self) -> ServerTlsConfig {
         ServerTlsConfig::new()
             .identity(Identity::from_pem(&self.certificate, &self.key))
@@ -71,7 +71,7 @@ impl Credentials {
     }
 }
 
-/// For servers outside the fleet. It trusts the CAs in a PEM file, or else the system's.
+/// A client config for servers outside the fleet. It trusts the CAs in a PEM file, or the system's for `None`.
 pub fn trusting(authorities: Option<&Path>) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     if let Some(path) = authorities {

@@ -1,4 +1,4 @@
-//! The one string that lets an agent or a gateway join. An API token has the same form.
+//! The token with which an agent or a gateway joins the fleet. An API token has the same form.
 
 use std::str::FromStr;
 
@@ -7,7 +7,8 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
 const PREFIX: &str = "rayfleet1";
 
-/// Written as `rayfleet1.ADDRESSES.PIN.SECRET`. It has no `Debug` or `Display`, so that it cannot slip into a log.
+/// A token, written as `rayfleet1.ADDRESSES.PIN.SECRET`. It has no `Debug` or `Display`, so that it cannot be logged by
+/// accident.
 #[derive(Clone, PartialEq)]
 pub struct JoinToken {
     /// The control plane's `HOST:PORT` addresses.

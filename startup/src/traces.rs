@@ -12,10 +12,10 @@ use tracing::{Span, Subscriber};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::{Layer, filter::Targets, registry::LookupSpan};
 
-/// Only spans with this target are exported, and no log line is.
+/// The `tracing` target of the spans that are exported. Other spans and log lines are not.
 pub const TARGET: &str = "exported_span";
 pub const HEADER: &str = "traceparent";
-const LAST_EXPORT_WITHIN: Duration = Duration::from_millis(500);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// `step!(PARENT, NAME, FIELDS...)`: a span under a `traceparent`, or the start of a trace if that is empty.
 #[macro_export]
@@ -33,14 +33,14 @@ pub fn under(traceparent: &str, span: Span) -> Span {
     span
 }
 
-/// Empty unless traces are exported.
+/// The W3C `traceparent` of a span. Empty unless traces are exported.
 pub fn traceparent(span: &Span) -> String {
     let mut carrier = HashMap::new();
     TraceContextPropagator::new().inject_context(&span.context(), &mut carrier);
     carrier.remove(HEADER).unwrap_or_default()
 }
 
-/// Spans wait in a queue of 2,048 for a thread of their own, and are dropped when that is full.
+/// The OTLP exporter, which has its own thread. It queues 2,048 spans, and drops any more.
 pub(crate) struct Exporter(SdkTracerProvider);
 
 impl Exporter {
@@ -62,7 +62,7 @@ impl Exporter {
         layer.with_filter(Targets::new().with_target(TARGET, tracing::Level::INFO))
     }
 
-    pub async fn finish(self) {
-        let _ = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(LAST_EXPORT_WITHIN)).await;
+    pub async fn shut_down(self) {
+        let _ = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(SHUTDOWN_TIMEOUT)).await;
     }
 }

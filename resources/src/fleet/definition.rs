@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::{FleetServiceSpec, KIND};
 
-/// Defaults stay the control plane's, so that they are not written into every object.
+/// Removes the keywords that the CRD should not have. Defaults are left to the control plane, so that the API server
+/// does not write them into every object.
 fn make_structural(schema: &mut Schema) {
     for keyword in ["$schema", "title", "default", "format", "minimum", "maximum"] {
         schema.remove(keyword);

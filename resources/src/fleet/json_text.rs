@@ -1,12 +1,12 @@
-//! JSON that is kept for long, and seldom looked into.
+//! JSON that stays in memory for a long time and is seldom parsed.
 
 use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, value::RawValue};
 
-/// Text that its clones share. A tree of the same takes ten times the memory. It is made from a `Value`, whose keys are
-/// sorted, or read back from where it was stored.
+/// JSON text that is shared between clones. A parsed `Value` would take ten times the memory. Texts can be compared,
+/// since each comes from a `Value`, whose keys are sorted, either directly or through the store.
 #[derive(Clone, Debug)]
 pub struct JsonText(Arc<RawValue>);
 

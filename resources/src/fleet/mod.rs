@@ -25,7 +25,8 @@ use crate::{
 
 pub const API_VERSION: &str = "rayfleet.dev/v1";
 pub const KIND: &str = "FleetService";
-/// The annotation of a service that was made through the routes of KubeRay's API server: what they answer with.
+/// The annotation that holds the request body of a service that was created through KubeRay's API server routes. Those
+/// routes return it when the service is read.
 pub const API_SERVER_BODY: &str = "rayfleet.dev/api-server-body";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,14 +50,14 @@ impl FleetServiceSpec {
             ]
         };
         let defaults = settings(&Health::default(), &Traffic::default());
-        let chosen = settings(&self.health, &self.traffic).into_iter().filter(|setting| !defaults.contains(setting));
+        let changed = settings(&self.health, &self.traffic).into_iter().filter(|setting| !defaults.contains(setting));
         let own = own.clone().into_iter().filter(|(name, _)| name != API_SERVER_BODY);
-        own.chain(chosen.map(|(name, value)| (name.to_owned(), value))).collect()
+        own.chain(changed.map(|(name, value)| (name.to_owned(), value))).collect()
     }
 
-    /// In `rayService`, or in what an override adds to it.
+    /// The ConfigMaps that `rayService` or an override's patch refers to.
     pub fn named_config_maps(&self) -> BTreeSet<String> {
-        let patches = self.overrides.iter().flat_map(|chosen| &chosen.patch);
+        let patches = self.overrides.iter().flat_map(|entry| &entry.patch);
         patches.chain([&self.ray_service.tree()]).flat_map(references::config_maps).collect()
     }
 

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use serde_json::Value;
 
-const LONGEST: Duration = Duration::from_secs(30 * 24 * 3600);
+const MAX_PERIOD: Duration = Duration::from_secs(30 * 24 * 3600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, JsonSchema)]
 pub struct Period(#[schemars(with = "String")] Duration);
@@ -33,7 +33,7 @@ impl fmt::Display for Period {
 
 impl From<Duration> for Period {
     fn from(duration: Duration) -> Self {
-        Self(duration.min(LONGEST))
+        Self(duration.min(MAX_PERIOD))
     }
 }
 
@@ -42,7 +42,7 @@ impl FromStr for Period {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match humantime::parse_duration(text) {
-            Ok(duration) if duration <= LONGEST => Ok(Self(duration)),
+            Ok(duration) if duration <= MAX_PERIOD => Ok(Self(duration)),
             Ok(_) => Err(format!("{text:?} is longer than 30 days")),
             Err(_) => Err(format!("{text:?} is not a duration with a unit, such as 30s or 5m")),
         }

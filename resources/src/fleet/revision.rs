@@ -1,4 +1,4 @@
-//! One version of what a service runs, and what its overrides make of that in each member.
+//! One version of what a service runs, and the result of applying its overrides for a member.
 
 use std::collections::BTreeMap;
 
@@ -36,17 +36,22 @@ pub struct Variant {
     pub needs: Requirements,
 }
 
-/// A `copy` can double a document, so its size is checked after each operation.
+/// The largest spec that patches may produce. A `copy` operation can double a spec, so the size is checked after each
+/// one.
 const MAX_PATCHED_BYTES: usize = 1 << 20;
 
 impl FleetServiceSpec {
     pub fn revision(&self) -> Revision {
-        let (config_maps, overrides) = (self.config_maps.clone(), self.overrides.clone());
-        Revision { ray_service: self.ray_service.clone(), config_maps, overrides }
+        Revision {
+            ray_service: self.ray_service.clone(),
+            config_maps: self.config_maps.clone(),
+            overrides: self.overrides.clone(),
+        }
     }
 
     pub fn set_revision(&mut self, revision: Revision) {
-        (self.ray_service, self.config_maps) = (revision.ray_service, revision.config_maps);
+        self.ray_service = revision.ray_service;
+        self.config_maps = revision.config_maps;
         self.overrides = revision.overrides;
     }
 }
@@ -57,11 +62,12 @@ impl Revision {
         (0..self.overrides.len()).filter(|index| self.overrides[*index].member_selector.matches(labels)).collect()
     }
 
-    /// Applies those overrides in order, and validates the result. Fields are named as under a service's `spec`.
+    /// Applies the overrides with these indices in order, and validates the result. Field paths in errors are relative
+    /// to the service's `spec`.
     pub fn variant(&self, overrides: &[usize], annotations: &Annotations) -> Result<Variant, Problems> {
         let mut ray_service = self.ray_service.tree();
-        for (index, chosen) in self.overrides.iter().enumerate().filter(|(index, _)| overrides.contains(index)) {
-            for (step, operation) in chosen.patch.iter().enumerate() {
+        for (index, entry) in self.overrides.iter().enumerate().filter(|(index, _)| overrides.contains(index)) {
+            for (step, operation) in entry.patch.iter().enumerate() {
                 let field = format!("overrides[{index}].patch[{step}]");
                 apply(&mut ray_service, operation).map_err(|problem| Problems(vec![problem.under(&field)]))?;
             }
@@ -77,14 +83,14 @@ impl Revision {
                 problems.require(!is_managed_elsewhere(manager.as_deref()), field, "would leave no member running it");
             }
         }
-        match spec.filter(|_| problems.0.is_empty()) {
-            Some(spec) => {
+        match spec {
+            Some(spec) if problems.0.is_empty() => {
                 let mut needs = Requirements::of(&spec, self.config_maps.iter().map(|map| map.name.as_str()));
                 needs.can_rebuild &= spec.ray_cluster_config.pinned_storage_namespace(annotations).is_none();
                 let ray_service = if overrides.is_empty() { self.ray_service.clone() } else { ray_service.into() };
                 Ok(Variant { ray_service, needs })
             }
-            None => {
+            _ => {
                 let after =
                     if overrides.is_empty() { String::new() } else { format!(" (after overrides{overrides:?})") };
                 let name = |it: Problem| Problem { cause: format!("{}{after}", it.cause), ..it }.under("rayService");

@@ -64,7 +64,7 @@ impl Selector {
     }
 }
 
-/// As kubectl's `-l` takes it: `tier=gpu,env!=dev,zone in (a,b),canary,!old`.
+/// Parses the syntax of kubectl's `-l`, such as `tier=gpu,env!=dev,zone in (a,b),canary,!old`.
 impl FromStr for Selector {
     type Err = String;
 
@@ -82,13 +82,18 @@ impl FromStr for Selector {
 fn expression(term: &str) -> Result<Expression, String> {
     let listed = term.strip_suffix(')').and_then(|rest| rest.split_once('('));
     let listed = listed.and_then(|(start, values)| Some((start.trim_end().rsplit_once(' ')?, values)));
-    let (key, operator, values) = match (listed, term.split_once("!="), term.split_once("==").or(term.split_once('=')))
-    {
-        (Some(((key, "in"), values)), ..) => (key, Operator::In, Some(values)),
-        (Some(((key, "notin"), values)), ..) => (key, Operator::NotIn, Some(values)),
-        (_, Some((key, value)), _) => (key, Operator::NotIn, Some(value)),
-        (.., Some((key, value))) => (key, Operator::In, Some(value)),
-        _ => term.strip_prefix('!').map_or((term, Operator::Exists, None), |key| (key, Operator::DoesNotExist, None)),
+    let (key, operator, values) = if let Some(((key, "in"), values)) = listed {
+        (key, Operator::In, Some(values))
+    } else if let Some(((key, "notin"), values)) = listed {
+        (key, Operator::NotIn, Some(values))
+    } else if let Some((key, value)) = term.split_once("!=") {
+        (key, Operator::NotIn, Some(value))
+    } else if let Some((key, value)) = term.split_once("==").or(term.split_once('=')) {
+        (key, Operator::In, Some(value))
+    } else if let Some(key) = term.strip_prefix('!') {
+        (key, Operator::DoesNotExist, None)
+    } else {
+        (term, Operator::Exists, None)
     };
     let values: Vec<_> = values.iter().flat_map(|list| list.split(',')).map(|value| value.trim().to_owned()).collect();
     names::label_key(key.trim())?;

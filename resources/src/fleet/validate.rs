@@ -1,4 +1,4 @@
-//! What makes a `FleetService` wrong, and what makes it worth a warning.
+//! Validation of a `FleetService`: its errors and its warnings.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +19,7 @@ const MAX_OVERRIDES: usize = 64;
 const MAX_PATCH_OPERATIONS: usize = 64;
 
 impl FleetService {
-    /// Fields are named as in a `FleetService` manifest.
+    /// Validates the service. Field paths are those of a `FleetService` manifest.
     pub fn problems(&self) -> Problems {
         let mut problems = Problems::default();
         problems.check("metadata.name", names::service_name(&self.key.name, RayServiceSpec::LONGEST_NAME));
@@ -74,7 +74,8 @@ impl FleetServiceSpec {
         problems
     }
 
-    /// Which of them apply together depends on the members, so the control plane checks again for each of those.
+    /// Checks that each override is valid alone, or else after those before it. Which overrides apply together depends
+    /// on a member's labels, so the control plane checks again for each member.
     fn check_overrides(&self, problems: &mut Problems, annotations: &Annotations) {
         if self.overrides.len() > MAX_OVERRIDES || self.overrides.iter().any(|it| it.patch.len() > MAX_PATCH_OPERATIONS)
         {
@@ -83,8 +84,8 @@ impl FleetServiceSpec {
             return problems.add("overrides", cause);
         }
         let revision = self.revision();
-        for (index, chosen) in self.overrides.iter().enumerate() {
-            problems.nest(&format!("overrides[{index}].memberSelector"), chosen.member_selector.problems());
+        for (index, entry) in self.overrides.iter().enumerate() {
+            problems.nest(&format!("overrides[{index}].memberSelector"), entry.member_selector.problems());
             if let Err(alone) = revision.variant(&[index], annotations)
                 && revision.variant(&(0..=index).collect::<Vec<_>>(), annotations).is_err()
             {

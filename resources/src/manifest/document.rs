@@ -1,11 +1,11 @@
-//! One document of a manifest.
+//! Parses one document of a manifest.
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Submitted, error::nearest, exports};
+use super::{Submitted, error::closest_match, exports};
 use crate::{
     Problem, Problems, Unknown,
     fleet::{self, FleetService},
@@ -18,7 +18,7 @@ const KINDS: [(&str, &[&str]); 3] =
 
 pub enum Body {
     Service(Box<Submitted>),
-    /// Its mistakes count only if a service names it.
+    /// A ConfigMap's data, or its errors. The errors are reported only if a service refers to the ConfigMap.
     ConfigMap(ObjectKey, Result<BTreeMap<String, String>, Problems>),
     Other,
 }
@@ -41,15 +41,17 @@ struct Metadata {
     _namespace: String,
 }
 
-/// The items of a `kind: List`, as `kubectl get -o yaml` prints it; otherwise the document itself. With their paths.
+/// Returns the items of a `kind: List`, as `kubectl get -o yaml` prints it, or else the document itself. Each comes
+/// with its path.
 pub fn unwrap_list(path: String, mut value: Value) -> Vec<(String, Value)> {
     let is_list = value["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
-    match value.get_mut("items").filter(|_| is_list).map(Value::take) {
-        Some(Value::Array(items)) => {
-            (0..).zip(items).flat_map(|(index, item)| unwrap_list(format!("{path}.items[{index}]"), item)).collect()
-        }
-        _ => vec![(path, value)],
+    if is_list && let Some(Value::Array(items)) = value.get_mut("items").map(Value::take) {
+        return (0..)
+            .zip(items)
+            .flat_map(|(index, item)| unwrap_list(format!("{path}.items[{index}]"), item))
+            .collect();
     }
+    vec![(path, value)]
 }
 
 pub fn key(value: &Value, default_namespace: &str) -> ObjectKey {
@@ -59,23 +61,21 @@ pub fn key(value: &Value, default_namespace: &str) -> ObjectKey {
 
 pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
     // In a ConfigMap, a key without a value is an empty file.
-    for file in value
-        .get_mut("data")
-        .and_then(Value::as_object_mut)
-        .into_iter()
-        .flat_map(|data| data.values_mut())
-        .filter(|it| it.is_null())
-    {
-        *file = json!("");
+    if let Some(data) = value.get_mut("data").and_then(Value::as_object_mut) {
+        for file in data.values_mut().filter(|file| file.is_null()) {
+            *file = json!("");
+        }
     }
     yaml::normalize(&mut value);
     let Header { api_version, kind } = problem::parse(&value)?;
     let Value::Object(mut fields) = value else { return Err(Problem::new("", "must be an object").into()) };
     let Some((_, versions)) = KINDS.iter().find(|(known, _)| *known == kind) else {
         let of_this_version = KINDS.iter().filter(|(_, versions)| versions.contains(&&*api_version));
-        let meant = nearest(&kind, of_this_version.map(|(known, _)| *known));
-        return match meant.or((api_version == fleet::API_VERSION).then_some(fleet::KIND)) {
-            Some(meant) => Err(Problem::new("kind", format_args!("is unknown; did you mean {meant}?")).into()),
+        let suggestion = closest_match(&kind, of_this_version.map(|(known, _)| *known));
+        return match suggestion.or((api_version == fleet::API_VERSION).then_some(fleet::KIND)) {
+            Some(suggestion) => {
+                Err(Problem::new("kind", format_args!("is unknown; did you mean {suggestion}?")).into())
+            }
             None => Ok(Body::Other),
         };
     };
@@ -85,11 +85,11 @@ pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
     let mut take = |name| fields.remove(name).unwrap_or_else(|| json!({}));
     let mut metadata = take("metadata");
     let resource_version = metadata["resourceVersion"].as_str().map(str::to_owned);
-    let known = problems.keep("metadata", problem::parse::<Metadata>(&metadata));
-    let mut strangers: Unknown = metadata.as_object_mut().map(std::mem::take).unwrap_or_default();
+    let known_metadata = problems.keep("metadata", problem::parse::<Metadata>(&metadata));
+    let mut unknown_metadata: Unknown = metadata.as_object_mut().map(std::mem::take).unwrap_or_default();
     let is_known = |name: &str| ["name", "namespace", "labels", "annotations"].contains(&name);
-    strangers.retain(|name, _| !is_known(name) && !exports::SERVER_METADATA.contains(&name.as_str()));
-    problems.refuse_unknown("metadata", &strangers);
+    unknown_metadata.retain(|name, _| !is_known(name) && !exports::SERVER_METADATA.contains(&name.as_str()));
+    problems.refuse_unknown("metadata", &unknown_metadata);
 
     if kind == "ConfigMap" {
         // Each revision brings its own ConfigMaps, so there is nothing for this flag to protect.
@@ -104,13 +104,11 @@ pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
     let spec = if is_plain_ray_service { json!({"rayService": take("spec")}) } else { take("spec") };
     let spec = problems.keep("spec", problem::parse(&spec));
     problems.refuse_unknown("", &fields);
-    let Some((Metadata { name, mut labels, mut annotations, .. }, spec)) =
-        known.zip(spec).filter(|_| problems.0.is_empty())
-    else {
-        return Err(problems);
-    };
-    exports::drop_bookkeeping(&mut labels);
-    exports::drop_bookkeeping(&mut annotations);
+    let (Some(metadata), Some(spec)) = (known_metadata, spec) else { return Err(problems) };
+    problems.into_result()?;
+    let Metadata { name, mut labels, mut annotations, .. } = metadata;
+    exports::drop_tracking_keys(&mut labels);
+    exports::drop_tracking_keys(&mut annotations);
     let service = FleetService { key: ObjectKey { name, ..key }, labels, annotations, spec };
     Ok(Body::Service(Box::new(Submitted { service, resource_version, is_plain_ray_service })))
 }

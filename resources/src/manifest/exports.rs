@@ -1,4 +1,5 @@
-//! What Kubernetes, its tools and rayfleet add to an object, and so appears in its exports but not in its author's file.
+//! The fields that Kubernetes, its tools and rayfleet add to an object. An export has them, but the author's file does
+//! not.
 
 use std::collections::BTreeMap;
 
@@ -19,8 +20,8 @@ pub const SERVER_METADATA: [&str; 12] = [
     "source",
 ];
 
-/// By these, a tool in a member would take a copy for its own, and prune it.
-const TOOLS: [&str; 5] = [
+/// The labels and annotations by which tools track their objects. A tool in a member would prune a copy that had them.
+const TOOL_KEYS: [&str; 5] = [
     "kubectl.kubernetes.io/last-applied-configuration",
     "argocd.argoproj.io/",
     "kustomize.toolkit.fluxcd.io/",
@@ -28,8 +29,8 @@ const TOOLS: [&str; 5] = [
     "meta.helm.sh/",
 ];
 
-/// Under `rayfleet.dev/`.
-const OWN: [&str; 12] = [
+/// The labels and annotations under `rayfleet.dev/` that rayfleet uses to track objects.
+const RAYFLEET_KEYS: [&str; 12] = [
     "fleet",
     "revision",
     "capacity-percent",
@@ -44,23 +45,24 @@ const OWN: [&str; 12] = [
     "adopt",
 ];
 
-pub fn drop_bookkeeping(marks: &mut BTreeMap<String, String>) {
-    marks.retain(|name, _| {
+pub fn drop_tracking_keys(entries: &mut BTreeMap<String, String>) {
+    entries.retain(|name, _| {
         let is_tool = |it: &&str| if it.ends_with('/') { name.starts_with(it) } else { name == it };
-        !TOOLS.iter().any(is_tool) && name.strip_prefix("rayfleet.dev/").is_none_or(|rest| !OWN.contains(&rest))
+        !TOOL_KEYS.iter().any(is_tool)
+            && name.strip_prefix("rayfleet.dev/").is_none_or(|rest| !RAYFLEET_KEYS.contains(&rest))
     });
 }
 
 /// Whether two RayService specs differ only in defaults that the API server or an operator writes out.
-pub fn mean_the_same(one: &Value, other: &Value) -> bool {
-    essence(one) == essence(other)
+pub fn equal_but_for_defaults(one: &Value, other: &Value) -> bool {
+    without_defaults(one) == without_defaults(other)
 }
 
-fn essence(value: &Value) -> Value {
+fn without_defaults(value: &Value) -> Value {
     match value {
-        Value::Array(items) => items.iter().map(essence).collect(),
+        Value::Array(items) => items.iter().map(without_defaults).collect(),
         Value::Object(fields) => {
-            let fields = fields.iter().map(|(name, field)| (name.clone(), essence(field)));
+            let fields = fields.iter().map(|(name, field)| (name.clone(), without_defaults(field)));
             fields.filter(|(name, field)| !is_default(name, field)).collect()
         }
         _ => value.clone(),
@@ -68,15 +70,15 @@ fn essence(value: &Value) -> Value {
 }
 
 fn is_default(name: &str, value: &Value) -> bool {
-    *value
-        == match name {
-            "numOfHosts" => json!(1),
-            "replicas" | "minReplicas" | "priority" => json!(0),
-            "maxReplicas" => json!(i32::MAX),
-            "protocol" => json!("TCP"),
-            "suspend" | "enableInTreeAutoscaling" | "enableIngress" | "excludeHeadPodFromServeSvc" => json!(false),
-            "workerGroupSpecs" | "workersToDelete" => json!([]),
-            "metadata" | "resources" | "rayStartParams" | "scaleStrategy" | "status" | "loadBalancer" => json!({}),
-            _ => return false,
-        }
+    let default = match name {
+        "numOfHosts" => json!(1),
+        "replicas" | "minReplicas" | "priority" => json!(0),
+        "maxReplicas" => json!(i32::MAX),
+        "protocol" => json!("TCP"),
+        "suspend" | "enableInTreeAutoscaling" | "enableIngress" | "excludeHeadPodFromServeSvc" => json!(false),
+        "workerGroupSpecs" | "workersToDelete" => json!([]),
+        "metadata" | "resources" | "rayStartParams" | "scaleStrategy" | "status" | "loadBalancer" => json!({}),
+        _ => return false,
+    };
+    *value == default
 }

@@ -4,8 +4,8 @@ mod document;
 mod error;
 mod exports;
 mod lines;
-mod proofread;
 pub mod references;
+mod schema;
 mod serve_config;
 
 use std::{
@@ -14,7 +14,7 @@ use std::{
 };
 
 pub use self::error::{Invalid, ManifestError};
-use self::{document::Body, error::MAX_REPORTED, lines::Outline};
+use self::{document::Body, error::MAX_REPORTED, lines::LineIndex};
 use crate::{
     Problem, Problems,
     fleet::{ConfigMap, FleetService, FleetServiceSpec},
@@ -22,13 +22,13 @@ use crate::{
     yaml,
 };
 
-/// All the files of one apply together.
+/// The size limit of all the files of one apply together.
 pub const MAX_INPUT_BYTES: usize = 4 << 20;
 const MAX_NOTICES: usize = 1000;
 
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
-    /// What errors call it.
+    /// The name that error messages use for the source.
     pub name: &'a str,
     pub text: &'a str,
 }
@@ -37,28 +37,28 @@ pub struct Source<'a> {
 #[derive(Debug)]
 pub struct Input {
     pub services: Vec<Submitted>,
-    /// What was left out, and what may not mean what its author meant.
+    /// Warnings about skipped documents, and about fields that may not mean what their author intended.
     pub notices: Vec<String>,
 }
 
 #[derive(Debug)]
 pub struct Submitted {
-    /// A plain RayService has the default fleet settings here.
+    /// The service. For a plain RayService, it has the default fleet settings.
     pub service: FleetService,
-    /// As written, so perhaps that of a Kubernetes object.
+    /// The `metadata.resourceVersion` in the manifest, which may be that of a Kubernetes object.
     pub resource_version: Option<String>,
     is_plain_ray_service: bool,
 }
 
 impl Submitted {
-    /// What applying this makes of the existing service. A plain RayService keeps its fleet settings, and
-    /// those of its ConfigMaps that are still named and not replaced.
+    /// Returns the service that results from applying this one over `existing`. A plain RayService keeps the existing
+    /// fleet settings, and the existing ConfigMaps that it still refers to and does not replace.
     pub fn merged_into(self, existing: Option<&FleetServiceSpec>) -> FleetService {
         let mut service = self.service;
         let Some(existing) = existing else { return service };
         // Overrides are patches, and may rely on a default being written out.
         if (self.is_plain_ray_service || service.spec.overrides == existing.overrides)
-            && exports::mean_the_same(&service.spec.ray_service.tree(), &existing.ray_service.tree())
+            && exports::equal_but_for_defaults(&service.spec.ray_service.tree(), &existing.ray_service.tree())
         {
             service.spec.ray_service = existing.ray_service.clone();
         }
@@ -75,11 +75,11 @@ impl Submitted {
     }
 }
 
-/// Where a document stands.
+/// Where a document is in the input.
 #[derive(Clone)]
 struct Origin {
     source: usize,
-    /// In the source's [`Outline`].
+    /// The document's path in the source's [`LineIndex`].
     path: String,
     object: String,
     is_plain_ray_service: bool,
@@ -87,60 +87,63 @@ struct Origin {
 
 struct Reader<'a> {
     sources: &'a [Source<'a>],
-    outlines: Vec<OnceCell<Outline>>,
-    mistakes: Vec<ManifestError>,
+    line_indexes: Vec<OnceCell<LineIndex>>,
+    errors: Vec<ManifestError>,
     notices: Vec<String>,
 }
 
-/// Reads and validates every document. `namespace` is for those that name none.
+/// Reads and validates every document. `namespace` is the default for documents that have none.
 pub fn read(sources: &[Source<'_>], namespace: &str) -> Result<Input, Invalid> {
-    let of_all = |cause: String| {
+    let input_error = |cause: String| {
         let file = sources.iter().take(MAX_REPORTED).map(|source| source.name).collect::<Vec<_>>().join(", ");
         Invalid(vec![ManifestError { file, cause, ..ManifestError::default() }])
     };
     if sources.iter().map(|source| source.text.len()).sum::<usize>() > MAX_INPUT_BYTES {
-        return Err(of_all(format!("the input is larger than {MAX_INPUT_BYTES} bytes")));
+        return Err(input_error(format!("the input is larger than {MAX_INPUT_BYTES} bytes")));
     }
-    let outlines = sources.iter().map(|_| OnceCell::new()).collect();
-    let mut reader = Reader { sources, outlines, mistakes: Vec::new(), notices: Vec::new() };
+    let line_indexes = sources.iter().map(|_| OnceCell::new()).collect();
+    let mut reader = Reader { sources, line_indexes, errors: Vec::new(), notices: Vec::new() };
     let documents = reader.read_documents(namespace);
     let services = reader.assemble(documents);
-    match () {
-        () if !reader.mistakes.is_empty() => Err(Invalid(reader.mistakes)),
-        () if services.is_empty() => Err(of_all("there is no FleetService or RayService".to_owned())),
-        () => Ok(Input { services, notices: reader.notices }),
+    if !reader.errors.is_empty() {
+        return Err(Invalid(reader.errors));
     }
+    if services.is_empty() {
+        return Err(input_error("there is no FleetService or RayService".to_owned()));
+    }
+    Ok(Input { services, notices: reader.notices })
 }
 
-/// The same for an object that a program holds, whose lines would mean nothing to anyone.
+/// Like [`read`], for an object that did not come from a file. Its errors have no file or line.
 pub fn read_object(name: &str, object: &serde_json::Value) -> Result<Input, Invalid> {
     let text = object.to_string();
-    let unplaced = |mistake| ManifestError { file: String::new(), line: None, object: String::new(), ..mistake };
-    read(&[Source { name, text: &text }], "default").map_err(|it| Invalid(it.0.into_iter().map(unplaced).collect()))
+    let without_location = |error| ManifestError { file: String::new(), line: None, object: String::new(), ..error };
+    read(&[Source { name, text: &text }], "default")
+        .map_err(|it| Invalid(it.0.into_iter().map(without_location).collect()))
 }
 
 impl Reader<'_> {
     fn locate(&self, origin: &Origin, Problem { field, cause }: Problem) -> ManifestError {
         let Source { name, text } = self.sources[origin.source];
         let field = if origin.is_plain_ray_service { field.replacen("spec.rayService", "spec", 1) } else { field };
-        let outline = self.outlines[origin.source].get_or_init(|| Outline::of(text));
-        let line = outline.line(text, &format!("{}.{field}", origin.path));
+        let line_index = self.line_indexes[origin.source].get_or_init(|| LineIndex::of(text));
+        let line = line_index.line(text, &format!("{}.{field}", origin.path));
         ManifestError {
             file: name.to_owned(),
             line,
             object: origin.object.clone(),
             field,
-            cause: error::with_fix(&cause),
+            cause: error::with_suggestion(&cause),
         }
     }
 
-    fn refuse(&mut self, origin: &Origin, problems: impl Into<Problems>) {
-        for problem in problems.into().0.into_iter().take(MAX_REPORTED.saturating_sub(self.mistakes.len())) {
-            self.mistakes.push(self.locate(origin, problem));
+    fn add_errors(&mut self, origin: &Origin, problems: impl Into<Problems>) {
+        for problem in problems.into().0.into_iter().take(MAX_REPORTED.saturating_sub(self.errors.len())) {
+            self.errors.push(self.locate(origin, problem));
         }
     }
 
-    fn remark(&mut self, origin: &Origin, problems: impl Into<Problems>) {
+    fn add_notices(&mut self, origin: &Origin, problems: impl Into<Problems>) {
         for problem in problems.into().0.into_iter().take(MAX_NOTICES.saturating_sub(self.notices.len())) {
             self.notices.push(self.locate(origin, problem).to_string());
         }
@@ -150,14 +153,16 @@ impl Reader<'_> {
         let mut documents = Vec::new();
         for (source, Source { name, text }) in self.sources.iter().enumerate() {
             let values = yaml::documents(text).unwrap_or_else(|cause| {
-                let mistake = ManifestError { file: (*name).to_owned(), cause, ..ManifestError::default() };
-                self.mistakes.extend((self.mistakes.len() < MAX_REPORTED).then_some(mistake));
+                if self.errors.len() < MAX_REPORTED {
+                    self.errors.push(ManifestError { file: (*name).to_owned(), cause, ..ManifestError::default() });
+                }
                 Vec::new()
             });
             for (path, value) in
                 (0..).zip(values).flat_map(|(index, it)| document::unwrap_list(format!("[{index}]"), it))
             {
-                let (key, kind) = (document::key(&value, namespace), value["kind"].as_str().unwrap_or_default());
+                let key = document::key(&value, namespace);
+                let kind = value["kind"].as_str().unwrap_or_default();
                 let object = if key.name.is_empty() {
                     format!("{kind:.64}")
                 } else {
@@ -166,7 +171,7 @@ impl Reader<'_> {
                 let origin = Origin { source, path, object, is_plain_ray_service: kind == "RayService" };
                 match document::read(value, key) {
                     Ok(body) => documents.push((origin, body)),
-                    Err(problems) => self.refuse(&origin, problems),
+                    Err(problems) => self.add_errors(&origin, problems),
                 }
             }
         }
@@ -174,11 +179,13 @@ impl Reader<'_> {
     }
 
     fn assemble(&mut self, documents: Vec<(Origin, Body)>) -> Vec<Submitted> {
-        let (mut config_maps, mut services, mut service_keys) = (BTreeMap::new(), Vec::new(), BTreeSet::new());
+        let mut config_maps = BTreeMap::new();
+        let mut services = Vec::new();
+        let mut service_keys = BTreeSet::new();
         for (origin, body) in documents {
             let is_repeated = match body {
                 Body::Other => {
-                    self.remark(
+                    self.add_notices(
                         &origin,
                         Problem::new("", "skipped; only FleetService, RayService and ConfigMap are applied"),
                     );
@@ -192,10 +199,10 @@ impl Reader<'_> {
                 }
             };
             if is_repeated {
-                self.refuse(&origin, Problem::new("", "appears twice in the input"));
+                self.add_errors(&origin, Problem::new("", "appears twice in the input"));
             }
         }
-        let mut folded = BTreeSet::new();
+        let mut referenced = BTreeSet::new();
         for (origin, Submitted { service, .. }) in &mut services {
             for name in service.spec.named_config_maps() {
                 let key = ObjectKey::new(&service.key.namespace, &name);
@@ -203,47 +210,52 @@ impl Reader<'_> {
                     service.spec.config_maps.retain(|map| map.name != name);
                     service.spec.config_maps.push(ConfigMap { name, data: data.clone() });
                 }
-                folded.insert(key);
+                referenced.insert(key);
             }
             self.check(origin, service);
             service.spec.config_maps.sort_by(|a, b| a.name.cmp(&b.name));
         }
         for (key, (origin, data)) in config_maps {
-            match data {
-                _ if !folded.contains(&key) => {
-                    self.remark(
-                        &origin,
-                        Problem::new("", "skipped; no service of its namespace in this input names it"),
-                    );
-                }
-                Err(problems) => self.refuse(&origin, problems),
-                Ok(_) => {}
+            if !referenced.contains(&key) {
+                let notice = Problem::new("", "skipped; no service of its namespace in this input names it");
+                self.add_notices(&origin, notice);
+            } else if let Err(problems) = data {
+                self.add_errors(&origin, problems);
             }
         }
         services.into_iter().map(|(_, submitted)| submitted).collect()
     }
 
     fn check(&mut self, origin: &Origin, service: &FleetService) {
-        let (proofs, mut errors, mut doubts) =
-            (proofread::of(&service.spec.ray_service.tree()), Problems::default(), Problems::default());
-        errors.nest("spec.rayService", proofs.errors);
-        doubts.nest("spec.rayService", proofs.doubts);
-        let mut rest = service.problems();
-        let revision = (errors.0.is_empty() && rest.0.is_empty() && !service.spec.overrides.is_empty())
-            .then(|| service.spec.revision());
-        for index in 0..revision.as_ref().map_or(0, |revision| revision.overrides.len()) {
-            let Some(Ok(variant)) = revision.as_ref().map(|revision| revision.variant(&[index], &service.annotations))
-            else {
-                continue;
-            };
-            for problem in proofread::of(&variant.ray_service.tree()).errors.0 {
-                errors.add(format!("spec.overrides[{index}]"), format_args!("after it, rayService.{problem}"));
-            }
+        let diagnostics = schema::check_ray_service(&service.spec.ray_service.tree());
+        let mut schema_errors = Problems::default();
+        schema_errors.nest("spec.rayService", diagnostics.errors);
+        let mut warnings = Problems::default();
+        warnings.nest("spec.rayService", diagnostics.warnings);
+        let mut other_errors = service.problems();
+        if schema_errors.0.is_empty() && other_errors.0.is_empty() {
+            schema_errors = override_schema_errors(service);
         }
-        // Validation comes upon the same mistakes, but can say less about them.
-        rest.0.retain(|other| !errors.0.iter().any(|known| known.field.starts_with(&other.field)));
-        self.refuse(origin, errors);
-        self.refuse(origin, rest);
-        self.remark(origin, doubts);
+        // Validation finds some of the same errors as the schema check, but describes them less well.
+        other_errors.0.retain(|other| !schema_errors.0.iter().any(|known| known.field.starts_with(&other.field)));
+        self.add_errors(origin, schema_errors);
+        self.add_errors(origin, other_errors);
+        self.add_notices(origin, warnings);
     }
+}
+
+/// Checks the result of each override alone against the schemas.
+fn override_schema_errors(service: &FleetService) -> Problems {
+    let mut errors = Problems::default();
+    if service.spec.overrides.is_empty() {
+        return errors;
+    }
+    let revision = service.spec.revision();
+    for index in 0..revision.overrides.len() {
+        let Ok(variant) = revision.variant(&[index], &service.annotations) else { continue };
+        for problem in schema::check_ray_service(&variant.ray_service.tree()).errors.0 {
+            errors.add(format!("spec.overrides[{index}]"), format_args!("after it, rayService.{problem}"));
+        }
+    }
+    errors
 }

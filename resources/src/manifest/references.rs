@@ -1,4 +1,4 @@
-//! Finds the objects that a spec names.
+//! Finds the objects that a spec refers to.
 
 use std::collections::BTreeSet;
 

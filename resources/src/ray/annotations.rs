@@ -11,7 +11,7 @@ pub const OVERWRITE_COMMAND: &str = "ray.io/overwrite-container-cmd";
 pub const SERVE_SERVICE: &str = "ray.io/enable-serve-service";
 pub const NO_HEAD_RESTART: &str = "ray.io/disable-provisioned-head-restart";
 pub const INITIALIZING_TIMEOUT: &str = "ray.io/initializing-timeout";
-/// Set by KubeRay on what it makes.
+/// The version that KubeRay records on the objects that it creates.
 pub const KUBERAY_VERSION: &str = "ray.io/kuberay-version";
 
 /// The W3C trace context of whatever last changed a RayService.
@@ -23,7 +23,7 @@ pub fn is_on(annotations: &Annotations, name: &str) -> bool {
     annotations.get(name).is_some_and(|value| value.eq_ignore_ascii_case("true"))
 }
 
-/// Those that a child object inherits: all but the bookkeeping of rayfleet and of kubectl.
+/// The annotations that a child object inherits: all but those of rayfleet and kubectl.
 pub fn inherited(annotations: &Annotations) -> Annotations {
     let mut inherited = annotations.clone();
     inherited.retain(|name, _| !name.starts_with("rayfleet.dev/") && !name.starts_with("kubectl.kubernetes.io/"));

@@ -1,4 +1,5 @@
-//! What a RayCluster asks for. Choices are strings, so that a bad one is that object's problem and fails no watch.
+//! The spec of a RayCluster. Enumerated fields are strings, so that an invalid value affects only its object and cannot
+//! fail a whole watch.
 
 use std::collections::BTreeMap;
 
@@ -43,12 +44,12 @@ pub struct RayClusterSpec {
     // Always written, like each group's counts and `scaleStrategy`: Ray's autoscaler fails without them.
     #[serde(default)]
     pub worker_group_specs: Vec<WorkerGroupSpec>,
-    /// The version of Ray in the images. It picks defaults, never an image.
+    /// The version of Ray in the images. It selects defaults, and never changes an image.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ray_version: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auth_options: Option<AuthOptions>,
-    /// Runs Ray's autoscaler beside the head. It then owns each group's `replicas`.
+    /// Runs Ray's autoscaler in the head pod. The autoscaler then manages each group's `replicas`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub enable_in_tree_autoscaling: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -57,10 +58,11 @@ pub struct RayClusterSpec {
     pub gcs_fault_tolerance_options: Option<FaultToleranceOptions>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub head_service_annotations: BTreeMap<String, String>,
-    /// Removes every pod.
+    /// While true, every pod of the cluster is removed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub suspend: bool,
-    /// With anything but `ray.io/kuberay-operator`, the object is left to that other controller.
+    /// The controller that manages this object. The operator ignores the object if this is set to anything but
+    /// `ray.io/kuberay-operator`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub managed_by: Option<String>,
     #[serde(flatten)]
@@ -76,7 +78,7 @@ pub struct NodeSpec {
     /// Flags for `ray start`, as shell text.
     #[serde(default)]
     pub ray_start_params: BTreeMap<String, String>,
-    /// Ray's logical resources, as quantities. The container's own are not changed.
+    /// Ray's logical resources, as quantities. They do not change the container's resources.
     #[serde(default, skip_serializing_if = "is_default")]
     pub resources: BTreeMap<String, String>,
     /// Labels for both the pods and the Ray nodes.
@@ -92,7 +94,7 @@ pub struct HeadGroupSpec {
     /// The type of the head's Service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service_type: Option<String>,
-    /// A Service from which the head's is made.
+    /// A template for the head's Service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub head_service: Option<Embedded<Service>>,
     /// Adds an Ingress for the dashboard.
@@ -126,25 +128,25 @@ pub struct WorkerGroupSpec {
     pub group_name: String,
     #[serde(flatten)]
     pub node: NodeSpec,
-    /// Kept between `minReplicas` and `maxReplicas`.
+    /// The wanted number of replicas. It is clamped between `minReplicas` and `maxReplicas`.
     #[serde(default)]
     pub replicas: i32,
     #[serde(default)]
     pub min_replicas: i32,
     #[serde(default = "unlimited")]
     pub max_replicas: i32,
-    /// Pods in each replica. They are made and removed together.
+    /// The number of pods in each replica. They are created and removed together.
     #[serde(default = "one")]
     pub num_of_hosts: i32,
     #[serde(default)]
     pub scale_strategy: ScaleStrategy,
-    /// Removes this group's pods.
+    /// While true, this group's pods are removed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub suspend: bool,
-    /// Read by version 2 of the autoscaler.
+    /// How long a worker may be idle before it is removed. Only version 2 of the autoscaler reads this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idle_timeout_seconds: Option<i32>,
-    /// Read by version 2 of the autoscaler.
+    /// The group's priority when the autoscaler chooses a group to grow. Only version 2 of the autoscaler reads this.
     #[serde(default, skip_serializing_if = "is_default")]
     pub priority: i32,
     #[serde(flatten)]
@@ -164,7 +166,7 @@ impl WorkerGroupSpec {
         if self.suspend { 0 } else { self.replicas.min(self.max_replicas).max(self.min_replicas).max(0) }
     }
 
-    /// How many pods so many replicas are.
+    /// The number of pods in this many replicas.
     pub fn pods_of(&self, replicas: i32) -> u64 {
         u64::try_from(i64::from(replicas) * i64::from(self.num_of_hosts.max(0))).unwrap_or(0)
     }
@@ -186,7 +188,7 @@ pub fn is_managed_elsewhere(managed_by: Option<&str>) -> bool {
 }
 
 impl RayClusterSpec {
-    /// Whether `rayVersion` is at least this. Nothing if it is missing or is free text, such as `nightly`.
+    /// Whether `rayVersion` is at least `major.minor`. `None` if it is missing or is free text, such as `nightly`.
     pub fn ray_is_at_least(&self, major: u32, minor: u32) -> Option<bool> {
         let mut parts = self.ray_version.as_deref()?.split('.').map(|part| part.parse::<u32>().ok());
         Some((parts.next()??, parts.next()??) >= (major, minor))

@@ -1,4 +1,4 @@
-//! What a RayCluster reports. It has no field that KubeRay's CRD lacks, since that CRD would drop it.
+//! The status of a RayCluster. It has no field that KubeRay's CRD lacks, since that CRD would drop it.
 
 use std::collections::BTreeMap;
 

@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use crate::{Problem, problem};
 
-/// JSON that should be a `T`. The CRD lets anything in here, and it is kept exactly as written, so that one
-/// malformed object is that object's problem and cannot fail a whole list or watch.
+/// JSON that should be a `T`. The CRD accepts any object here, and it is kept exactly as written, so that a malformed
+/// value affects only its own object and cannot fail a whole list or watch.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(transparent, bound = "")]
 pub struct Embedded<T> {
@@ -25,7 +25,7 @@ impl<T: DeserializeOwned> Embedded<T> {
 }
 
 impl<T> Embedded<T> {
-    /// Its `metadata.name`, if it has one.
+    /// The object's `metadata.name`. `None` if that is missing or empty.
     pub fn name(&self) -> Option<&str> {
         self.json["metadata"]["name"].as_str().filter(|name| !name.is_empty())
     }

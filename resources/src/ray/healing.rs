@@ -1,4 +1,5 @@
-//! How closely a RayService is watched, and how patiently. These are annotations, so that KubeRay's CRD holds them too.
+//! The health check and recovery settings of a RayService. They are annotations, so that they also work with KubeRay's
+//! CRD.
 
 use std::time::Duration;
 
@@ -20,9 +21,9 @@ pub struct Healing {
     pub startup_deadline: Duration,
     /// KubeRay's deadline, which covers only a service's first RayCluster.
     pub initializing_timeout: Option<Duration>,
-    /// For how long something that has worked may fail before its RayCluster is replaced.
+    /// How long a RayCluster that has worked may keep failing before it is replaced.
     pub rotate_after: Duration,
-    /// For how long a replaced RayCluster may go on because it still has requests.
+    /// The longest time for which a replaced RayCluster keeps running to finish its requests.
     pub drain: Duration,
 }
 
@@ -40,16 +41,17 @@ impl Default for Healing {
 }
 
 impl Healing {
-    /// A setting that is wrong is reported, and keeps its default.
+    /// Reads the settings from annotations. An invalid setting is reported, and keeps its default.
     pub fn read(annotations: &Annotations) -> (Self, Problems) {
-        let (defaults, mut problems) = (Self::default(), Problems::default());
+        let defaults = Self::default();
+        let mut problems = Problems::default();
         let field = |name| format!("metadata.annotations[{name}]");
         let mut duration = |name, shortest: Duration| {
             let text = annotations.get(name)?;
             let is_seconds = name == INITIALIZING_TIMEOUT && text.bytes().all(|byte| byte.is_ascii_digit());
             let parsed = if is_seconds { format!("{text}s").parse() } else { text.parse() };
             let checked = parsed.map(Period::duration).and_then(|duration| {
-                (duration >= shortest).then_some(duration).ok_or(format!("must be at least {shortest:?}"))
+                if duration >= shortest { Ok(duration) } else { Err(format!("must be at least {shortest:?}")) }
             });
             checked.map_err(|cause| problems.add(field(name), cause)).ok()
         };

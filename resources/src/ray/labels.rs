@@ -6,7 +6,7 @@ pub const GROUP: &str = "ray.io/group";
 pub const IDENTIFIER: &str = "ray.io/identifier";
 pub const IS_RAY_NODE: &str = "ray.io/is-ray-node";
 pub const REPLICA_INDEX: &str = "ray.io/worker-group-replica-index";
-/// The same on every pod of one multi-host replica.
+/// Has the same value on every pod of one multi-host replica.
 pub const REPLICA_NAME: &str = "ray.io/worker-group-replica-name";
 pub const HOST_INDEX: &str = "ray.io/replica-host-index";
 pub const HEADLESS_SERVICE: &str = "ray.io/headless-worker-svc";

@@ -64,7 +64,7 @@ pub struct AutoscalerOptions {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct FaultToleranceOptions {
-    /// Only `redis`.
+    /// The storage backend. Only `redis` is supported.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backend: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -73,7 +73,7 @@ pub struct FaultToleranceOptions {
     pub redis_username: Option<Credential>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub redis_password: Option<Credential>,
-    /// The prefix of its keys in Redis. The RayCluster's UID if unset.
+    /// The prefix of the cluster's keys in Redis. It defaults to the RayCluster's UID.
     #[serde(default, skip_serializing_if = "is_default")]
     pub external_storage_namespace: String,
     #[serde(flatten)]
@@ -98,7 +98,7 @@ impl Credential {
     }
 }
 
-/// Of the autoscaler's container, unless its options say otherwise.
+/// The default resources of the autoscaler's container.
 pub fn autoscaler_resources() -> serde_json::Value {
     let allowance = serde_json::json!({"cpu": "500m", "memory": "512Mi"});
     serde_json::json!({"requests": allowance, "limits": allowance})

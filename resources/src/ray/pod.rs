@@ -30,7 +30,7 @@ pub struct Metadata {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
-    /// The first one runs Ray.
+    /// The first container runs Ray.
     pub containers: Vec<Container>,
     #[serde(skip_serializing_if = "is_default")]
     pub init_containers: Vec<Container>,
@@ -61,7 +61,7 @@ pub struct Container {
 }
 
 impl PodSpec {
-    /// Mounts `volume` in one of its containers, unless that has something at `path` already.
+    /// Mounts `volume` at `path` in one of the pod's containers, unless something is already mounted there.
     pub fn mount_unless_taken(&mut self, container: &mut Container, path: &str, volume: Named) {
         if container.mount_at(path).is_none() {
             container.volume_mounts.push(Named::new(&volume.name, "mountPath", path));
@@ -77,7 +77,7 @@ impl Container {
         self.env.iter().find(|variable| variable.name == name)
     }
 
-    /// What the user has set stays.
+    /// Adds the variables that the container does not set already.
     pub fn add_missing_env(&mut self, variables: impl IntoIterator<Item = EnvVar>) {
         for variable in variables {
             if self.env_var(&variable.name).is_none() {

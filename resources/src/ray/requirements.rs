@@ -1,4 +1,4 @@
-//! What a RayService spec needs of a member: room for its pods, and the objects that it names.
+//! What a RayService spec needs in a member: capacity for its pods, and the objects that it refers to.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,18 +15,18 @@ pub struct Requirements {
     pub groups: Vec<GroupRequirements>,
     pub dependencies: BTreeSet<Dependency>,
     pub is_autoscaled: bool,
-    /// By application: the digest of all that its replicas cannot change without restarting.
+    /// For each application, a digest of the settings that cannot change without restarting its replicas.
     pub replica_shapes: BTreeMap<String, String>,
-    /// Its member may start a second RayCluster for it.
+    /// Whether the member may start a second RayCluster for the service.
     pub can_rebuild: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GroupRequirements {
     pub name: String,
-    /// Every host of every replica.
+    /// The number of pods, counting every host of every replica.
     pub pods: u64,
-    /// Of each pod.
+    /// The resource requests of each pod.
     pub requests: Amounts,
     pub constraints: Constraints,
 }
@@ -45,7 +45,8 @@ impl fmt::Display for Dependency {
 }
 
 impl Requirements {
-    /// `delivered` are the ConfigMaps that come with each copy.
+    /// Computes a spec's requirements. `delivered` names the ConfigMaps that come with each copy, which are no
+    /// dependencies.
     pub fn of<'a>(spec: &RayServiceSpec, delivered: impl Iterator<Item = &'a str>) -> Self {
         Self {
             replica_shapes: ServeConfig::parse(&spec.serve_config_v2).map(|it| it.replica_shapes()).unwrap_or_default(),
@@ -76,7 +77,7 @@ impl Requirements {
         let delivered: Vec<_> = delivered.collect();
         dependencies.retain(|Dependency { kind, name }| match kind.as_str() {
             "ConfigMap" => !delivered.contains(&name.as_str()) && name != "kube-root-ca.crt",
-            // Kubernetes makes it with the namespace.
+            // Kubernetes creates the default service account in every namespace.
             "ServiceAccount" => name != "default",
             _ => true,
         });
@@ -88,15 +89,15 @@ impl Requirements {
         }
     }
 
-    /// Whether submitting `next` in its place would restart replicas.
+    /// Whether changing the Serve config from this spec's to that of `next` would restart replicas.
     pub fn is_disturbed_by(&self, next: &Self) -> bool {
-        // An application that goes as another comes may just have a new name.
+        // If one application is removed while another is added, it may have been renamed, which restarts it.
         let adds_one = next.replica_shapes.keys().any(|name| !self.replica_shapes.contains_key(name));
         self.replica_shapes.iter().any(|(name, shape)| next.replica_shapes.get(name).map_or(adds_one, |it| it != shape))
     }
 }
 
-/// Finds references wherever they are nested. One that is marked optional is none.
+/// Collects the objects that `value` refers to at any depth, except for references that are marked optional.
 fn collect(value: &Value, found: &mut BTreeSet<Dependency>) {
     const REFERENCES: [(&str, &str, &str); 9] = [
         ("Secret", "secret", "secretName"),
@@ -112,9 +113,9 @@ fn collect(value: &Value, found: &mut BTreeSet<Dependency>) {
     match value {
         Value::Array(items) => items.iter().for_each(|item| collect(item, found)),
         Value::Object(fields) => {
-            let required = REFERENCES.iter().filter(|(_, holder, _)| value[holder]["optional"] != true);
+            let required = REFERENCES.iter().filter(|(_, parent, _)| value[parent]["optional"] != true);
             let pull_secrets = value["imagePullSecrets"].as_array().into_iter().flatten();
-            let names = (required.map(|(kind, holder, field)| (*kind, &value[holder][field])))
+            let names = (required.map(|(kind, parent, field)| (*kind, &value[parent][field])))
                 .chain(pull_secrets.map(|secret| ("Secret", &secret["name"])))
                 .chain(fields.contains_key("containers").then(|| ("ServiceAccount", &value["serviceAccountName"])));
             found.extend(names.filter_map(|(kind, name)| {

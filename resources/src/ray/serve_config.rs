@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::{Problem, Unknown, digest, problem, yaml};
 
-/// It has no `Debug`, because a Serve config may hold secrets and must stay out of logs.
+/// A parsed Serve config. It has no `Debug`, because it may hold secrets and must stay out of logs.
 #[derive(Clone)]
 pub struct ServeConfig {
     json: Value,
@@ -16,14 +16,14 @@ pub struct ServeConfig {
 
 #[derive(Deserialize)]
 #[serde(expecting = "a Serve config with `applications`")]
-struct Outline {
-    applications: Vec<ApplicationOutline>,
+struct CheckedFields {
+    applications: Vec<CheckedApplicationFields>,
     target_capacity: Option<f64>,
 }
 
 #[derive(Deserialize)]
 #[serde(expecting = "an application with `import_path`")]
-struct ApplicationOutline {
+struct CheckedApplicationFields {
     name: Option<String>,
     import_path: String,
 }
@@ -34,12 +34,12 @@ impl ServeConfig {
         let Ok([json @ Value::Object(_)]) = <[Value; 1]>::try_from(documents) else {
             return Err(Problem::new("", "must be one YAML document with `applications`"));
         };
-        let outline: Outline = problem::parse(&json).map_err(without_value)?;
-        if outline.target_capacity.is_some_and(|capacity| !(0.0..=100.0).contains(&capacity)) {
+        let fields: CheckedFields = problem::parse(&json).map_err(without_value)?;
+        if fields.target_capacity.is_some_and(|capacity| !(0.0..=100.0).contains(&capacity)) {
             return Err(Problem::new("target_capacity", "must be from 0 to 100"));
         }
         let mut applications = BTreeSet::new();
-        for (index, application) in outline.applications.into_iter().enumerate() {
+        for (index, application) in fields.applications.into_iter().enumerate() {
             let name = application.name.unwrap_or_else(|| "default".to_owned());
             if application.import_path.is_empty() {
                 return Err(Problem::new(format!("applications[{index}].import_path"), "must not be empty"));
@@ -72,14 +72,14 @@ impl ServeConfig {
         names.into_iter().map(|name| (name, self.json[name].clone())).collect()
     }
 
-    /// Identifies what it runs, at any capacity and under any `config_id`.
+    /// A digest of the applications, which does not depend on the capacity or the `config_id`.
     pub fn applications_id(&self) -> String {
         digest(&self.json["applications"])
     }
 
-    /// By application: the digest of all but the settings that Ray is known to change in running replicas.
+    /// For each application, a digest of its settings, without those that Ray can change in running replicas.
     pub fn replica_shapes(&self) -> BTreeMap<String, String> {
-        const LIGHT: [&str; 9] = [
+        const LIGHTWEIGHT_OPTIONS: [&str; 9] = [
             "num_replicas",
             "autoscaling_config",
             "user_config",
@@ -93,15 +93,18 @@ impl ServeConfig {
         let shape = |application: &Value| {
             let mut shape = application.clone();
             let mut deployments: Vec<Unknown> = serde_json::from_value(shape["deployments"].take()).unwrap_or_default();
-            deployments.iter_mut().for_each(|deployment| deployment.retain(|key, _| !LIGHT.contains(&key.as_str())));
+            deployments
+                .iter_mut()
+                .for_each(|deployment| deployment.retain(|key, _| !LIGHTWEIGHT_OPTIONS.contains(&key.as_str())));
             deployments.retain(|deployment| deployment.keys().any(|key| key != "name"));
-            (shape["deployments"], shape["route_prefix"]) = (deployments.into(), Value::Null);
+            shape["deployments"] = deployments.into();
+            shape["route_prefix"] = Value::Null;
             (application["name"].as_str().unwrap_or("default").to_owned(), digest(&shape))
         };
         self.json["applications"].as_array().into_iter().flatten().filter(|it| it.is_object()).map(shape).collect()
     }
 
-    /// With at least this `target_capacity`.
+    /// Raises `target_capacity` to `capacity`, if it is lower.
     pub fn raised_to(mut self, capacity: f64) -> Self {
         if capacity > self.target_capacity() {
             self.json["target_capacity"] = capacity.into();
@@ -109,7 +112,7 @@ impl ServeConfig {
         self
     }
 
-    /// With this `target_capacity`, or with none for null.
+    /// Sets `target_capacity`, or removes it if `capacity` is null.
     pub fn with_capacity(mut self, capacity: Value) -> Self {
         match self.json.as_object_mut() {
             Some(fields) if capacity.is_null() => drop(fields.remove("target_capacity")),
@@ -127,7 +130,7 @@ impl ServeConfig {
     }
 }
 
-/// serde quotes a value of the wrong type, and here that may be a secret.
+/// Removes the value that serde quotes in a type error, since it may be a secret.
 fn without_value(problem: Problem) -> Problem {
     match problem.cause.rsplit_once(", expected ") {
         Some((_, expected)) => Problem::new(problem.field, format_args!("must be {expected}")),

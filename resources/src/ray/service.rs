@@ -1,4 +1,4 @@
-//! What a RayService asks for, and what it reports.
+//! The spec and the status of a RayService.
 
 use std::collections::BTreeMap;
 
@@ -15,13 +15,13 @@ use crate::Unknown;
 /// KubeRay's condition: the serve Service has an endpoint.
 pub const READY: &str = "Ready";
 pub const UPGRADE_IN_PROGRESS: &str = "UpgradeInProgress";
-/// The applications have replicas that can answer.
+/// The condition that the applications have replicas that can answer.
 pub const SERVING: &str = "Serving";
-/// Ray runs exactly what the spec says.
+/// The condition that Ray runs exactly what the spec says.
 pub const SETTLED: &str = "Settled";
 pub const SUSPENDING: &str = "Suspending";
 pub const SUSPENDED: &str = "Suspended";
-/// The built-in reconcilers have left the object alone, because KubeRay runs in the cluster too.
+/// The condition that the built-in reconcilers leave the object alone, because KubeRay also runs in the cluster.
 pub const STOOD_DOWN: &str = "StoodDown";
 
 pub const NEW_CLUSTER: &str = "NewCluster";
@@ -56,18 +56,19 @@ pub struct RayServiceSpec {
     /// Sends no requests through the head's proxy.
     #[serde(default, skip_serializing_if = "is_default")]
     pub exclude_head_pod_from_serve_svc: bool,
-    /// A Service from which the serve Service is made.
+    /// A template for the serve Service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub serve_service: Option<Embedded<Service>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub upgrade_strategy: Option<UpgradeStrategy>,
-    /// Removes its RayClusters and Services.
+    /// While true, the service's RayClusters and Services are removed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub suspend: bool,
-    /// With anything but `ray.io/kuberay-operator`, the object is left to that other controller.
+    /// The controller that manages this object. The operator ignores the object if this is set to anything but
+    /// `ray.io/kuberay-operator`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub managed_by: Option<String>,
-    /// The least time for which a replaced RayCluster keeps running. 60 if unset.
+    /// The minimum time for which a replaced RayCluster keeps running. It defaults to 60.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ray_cluster_deletion_delay_seconds: Option<i32>,
     /// Ignored, as it is by KubeRay.
@@ -105,7 +106,7 @@ pub struct RayServiceStatus {
     /// The RayCluster that the Services select.
     #[serde(skip_serializing_if = "is_default")]
     pub active_service_status: ClusterServeStatus,
-    /// The RayCluster that will replace it.
+    /// The RayCluster that will replace the active one.
     #[serde(skip_serializing_if = "is_default")]
     pub pending_service_status: ClusterServeStatus,
     #[serde(skip_serializing_if = "is_default")]

@@ -13,7 +13,7 @@ use crate::{
 const HEAD_ENV: &str = "headGroupSpec.template.spec.containers[0].env";
 const VERSION_VARIABLE: &str = "RAY_enable_autoscaler_v2";
 
-/// Empty if the template is invalid, which is reported elsewhere.
+/// The container that runs Ray. It is empty if the template is invalid, which is reported elsewhere.
 fn ray_container(node: &NodeSpec) -> Container {
     node.template.parse().ok().and_then(|template| template.spec.containers.into_iter().next()).unwrap_or_default()
 }
@@ -48,10 +48,10 @@ pub fn check_autoscaler(problems: &mut Problems, spec: &RayClusterSpec) {
 
     let check_restarts = |problems: &mut Problems, group: &str, node: &NodeSpec| {
         let policy = node.template.json["spec"]["restartPolicy"].as_str();
-        let is_fine =
+        let is_valid =
             !(is_on && spec.autoscaler_version() == Some("v2")) || matches!(policy, None | Some("" | "Never"));
         let field = format!("{group}.template.spec.restartPolicy");
-        problems.require(is_fine, field, "must be Never, or unset, with version v2 of the autoscaler");
+        problems.require(is_valid, field, "must be Never, or unset, with version v2 of the autoscaler");
     };
     check_restarts(problems, "headGroupSpec", &spec.head_group_spec.node);
     for (index, group) in spec.worker_group_specs.iter().enumerate() {
@@ -77,8 +77,12 @@ pub fn check_autoscaler(problems: &mut Problems, spec: &RayClusterSpec) {
     one_of(&mut found, "version", options.version.as_deref(), &["v1", "v2"]);
     one_of(&mut found, "upscalingMode", options.upscaling_mode.as_deref(), &["Default", "Aggressive", "Conservative"]);
     found.require(options.idle_timeout_seconds.unwrap_or(0) >= 0, "idleTimeoutSeconds", "must not be negative");
-    options.resources.as_ref().and_then(|resources| found.keep("resources", resources.parse()));
-    options.security_context.as_ref().and_then(|context| found.keep("securityContext", context.parse()));
+    if let Some(resources) = &options.resources {
+        found.keep("resources", resources.parse());
+    }
+    if let Some(context) = &options.security_context {
+        found.keep("securityContext", context.parse());
+    }
     check_each(&mut found, "env", &options.env);
     check_each(&mut found, "envFrom", &options.env_from);
     check_each(&mut found, "volumeMounts", &options.volume_mounts);
@@ -98,8 +102,8 @@ pub fn check_fault_tolerance(problems: &mut Problems, spec: &RayClusterSpec, ann
     };
     refuse(problems, "REDIS_USERNAME", "redis-username", "redisUsername");
     let Some(options) = &spec.gcs_fault_tolerance_options else {
-        let is_fine = head.env_var("RAY_REDIS_ADDRESS").is_none() || annotations::is_on(annotations, FAULT_TOLERANCE);
-        return problems.require(is_fine, HEAD_ENV, "RAY_REDIS_ADDRESS: use gcsFaultToleranceOptions instead");
+        let is_valid = head.env_var("RAY_REDIS_ADDRESS").is_none() || annotations::is_on(annotations, FAULT_TOLERANCE);
+        return problems.require(is_valid, HEAD_ENV, "RAY_REDIS_ADDRESS: use gcsFaultToleranceOptions instead");
     };
     refuse(problems, "REDIS_PASSWORD", "redis-password", "redisPassword");
     refuse(problems, "RAY_REDIS_ADDRESS", "redis-address", "redisAddress");
@@ -117,7 +121,9 @@ pub fn check_fault_tolerance(problems: &mut Problems, spec: &RayClusterSpec, ann
     {
         let Some(credential) = credential else { continue };
         found.refuse_unknown(field, &credential.unknown);
-        credential.value_from.as_ref().and_then(|source| found.keep(&format!("{field}.valueFrom"), source.parse()));
+        if let Some(source) = &credential.value_from {
+            found.keep(&format!("{field}.valueFrom"), source.parse());
+        }
     }
     problems.nest("gcsFaultToleranceOptions", found);
 }

@@ -9,7 +9,7 @@ use crate::{
     ray::{HeadGroupSpec, NodeSpec, WorkerGroupSpec, labels},
 };
 
-/// A replica's pods are all created in one pass.
+/// The limit on `numOfHosts`, since all of a replica's pods are created in one reconcile.
 const MAX_HOSTS: i32 = 1024;
 
 pub fn head_problems(head: &HeadGroupSpec) -> Problems {
@@ -61,8 +61,12 @@ fn node_problems(node: &NodeSpec) -> Problems {
         problems.check(format!("resources.{name}"), amount.parse::<Quantity>().map(drop));
     }
     for name in ["num-cpus", "num-gpus", "memory", "resources"] {
-        let is_clear = node.resources.is_empty() || !params.contains_key(name);
-        problems.require(is_clear, format!("rayStartParams.{name}"), "cannot be used with the group's `resources`");
+        let has_no_conflict = node.resources.is_empty() || !params.contains_key(name);
+        problems.require(
+            has_no_conflict,
+            format!("rayStartParams.{name}"),
+            "cannot be used with the group's `resources`",
+        );
     }
     problems
 }

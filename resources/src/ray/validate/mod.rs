@@ -15,10 +15,10 @@ use crate::{Problems, names};
 const MANAGERS: [&str; 2] = [OPERATOR, "kueue.x-k8s.io/multikueue"];
 
 impl RayServiceSpec {
-    /// Leaves room for `-xxxxx-serve-svc` in the 63 characters of a Service's name.
+    /// The longest name that leaves room for `-xxxxx-serve-svc` in the 63 characters of a Service's name.
     pub const LONGEST_NAME: usize = 47;
 
-    /// `annotations` are the object's own, some of which are settings.
+    /// Validates the spec. `annotations` are those of its object, since some of them are settings.
     pub fn problems(&self, annotations: &Annotations) -> Problems {
         let mut problems = Problems::default();
         problems.refuse_unknown("", &self.unknown);
@@ -49,7 +49,7 @@ impl RayServiceSpec {
         problems
     }
 
-    /// What is valid, but may not do what its author expects. Each starts with its field.
+    /// Warns of settings that are valid, but may not do what their author expects. Each warning starts with its field.
     pub fn warnings(&self, annotations: &Annotations) -> Vec<String> {
         let mut warnings = Vec::new();
         if self.upgrade_kind() == INCREMENTAL_UPGRADE {
@@ -71,10 +71,10 @@ impl RayServiceSpec {
 }
 
 impl RayClusterSpec {
-    /// Leaves room for `-serve-svc` in the 63 characters of a Service's name.
+    /// The longest name that leaves room for `-serve-svc` in the 63 characters of a Service's name.
     pub const LONGEST_NAME: usize = 53;
 
-    /// `annotations` are the object's own, some of which are settings.
+    /// Validates the spec. `annotations` are those of its object, since some of them are settings.
     pub fn problems(&self, annotations: &Annotations) -> Problems {
         let mut problems = Problems::default();
         problems.refuse_unknown("", &self.unknown);
@@ -87,7 +87,7 @@ impl RayClusterSpec {
         problems
     }
 
-    /// The prefix of its keys in Redis, if the user chose one.
+    /// The prefix of the cluster's keys in Redis. `None` unless the user chose one.
     pub fn pinned_storage_namespace<'a>(&'a self, annotations: &'a Annotations) -> Option<&'a str> {
         let pinned = match &self.gcs_fault_tolerance_options {
             Some(options) => &options.external_storage_namespace,

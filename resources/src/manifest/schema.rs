@@ -1,5 +1,5 @@
-//! Holds a RayService spec to the schemas of Ray's kinds and of Kubernetes' own. The API server would drop a field
-//! of a pod template that it does not know without a word, and only when the pod is created.
+//! Checks a RayService spec against the schemas of Ray's and Kubernetes' kinds. The API server would silently drop an
+//! unknown field of a pod template, and only when the pod is created.
 
 use std::sync::LazyLock;
 
@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{PodTemplateSpec, Service};
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde_json::Value;
 
-use super::error::nearest;
+use super::error::closest_match;
 use crate::{
     Problems,
     ray::{RayServiceSpec, ServeConfig},
@@ -23,30 +23,30 @@ static POD_TEMPLATE: LazyLock<Value> = LazyLock::new(schema_of::<PodTemplateSpec
 static SERVICE: LazyLock<Value> = LazyLock::new(schema_of::<Service>);
 
 #[derive(Default)]
-pub struct Proofs {
+pub struct Diagnostics {
     pub errors: Problems,
-    /// What may be right, for a newer Kubernetes or Ray.
-    pub doubts: Problems,
+    /// Fields that look wrong, but that a newer Kubernetes or Ray may know.
+    pub warnings: Problems,
 }
 
-pub fn of(ray_service: &Value) -> Proofs {
-    let mut proofs = Proofs::default();
-    proofs.check(ray_service, &RAY_SERVICE, "", false);
+pub fn check_ray_service(ray_service: &Value) -> Diagnostics {
+    let mut diagnostics = Diagnostics::default();
+    diagnostics.check(ray_service, &RAY_SERVICE, "", false);
     if let Some(config) = ray_service["serveConfigV2"].as_str().and_then(|text| ServeConfig::parse(text).ok()) {
-        let Proofs { errors, doubts } = super::serve_config::proofread(config.json());
-        proofs.errors.nest("serveConfigV2", errors);
-        proofs.doubts.nest("serveConfigV2", doubts);
+        let Diagnostics { errors, warnings } = super::serve_config::check(config.json());
+        diagnostics.errors.nest("serveConfigV2", errors);
+        diagnostics.warnings.nest("serveConfigV2", warnings);
     }
-    proofs
+    diagnostics
 }
 
 pub(super) fn child(path: &str, name: &str) -> String {
     if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") }
 }
 
-/// What the value should be, if it is not.
-fn misfit(value: &Value, schema: &Value, path: &str) -> Option<&'static str> {
-    // The schemas call a quantity a string, and Kubernetes takes a number too.
+/// The error for a value whose type does not match its schema. `None` if it matches.
+fn type_error(value: &Value, schema: &Value, path: &str) -> Option<&'static str> {
+    // The schemas say that a quantity is a string, but Kubernetes also accepts a number.
     let is_quantity = schema["description"].as_str().is_some_and(|it| it.starts_with("Quantity is"))
         || [".sizeLimit", ".divisor"].iter().any(|field| path.ends_with(field));
     match (schema["type"].as_str()?, value) {
@@ -64,9 +64,9 @@ fn misfit(value: &Value, schema: &Value, path: &str) -> Option<&'static str> {
     }
 }
 
-impl Proofs {
+impl Diagnostics {
     fn check(&mut self, value: &Value, schema: &Value, path: &str, is_kubernetes: bool) {
-        if let Some(cause) = misfit(value, schema, path) {
+        if let Some(cause) = type_error(value, schema, path) {
             return self.errors.add(path, cause);
         }
         for (index, item) in value.as_array().into_iter().flatten().enumerate() {
@@ -75,24 +75,37 @@ impl Proofs {
         let known = schema["properties"].as_object();
         for (name, field) in value.as_object().into_iter().flatten() {
             let path = child(path, name);
-            match (name.as_str(), known.map(|known| (known, known.get(name)))) {
-                (_, None) => self.check(field, &schema["additionalProperties"], &path, is_kubernetes),
-                ("template", Some((_, Some(_)))) if !is_kubernetes => self.check(field, &POD_TEMPLATE, &path, true),
-                ("serveService" | "headService", Some((_, Some(_)))) => self.check(field, &SERVICE, &path, true),
-                (_, Some((_, Some(schema)))) => self.check(field, schema, &path, is_kubernetes),
-                (_, Some((known, None))) => self.doubt(&path, name, known.keys().map(String::as_str), is_kubernetes),
+            let Some(known) = known else {
+                self.check(field, &schema["additionalProperties"], &path, is_kubernetes);
+                continue;
+            };
+            let Some(field_schema) = known.get(name) else {
+                self.report_unknown_field(&path, name, known.keys().map(String::as_str), is_kubernetes);
+                continue;
+            };
+            match name.as_str() {
+                "template" if !is_kubernetes => self.check(field, &POD_TEMPLATE, &path, true),
+                "serveService" | "headService" => self.check(field, &SERVICE, &path, true),
+                _ => self.check(field, field_schema, &path, is_kubernetes),
             }
         }
     }
 
-    fn doubt<'a>(&mut self, path: &str, name: &str, known: impl Iterator<Item = &'a str>, is_kubernetes: bool) {
-        match nearest(name, known) {
+    fn report_unknown_field<'a>(
+        &mut self,
+        path: &str,
+        name: &str,
+        known: impl Iterator<Item = &'a str>,
+        is_kubernetes: bool,
+    ) {
+        match closest_match(name, known) {
             _ if path == "serveConfig" => self.errors.add(path, "is Serve's old format; write it as serveConfigV2"),
-            Some(meant) => self.errors.add(path, format_args!("is unknown; did you mean {meant}?")),
+            Some(suggestion) => self.errors.add(path, format_args!("is unknown; did you mean {suggestion}?")),
             None if is_kubernetes => {
-                self.doubts.add(path, "is passed on, but only a recent Kubernetes can know it. Check its indentation");
+                self.warnings
+                    .add(path, "is passed on, but only a recent Kubernetes can know it. Check its indentation");
             }
-            // Validation refuses it.
+            // `RayServiceSpec::problems` reports the other unknown fields of Ray's kinds.
             None => {}
         }
     }
