@@ -1,5 +1,5 @@
-# Where agents, gateways and the CLI reach it, each as HOST:PORT. Tokens hold these.
-# The default works only inside this cluster.
+# The addresses at which agents, gateways and the CLI reach the control plane, each as HOST:PORT. They are written into
+# every token. The default works only inside this cluster.
 advertise: []
 
 service:
@@ -9,19 +9,21 @@ service:
   annotations: {}
   sourceRanges: []
 
-# The store of the one replica, unless there is an etcd. A backup is restored into another folder.
+# The volume that holds the store of the single replica. It is not used with etcd. To restore a backup, restore it into
+# another folder and set `folder` to that.
 volume: {size: 5Gi, storageClass: "", folder: data}
-# The member that this cluster is, if any, so that Protected can reckon with losing the control plane too. Not with etcd.
+# If this cluster is also a member, its name. The condition Protected then takes into account that losing the member
+# loses the control plane too. It cannot be used with etcd.
 hostedIn: ""
 
 etcd:
-  # With any, the store is there, and there is no volume.
+  # If there are endpoints, the store is in etcd, and the chart creates no volume.
   endpoints: []
   replicas: 3
   prefix: ""
-  # For one replica in each of several clusters: the HOST:PORT at which the others reach this one.
+  # If each of several clusters runs one replica, the HOST:PORT at which the others reach this one.
   peerAddress: ""
-  # A Secret with ca.crt, and one with tls.crt and tls.key.
+  # The Secrets for TLS to etcd: caSecret has ca.crt, and clientSecret has tls.crt and tls.key.
   caSecret: ""
   clientSecret: ""
   user: ""
@@ -29,29 +31,30 @@ etcd:
   # Or a Secret of your own, with the key "password".
   existingPasswordSecret: ""
 
-# Seals the CA's key in the store and in backups. Make one with `openssl rand -hex 32`, and keep a copy.
+# The key that encrypts the CA's key in the store and in backups. Make one with `openssl rand -hex 32`, and keep a copy.
 sealKey:
   value: ""
   # Or a Secret of your own, with the key "key".
   existingSecret: ""
 
-# A Secret with tls.crt and tls.key: your own CA, for the first start.
+# A Secret with the tls.crt and tls.key of your own CA. It is used at the first start.
 caSecret: ""
 
-# The contents of --oidc, such as {issuer: ..., audience: ..., groups: {...}}.
+# The contents of the file for --oidc, such as {issuer: ..., audience: ..., groups: {...}}.
 oidc: {}
 
 gitops:
-  # Take services from this cluster's FleetService objects too.
+  # Also take services from the FleetService objects in this cluster.
   enabled: false
-  # If there are any, it gets rights only in these.
+  # If namespaces are listed, the control plane watches only those, and gets rights only in those.
   namespaces: []
-# With gitops: auto installs and upgrades the FleetService CRD unless another release has. Or always, or never.
+# Whether to install the FleetService CRD for gitops: auto, always or never. auto installs and upgrades it unless
+# another release has installed it.
 crds: auto
 
-# The alert rules, for the Prometheus operator.
+# Install the alert rules, for the Prometheus operator.
 prometheusRule: {enabled: false, labels: {}}
-# The dashboard, as a ConfigMap that Grafana's sidecar picks up.
+# Install the dashboard, as a ConfigMap that Grafana's sidecar picks up.
 grafanaDashboard: false
 
 image:
@@ -59,7 +62,7 @@ image:
   # Defaults to the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
-  # Each as {name: SECRET}.
+  # Image pull Secrets, each as {name: SECRET}.
   pullSecrets: []
 
 log:
@@ -68,14 +71,14 @@ log:
   filter: info
 # An OTLP/gRPC collector for traces, such as http://collector.monitoring:4317.
 otlpEndpoint: ""
-# Needs the Prometheus operator. Without it, scrape each pod's port "metrics".
+# A ServiceMonitor, which needs the Prometheus operator. Without one, scrape each pod's port "metrics".
 serviceMonitor: {enabled: false, labels: {}, interval: 30s}
 
 resources:
   requests: {cpu: 250m, memory: 256Mi}
-# With several replicas, only one is evicted at a time.
+# Add a PodDisruptionBudget, so that only one of several replicas is evicted at a time.
 disruptionBudget: true
-# Node labels over whose values the replicas are spread, where they can be.
+# The node labels across whose values the replicas are spread, where possible.
 spreadBy: [topology.kubernetes.io/zone, kubernetes.io/hostname]
 nodeSelector: {}
 tolerations: []
@@ -90,6 +93,6 @@ podSecurityContext:
   fsGroup: 65532
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
-# More environment variables, such as HTTPS_PROXY, and more flags.
+# Extra environment variables, such as HTTPS_PROXY, and extra flags.
 env: []
 extraArgs: []

@@ -1,10 +1,10 @@
 join:
-  # From `rayfleet token create --gateway NAME`. A replica needs it only at its first start on an empty volume.
+  # The output of `rayfleet token create --gateway NAME`. A replica needs it only at its first start on an empty volume.
   token: ""
   # Or a Secret of your own, with the key "token".
   existingSecret: ""
 
-# Tried before the addresses that the gateway has been told, each as HOST:PORT.
+# Addresses of the control plane, each as HOST:PORT, to try before those that the gateway already knows.
 controlPlaneAddresses: []
 
 replicas: 2
@@ -21,15 +21,17 @@ service:
   annotations: {}
   sourceRanges: []
 
-# Secrets of type kubernetes.io/tls. With any, the gateway serves TLS too.
+# Secrets of type kubernetes.io/tls. If any are listed, the gateway also serves TLS.
 tlsSecrets: []
 
 # Favour the copies in members of this region.
 region: ""
-# The member that this cluster is, if any, so that Protected can reckon with losing the gateway too.
+# If this cluster is also a member, its name. The condition Protected then takes into account that losing the member
+# loses the gateway too.
 hostedIn: ""
 
-# When a pod is stopped: how long it still takes connections, and how long the requests in flight then get.
+# A pod that is being stopped accepts connections for shutdownDelaySeconds. The requests in flight then have
+# shutdownLimitSeconds to finish.
 shutdownDelaySeconds: 5
 shutdownLimitSeconds: 60
 
@@ -38,7 +40,7 @@ image:
   # Defaults to the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
-  # Each as {name: SECRET}.
+  # Image pull Secrets, each as {name: SECRET}.
   pullSecrets: []
 
 log:
@@ -47,14 +49,14 @@ log:
   filter: info
 # An OTLP/gRPC collector for traces, such as http://collector.monitoring:4317.
 otlpEndpoint: ""
-# Needs the Prometheus operator. Without it, scrape each pod's port "metrics".
+# A ServiceMonitor, which needs the Prometheus operator. Without one, scrape each pod's port "metrics".
 serviceMonitor: {enabled: false, labels: {}, interval: 30s}
 
 resources:
   requests: {cpu: 250m, memory: 512Mi}
-# With several replicas, only one is evicted at a time.
+# Add a PodDisruptionBudget, so that only one of several replicas is evicted at a time.
 disruptionBudget: true
-# Node labels over whose values the replicas are spread, where they can be.
+# The node labels across whose values the replicas are spread, where possible.
 spreadBy: [topology.kubernetes.io/zone, kubernetes.io/hostname]
 nodeSelector: {}
 tolerations: []
@@ -69,6 +71,6 @@ podSecurityContext:
   fsGroup: 65532
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
-# More environment variables, such as HTTPS_PROXY, and more flags.
+# Extra environment variables, such as HTTPS_PROXY, and extra flags.
 env: []
 extraArgs: []

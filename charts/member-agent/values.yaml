@@ -1,20 +1,23 @@
 join:
-  # From `rayfleet token create --member NAME`. It is needed only until the agent has joined.
-  # An agent that has never had one is a stand-alone Ray operator.
+  # The output of `rayfleet token create --member NAME`. It is needed only until the agent has joined. An agent that has
+  # never had a token is a stand-alone Ray operator.
   token: ""
   # Or a Secret of your own, with the key "token".
   existingSecret: ""
 
-# Tried before the addresses that the agent has been told, each as HOST:PORT.
+# Addresses of the control plane, each as HOST:PORT, to try before those that the agent already knows.
 controlPlaneAddresses: []
 
-# If there are any, the fleet may use only these, such as ml or team-*. kube-* and the agent's own must be named in full.
+# If names or patterns are listed, such as ml or team-*, the fleet may use only those namespaces. It may use a kube-*
+# namespace, or the agent's own, only if that is listed by its full name.
 allowedNamespaces: []
 
-# If there are any, the agent gets rights only in these and in its own. They must exist, and rayOperator must be chosen.
+# If namespaces are listed, the agent gets rights only in those and in its own. They must exist, and rayOperator must be
+# builtin or external.
 watchNamespaces: []
 
-# auto installs and upgrades Ray's CRDs unless somebody else's are there, such as KubeRay's. Or always, or never.
+# Whether to install Ray's CRDs: auto, always or never. auto installs and upgrades them unless something else, such as
+# KubeRay, has installed them.
 crds: auto
 
 # Ray Serve has no authentication, so a copy is reachable from outside only if you choose one of these.
@@ -25,28 +28,29 @@ expose:
   loadBalancer: false
   # The CIDRs that may reach those load balancers.
   sourceRanges: []
-  # Use your own ingress, which leads each such address to the Service NAME-fleet-svc.
+  # Use your own ingress, which must route each copy's URL to the Service NAME-fleet-svc.
   urlTemplate: ""  # https://{name}.{namespace}.east.example.com
   grpcUrlTemplate: ""  # Defaults to urlTemplate.
-  # With urlTemplate: a HOST:PORT that passes TCP through to the port "wake" of the Service rayfleet-agent.
+  # Used with urlTemplate. A HOST:PORT that passes TCP through to the port "wake" of the Service rayfleet-agent.
   wakeAddress: ""
-  # A fixed node port for /ready, which your own load balancer asks.
+  # A fixed node port for /ready, for the health checks of your own load balancer.
   readyNodePort: null
 
-# Room that a node autoscaler would add. Nodes that exist are told by the labels.
+# The pools that a node autoscaler can grow, so that placement counts nodes that do not exist yet. A pool's existing
+# nodes are recognized by its labels.
 nodePools: []
   # - maxNodes: 4
   #   labels: {pool: gpu}
   #   allocatable: {cpu: 30, memory: 200Gi, nvidia.com/gpu: 4}
   #   taints: [{key: nvidia.com/gpu, effect: NoSchedule}]
 
-# Who turns RayServices into pods: builtin, external (KubeRay), or auto, which decides at the first start.
+# The operator that turns RayServices into pods: builtin, external (KubeRay), or auto, which decides at the first start.
 rayOperator: auto
 
-# One leads, and the others wait to take over.
+# One replica leads, and the others wait to take over.
 replicas: 1
 
-# Both are on. Turn one off for tooling that needs KubeRay's older RayCluster status.
+# Both gates are on by default. Turn one off for tooling that needs KubeRay's older RayCluster status.
 featureGates: {}
   # RayClusterStatusConditions: false
   # UnhealthyState: false
@@ -58,7 +62,7 @@ image:
   # Defaults to the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
-  # Each as {name: SECRET}.
+  # Image pull Secrets, each as {name: SECRET}.
   pullSecrets: []
 
 log:
@@ -67,14 +71,14 @@ log:
   filter: info
 # An OTLP/gRPC collector for traces, such as http://collector.monitoring:4317.
 otlpEndpoint: ""
-# Needs the Prometheus operator. Without it, scrape each pod's port "metrics".
+# A ServiceMonitor, which needs the Prometheus operator. Without one, scrape each pod's port "metrics".
 serviceMonitor: {enabled: false, labels: {}, interval: 30s}
 
 resources:
   requests: {cpu: 50m, memory: 64Mi}
-# With several replicas, only one is evicted at a time.
+# Add a PodDisruptionBudget, so that only one of several replicas is evicted at a time.
 disruptionBudget: true
-# Node labels over whose values the replicas are spread, where they can be.
+# The node labels across whose values the replicas are spread, where possible.
 spreadBy: [topology.kubernetes.io/zone, kubernetes.io/hostname]
 nodeSelector: {}
 tolerations: []
@@ -87,6 +91,6 @@ podSecurityContext:
   runAsUser: 65532
   runAsGroup: 65532
   seccompProfile: {type: RuntimeDefault}
-# More environment variables, such as HTTPS_PROXY, and more flags.
+# Extra environment variables, such as HTTPS_PROXY, and extra flags.
 env: []
 extraArgs: []
