@@ -9,6 +9,7 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use http::{HeaderValue, Request, Response, StatusCode, Uri, Version, header, request::Parts, uri::PathAndQuery};
 use http_body_util::BodyExt;
 use rayfleet_probe::{Address, Health};
+use rayfleet_reasons::gateway::GatewayError;
 use tokio::time::{Instant, sleep_until};
 use tower::retry::budget::Budget;
 
@@ -17,7 +18,6 @@ use crate::{
     connections::Failure,
     headers::{self, Kind},
     proxy::Proxy,
-    refusal::Refusal,
     release::Release,
     response::Guarded,
     route::{Backend, Route},
@@ -104,7 +104,7 @@ impl Attempts {
 }
 
 impl Exchange<'_> {
-    pub async fn run(self) -> Result<Answer, Refusal> {
+    pub async fn run(self) -> Result<Answer, GatewayError> {
         let mut changes = self.service.subscribe();
         self.proxy.table.news.stir(self.service);
         self.service.retries.deposit();
@@ -120,7 +120,7 @@ impl Exchange<'_> {
             let (hold, silence_limit) = (route.hold(), route.silence_limit());
             let lacks_port = |backend: &Backend| backend.upstream.address_for(self.kind).is_none();
             if !route.backends.is_empty() && route.backends.iter().all(lacks_port) && attempts.in_flight.is_empty() {
-                return Err(Refusal::NoGrpcPort);
+                return Err(GatewayError::NoGrpcPort);
             }
             self.proxy.waker.iter().for_each(|waker| waker.rouse(self.service, &route));
             let mut next = attempts.next_copy(&route, &self, may_repeat);
@@ -151,11 +151,18 @@ impl Exchange<'_> {
             if attempts.in_flight.is_empty() {
                 let deadline = *held_until.get_or_insert_with(|| Instant::now() + hold);
                 if deadline <= Instant::now() {
-                    return Err(if attempts.lost.is_empty() { Refusal::NoCopyServing } else { Refusal::CopyLost });
+                    return Err(if attempts.lost.is_empty() {
+                        GatewayError::NoCopyServing
+                    } else {
+                        GatewayError::CopyLost
+                    });
                 }
                 if seat.is_none() {
                     seat = Some(
-                        self.proxy.memory.try_acquire_many(self.cost_of_waiting()).map_err(|_| Refusal::TooManyHeld)?,
+                        self.proxy
+                            .memory
+                            .try_acquire_many(self.cost_of_waiting())
+                            .map_err(|_| GatewayError::TooManyHeld)?,
                     );
                     release = Some(self.service.release());
                 }
@@ -174,7 +181,7 @@ impl Exchange<'_> {
                             }
                             return Ok((response, in_flight));
                         }
-                        Err(_) if self.body.has_broken() => return Err(Refusal::IncompleteBody),
+                        Err(_) if self.body.has_broken() => return Err(GatewayError::IncompleteBody),
                         Err(Failure::NotSent) => {}
                         Err(Failure::Declined(_)) if self.body.is_replayable() => {}
                         Err(Failure::Lost(cause) | Failure::Declined(cause)) => {
@@ -186,11 +193,11 @@ impl Exchange<'_> {
                     attempts.in_flight.retain(|sent| sent.member != member);
                     attempts.paused.push((member, Instant::now() + RETRY_PAUSE));
                     if attempts.lost.len() >= if may_repeat { MAX_DELIVERIES } else { 1 } {
-                        return Err(Refusal::CopyLost);
+                        return Err(GatewayError::CopyLost);
                     }
                     // Copies that look well but refuse connections must not keep it going for ever.
                     if attempts.in_flight.is_empty() && held_until.is_some_and(|deadline| deadline <= Instant::now()) {
-                        return Err(Refusal::NoCopyServing);
+                        return Err(GatewayError::NoCopyServing);
                     }
                     held_until.get_or_insert_with(|| Instant::now() + hold.max(RETRY_PAUSE));
                 }

@@ -11,8 +11,9 @@ use http::{
     request::Parts,
     uri::Authority,
 };
+use rayfleet_reasons::gateway::GatewayError;
 
-use crate::{refusal::Refusal, server::Client};
+use crate::server::Client;
 
 /// Names the member whose copy answered.
 pub const MEMBER: HeaderName = HeaderName::from_static("x-rayfleet-member");
@@ -55,14 +56,16 @@ impl Kind {
 }
 
 /// Refuses what a copy might read in another way than the gateway does (RFC 9112, sections 3.2 and 6.1).
-pub fn check(request: &Parts) -> Result<(), Refusal> {
+pub fn check(request: &Parts) -> Result<(), GatewayError> {
     let count = |name| request.headers.get_all(name).iter().count();
     let has_one_length = match count(TRANSFER_ENCODING) {
         0 => true,
         1 => count(CONTENT_LENGTH) == 0 && is(&request.headers, TRANSFER_ENCODING, "chunked"),
         _ => false,
     };
-    (has_one_length && count(HOST) <= 1 && request.method != Method::CONNECT).then_some(()).ok_or(Refusal::BadRequest)
+    (has_one_length && count(HOST) <= 1 && request.method != Method::CONNECT)
+        .then_some(())
+        .ok_or(GatewayError::BadRequest)
 }
 
 pub fn authority(request: &Parts) -> Option<Authority> {

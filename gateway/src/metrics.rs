@@ -13,9 +13,10 @@ use prometheus_client::{
     metrics::{MetricType, histogram::Histogram},
 };
 use rayfleet_probe::Health;
+use rayfleet_reasons::{Reason, gateway::GatewayError};
 use rayfleet_startup::metrics::{Labels, Observable, Registry};
 
-use crate::{proxy::Proxy, refusal::Refusal};
+use crate::proxy::Proxy;
 
 const BUCKETS: [f64; 10] = [0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
 
@@ -44,11 +45,11 @@ impl Traffic {
 }
 
 #[derive(Default)]
-pub struct Refusals(Mutex<BTreeMap<Refusal, u64>>);
+pub struct Refusals(Mutex<BTreeMap<&'static str, u64>>);
 
 impl Refusals {
-    pub fn note(&self, refusal: Refusal) {
-        *self.0.lock().entry(refusal).or_default() += 1;
+    pub fn note(&self, refusal: GatewayError) {
+        *self.0.lock().entry(refusal.name()).or_default() += 1;
     }
 }
 
@@ -90,8 +91,9 @@ impl Observable for Proxy {
             waits.0.push((own, traffic.waits.clone()));
         }
         let counts = self.refusals.0.lock().clone();
-        let refusals =
-            Refusal::ALL.map(|it| (vec![("reason", format!("{it:?}"))], counts.get(&it).copied().unwrap_or(0)));
+        let refusals = GatewayError::ALL
+            .iter()
+            .map(|it| (vec![("reason", it.name().to_owned())], counts.get(it.name()).copied().unwrap_or(0)));
         let cut = [(Labels::new(), self.cut_streams.load(Ordering::Relaxed))];
         registry.counters("gateway_requests", "By the status that the client got", responses);
         registry.counters("gateway_resent_requests", "Those that were answered after going to a second copy", resent);

@@ -12,6 +12,7 @@ use clap::Args;
 use http::{Method, Request, Response, StatusCode, header, request::Parts};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
+use rayfleet_reasons::gateway::GatewayError;
 use rayfleet_startup::metrics::Observable;
 use tokio::{io::copy_bidirectional, sync::Semaphore, time::Instant};
 
@@ -20,7 +21,7 @@ use crate::{
     exchange::Exchange,
     headers::{self, Kind},
     metrics::Refusals,
-    refusal::Refusal,
+    refusal,
     server::Client,
     table::Table,
     upstream::InFlight,
@@ -88,9 +89,9 @@ impl Proxy {
             READY_PATH => self.readiness(),
             _ => match self.forward(request, body, kind, client).await {
                 Ok(response) => return response,
-                Err(refusal) => {
-                    self.refusals.note(refusal);
-                    refusal.into_response(kind)
+                Err(error) => {
+                    self.refusals.note(error);
+                    refusal::into_response(error, kind)
                 }
             },
         };
@@ -113,20 +114,21 @@ impl Proxy {
         body: Incoming,
         kind: Kind,
         client: Arc<Client>,
-    ) -> Result<Response<Body>, Refusal> {
+    ) -> Result<Response<Body>, GatewayError> {
         headers::check(&request)?;
-        let unknown = || if self.table.is_loaded() { Refusal::UnknownHost } else { Refusal::NoRouteTable };
+        let unknown = || if self.table.is_loaded() { GatewayError::UnknownHost } else { GatewayError::NoRouteTable };
         let authority = headers::authority(&request).ok_or_else(unknown)?;
         let service = self.table.find(&headers::route_host(&authority)).ok_or_else(unknown)?;
         let (limit, started) = (usize::from(self.settings.replay_limit) << 20, Instant::now());
-        let body = RequestBody::read(body, kind, limit, &self.memory).await.map_err(|_| Refusal::IncompleteBody)?;
+        let body =
+            RequestBody::read(body, kind, limit, &self.memory).await.map_err(|_| GatewayError::IncompleteBody)?;
         headers::prepare(&mut request, kind, &authority, &client, self.settings.behind_proxy);
         let upgrade = request.extensions.remove::<OnUpgrade>().filter(|_| kind == Kind::WebSocket);
 
         let outcome = Exchange { proxy: self, service: &service, request, kind, body }.run().await;
         let (status, was_resent) = match &outcome {
             Ok((response, _)) => (response.status(), response.headers().contains_key(headers::DELIVERIES)),
-            Err(refusal) => (refusal.status(), false),
+            Err(error) => (refusal::status(*error), false),
         };
         service.traffic.get_or_init(Default::default).note(status, was_resent, started.elapsed());
         let (mut response, in_flight) = outcome?;

@@ -1,5 +1,49 @@
 //! The gateway's reasons.
 
-use crate::Section;
+use crate::{Reason, Section, reasons};
 
-pub const SECTIONS: &[Section] = &[];
+pub const SECTIONS: &[Section] = &[Section {
+    title: "Gateway errors",
+    introduction: "When the gateway answers a request itself, the response's `X-Rayfleet-Error` header has one of \
+                   these reasons. The metric `rayfleet_gateway_refusals_total` counts them in its `reason` label.",
+    rows: GatewayError::ROWS,
+}];
+
+reasons! {
+    /// Why the gateway answered a request itself.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum GatewayError {
+        /// The request is a `CONNECT`, has more than one `Host`, or gives its length in a way that a copy might
+        /// read differently. The status is 400.
+        #[action = "Send one `Host`, and either `Content-Length` or `Transfer-Encoding: chunked`."]
+        BadRequest = "BadRequest",
+        /// The request's body broke off, paused for 60 s, or was still being buffered after 5 minutes. The status
+        /// is 400.
+        #[action = "Check the client's connection and its timeouts, then send the request again."]
+        IncompleteBody = "IncompleteBody",
+        /// No service has the request's host. The status is 404.
+        #[action = "Use the host `NAME.NAMESPACE`, or add the host to the service's `traffic.hosts`."]
+        UnknownHost = "UnknownHost",
+        /// The request is a gRPC call, and no copy of the service has a gRPC port. The status is `UNIMPLEMENTED`.
+        #[action = "Give the head's container a port whose name holds both `serve` and `grpc`, such as `serve-grpc`."]
+        NoGrpcPort = "NoGrpcPort",
+        /// This gateway replica has not received a route table yet, and has none saved. The status is 503.
+        #[action = "Look in the gateway's log for why it cannot reach the control plane. Send traffic only to \
+                    replicas whose `/-/rayfleet/ready` is 200."]
+        NoRouteTable = "NoRouteTable",
+        /// No copy of the service could take the request within `traffic.hold`. The status is 503.
+        #[action = "Run `rayfleet explain` on the service, and check that the gateway can reach its copies. Raise \
+                    `traffic.hold` if a standby needs longer to start."]
+        NoCopyServing = "NoCopyServing",
+        /// The request had to wait for a copy, but waiting requests and buffered bodies had used up the gateway's
+        /// `--memory-limit`. The status is 503.
+        #[action = "Send the request again after `Retry-After`. If this happens often, raise `--memory-limit` or \
+                    add gateway replicas."]
+        TooManyHeld = "TooManyHeld",
+        /// A copy failed while it had the request, and may have acted on it. The status is 502: the request was not
+        /// retryable, had been delivered three times, or found no copy or retry budget within `traffic.hold`.
+        #[action = "If the request is safe to run twice, give it an `Idempotency-Key` header or set \
+                    `traffic.retry: Always`. Otherwise check whether it took effect before you send it again."]
+        CopyLost = "CopyLost",
+    }
+}
