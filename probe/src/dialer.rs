@@ -25,13 +25,13 @@ use crate::Address;
 /// Long enough for one lost SYN to be sent again.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 /// Each of a name's addresses has this long to itself, so that a dead one does not hide the others.
-const HEAD_START: Duration = Duration::from_millis(150);
+const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(150);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
 /// When one of a copy's nodes dies, its probes reach the others. Only TCP can tell that this peer is gone.
 #[cfg(target_os = "linux")]
-const DEAD_PEER_AFTER: Duration = Duration::from_secs(30);
+const TCP_USER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
@@ -51,8 +51,8 @@ pub enum Protocol {
     Http2,
 }
 
-/// A member chooses the address, so it must not be able to point one at the dialling machine itself, or at the
-/// link-local range where clouds serve credentials.
+/// Connects to the addresses that members report. A member must not be able to point one at the dialling machine
+/// itself, or at the link-local range where clouds serve credentials.
 #[derive(Clone)]
 pub struct Dialer {
     allow_loopback: bool,
@@ -60,7 +60,7 @@ pub struct Dialer {
     tls: [TlsConnector; 2],
 }
 
-/// ENFILE or EMFILE.
+/// Whether the error is ENFILE or EMFILE.
 pub fn is_out_of_files(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(23 | 24))
 }
@@ -101,7 +101,7 @@ impl Dialer {
                     return Err(io::Error::new(ErrorKind::PermissionDenied, "it is a loopback or link-local address"));
                 }
                 if turn > 0 {
-                    sleep(HEAD_START * turn).await;
+                    sleep(NEXT_ADDRESS_DELAY * turn).await;
                 }
                 TcpStream::connect(target).await
             };
@@ -119,7 +119,7 @@ impl Dialer {
         let socket = SockRef::from(&stream);
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE).with_interval(KEEP_ALIVE))?;
         #[cfg(target_os = "linux")]
-        socket.set_tcp_user_timeout(Some(DEAD_PEER_AFTER))?;
+        socket.set_tcp_user_timeout(Some(TCP_USER_TIMEOUT))?;
         Ok(stream)
     }
 

@@ -16,21 +16,21 @@ use tokio::{
 
 use crate::{
     Address, Dialer,
-    attempt::{OVERDUE_AFTER, Target},
+    target::{OVERDUE_AFTER, Target},
 };
 
-const FAST_PERIOD: Duration = Duration::from_millis(200);
-const IDLE_PERIOD: Duration = Duration::from_secs(2);
-/// However many neighbours wait for their turn before it.
-const LONGEST_REST: Duration = Duration::from_secs(60);
-/// When no probe could be made for so long, the last verdict no longer stands.
-const UNABLE_FOR: Duration = Duration::from_secs(65);
-/// For addresses that are not in use, in the whole process. Each keeps its place for `FAST_PERIOD` more. A start with
-/// thousands of copies would otherwise run out of files and CPU, and take them all for dead.
-static AT_ONCE: Semaphore = Semaphore::const_new(512);
-/// Others are told only of a fault that lasts, because they act on it at a higher cost than a re-sent request.
+const FAST_INTERVAL: Duration = Duration::from_millis(200);
+const IDLE_INTERVAL: Duration = Duration::from_secs(2);
+/// An idle address is probed at least this often, however many neighbours are ahead of it.
+const MAX_INTERVAL: Duration = Duration::from_secs(60);
+/// When no probe could be made for this long, the last result no longer holds.
+const RESULT_EXPIRES_AFTER: Duration = Duration::from_secs(65);
+/// Limits the whole process's concurrent probes of idle addresses. Each keeps its slot for `FAST_INTERVAL` after it
+/// ends. A start with thousands of copies would otherwise run out of files and CPU, and take them all for dead.
+static IDLE_PROBE_SLOTS: Semaphore = Semaphore::const_new(512);
+/// A copy is reported as failing only after this long, because a failover costs more than a retried request.
 const FAILING_AFTER: Duration = Duration::from_millis(900);
-/// For one that takes connections but answers neither probes nor requests, as on a machine that is short of CPU.
+/// The same for a copy that takes connections but answers neither probes nor requests, as when it is short of CPU.
 const SLOW_FAILING_AFTER: Duration = Duration::from_secs(10);
 
 /// What the latest probe found.
@@ -39,7 +39,7 @@ pub enum Health {
     #[default]
     Untried,
     Answering,
-    /// It takes connections, but its answer is late or is an error.
+    /// The copy takes connections, but its answer is late or is an error.
     Ailing,
     /// No new connection can be made, but those that are open may still work.
     Refusing,
@@ -59,19 +59,19 @@ impl Health {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Liveness {
     pub health: Health,
-    /// It is ailing by its own word, and is not just late.
+    /// The copy answered the probe with an error, and was not just late.
     pub is_erring: bool,
     pub ever_answered: bool,
-    /// It has not answered for long enough to tell the planner.
+    /// The copy has failed its probes for long enough to tell the planner.
     pub failing: bool,
-    /// Since when it has been [`Health::Unreachable`].
+    /// Since when the copy has been [`Health::Unreachable`].
     pub silent_since: Option<Instant>,
-    /// When it last answered again after it had been `failing`.
+    /// When the copy last answered again after it had been `failing`.
     pub recovered_at: Option<Instant>,
 }
 
 impl Liveness {
-    /// Whether it answers, or nothing while it is too early to tell.
+    /// Whether the copy answers, or `None` while it is too early to tell.
     pub fn answers(&self) -> Option<bool> {
         (self.failing || self.ever_answered).then_some(!self.failing)
     }
@@ -81,9 +81,10 @@ impl Liveness {
 /// members and not with the copies. When one fails or recovers, all are probed at once.
 #[derive(Default)]
 pub struct Neighbours {
-    /// For those that fail, and for those that answer.
-    turns: [Mutex<()>; 2],
-    alarm: Notify,
+    /// Failing addresses take turns among themselves, so that they do not delay the others.
+    failing_turn: Mutex<()>,
+    answering_turn: Mutex<()>,
+    probe_all: Notify,
 }
 
 /// Probes until it is dropped: fast while the address is in use or in doubt, and otherwise slowly.
@@ -95,7 +96,7 @@ pub struct Prober {
 struct Shared {
     liveness: watch::Sender<Liveness>,
     used: AtomicBool,
-    has_served: AtomicBool,
+    has_answered_request: AtomicBool,
     use_resumed: Notify,
 }
 
@@ -110,10 +111,10 @@ impl Prober {
         let shared = Arc::new(Shared {
             liveness: watch::Sender::default(),
             used: AtomicBool::new(false),
-            has_served: AtomicBool::new(false),
+            has_answered_request: AtomicBool::new(false),
             use_resumed: Notify::new(),
         });
-        let task = tokio::spawn(keep_probing(shared.clone(), Target::new(dialer, address), neighbours, on_change));
+        let task = tokio::spawn(probe_forever(shared.clone(), Target::new(dialer, address), neighbours, on_change));
         Self { shared, task }
     }
 
@@ -127,12 +128,12 @@ impl Prober {
         self.shared.liveness.subscribe()
     }
 
-    /// Says that it has answered a request, and so is at worst overloaded.
+    /// Records that the copy has answered a request, and so is at worst overloaded.
     pub fn note_answer(&self) {
-        self.shared.has_served.store(true, Ordering::Relaxed);
+        self.shared.has_answered_request.store(true, Ordering::Relaxed);
     }
 
-    /// Says that a request depends on this address.
+    /// Records that a request depends on this address.
     pub fn note_use(&self) {
         if !self.shared.used.load(Ordering::Relaxed) && !self.shared.used.swap(true, Ordering::Relaxed) {
             self.shared.use_resumed.notify_one();
@@ -146,17 +147,19 @@ impl Drop for Prober {
     }
 }
 
-/// Since when there has been no answer, and since when that has been more than lateness.
+/// Times how long a copy has gone without answering.
 #[derive(Default)]
-struct Trouble {
+struct FailureTimers {
     unanswered_since: Option<Instant>,
+    /// Since when there have been errors or failed connections, and not just late answers.
     faulty_since: Option<Instant>,
 }
 
-impl Trouble {
-    /// What a finding makes of `before`. What it has found began at `began`.
-    fn weigh(&mut self, before: Liveness, health: Health, is_erring: bool, began: Instant) -> Liveness {
-        let (answered, is_faulty) = (health == Health::Answering, health.is_gone() || is_erring);
+impl FailureTimers {
+    /// The liveness after a probe result, whose condition started at `began`.
+    fn update(&mut self, before: Liveness, health: Health, is_erring: bool, began: Instant) -> Liveness {
+        let answered = health == Health::Answering;
+        let is_faulty = health.is_gone() || is_erring;
         self.unanswered_since = (!answered).then(|| self.unanswered_since.unwrap_or(began));
         self.faulty_since = is_faulty.then(|| self.faulty_since.unwrap_or(began));
         let lasts = |since: Option<Instant>, limit| since.is_some_and(|since| since.elapsed() >= limit);
@@ -173,29 +176,34 @@ impl Trouble {
     }
 }
 
-async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<Neighbours>, on_change: impl Fn()) {
+async fn probe_forever(shared: Arc<Shared>, mut target: Target, neighbours: Arc<Neighbours>, on_change: impl Fn()) {
     let address = target.address.clone();
-    let (mut trouble, mut last_used, mut last_made) = (Trouble::default(), None, Instant::now());
+    let mut timers = FailureTimers::default();
+    let mut last_used = None;
+    let mut last_probed = Instant::now();
     loop {
-        let is_in_use = |last_used: Option<Instant>| last_used.is_some_and(|at| at.elapsed() < IDLE_PERIOD);
-        let place = tokio::select! {
+        let is_in_use = |last_used: Option<Instant>| last_used.is_some_and(|at| at.elapsed() < IDLE_INTERVAL);
+        let slot = tokio::select! {
             biased;
             () = shared.use_resumed.notified() => None,
             () = std::future::ready(()), if is_in_use(last_used) || shared.used.load(Ordering::Relaxed) => None,
-            place = AT_ONCE.acquire() => place.ok(),
+            slot = IDLE_PROBE_SLOTS.acquire() => slot.ok(),
         };
-        let (started, alarm) = (Instant::now(), neighbours.alarm.notified());
+        let started = Instant::now();
+        let neighbour_changed = neighbours.probe_all.notified();
         let mut record = |health, is_erring| {
             let before = *shared.liveness.borrow();
             let began = Instant::now() - started.elapsed().min(OVERDUE_AFTER);
-            trouble.unanswered_since.take_if(|_| shared.has_served.swap(false, Ordering::Relaxed));
-            let after = trouble.weigh(before, health, is_erring, began);
+            if timers.unanswered_since.is_some() && shared.has_answered_request.swap(false, Ordering::Relaxed) {
+                timers.unanswered_since = None;
+            }
+            let after = timers.update(before, health, is_erring, began);
             if after.failing && !before.failing && before.ever_answered {
                 tracing::warn!(%address, finding = ?health, is_erring, "a copy fails its probes");
             }
             let has_gone = before.health == Health::Answering && health.is_gone();
             if has_gone || (before.ever_answered && after.failing != before.failing) {
-                neighbours.alarm.notify_waiters();
+                neighbours.probe_all.notify_waiters();
             }
             if after != before {
                 shared.liveness.send_replace(after);
@@ -203,14 +211,17 @@ async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<N
             }
         };
 
-        // Boxed, so that one which rests takes little memory.
+        // Boxed, so that an idle prober takes little memory.
         let found = Box::pin(target.probe(|health| record(health, false))).await;
-        last_made = found.map_or(last_made, |_| Instant::now());
-        let in_vain = (last_made.elapsed() > UNABLE_FOR).then_some((Health::Refusing, false));
-        found.or(in_vain).into_iter().for_each(|(health, is_erring)| record(health, is_erring));
+        if let Some((health, is_erring)) = found {
+            last_probed = Instant::now();
+            record(health, is_erring);
+        } else if last_probed.elapsed() > RESULT_EXPIRES_AFTER {
+            record(Health::Refusing, false);
+        }
 
-        sleep(FAST_PERIOD).await;
-        drop(place);
+        sleep(FAST_INTERVAL).await;
+        drop(slot);
         if shared.used.swap(false, Ordering::Relaxed) || shared.liveness.receiver_count() > 0 {
             last_used = Some(Instant::now());
         }
@@ -218,14 +229,15 @@ async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<N
         if is_in_use(last_used) || (liveness.health != Health::Answering && !liveness.failing) {
             continue;
         }
-        let rest = async {
-            let _turn = neighbours.turns[usize::from(!liveness.failing)].lock().await;
-            sleep(IDLE_PERIOD - FAST_PERIOD).await;
+        let wait_for_turn = async {
+            let turn = if liveness.failing { &neighbours.failing_turn } else { &neighbours.answering_turn };
+            let _turn = turn.lock().await;
+            sleep(IDLE_INTERVAL - FAST_INTERVAL).await;
         };
         tokio::select! {
-            _ = timeout(LONGEST_REST, rest) => {}
+            _ = timeout(MAX_INTERVAL, wait_for_turn) => {}
             () = shared.use_resumed.notified() => {}
-            () = alarm => {}
+            () = neighbour_changed => {}
         }
     }
 }
@@ -234,11 +246,12 @@ async fn keep_probing(shared: Arc<Shared>, mut target: Target, neighbours: Arc<N
 mod tests {
     use super::{Health::*, *};
 
-    /// The second in which it first counts as failing.
-    async fn failing_after(findings: &[Health]) -> Option<usize> {
-        let (mut trouble, mut liveness) = (Trouble::default(), Liveness::default());
-        for (second, health) in findings.iter().cycle().take(30).enumerate() {
-            liveness = trouble.weigh(liveness, *health, false, Instant::now());
+    /// The second in which the copy first counts as failing.
+    async fn failing_after(results: &[Health]) -> Option<usize> {
+        let mut timers = FailureTimers::default();
+        let mut liveness = Liveness::default();
+        for (second, health) in results.iter().cycle().take(30).enumerate() {
+            liveness = timers.update(liveness, *health, false, Instant::now());
             if liveness.failing {
                 return Some(second);
             }

@@ -1,4 +1,4 @@
-//! One probe.
+//! Makes one probe of an address.
 
 use std::{
     io::{self, ErrorKind},
@@ -24,8 +24,8 @@ use crate::{
 const PROBE_PATH: &str = "/-/healthz";
 /// A probe that takes this long takes the copy out of use, although its answer is still awaited.
 pub const OVERDUE_AFTER: Duration = Duration::from_millis(500);
-/// The copy's kernel takes a connection however busy Ray is. So that is overdue sooner: this long after three times
-/// what it took last.
+/// The copy's kernel accepts a connection however busy Ray is, so a connection is overdue sooner than an answer:
+/// after three times what the last one took, plus this.
 const CONNECT_SLACK: Duration = Duration::from_millis(200);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -33,38 +33,43 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Target {
     dialer: Dialer,
     pub address: Address,
-    connect_patience: Duration,
+    connect_overdue_after: Duration,
     has_warned: bool,
 }
 
-/// Nothing after the time-out.
-async fn await_or_report<T>(step: impl Future<Output = T>, patience: Duration, mut report: impl FnMut()) -> Option<T> {
-    let (mut step, mut patience) = (pin!(timeout(CONNECT_TIMEOUT, step)), patience);
+/// Calls `report` repeatedly once `step` is overdue. Returns `None` after [`CONNECT_TIMEOUT`].
+async fn report_while_overdue<T>(
+    step: impl Future<Output = T>,
+    mut overdue_after: Duration,
+    mut report: impl FnMut(),
+) -> Option<T> {
+    let mut step = pin!(timeout(CONNECT_TIMEOUT, step));
     loop {
-        match timeout(patience, &mut step).await {
+        match timeout(overdue_after, &mut step).await {
             Ok(finished) => return finished.ok(),
             Err(_) => report(),
         }
-        patience = CONNECT_SLACK;
+        overdue_after = CONNECT_SLACK;
     }
 }
 
 impl Target {
     pub fn new(dialer: Dialer, address: Address) -> Self {
-        Self { dialer, address, connect_patience: OVERDUE_AFTER, has_warned: false }
+        Self { dialer, address, connect_overdue_after: OVERDUE_AFTER, has_warned: false }
     }
 
-    /// Returns what it found, and whether the copy itself answered with an error; or nothing if this machine has no
-    /// port or file for it. `report` hears how things stand while it is overdue. Each probe opens its own connection,
-    /// so that it follows the member's Service to the pods that it selects now.
+    /// Returns the copy's health and whether it answered with an error, or `None` if this machine has run out of
+    /// ports or files. `report` gets the health so far while the probe is overdue. Each probe opens its own
+    /// connection, so that it reaches the pods that the member's Service selects now.
     pub async fn probe(&mut self, mut report: impl FnMut(Health)) -> Option<(Health, bool)> {
         let stream = match self.connect(&mut report).await {
             Ok(stream) => stream,
             Err(health) => return Some((health?, false)),
         };
-        let (dialer, address) = (self.dialer.clone(), self.address.clone());
+        let dialer = self.dialer.clone();
+        let address = self.address.clone();
         let mut answer =
-            pin!(async { Ok(ask(dialer.secure(stream, &address, Protocol::Http1).await?, &address).await) });
+            pin!(async { Ok(get_health(dialer.secure(stream, &address, Protocol::Http1).await?, &address).await) });
         let answered = match timeout(OVERDUE_AFTER, &mut answer).await {
             Ok(answered) => answered,
             Err(_) => tokio::select! {
@@ -76,7 +81,7 @@ impl Target {
         match answered {
             Ok(health) => Some((health, health == Health::Ailing)),
             Err::<_, io::Error>(cause) if cause.kind() == ErrorKind::TimedOut => Some((Health::Ailing, false)),
-            Err(cause) => Some((self.judge(&cause)?, false)),
+            Err(cause) => Some((self.classify_error(&cause)?, false)),
         }
     }
 
@@ -95,10 +100,11 @@ impl Target {
     }
 
     async fn connect(&mut self, mut report: impl FnMut(Health)) -> Result<TcpStream, Option<Health>> {
-        let (started, (host, port)) = (Instant::now(), self.address.host_and_port());
+        let started = Instant::now();
+        let (host, port) = self.address.host_and_port();
         // The kernel would repeat a lost packet only after a second, which counts as a failure.
         let repeat = async {
-            sleep(self.connect_patience / 2).await;
+            sleep(self.connect_overdue_after / 2).await;
             self.dialer.connect_tcp(host, port).await
         };
         let either = async {
@@ -107,29 +113,29 @@ impl Target {
                 Ok(stream) = repeat => Ok(stream),
             }
         };
-        let outcome = await_or_report(either, self.connect_patience, || report(Health::Unreachable)).await;
-        let stream = outcome.ok_or(Health::Unreachable)?.map_err(|cause| self.judge(&cause))?;
-        self.connect_patience = OVERDUE_AFTER.min(3 * started.elapsed() + CONNECT_SLACK);
+        let outcome = report_while_overdue(either, self.connect_overdue_after, || report(Health::Unreachable)).await;
+        let stream = outcome.ok_or(Health::Unreachable)?.map_err(|cause| self.classify_error(&cause))?;
+        self.connect_overdue_after = OVERDUE_AFTER.min(3 * started.elapsed() + CONNECT_SLACK);
         Ok(stream)
     }
 
-    /// Nothing if the fault is this machine's.
-    fn judge(&mut self, cause: &io::Error) -> Option<Health> {
+    /// `None` if the fault is this machine's.
+    fn classify_error(&mut self, cause: &io::Error) -> Option<Health> {
         if cause.kind() == ErrorKind::AddrNotAvailable || is_out_of_files(cause) {
             return None;
         }
-        // A bad certificate, or an address that is not allowed, will not mend itself.
-        let is_mistake = matches!(cause.kind(), ErrorKind::InvalidData | ErrorKind::PermissionDenied);
-        if is_mistake && !std::mem::replace(&mut self.has_warned, true) {
+        // A bad certificate, or an address that is not allowed, needs a person to fix it.
+        let is_misconfigured = matches!(cause.kind(), ErrorKind::InvalidData | ErrorKind::PermissionDenied);
+        if is_misconfigured && !std::mem::replace(&mut self.has_warned, true) {
             tracing::warn!(address = %self.address, %cause, "cannot connect to a copy");
         }
-        // No name service says nothing of the connections that are open.
+        // A failed DNS lookup says nothing about the connections that are already open.
         let is_refusing = matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound);
         Some(if is_refusing { Health::Refusing } else { Health::Unreachable })
     }
 }
 
-async fn ask(stream: Stream, address: &Address) -> Health {
+async fn get_health(stream: Stream, address: &Address) -> Health {
     let exchange = async {
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.ok()?;
         let request = Request::get(PROBE_PATH)
