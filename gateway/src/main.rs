@@ -1,24 +1,17 @@
 //! `rayfleet-gateway`: sends each request to a copy that can answer it.
+//!
+//! A request enters through [`listener`]. [`proxy`] finds its service with [`routing`], and then does what [`retry`]
+//! says: it sends the request through [`upstream`] to the copy that [`balance`] chose, or holds it in the [`queue`].
 
-mod body;
-mod certificates;
-mod connections;
-mod exchange;
-mod grpc;
-mod headers;
-mod link;
+mod balance;
+mod control;
+mod listener;
+mod message;
 mod metrics;
-mod news;
-mod outcomes;
 mod proxy;
-mod refusal;
-mod release;
-mod response;
-mod route;
-mod saved;
-mod server;
-mod service;
-mod table;
+mod queue;
+mod retry;
+mod routing;
 #[cfg(test)]
 mod tests;
 mod upstream;
@@ -37,13 +30,13 @@ use rayfleet_startup::{
     renewal::{AddressOptions, CertificateRenewer},
     telemetry::Telemetry,
 };
+use tokio_rustls::TlsAcceptor;
 
 use crate::{
-    link::Link,
-    proxy::{Proxy, Settings},
-    saved::DataDir,
-    server::Listener,
-    table::Table,
+    control::{DataDir, Link},
+    listener::{Listener, ShutdownOptions, certificates},
+    proxy::{Proxy, ProxyOptions},
+    routing::RouteTable,
     wake::Waker,
 };
 
@@ -72,7 +65,9 @@ struct Options {
     #[arg(long, value_name = "MEMBER")]
     hosted_in: Option<String>,
     #[command(flatten)]
-    settings: Settings,
+    proxy: ProxyOptions,
+    #[command(flatten)]
+    shutdown: ShutdownOptions,
     #[command(flatten)]
     dial: DialOptions,
     #[command(flatten)]
@@ -90,37 +85,32 @@ async fn main() -> ExitCode {
 async fn run(options: Options) -> Result<()> {
     // Each request needs a socket on both sides, and a failover holds thousands.
     rlimit::increase_nofile_limit(u64::MAX).context("raising the limit on open files")?;
-    let (dialer, tls) = (Dialer::new(&options.dial)?, options.tls_dir.map(certificates::follow).transpose()?);
+    let dialer = Dialer::new(&options.dial)?;
+    let tls = options.tls_dir.map(certificates::acceptor).transpose()?;
     let metrics_server = MetricsServer::open(PROGRAM, options.telemetry.metrics_listen).await?;
     let data = DataDir::open(options.data_dir)?;
     let identity = join::load_or_join(&data, options.join.as_deref(), Role::Gateway, "").await?;
     let identity = identity.context("this gateway has not joined a fleet yet: pass --join TOKEN")?;
 
-    let table = Arc::new(Table::new(dialer.clone()));
-    let mut fence = identity.lowest_fence();
-    let saved = data.routes();
-    for update in saved.load()? {
-        match fence.advance(update.fence.as_ref()) {
-            Ok(()) => table.apply(update),
-            Err(cause) => {
-                tracing::warn!(cause, "ignoring the saved route table");
-                break;
-            }
-        }
-    }
+    let table = Arc::new(RouteTable::new(dialer.clone()));
+    let link = Link::restore(table.clone(), &data, identity.lowest_fence(), options.hosted_in.unwrap_or_default())?;
 
     let terminated = process::termination()?;
-    let mut listeners = Vec::new();
-    for (address, tls) in [(options.listen, None)].into_iter().chain(options.tls_listen.map(|address| (address, tls))) {
-        let socket = listen::bind(address).await?;
-        tracing::info!(listening = %socket.local_addr()?, tls = tls.is_some(), gateway = identity.name, "serving");
-        listeners.push(Listener { socket, tls });
+    let mut listeners = vec![bind(options.listen, None, &identity.name).await?];
+    if let Some(address) = options.tls_listen {
+        listeners.push(bind(address, tls, &identity.name).await?);
     }
     let renewer = CertificateRenewer::new(data, identity, options.addresses);
     let waker = Waker { identity: renewer.identity.subscribe(), dialer };
-    let proxy = Arc::new(Proxy::new(table.clone(), options.settings, Some(waker)));
+    let proxy = Arc::new(Proxy::new(table, options.proxy, Some(waker)));
     metrics_server.show(proxy.clone());
-    tokio::spawn(Link { renewer, table, hosted_in: options.hosted_in.unwrap_or_default() }.keep_up(fence, saved));
-    server::serve(listeners, proxy, terminated).await;
+    tokio::spawn(link.run(renewer));
+    proxy.serve(listeners, options.shutdown, terminated).await;
     Ok(())
+}
+
+async fn bind(address: SocketAddr, tls: Option<TlsAcceptor>, gateway: &str) -> Result<Listener> {
+    let socket = listen::bind(address).await?;
+    tracing::info!(listening = %socket.local_addr()?, tls = tls.is_some(), gateway, "serving");
+    Ok(Listener { socket, tls })
 }

@@ -1,7 +1,9 @@
 //! Wakes a warm standby when no other copy answers, with no help from the control plane.
+//!
+//! Requests are held meanwhile, so the agent is polled at a fixed rate and not with a back-off.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::HashMap,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
@@ -17,14 +19,12 @@ use tokio::{
 };
 use tonic::transport::Channel;
 
-use crate::{
-    route::{Backend, Route},
-    service::Service,
-};
+use crate::routing::{Backend, Route, Service};
 
-const PERIOD: Duration = Duration::from_millis(200);
-const PERIOD_WHILE_SERVING: Duration = Duration::from_secs(1);
-const NEXT_AFTER: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL_WHILE_SERVING: Duration = Duration::from_secs(1);
+/// One more standby is woken each time that this passes with none serving.
+pub const NEXT_STANDBY_AFTER: Duration = Duration::from_secs(120);
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Waker {
@@ -32,92 +32,121 @@ pub struct Waker {
     pub dialer: Dialer,
 }
 
-impl Route {
-    pub fn sleepers(&self) -> impl Iterator<Item = (&Backend, &Address)> {
-        self.backends.iter().filter_map(|backend| Some((backend, backend.upstream.place.wake_address.as_ref()?)))
-    }
-
-    /// A late probe is not enough, since waking takes GPUs.
-    fn needs_waking(&self) -> bool {
-        let is_of_no_use =
-            |it: &Backend| it.upstream.place.wake_address.is_some() || it.upstream.prober.liveness().failing;
-        self.sleepers().next().is_some() && self.backends.iter().all(is_of_no_use)
-    }
+/// Waking takes GPUs, so every other copy must be failing, and not just late with a probe.
+fn needs_waking(route: &Route) -> bool {
+    let cannot_serve =
+        |backend: &Backend| backend.upstream.addresses.wake.is_some() || backend.upstream.prober.liveness().failing;
+    route.warm_standbys().next().is_some() && route.backends.iter().all(cannot_serve)
 }
 
 impl Waker {
-    /// Does nothing unless it is needed and is not under way.
-    pub fn rouse(self: &Arc<Self>, service: &Arc<Service>, route: &Route) {
-        if route.needs_waking() && !service.is_being_woken.swap(true, Ordering::Relaxed) {
-            tracing::info!(service = %service.name, "no copy answers, so a standby is being woken");
-            tokio::spawn(self.clone().keep_awake(service.clone()));
+    /// Starts a task that keeps a standby awake, if the service needs one and has no such task yet.
+    pub fn wake_if_needed(self: &Arc<Self>, service: &Arc<Service>, route: &Route) {
+        if needs_waking(route) && !service.is_waking.swap(true, Ordering::Relaxed) {
+            let task = WakeTask {
+                waker: self.clone(),
+                service: service.clone(),
+                started: Instant::now(),
+                channels: HashMap::new(),
+                has_warned: false,
+            };
+            tokio::spawn(task.run());
         }
     }
 
-    async fn keep_awake(self: Arc<Self>, service: Arc<Service>) {
-        let (mut channels, mut complaint, started) = (HashMap::new(), None, Instant::now());
-        while let Some(route) = Some(service.route()).filter(|route| route.needs_waking()) {
-            let (mut pause, mut starting) = (PERIOD, 0);
-            // One is enough, so the next is asked only if this one's agent does not answer, or it takes too long.
-            for (backend, address) in route.sleepers() {
-                backend.upstream.prober.note_use();
-                let request = WakeRequest { service: route.source.service.clone() };
-                let call = timeout(CALL_TIMEOUT, self.call(&mut channels, &backend.member, address, request));
-                match call.await.map_err(anyhow::Error::from).flatten() {
-                    Ok(serving) => {
-                        if backend.upstream.is_woken.swap(serving, Ordering::Relaxed) != serving {
-                            tracing::info!(service = %service.name, backend.member, serving, "a standby was woken");
-                            service.announce_change();
-                        }
-                        pause = if serving { PERIOD_WHILE_SERVING } else { PERIOD };
-                        starting += 1;
-                        if serving || started.elapsed() < NEXT_AFTER * starting {
-                            break;
-                        }
-                    }
-                    Err(error) => {
-                        channels.remove(&backend.member);
-                        if complaint.replace(describe(&error)).is_none() {
-                            tracing::warn!(backend.member, cause = complaint, "cannot wake a standby");
-                        }
-                    }
-                }
-            }
-            drop(route);
-            sleep(pause).await;
-        }
-        // The control plane may lower it again, so the next outage has to ask anew.
-        service.route().sleepers().for_each(|(backend, _)| backend.upstream.is_woken.store(false, Ordering::Relaxed));
-        service.is_being_woken.store(false, Ordering::Relaxed);
-        service.announce_change();
-    }
-
-    async fn call(
-        &self,
-        channels: &mut HashMap<String, Channel>,
-        member: &str,
-        address: &Address,
-        request: WakeRequest,
-    ) -> Result<bool> {
-        let channel = match channels.entry(member.to_owned()) {
-            Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(unknown) => unknown.insert(self.connect(member, address).await?).clone(),
-        };
-        Ok(WakeApiClient::new(channel).wake(request).await?.into_inner().serving)
-    }
-
-    /// Through the dialer, since the member chose this address too.
+    /// Connects through the dialer, since the member chose this address too.
     async fn connect(&self, member: &str, address: &Address) -> Result<Channel> {
-        let endpoint = rayfleet_startup::connect::endpoint(address.to_string())?;
-        let endpoint = endpoint.tls_config(self.identity.borrow().credentials.client_tls(&agent_name(member)))?;
-        let (dialer, address) = (self.dialer.clone(), address.clone());
-        let dial = tower::service_fn(move |_| {
-            let (dialer, address) = (dialer.clone(), address.clone());
+        let tls = self.identity.borrow().credentials.client_tls(&agent_name(member));
+        let endpoint = rayfleet_startup::connect::endpoint(address.to_string())?.tls_config(tls)?;
+        let dialer = self.dialer.clone();
+        let address = address.clone();
+        let connector = tower::service_fn(move |_| {
+            let dialer = dialer.clone();
+            let address = address.clone();
             async move {
                 let (host, port) = address.host_and_port();
                 dialer.connect_tcp(host, port).await.map(TokioIo::new)
             }
         });
-        Ok(endpoint.connect_with_connector(dial).await?)
+        Ok(endpoint.connect_with_connector(connector).await?)
+    }
+}
+
+/// Lasts for one outage of one service.
+struct WakeTask {
+    waker: Arc<Waker>,
+    service: Arc<Service>,
+    started: Instant,
+    /// By member.
+    channels: HashMap<String, Channel>,
+    has_warned: bool,
+}
+
+impl WakeTask {
+    async fn run(mut self) {
+        tracing::info!(service = %self.service.name, "no copy answers, so a standby is being woken");
+        loop {
+            let route = self.service.route();
+            if !needs_waking(&route) {
+                break;
+            }
+            let is_serving = self.poll_standbys(&route).await;
+            sleep(if is_serving { POLL_INTERVAL_WHILE_SERVING } else { POLL_INTERVAL }).await;
+        }
+        // The control plane may scale the standby down again, so the next outage has to ask anew.
+        for (standby, _) in self.service.route().warm_standbys() {
+            standby.set_woken(false);
+        }
+        self.service.is_waking.store(false, Ordering::Relaxed);
+        self.service.notify_subscribers();
+    }
+
+    /// Returns whether a standby serves. One is enough, so the next is asked only if the agent of the one before does
+    /// not answer, or its copy takes too long.
+    async fn poll_standbys(&mut self, route: &Route) -> bool {
+        let mut starting = 0;
+        for (standby, address) in route.warm_standbys() {
+            let member = &*standby.member;
+            standby.prober.note_use();
+            let outcome = timeout(CALL_TIMEOUT, self.call_agent(member, address)).await;
+            let serving = match outcome.map_err(anyhow::Error::from).flatten() {
+                Ok(serving) => serving,
+                Err(error) => {
+                    self.record_error(member, &error);
+                    continue;
+                }
+            };
+            if standby.set_woken(serving) {
+                tracing::info!(service = %self.service.name, backend.member = member, serving, "a standby was woken");
+                self.service.notify_subscribers();
+            }
+            starting += 1;
+            if serving || self.started.elapsed() < NEXT_STANDBY_AFTER * starting {
+                return serving;
+            }
+        }
+        false
+    }
+
+    /// Returns whether the member's copy serves.
+    async fn call_agent(&mut self, member: &str, address: &Address) -> Result<bool> {
+        let channel = match self.channels.get(member) {
+            Some(channel) => channel.clone(),
+            None => {
+                let channel = self.waker.connect(member, address).await?;
+                self.channels.insert(member.to_owned(), channel.clone());
+                channel
+            }
+        };
+        let request = WakeRequest { service: Some(self.service.name.clone()) };
+        Ok(WakeApiClient::new(channel).wake(request).await?.into_inner().serving)
+    }
+
+    fn record_error(&mut self, member: &str, error: &anyhow::Error) {
+        self.channels.remove(member);
+        if !self.has_warned {
+            self.has_warned = true;
+            tracing::warn!(backend.member = member, cause = describe(error), "cannot wake a standby");
+        }
     }
 }

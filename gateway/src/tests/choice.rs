@@ -4,15 +4,21 @@ use std::{collections::BTreeSet, time::Duration};
 
 use rayfleet_probe::Health;
 use rayfleet_proto::{Route, Tier};
+use tokio::time::Instant;
 
 use super::{
-    copy::{Conduct::*, Copy},
-    rig::{Gateway, let_time_pass, outcome, request, route, until},
+    harness::{Gateway, advance_time, outcome, request, route, until},
+    mock_copy::{Behaviour::*, MockCopy},
 };
-use crate::{connections::MAX_AGE, upstream::RAMP};
+use crate::{
+    balance::{Balancer, Eligibility, RAMP_UP_TIME, tests::GET},
+    control::report,
+    proxy::snapshot,
+    upstream::MAX_CONNECTION_AGE,
+};
 
 /// Two primaries, in the regions `near` and `far`.
-fn two_regions(copies: [&Copy; 2], weights: [u32; 2]) -> Route {
+fn two_regions(copies: [&MockCopy; 2], weights: [u32; 2]) -> Route {
     let mut route = route(&copies);
     for ((backend, region), weight) in route.backends.iter_mut().zip(["near", "far"]).zip(weights) {
         (backend.tier, backend.region, backend.weight) = (Tier::Primary.into(), region.into(), weight);
@@ -23,16 +29,16 @@ fn two_regions(copies: [&Copy; 2], weights: [u32; 2]) -> Route {
 /// The first copy's share of many choices, in percent.
 fn first_share(gateway: &Gateway) -> usize {
     let route = gateway.table.find("chat.ml").unwrap().route();
-    let choose = || route.choose(Health::Answering, &gateway.proxy.settings, |_| true).unwrap();
-    tokio::time::pause();
-    let count = (0..20_000).filter(|_| choose().member == "0").count();
-    tokio::time::resume();
+    let candidates = snapshot::candidates(&route, Instant::now());
+    let balancer = Balancer { candidates: &candidates, locality: gateway.proxy.options.locality(&route) };
+    let choose = || balancer.choose(&GET, |_| Eligibility::Preferred, &mut rand::rng()).unwrap();
+    let count = (0..20_000).filter(|_| choose() == 0).count();
     count / 200
 }
 
 #[tokio::test]
 async fn a_drain_beats_binding_weights_which_beat_the_region() {
-    let (near, far) = (Copy::start(Echo).await, Copy::start(Echo).await);
+    let (near, far) = (MockCopy::start(Echo).await, MockCopy::start(Echo).await);
     let mut route = two_regions([&near, &far], [10, 90]);
     let gateway = Gateway::start_with(&["--region=near"], route.clone()).await;
     assert_eq!(first_share(&gateway), 100);
@@ -46,7 +52,7 @@ async fn a_drain_beats_binding_weights_which_beat_the_region() {
 
 #[tokio::test]
 async fn requests_spill_out_of_a_region_that_is_full_or_busy_or_failing() {
-    let (near, far) = (Copy::start(Ponder).await, Copy::start(Echo).await);
+    let (near, far) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
     let flags = ["--region=near", "--spill-above=2"];
     let gateway = Gateway::start_with(&flags, two_regions([&near, &far], [50, 50])).await;
     let sent = [(); 2].map(|()| gateway.send(request("GET", &[], "")));
@@ -58,34 +64,34 @@ async fn requests_spill_out_of_a_region_that_is_full_or_busy_or_failing() {
         assert_eq!(outcome(request).await, "503 0");
     }
     assert_eq!(first_share(&gateway), 0);
-    until(|| !gateway.upstream(0).outcomes.lock().is_busy()).await;
+    until(|| !gateway.upstream(0).outcomes.lock().is_busy(Instant::now())).await;
     assert_eq!(first_share(&gateway), 100);
-    near.switch_to(Vanish);
+    near.switch_to(DropConnections);
     until(|| gateway.upstream(0).health().is_bad()).await;
     assert_eq!(first_share(&gateway), 0);
 }
 
 #[tokio::test]
 async fn a_copy_that_has_recovered_is_ramped_up_and_its_standby_counts_as_in_use_meanwhile() {
-    let (first, second) = (Copy::start(Echo).await, Copy::start(Echo).await);
+    let (first, second) = (MockCopy::start(Echo).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(route(&[&first, &second])).await;
-    first.switch_to(Vanish);
+    first.switch_to(DropConnections);
     until(|| gateway.upstream(0).prober.liveness().failing).await;
-    assert_eq!(gateway.table.news.take_usage().draining.len(), 1);
+    assert_eq!(gateway.draining().len(), 1);
     first.switch_to(Echo);
     until(|| gateway.upstream(0).health() == Health::Answering).await;
-    let_time_pass(RAMP / 10).await;
-    assert!((5..100).contains(&first_share(&gateway)) && gateway.table.news.take_usage().draining.len() == 1);
-    let_time_pass(RAMP).await;
-    assert_eq!((first_share(&gateway), gateway.table.news.take_usage().draining.len()), (100, 0));
+    advance_time(RAMP_UP_TIME / 10).await;
+    assert!((5..100).contains(&first_share(&gateway)) && gateway.draining().len() == 1);
+    advance_time(RAMP_UP_TIME).await;
+    assert_eq!((first_share(&gateway), gateway.draining().len()), (100, 0));
 }
 
 #[tokio::test]
 async fn a_connection_to_a_copy_is_used_again_until_it_is_old() {
-    let copy = Copy::start(EchoAndStay).await;
+    let copy = MockCopy::start(EchoKeepAlive).await;
     let gateway = Gateway::start(route(&[&copy])).await;
-    for (pause, connections) in [(Duration::ZERO, 1), (Duration::ZERO, 1), (MAX_AGE, 2)] {
-        let_time_pass(pause).await;
+    for (pause, connections) in [(Duration::ZERO, 1), (Duration::ZERO, 1), (MAX_CONNECTION_AGE, 2)] {
+        advance_time(pause).await;
         assert_eq!(gateway.outcome_of(request("POST", &[], "a")).await, "200 0");
         let received = copy.received.borrow();
         assert_eq!(received.iter().map(|head| head.lines().last()).collect::<BTreeSet<_>>().len(), connections);
@@ -94,7 +100,7 @@ async fn a_connection_to_a_copy_is_used_again_until_it_is_old() {
 
 #[tokio::test]
 async fn a_copy_that_is_asleep_gets_no_request_although_it_passes_its_probes() {
-    let copy = Copy::start(Echo).await;
+    let copy = MockCopy::start(Echo).await;
     let mut route = Route { hold_millis: 50, ..route(&[&copy]) };
     (route.backends[0].tier, route.backends[0].wake_address) = (Tier::Asleep.into(), "https://agent.invalid:1".into());
     assert_eq!(Gateway::start(route).await.outcome_of(request("GET", &[], "")).await, "503 NoCopyServing");
@@ -102,13 +108,13 @@ async fn a_copy_that_is_asleep_gets_no_request_although_it_passes_its_probes() {
 
 #[tokio::test]
 async fn an_ingress_with_nothing_behind_it_is_tried_only_if_there_is_no_standby_to_wake() {
-    let (ingress, standby) = (Copy::start(Echo).await, Copy::start(Echo).await);
+    let (ingress, standby) = (MockCopy::start(Echo).await, MockCopy::start(Echo).await);
     let mut route = route(&[&ingress, &standby]);
     (route.backends[1].tier, route.backends[1].wake_address) = (Tier::Asleep.into(), "https://agent.invalid:1".into());
     let gateway = Gateway::start(route.clone()).await;
-    ingress.switch_to(Hollow);
+    ingress.switch_to(EmptyIngress);
     until(|| gateway.upstream(0).prober.liveness().is_erring).await;
-    let held = gateway.send_and_see_held(request("GET", &[], "")).await;
+    let held = gateway.send_until_held(request("GET", &[], "")).await;
     assert_eq!(ingress.count(), 0);
     route.backends.pop();
     gateway.set(route);
@@ -117,18 +123,47 @@ async fn an_ingress_with_nothing_behind_it_is_tried_only_if_there_is_no_standby_
 
 #[tokio::test]
 async fn a_copy_that_lost_its_traffic_is_reported_as_draining_until_its_requests_end() {
-    let copy = Copy::start(Ponder).await;
+    let copy = MockCopy::start(Hang).await;
     let gateway = Gateway::start(route(&[&copy])).await;
     let sent = gateway.send(request("POST", &[], "long"));
     until(|| copy.count() == 1).await;
-    assert_eq!(gateway.table.news.take_usage().draining.len(), 0);
+    assert_eq!(gateway.draining().len(), 0);
     let mut demoted = route(&[&copy]);
     demoted.backends[0].set_tier(Tier::Standby);
     for route in [demoted, route(&[])] {
         gateway.set(route);
-        assert_eq!(gateway.table.news.take_usage().draining.len(), 1);
+        assert_eq!(gateway.draining().len(), 1);
     }
     copy.switch_to(Echo);
     assert_eq!(outcome(sent).await, "200 0");
-    until(|| gateway.table.news.take_usage().draining.is_empty()).await;
+    until(|| gateway.draining().is_empty()).await;
+}
+
+#[tokio::test]
+async fn only_requests_keep_a_copy_draining() {
+    let copy = MockCopy::start(Echo).await;
+    let mut demoted = route(&[&copy]);
+    demoted.backends[0].set_tier(Tier::Standby);
+    let gateway = Gateway::start(demoted).await;
+    // As a scrape of the metrics or a wake does.
+    let _other_reference = gateway.upstream(0);
+    assert_eq!(gateway.draining(), []);
+    gateway.set(route(&[]));
+    assert_eq!(gateway.draining(), []);
+}
+
+#[tokio::test]
+async fn each_answer_is_reported_once_even_after_the_service_was_idle() {
+    let copy = MockCopy::start(Echo).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    let take_counts = || {
+        let answers = report::take_usage(&gateway.table.changes).answers;
+        answers.iter().map(|count| (count.answers, count.errors)).collect::<Vec<_>>()
+    };
+    assert_eq!(take_counts(), []);
+    assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 0");
+    copy.switch_to(Fail);
+    assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "500 0");
+    assert_eq!(take_counts(), [(2, 1)]);
+    assert_eq!(take_counts(), []);
 }

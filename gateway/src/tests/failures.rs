@@ -6,12 +6,13 @@ use rayfleet_probe::Health;
 use rayfleet_proto::{Route, ServiceRef, StreamRoutesResponse, Tier};
 
 use super::{
-    copy::{Conduct::*, Copy},
-    rig::{Gateway, let_time_pass, outcome, read_rest, read_through, request, route, until},
+    harness::{Gateway, advance_time, outcome, read_rest, read_through, request, route, until},
+    mock_copy::{Behaviour::*, MockCopy},
 };
 use crate::{
-    outcomes::FAILURES_UNTIL_SHUNNED,
-    service::{MAX_HEDGES, RETRIES_A_MINUTE},
+    balance::CopyState,
+    routing::{MAX_HEDGES, MIN_RETRIES_PER_MINUTE},
+    upstream::EJECTION_THRESHOLD,
 };
 
 const MAX_REPLAY_BYTES: usize = 8 << 20;
@@ -20,7 +21,7 @@ const KEY: [(&str, &str); 1] = [("idempotency-key", "1")];
 #[tokio::test]
 async fn a_lost_request_is_sent_again_only_if_that_is_safe() {
     for fault in [Reset, BreakOff, BreakOffChunks] {
-        let (first, second) = (Copy::start(fault).await, Copy::start(Echo).await);
+        let (first, second) = (MockCopy::start(fault).await, MockCopy::start(Echo).await);
         let gateway = Gateway::start(route(&[&first, &second])).await;
         let failure = if fault == Reset { "502 CopyLost" } else { "cut" };
         assert_eq!(gateway.outcome_of(request("POST", &[], "pay")).await, failure);
@@ -36,7 +37,7 @@ async fn a_lost_request_is_sent_again_only_if_that_is_safe() {
 
 #[tokio::test]
 async fn a_request_that_could_not_connect_is_always_sent_again_however_large() {
-    let (mut first, second) = (Copy::start(Echo).await, Copy::start(Echo).await);
+    let (mut first, second) = (MockCopy::start(Echo).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(route(&[&first, &second])).await;
     first.listening.abort();
     (&mut first.listening).await.unwrap_err();
@@ -47,7 +48,7 @@ async fn a_request_that_could_not_connect_is_always_sent_again_however_large() {
 
 #[tokio::test]
 async fn a_body_that_is_too_large_to_keep_is_sent_once() {
-    let (first, second) = (Copy::start(Reset).await, Copy::start(Echo).await);
+    let (first, second) = (MockCopy::start(Reset).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(route(&[&first, &second])).await;
     assert_eq!(gateway.outcome_of(request("PUT", &[], vec![7; MAX_REPLAY_BYTES])).await, "200 1");
     assert_eq!(gateway.outcome_of(request("PUT", &[], vec![7; MAX_REPLAY_BYTES + 1])).await, "502 CopyLost");
@@ -55,13 +56,13 @@ async fn a_body_that_is_too_large_to_keep_is_sent_once() {
 
 #[tokio::test]
 async fn an_applications_own_error_is_passed_on() {
-    let (first, second) = (Copy::start(Fail).await, Copy::start(Echo).await);
+    let (first, second) = (MockCopy::start(Fail).await, MockCopy::start(Echo).await);
     assert_eq!(Gateway::start(route(&[&first, &second])).await.outcome_of(request("GET", &[], "")).await, "500 0");
 }
 
 #[tokio::test]
 async fn a_request_that_breaks_every_copy_is_delivered_three_times_at_most() {
-    let (first, second) = (Copy::start(Reset).await, Copy::start(Reset).await);
+    let (first, second) = (MockCopy::start(Reset).await, MockCopy::start(Reset).await);
     assert_eq!(
         Gateway::start(route(&[&first, &second])).await.outcome_of(request("GET", &[], "")).await,
         "502 CopyLost"
@@ -71,15 +72,14 @@ async fn a_request_that_breaks_every_copy_is_delivered_three_times_at_most() {
 
 #[tokio::test]
 async fn on_a_frozen_copy_a_retryable_request_moves_on_and_another_waits_for_its_answer() {
-    let (first, second) = (Copy::start(Ponder).await, Copy::start(Echo).await);
+    let (first, second) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(Route { silence_millis: 1, ..route(&[&first, &second]) }).await;
     let (retryable, other) = (gateway.send(request("POST", &KEY, "a")), gateway.send(request("POST", &[], "b")));
     until(|| first.count() == 2).await;
     first.switch_to(Freeze);
     assert_eq!(outcome(retryable).await, "200 1");
     assert_eq!(gateway.outcome_of(request("POST", &[], "c")).await, "200 1");
-    until(|| gateway.table.news.take_probe_results().iter().any(|result| !result.answering && result.ever_answered))
-        .await;
+    until(|| gateway.probe_results().iter().any(|result| !result.answering && result.ever_answered)).await;
 
     first.switch_to(Echo);
     assert_eq!(outcome(other).await, "200 0");
@@ -88,17 +88,17 @@ async fn on_a_frozen_copy_a_retryable_request_moves_on_and_another_waits_for_its
 
 #[tokio::test]
 async fn a_request_on_a_copy_that_stays_silent_is_given_up() {
-    let copy = Copy::start(Ponder).await;
+    let copy = MockCopy::start(Hang).await;
     let gateway = Gateway::start(Route { silence_millis: 500, ..route(&[&copy]) }).await;
     let sent = gateway.send(request("POST", &[], "pay"));
     until(|| copy.count() == 1).await;
-    copy.switch_to(Vanish);
+    copy.switch_to(DropConnections);
     assert_eq!(outcome(sent).await, "502 CopyLost");
 }
 
 #[tokio::test]
 async fn when_every_copy_looks_bad_one_that_takes_connections_is_still_tried() {
-    let copy = Copy::start(Echo).await;
+    let copy = MockCopy::start(Echo).await;
     let gateway = Gateway::start(route(&[&copy])).await;
     copy.switch_to(Freeze);
     until(|| gateway.upstream(0).health() == Health::Ailing).await;
@@ -110,7 +110,7 @@ async fn when_every_copy_looks_bad_one_that_takes_connections_is_still_tried() {
 
 #[tokio::test]
 async fn a_retryable_request_leaves_a_copy_that_passes_its_probes_but_that_the_plan_doubts() {
-    let (first, second) = (Copy::start(Ponder).await, Copy::start(Echo).await);
+    let (first, second) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
     let mut route = route(&[&first, &second]);
     let gateway = Gateway::start(route.clone()).await;
     let sent = gateway.send(request("GET", &[], ""));
@@ -126,22 +126,22 @@ async fn a_retryable_request_leaves_a_copy_that_passes_its_probes_but_that_the_p
 
 #[tokio::test]
 async fn a_copy_that_refuses_new_connections_may_finish_what_it_has() {
-    let copy = Copy::start(Ponder).await;
+    let copy = MockCopy::start(Hang).await;
     let gateway = Gateway::start(Route { silence_millis: 1, ..route(&[&copy]) }).await;
     let sent = gateway.send(request("POST", &[], "pay"));
     until(|| copy.count() == 1).await;
     copy.listening.abort();
-    until(|| gateway.table.news.take_probe_results().iter().any(|result| !result.answering)).await;
+    until(|| gateway.probe_results().iter().any(|result| !result.answering)).await;
     copy.switch_to(Echo);
     assert_eq!(outcome(sent).await, "200 0");
 }
 
 #[tokio::test]
 async fn a_request_that_was_held_and_then_outlived_its_hold_is_still_sent_again() {
-    let (first, second) = (Copy::start(Ponder).await, Copy::start(Echo).await);
+    let (first, second) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
     let with_short_hold = |copies| Route { hold_millis: 2000, ..route(copies) };
     let gateway = Gateway::start(with_short_hold(&[])).await;
-    let sent = gateway.send_and_see_held(request("GET", &[], "")).await;
+    let sent = gateway.send_until_held(request("GET", &[], "")).await;
     let both = [&first, &second];
     gateway.set(with_short_hold(&both[..1]));
     until(|| first.count() == 1).await;
@@ -153,7 +153,7 @@ async fn a_request_that_was_held_and_then_outlived_its_hold_is_still_sent_again(
 
 #[tokio::test]
 async fn requests_leave_a_copy_that_is_only_slow_a_few_at_a_time() {
-    let (slow, other) = (Copy::start(Ponder).await, Copy::start(Ponder).await);
+    let (slow, other) = (MockCopy::start(Hang).await, MockCopy::start(Hang).await);
     let gateway = Gateway::start(route(&[&slow, &other])).await;
     let sent: Vec<_> = (0..3 * MAX_HEDGES).map(|_| gateway.send(request("GET", &[], ""))).collect();
     until(|| slow.count() == sent.len()).await;
@@ -172,7 +172,7 @@ async fn requests_leave_a_copy_that_is_only_slow_a_few_at_a_time() {
 
 #[tokio::test]
 async fn a_black_hole_loses_only_the_request_that_must_not_be_sent_twice() {
-    let (first, second) = (Copy::start(Ponder).await, Copy::start(Echo).await);
+    let (first, second) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(Route { silence_millis: 1000, ..route(&[&first, &second]) }).await;
     let (retryable, payment) = (gateway.send(request("POST", &KEY, "a")), gateway.send(request("POST", &[], "b")));
     until(|| first.count() == 2).await;
@@ -185,12 +185,12 @@ async fn a_black_hole_loses_only_the_request_that_must_not_be_sent_twice() {
 
 #[tokio::test]
 async fn an_answer_that_stalls_in_its_body_is_replaced_if_the_client_has_none_of_it_and_else_is_cut() {
-    let (first, second) = (Copy::start(Stall).await, Copy::start(Echo).await);
+    let (first, second) = (MockCopy::start(Stall).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(Route { silence_millis: 500, ..route(&[&first, &second]) }).await;
     let mut begun =
         gateway.send_bytes("POST / HTTP/1.1\r\nhost: chat.ml\r\ncontent-length: 10\r\n\r\nhalf\nrest\n").await;
     read_through(&mut begun, "half").await;
-    first.switch_to(Ponder);
+    first.switch_to(Hang);
     let retryable = gateway.send(request("PUT", &[], "whole"));
     until(|| first.count() == 2).await;
     first.become_black_hole();
@@ -203,37 +203,37 @@ async fn an_answer_that_stalls_in_its_body_is_replaced_if_the_client_has_none_of
 
 #[tokio::test]
 async fn a_stream_is_passed_on_as_it_comes_and_is_cut_when_its_copy_dies() {
-    let (first, second) = (Copy::start(Stream).await, Copy::start(Echo).await);
+    let (first, second) = (MockCopy::start(Stream).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(Route { silence_millis: 500, ..route(&[&first, &second]) }).await;
     let mut client = gateway.send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await;
     read_through(&mut client, "data: first").await;
-    first.switch_to(Vanish);
+    first.switch_to(DropConnections);
     let rest = read_rest(client).await;
     assert!(!rest.ends_with("0\r\n\r\n") && second.count() == 0, "{rest}");
 }
 
 #[tokio::test]
 async fn an_answer_may_take_ten_minutes() {
-    let (first, second) = (Copy::start(Ponder).await, Copy::start(Echo).await);
+    let (first, second) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(route(&[&first, &second])).await;
     let mut client = gateway.send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await;
     until(|| first.count() == 1).await;
-    let_time_pass(Duration::from_secs(600)).await;
+    advance_time(Duration::from_secs(600)).await;
     first.switch_to(Echo);
     assert!(read_through(&mut client, "\r\n\r\n").await.starts_with("HTTP/1.1 200"));
     assert_eq!((first.count(), second.count()), (1, 0));
 }
 
 #[tokio::test]
-async fn a_copy_that_passes_its_probes_but_breaks_every_request_is_shunned() {
-    let (first, second) = (Copy::start(Reset).await, Copy::start(Echo).await);
+async fn a_copy_that_passes_its_probes_but_breaks_every_request_is_ejected() {
+    let (first, second) = (MockCopy::start(Reset).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(route(&[&first, &second])).await;
-    for _ in 0..FAILURES_UNTIL_SHUNNED {
+    for _ in 0..EJECTION_THRESHOLD {
         assert_eq!(gateway.outcome_of(request("POST", &[], "")).await, "502 CopyLost");
     }
     assert_eq!(gateway.outcome_of(request("POST", &[], "")).await, "200 1");
     first.switch_to(Echo);
-    until(|| gateway.upstream(0).fitness() == Some(Health::Answering)).await;
+    until(|| gateway.state(0) == CopyState::Healthy).await;
     assert_eq!(gateway.outcome_of(request("POST", &[], "")).await, "200 0");
 }
 
@@ -241,13 +241,13 @@ async fn a_copy_that_passes_its_probes_but_breaks_every_request_is_shunned() {
 async fn past_the_retry_budget_only_a_dead_copys_requests_are_sent_again() {
     use tower::retry::budget::Budget;
 
-    let (first, second) = (Copy::start(Reset).await, Copy::start(Echo).await);
+    let (first, second) = (MockCopy::start(Reset).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(Route { hold_millis: 1, silence_millis: 1, ..route(&[&first, &second]) }).await;
     let service = gateway.table.find("chat.ml").unwrap();
-    assert_eq!((0..).take_while(|_| service.retries.withdraw()).count(), RETRIES_A_MINUTE as usize);
+    assert_eq!((0..).take_while(|_| service.retry_budget.withdraw()).count(), MIN_RETRIES_PER_MINUTE as usize);
     assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "502 CopyLost");
 
-    first.switch_to(Ponder);
+    first.switch_to(Hang);
     let sent = gateway.send(request("GET", &[], ""));
     until(|| first.count() == 2).await;
     first.become_black_hole();
@@ -257,36 +257,37 @@ async fn past_the_retry_budget_only_a_dead_copys_requests_are_sent_again() {
 #[tokio::test]
 async fn idle_copies_in_one_member_take_turns_and_all_are_probed_once_one_is_gone() {
     const COPIES: usize = 100;
-    let (copy, gateway) = (Copy::start(Echo).await, Gateway::start_empty(&[], None).await);
+    let (copy, gateway) = (MockCopy::start(Echo).await, Gateway::start_empty(&[], None).await);
     let named = |index| Route { service: Some(ServiceRef::new("ml", format!("{index}"))), ..route(&[&copy]) };
     gateway.table.apply(StreamRoutesResponse { routes: (0..COPIES).map(named).collect(), ..Default::default() });
     let all_are =
-        |health| gateway.table.services().values().all(|it| it.route().backends[0].upstream.health() == health);
+        |health| gateway.table.services().iter().all(|service| service.route().backends[0].upstream.health() == health);
     until(|| all_are(Health::Answering)).await;
-    let_time_pass(Duration::from_secs(10)).await;
+    advance_time(Duration::from_secs(10)).await;
     assert!(copy.connections.load(Ordering::Relaxed) < 2 * COPIES);
 
-    // One after the other, they would need twice the patience that `until` has.
+    // One after the other, they would need twice as long as `until` waits.
     copy.listening.abort();
     until(|| all_are(Health::Refusing)).await;
 }
 
 #[tokio::test]
 async fn a_request_is_not_sent_back_to_a_copy_that_broke_it_while_another_is_untried() {
-    let (first, second, third) = (Copy::start(Reset).await, Copy::start(Ponder).await, Copy::start(Echo).await);
+    let (first, second, third) =
+        (MockCopy::start(Reset).await, MockCopy::start(Hang).await, MockCopy::start(Echo).await);
     let mut route = route(&[&first, &second, &third]);
     route.backends[2].set_tier(Tier::LastResort);
     let gateway = Gateway::start(route).await;
     let sent = gateway.send(request("GET", &[], ""));
     until(|| second.count() == 1).await;
-    let_time_pass(Duration::from_secs(2)).await;
+    advance_time(Duration::from_secs(2)).await;
     second.switch_to(Reset);
     assert_eq!((outcome(sent).await, first.count()), ("200 2".into(), 1));
 }
 
 #[tokio::test]
 async fn a_held_request_has_its_copy_probed_however_many_neighbours_are_failing_too() {
-    let (copy, neighbour) = (Copy::start(Vanish).await, Copy::start(Vanish).await);
+    let (copy, neighbour) = (MockCopy::start(DropConnections).await, MockCopy::start(DropConnections).await);
     let gateway = Gateway::start_empty(&[], None).await;
     let named = |index| Route {
         service: Some(ServiceRef::new("ml", format!("{index}"))),
@@ -296,23 +297,23 @@ async fn a_held_request_has_its_copy_probed_however_many_neighbours_are_failing_
     let routes = (0..100).map(named).chain([Route { hold_millis: 20_000, ..route(&[&copy]) }]).collect();
     gateway.table.apply(StreamRoutesResponse { routes, ..Default::default() });
     until(|| gateway.upstream(0).prober.liveness().failing).await;
-    let sent = gateway.send_and_see_held(request("GET", &[], "")).await;
-    let_time_pass(Duration::from_secs(5)).await;
+    let sent = gateway.send_until_held(request("GET", &[], "")).await;
+    advance_time(Duration::from_secs(5)).await;
     copy.switch_to(Echo);
     assert_eq!(outcome(sent).await, "200 0");
 }
 
 #[tokio::test]
 async fn a_copy_that_is_too_busy_for_its_probes_is_failing_only_once_it_answers_no_request_either() {
-    let copy = Copy::start(Echo).await;
+    let copy = MockCopy::start(Echo).await;
     let gateway = Gateway::start(route(&[&copy])).await;
     let is_failing = || gateway.upstream(0).prober.liveness().failing;
-    copy.switch_to(Labour);
+    copy.switch_to(HangProbes);
     for _ in 0..10 {
         assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 0");
-        let_time_pass(Duration::from_secs(2)).await;
+        advance_time(Duration::from_secs(2)).await;
         assert!(!is_failing());
     }
-    let_time_pass(Duration::from_secs(10)).await;
+    advance_time(Duration::from_secs(10)).await;
     until(is_failing).await;
 }

@@ -13,8 +13,8 @@ use rayfleet_proto::Route;
 use tokio::net::{TcpListener, TcpStream};
 
 use super::{
-    copy::{Conduct::Echo, Copy},
-    rig::{Gateway, route},
+    harness::{Gateway, route},
+    mock_copy::{Behaviour::Echo, MockCopy},
 };
 
 const MESSAGE: Bytes = Bytes::from_static(b"\0\0\0\0\x02hi");
@@ -57,7 +57,7 @@ async fn call(gateway: &Gateway, is_unary: bool) -> (Response<Incoming>, Upload)
 
 #[tokio::test]
 async fn messages_flow_both_ways_as_they_come_and_trailers_follow() {
-    let copy = Copy::start(Echo).await;
+    let copy = MockCopy::start(Echo).await;
     let mut route = route(&[&copy]);
     let gateway = Gateway::start(route.clone()).await;
     assert_eq!(call(&gateway, true).await.0.headers()["x-rayfleet-error"], "NoGrpcPort");
@@ -75,7 +75,7 @@ async fn messages_flow_both_ways_as_they_come_and_trailers_follow() {
 
 #[tokio::test]
 async fn a_lost_call_is_sent_again_only_if_it_is_whole_and_the_service_allows_it() {
-    let copy = Copy::start(Echo).await;
+    let copy = MockCopy::start(Echo).await;
     let mut route = route(&[&copy, &copy]);
     (route.backends[0].grpc_address, route.backends[1].grpc_address) =
         (start_server(true).await, start_server(false).await);

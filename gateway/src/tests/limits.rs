@@ -3,55 +3,46 @@
 use std::time::Duration;
 
 use futures::future::join_all;
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use rayfleet_proto::Route;
-use tokio::net::TcpStream;
+use tokio::{io::AsyncWriteExt, net::TcpStream};
 
 use super::{
-    copy::{Conduct::*, Copy},
-    rig::{Gateway, let_time_pass, outcome, read_rest, read_through, request, route, until},
+    harness::{Gateway, advance_time, outcome, read_rest, read_through, request, route, until},
+    mock_copy::{Behaviour::*, MockCopy},
 };
 use crate::{
-    exchange::WAITING_BYTES,
-    release::{FIRST_WAVE, GAP, Release},
-    server::{HEAD_TIMEOUT, MAX_HEAD_BYTES},
+    listener::{HEAD_TIMEOUT, MAX_HEAD_BYTES},
+    queue::HELD_REQUEST_BYTES,
 };
 
 const MIB: usize = 1 << 20;
+const HTTP2_PREFACE: &str = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 #[tokio::test]
 async fn requests_are_held_until_a_copy_serves_or_the_hold_ends() {
-    let copy = Copy::start(Echo).await;
+    let copy = MockCopy::start(Echo).await;
     let gateway = Gateway::start(Route { hold_millis: 50, ..route(&[]) }).await;
     let refused = gateway.send(request("POST", &[], "late")).await.unwrap().unwrap();
     assert_eq!((refused.status().as_u16(), refused.headers().contains_key("retry-after")), (503, true));
 
     gateway.set(route(&[]));
-    let held = gateway.send_and_see_held(request("POST", &[], "patient")).await;
+    let held = gateway.send_until_held(request("POST", &[], "patient")).await;
     gateway.set(route(&[&copy]));
     assert_eq!(outcome(held).await, "200 0");
 }
 
-#[tokio::test(start_paused = true)]
-async fn held_requests_go_in_a_first_wave_and_then_as_fast_as_answers_come() {
-    let (release, start) = (Release::default(), tokio::time::Instant::now());
-    join_all((0..FIRST_WAVE).map(|_| release.wait_for_turn())).await;
-    release.note_answer();
-    join_all((0..2).map(|_| release.wait_for_turn())).await;
-    assert_eq!(start.elapsed(), Duration::ZERO);
-    join_all((0..10).map(|_| release.wait_for_turn())).await;
-    assert_eq!(start.elapsed(), 10 * GAP);
-}
-
 #[tokio::test]
 async fn waiting_requests_and_kept_bodies_share_the_memory_limit() {
-    let (first, second) = (Copy::start(Reset).await, Copy::start(Echo).await);
+    let (first, second) = (MockCopy::start(Reset).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start_with(&["--memory-limit=1"], route(&[])).await;
     let mut held = vec![gateway.send(request("PUT", &[], vec![7; MIB / 2]))];
     until(|| gateway.proxy.memory.available_permits() < MIB / 2).await;
-    while gateway.proxy.memory.available_permits() > WAITING_BYTES + 1024 {
-        held.push(gateway.send_and_see_held(request("GET", &[], "")).await);
+    while gateway.proxy.memory.available_permits() > HELD_REQUEST_BYTES + 1024 {
+        held.push(gateway.send_until_held(request("GET", &[], "")).await);
     }
-    assert_eq!(held.len(), MIB / 2 / WAITING_BYTES - 1);
+    assert_eq!(held.len(), MIB / 2 / HELD_REQUEST_BYTES - 1);
     let refused = gateway.send(request("PUT", &[], vec![7; 2048])).await.unwrap().unwrap();
     assert!(refused.headers()["x-rayfleet-error"] == "TooManyHeld" && refused.headers().contains_key("retry-after"));
 
@@ -67,7 +58,7 @@ async fn waiting_requests_and_kept_bodies_share_the_memory_limit() {
 
 #[tokio::test]
 async fn oversized_headers_are_refused() {
-    let copy = Copy::start(Echo).await;
+    let copy = MockCopy::start(Echo).await;
     let gateway = Gateway::start(route(&[&copy])).await;
     let large = |bytes| format!("x-large: {}\r\n", "a".repeat(bytes));
     let limit = MAX_HEAD_BYTES as usize;
@@ -80,7 +71,7 @@ async fn oversized_headers_are_refused() {
 
 #[tokio::test]
 async fn a_message_of_ambiguous_length_smuggles_nothing() {
-    let copy = Copy::start(EchoAndStay).await;
+    let copy = MockCopy::start(EchoKeepAlive).await;
     let gateway = Gateway::start(route(&[&copy])).await;
     let hidden = "GET /hidden HTTP/1.1\r\nhost: chat.ml\r\n\r\n";
     for lengths in [
@@ -112,7 +103,7 @@ async fn a_message_of_ambiguous_length_smuggles_nothing() {
 
 #[tokio::test]
 async fn slow_and_silent_clients_time_out() {
-    let copy = Copy::start(Echo).await;
+    let copy = MockCopy::start(Echo).await;
     let gateway = Gateway::start(route(&[&copy])).await;
     let starts = [
         "",
@@ -120,9 +111,10 @@ async fn slow_and_silent_clients_time_out() {
         "PUT / HTTP/1.1\r\nhost: chat.ml\r\ncontent-length: 9\r\n\r\nhalf",
         "PUT / HTTP/1.1\r\nhost: chat.ml\r\ncontent-length: 99999999\r\n\r\nstreamed",
         "PRI ",
+        HTTP2_PREFACE,
     ];
     let clients = join_all(starts.map(|start| gateway.send_bytes(start))).await;
-    let_time_pass(HEAD_TIMEOUT + Duration::from_secs(1)).await;
+    advance_time(HEAD_TIMEOUT + Duration::from_secs(1)).await;
     let answers = join_all(clients.into_iter().map(read_rest)).await;
     assert!(answers[2..4].iter().all(|answer| answer.contains("IncompleteBody")), "{answers:?}");
     assert_eq!((copy.count(), gateway.proxy.memory.available_permits()), (0, 256 * MIB));
@@ -130,7 +122,7 @@ async fn slow_and_silent_clients_time_out() {
 
 #[tokio::test]
 async fn on_termination_it_turns_unready_then_stops_listening_and_lets_requests_finish() {
-    let copy = Copy::start(Ponder).await;
+    let copy = MockCopy::start(Hang).await;
     let gateway = Gateway::start_with(&["--shutdown-delay=1m"], route(&[&copy])).await;
     let ready =
         async || read_through(&mut gateway.send_bytes("GET /-/rayfleet/ready HTTP/1.1\r\n\r\n").await, "\n").await;
@@ -139,9 +131,61 @@ async fn on_termination_it_turns_unready_then_stops_listening_and_lets_requests_
     gateway.terminate.notify_one();
     assert!(ready().await.contains("503"));
 
-    let_time_pass(Duration::from_secs(61)).await;
+    advance_time(Duration::from_secs(61)).await;
     assert!(TcpStream::connect(gateway.address).await.is_err() && !gateway.serving.is_finished());
     copy.switch_to(Echo);
     assert!(read_through(&mut client, "\n").await.contains("200"));
+    until(|| gateway.serving.is_finished()).await;
+}
+
+#[tokio::test]
+async fn the_limit_on_a_head_is_exact() {
+    let gateway = Gateway::start(route(&[])).await;
+    let head = |padding| format!("GET /-/rayfleet/ready HTTP/1.1\r\nx-large: {}\r\n\r\n", "a".repeat(padding));
+    let largest = MAX_HEAD_BYTES as usize - head(0).len();
+    for (padding, status) in [(largest, "200"), (largest + 1, "431")] {
+        let mut client = gateway.send_bytes(&head(padding)).await;
+        assert_eq!(&read_through(&mut client, "\r\n").await[9..12], status);
+    }
+}
+
+#[tokio::test]
+async fn an_idle_http_2_connection_is_closed() {
+    let copy = MockCopy::start(Echo).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    let stream = TokioIo::new(TcpStream::connect(gateway.address).await.unwrap());
+    let (mut sender, connection) = http2::handshake(TokioExecutor::new(), stream).await.unwrap();
+    let connection = tokio::spawn(connection);
+    let mut request = request("GET", &[], "");
+    *request.uri_mut() = "http://chat.ml/".parse().unwrap();
+    assert_eq!(sender.send_request(request).await.unwrap().status(), 200);
+    advance_time(HEAD_TIMEOUT + Duration::from_secs(1)).await;
+    assert!(!connection.is_finished());
+    advance_time(HEAD_TIMEOUT).await;
+    until(|| connection.is_finished()).await;
+}
+
+#[tokio::test]
+async fn an_http_1_connection_stays_open_after_a_long_request() {
+    let copy = MockCopy::start(Hang).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    let get = "GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n";
+    let mut client = gateway.send_bytes(get).await;
+    until(|| copy.count() == 1).await;
+    advance_time(3 * HEAD_TIMEOUT).await;
+    copy.switch_to(Echo);
+    read_through(&mut client, "\r\n\r\n").await;
+    client.write_all(get.as_bytes()).await.unwrap();
+    assert!(read_through(&mut client, "\r\n").await.starts_with("HTTP/1.1 200"));
+}
+
+#[tokio::test]
+async fn connections_without_a_request_do_not_delay_termination() {
+    let gateway = Gateway::start_with(&["--shutdown-limit=1h"], route(&[])).await;
+    let _silent = join_all(["", "GET / HT", HTTP2_PREFACE].map(|start| gateway.send_bytes(start))).await;
+    // Connections are accepted in order, so this answer shows that the others have been too.
+    let mut idle = gateway.send_bytes("GET /-/rayfleet/ready HTTP/1.1\r\n\r\n").await;
+    read_through(&mut idle, "cutStreams").await;
+    gateway.terminate.notify_one();
     until(|| gateway.serving.is_finished()).await;
 }

@@ -1,9 +1,11 @@
-//! The whole gateway but for its link, against faults that a real Ray cannot be made to show on cue.
+//! Tests of the whole gateway but for its link, against faults that a real Ray cannot be made to show on cue.
 
 mod choice;
-mod copy;
 mod failures;
 mod grpc;
+mod harness;
+mod imports;
 mod limits;
+mod mock_copy;
 mod protocols;
-mod rig;
+mod waking;

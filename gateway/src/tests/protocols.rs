@@ -13,10 +13,10 @@ use tokio::{io::AsyncWriteExt, net::TcpStream};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::{
-    copy::{Conduct::*, Copy},
-    rig::{Gateway, read_rest, read_through, request, route, until},
+    harness::{Gateway, read_rest, read_through, request, route, until},
+    mock_copy::{Behaviour::*, MockCopy},
 };
-use crate::certificates;
+use crate::listener::certificates;
 
 const TRACE: &str = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
 
@@ -47,7 +47,7 @@ async fn connect(
 #[tokio::test]
 async fn requests_are_routed_by_host_and_their_headers_follow_the_rfcs() {
     assert_eq!(Gateway::start_empty(&[], None).await.outcome_of(request("GET", &[], "")).await, "503 NoRouteTable");
-    let copy = Copy::start(Echo).await;
+    let copy = MockCopy::start(Echo).await;
     let gateway = Gateway::start(route(&[&copy])).await;
     assert_eq!(gateway.outcome_of(request("GET", &[("host", "other.ml")], "")).await, "404 UnknownHost");
 
@@ -81,7 +81,7 @@ async fn requests_are_routed_by_host_and_their_headers_follow_the_rfcs() {
 
 #[tokio::test]
 async fn a_websocket_counts_as_in_flight_and_is_closed_when_its_copy_dies() {
-    let copy = Copy::start(Tunnel).await;
+    let copy = MockCopy::start(Tunnel).await;
     let gateway = Gateway::start(Route { silence_millis: 500, ..route(&[&copy]) }).await;
     let upgrade = "GET / HTTP/1.1\r\nhost: chat.ml\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n";
     let mut client = gateway.send_bytes(upgrade).await;
@@ -96,9 +96,9 @@ async fn a_websocket_counts_as_in_flight_and_is_closed_when_its_copy_dies() {
 
 #[tokio::test]
 async fn certificates_are_chosen_by_name_and_reloaded_and_tls_carries_http_2() {
-    let (folder, copy) = (tempfile::tempdir().unwrap(), Copy::start(Echo).await);
+    let (folder, copy) = (tempfile::tempdir().unwrap(), MockCopy::start(Echo).await);
     let (other, first) = (issue(&folder.path().join("a"), "other.ml"), issue(&folder.path().join("b"), "chat.ml"));
-    let gateway = Gateway::start_empty(&[], Some(certificates::follow(folder.path().into()).unwrap())).await;
+    let gateway = Gateway::start_empty(&[], Some(certificates::acceptor(folder.path().into()).unwrap())).await;
     gateway.set(route(&[&copy]));
     connect(&gateway, "other.ml", &other).await.unwrap();
     let stream = TokioIo::new(connect(&gateway, "chat.ml", &first).await.unwrap());
@@ -120,15 +120,15 @@ async fn certificates_are_chosen_by_name_and_reloaded_and_tls_carries_http_2() {
     assert!(head.contains("cookie: a=1; b=2") && head.contains("x-forwarded-proto: https"), "{head}");
 
     fs::write(folder.path().join("a/tls.key"), "half written").unwrap();
-    let error = format!("{:#}", certificates::follow(folder.path().into()).err().unwrap());
+    let error = format!("{:#}", certificates::acceptor(folder.path().into()).err().unwrap());
     assert!(error.ends_with("/a: tls.key holds no PEM key"), "{error}");
 }
 
 #[tokio::test]
 async fn a_copy_behind_tls_is_used_only_if_its_certificate_is_trusted() {
-    let (folder, copy) = (tempfile::tempdir().unwrap(), Copy::start(Echo).await);
+    let (folder, copy) = (tempfile::tempdir().unwrap(), MockCopy::start(Echo).await);
     issue(folder.path(), "localhost");
-    let ingress = Gateway::start_empty(&[], Some(certificates::follow(folder.path().into()).unwrap())).await;
+    let ingress = Gateway::start_empty(&[], Some(certificates::acceptor(folder.path().into()).unwrap())).await;
     ingress.set(Route { hosts: vec!["localhost".into()], ..route(&[&copy]) });
     let at = |host: &str| {
         let mut route = route(&[&copy]);

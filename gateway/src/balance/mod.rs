@@ -1,0 +1,159 @@
+//! Chooses a copy for a request. The choice is a pure function of the candidates, the request and a random source.
+
+mod candidate;
+#[cfg(test)]
+pub mod tests;
+
+use rand::Rng;
+use rayfleet_proto::Tier;
+
+pub use self::candidate::{Candidate, CopyState, Load, RAMP_UP_TIME, Signals};
+use crate::{message::RequestKind, routing::RequestAttributes};
+
+pub struct Balancer<'a> {
+    pub candidates: &'a [Candidate<'a>],
+    /// `None` if the gateway has no region, or the route's weights must be followed exactly.
+    pub locality: Option<Locality<'a>>,
+}
+
+/// Keeps requests in one region while its copies have room.
+#[derive(Clone, Copy)]
+pub struct Locality<'a> {
+    pub region: &'a str,
+    /// A copy with this many requests in flight has no room.
+    pub spill_above: usize,
+}
+
+/// What a request's earlier attempts say of a candidate.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Eligibility {
+    Preferred,
+    /// Chosen only if no preferred candidate is in as good a state.
+    Avoided,
+    Excluded,
+}
+
+/// Only the candidates of the lowest rank are chosen from. The fields are in order of importance.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    confidence: Confidence,
+    eligibility: Eligibility,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Confidence {
+    PassesProbes,
+    Unknown,
+    /// When every copy looks bad, one that still takes connections is better than none.
+    TakesConnections,
+}
+
+fn has_port(candidate: &Candidate<'_>, request: &RequestAttributes) -> bool {
+    request.kind != RequestKind::Grpc || candidate.has_grpc_port
+}
+
+fn weight(candidate: &Candidate<'_>) -> u64 {
+    candidate.weight.max(1).into()
+}
+
+/// A tier that this release does not know comes last.
+fn tier_order(candidate: &Candidate<'_>) -> (bool, Tier) {
+    (candidate.tier == Tier::Unspecified, candidate.tier)
+}
+
+impl Balancer<'_> {
+    /// Whether there are candidates, and none of them has a port for the request.
+    pub fn lacks_port_for(&self, request: &RequestAttributes) -> bool {
+        !self.candidates.is_empty() && !self.candidates.iter().any(|candidate| has_port(candidate, request))
+    }
+
+    /// The index of the chosen candidate, or `None` if none is usable. The state decides first, then the eligibility,
+    /// the tier, the region and the weights.
+    pub fn choose(
+        &self,
+        request: &RequestAttributes,
+        eligibility: impl Fn(&Candidate<'_>) -> Eligibility,
+        rng: &mut impl Rng,
+    ) -> Option<usize> {
+        let rank = |candidate: &Candidate<'_>| {
+            let eligibility = eligibility(candidate);
+            if eligibility == Eligibility::Excluded || !has_port(candidate, request) {
+                return None;
+            }
+            Some(Rank { confidence: self.confidence(candidate.state)?, eligibility })
+        };
+        let best = self.candidates.iter().filter_map(rank).min()?;
+        let is_best = |candidate: &Candidate<'_>| rank(candidate) == Some(best);
+
+        let chosen = self.choose_by_tier(is_best, rng)?;
+        let load = self.candidates[chosen].load;
+        if !load.is_ramping_up() || rng.random_bool(load.ramp()) {
+            return Some(chosen);
+        }
+        let can_stand_in = |candidate: &Candidate<'_>| {
+            is_best(candidate)
+                && matches!(candidate.tier, Tier::Primary | Tier::Standby)
+                && !candidate.load.is_ramping_up()
+        };
+        self.choose_by_tier(can_stand_in, rng).or(Some(chosen))
+    }
+
+    /// `None` if a copy in this state must get no request.
+    fn confidence(&self, state: CopyState) -> Option<Confidence> {
+        let has_warm_standby = || self.candidates.iter().any(|candidate| candidate.tier == Tier::Asleep);
+        match state {
+            CopyState::Healthy | CopyState::Doubted => Some(Confidence::PassesProbes),
+            CopyState::Unprobed => Some(Confidence::Unknown),
+            // A certain error is worse than waiting for a standby to wake.
+            CopyState::Erroring if has_warm_standby() => None,
+            CopyState::Ejected | CopyState::Slow | CopyState::Erroring => Some(Confidence::TakesConnections),
+            CopyState::Down | CopyState::Asleep => None,
+        }
+    }
+
+    fn choose_by_tier(&self, is_allowed: impl Fn(&Candidate<'_>) -> bool, rng: &mut impl Rng) -> Option<usize> {
+        let allowed = self.candidates.iter().enumerate().filter(|(_, candidate)| is_allowed(candidate));
+        let best_tier = allowed.clone().map(|(_, candidate)| tier_order(candidate)).min()?;
+        let in_tier = allowed.filter(|(_, candidate)| tier_order(candidate) == best_tier);
+        match self.locality {
+            Some(locality) => choose_by_region(in_tier, locality, rng),
+            None => choose_by_weight(in_tier, rng),
+        }
+    }
+}
+
+fn choose_by_region<'a>(
+    candidates: impl Iterator<Item = (usize, &'a Candidate<'a>)> + Clone,
+    locality: Locality<'_>,
+    rng: &mut impl Rng,
+) -> Option<usize> {
+    let local = candidates.clone().filter(|(_, candidate)| candidate.region == locality.region);
+    if local.clone().next().is_none() {
+        return choose_by_weight(candidates, rng);
+    }
+    let with_room = local.filter(|(_, Candidate { load, .. })| !load.is_busy && load.in_flight < locality.spill_above);
+    choose_by_weight(with_room, rng).or_else(|| least_loaded(candidates))
+}
+
+fn least_loaded<'a>(candidates: impl Iterator<Item = (usize, &'a Candidate<'a>)>) -> Option<usize> {
+    let relative_load = |candidate: &Candidate<'_>| candidate.load.in_flight as u64 * 100 / weight(candidate);
+    let (index, _) = candidates.min_by_key(|(_, candidate)| (candidate.load.is_busy, relative_load(candidate)))?;
+    Some(index)
+}
+
+/// rand's own weighted choice would allocate for each request.
+fn choose_by_weight<'a>(
+    candidates: impl Iterator<Item = (usize, &'a Candidate<'a>)>,
+    rng: &mut impl Rng,
+) -> Option<usize> {
+    let mut chosen = None;
+    let mut total = 0;
+    for (index, candidate) in candidates {
+        total += weight(candidate);
+        // Each candidate replaces the choice so far with a probability of its share of the weights so far.
+        if chosen.is_none() || rng.random_range(0..total) < weight(candidate) {
+            chosen = Some(index);
+        }
+    }
+    chosen
+}

@@ -1,0 +1,81 @@
+//! What the gateway tells the control plane. A report visits only the services where something has happened.
+
+use rayfleet_proto::{AnswerCount, CopyRef, ProbeResult, Tier};
+
+use crate::{
+    balance::RAMP_UP_TIME,
+    routing::{Changes, Route, Service},
+};
+
+#[derive(Default)]
+pub struct Usage {
+    pub answers: Vec<AnswerCount>,
+    /// The copies that the plan gives no traffic, and that still have requests in flight or may get more.
+    pub draining: Vec<CopyRef>,
+}
+
+/// The probe results of the services that have changed since the last call.
+pub fn take_probe_results(changes: &Changes) -> Vec<ProbeResult> {
+    let mut results = Vec::new();
+    for service in changes.take_dirty() {
+        for backend in service.route().backends.iter().filter(|backend| backend.tier != Tier::Asleep) {
+            let liveness = backend.upstream.prober.liveness();
+            let Some(answering) = liveness.answers() else { continue };
+            results.push(ProbeResult {
+                copy: Some(service.copy_ref(&backend.upstream)),
+                address: backend.upstream.addresses.http.to_string(),
+                answering,
+                ever_answered: liveness.ever_answered,
+            });
+        }
+    }
+    results
+}
+
+/// The answers since the last call, and all the copies that are draining now.
+pub fn take_usage(changes: &Changes) -> Usage {
+    let mut usage = Usage::default();
+    for service in changes.take_active() {
+        let is_in_use = usage.add(&service);
+        if is_in_use {
+            changes.mark_active(&service);
+        }
+    }
+    usage.draining.extend(changes.removed_but_in_use());
+    usage
+}
+
+impl Usage {
+    /// Returns whether one of the service's copies is in use, so that the next report must look again.
+    fn add(&mut self, service: &Service) -> bool {
+        let route = service.route();
+        let needs_standbys = needs_standbys(&route);
+        let mut is_any_in_use = false;
+        for backend in &route.backends {
+            let upstream = &backend.upstream;
+            let is_standby = matches!(backend.tier, Tier::Standby | Tier::Asleep);
+            // Read before the counts, so that a request which ends in between is in one or the other.
+            let is_in_use = upstream.in_flight() > 0 || (needs_standbys && is_standby);
+            is_any_in_use |= is_in_use;
+            if is_in_use && backend.tier != Tier::Primary {
+                self.draining.push(service.copy_ref(upstream));
+            }
+            let counts = upstream.outcomes.lock().take_counts();
+            if counts.responses > 0 {
+                let copy = Some(service.copy_ref(upstream));
+                self.answers.push(AnswerCount { copy, answers: counts.responses, errors: counts.errors });
+            }
+        }
+        is_any_in_use
+    }
+}
+
+/// Whether standbys take some of the traffic, or are about to: a primary is ramping up, or all of them are failing.
+fn needs_standbys(route: &Route) -> bool {
+    let primaries = route.backends.iter().filter(|backend| backend.tier == Tier::Primary);
+    let primaries: Vec<_> = primaries.map(|backend| backend.upstream.prober.liveness()).collect();
+    let is_ramping_up =
+        primaries.iter().filter_map(|primary| primary.recovered_at).any(|at| at.elapsed() < RAMP_UP_TIME);
+    let all_are_failing = !primaries.is_empty() && primaries.iter().all(|primary| primary.failing);
+    is_ramping_up || all_are_failing
+}

@@ -1,0 +1,130 @@
+//! Request bodies, buffered so that they can be sent again.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use bytes::{Bytes, BytesMut};
+use futures::{StreamExt, TryStreamExt, stream};
+use http_body::{Body as _, Frame};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Incoming;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, timeout},
+};
+
+use super::{
+    Body, BoxError, RequestKind, full_body,
+    grpc::{self, FirstMessage, Progress},
+};
+
+/// The longest pause in a client's upload.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// A client that trickles a body cannot hold its buffer for longer.
+const BUFFERING_TIMEOUT: Duration = Duration::from_secs(300);
+/// A gRPC client that has sent nothing for this long may be waiting for the server to speak first.
+const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct RequestBody {
+    buffered: Bytes,
+    /// What follows `buffered`, if the body is a stream or is too large to buffer.
+    remainder: Option<Arc<Remainder>>,
+    idle_timeout: Duration,
+    _memory: Option<OwnedSemaphorePermit>,
+}
+
+/// The part of a body that can be read only once.
+struct Remainder {
+    unread: Mutex<Option<Incoming>>,
+    has_failed: AtomicBool,
+}
+
+impl RequestBody {
+    /// Buffers as many bytes as `limit` and the shared `memory` allow.
+    pub async fn read(
+        mut body: Incoming,
+        kind: RequestKind,
+        limit: usize,
+        memory: &Arc<Semaphore>,
+    ) -> Result<Self, BoxError> {
+        let started = Instant::now();
+        let mut buffer = BytesMut::new();
+        let mut first_message = FirstMessage::default();
+        let mut reserved: Option<OwnedSemaphorePermit> = None;
+        let mut fits = body.size_hint().lower() <= limit as u64;
+        let mut is_complete = body.is_end_stream();
+        while fits && !is_complete {
+            // A pause this long shows that a gRPC call is a stream.
+            let stream_after = match (kind, first_message.progress()) {
+                (RequestKind::Grpc, Progress::NotStarted) => Some(FIRST_MESSAGE_TIMEOUT),
+                (RequestKind::Grpc, Progress::Complete) => Some(grpc::UNARY_END_TIMEOUT),
+                (RequestKind::Grpc, Progress::Streaming) => break,
+                _ => None,
+            };
+            let data = match timeout(stream_after.unwrap_or(IDLE_TIMEOUT), body.frame()).await {
+                Ok(_) if started.elapsed() > BUFFERING_TIMEOUT => return Err("the upload is too slow".into()),
+                Ok(frame) => frame.transpose()?.and_then(|frame| frame.into_data().ok()),
+                Err(_) if stream_after.is_some() => break,
+                Err(elapsed) => return Err(elapsed.into()),
+            };
+            is_complete = data.is_none() || body.is_end_stream();
+            let data = data.unwrap_or_default();
+            buffer.extend_from_slice(&data);
+            if kind == RequestKind::Grpc {
+                first_message.add(&data);
+            }
+            let Ok(permit) = memory.clone().try_acquire_many_owned(data.len().try_into()?) else { break };
+            match &mut reserved {
+                Some(reserved) => reserved.merge(permit),
+                None => reserved = Some(permit),
+            }
+            fits = buffer.len() <= limit;
+        }
+        // A buffer that has doubled would take more memory than was reserved for it.
+        let is_oversized = buffer.capacity() > buffer.len() + 64;
+        let buffered = if is_oversized { Bytes::copy_from_slice(&buffer) } else { buffer.freeze() };
+        let remainder = if is_complete {
+            None
+        } else {
+            Some(Arc::new(Remainder { unread: Mutex::new(Some(body)), has_failed: AtomicBool::new(false) }))
+        };
+        let idle_timeout = if kind == RequestKind::Grpc { Duration::MAX } else { IDLE_TIMEOUT };
+        Ok(Self { buffered, remainder, idle_timeout, _memory: reserved })
+    }
+
+    pub fn is_replayable(&self) -> bool {
+        self.remainder.is_none()
+    }
+
+    /// Whether the client has failed to send the remainder, which is not a copy's fault.
+    pub fn has_failed(&self) -> bool {
+        self.remainder.as_ref().is_some_and(|remainder| remainder.has_failed.load(Ordering::Relaxed))
+    }
+
+    /// The body for one attempt. The remainder is taken only when it is first read, so an attempt that cannot
+    /// connect leaves it for the next.
+    pub fn for_attempt(&self) -> Body {
+        let Some(remainder) = self.remainder.clone() else { return full_body(self.buffered.clone()) };
+        let idle_timeout = self.idle_timeout;
+        let next_frame = move |body: Option<Incoming>| async move {
+            let mut body = body?;
+            let frame = match timeout(idle_timeout, body.frame()).await {
+                Ok(frame) => frame?.map_err(BoxError::from),
+                Err(elapsed) => Err(elapsed.into()),
+            };
+            Some((frame, Some(body)))
+        };
+        let source = remainder.clone();
+        let streamed = stream::once(async move { source.unread.lock().take() })
+            .flat_map(move |body| stream::unfold(body, next_frame))
+            .inspect_err(move |_| remainder.has_failed.store(true, Ordering::Relaxed));
+        let buffered = (!self.buffered.is_empty()).then(|| Ok(Frame::data(self.buffered.clone())));
+        StreamBody::new(stream::iter(buffered).chain(streamed)).boxed_unsync()
+    }
+}

@@ -1,0 +1,175 @@
+//! From a client's request to its response. This is the one module that joins the others on the request path.
+
+mod dispatch;
+mod local_reply;
+mod scrape;
+pub mod snapshot;
+mod websocket;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicU64, Ordering},
+};
+
+use clap::Args;
+use http::{Method, Request, Response, StatusCode, request::Parts};
+use http_body_util::BodyExt;
+use hyper::{body::Incoming, upgrade::OnUpgrade};
+use rayfleet_reasons::gateway::GatewayError;
+use rayfleet_startup::metrics::Observable;
+use tokio::{sync::Semaphore, time::Instant};
+
+use self::{dispatch::dispatch, websocket::Tunnel};
+use crate::{
+    balance::Locality,
+    listener::{self, Client, Handler, Listener, ShutdownOptions},
+    message::{
+        Body, ForwardedRequest, RequestBody, RequestKind, full_body,
+        headers::{self, Hop},
+    },
+    metrics::ErrorCounts,
+    routing::{self, Destination, Route, RouteTable},
+    wake::Waker,
+};
+
+const READY_PATH: &str = "/-/rayfleet/ready";
+
+#[derive(Args)]
+#[group(skip)]
+pub struct ProxyOptions {
+    /// Favour the copies in members whose label topology.kubernetes.io/region has this value
+    #[arg(long)]
+    region: Option<String>,
+    /// With this many of this replica's requests in flight on each of those, other regions share the load
+    #[arg(long, value_name = "REQUESTS", default_value = "100", requires = "region")]
+    spill_above: usize,
+    /// Pass on the X-Forwarded-Host and X-Forwarded-Proto that a proxy in front has set
+    #[arg(long)]
+    behind_proxy: bool,
+    /// For all the requests that wait, and all the bodies that are kept for sending again
+    #[arg(long, value_name = "MIB", default_value = "256", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    memory_limit: u32,
+    /// A larger request body streams through once
+    #[arg(long, value_name = "MIB", default_value = "8")]
+    replay_limit: u16,
+}
+
+impl ProxyOptions {
+    /// `None` if the gateway has no region, or must not favour it on this route.
+    pub fn locality(&self, route: &Route) -> Option<Locality<'_>> {
+        if route.config.binding_weights {
+            return None;
+        }
+        Some(Locality { region: self.region.as_deref()?, spill_above: self.spill_above })
+    }
+}
+
+pub struct Proxy {
+    pub options: ProxyOptions,
+    /// One permit for each byte of `--memory-limit`.
+    pub memory: Arc<Semaphore>,
+    /// Counts the responses that ended in an error after they had begun to reach the client.
+    pub cut_streams: Arc<AtomicU64>,
+    table: Arc<RouteTable>,
+    waker: Option<Arc<Waker>>,
+    errors: ErrorCounts,
+    is_terminating: AtomicBool,
+}
+
+impl Proxy {
+    pub fn new(table: Arc<RouteTable>, options: ProxyOptions, waker: Option<Waker>) -> Self {
+        Self {
+            memory: Arc::new(Semaphore::new((options.memory_limit as usize) << 20)),
+            options,
+            cut_streams: Arc::default(),
+            table,
+            waker: waker.map(Arc::new),
+            errors: ErrorCounts::default(),
+            is_terminating: AtomicBool::new(false),
+        }
+    }
+
+    /// Serves until `terminated` resolves, then turns unready and drains.
+    pub async fn serve(
+        self: Arc<Self>,
+        listeners: Vec<Listener>,
+        shutdown: ShutdownOptions,
+        terminated: impl Future<Output = ()>,
+    ) {
+        let turned_unready = async {
+            terminated.await;
+            self.is_terminating.store(true, Ordering::Relaxed);
+        };
+        tokio::select! {
+            () = listener::serve(listeners, self.clone(), shutdown, turned_unready) => {}
+            never = self.table.clean_up_forever() => match never {},
+        }
+    }
+
+    async fn forward(
+        &self,
+        mut head: Parts,
+        body: Incoming,
+        kind: RequestKind,
+        client: Arc<Client>,
+    ) -> Result<Response<Body>, GatewayError> {
+        let Destination { service, authority } = routing::resolve(&self.table, &head)?;
+        let arrived = Instant::now();
+        let replay_limit = usize::from(self.options.replay_limit) << 20;
+        let body = RequestBody::read(body, kind, replay_limit, &self.memory)
+            .await
+            .map_err(|_| GatewayError::IncompleteBody)?;
+        let hop = Hop {
+            client: client.address,
+            is_tls: client.is_tls,
+            authority: &authority,
+            is_trusted: self.options.behind_proxy,
+        };
+        headers::rewrite_request(&mut head, kind, &hop);
+        let mut request = ForwardedRequest { head, kind, body };
+
+        let outcome = dispatch(self, &service, &request, arrived).await;
+        let metrics = service.metrics.get_or_init(Default::default);
+        match &outcome {
+            Ok(response) => {
+                let was_resent = response.headers().contains_key(headers::DELIVERIES);
+                metrics.record(response.status(), was_resent, arrived.elapsed());
+            }
+            Err(error) => metrics.record(local_reply::status(*error), false, arrived.elapsed()),
+        }
+        let response = outcome?;
+        // An attempt returns this status only for a WebSocket.
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS
+            && let Some(client_upgrade) = request.head.extensions.remove::<OnUpgrade>()
+        {
+            let silence_limit = service.route().silence_limit();
+            let tunnel = Tunnel { client, client_upgrade, silence_limit, cut_streams: self.cut_streams.clone() };
+            return Ok(tunnel.start(response));
+        }
+        Ok(response.map(BodyExt::boxed_unsync))
+    }
+}
+
+impl Handler for Proxy {
+    async fn handle(&self, request: Request<Incoming>, client: Arc<Client>) -> Response<Body> {
+        let (head, body) = request.into_parts();
+        let kind = RequestKind::of(&head);
+        let is_head_request = head.method == Method::HEAD;
+        let mut reply = if head.uri.path() == READY_PATH {
+            local_reply::readiness(self.is_ready(), self.cut_streams.load(Ordering::Relaxed))
+        } else {
+            match self.forward(head, body, kind, client).await {
+                Ok(response) => return response,
+                Err(error) => {
+                    self.errors.record(error);
+                    local_reply::error(error, kind)
+                }
+            }
+        };
+        // hyper drops the body by itself only in HTTP/1.1.
+        if is_head_request {
+            *reply.body_mut() = full_body("");
+        }
+        reply
+    }
+}

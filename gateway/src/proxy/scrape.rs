@@ -1,0 +1,79 @@
+//! The answer to a Prometheus scrape. Clients choose their hosts and paths, so no label holds one.
+
+use std::sync::atomic::Ordering;
+
+use prometheus_client::{
+    encoding::{EncodeMetric, MetricEncoder},
+    metrics::{MetricType, histogram::Histogram},
+};
+use rayfleet_probe::Health;
+use rayfleet_reasons::{Reason, gateway::GatewayError};
+use rayfleet_startup::metrics::{Labels, Observable, Registry};
+
+use super::Proxy;
+use crate::routing::Service;
+
+/// A metric family whose histograms are owned by the services.
+#[derive(Debug, Default)]
+struct Histograms(Vec<(Labels, Histogram)>);
+
+impl EncodeMetric for Histograms {
+    fn encode(&self, mut encoder: MetricEncoder<'_>) -> std::fmt::Result {
+        self.0.iter().try_for_each(|(labels, histogram)| histogram.encode(encoder.encode_family(labels)?))
+    }
+
+    fn metric_type(&self) -> MetricType {
+        MetricType::Histogram
+    }
+}
+
+/// The samples of all the metrics that have a service's label.
+#[derive(Default)]
+struct Samples {
+    responses: Vec<(Labels, u64)>,
+    resent: Vec<(Labels, u64)>,
+    response_start: Histograms,
+    answering: Vec<(Labels, bool)>,
+    in_flight: Vec<(Labels, f64)>,
+}
+
+impl Samples {
+    fn add(&mut self, service: &Service) {
+        let name = ("fleet_service", service.name.to_string());
+        for backend in &service.route().backends {
+            let labels = vec![name.clone(), ("member", backend.upstream.member.to_string())];
+            self.answering.push((labels.clone(), backend.upstream.health() == Health::Answering));
+            self.in_flight.push((labels, backend.upstream.in_flight() as f64));
+        }
+        let Some(metrics) = service.metrics.get() else { return };
+        for (class, count) in (1..).zip(&metrics.responses) {
+            self.responses.push((vec![name.clone(), ("code", format!("{class}xx"))], count.load(Ordering::Relaxed)));
+        }
+        self.resent.push((vec![name.clone()], metrics.resent.load(Ordering::Relaxed)));
+        self.response_start.0.push((vec![name], metrics.response_start_seconds.clone()));
+    }
+}
+
+impl Observable for Proxy {
+    fn is_ready(&self) -> bool {
+        self.table.is_loaded() && !self.is_terminating.load(Ordering::Relaxed)
+    }
+
+    async fn measure(&self, registry: &mut Registry) {
+        let mut samples = Samples::default();
+        for service in self.table.services() {
+            samples.add(&service);
+        }
+        let Samples { responses, resent, response_start, answering, in_flight } = samples;
+        let errors =
+            GatewayError::ALL.iter().map(|error| (vec![("reason", error.name().to_owned())], self.errors.get(*error)));
+        let cut = [(Labels::new(), self.cut_streams.load(Ordering::Relaxed))];
+        registry.counters("gateway_requests", "By the status that the client got", responses);
+        registry.counters("gateway_resent_requests", "Those that were answered after going to a second copy", resent);
+        registry.counters("gateway_refusals", "The answers that the gateway gave itself", errors);
+        registry.counters("gateway_cut_streams", "Responses that broke off after they had begun", cut);
+        registry.add("gateway_response_start_seconds", "From a request's head to its response's", response_start);
+        registry.gauges("gateway_copy_answering", "1 while a copy passes this gateway's probes", answering);
+        registry.gauges("gateway_requests_in_flight", "Those that a copy has now", in_flight);
+    }
+}

@@ -1,0 +1,73 @@
+//! Holds a service's requests while no copy can serve them.
+
+mod slow_start;
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use rayfleet_reasons::gateway::GatewayError;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use self::slow_start::SlowStart;
+
+/// The memory that a held request is charged beside its headers and its body: mostly its connection's buffers.
+pub const HELD_REQUEST_BYTES: usize = 16 << 10;
+
+/// One service's held requests. `--memory-limit` bounds their number.
+#[derive(Default)]
+pub struct Queue {
+    /// The requests that one outage has held share a slow start, which ends with the last of them.
+    slow_start: Mutex<Weak<SlowStart>>,
+}
+
+impl Queue {
+    fn slow_start(&self) -> Arc<SlowStart> {
+        let mut shared = self.slow_start.lock();
+        let slow_start = shared.upgrade().unwrap_or_default();
+        *shared = Arc::downgrade(&slow_start);
+        slow_start
+    }
+}
+
+/// One request's dealings with its service's queue. It costs nothing unless the request is held.
+pub struct Ticket<'a> {
+    queue: &'a Queue,
+    /// One permit for each byte.
+    memory: &'a Semaphore,
+    reserved: Option<SemaphorePermit<'a>>,
+    /// `None` if the request has never been held.
+    slow_start: Option<Arc<SlowStart>>,
+}
+
+impl<'a> Ticket<'a> {
+    pub fn new(queue: &'a Queue, memory: &'a Semaphore) -> Self {
+        Self { queue, memory, reserved: None, slow_start: None }
+    }
+
+    /// Enters the queue, unless the request is already in it.
+    pub fn enter(&mut self, header_bytes: usize) -> Result<(), GatewayError> {
+        if self.reserved.is_none() {
+            let cost = (HELD_REQUEST_BYTES + header_bytes).try_into().unwrap_or(u32::MAX);
+            self.reserved = Some(self.memory.try_acquire_many(cost).map_err(|_| GatewayError::TooManyHeld)?);
+            self.slow_start = Some(self.queue.slow_start());
+        }
+        Ok(())
+    }
+
+    pub async fn wait_for_turn(&self) {
+        if let Some(slow_start) = &self.slow_start {
+            slow_start.wait_for_turn().await;
+        }
+    }
+
+    pub fn leave(&mut self) {
+        self.reserved = None;
+    }
+
+    /// A good answer to a request that was held lets more of the others go.
+    pub fn record_success(&self) {
+        if let Some(slow_start) = &self.slow_start {
+            slow_start.record_success();
+        }
+    }
+}

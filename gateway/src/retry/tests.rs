@@ -1,0 +1,239 @@
+//! Each test is a table. A row has the time in milliseconds, the event, the copies' states, the action that must
+//! follow, and when the timer must then be due.
+
+use std::{cell::Cell, time::Duration};
+
+use rand::{SeedableRng, rngs::StdRng};
+use rayfleet_proto::Tier;
+use rayfleet_reasons::gateway::GatewayError::*;
+
+use super::{
+    Action::{self, *},
+    Event::{self, *},
+    Failure::{self, *},
+    Outlook, Retry, Snapshot, WaitFor,
+};
+use crate::{
+    balance::{
+        Balancer,
+        CopyState::{self, *},
+        tests::{GET, MEMBERS, candidates},
+    },
+    message::RequestKind,
+    routing::RequestAttributes,
+};
+
+const POST: RequestAttributes = RequestAttributes { is_retryable: false, ..GET };
+const UPLOAD: RequestAttributes = RequestAttributes { is_replayable: false, ..POST };
+/// Different tiers, so that the first usable copy is always the one chosen.
+const TIERS: [Tier; 3] = [Tier::Primary, Tier::Standby, Tier::LastResort];
+
+type Row = (u64, Event, &'static [CopyState], Action, Option<u64>);
+
+struct Table {
+    retry: Retry,
+    hold: Duration,
+    budget: Cell<u32>,
+}
+
+fn table(request: RequestAttributes) -> Table {
+    Table { retry: Retry::new(request), hold: Duration::from_secs(5), budget: Cell::new(10) }
+}
+
+fn failed(copy: usize, failure: Failure) -> Event {
+    AttemptFailed { member: MEMBERS[copy].clone(), failure }
+}
+
+fn outlook(state: CopyState) -> Outlook {
+    match state {
+        Healthy | Unprobed | Ejected | Asleep => Outlook::Good,
+        Doubted => Outlook::Doubted,
+        Slow | Erroring => Outlook::Degraded,
+        Down => Outlook::Down,
+    }
+}
+
+impl Table {
+    #[track_caller]
+    fn check(&mut self, rows: &[Row]) -> &mut Self {
+        for (millis, event, states, action, timer) in rows {
+            let candidates = candidates(TIERS.into_iter().zip(states.iter().copied()));
+            let outlooks: Vec<_> = candidates.iter().map(|copy| (&**copy.member, outlook(copy.state))).collect();
+            let snapshot = Snapshot {
+                now: Duration::from_millis(*millis),
+                hold: self.hold,
+                balancer: Balancer { candidates: &candidates, locality: None },
+                outlooks: &outlooks,
+                withdraw_retry: &|| self.budget.replace(self.budget.get().saturating_sub(1)) > 0,
+            };
+            let actual = self.retry.handle(event.clone(), &snapshot, &mut StdRng::seed_from_u64(1));
+            assert_eq!(actual, *action, "{event:?} at {millis} ms");
+            if !matches!(actual, Fail(_)) {
+                assert_eq!(self.retry.timer(), timer.map(Duration::from_millis), "{event:?} at {millis} ms");
+            }
+        }
+        self
+    }
+}
+
+#[test]
+fn what_follows_a_failure_depends_on_whether_the_copy_may_have_acted() {
+    for (request, failure, action, deliveries) in [
+        (GET, NotSent, Send(1), 1),
+        (GET, Refused, Send(1), 1),
+        (GET, Lost, Send(1), 2),
+        (POST, NotSent, Send(1), 1),
+        (POST, Refused, Send(1), 1),
+        (POST, Lost, Fail(CopyLost), 1),
+        (UPLOAD, NotSent, Send(1), 1),
+        (UPLOAD, Refused, Fail(CopyLost), 1),
+        (UPLOAD, ClientBody, Fail(IncompleteBody), 1),
+    ] {
+        let mut table = table(request);
+        table.check(&[
+            (0, Arrived, &[Healthy, Healthy], Send(0), None),
+            (10, failed(0, failure), &[Healthy, Healthy], action, Some(1010)),
+        ]);
+        assert_eq!(table.retry.deliveries(), deliveries, "{failure:?}");
+    }
+}
+
+#[test]
+fn a_request_goes_to_untried_copies_first_and_is_delivered_three_times_at_most() {
+    table(GET).check(&[
+        (0, Arrived, &[Healthy; 3], Send(0), None),
+        (10, failed(0, Lost), &[Healthy; 3], Send(1), Some(1010)),
+        (1010, TimerFired, &[Healthy; 3], Wait(WaitFor::Answer), None),
+        (2000, failed(1, Lost), &[Healthy; 3], Send(2), Some(3000)),
+        (2010, failed(2, Lost), &[Healthy; 3], Fail(CopyLost), None),
+    ]);
+}
+
+#[test]
+fn the_only_copy_gets_a_lost_request_again_after_a_cooldown() {
+    table(GET).check(&[
+        (0, Arrived, &[Healthy], Send(0), None),
+        (10, failed(0, Lost), &[Healthy], Wait(WaitFor::Copy), Some(1010)),
+        (1010, TimerFired, &[Healthy], Wait(WaitFor::Turn), Some(5010)),
+        (1010, TurnReached, &[Healthy], Send(0), None),
+    ]);
+}
+
+#[test]
+fn a_request_is_held_until_the_hold_ends() {
+    table(POST).check(&[
+        (0, Arrived, &[], Wait(WaitFor::Copy), Some(5000)),
+        (3000, RouteChanged, &[Down, Asleep], Wait(WaitFor::Copy), Some(5000)),
+        (5000, TimerFired, &[Down, Asleep], Fail(NoCopyServing), None),
+    ]);
+    Table { hold: Duration::ZERO, ..table(POST) }.check(&[(0, Arrived, &[Down], Fail(NoCopyServing), None)]);
+}
+
+#[test]
+fn a_held_request_needs_a_new_turn_if_its_copy_went_down_meanwhile() {
+    table(POST).check(&[
+        (0, Arrived, &[Down], Wait(WaitFor::Copy), Some(5000)),
+        (100, RouteChanged, &[Healthy], Wait(WaitFor::Turn), Some(5000)),
+        (200, TurnReached, &[Down], Wait(WaitFor::Copy), Some(5000)),
+        (300, RouteChanged, &[Healthy], Wait(WaitFor::Turn), Some(5000)),
+        (400, TurnReached, &[Healthy], Send(0), None),
+    ]);
+}
+
+#[test]
+fn a_loss_starts_a_new_hold_which_ends_as_copy_lost() {
+    table(GET).check(&[
+        (0, Arrived, &[Down], Wait(WaitFor::Copy), Some(5000)),
+        (100, RouteChanged, &[Healthy], Wait(WaitFor::Turn), Some(5000)),
+        (100, TurnReached, &[Healthy], Send(0), None),
+        (9000, failed(0, Lost), &[Down], Wait(WaitFor::Copy), Some(10_000)),
+        (10_000, TimerFired, &[Down], Wait(WaitFor::Copy), Some(14_000)),
+        (14_000, TimerFired, &[Down], Fail(CopyLost), None),
+    ]);
+}
+
+#[test]
+fn copies_that_look_healthy_but_take_no_connection_do_not_keep_a_request_for_ever() {
+    Table { hold: Duration::ZERO, ..table(POST) }.check(&[
+        (0, Arrived, &[Healthy, Healthy], Send(0), None),
+        (1500, failed(0, NotSent), &[Healthy, Healthy], Send(1), Some(2500)),
+        (3000, failed(1, NotSent), &[Healthy, Healthy], Fail(NoCopyServing), None),
+    ]);
+}
+
+#[test]
+fn a_request_is_hedged_only_if_it_is_retryable_and_another_copy_looks_better() {
+    let wait = Wait(WaitFor::Answer);
+    let rows: [(_, &[CopyState], _); 9] = [
+        (GET, &[Down, Healthy], Hedge(1)),
+        (GET, &[Doubted, Healthy], Hedge(1)),
+        (GET, &[Down, Doubted], Hedge(1)),
+        (GET, &[Slow, Healthy], Wait(WaitFor::HedgeSlot)),
+        (GET, &[Healthy, Healthy], wait),
+        (GET, &[Doubted, Doubted], wait),
+        (GET, &[Down, Slow], wait),
+        (GET, &[Down, Unprobed], wait),
+        (POST, &[Down, Healthy], wait),
+    ];
+    for (request, states, action) in rows {
+        table(request)
+            .check(&[(0, Arrived, &[Healthy, Healthy], Send(0), None), (10, RouteChanged, states, action, None)]);
+    }
+}
+
+#[test]
+fn a_hedge_slot_is_kept_only_while_two_attempts_are_in_flight() {
+    let mut table = table(GET);
+    table.check(&[
+        (0, Arrived, &[Healthy, Healthy], Send(0), None),
+        (10, RouteChanged, &[Slow, Healthy], Wait(WaitFor::HedgeSlot), None),
+        (20, HedgeSlotAcquired, &[Slow, Healthy], Hedge(1), None),
+        (30, RouteChanged, &[Slow, Healthy], Wait(WaitFor::Answer), None),
+    ]);
+    assert!(table.retry.has_hedge_slot());
+    table.check(&[(40, failed(1, Lost), &[Slow, Healthy], Wait(WaitFor::Answer), Some(1040))]);
+    assert!(!table.retry.has_hedge_slot());
+}
+
+#[test]
+fn hedges_count_as_deliveries() {
+    table(GET).check(&[
+        (0, Arrived, &[Healthy; 3], Send(0), None),
+        (10, failed(0, Lost), &[Healthy; 3], Send(1), Some(1010)),
+        (20, RouteChanged, &[Healthy, Down, Healthy], Hedge(2), Some(1010)),
+        (2000, RouteChanged, &[Healthy, Down, Down], Wait(WaitFor::Answer), None),
+    ]);
+}
+
+#[test]
+fn a_retry_waits_for_the_budget_unless_its_copy_is_down() {
+    let until_denied = || {
+        let mut table = Table { budget: Cell::new(0), ..table(GET) };
+        table.check(&[
+            (0, Arrived, &[Healthy, Healthy], Send(0), None),
+            (10, failed(0, Lost), &[Healthy, Healthy], Wait(WaitFor::Copy), Some(210)),
+            (210, TimerFired, &[Healthy, Healthy], Wait(WaitFor::Copy), Some(410)),
+        ]);
+        table
+    };
+    until_denied().check(&[(5010, TimerFired, &[Healthy, Healthy], Fail(CopyLost), None)]);
+    until_denied().check(&[
+        (300, RouteChanged, &[Down, Healthy], Wait(WaitFor::Turn), Some(1010)),
+        (300, TurnReached, &[Down, Healthy], Send(1), Some(1010)),
+    ]);
+
+    let mut refilled = until_denied();
+    refilled.budget.set(2);
+    refilled.check(&[
+        (410, TimerFired, &[Healthy, Healthy], Wait(WaitFor::Turn), Some(1010)),
+        (410, TurnReached, &[Healthy, Healthy], Send(1), Some(1010)),
+    ]);
+    assert_eq!(refilled.budget.get(), 1);
+}
+
+#[test]
+fn a_grpc_call_fails_at_once_if_there_are_copies_and_none_has_the_port() {
+    table(RequestAttributes { kind: RequestKind::Grpc, ..POST })
+        .check(&[(0, Arrived, &[], Wait(WaitFor::Copy), Some(5000))])
+        .check(&[(10, RouteChanged, &[Healthy], Fail(NoGrpcPort), None)]);
+}

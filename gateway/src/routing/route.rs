@@ -1,0 +1,42 @@
+//! One version of a service's entry in the route table.
+
+use std::{sync::Arc, time::Duration};
+
+use rayfleet_probe::Address;
+use rayfleet_proto::{self as proto, Tier};
+
+use crate::upstream::Upstream;
+
+#[derive(Default)]
+pub struct Route {
+    /// The route as the control plane sent it.
+    pub config: proto::Route,
+    pub backends: Vec<Backend>,
+}
+
+/// What the plan says of one copy. The `upstream` outlives a change of these.
+pub struct Backend {
+    pub region: String,
+    pub tier: Tier,
+    pub weight: u32,
+    /// The control plane suspects that the copy's replicas are dead, even if its proxy passes the probes.
+    pub is_doubted: bool,
+    pub upstream: Arc<Upstream>,
+}
+
+impl Route {
+    /// How long a request may wait while no copy can serve.
+    pub fn hold(&self) -> Duration {
+        Duration::from_millis(self.config.hold_millis.into())
+    }
+
+    /// How long a copy may be unreachable before its requests are given up.
+    pub fn silence_limit(&self) -> Duration {
+        Duration::from_millis(self.config.silence_millis.into())
+    }
+
+    /// Each warm standby, with the address of its member's agent.
+    pub fn warm_standbys(&self) -> impl Iterator<Item = (&Upstream, &Address)> {
+        self.backends.iter().filter_map(|backend| Some((&*backend.upstream, backend.upstream.addresses.wake.as_ref()?)))
+    }
+}

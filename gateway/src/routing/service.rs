@@ -1,0 +1,74 @@
+//! The state of a service that outlives the changes of its route.
+
+use std::{
+    sync::{Arc, OnceLock, atomic::AtomicBool},
+    time::Duration,
+};
+
+use rayfleet_proto::{CopyRef, ServiceRef};
+use tokio::sync::{Semaphore, watch};
+use tower::retry::budget::TpsBudget;
+
+use super::Route;
+use crate::{metrics::ServiceMetrics, queue::Queue, upstream::Upstream};
+
+/// At most this many requests are hedged at once from copies that are slow, rather than down. They may be slow
+/// because the service is overloaded, and doubling its requests would then overload the other copies too.
+pub const MAX_HEDGES: usize = 16;
+
+/// The budget for requests that were lost on a copy which is still up: this many, plus [`RETRY_RATIO`] of all.
+pub const MIN_RETRIES_PER_MINUTE: u32 = 600;
+const RETRY_RATIO: f32 = 0.2;
+
+pub struct Service {
+    pub name: ServiceRef,
+    pub queue: Queue,
+    pub hedge_slots: Semaphore,
+    pub retry_budget: TpsBudget,
+    /// A task is keeping one of the service's warm standbys awake.
+    pub is_waking: AtomicBool,
+    /// Made with the first request, so that an unused route costs no series.
+    pub metrics: OnceLock<ServiceMetrics>,
+    /// The service is in the active list of [`super::Changes`].
+    pub(super) is_active: AtomicBool,
+    route: watch::Sender<Arc<Route>>,
+}
+
+impl Service {
+    pub(super) fn new(name: ServiceRef) -> Self {
+        Self {
+            name,
+            queue: Queue::default(),
+            hedge_slots: Semaphore::new(MAX_HEDGES),
+            retry_budget: TpsBudget::new(Duration::from_secs(60), MIN_RETRIES_PER_MINUTE / 60, RETRY_RATIO),
+            is_waking: AtomicBool::new(false),
+            metrics: OnceLock::new(),
+            is_active: AtomicBool::new(false),
+            route: watch::Sender::default(),
+        }
+    }
+
+    pub fn copy_ref(&self, upstream: &Upstream) -> CopyRef {
+        CopyRef { service: Some(self.name.clone()), member: upstream.member.to_string() }
+    }
+
+    pub fn route(&self) -> Arc<Route> {
+        self.route.borrow().clone()
+    }
+
+    /// The receiver is notified when the route changes, and when the state of one of its copies does.
+    pub fn subscribe(&self) -> watch::Receiver<Arc<Route>> {
+        self.route.subscribe()
+    }
+
+    /// Waits for the subscribers that have borrowed the old route. A request takes its in-flight guard during that
+    /// borrow, so once this returns, every request that the old route sent anywhere is counted.
+    pub(super) fn set_route(&self, route: Route) {
+        self.route.send_replace(Arc::new(route));
+    }
+
+    /// Tells the subscribers that the state of a copy has changed.
+    pub fn notify_subscribers(&self) {
+        self.route.send_modify(|_| {});
+    }
+}

@@ -1,0 +1,160 @@
+//! The route table, which requests read and the control plane changes.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    convert::Infallible,
+    sync::{Arc, Weak},
+};
+
+use parking_lot::{Mutex, RwLock};
+use rayfleet_probe::{Dialer, Neighbours};
+use rayfleet_proto::{self as proto, ServiceRef, StreamRoutesResponse, Tier};
+use tokio::time::sleep;
+
+use super::{Backend, Changes, Route, Service};
+use crate::upstream::{Addresses, MAX_CONNECTION_AGE, Upstream};
+
+pub struct RouteTable {
+    pub changes: Arc<Changes>,
+    dialer: Dialer,
+    /// `None` until a table has been received or read from disk.
+    index: RwLock<Option<Index>>,
+    neighbours_by_member: Mutex<HashMap<String, Weak<Neighbours>>>,
+}
+
+#[derive(Default)]
+struct Index {
+    by_name: BTreeMap<ServiceRef, Arc<Service>>,
+    by_host: HashMap<String, Arc<Service>>,
+}
+
+impl Index {
+    /// The new route of each service that the update changes. `None` removes the service.
+    fn changed_routes(&self, update: StreamRoutesResponse) -> BTreeMap<ServiceRef, Option<proto::Route>> {
+        let mut changed: BTreeMap<_, _> = update.removed.into_iter().map(|name| (name, None)).collect();
+        if update.complete {
+            changed.extend(self.by_name.keys().map(|name| (name.clone(), None)));
+        }
+        for route in update.routes {
+            let Some(name) = route.service.clone() else { continue };
+            let has_certain_route = || self.by_name.get(&name).is_some_and(|service| !service.route().config.uncertain);
+            if route.uncertain && has_certain_route() {
+                changed.remove(&name);
+            } else {
+                changed.insert(name, Some(route));
+            }
+        }
+        changed
+    }
+}
+
+/// `None` if an address that the copy needs is not valid.
+fn parse_addresses(backend: &proto::Backend) -> Option<Addresses> {
+    let wake = if backend.tier() == Tier::Asleep { Some(backend.wake_address.parse().ok()?) } else { None };
+    Some(Addresses { http: backend.address.parse().ok()?, grpc: backend.grpc_address.parse().ok(), wake })
+}
+
+impl RouteTable {
+    pub fn new(dialer: Dialer) -> Self {
+        Self { changes: Arc::default(), dialer, index: RwLock::default(), neighbours_by_member: Mutex::default() }
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        self.index.read().is_some()
+    }
+
+    pub fn find(&self, host: &str) -> Option<Arc<Service>> {
+        self.index.read().as_ref()?.by_host.get(host).cloned()
+    }
+
+    /// All services, in the order of their names.
+    pub fn services(&self) -> Vec<Arc<Service>> {
+        self.index.read().iter().flat_map(|index| index.by_name.values()).cloned().collect()
+    }
+
+    /// All routes, as the control plane sent them.
+    pub fn routes(&self) -> Vec<proto::Route> {
+        self.services().iter().map(|service| service.route().config.clone()).collect()
+    }
+
+    pub fn apply(&self, update: StreamRoutesResponse) {
+        let mut index = self.index.write();
+        let index = index.get_or_insert_default();
+        let changed = index.changed_routes(update);
+
+        // All old hosts go first, since one update may pass a host from one service to another.
+        for service in changed.keys().filter_map(|name| index.by_name.get(name)) {
+            for host in &service.route().config.hosts {
+                index.by_host.remove(host);
+            }
+        }
+        for (name, config) in changed {
+            let service = index.by_name.remove(&name).unwrap_or_else(|| Arc::new(Service::new(name.clone())));
+            if let Some(config) = &config {
+                index.by_host.extend(config.hosts.iter().map(|host| (host.clone(), service.clone())));
+                index.by_name.insert(name, service.clone());
+            }
+            self.replace_route(&service, config.unwrap_or_default());
+        }
+    }
+
+    /// A copy that stays keeps its connections and its probe results.
+    fn replace_route(&self, service: &Arc<Service>, config: proto::Route) {
+        let mut previous: Vec<_> = service.route().backends.iter().map(|backend| backend.upstream.clone()).collect();
+        let mut backends = Vec::new();
+        for backend in &config.backends {
+            let Some(addresses) = parse_addresses(backend) else {
+                tracing::warn!(service = %service.name, member = backend.member, "ignoring a copy whose address is not valid");
+                continue;
+            };
+            let same = previous.iter().position(|old| *old.member == backend.member && old.addresses == addresses);
+            let upstream = match same {
+                Some(position) => previous.swap_remove(position),
+                None => self.start_upstream(service, &backend.member, addresses),
+            };
+            backends.push(Backend {
+                region: backend.region.clone(),
+                tier: backend.tier(),
+                weight: backend.weight,
+                is_doubted: backend.doubted,
+                upstream,
+            });
+        }
+        service.set_route(Route { config, backends });
+        for upstream in &previous {
+            self.changes.mark_removed(service, upstream);
+        }
+        self.changes.mark_dirty(service);
+    }
+
+    fn start_upstream(&self, service: &Arc<Service>, member: &str, addresses: Addresses) -> Arc<Upstream> {
+        let service = Arc::downgrade(service);
+        let changes = self.changes.clone();
+        Upstream::start(member, addresses, self.dialer.clone(), self.neighbours_in(member), move || {
+            if let Some(service) = service.upgrade() {
+                service.notify_subscribers();
+                changes.mark_dirty(&service);
+            }
+        })
+    }
+
+    fn neighbours_in(&self, member: &str) -> Arc<Neighbours> {
+        let mut all = self.neighbours_by_member.lock();
+        let neighbours = all.get(member).and_then(Weak::upgrade).unwrap_or_default();
+        all.insert(member.to_owned(), Arc::downgrade(&neighbours));
+        neighbours
+    }
+
+    /// Now and then closes old connections, and forgets the members that have no copy left.
+    pub async fn clean_up_forever(&self) -> Infallible {
+        loop {
+            sleep(MAX_CONNECTION_AGE).await;
+            for service in self.services() {
+                for backend in &service.route().backends {
+                    backend.upstream.close_old_connections();
+                }
+            }
+            self.neighbours_by_member.lock().retain(|_, neighbours| neighbours.strong_count() > 0);
+        }
+    }
+}

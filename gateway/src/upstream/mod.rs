@@ -1,0 +1,128 @@
+//! One copy, as this gateway replica knows it: its connections, its probes and its requests in flight.
+
+mod attempt;
+mod in_flight;
+mod outcomes;
+mod pool;
+mod response_body;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use http::HeaderValue;
+use parking_lot::Mutex;
+use rayfleet_probe::{Address, Dialer, Health, Neighbours, Prober};
+use tokio::time::{Instant, timeout_at};
+
+#[cfg(test)]
+pub use self::outcomes::EJECTION_THRESHOLD;
+pub use self::{
+    attempt::Attempt,
+    in_flight::InFlightGuard,
+    pool::{MAX_CONNECTION_AGE, SendError},
+    response_body::ResponseBody,
+};
+use self::{in_flight::InFlightCount, outcomes::Outcomes, pool::Pool};
+use crate::message::{BoxError, RequestKind};
+
+/// When any of a copy's addresses changes, it becomes a new [`Upstream`], since nothing known of the old one holds.
+#[derive(PartialEq)]
+pub struct Addresses {
+    pub http: Address,
+    pub grpc: Option<Address>,
+    /// The address of the member's agent, if the copy is a warm standby.
+    pub wake: Option<Address>,
+}
+
+impl Addresses {
+    /// `None` for a gRPC call to a copy without a gRPC port.
+    pub fn for_kind(&self, kind: RequestKind) -> Option<&Address> {
+        match kind {
+            RequestKind::Grpc => self.grpc.as_ref(),
+            RequestKind::Http | RequestKind::WebSocket => Some(&self.http),
+        }
+    }
+}
+
+pub struct Upstream {
+    pub member: Arc<str>,
+    pub addresses: Addresses,
+    pub prober: Prober,
+    pub outcomes: Mutex<Outcomes>,
+    member_header: Option<HeaderValue>,
+    pool: Arc<Pool>,
+    in_flight: InFlightCount,
+    is_woken: AtomicBool,
+}
+
+impl Upstream {
+    /// Starts to probe the copy. `on_change` runs whenever the probes find something new.
+    pub fn start(
+        member: &str,
+        addresses: Addresses,
+        dialer: Dialer,
+        neighbours: Arc<Neighbours>,
+        on_change: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let pool = Arc::new(Pool::new(dialer.clone()));
+        let probed_pool = pool.clone();
+        let prober = Prober::start(dialer, addresses.http.clone(), neighbours, move || {
+            probed_pool.discard_all();
+            on_change();
+        });
+        Arc::new(Self {
+            member: member.into(),
+            addresses,
+            prober,
+            outcomes: Mutex::default(),
+            member_header: HeaderValue::from_str(member).ok(),
+            pool,
+            in_flight: InFlightCount::default(),
+            is_woken: AtomicBool::new(false),
+        })
+    }
+
+    /// What the latest probe found.
+    pub fn health(&self) -> Health {
+        self.prober.liveness().health
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.get()
+    }
+
+    /// Whether the copy is a warm standby whose agent has not said that it serves.
+    pub fn is_asleep(&self) -> bool {
+        self.addresses.wake.is_some() && !self.is_woken.load(Ordering::Relaxed)
+    }
+
+    /// Records whether a warm standby serves, and returns whether that is a change.
+    pub fn set_woken(&self, is_woken: bool) -> bool {
+        self.is_woken.swap(is_woken, Ordering::Relaxed) != is_woken
+    }
+
+    pub fn close_old_connections(&self) {
+        self.pool.close_old();
+    }
+
+    /// Resolves once the copy has been unreachable for `limit`. A slow answer alone never counts as that.
+    pub async fn until_silent(self: Arc<Self>, limit: Duration) -> BoxError {
+        let started = Instant::now();
+        let mut liveness = self.prober.subscribe();
+        loop {
+            let silent_since = liveness.borrow_and_update().silent_since;
+            let has_changed = match silent_since {
+                Some(since) => matches!(timeout_at(since.max(started) + limit, liveness.changed()).await, Ok(Ok(()))),
+                None => liveness.changed().await.is_ok(),
+            };
+            if !has_changed {
+                return format!("the copy has been silent for {limit:?}").into();
+            }
+        }
+    }
+}

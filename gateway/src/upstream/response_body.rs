@@ -1,0 +1,163 @@
+//! A copy's response body on its way to the client.
+
+use std::{
+    collections::VecDeque,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures::{FutureExt, future::BoxFuture};
+use http::HeaderMap;
+use http_body::{Body, Frame};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tokio::time::timeout;
+
+use super::{InFlightGuard, pool::Http1Connection};
+use crate::message::{
+    BoxError, RequestKind,
+    grpc::{self, FirstMessage, Progress},
+    headers,
+};
+
+const MAX_READ_AHEAD_BYTES: usize = 64 << 10;
+/// A pause this long ends the reading ahead. It is longer than the probes need to notice that a copy has died.
+const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Passes a response on as it arrives, and ends it with an error if its copy falls silent.
+pub struct ResponseBody {
+    buffered: VecDeque<Frame<Bytes>>,
+    /// `None` once the whole body has been read.
+    unread: Option<Incoming>,
+    /// Goes back to the pool once the whole body has been read.
+    connection: Option<Http1Connection>,
+    guard: InFlightGuard,
+    silence_limit: Duration,
+    /// Restarts after each frame, which is a sign of life whatever the probes say.
+    silence: Option<BoxFuture<'static, BoxError>>,
+    cut_streams: Arc<AtomicU64>,
+}
+
+impl ResponseBody {
+    pub(super) fn new(
+        body: Incoming,
+        connection: Option<Http1Connection>,
+        guard: InFlightGuard,
+        silence_limit: Duration,
+        cut_streams: Arc<AtomicU64>,
+    ) -> Self {
+        let mut body = Self {
+            buffered: VecDeque::new(),
+            unread: Some(body),
+            connection,
+            guard,
+            silence_limit,
+            silence: None,
+            cut_streams,
+        };
+        body.finish_if_read(false);
+        body
+    }
+
+    /// For a WebSocket, which stays in flight after its empty response.
+    pub fn into_guard(self) -> InFlightGuard {
+        self.guard
+    }
+
+    fn finish_if_read(&mut self, has_ended: bool) {
+        if has_ended || self.unread.as_ref().is_some_and(Incoming::is_end_stream) {
+            self.unread = None;
+            if let Some(connection) = self.connection.take() {
+                self.guard.upstream().pool.put_back(connection);
+            }
+        }
+    }
+
+    /// Reads before the client gets anything, so that a copy which dies between the head and the end of a short
+    /// response does not fail the request. Serve sends most responses as one chunk, so a second chunk marks a stream.
+    pub(super) async fn read_ahead(&mut self, kind: RequestKind, head: &HeaderMap) -> Result<(), BoxError> {
+        let is_stream = headers::is_stream(head);
+        let mut first_message = FirstMessage::default();
+        let mut bytes = 0;
+        while bytes <= MAX_READ_AHEAD_BYTES
+            && let Some(unread) = &mut self.unread
+        {
+            let longest_pause = if kind == RequestKind::Grpc {
+                match first_message.progress() {
+                    Progress::NotStarted | Progress::Partial => READ_AHEAD_TIMEOUT,
+                    Progress::Complete => grpc::UNARY_END_TIMEOUT,
+                    Progress::Streaming => break,
+                }
+            } else {
+                let frames = self.buffered.len();
+                let is_chunked = unread.size_hint().exact().is_none();
+                if (is_stream && frames >= 1) || (is_chunked && frames >= 2) {
+                    break;
+                }
+                READ_AHEAD_TIMEOUT
+            };
+            let frame = match timeout(longest_pause, unread.frame()).await {
+                Ok(frame) => frame.transpose()?,
+                // While the client has nothing, a hedge can still replace this response.
+                Err(_) if self.guard.upstream().health().is_bad() => continue,
+                Err(_) => break,
+            };
+            if let Some(data) = frame.as_ref().and_then(Frame::data_ref) {
+                bytes += data.len();
+                if kind == RequestKind::Grpc {
+                    first_message.add(data);
+                }
+            }
+            self.finish_if_read(frame.is_none());
+            self.buffered.extend(frame);
+        }
+        Ok(())
+    }
+
+    fn poll_unread(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let Some(unread) = &mut self.unread else { return Poll::Ready(None) };
+        let Poll::Ready(frame) = Pin::new(unread).poll_frame(context) else {
+            let until_silent = || self.guard.upstream().clone().until_silent(self.silence_limit).boxed();
+            return self.silence.get_or_insert_with(until_silent).poll_unpin(context).map(|error| Some(Err(error)));
+        };
+        self.silence = None;
+        if !matches!(frame, Some(Err(_))) {
+            self.finish_if_read(frame.is_none());
+        }
+        Poll::Ready(frame).map_err(BoxError::from)
+    }
+}
+
+impl Body for ResponseBody {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let frame = match self.buffered.pop_front() {
+            Some(frame) => Some(Ok(frame)),
+            None => ready!(self.poll_unread(context)),
+        };
+        match &frame {
+            Some(Ok(frame)) if frame.trailers_ref().is_some_and(grpc::is_server_error) => {
+                self.guard.upstream().outcomes.lock().record_grpc_error();
+            }
+            Some(Err(cause)) => {
+                tracing::debug!(address = %self.guard.upstream().addresses.http, %cause, "a response was cut");
+                self.cut_streams.fetch_add(1, Ordering::Relaxed);
+                self.unread = None;
+            }
+            _ => {}
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.buffered.is_empty() && self.unread.is_none()
+    }
+}
