@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use rayfleet_reasons::Reason;
 
 /// Ray's messages can be whole tracebacks, and every one is stored and sent on.
 const MAX_MESSAGE_BYTES: usize = 2000;
@@ -18,12 +19,17 @@ impl<'a> Conditions<'a> {
         Self { before, now, list: Vec::new() }
     }
 
-    pub fn set(&mut self, kind: &str, holds: bool, reason: &str, message: &str) {
+    pub fn set(&mut self, kind: &str, holds: bool, reason: impl Reason, message: &str) {
+        self.set_verbatim(kind, holds, reason.name(), message);
+    }
+
+    /// For a reason that may come from Kubernetes, and so can be any word.
+    pub fn set_verbatim(&mut self, kind: &str, holds: bool, reason: &str, message: &str) {
         self.set_status(kind, if holds { "True" } else { "False" }, reason, message);
     }
 
-    pub fn set_unknown(&mut self, kind: &str, reason: &str, message: &str) {
-        self.set_status(kind, "Unknown", reason, message);
+    pub fn set_unknown(&mut self, kind: &str, reason: impl Reason, message: &str) {
+        self.set_status(kind, "Unknown", reason.name(), message);
     }
 
     fn set_status(&mut self, kind: &str, status: &str, reason: &str, message: &str) {

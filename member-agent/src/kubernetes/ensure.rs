@@ -10,7 +10,9 @@ use rayfleet_resources::{digest, names::ObjectKey};
 use serde_json::{Value, json};
 
 use super::{
-    Cache, Caches, is_controlled_by,
+    Cache, Caches,
+    child_kinds::{Creatable, Deletable, Updatable},
+    is_controlled_by,
     write::{self, FIELD_MANAGER, Object},
 };
 
@@ -63,27 +65,25 @@ pub async fn apply<K: Object>(client: &Client, live: Option<K>, mut wanted: Valu
 }
 
 /// Applies a child of `owner`, with an event. Returns whether that changed anything.
-pub async fn child<K: Object>(caches: &Caches, owner: &impl Object, live: Option<K>, wanted: Value) -> Result<bool> {
+pub async fn child<K: Creatable + Updatable>(
+    caches: &Caches,
+    owner: &impl Object,
+    live: Option<K>,
+    wanted: Value,
+) -> Result<bool> {
     let key = key(&wanted);
     require_ours::<K>(&key, live.as_ref().is_none_or(|live| is_controlled_by(live, owner)))?;
-    let verb = match apply(&caches.client, live, wanted).await?.1 {
+    match apply(&caches.client, live, wanted).await?.1 {
         Outcome::Unchanged => return Ok(false),
-        Outcome::Created => "Created",
-        Outcome::Updated => "Updated",
-    };
-    announce::<K>(caches, owner, verb, &key.name);
+        Outcome::Created => caches.events.created::<K>(owner, &key.name),
+        Outcome::Updated => caches.events.updated::<K>(owner, &key.name),
+    }
     Ok(true)
 }
 
-/// The event for something that was done to a child of `owner`, with the reason that KubeRay gives it.
-pub fn announce<K: Object>(caches: &Caches, owner: &impl Object, verb: &str, name: &str) {
-    let kind = K::kind(&());
-    caches.events.normal(owner, &format!("{verb}{kind}"), &format!("{verb} {kind} {name}"));
-}
-
-pub async fn remove_child<K: Object>(caches: &Caches, owner: &impl Object, child: &K) -> Result<()> {
+pub async fn remove_child<K: Deletable>(caches: &Caches, owner: &impl Object, child: &K) -> Result<()> {
     if !super::is_deleting(child) && write::delete(&caches.client, child, DeleteParams::background()).await? {
-        announce::<K>(caches, owner, "Deleted", &child.name_any());
+        caches.events.deleted::<K>(owner, &child.name_any());
     }
     Ok(())
 }

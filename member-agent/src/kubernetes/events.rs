@@ -3,10 +3,15 @@
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::Event, apimachinery::pkg::apis::meta::v1::Time};
 use kube::{Client, ResourceExt};
+use rayfleet_reasons::{
+    Reason,
+    member::{NormalEvent, WarningEvent},
+};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::{
+    child_kinds::{Creatable, Deletable, Updatable},
     conditions::shorten,
     key_of,
     write::{FIELD_MANAGER, Object, explain, post},
@@ -32,15 +37,29 @@ impl Events {
     }
 
     /// The message is logged too.
-    pub fn normal<K: Object>(&self, subject: &K, reason: &str, message: &str) {
+    pub fn normal<K: Object>(&self, subject: &K, reason: NormalEvent, message: &str) {
+        let reason = reason.name();
         tracing::info!(kind = %K::kind(&()), object = %key_of(subject), reason, "{}", message.escape_debug());
         self.record(subject, "Normal", reason, message);
     }
 
     /// The message is not logged, since it may quote Ray, and so a Serve config.
-    pub fn warning<K: Object>(&self, subject: &K, reason: &str, message: &str) {
+    pub fn warning<K: Object>(&self, subject: &K, reason: WarningEvent, message: &str) {
+        let reason = reason.name();
         tracing::warn!(kind = %K::kind(&()), object = %key_of(subject), reason, "see its events");
         self.record(subject, "Warning", reason, message);
+    }
+
+    pub fn created<K: Creatable>(&self, owner: &impl Object, name: &str) {
+        self.normal(owner, K::CREATED, &format!("Created {} {name}", K::kind(&())));
+    }
+
+    pub fn updated<K: Updatable>(&self, owner: &impl Object, name: &str) {
+        self.normal(owner, K::UPDATED, &format!("Updated {} {name}", K::kind(&())));
+    }
+
+    pub fn deleted<K: Deletable>(&self, owner: &impl Object, name: &str) {
+        self.normal(owner, K::DELETED, &format!("Deleted {} {name}", K::kind(&())));
     }
 
     fn record<K: Object>(&self, subject: &K, kind: &str, reason: &str, message: &str) {

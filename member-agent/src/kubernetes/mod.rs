@@ -1,6 +1,7 @@
 //! What the reconcilers share: watched copies of the objects, a worker for each object, and careful writes.
 
 mod cache;
+pub mod child_kinds;
 pub mod conditions;
 pub mod ensure;
 mod events;

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodCondition, PodSpec, PodStatus};
 use kube::ResourceExt;
+use rayfleet_reasons::{Reason, member::RayClusterReason};
 use rayfleet_resources::ray::{annotations::FAULT_TOLERANCE, labels};
 
 use super::is_deleting;
@@ -143,8 +144,8 @@ pub fn why_not_ready(pod: &Pod) -> (&str, &str) {
     let unmet = |kind| condition(pod, kind).filter(|condition| condition.status != "True");
     let of_pod = unmet("PodScheduled").or(unmet("Ready")).map(|condition| (&condition.reason, &condition.message));
     match of_container.or(of_pod) {
-        _ if is_deleting(pod) => ("Terminating", ""),
+        _ if is_deleting(pod) => (RayClusterReason::Terminating.name(), ""),
         Some((Some(reason), message)) => (reason, message.as_deref().unwrap_or_default()),
-        _ => ("Unknown", ""),
+        _ => (RayClusterReason::Unknown.name(), ""),
     }
 }

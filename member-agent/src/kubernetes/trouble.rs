@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::ResourceExt;
+use rayfleet_reasons::{Reason, member::PodFailureReason};
 
 use super::{elapsed, is_deleting, pods};
 
@@ -16,38 +17,17 @@ const PROBATION: Duration = Duration::from_secs(60);
 const SIDECAR_PROBATION: Duration = Duration::from_secs(10);
 const CRASHES_IN_A_LOOP: u32 = 2;
 
-/// The worst comes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
-    ImagePull,
-    /// The kubelet cannot make the container, as when a Secret that it names is missing.
-    BadContainer,
-    CrashLoop,
-    Unschedulable,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trouble {
-    pub kind: Kind,
+    pub reason: PodFailureReason,
     pub message: String,
-}
-
-impl Kind {
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::ImagePull => "ImagePullBackOff",
-            Self::BadContainer => "CreateContainerError",
-            Self::CrashLoop => "CrashLoopBackOff",
-            Self::Unschedulable => "Unschedulable",
-        }
-    }
 }
 
 pub fn early_deaths(pod: &Pod) -> u32 {
     pod.annotations().get(EARLY_DEATHS).and_then(|count| count.parse().ok()).unwrap_or(0)
 }
 
-fn of_container(status: &ContainerStatus, is_ray: bool, now: Timestamp) -> Option<(Kind, String)> {
+fn of_container(status: &ContainerStatus, is_ray: bool, now: Timestamp) -> Option<(PodFailureReason, String)> {
     let (name, state) = (&status.name, status.state.as_ref().filter(|_| !(is_ray && status.ready))?);
     let waiting = state.waiting.as_ref();
     let detail = waiting.and_then(|waiting| waiting.message.as_deref()).unwrap_or_default();
@@ -56,15 +36,15 @@ fn of_container(status: &ContainerStatus, is_ray: bool, now: Timestamp) -> Optio
     let has_just_crashed = (state.terminated.is_some() && !status.ready)
         || (state.running.as_ref().and_then(|running| running.started_at.as_ref()))
             .is_some_and(|started| elapsed(started.0, now) < probation);
-    let crash_loop = || (Kind::CrashLoop, format!("its container {name} keeps crashing"));
+    let crash_loop = || (PodFailureReason::CrashLoopBackOff, format!("its container {name} keeps crashing"));
     match waiting.and_then(|waiting| waiting.reason.as_deref()) {
         Some("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull") => {
             // A back-off's message is the failure's, with a lead-in.
             let cause = detail.rsplit("ErrImagePull: ").next().unwrap_or(detail);
-            Some((Kind::ImagePull, format!("its container {name} cannot pull its image: {cause}")))
+            Some((PodFailureReason::ImagePullBackOff, format!("its container {name} cannot pull its image: {cause}")))
         }
         Some("CreateContainerConfigError" | "CreateContainerError") => {
-            Some((Kind::BadContainer, format!("its container {name} cannot be made: {detail}")))
+            Some((PodFailureReason::CreateContainerError, format!("its container {name} cannot be made: {detail}")))
         }
         Some("CrashLoopBackOff" | "RunContainerError") => Some(crash_loop()),
         _ => (status.restart_count.unsigned_abs() >= CRASHES_IN_A_LOOP && has_just_crashed).then(crash_loop),
@@ -81,23 +61,24 @@ pub fn of(pod: &Pod, now: Timestamp) -> Option<Trouble> {
         deaths >= CRASHES_IN_A_LOOP && !pods::is_ready(pod) && elapsed(pods::created(pod), now) < PROBATION;
     let unscheduled = pods::condition(pod, "PodScheduled").filter(|it| it.reason.as_deref() == Some("Unschedulable"));
     let is_ray = |status: &ContainerStatus| pods::ray_container(pod).is_some_and(|ray| ray.name == status.name);
-    let (kind, what) = (pods::container_statuses(pod).find_map(|status| of_container(status, is_ray(status), now)))
+    let (reason, what) = (pods::container_statuses(pod).find_map(|status| of_container(status, is_ray(status), now)))
         .or_else(|| {
             let cause = unscheduled?.message.as_deref().unwrap_or_default();
-            Some((Kind::Unschedulable, format!("it cannot be scheduled: {cause}")))
+            Some((PodFailureReason::Unschedulable, format!("it cannot be scheduled: {cause}")))
         })
         .or_else(|| {
             let cause = pod.status.as_ref().and_then(|status| status.message.as_deref());
             let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
-            keeps_dying.then(|| (Kind::CrashLoop, format!("the pods of its group keep dying{cause}")))
+            keeps_dying
+                .then(|| (PodFailureReason::CrashLoopBackOff, format!("the pods of its group keep dying{cause}")))
         })?;
-    Some(Trouble { kind, message: format!("{}: pod {}: {what}", kind.reason(), pod.name_any()) })
+    Some(Trouble { reason, message: format!("{}: pod {}: {what}", reason.name(), pod.name_any()) })
 }
 
 /// The head's, since the others may follow from it, or else the worst.
 pub fn worst(all: &[Arc<Pod>], now: Timestamp) -> Option<Trouble> {
     let troubles = all.iter().filter_map(|pod| Some((!pods::is_head(pod), of(pod, now)?)));
-    troubles.min_by_key(|(is_worker, trouble)| (*is_worker, trouble.kind)).map(|(_, trouble)| trouble)
+    troubles.min_by_key(|(is_worker, trouble)| (*is_worker, trouble.reason)).map(|(_, trouble)| trouble)
 }
 
 #[cfg(test)]
@@ -108,13 +89,13 @@ mod tests {
     use crate::samples::{at, pod};
 
     /// Of a pod whose Ray is ready, after many crashes of its own.
-    fn beside_ray(restarts: i32, is_ready: bool, state: &Value, now: Timestamp) -> Option<Kind> {
+    fn beside_ray(restarts: i32, is_ready: bool, state: &Value, now: Timestamp) -> Option<PodFailureReason> {
         let mut pod = Pod::clone(&pod("cpu-0", "ready"));
         let other = json!({"name": "other", "restartCount": restarts, "ready": is_ready, "state": state});
         let statuses = pod.status.as_mut().unwrap().container_statuses.as_mut().unwrap();
         statuses[0].restart_count = 5;
         statuses.push(serde_json::from_value(other).unwrap());
-        of(&pod, now).map(|trouble| trouble.kind)
+        of(&pod, now).map(|trouble| trouble.reason)
     }
 
     #[test]
@@ -130,7 +111,11 @@ mod tests {
             (2, true, &ended, 1, false),
         ] {
             let found = beside_ray(restarts, is_ready, state, at(second));
-            assert_eq!(found, is_looping.then_some(Kind::CrashLoop), "{restarts} {is_ready} {state} at {second}");
+            assert_eq!(
+                found,
+                is_looping.then_some(PodFailureReason::CrashLoopBackOff),
+                "{restarts} {is_ready} {state} at {second}"
+            );
         }
     }
 }

@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use kube::ResourceExt;
 use parking_lot::Mutex;
+use rayfleet_reasons::member::UnhealthyReason;
 use rayfleet_resources::{
     names::ObjectKey,
     ray::{RayService, RayServiceStatus, SERVING},
@@ -95,7 +96,9 @@ impl Readiness {
         let Some(serving) = conditions::find(&status.conditions, SERVING) else { return false };
         // Ray cannot be asked. Replicas outlive a dashboard, and with Redis a head too.
         let outlives_head = || self.caches.ray_clusters.owned_by(service).iter().any(|it| redis::is_used(it));
-        let may_live = serving.status == "Unknown" && (serving.reason == "DashboardUnreachable" || outlives_head());
+        let may_live = serving.status == "Unknown"
+            && (UnhealthyReason::from_name(&serving.reason) == Some(UnhealthyReason::DashboardUnreachable)
+                || outlives_head());
         serving.status == "True" || (may_live && self.has_proxy(service).await)
     }
 

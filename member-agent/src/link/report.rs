@@ -2,6 +2,10 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use rayfleet_proto::{self as proto, CopyReport, Fault, ServiceRef, well_known::Timestamp};
+use rayfleet_reasons::{
+    Reason,
+    member::{APPLIED, AppliedReason, RayServiceReason, UnhealthyReason},
+};
 use rayfleet_resources::{
     names::ObjectKey,
     ray::{ApplicationStatus, READY, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN},
@@ -20,18 +24,18 @@ pub enum Note {
     Refused(String),
 }
 
-fn own_condition(kind: &str, status: &str, reason: &str, message: &str) -> proto::Condition {
+fn own_condition(kind: &str, status: &str, reason: impl Reason, message: &str) -> proto::Condition {
     proto::Condition {
         r#type: kind.to_owned(),
         status: status.to_owned(),
-        reason: reason.to_owned(),
+        reason: reason.name().to_owned(),
         message: conditions::shorten(message),
         last_transition_time: None,
     }
 }
 
 pub fn stood_down() -> proto::Condition {
-    own_condition(STOOD_DOWN, "True", "KubeRayPresent", WHY_STOOD_DOWN)
+    own_condition(STOOD_DOWN, "True", RayServiceReason::KubeRayPresent, WHY_STOOD_DOWN)
 }
 
 pub fn of(
@@ -41,12 +45,12 @@ pub fn of(
     addresses: Addresses,
     note: Option<&Note>,
 ) -> CopyReport {
-    let applied = |status, reason, message| own_condition("Applied", status, reason, message);
+    let applied = |status, reason, message| own_condition(APPLIED, status, reason, message);
     let mut report = CopyReport { service: Some(ServiceRef::new(&key.namespace, &key.name)), ..CopyReport::default() };
     match note {
         Some(Note::Gone) => return CopyReport { gone: true, ..report },
-        Some(Note::Refused(cause)) => report.conditions.push(applied("False", "ApplyFailed", cause)),
-        None => report.conditions.extend(service.map(|_| applied("True", "Applied", ""))),
+        Some(Note::Refused(cause)) => report.conditions.push(applied("False", AppliedReason::ApplyFailed, cause)),
+        None => report.conditions.extend(service.map(|_| applied("True", AppliedReason::Applied, ""))),
     }
     let Some(service) = service.filter(|service| !is_deleting(*service)) else { return report };
 
@@ -58,7 +62,10 @@ pub fn of(
     report.serving = conditions::holds(&status.conditions, word);
     report.ready_replicas = running_replicas(&status);
     if let Some(unsettled) = conditions::find(&status.conditions, SETTLED).filter(|_| is_current && !report.settled) {
-        report.set_fault(fault(&unsettled.reason, &status));
+        // Any other reason, such as `Switching`, is a step of an ordinary change.
+        if let Some(reason) = UnhealthyReason::from_name(&unsettled.reason) {
+            report.set_fault(fault(reason, &status));
+        }
         report.fault_message.clone_from(&unsettled.message);
     }
     (report.address, report.grpc_address, report.wake_address) = (addresses.http, addresses.grpc, addresses.wake);
@@ -71,24 +78,32 @@ pub fn of(
     report
 }
 
-fn fault(reason: &str, status: &RayServiceStatus) -> Fault {
+/// The control plane rolls a revision back, or moves a copy, by this.
+fn fault(reason: UnhealthyReason, status: &RayServiceStatus) -> Fault {
     let (active, pending) = (&status.active_service_status, &status.pending_service_status);
     let newest = if pending.ray_cluster_name.is_empty() { active } else { pending };
     let has_given_up = newest.application_statuses.values().any(|application| application.status == "DEPLOY_FAILED");
     match reason {
-        "ApplicationFailed" if has_given_up => Fault::Rejected,
-        "StartupDeadlineExceeded" | "UpgradeDisabled" | "ValidationFailed" => Fault::Rejected,
-        "ApplicationFailed"
-        | "ConfigRefused"
-        | "CrashLoopBackOff"
-        | "CreateContainerError"
-        | "DashboardUnreachable"
-        | "ImagePullBackOff"
-        | "PodsRefused"
-        | "ReconcileFailed"
-        | "RotationLimitReached" => Fault::Ailing,
-        "NoRoom" => Fault::Unschedulable,
-        _ => Fault::Unspecified,
+        UnhealthyReason::ApplicationFailed if has_given_up => Fault::Rejected,
+        UnhealthyReason::StartupDeadlineExceeded
+        | UnhealthyReason::UpgradeDisabled
+        | UnhealthyReason::ValidationFailed => Fault::Rejected,
+        UnhealthyReason::ApplicationFailed
+        | UnhealthyReason::ConfigRefused
+        | UnhealthyReason::CrashLoopBackOff
+        | UnhealthyReason::CreateContainerError
+        | UnhealthyReason::DashboardUnreachable
+        | UnhealthyReason::ImagePullBackOff
+        | UnhealthyReason::PodsRefused
+        | UnhealthyReason::ReconcileFailed
+        | UnhealthyReason::RotationLimitReached => Fault::Ailing,
+        UnhealthyReason::NoRoom => Fault::Unschedulable,
+        UnhealthyReason::Deploying
+        | UnhealthyReason::HeadNotReady
+        | UnhealthyReason::Initializing
+        | UnhealthyReason::NoEndpoint
+        | UnhealthyReason::SubmittingConfig
+        | UnhealthyReason::WaitingForKubeRay => Fault::Unspecified,
     }
 }
 

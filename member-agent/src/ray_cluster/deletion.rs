@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
 use kube::{ResourceExt, api::DeleteParams};
+use rayfleet_reasons::member::{NormalEvent, WarningEvent};
 use rayfleet_resources::ray::{RayCluster, annotations::CLEANUP_TIMEOUT};
 
 use super::{
@@ -68,7 +69,7 @@ impl Reconciler {
         if let Some(cause) = failure {
             let keys = format!("RAY{}@", redis::storage_namespace(cluster));
             let message = format!("The keys that start with {keys} were left in Redis: {cause}");
-            self.caches.events.warning(cluster, "ForceDeletedStuckCluster", &message);
+            self.caches.events.warning(cluster, WarningEvent::ForceDeletedStuckCluster, &message);
         }
         Ok(Next::OnChange)
     }
@@ -107,7 +108,11 @@ impl Reconciler {
                     Err(problems) => return Ok(Cleanup::Failed(problems.to_string())),
                 };
                 if write::create_if_absent::<Job>(client, &job).await? {
-                    self.caches.events.normal(cluster, "CreatedRedisCleanupJob", &format!("Created Job {name}"));
+                    self.caches.events.normal(
+                        cluster,
+                        NormalEvent::CreatedRedisCleanupJob,
+                        &format!("Created Job {name}"),
+                    );
                 }
                 return Ok(Cleanup::Waiting("the cleanup Job had not started"));
             }

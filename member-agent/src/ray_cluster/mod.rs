@@ -26,6 +26,7 @@ use k8s_openapi::api::{
     rbac::v1::{Role, RoleBinding},
 };
 use kube::ResourceExt;
+use rayfleet_reasons::member::{NormalEvent, ReplicaFailureReason, WarningEvent};
 use rayfleet_resources::{
     names::ObjectKey,
     ray::{RayCluster, RayClusterStatus, is_managed_elsewhere, labels},
@@ -41,7 +42,9 @@ use self::{
 };
 pub use self::{gates::FeatureGates, pod::TEMPLATE_ANNOTATION};
 use crate::kubernetes::{
-    Caches, Next, Reconcile, Workers, controller, ensure, is_controlled_by, is_deleting, key_of, owner_key,
+    Caches, Next, Reconcile, Workers,
+    child_kinds::Creatable,
+    controller, ensure, is_controlled_by, is_deleting, key_of, owner_key,
     write::{self, Object},
 };
 
@@ -110,7 +113,7 @@ impl Reconcile for Reconciler {
             }
             Err(problems) => {
                 memory.holds = Holds::default();
-                faults.first = Some(Fault::new(status::INVALID_SPEC, &problems.into()));
+                faults.first = Some(Fault::new(ReplicaFailureReason::InvalidRayClusterSpec, &problems.into()));
             }
         }
         self.report(&cluster, &pods, faults.first.as_ref()).await?;
@@ -141,7 +144,7 @@ struct Faults {
 
 impl Faults {
     /// Whether it went well.
-    fn note(&mut self, reason: &'static str, outcome: Result<impl Sized>) -> bool {
+    fn note(&mut self, reason: ReplicaFailureReason, outcome: Result<impl Sized>) -> bool {
         let Err(error) = outcome else { return true };
         if !write::is_stale(&error) {
             self.first.get_or_insert_with(|| Fault::new(reason, &error));
@@ -157,10 +160,10 @@ impl Reconciler {
         let wanted = services::all(blueprint);
         let keys: Vec<_> = wanted.iter().map(ensure::key).collect();
         for service in wanted {
-            faults.note("FailedCreateService", ensure::service(caches, cluster, service).await);
+            faults.note(ReplicaFailureReason::FailedCreateService, ensure::service(caches, cluster, service).await);
         }
         let pruned = ensure::prune_services(caches, cluster, |service| !keys.contains(&key_of(service))).await;
-        faults.note("FailedDeleteService", pruned);
+        faults.note(ReplicaFailureReason::FailedDeleteService, pruned);
 
         let existing = caches.ingresses.owned_by(cluster).pop();
         match (ingress::build(blueprint, existing.as_ref().map(|ingress| ingress.name_any())), existing) {
@@ -169,10 +172,13 @@ impl Reconciler {
                     let live = ensure::find(&caches.client, Some(&caches.ingresses), &ensure::key(&wanted)).await?;
                     ensure::child(caches, cluster, live, wanted).await
                 };
-                faults.note("FailedCreateIngress", applied.await);
+                faults.note(ReplicaFailureReason::FailedCreateIngress, applied.await);
             }
             (None, Some(unwanted)) => {
-                faults.note("FailedDeleteIngress", ensure::remove_child(caches, cluster, &*unwanted).await);
+                faults.note(
+                    ReplicaFailureReason::FailedDeleteIngress,
+                    ensure::remove_child(caches, cluster, &*unwanted).await,
+                );
             }
             (None, None) => {}
         }
@@ -191,11 +197,11 @@ impl Reconciler {
         }
     }
 
-    async fn provide<K: Object>(&self, cluster: &RayCluster, object: Option<Value>) -> Result<()> {
+    async fn provide<K: Creatable>(&self, cluster: &RayCluster, object: Option<Value>) -> Result<()> {
         let (Some(object), client) = (object, &self.caches.client) else { return Ok(()) };
         let key = ensure::key(&object);
         if write::create_if_absent::<K>(client, &object).await? {
-            ensure::announce::<K>(&self.caches, cluster, "Created", &key.name);
+            self.caches.events.created::<K>(cluster, &key.name);
             return Ok(());
         }
         require_lasting(&ensure::find::<K>(client, None, &key).await?.context("it was deleted meanwhile")?, cluster)
@@ -212,11 +218,13 @@ impl Reconciler {
         let (events, RayClusterStatus { state, reason, .. }) =
             (&self.caches.events, cluster.status.clone().unwrap_or_default());
         if let Some(fault) = fault.filter(|fault| fault.message != reason) {
-            events.warning(cluster, &fault.reason.replacen("Failed", "FailedTo", 1), &fault.message);
+            events.warning(cluster, fault.reason.event(), &fault.message);
         }
         match (state.as_str(), status.state.as_str()) {
-            (status::READY, status::UNHEALTHY) => events.warning(cluster, "Unhealthy", &status.reason),
-            (status::UNHEALTHY, status::READY) => events.normal(cluster, "Recovered", "The RayCluster is ready again"),
+            (status::READY, status::UNHEALTHY) => events.warning(cluster, WarningEvent::Unhealthy, &status.reason),
+            (status::UNHEALTHY, status::READY) => {
+                events.normal(cluster, NormalEvent::Recovered, "The RayCluster is ready again")
+            }
             _ => {}
         }
         Ok(())

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::DeleteParams};
 use rand::{Rng, distr::Alphanumeric};
+use rayfleet_reasons::member::{NormalEvent, ReplicaFailureReason};
 use rayfleet_resources::ray::{RayCluster, labels};
 use serde_json::json;
 use tokio::time::Instant;
@@ -57,7 +58,7 @@ impl Reconciler {
             // The condition is saved first, so that a restart in the middle still finishes the job.
             for removal in scale::remove_all(all, now).iter().filter(|_| is_suspending || !self.gates.status_conditions)
             {
-                faults.note("FailedDeleteAllPods", self.remove_pod(cluster, removal, memory).await);
+                faults.note(ReplicaFailureReason::FailedDeleteAllPods, self.remove_pod(cluster, removal, memory).await);
             }
             return;
         }
@@ -66,11 +67,15 @@ impl Reconciler {
         let mut head_has_left = true;
         for removal in &changes.removals {
             let is_head = pods::is_head(removal.pod);
-            let reason = if is_head { "FailedDeleteHeadPod" } else { "FailedDeleteWorkerPod" };
+            let reason = if is_head {
+                ReplicaFailureReason::FailedDeleteHeadPod
+            } else {
+                ReplicaFailureReason::FailedDeleteWorkerPod
+            };
             head_has_left &= faults.note(reason, self.remove_pod(cluster, removal, memory).await) || !is_head;
         }
         for head in changes.former_heads.iter().filter(|_| head_has_left).collect::<Vec<_>>() {
-            head_has_left &= faults.note("FailedDeleteHeadPod", self.retire_head(head).await);
+            head_has_left &= faults.note(ReplicaFailureReason::FailedDeleteHeadPod, self.retire_head(head).await);
         }
 
         let holds = &mut memory.holds.0;
@@ -102,7 +107,7 @@ impl Reconciler {
     ) -> Result<()> {
         let params = DeleteParams { grace_period_seconds: is_forced.then_some(0), ..DeleteParams::default() };
         if write::delete(&self.caches.client, pod, params).await? {
-            let reason = if pods::is_worker(pod) { "DeletedWorkerPod" } else { "DeletedHeadPod" };
+            let reason = if pods::is_worker(pod) { NormalEvent::DeletedWorkerPod } else { NormalEvent::DeletedHeadPod };
             self.caches.events.normal(cluster, reason, &format!("Deleted Pod {}: {why}", pod.name_any()));
         }
         memory.expectations.deleted(pod);
@@ -128,11 +133,12 @@ impl Reconciler {
     ) -> Result<(), Fault> {
         let (cluster, group) = (blueprint.cluster, creation.group);
         if all.is_empty() {
-            self.check_storage_is_free(cluster).map_err(|error| Fault::new("StorageNamespaceInUse", &error))?;
+            self.check_storage_is_free(cluster)
+                .map_err(|error| Fault::new(ReplicaFailureReason::StorageNamespaceInUse, &error))?;
         }
         let (reason, failure) = match group.is_head() {
-            true => ("CreatedHeadPod", "FailedCreateHeadPod"),
-            false => ("CreatedWorkerPod", "FailedCreateWorkerPod"),
+            true => (NormalEvent::CreatedHeadPod, ReplicaFailureReason::FailedCreateHeadPod),
+            false => (NormalEvent::CreatedWorkerPod, ReplicaFailureReason::FailedCreateWorkerPod),
         };
         let create = async {
             if group.is_head() {

@@ -10,6 +10,7 @@ use std::{
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use rayfleet_reasons::member::PodFailureReason;
 use rayfleet_resources::ray::{
     PROVISIONED,
     annotations::{self, NO_HEAD_RESTART},
@@ -82,7 +83,7 @@ fn removals<'a>(pods: impl IntoIterator<Item = &'a Pod>, why: &'static str) -> i
 
 /// Whether the passing of time alone may call for a change, or alter the status.
 pub fn needs_watching(pod: &Pod, now: Timestamp) -> bool {
-    let is_unschedulable = |trouble: &trouble::Trouble| trouble.kind == trouble::Kind::Unschedulable;
+    let is_unschedulable = |trouble: &trouble::Trouble| trouble.reason == PodFailureReason::Unschedulable;
     is_deleting(pod)
         || pods::is_dead(pod)
         || trouble::of(pod, now).map_or(pods::phase(pod) != "Running", |trouble| !is_unschedulable(&trouble))
@@ -208,9 +209,9 @@ fn why_stuck(pod: &Pod, template: &str, now: Timestamp) -> Option<&'static str> 
     let unready_for = elapsed(since("Ready").max(since("PodScheduled")).unwrap_or(pods::created(pod)), now);
     let is_scheduled = pods::condition(pod, "PodScheduled").is_some_and(|condition| condition.status == "True");
     let has_started = pods::container_statuses(pod).any(|it| it.state.as_ref().is_some_and(|it| it.running.is_some()));
-    match trouble::of(pod, now).map(|trouble| trouble.kind) {
+    match trouble::of(pod, now).map(|trouble| trouble.reason) {
         Some(_) if is_outdated => Some("it cannot start, and its template has changed"),
-        Some(trouble::Kind::Unschedulable) => None,
+        Some(PodFailureReason::Unschedulable) => None,
         Some(_) => (unready_for > STUCK_AFTER).then_some("it has failed to start for too long"),
         None if pods::phase(pod) == "Unknown" => (unready_for > STUCK_AFTER).then_some("its node is silent"),
         None if pods::phase(pod) == "Pending" && is_scheduled && !has_started => {

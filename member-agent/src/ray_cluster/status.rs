@@ -8,6 +8,10 @@ use k8s_openapi::{
     apimachinery::pkg::{api::resource, apis::meta::v1::Time, util::intstr::IntOrString},
 };
 use kube::ResourceExt;
+use rayfleet_reasons::{
+    Reason,
+    member::{PodFailureReason, RayClusterReason, ReplicaFailureReason},
+};
 use rayfleet_resources::{
     quantity::{Quantity, is_gpu},
     ray::{
@@ -22,7 +26,6 @@ use crate::kubernetes::{
     pods, trouble, write,
 };
 
-pub const INVALID_SPEC: &str = "InvalidRayClusterSpec";
 pub const READY: &str = "ready";
 pub const UNHEALTHY: &str = "unhealthy";
 const SUSPENDED: &str = "suspended";
@@ -30,12 +33,12 @@ const SUSPENDED: &str = "suspended";
 /// Something that a pass could not do.
 #[derive(Clone, Debug)]
 pub struct Fault {
-    pub reason: &'static str,
+    pub reason: ReplicaFailureReason,
     pub message: String,
 }
 
 impl Fault {
-    pub fn new(reason: &'static str, error: &anyhow::Error) -> Self {
+    pub fn new(reason: ReplicaFailureReason, error: &anyhow::Error) -> Self {
         Self { reason, message: conditions::shorten(&write::explain(error)) }
     }
 }
@@ -62,8 +65,8 @@ pub fn next(cluster: &RayCluster, seen: &Seen<'_>, gates: FeatureGates, now: Tim
     let head = pods::head(seen.pods);
     let head_is_ready = head.is_some_and(pods::is_ready);
     let (head_reason, head_message) = match head {
-        None => ("HeadPodNotFound", "there is no head pod"),
-        Some(_) if head_is_ready => ("HeadPodRunningAndReady", ""),
+        None => (RayClusterReason::HeadPodNotFound.name(), "there is no head pod"),
+        Some(_) if head_is_ready => (RayClusterReason::HeadPodRunningAndReady.name(), ""),
         Some(head) => pods::why_not_ready(head),
     };
     let suspending = !seen.pods.is_empty() && (cluster.spec.suspend || is_suspending(cluster));
@@ -74,7 +77,7 @@ pub fn next(cluster: &RayCluster, seen: &Seen<'_>, gates: FeatureGates, now: Tim
 
     let trouble = trouble::worst(seen.pods, now).filter(|_| gates.unhealthy_state && !suspending);
     // A worker that waits for a node is part of an ordinary scale-up.
-    let is_failing = trouble.as_ref().is_some_and(|trouble| trouble.kind != trouble::Kind::Unschedulable);
+    let is_failing = trouble.as_ref().is_some_and(|trouble| trouble.reason != PodFailureReason::Unschedulable);
     let state = match () {
         () if suspended => SUSPENDED,
         () if !is_provisioned => "",
@@ -92,11 +95,15 @@ pub fn next(cluster: &RayCluster, seen: &Seen<'_>, gates: FeatureGates, now: Tim
 
     if gates.status_conditions {
         let mut conditions = Conditions::after(&before.conditions, now);
-        conditions.set(HEAD_POD_READY, head_is_ready, head_reason, head_message);
-        let reason = if is_provisioned { "AllPodRunningAndReadyFirstTime" } else { "RayClusterPodsProvisioning" };
+        conditions.set_verbatim(HEAD_POD_READY, head_is_ready, head_reason, head_message);
+        let reason = if is_provisioned {
+            RayClusterReason::AllPodRunningAndReadyFirstTime
+        } else {
+            RayClusterReason::RayClusterPodsProvisioning
+        };
         conditions.set(PROVISIONED, is_provisioned, reason, "");
-        conditions.set(CLUSTER_SUSPENDED, suspended, CLUSTER_SUSPENDED, "");
-        conditions.set(CLUSTER_SUSPENDING, suspending, CLUSTER_SUSPENDING, "");
+        conditions.set(CLUSTER_SUSPENDED, suspended, RayClusterReason::RayClusterSuspended, "");
+        conditions.set(CLUSTER_SUSPENDING, suspending, RayClusterReason::RayClusterSuspending, "");
         if let Some(fault) = seen.fault {
             conditions.set(REPLICA_FAILURE, true, fault.reason, &fault.message);
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use kube::ResourceExt;
+use rayfleet_reasons::member::UnhealthyReason;
 use rayfleet_resources::ray::{
     RayCluster, RayService, RayServiceStatus, ServeConfig, WorkerGroupSpec, healing::Healing,
 };
@@ -14,7 +15,7 @@ use super::{
     checks::{Checks, Reading},
     dashboard::Dashboard,
     health::{self, Ailment, Health, ServeHealth},
-    status::{self, Seen, VALIDATION_FAILED},
+    status::{self, Seen},
 };
 use crate::kubernetes::{Caches, pods};
 
@@ -66,18 +67,21 @@ impl Onlooker {
             let is_current = service.metadata.generation == Some(theirs.observed_generation);
             let ailment = match applications.iter().find(|(_, it)| is_current && it.status == "DEPLOY_FAILED") {
                 Some((name, it)) => Ailment::starting(
-                    "ApplicationFailed",
+                    UnhealthyReason::ApplicationFailed,
                     format!("application {name} is DEPLOY_FAILED: {}", it.message),
                 ),
-                None => Ailment::starting("Deploying", "KubeRay is starting a new RayCluster"),
+                None => Ailment::starting(UnhealthyReason::Deploying, "KubeRay is starting a new RayCluster"),
             };
             let serve = ServeHealth { applications, ..ServeHealth::default() };
             Health::new(cluster, &caches.pods.owned_by(&**cluster), Some(serve), Some(ailment), now)
         });
         let mut seen = Seen { pending, is_suspending: !clusters.is_empty(), ..Seen::default() };
         let goal = Goal::of(service);
-        seen.obstacle = goal.as_ref().err().map(|problems| Ailment::starting(VALIDATION_FAILED, problems.to_string()));
-        let waiting = || Ailment::starting("WaitingForKubeRay", "KubeRay has not applied the spec");
+        seen.obstacle = goal
+            .as_ref()
+            .err()
+            .map(|problems| Ailment::starting(UnhealthyReason::ValidationFailed, problems.to_string()));
+        let waiting = || Ailment::starting(UnhealthyReason::WaitingForKubeRay, "KubeRay has not applied the spec");
         let Some(cluster) = named(&theirs.active_service_status.ray_cluster_name) else {
             seen.obstacle = seen.obstacle.or_else(|| seen.pending.is_none().then(waiting));
             return Some(seen);
@@ -101,7 +105,7 @@ impl Onlooker {
                                 && Build::adopt(service, cluster, &submission.config).is_some()
                         });
                         let ailment = health::serve_ailment(state, healing.rotate_after / 2, now)
-                            .filter(|ailment| is_applied || ailment.reason != "ApplicationFailed");
+                            .filter(|ailment| is_applied || ailment.reason != UnhealthyReason::ApplicationFailed);
                         (Some(ServeHealth::of(state)), ailment.or_else(|| (!is_applied).then(waiting)))
                     }
                 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::Client;
+use rayfleet_reasons::member::UnhealthyReason;
 use rayfleet_resources::ray::{RayCluster, healing::Healing};
 use tokio::time::Instant;
 
@@ -110,7 +111,7 @@ impl Checks {
             None if self.failures < threshold => Reading::Undecided,
             None => Reading::Unreachable(Ailment {
                 kind: Kind::HeadFailing,
-                reason: "DashboardUnreachable",
+                reason: UnhealthyReason::DashboardUnreachable,
                 message: self.cause.clone(),
             }),
         }

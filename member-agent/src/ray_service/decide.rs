@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use rayfleet_reasons::member::UnhealthyReason;
 use rayfleet_resources::{fleet::Period, ray::healing::Healing};
 
 use super::{
     cast::Goal,
-    health::{Ailment, Health, Kind, NO_ROOM},
+    health::{Ailment, Health, Kind},
     record::{GivenUp, Record, Rotations},
     submission::Submission,
 };
@@ -16,8 +17,6 @@ use crate::kubernetes::{conditions::shorten, elapsed};
 pub const MAX_ROTATIONS: u32 = 3;
 /// A fault that begins this long after the last rotation is a new one, and starts the count again.
 const ROTATIONS_FORGOTTEN_AFTER: Duration = Duration::from_secs(60 * 60);
-
-pub const DEADLINE_EXCEEDED: &str = "StartupDeadlineExceeded";
 
 fn lasted(since: Option<Timestamp>, now: Timestamp) -> Duration {
     since.map_or(Duration::ZERO, |since| elapsed(since, now))
@@ -85,7 +84,7 @@ pub fn remedy(
     let has_worked = match ailment.kind {
         Kind::HeadFailing => record.has_served || record.rotations.count > 0,
         // A second RayCluster would only compete for the nodes that this one is waiting for.
-        Kind::Starting if ailment.reason == NO_ROOM || health.can_answer() => false,
+        Kind::Starting if ailment.reason == UnhealthyReason::NoRoom || health.can_answer() => false,
         _ => record.proven == goal.submission.config.applications_id(),
     };
     let is_new_fault = record
@@ -98,13 +97,13 @@ pub fn remedy(
     let has_stayed_down = is_overdue || lasted(record.failing_since, now) > patience;
     match () {
         () if has_worked && has_stayed_down && count >= MAX_ROTATIONS => {
-            report("RotationLimitReached", format!("{count} fresh RayClusters have not helped"))
+            report(UnhealthyReason::RotationLimitReached, format!("{count} fresh RayClusters have not helped"))
         }
         () if has_worked && has_stayed_down && goal.may_replace => {
             (record.is_condemned, record.rotations) = (true, Rotations { count: count + 1, last: Some(now) });
             Remedy::Rotated
         }
-        () if is_overdue => report(DEADLINE_EXCEEDED, overdue),
+        () if is_overdue => report(UnhealthyReason::StartupDeadlineExceeded, overdue),
         () => Remedy::Wait,
     }
 }
@@ -123,7 +122,9 @@ pub fn switch(old: (&Record, &Health), new: &Health, healing: &Healing, now: Tim
     let is_dead = health.cannot_answer() && lasted(record.failing_since, now) > healing.rotate_after;
     match &new.ailment {
         None => Switch::Ready,
-        Some(ailment) if !record.has_served || (is_dead && ailment.reason == NO_ROOM) => Switch::NothingToLose,
+        Some(ailment) if !record.has_served || (is_dead && ailment.reason == UnhealthyReason::NoRoom) => {
+            Switch::NothingToLose
+        }
         Some(_) => Switch::NotYet,
     }
 }

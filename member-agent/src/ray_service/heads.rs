@@ -5,6 +5,7 @@ use futures::FutureExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use rayfleet_reasons::member::{NormalEvent, UnhealthyReason, WarningEvent};
 use rayfleet_resources::ray::{RayCluster, RayService, healing::Healing, labels};
 use rayfleet_startup::{step, traces};
 use serde_json::json;
@@ -103,7 +104,8 @@ impl Reconciler {
                     .contains(&true),
                 false => endpoints.peek().is_some(),
             };
-            ailment = (!answers).then(|| Ailment::starting("NoEndpoint", "replicas run, but no proxy answers"));
+            ailment = (!answers)
+                .then(|| Ailment::starting(UnhealthyReason::NoEndpoint, "replicas run, but no proxy answers"));
         }
         Some(Health::new(cluster, &all, Some(serve), ailment, now))
     }
@@ -130,7 +132,7 @@ impl Reconciler {
         match write::merge_if_unchanged(&self.caches.client, head, patch).await {
             Ok(_) => {
                 let message = format!("Set {}={value} on the head pod {}", labels::SERVE, head.name_any());
-                self.caches.events.normal(service, "UpdatedHeadPodServeLabel", &message);
+                self.caches.events.normal(service, NormalEvent::UpdatedHeadPodServeLabel, &message);
             }
             Err(error) if write::is_stale(&error) => {}
             Err(error) => tracing::warn!(cause = ?write::explain(&error), "labelling a head"),
@@ -158,8 +160,8 @@ impl Reconciler {
             link.submitting = Some((submission.clone(), AbortOnDropHandle::new(task)));
         }
         match &link.refusal {
-            Some(refusal) => Ailment::starting("ConfigRefused", &refusal.cause),
-            None => Ailment::starting("SubmittingConfig", "Ray does not hold the Serve config yet"),
+            Some(refusal) => Ailment::starting(UnhealthyReason::ConfigRefused, &refusal.cause),
+            None => Ailment::starting(UnhealthyReason::SubmittingConfig, "Ray does not hold the Serve config yet"),
         }
     }
 
@@ -172,13 +174,13 @@ impl Reconciler {
                 (link.receipt, link.refusal) = (Some(submission.receipt(&state)), None);
                 link.checks.note(Ok(state), charge.healing.failure_threshold);
                 let message = format!("Submitted the Serve config to RayCluster {cluster}");
-                events.normal(charge.service, "UpdatedServeApplications", &message);
+                events.normal(charge.service, NormalEvent::UpdatedServeApplications, &message);
             }
             Err(error) => {
                 let (cause, before) = (write::explain(&error), link.refusal.take());
                 if before.as_ref().is_none_or(|before| before.cause != cause) {
                     let message = format!("RayCluster {cluster}: {cause}");
-                    events.warning(charge.service, "FailedToUpdateServeApplications", &message);
+                    events.warning(charge.service, WarningEvent::FailedToUpdateServeApplications, &message);
                 }
                 let mut backoff = before.map(|before| before.backoff).unwrap_or_default();
                 let until = Instant::now() + backoff.next_pause();

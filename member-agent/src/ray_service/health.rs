@@ -3,8 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::ResourceExt;
+use rayfleet_reasons::member::{PodFailureReason, ReplicaFailureReason, UnhealthyReason};
 use rayfleet_resources::ray::{
     ApplicationStatus, DeploymentStatus, REPLICA_FAILURE, RayCluster, RayClusterStatus, labels,
 };
@@ -15,7 +16,6 @@ use crate::kubernetes::{
     elapsed, pods, trouble,
 };
 
-pub const NO_ROOM: &str = "NoRoom";
 /// A head that has run for this long without becoming ready is no longer just starting.
 const HEAD_STARTS_WITHIN: Duration = Duration::from_secs(5 * 60);
 
@@ -23,7 +23,7 @@ const HEAD_STARTS_WITHIN: Duration = Duration::from_secs(5 * 60);
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ailment {
     pub kind: Kind,
-    pub reason: &'static str,
+    pub reason: UnhealthyReason,
     pub message: String,
 }
 
@@ -36,7 +36,7 @@ pub enum Kind {
 }
 
 impl Ailment {
-    pub fn starting(reason: &'static str, message: impl Into<String>) -> Self {
+    pub fn starting(reason: UnhealthyReason, message: impl Into<String>) -> Self {
         Self { kind: Kind::Starting, reason, message: message.into() }
     }
 }
@@ -107,9 +107,11 @@ pub fn serve_ailment(state: &ServeState, loading_after: Duration, now: Timestamp
         let cause = lines.rev().find(|line| !line.trim().is_empty());
         let cause = cause.map(|cause| format!(": {}", cause.trim())).unwrap_or_default();
         let (kind, reason) = match application.status.as_str() {
-            "UNHEALTHY" if application.replicas().any(is_loading) => (Kind::Starting, "ApplicationFailed"),
-            "UNHEALTHY" | "DEPLOY_FAILED" => (Kind::ApplicationFailing, "ApplicationFailed"),
-            _ => (Kind::Starting, "Deploying"),
+            "UNHEALTHY" if application.replicas().any(is_loading) => {
+                (Kind::Starting, UnhealthyReason::ApplicationFailed)
+            }
+            "UNHEALTHY" | "DEPLOY_FAILED" => (Kind::ApplicationFailing, UnhealthyReason::ApplicationFailed),
+            _ => (Kind::Starting, UnhealthyReason::Deploying),
         };
         Ailment { kind, reason, message: format!("application {name} is {}{cause}", application.status) }
     });
@@ -117,25 +119,42 @@ pub fn serve_ailment(state: &ServeState, loading_after: Duration, now: Timestamp
         let lacks_replicas = state.target_capacity != Some(0.0) && !ServeHealth::of(state).all_answer;
         let is_empty = state.live_applications().next().is_none();
         let message = if is_empty { "Ray lists no application" } else { "waiting for replicas" };
-        (is_empty || lacks_replicas).then(|| Ailment::starting("Deploying", message))
+        (is_empty || lacks_replicas).then(|| Ailment::starting(UnhealthyReason::Deploying, message))
     })
 }
 
 /// Of a RayCluster with no ready head.
 pub fn head_ailment(head: Option<&Pod>, now: Timestamp) -> Ailment {
-    let Some(head) = head else { return Ailment::starting("HeadNotReady", "there is no head pod") };
+    let Some(head) = head else { return Ailment::starting(UnhealthyReason::HeadNotReady, "there is no head pod") };
     let running = pods::ray_status(head).and_then(|ray| ray.state.as_ref()?.running.as_ref()?.started_at.as_ref());
     let is_failing = running.is_some_and(|since| elapsed(since.0, now) > HEAD_STARTS_WITHIN)
-        || trouble::of(head, now).is_some_and(|trouble| trouble.kind != trouble::Kind::Unschedulable);
+        || trouble::of(head, now).is_some_and(|trouble| trouble.reason != PodFailureReason::Unschedulable);
     Ailment {
         kind: if is_failing { Kind::HeadFailing } else { Kind::Starting },
-        reason: "HeadNotReady",
+        reason: UnhealthyReason::HeadNotReady,
         message: format!("the head is not ready: {}", pods::why_not_ready(head).0),
     }
 }
 
 pub fn is_endpoint(pod: &Pod) -> bool {
     pods::is_ready(pod) && pods::label(pod, labels::SERVE) == "true"
+}
+
+/// Serve works without the dashboard's Ingress.
+fn is_about_ingress(failure: &Condition) -> bool {
+    matches!(
+        ReplicaFailureReason::from_name(&failure.reason),
+        Some(ReplicaFailureReason::FailedCreateIngress | ReplicaFailureReason::FailedDeleteIngress)
+    )
+}
+
+fn unhealthy_reason(of_pod: PodFailureReason) -> UnhealthyReason {
+    match of_pod {
+        PodFailureReason::ImagePullBackOff => UnhealthyReason::ImagePullBackOff,
+        PodFailureReason::CreateContainerError => UnhealthyReason::CreateContainerError,
+        PodFailureReason::CrashLoopBackOff => UnhealthyReason::CrashLoopBackOff,
+        PodFailureReason::Unschedulable => UnhealthyReason::NoRoom,
+    }
 }
 
 impl Health {
@@ -150,13 +169,10 @@ impl Health {
         let cluster_status = cluster.status.clone().unwrap_or_default();
         let refusal = conditions::find(&cluster_status.conditions, REPLICA_FAILURE);
         let refusal =
-            refusal.filter(|it| !it.reason.ends_with("Ingress")).map(|it| ("PodsRefused", it.message.clone()));
-        let of_pods = trouble::worst(all, now).map(|trouble| match trouble.kind {
-            trouble::Kind::Unschedulable => (NO_ROOM, trouble.message),
-            kind => (kind.reason(), trouble.message),
-        });
+            refusal.filter(|it| !is_about_ingress(it)).map(|it| (UnhealthyReason::PodsRefused, it.message.clone()));
+        let of_pods = trouble::worst(all, now).map(|trouble| (unhealthy_reason(trouble.reason), trouble.message));
         if let Some((ailment, cause)) = ailment.as_mut().zip(refusal.or(of_pods))
-            && matches!(ailment.reason, "HeadNotReady" | "Deploying")
+            && matches!(ailment.reason, UnhealthyReason::HeadNotReady | UnhealthyReason::Deploying)
         {
             (ailment.reason, ailment.message) = cause;
         }

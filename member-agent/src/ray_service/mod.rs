@@ -27,6 +27,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Service;
 use kube::ResourceExt;
+use rayfleet_reasons::member::{UnhealthyReason, WarningEvent};
 use rayfleet_resources::{
     names::ObjectKey,
     ray::{RayCluster, RayService, SETTLED, healing::Healing, is_managed_elsewhere, labels},
@@ -48,7 +49,7 @@ use self::{
     pass::Pass,
     retirement::Retirement,
     settling::Settling,
-    status::{Seen, VALIDATION_FAILED},
+    status::Seen,
 };
 use crate::kubernetes::{
     Caches, Next, Reconcile, Workers, conditions, ensure, is_deleting, key_of, owner_key, selected_cluster, write,
@@ -58,7 +59,6 @@ use crate::kubernetes::{
 const KUBERAY_FINALIZER: &str = "ray.io/rayservice-finalizer";
 /// Timers are looked at this often, however long the period between checks is.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-const RECONCILE_FAILED: &str = "ReconcileFailed";
 
 pub struct Reconciler {
     caches: Arc<Caches>,
@@ -125,7 +125,10 @@ impl Reconcile for Reconciler {
         memory.0.retain(|uid, _| clusters.iter().any(|cluster| cluster.metadata.uid == *uid));
 
         let (healing, goal) = (Healing::read(service.annotations()).0, Goal::of(&service));
-        seen.obstacle = goal.as_ref().err().map(|problems| Ailment::starting(VALIDATION_FAILED, problems.to_string()));
+        seen.obstacle = goal
+            .as_ref()
+            .err()
+            .map(|problems| Ailment::starting(UnhealthyReason::ValidationFailed, problems.to_string()));
         let goal = goal.ok().filter(|_| !service.spec.suspend);
         let cast = Cast::of(&service, goal.as_ref(), clusters, self.selected(&service).as_deref());
         let mut pass = Pass { reconciler: self, service: &service, healing, goal: goal.as_ref(), cast, taken_names };
@@ -158,7 +161,9 @@ impl Reconcile for Reconciler {
         // No back-off: whatever failed, the applications' health still has to be watched.
         Ok(match seen.ailment().map(|ailment| ailment.reason) {
             _ if service.spec.suspend && !seen.is_suspending && outcome.is_ok() => Next::OnChange,
-            Some("SubmittingConfig" | "Deploying") => Next::After(pause.min(CHANGING_PERIOD)),
+            Some(UnhealthyReason::SubmittingConfig | UnhealthyReason::Deploying) => {
+                Next::After(pause.min(CHANGING_PERIOD))
+            }
             _ => Next::After(pause),
         })
     }
@@ -190,7 +195,9 @@ impl Reconciler {
         match error {
             // What was seen may not be what was decided, and the watch is about to bring another pass.
             Some(error) if write::is_stale(error) => return Ok(()),
-            Some(error) => seen.obstacle = Some(Ailment::starting(RECONCILE_FAILED, write::explain(error))),
+            Some(error) => {
+                seen.obstacle = Some(Ailment::starting(UnhealthyReason::ReconcileFailed, write::explain(error)))
+            }
             None => {}
         }
         let before = service.status.clone().unwrap_or_default();
@@ -201,15 +208,19 @@ impl Reconciler {
         let [was, is] = [&before, &status].map(|status| conditions::find(&status.conditions, SETTLED));
         if let Some(is) = is.filter(|is| was.is_none_or(|was| (&was.reason, &was.message) != (&is.reason, &is.message)))
         {
-            match is.reason.as_str() {
-                VALIDATION_FAILED => self.caches.events.warning(service, "InvalidRayServiceSpec", &is.message),
-                RECONCILE_FAILED => self.caches.events.warning(service, RECONCILE_FAILED, &is.message),
+            match UnhealthyReason::from_name(&is.reason) {
+                Some(UnhealthyReason::ValidationFailed) => {
+                    self.caches.events.warning(service, WarningEvent::InvalidRayServiceSpec, &is.message)
+                }
+                Some(UnhealthyReason::ReconcileFailed) => {
+                    self.caches.events.warning(service, WarningEvent::ReconcileFailed, &is.message)
+                }
                 _ => {}
             }
         }
         if before.observed_generation != status.observed_generation {
             for warning in service.spec.warnings(service.annotations()) {
-                self.caches.events.warning(service, "RayServiceSpecWarning", &format!("spec.{warning}"));
+                self.caches.events.warning(service, WarningEvent::RayServiceSpecWarning, &format!("spec.{warning}"));
             }
         }
         Ok(())

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use jiff::Timestamp;
 use kube::ResourceExt;
+use rayfleet_reasons::member::{NormalEvent, UnhealthyReason, WarningEvent};
 use rayfleet_resources::ray::{RayCluster, RayService, healing::Healing};
 use rayfleet_startup::{step, traces};
 use serde_json::json;
@@ -12,7 +13,7 @@ use super::{
     Memory, Reconciler,
     cast::{Cast, Goal, Member},
     children,
-    decide::{self, DEADLINE_EXCEEDED, Remedy, Switch},
+    decide::{self, Remedy, Switch},
     heads::{Charge, HeadLink},
     health::{Ailment, Health},
     is_serve_service,
@@ -81,7 +82,7 @@ impl Pass<'_> {
         let health = match self.reconciler.tend(&charge, link).await {
             // A RayCluster that has never answered has nothing to be given the benefit of the doubt for.
             None if is_pending || !record.has_served => {
-                let ailment = Ailment::starting("HeadNotReady", "the dashboard does not answer yet");
+                let ailment = Ailment::starting(UnhealthyReason::HeadNotReady, "the dashboard does not answer yet");
                 Health { cluster: cluster.name_any(), ailment: Some(ailment), ..Health::default() }
             }
             health => health?,
@@ -153,14 +154,15 @@ impl Pass<'_> {
 
     fn choose_remedy(&mut self, wanted: &Tended, goal: &Goal, seen: &mut Seen, now: Timestamp) -> Remedy {
         let Member { record, fits, .. } = &mut self.cast.members[wanted.index];
-        let given_up =
-            |record: &Record| record.given_up.as_ref().map(|it| Ailment::starting(DEADLINE_EXCEEDED, &it.because));
+        let given_up = |record: &Record| {
+            record.given_up.as_ref().map(|it| Ailment::starting(UnhealthyReason::StartupDeadlineExceeded, &it.because))
+        };
         let remedy = match (given_up(record), &wanted.health.ailment) {
             (Some(ailment), _) => Remedy::Report(ailment),
             (None, Some(_)) => decide::remedy(record, &wanted.health, goal, &self.healing, seen.active.is_none(), now),
             (None, None) if *fits => Remedy::Wait,
             (None, None) => Remedy::Report(Ailment::starting(
-                "UpgradeDisabled",
+                UnhealthyReason::UpgradeDisabled,
                 "the change needs a new RayCluster, and upgradeStrategy.type is None. Delete the RayCluster to apply it",
             )),
         };
@@ -175,9 +177,9 @@ impl Pass<'_> {
         let Some((wanted, ailment)) = wanted.zip(seen.ailment()) else { return };
         let (events, cluster) = (&self.reconciler.caches.events, &wanted.health.cluster);
         let reason = match remedy {
-            Remedy::Rotated => "RotatingRayCluster",
-            Remedy::GaveUp if seen.active.is_none() => "RayServiceInitializingTimeout",
-            Remedy::GaveUp => DEADLINE_EXCEEDED,
+            Remedy::Rotated => WarningEvent::RotatingRayCluster,
+            Remedy::GaveUp if seen.active.is_none() => WarningEvent::RayServiceInitializingTimeout,
+            Remedy::GaveUp => WarningEvent::StartupDeadlineExceeded,
             Remedy::Wait | Remedy::Report(_) => return,
         };
         events.warning(self.service, reason, &format!("RayCluster {cluster}: {}", ailment.message));
@@ -208,7 +210,7 @@ impl Pass<'_> {
         let caches = &self.reconciler.caches;
         write::merge_if_unchanged(&caches.client, &**cluster, patch).await?;
         if is_update {
-            ensure::announce::<RayCluster>(caches, self.service, "Updated", &cluster.name_any());
+            caches.events.updated::<RayCluster>(self.service, &cluster.name_any());
         }
         Ok(())
     }
@@ -228,7 +230,7 @@ impl Pass<'_> {
             let (old, new) = (self.cast.members[old].cluster.name_any(), cluster.name_any());
             caches.events.normal(
                 self.service,
-                "SwitchedRayCluster",
+                NormalEvent::SwitchedRayCluster,
                 &format!("Switched from RayCluster {old} to {new}"),
             );
         }
@@ -239,12 +241,12 @@ impl Pass<'_> {
     async fn create(&self, goal: &Goal, seen: &mut Seen) -> Result<()> {
         let (caches, record) = (&self.reconciler.caches, self.cast.heir(goal));
         let name = children::cluster_name(self.service, &record, &self.taken_names);
-        let ailment = Some(Ailment::starting("Initializing", "creating the RayCluster"));
+        let ailment = Some(Ailment::starting(UnhealthyReason::Initializing, "creating the RayCluster"));
         seen.pending = Some(Health { cluster: name.clone(), ailment, ..Health::default() });
         let cluster = children::cluster(self.service, &name, &record, &goal.submission.config);
         let span = step!(&traces::traceparent(&Span::current()), "create RayCluster", ray_cluster = name);
         if write::create_if_absent::<RayCluster>(&caches.client, &cluster).instrument(span).await? {
-            ensure::announce::<RayCluster>(caches, self.service, "Created", &name);
+            caches.events.created::<RayCluster>(self.service, &name);
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Service;
 use kube::ResourceExt;
+use rayfleet_reasons::member::WarningEvent;
 use rayfleet_resources::ray::{RayCluster, RayService, healing::Healing};
 use serde_json::json;
 
@@ -47,7 +48,7 @@ impl Reconciler {
             if let Some(name) = name.filter(|name| retirement.kept_by.replace(name.clone()).as_ref() != Some(name)) {
                 let message =
                     format!("RayCluster {} is kept, because the Service {name} selects it", cluster.name_any());
-                self.caches.events.warning(service, "RayClusterStillSelected", &message);
+                self.caches.events.warning(service, WarningEvent::RayClusterStillSelected, &message);
             }
             return Ok(());
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use rayfleet_reasons::member::{RayServiceReason, WarningEvent};
 use rayfleet_resources::{
     names::ObjectKey,
     ray::{SERVING, SETTLED, STOOD_DOWN},
@@ -34,12 +35,12 @@ impl Reconcile for StandDown {
         let mut status = service.status.clone().unwrap_or_default();
         if conditions::find(&status.conditions, SERVING).is_some() {
             let mut notice = Conditions::after(&[], Timestamp::now());
-            notice.set(STOOD_DOWN, true, "KubeRayPresent", WHY_STOOD_DOWN);
+            notice.set(STOOD_DOWN, true, RayServiceReason::KubeRayPresent, WHY_STOOD_DOWN);
             status.conditions.retain(|condition| ![SERVING, SETTLED].contains(&condition.type_.as_str()));
             status.conditions.extend(notice.list);
             if write::status(&self.0.client, &*service, status).await? {
                 tracing::warn!(service = %key_of(&*service), "{WHY_STOOD_DOWN}");
-                self.0.events.warning(&*service, STOOD_DOWN, WHY_STOOD_DOWN);
+                self.0.events.warning(&*service, WarningEvent::StoodDown, WHY_STOOD_DOWN);
             }
         }
         Ok(Next::Forget)

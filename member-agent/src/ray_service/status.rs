@@ -2,18 +2,15 @@
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use rayfleet_reasons::member::{RayServiceReason, UnhealthyReason};
 use rayfleet_resources::ray::{
     ClusterServeStatus, READY, RayService, RayServiceStatus, SERVING, SETTLED, SUSPENDED, SUSPENDING,
     UPGRADE_IN_PROGRESS,
 };
 
-use super::{
-    decide::DEADLINE_EXCEEDED,
-    health::{Ailment, Health, NO_ROOM},
-};
+use super::health::{Ailment, Health};
 use crate::kubernetes::conditions::{self, Conditions};
 
-pub const VALIDATION_FAILED: &str = "ValidationFailed";
 const WAYS_OUT: &str = "The old RayCluster goes on serving. To make room for a second one, add nodes or lower the \
     workers' replicas; or, at the cost of an outage here, delete the old RayCluster";
 
@@ -56,27 +53,36 @@ pub fn next(service: &RayService, before: &RayServiceStatus, seen: &Seen, now: T
     let mut conditions = Conditions::after(&before.conditions, now);
     let endpoints = seen.active.as_ref().map_or(0, |active| active.endpoints);
     if service.spec.suspend {
-        let reason = if seen.is_suspending { "SuspendInProgress" } else { "SuspendComplete" };
+        let reason =
+            if seen.is_suspending { RayServiceReason::SuspendInProgress } else { RayServiceReason::SuspendComplete };
         for kind in [READY, UPGRADE_IN_PROGRESS, SERVING, SETTLED] {
             conditions.set(kind, kind == SETTLED && !seen.is_suspending, reason, "");
         }
         conditions.set(SUSPENDING, seen.is_suspending, reason, "");
         conditions.set(SUSPENDED, !seen.is_suspending, reason, "");
     } else {
-        set_kuberays_conditions(&mut conditions, seen, endpoints);
+        set_ready(&mut conditions, seen, endpoints);
+        set_upgrade_in_progress(&mut conditions, seen);
         set_serving(&mut conditions, seen, conditions::holds(&before.conditions, SERVING));
         match seen.ailment() {
-            Some(ailment) if ailment.reason == NO_ROOM && seen.active.is_some() && seen.pending.is_some() => {
-                conditions.set(SETTLED, false, NO_ROOM, &format!("{} {WAYS_OUT}", ailment.message));
+            Some(ailment)
+                if ailment.reason == UnhealthyReason::NoRoom && seen.active.is_some() && seen.pending.is_some() =>
+            {
+                conditions.set(SETTLED, false, UnhealthyReason::NoRoom, &format!("{} {WAYS_OUT}", ailment.message));
             }
             Some(ailment) => conditions.set(SETTLED, false, ailment.reason, &ailment.message),
             None if seen.active.is_none() || seen.pending.is_some() => {
-                conditions.set(SETTLED, false, "Switching", "the Services do not select the RayCluster yet");
+                conditions.set(
+                    SETTLED,
+                    false,
+                    RayServiceReason::Switching,
+                    "the Services do not select the RayCluster yet",
+                );
             }
-            None => conditions.set(SETTLED, true, "ConfigRunning", ""),
+            None => conditions.set(SETTLED, true, RayServiceReason::ConfigRunning, ""),
         }
         if conditions::find(&before.conditions, SUSPENDED).is_some() {
-            conditions.set(SUSPENDED, false, "RayServiceResumed", "");
+            conditions.set(SUSPENDED, false, RayServiceReason::RayServiceResumed, "");
         }
     }
     conditions.list.iter_mut().for_each(|condition| condition.observed_generation = service.metadata.generation);
@@ -93,27 +99,36 @@ pub fn next(service: &RayService, before: &RayServiceStatus, seen: &Seen, now: T
     (status != *before).then_some(RayServiceStatus { last_update_time: Some(Time(now)), ..status })
 }
 
-fn set_kuberays_conditions(conditions: &mut Conditions<'_>, seen: &Seen, endpoints: usize) {
-    let reason = match (&seen.active, seen.obstacle.as_ref().map(|obstacle| obstacle.reason)) {
-        _ if endpoints > 0 => "NonZeroServeEndpoints",
-        (_, Some(VALIDATION_FAILED)) => VALIDATION_FAILED,
-        (Some(_), _) => "ZeroServeEndpoints",
-        (None, Some(DEADLINE_EXCEEDED)) => "InitializingTimeout",
-        (None, _) => "Initializing",
-    };
-    let obstacle = seen.obstacle.as_ref().filter(|_| matches!(reason, VALIDATION_FAILED | "InitializingTimeout"));
-    conditions.set(READY, endpoints > 0, reason, obstacle.map_or("", |obstacle| &obstacle.message));
-    let reason = match (&seen.active, &seen.pending) {
-        (Some(_), Some(_)) => "BothActivePendingClustersExist",
-        (Some(_), None) => "NoPendingCluster",
-        (None, _) => "Initializing",
-    };
-    conditions.set(UPGRADE_IN_PROGRESS, seen.active.is_some() && seen.pending.is_some(), reason, "");
+fn set_ready(conditions: &mut Conditions<'_>, seen: &Seen, endpoints: usize) {
+    if endpoints > 0 {
+        return conditions.set(READY, true, RayServiceReason::NonZeroServeEndpoints, "");
+    }
+    match &seen.obstacle {
+        Some(obstacle) if obstacle.reason == UnhealthyReason::ValidationFailed => {
+            conditions.set(READY, false, obstacle.reason, &obstacle.message);
+        }
+        _ if seen.active.is_some() => conditions.set(READY, false, RayServiceReason::ZeroServeEndpoints, ""),
+        Some(obstacle) if obstacle.reason == UnhealthyReason::StartupDeadlineExceeded => {
+            conditions.set(READY, false, RayServiceReason::InitializingTimeout, &obstacle.message);
+        }
+        _ => conditions.set(READY, false, UnhealthyReason::Initializing, ""),
+    }
+}
+
+fn set_upgrade_in_progress(conditions: &mut Conditions<'_>, seen: &Seen) {
+    match (&seen.active, &seen.pending) {
+        (Some(_), Some(_)) => {
+            conditions.set(UPGRADE_IN_PROGRESS, true, RayServiceReason::BothActivePendingClustersExist, "")
+        }
+        (Some(_), None) => conditions.set(UPGRADE_IN_PROGRESS, false, RayServiceReason::NoPendingCluster, ""),
+        (None, _) => conditions.set(UPGRADE_IN_PROGRESS, false, UnhealthyReason::Initializing, ""),
+    }
 }
 
 fn set_serving(conditions: &mut Conditions<'_>, seen: &Seen, was_serving: bool) {
     let Some(active) = &seen.active else {
-        let (reason, message) = seen.ailment().map_or(("Initializing", ""), |it| (it.reason, &it.message));
+        let (reason, message) =
+            seen.ailment().map_or((UnhealthyReason::Initializing, ""), |it| (it.reason, &it.message));
         return conditions.set(SERVING, false, reason, message);
     };
     // It starts to serve when every application does. Adding one later does not stop the others from serving.
@@ -122,10 +137,12 @@ fn set_serving(conditions: &mut Conditions<'_>, seen: &Seen, was_serving: bool) 
     match (&active.ailment, has_replicas, active.endpoints > 0) {
         (_, true, true) => {
             let count = active.serve.as_ref().map_or(0, |serve| serve.running_replicas);
-            conditions.set(SERVING, true, "ReplicasRunning", &format!("{REPLICA_COUNT}{count}"));
+            conditions.set(SERVING, true, RayServiceReason::ReplicasRunning, &format!("{REPLICA_COUNT}{count}"));
         }
-        (_, true, false) => conditions.set(SERVING, false, "NoEndpoint", "replicas run, but no proxy is ready"),
-        (None, ..) => conditions.set(SERVING, false, "NoCapacity", "target_capacity is 0"),
+        (_, true, false) => {
+            conditions.set(SERVING, false, UnhealthyReason::NoEndpoint, "replicas run, but no proxy is ready")
+        }
+        (None, ..) => conditions.set(SERVING, false, RayServiceReason::NoCapacity, "target_capacity is 0"),
         (Some(ailment), _, true) if active.serve.is_none() => {
             conditions.set_unknown(SERVING, ailment.reason, &ailment.message);
         }

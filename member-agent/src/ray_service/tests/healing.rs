@@ -1,5 +1,6 @@
 //! When a RayCluster is rotated, given up on, or switched away from.
 
+use rayfleet_reasons::{Reason, member::UnhealthyReason};
 use rayfleet_resources::ray::healing::Healing;
 
 use super::goal;
@@ -7,7 +8,7 @@ use crate::{
     ray_service::{
         cast::Goal,
         decide::{self, Remedy, Switch},
-        health::{Ailment, Health, Kind, NO_ROOM, ServeHealth},
+        health::{Ailment, Health, Kind, ServeHealth},
         record::Record,
     },
     samples::at,
@@ -18,7 +19,11 @@ fn health(kind: Option<Kind>) -> Health {
     let serve = ServeHealth { can_answer: answers, running_replicas: answers.into(), ..ServeHealth::default() };
     Health {
         serve: Some(serve).filter(|_| kind != Some(Kind::HeadFailing)),
-        ailment: kind.map(|kind| Ailment { kind, reason: "Some", message: "Ray's words".to_owned() }),
+        ailment: kind.map(|kind| Ailment {
+            kind,
+            reason: UnhealthyReason::ApplicationFailed,
+            message: "Ray's words".to_owned(),
+        }),
         endpoints: 1,
         ..Health::default()
     }
@@ -40,7 +45,7 @@ fn ail(record: &mut Record, goal: &Goal, kind: Kind, start: i64) -> (i64, String
             Remedy::Wait => {}
             Remedy::Report(ailment) => {
                 assert!(ailment.message.ends_with("Ray's words"));
-                return (second, ailment.reason.to_owned());
+                return (second, ailment.reason.name().to_owned());
             }
             other => return (second, format!("{other:?}")),
         }
@@ -90,7 +95,7 @@ fn a_condemned_cluster_that_recovers_is_reprieved_and_its_count_stays() {
 #[test]
 fn only_a_cluster_that_is_known_to_serve_nobody_is_left_for_one_that_is_not_ready() {
     let (well, starting) = (health(None), health(Some(Kind::Starting)));
-    let no_room = Health { ailment: Some(Ailment::starting(NO_ROOM, "")), ..Health::default() };
+    let no_room = Health { ailment: Some(Ailment::starting(UnhealthyReason::NoRoom, "")), ..Health::default() };
     let (dead, headless) = (health(Some(Kind::ApplicationFailing)), health(Some(Kind::HeadFailing)));
     let failing = Record { failing_since: Some(at(0)), ..once_well() };
     for (old, new, second, expected) in [
