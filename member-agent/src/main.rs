@@ -1,13 +1,17 @@
 //! `rayfleet-agent`: a Ray operator for one cluster, and that cluster's link to the fleet.
 
+#[cfg(test)]
+mod fakes;
+mod fleet;
 mod kubernetes;
-mod link;
+mod leader_election;
 mod metrics;
-mod ray_cluster;
-mod ray_service;
-mod role;
+mod mode;
+mod operator;
+mod ray;
 #[cfg(test)]
 mod samples;
+mod serve;
 
 use std::{process::ExitCode, sync::Arc};
 
@@ -18,10 +22,12 @@ use rayfleet_resources::names;
 use rayfleet_startup::{metrics::MetricsServer, process, telemetry::Telemetry};
 
 use crate::{
-    kubernetes::{Caches, Scope, Workers},
-    metrics::Agent,
-    ray_cluster::FeatureGates,
-    role::{Leadership, RayOperator, Role, Roles},
+    kubernetes::{Caches, Scope},
+    leader_election::LeaderElection,
+    metrics::AgentMetrics,
+    mode::{Mode, ModeSwitch, RayOperator},
+    operator::ray_cluster::FeatureGates,
+    serve::ServeMonitors,
 };
 
 const PROGRAM: &str = "rayfleet-agent";
@@ -33,7 +39,7 @@ const PROGRAM: &str = "rayfleet-agent";
 #[command(name = PROGRAM, version)]
 struct Options {
     #[command(flatten)]
-    link: link::Options,
+    fleet: fleet::Options,
     /// Who turns RayServices into pods
     #[arg(long, value_enum, default_value = "auto")]
     ray_operator: RayOperator,
@@ -65,34 +71,28 @@ async fn run(mut options: Options) -> Result<()> {
     config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(rayfleet_startup::USER_AGENT)));
     let client = Client::try_from(config).context("connecting to the Kubernetes API")?;
     let name = options.replica_name.take().unwrap_or_else(|| format!("agent-{:08x}", rand::random::<u32>()));
-    let leadership = Leadership::contend(&client, name);
+    let election = LeaderElection::start(&client, name);
     // Every pass can be cut at any line, so there is nothing to finish.
     let outcome = tokio::select! {
-        outcome = operate(&client, &leadership, options) => outcome,
+        outcome = operate(&client, &election, options) => outcome,
         () = terminated => Ok(()),
     };
-    leadership.release().await;
+    election.release().await;
     outcome
 }
 
-async fn operate(client: &Client, leadership: &Leadership, options: Options) -> Result<()> {
+async fn operate(client: &Client, election: &LeaderElection, options: Options) -> Result<()> {
     let metrics_server = MetricsServer::open(PROGRAM, options.telemetry.metrics_listen).await?;
     let scope = Scope(options.watch_namespace.into_iter().collect());
-    let (caches, roles) = (Caches::start(client, scope).await, Roles::default());
-    metrics_server.show(Arc::new(Agent { caches: caches.clone(), standing: leadership.standings() }));
-    let operating = roles.permit(&[Role::Operating]);
-    let clusters = ray_cluster::Reconciler {
-        caches: caches.clone(),
-        domain: options.cluster_domain,
-        gates: options.feature_gates,
-    };
-    ray_cluster::follow_changes(&caches, &Workers::start(Arc::new(clusters), operating.clone()));
-    let services = ray_service::Reconciler::new(caches.clone());
-    ray_service::follow_changes(&caches, &Workers::start(Arc::new(services), operating));
-    let notices = ray_service::StandDown(caches.clone());
-    ray_service::follow_changes(&caches, &Workers::start(Arc::new(notices), roles.permit(&[Role::StoodDown])));
+    let caches = Caches::start(client, scope).await;
+    metrics_server.show(Arc::new(AgentMetrics { caches: caches.clone(), leadership: election.states() }));
+    let monitors = ServeMonitors::new(caches.clone());
+    let modes = ModeSwitch::default();
+    let operating = modes.permit(&[Mode::Operating]);
+    let stood_down = modes.permit(&[Mode::StoodDown]);
+    operator::start(&monitors, options.cluster_domain, options.feature_gates, operating, stood_down);
     tokio::select! {
-        outcome = roles.follow(&caches, leadership, options.ray_operator) => outcome,
-        outcome = link::run(caches.clone(), &roles, leadership, options.link) => outcome,
+        outcome = modes.run(&caches, election, options.ray_operator) => outcome,
+        outcome = fleet::run(monitors, &modes, election, options.fleet) => outcome,
     }
 }

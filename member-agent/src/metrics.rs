@@ -7,24 +7,25 @@ use tokio::sync::watch;
 
 use crate::{
     kubernetes::{Caches, FAILED_PASSES, PASS_SECONDS},
-    role::Standing,
+    leader_election::LeadershipState,
 };
 
-pub struct Agent {
+pub struct AgentMetrics {
     pub caches: Arc<Caches>,
-    pub standing: watch::Receiver<Standing>,
+    pub leadership: watch::Receiver<LeadershipState>,
 }
 
-impl Observable for Agent {
-    /// Its caches are filled. Load balancers must still reach it while the Kubernetes API is away.
+impl Observable for AgentMetrics {
+    /// Always, once the caches are filled. Load balancers must still reach it while the Kubernetes API is away.
     fn is_ready(&self) -> bool {
         true
     }
 
     async fn measure(&self, registry: &mut Registry) {
-        let (Standing { is_leading, is_cut_off, .. }, caches) = (*self.standing.borrow(), &self.caches);
+        let LeadershipState { is_leading, is_api_unreachable, .. } = *self.leadership.borrow();
+        let caches = &self.caches;
         registry.gauge("agent_leader", "1 while this replica holds the Lease", is_leading);
-        registry.gauge("agent_kubernetes_reachable", "1 while the Kubernetes API answers", !is_cut_off);
+        registry.gauge("agent_kubernetes_reachable", "1 while the Kubernetes API answers", !is_api_unreachable);
         let counts = [
             ("RayService", caches.ray_services.count()),
             ("RayCluster", caches.ray_clusters.count()),

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
-use rayfleet_resources::{ray::RayCluster, yaml};
+use rayfleet_resources::{
+    ray::{RayCluster, RayService},
+    yaml,
+};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -20,7 +23,9 @@ workerGroupSpecs:
     template: {spec: {containers: [{name: worker, image: ray}]}}
 ";
 
-/// So many seconds into a test.
+pub const SERVE_CONFIG: &str = "applications: [{name: chat, import_path: 'chat:app'}]";
+
+/// The time so many seconds into a test.
 pub fn at(seconds: i64) -> Timestamp {
     Timestamp::constant(1_800_000_000, 0) + SignedDuration::from_secs(seconds)
 }
@@ -48,6 +53,10 @@ pub fn object<K: DeserializeOwned>(name: &str, spec: Value) -> K {
 
 pub fn cluster(edits: &[(&str, &str)]) -> RayCluster {
     object("chat", edited(parse(SPEC), edits))
+}
+
+pub fn service(edits: &[(&str, &str)]) -> RayService {
+    object("chat", edited(json!({"serveConfigV2": SERVE_CONFIG, "rayClusterConfig": parse(SPEC)}), edits))
 }
 
 /// A pod as the cache holds it, made at second 0. Its name is `GROUP-INDEX`, or `head`.

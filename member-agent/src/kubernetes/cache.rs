@@ -20,7 +20,7 @@ use rayfleet_resources::names::ObjectKey;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
-use super::{key_of, lean::Lean};
+use super::{key_of, stripped::Stripped};
 
 /// A watch whose packets vanish looks like a quiet one, so it is renewed this often.
 const WATCH_SECONDS: u32 = 60;
@@ -91,7 +91,7 @@ where
         Self::following(scope.0.iter().map(|name| Api::namespaced(client.clone(), name)).collect(), config, keep).await
     }
 
-    async fn following(apis: Vec<Api<Lean<K>>>, config: watcher::Config, keep: fn(K) -> Option<K>) -> Arc<Self> {
+    async fn following(apis: Vec<Api<Stripped<K>>>, config: watcher::Config, keep: fn(K) -> Option<K>) -> Arc<Self> {
         let contents = Contents { objects: BTreeMap::new(), by_owner: BTreeSet::new() };
         let cache = Arc::new(Self { contents: RwLock::new(contents), listeners: RwLock::default() });
         let config = config.timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
@@ -99,11 +99,11 @@ where
         cache
     }
 
-    async fn follow(self: Arc<Self>, api: Api<Lean<K>>, config: watcher::Config, keep: fn(K) -> Option<K>) {
+    async fn follow(self: Arc<Self>, api: Api<Stripped<K>>, config: watcher::Config, keep: fn(K) -> Option<K>) {
         let namespace = api.namespace().map(str::to_owned);
         let is_listed = move |key: &&ObjectKey| namespace.as_ref().is_none_or(|own| *own == key.namespace);
         let events = watcher(api, config).default_backoff();
-        let entry = move |object: Lean<K>| {
+        let entry = move |object: Stripped<K>| {
             let key = key_of(&object);
             let valid =
                 object.0.inspect_err(|_| tracing::warn!(kind = %K::kind(&()), %key, "ignoring a malformed object"));

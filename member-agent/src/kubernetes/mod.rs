@@ -1,18 +1,21 @@
 //! What the reconcilers share: watched copies of the objects, a worker for each object, and careful writes.
 
+mod backoff;
 mod cache;
 pub mod child_kinds;
 pub mod conditions;
 pub mod ensure;
 mod events;
-mod lean;
+pub mod namespaces;
+pub mod pod_failure;
 pub mod pods;
-pub mod trouble;
+mod stripped;
 mod workers;
 pub mod write;
 
 use std::sync::Arc;
 
+pub use backoff::Backoff;
 pub use cache::{Cache, Scope, controller};
 pub use events::Events;
 use k8s_openapi::api::{
@@ -24,7 +27,7 @@ use rayfleet_resources::{
     names::ObjectKey,
     ray::{RayCluster, RayService, labels},
 };
-pub use workers::{Backoff, FAILED_PASSES, Next, PASS_SECONDS, Permit, Reconcile, Workers};
+pub use workers::{FAILED_PASSES, Next, PASS_SECONDS, Permit, Reconcile, Workers};
 
 /// The name of the Service that the chart puts before the agent's own listeners.
 pub const AGENT_SERVICE: &str = "rayfleet-agent";
@@ -36,7 +39,7 @@ pub struct Caches {
     pub ray_services: Arc<Cache<RayService>>,
     pub ray_clusters: Arc<Cache<RayCluster>>,
     pub pods: Arc<Cache<Pod>>,
-    /// Those that a Ray object owns or that select a RayCluster's pods, and the agent's own.
+    /// The Services that a Ray object owns or that select a RayCluster's pods, and the agent's own.
     pub services: Arc<Cache<Service>>,
     pub ingresses: Arc<Cache<Ingress>>,
 }

@@ -14,7 +14,7 @@ pub fn trim(mut pod: Pod) -> Pod {
     pod.annotations_mut().retain(|name, _| name.starts_with("rayfleet.dev/") || name == FAULT_TOLERANCE);
     pod.spec = pod.spec.map(|spec| {
         let ray = spec.containers.into_iter().take(1).map(|ray| {
-            let mut env = ray.env.filter(|_| is_head).unwrap_or_default();
+            let mut env = if is_head { ray.env.unwrap_or_default() } else { Vec::new() };
             env.retain(|variable| variable.name.starts_with("RAY_AUTH_"));
             env.shrink_to_fit();
             Container { name: ray.name, env: Some(env), ports: ray.ports, ..Container::default() }
@@ -115,14 +115,14 @@ pub fn ray_status(pod: &Pod) -> Option<&ContainerStatus> {
     container_statuses(pod).find(|status| status.name == *name)
 }
 
-/// One life of Ray: its pod's UID, and how often its container has restarted.
-pub type Run = (Option<String>, i32);
+/// One run of a Ray container: its pod's UID, and how often its container has restarted.
+pub type ContainerRun = (Option<String>, i32);
 
-pub fn run(pod: &Pod) -> Run {
+pub fn run(pod: &Pod) -> ContainerRun {
     (pod.uid(), ray_status(pod).map_or(0, |ray| ray.restart_count))
 }
 
-/// Ray has ended in it, and the kubelet will not start it again.
+/// Whether Ray has ended in the pod, and the kubelet will not start it again.
 pub fn is_dead(pod: &Pod) -> bool {
     let ended = ray_status(pod).and_then(|status| status.state.as_ref()?.terminated.as_ref());
     let stays_ended = match pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref()) {

@@ -22,11 +22,11 @@ use tokio::{
     time::{Instant, timeout},
 };
 
+use super::Backoff;
+
 /// Whether the workers may act. Without it they end, and when it comes every object gets a pass.
 pub type Permit = watch::Receiver<bool>;
 
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// A request to an API server whose packets vanish would otherwise hang for minutes.
 const LONGEST_PASS: Duration = Duration::from_secs(120);
 
@@ -44,25 +44,14 @@ pub enum Next {
     Forget,
 }
 
-/// Pauses that double, up to 30 s.
-#[derive(Default)]
-pub struct Backoff(Duration);
-
-impl Backoff {
-    pub fn next_pause(&mut self) -> Duration {
-        self.0 = (self.0 * 2).clamp(FIRST_RETRY, LONGEST_RETRY);
-        self.0
-    }
-}
-
 pub trait Reconcile: Send + Sync + 'static {
     const KIND: &str;
     /// Kept from pass to pass. It is lost in a restart, which may cost time but nothing else.
-    type Memory: Default + Send;
+    type State: Default + Send;
 
     fn keys(&self) -> Vec<ObjectKey>;
 
-    fn reconcile(&self, key: &ObjectKey, memory: &mut Self::Memory) -> impl Future<Output = Result<Next>> + Send;
+    fn reconcile(&self, key: &ObjectKey, state: &mut Self::State) -> impl Future<Output = Result<Next>> + Send;
 }
 
 pub struct Workers<R> {
@@ -88,7 +77,7 @@ impl<R: Reconcile> Workers<R> {
         workers
     }
 
-    /// A permit that nobody gives out any more is none.
+    /// A permit whose sender has gone counts as withdrawn.
     fn may_act(&self) -> bool {
         *self.permit.borrow() && self.permit.has_changed().is_ok()
     }
@@ -116,7 +105,7 @@ impl<R: Reconcile> Workers<R> {
     }
 
     async fn work(self: Arc<Self>, key: ObjectKey, woken: Arc<Notify>) {
-        let mut memory = R::Memory::default();
+        let mut state = R::State::default();
         let mut backoff = Backoff::default();
         woken.notified().await;
         loop {
@@ -125,7 +114,7 @@ impl<R: Reconcile> Workers<R> {
                 tokio::select! {
                     biased;
                     () = permit.wait_for(|is_given| !is_given).map(drop) => Ok(Next::Forget),
-                    outcome = self.reconciler.reconcile(&key, &mut memory) => outcome,
+                    outcome = self.reconciler.reconcile(&key, &mut state) => outcome,
                 }
             };
             let pass = AssertUnwindSafe(timeout(LONGEST_PASS, pass)).catch_unwind();
@@ -134,7 +123,7 @@ impl<R: Reconcile> Workers<R> {
                 Ok(Err(_)) => Err(anyhow!("it took longer than {LONGEST_PASS:?}")),
                 Err(_) => Err(anyhow!("it panicked")),
             };
-            let has_failed = outcome.as_ref().is_err_and(|error| !super::write::is_stale(error));
+            let has_failed = outcome.as_ref().is_err_and(|error| !super::write::is_conflict(error));
             PASS_SECONDS.get_or_create(&[("kind", R::KIND)]).observe(started.elapsed().as_secs_f64());
             FAILED_PASSES.get_or_create(&[("kind", R::KIND)]).inc_by(has_failed.into());
             let next = match outcome {

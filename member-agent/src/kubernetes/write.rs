@@ -12,7 +12,7 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{key_of, lean::Lean};
+use super::{key_of, stripped::Stripped};
 
 pub const FIELD_MANAGER: &str = "rayfleet-agent";
 
@@ -75,11 +75,11 @@ pub async fn post<K: Object>(client: &Client, object: &Value) -> kube::Result<St
 }
 
 pub async fn create<K: Object>(client: &Client, object: &Value) -> Result<K> {
-    let Lean(created) = serde_json::from_str(&post::<K>(client, object).await?)?;
+    let Stripped(created) = serde_json::from_str(&post::<K>(client, object).await?)?;
     created.ok().context("the API server's answer is malformed")
 }
 
-/// Whether it was this call that made it.
+/// Returns whether this call created the object.
 pub async fn create_if_absent<K: Object>(client: &Client, object: &Value) -> Result<bool> {
     match post::<K>(client, object).await {
         Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(false),
@@ -122,7 +122,7 @@ pub async fn status<K: Object>(client: &Client, object: &K, status: impl Seriali
     }
 }
 
-/// Whether that took a change.
+/// Returns whether the object had to be changed.
 pub async fn set_finalizer<K: Object>(client: &Client, object: &K, name: &str, is_wanted: bool) -> Result<bool> {
     let mut finalizers = object.finalizers().to_vec();
     if finalizers.iter().any(|present| present == name) == is_wanted {
@@ -143,7 +143,7 @@ pub async fn delete<K: Object>(client: &Client, object: &K, params: DeleteParams
 }
 
 /// Whether a write was refused only because the cache was behind. That is no fault: the watch brings another pass.
-pub fn is_stale(error: &anyhow::Error) -> bool {
+pub fn is_conflict(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.is_conflict())
 }
 

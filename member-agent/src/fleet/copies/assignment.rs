@@ -1,0 +1,148 @@
+//! The objects that an assignment turns into.
+
+use anyhow::{Context, Result};
+use kube::{Resource, ResourceExt};
+use rayfleet_proto::{Assignment, ConfigMap, Position};
+use rayfleet_resources::{
+    digest,
+    ray::{RayClusterSpec, RayService, RayServiceSpec, ServeConfig, annotations::TRACEPARENT},
+};
+use rayfleet_startup::traces;
+use serde_json::{Value, json};
+use tracing::Span;
+
+use super::apply::Applier;
+use crate::fleet::membership::FLEET_LABEL;
+
+const REVISION: &str = "rayfleet.dev/revision";
+const CAPACITY: &str = "rayfleet.dev/capacity-percent";
+/// `EPOCH/GENERATION` of the instruction that last changed the revision or the capacity.
+const FENCE: &str = "rayfleet.dev/fence";
+/// An annotation of the head's template. Ray has read the old contents already, so new ones need a new RayCluster.
+const CONFIG_MAPS: &str = "rayfleet.dev/config-maps";
+
+/// Another annotation of the head's template, for a change that must not restart replicas in place.
+const REBUILD: &str = "rayfleet.dev/rebuild";
+/// The digest of the ConfigMaps that a RayService had when it was adopted. Its RayCluster already runs those.
+const ADOPTED_CONFIG_MAPS: &str = "rayfleet.dev/adopted-config-maps";
+
+const ROLE: &str = "rayfleet.dev/role";
+/// The user's own `target_capacity` as JSON, to which waking raises a copy that is below full capacity.
+const FULL_CAPACITY: &str = "rayfleet.dev/full-capacity";
+/// How many times a gateway has woken it.
+const WAKES: &str = "rayfleet.dev/wakes";
+
+pub fn position(service: &RayService) -> Option<Position> {
+    Position::parse(service.annotations().get(FENCE)?)
+}
+
+fn number(service: &RayService, annotation: &str) -> u32 {
+    service.annotations().get(annotation).and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
+pub fn revision(service: &RayService) -> u32 {
+    number(service, REVISION)
+}
+
+pub fn capacity_percent(service: &RayService) -> u32 {
+    number(service, CAPACITY)
+}
+
+pub fn wakes(service: &RayService) -> u32 {
+    number(service, WAKES)
+}
+
+pub fn rebuild(service: &RayService) -> u32 {
+    let template = &service.spec.ray_cluster_config.head_group_spec.node.template.json;
+    template["metadata"]["annotations"][REBUILD].as_str().and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
+pub fn role(service: &RayService) -> &str {
+    service.annotations().get(ROLE).map_or("", String::as_str)
+}
+
+/// The merge patch that raises a copy to full capacity, unless it is there.
+pub fn wake_patch(service: &RayService) -> Option<Value> {
+    if capacity_percent(service) >= 100 {
+        return None;
+    }
+    let full = service.annotations().get(FULL_CAPACITY)?;
+    let config =
+        ServeConfig::parse(&service.spec.serve_config_v2).ok()?.with_capacity(serde_json::from_str(full).ok()?);
+    let annotations = json!({CAPACITY: "100", WAKES: wakes(service).saturating_add(1).to_string()});
+    Some(json!({"metadata": {"annotations": annotations}, "spec": {"serveConfigV2": format!("{:#}", config.json())}}))
+}
+
+pub fn adopted_config_maps(service: &RayService) -> Option<String> {
+    service.annotations().get(ADOPTED_CONFIG_MAPS).cloned()
+}
+
+/// The digest of the ConfigMaps that the spec was made for. `None` if the fleet has never given it any.
+pub fn config_maps_of(spec: &RayClusterSpec) -> Option<String> {
+    spec.head_group_spec.node.template.json["metadata"]["annotations"][CONFIG_MAPS].as_str().map(str::to_owned)
+}
+
+pub fn config_maps_digest(assignment: &Assignment) -> String {
+    digest(&json!(assignment.config_maps.iter().map(|map| (&map.name, &map.data)).collect::<Vec<_>>()))
+}
+
+pub fn ray_service(
+    applier: &Applier<'_>,
+    existing: Option<&RayService>,
+    adopted_maps: Option<String>,
+) -> Result<Value> {
+    let &Applier { key, assignment, fleet_id, position: instructed_at, .. } = applier;
+    let mut spec: RayServiceSpec =
+        serde_json::from_str(&assignment.ray_service).context("reading the assigned spec")?;
+    spec.problems(&assignment.annotations).into_result().context("the assigned spec")?;
+    let (mut labels, mut annotations) = (json!(assignment.labels), json!(assignment.annotations));
+    // The control plane may lower a woken copy only once it knows that it was woken.
+    let wakes = existing.map_or(0, wakes);
+    let capacity = if wakes > assignment.known_wakes { 100 } else { assignment.capacity_percent };
+    if capacity < 100 {
+        let config = ServeConfig::parse(&spec.serve_config_v2)?;
+        annotations[FULL_CAPACITY] = config.json()["target_capacity"].to_string().into();
+        spec.serve_config_v2 = format!("{:#}", config.at_share(capacity).json());
+    }
+    let contents = config_maps_digest(assignment);
+    let template = &mut spec.ray_cluster_config.head_group_spec.node.template.json;
+    if !assignment.config_maps.is_empty() && adopted_maps.as_ref() != Some(&contents) {
+        template["metadata"]["annotations"][CONFIG_MAPS] = contents.into();
+    }
+    if assignment.rebuild > 0 {
+        template["metadata"]["annotations"][REBUILD] = assignment.rebuild.to_string().into();
+    }
+
+    // Each session repeats its instructions with a newer generation, and that alone must not cause a write.
+    let unchanged =
+        existing.filter(|service| revision(service) == assignment.revision && capacity_percent(service) == capacity);
+    let fence = unchanged.and_then(position).unwrap_or(instructed_at);
+    labels[FLEET_LABEL] = fleet_id.into();
+    annotations[REVISION] = assignment.revision.to_string().into();
+    annotations[CAPACITY] = capacity.to_string().into();
+    annotations[ROLE] = assignment.role.as_str().into();
+    annotations[WAKES] = wakes.to_string().into();
+    annotations[FENCE] = fence.to_string().into();
+    let traceparent = match unchanged {
+        Some(service) => service.annotations().get(TRACEPARENT).cloned(),
+        None => Some(traces::traceparent(&Span::current())).filter(|it| !it.is_empty()),
+    };
+    if let Some(traceparent) = traceparent {
+        annotations[TRACEPARENT] = traceparent.into();
+    }
+    if let Some(digest) = adopted_maps {
+        annotations[ADOPTED_CONFIG_MAPS] = digest.into();
+    }
+    Ok(json!({
+        "apiVersion": RayService::api_version(&()),
+        "kind": RayService::kind(&()),
+        "metadata": {"namespace": key.namespace, "name": key.name, "labels": labels, "annotations": annotations},
+        "spec": spec,
+    }))
+}
+
+pub fn config_map(service: &RayService, map: &ConfigMap, fleet_id: &str) -> Value {
+    let metadata =
+        json!({"name": map.name, "labels": {FLEET_LABEL: fleet_id}, "ownerReferences": [service.owner_ref(&())]});
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": map.data})
+}

@@ -1,0 +1,131 @@
+//! Carries out the control plane's instruction for one copy.
+
+use std::{sync::Arc, time::Instant};
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, ResourceExt, api::DeleteParams};
+use rayfleet_proto::instruction::Action;
+use rayfleet_resources::{manifest::references::config_maps, names::ObjectKey, ray::RayService};
+use rayfleet_startup::step;
+use serde_json::json;
+use tracing::{Instrument, Span};
+
+use super::{
+    apply::{AppliedConfigMaps, Applier},
+    table::{ApplyOutcome, CopyInstruction, CopyTable},
+};
+use crate::{
+    fleet::{
+        exposure::Exposure,
+        membership::{FLEET_LABEL, Membership},
+    },
+    kubernetes::{Next, Reconcile, ensure, is_deleting, key_of, write},
+    operator::ray_service::serve_service,
+};
+
+pub struct CopyReconciler {
+    pub membership: Arc<Membership>,
+    pub exposure: Arc<Exposure>,
+    pub table: Arc<CopyTable>,
+}
+
+impl Reconcile for CopyReconciler {
+    const KIND: &str = "copy";
+    type State = Option<AppliedConfigMaps>;
+
+    fn keys(&self) -> Vec<ObjectKey> {
+        self.membership.copies().map(|service| key_of(&*service)).chain(self.table.instructed_keys()).collect()
+    }
+
+    async fn reconcile(&self, key: &ObjectKey, applied_maps: &mut Self::State) -> Result<Next> {
+        let instruction = self.table.instruction(key);
+        let parent = instruction.as_ref().and_then(|it| it.traceparent.lock().take()).filter(|it| !it.is_empty());
+        let span = parent.map_or_else(Span::none, |parent| step!(&parent, "carry out", service = %key));
+        let result = self.carry_out(key, instruction.as_deref(), applied_maps).instrument(span).await;
+        self.table.record_pass(key, instruction.as_ref(), &result);
+        if result?.is_some() {
+            return Ok(Next::Forget);
+        }
+        Ok(match (instruction.as_ref().map(|it| &it.action), applied_maps) {
+            (None, _) => Next::Forget,
+            (Some(Action::Run(assignment)), Some(applied)) if !assignment.config_maps.is_empty() => {
+                Next::After(applied.next_check.saturating_duration_since(Instant::now()))
+            }
+            (Some(_), _) => Next::OnChange,
+        })
+    }
+}
+
+impl CopyReconciler {
+    async fn carry_out(
+        &self,
+        key: &ObjectKey,
+        instruction: Option<&CopyInstruction>,
+        applied_maps: &mut Option<AppliedConfigMaps>,
+    ) -> Result<Option<ApplyOutcome>> {
+        let Membership { caches, fleet_id, .. } = &*self.membership;
+        let applied = match instruction.map(|it| (&it.action, it.position)) {
+            Some((Action::Remove(removal), _)) => return self.remove(key, removal.orphan).await,
+            Some((Action::Run(assignment), position)) => match self.membership.require_namespace(&key.namespace) {
+                Ok(()) => Applier { caches, fleet_id, key, assignment, position }.run(applied_maps).await,
+                refused => refused,
+            },
+            None => Ok(()),
+        };
+        // Whatever became of the assignment, gateways must be able to reach the copy that runs.
+        self.expose(key).await?;
+        applied.map(|()| None)
+    }
+
+    async fn expose(&self, key: &ObjectKey) -> Result<()> {
+        let caches = &self.membership.caches;
+        let Some(service) = self.membership.copy(key) else { return Ok(()) };
+        if !self.exposure.is_chosen() {
+            return ensure::prune_services(caches, &*service, |owned| key_of(owned) == Exposure::key(key)).await;
+        }
+        if !is_deleting(&*service)
+            && !service.spec.suspend
+            && let Some(serve) = serve_service(caches, &service)
+            && let Some(exposed) = self.exposure.service(&service, &serve)
+        {
+            ensure::service(caches, &*service, exposed).await?;
+        }
+        Ok(())
+    }
+
+    async fn remove(&self, key: &ObjectKey, orphan: bool) -> Result<Option<ApplyOutcome>> {
+        // Not from the cache, which may not show a RayService that was made a moment ago.
+        let live = Api::<RayService>::namespaced(self.membership.caches.client.clone(), &key.namespace)
+            .get_opt(&key.name)
+            .await?;
+        let Some(service) = live.filter(|live| self.membership.is_ours(live)) else {
+            // Not before the cache agrees: that ends the instruction, and a pass without one would expose the copy.
+            return Ok(self.membership.copy(key).is_none().then_some(ApplyOutcome::Gone));
+        };
+        if orphan {
+            self.release(&service).await?;
+        } else if !is_deleting(&service) {
+            // In the foreground, so that it stays until its pods are gone and their GPUs are free.
+            tracing::info!(service = %key, "removing the copy");
+            write::delete(&self.membership.caches.client, &service, DeleteParams::foreground()).await?;
+        }
+        Ok(None)
+    }
+
+    /// Takes the fleet's label off a copy, and deletes the Service that exposed it. The RayService is last,
+    /// so that a crash leaves nothing half done.
+    async fn release(&self, service: &RayService) -> Result<()> {
+        let (client, key) = (&self.membership.caches.client, key_of(service));
+        let unmark = json!({"metadata": {"labels": {FLEET_LABEL: null}}});
+        for name in config_maps(&json!(service.spec)) {
+            let map = ensure::find::<ConfigMap>(client, None, &ObjectKey { name, ..key.clone() }).await?;
+            // One that another copy shares is still the fleet's.
+            if let Some(map) = map.filter(|map| self.membership.is_ours(map) && map.owner_references().len() == 1) {
+                write::merge(client, &map, unmark.clone()).await?;
+            }
+        }
+        ensure::prune_services(&self.membership.caches, service, |owned| key_of(owned) == Exposure::key(&key)).await?;
+        write::merge(client, service, unmark).await.map(drop)
+    }
+}

@@ -1,0 +1,125 @@
+//! What the control plane is told about a copy.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use rayfleet_proto::{self as proto, CopyReport, Fault, ServiceRef, well_known::Timestamp};
+use rayfleet_reasons::{
+    Reason,
+    member::{APPLIED, AppliedReason, RayServiceReason, UnhealthyReason},
+};
+use rayfleet_resources::{
+    names::ObjectKey,
+    ray::{ApplicationStatus, READY, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN},
+};
+
+use super::{assignment, table::ApplyOutcome};
+use crate::{
+    fleet::exposure::Addresses,
+    kubernetes::{conditions, is_deleting},
+    operator::ray_service::WHY_STOOD_DOWN,
+};
+
+fn own_condition(kind: &str, status: &str, reason: impl Reason, message: &str) -> proto::Condition {
+    proto::Condition {
+        r#type: kind.to_owned(),
+        status: status.to_owned(),
+        reason: reason.name().to_owned(),
+        message: conditions::shorten(message),
+        last_transition_time: None,
+    }
+}
+
+pub fn stood_down() -> proto::Condition {
+    own_condition(STOOD_DOWN, "True", RayServiceReason::KubeRayPresent, WHY_STOOD_DOWN)
+}
+
+/// Until Ray has been asked, KubeRay's `Ready` stands in for `Serving`.
+pub fn is_serving(status: &RayServiceStatus) -> bool {
+    let kind = if conditions::find(&status.conditions, SERVING).is_some() { SERVING } else { READY };
+    conditions::holds(&status.conditions, kind)
+}
+
+pub fn of(
+    key: &ObjectKey,
+    service: Option<&RayService>,
+    status: RayServiceStatus,
+    addresses: Addresses,
+    outcome: Option<&ApplyOutcome>,
+) -> CopyReport {
+    let applied = |status, reason, message| own_condition(APPLIED, status, reason, message);
+    let mut report = CopyReport { service: Some(ServiceRef::new(&key.namespace, &key.name)), ..CopyReport::default() };
+    match outcome {
+        Some(ApplyOutcome::Gone) => return CopyReport { gone: true, ..report },
+        Some(ApplyOutcome::Failed(cause)) => {
+            report.conditions.push(applied("False", AppliedReason::ApplyFailed, cause))
+        }
+        None => report.conditions.extend(service.map(|_| applied("True", AppliedReason::Applied, ""))),
+    }
+    let Some(service) = service.filter(|service| !is_deleting(*service)) else { return report };
+
+    let is_current = service.metadata.generation == Some(status.observed_generation);
+    report.revision = assignment::revision(service);
+    report.capacity_percent = assignment::capacity_percent(service);
+    report.settled = is_current && conditions::holds(&status.conditions, SETTLED);
+    report.serving = is_serving(&status);
+    if is_current
+        && !report.settled
+        && let Some(unsettled) = conditions::find(&status.conditions, SETTLED)
+    {
+        // Any other reason, such as `Switching`, is a step of an ordinary change.
+        if let Some(reason) = UnhealthyReason::from_name(&unsettled.reason) {
+            report.set_fault(fault(reason, &status));
+        }
+        report.fault_message.clone_from(&unsettled.message);
+    }
+    (report.address, report.grpc_address, report.wake_address) = (addresses.http, addresses.grpc, addresses.wake);
+    (report.wakes, report.rebuild) = (assignment::wakes(service), assignment::rebuild(service));
+    report.conditions.extend(status.conditions.into_iter().map(condition));
+    let (active, pending) = (status.active_service_status, status.pending_service_status);
+    let applications =
+        if active.ray_cluster_name.is_empty() { pending } else { active }.application_statuses.into_iter();
+    report.applications = applications.map(|(name, status)| (name, application(status))).collect();
+    report
+}
+
+/// The control plane rolls a revision back, or moves a copy, by this.
+fn fault(reason: UnhealthyReason, status: &RayServiceStatus) -> Fault {
+    let (active, pending) = (&status.active_service_status, &status.pending_service_status);
+    let newest = if pending.ray_cluster_name.is_empty() { active } else { pending };
+    let has_given_up = newest.application_statuses.values().any(|application| application.status == "DEPLOY_FAILED");
+    match reason {
+        UnhealthyReason::ApplicationFailed if has_given_up => Fault::Rejected,
+        UnhealthyReason::StartupDeadlineExceeded
+        | UnhealthyReason::UpgradeDisabled
+        | UnhealthyReason::ValidationFailed => Fault::Rejected,
+        UnhealthyReason::ApplicationFailed
+        | UnhealthyReason::ConfigRefused
+        | UnhealthyReason::CrashLoopBackOff
+        | UnhealthyReason::CreateContainerError
+        | UnhealthyReason::DashboardUnreachable
+        | UnhealthyReason::ImagePullBackOff
+        | UnhealthyReason::PodsRefused
+        | UnhealthyReason::ReconcileFailed
+        | UnhealthyReason::RotationLimitReached => Fault::Ailing,
+        UnhealthyReason::NoRoom => Fault::Unschedulable,
+        UnhealthyReason::Deploying
+        | UnhealthyReason::HeadNotReady
+        | UnhealthyReason::Initializing
+        | UnhealthyReason::NoEndpoint
+        | UnhealthyReason::SubmittingConfig
+        | UnhealthyReason::WaitingForKubeRay => Fault::Unspecified,
+    }
+}
+
+fn condition(Condition { type_, status, reason, message, last_transition_time, .. }: Condition) -> proto::Condition {
+    let last_transition_time = Some(Timestamp { seconds: last_transition_time.0.as_second(), nanos: 0 });
+    proto::Condition { r#type: type_, status, reason, message, last_transition_time }
+}
+
+fn application(
+    ApplicationStatus { status, message, serve_deployment_statuses }: ApplicationStatus,
+) -> proto::ApplicationStatus {
+    let deployments = (serve_deployment_statuses.into_iter()).map(|(name, deployment)| {
+        (name, proto::DeploymentStatus { status: deployment.status, message: deployment.message })
+    });
+    proto::ApplicationStatus { status, message, deployments: deployments.collect() }
+}

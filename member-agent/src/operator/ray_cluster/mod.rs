@@ -1,0 +1,198 @@
+//! The RayCluster reconciler: keeps a head, its workers and what they need running.
+
+mod auth;
+mod autoscaler;
+mod deletion;
+mod expectations;
+mod feature_gates;
+mod ingress;
+mod orphaned_workers;
+mod pod;
+mod pod_writes;
+mod prerequisites;
+pub mod redis;
+mod scale;
+pub mod services;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use rayfleet_reasons::member::{NormalEvent, ReplicaFailureReason, WarningEvent};
+use rayfleet_resources::{
+    names::ObjectKey,
+    ray::{RayCluster, RayClusterStatus, is_managed_elsewhere, labels},
+};
+use tokio::time::Instant;
+
+use self::{
+    expectations::Expectations,
+    pod_writes::{GroupBackoffs, PodWriter},
+    status::{Observed, ReplicaFailure},
+};
+pub use self::{feature_gates::FeatureGates, pod::TEMPLATE_ANNOTATION};
+use crate::{
+    kubernetes::{Caches, Next, Reconcile, Workers, controller, ensure, is_deleting, key_of, owner_key, write},
+    ray::cluster::{ParsedCluster, head_service_name},
+};
+
+/// How soon to look again while time alone may change something. Such a look makes no request.
+const TICK: Duration = Duration::from_secs(2);
+
+pub struct Reconciler {
+    pub caches: Arc<Caches>,
+    pub domain: String,
+    pub gates: FeatureGates,
+}
+
+#[derive(Default)]
+pub struct State {
+    /// The other fields are about this object, and not about an earlier one of the same name.
+    uid: Option<String>,
+    expectations: Expectations,
+    backoffs: GroupBackoffs,
+    orphaned_workers: orphaned_workers::OrphanedWorkers,
+}
+
+pub fn watch_objects(caches: &Caches, workers: &Arc<Workers<Reconciler>>) {
+    caches.ray_clusters.listen(workers.waker(|cluster| Some(key_of(cluster))));
+    caches.pods.listen(workers.waker(owner_key::<RayCluster>));
+    caches.services.listen(workers.waker(owner_key::<RayCluster>));
+    caches.ingresses.listen(workers.waker(owner_key::<RayCluster>));
+}
+
+/// A RayJob's cluster lives and dies by its job, which the agent does not run.
+fn is_managed_by_another(cluster: &RayCluster) -> bool {
+    is_managed_elsewhere(cluster.spec.managed_by.as_deref())
+        || controller(cluster).is_some_and(|owner| owner.kind == "RayJob")
+        || cluster.labels().get(labels::ORIGIN_KIND).is_some_and(|kind| kind == "RayJob")
+}
+
+impl Reconcile for Reconciler {
+    const KIND: &str = "RayCluster";
+    type State = State;
+
+    fn keys(&self) -> Vec<ObjectKey> {
+        self.caches.ray_clusters.keys()
+    }
+
+    async fn reconcile(&self, key: &ObjectKey, state: &mut State) -> Result<Next> {
+        let Some(cluster) = self.caches.ray_clusters.get(key).filter(|cluster| !is_managed_by_another(cluster)) else {
+            return Ok(Next::Forget);
+        };
+        if state.uid != cluster.uid() {
+            *state = State { uid: cluster.uid(), ..State::default() };
+        }
+        let pods = state.expectations.overlay(self.caches.pods.owned_by(&*cluster), Instant::now());
+        if is_deleting(&*cluster) {
+            return deletion::finalize(&self.caches, &cluster, &pods, &mut state.expectations).await;
+        }
+
+        let mut failures = Failures::default();
+        match ParsedCluster::of(&cluster) {
+            Ok(parsed) => {
+                // Before any pod, so that no key in Redis goes without its cleanup.
+                let (client, finalizer) = (&self.caches.client, deletion::FINALIZER);
+                if redis::is_used(&cluster) && write::set_finalizer(client, &*cluster, finalizer, true).await? {
+                    return Ok(Next::OnChange);
+                }
+                self.reconcile_network(&parsed, &mut failures).await;
+                let writer =
+                    PodWriter { caches: &self.caches, domain: &self.domain, gates: self.gates, parsed: &parsed };
+                writer.reconcile_pods(&pods, state, &mut failures).await;
+            }
+            Err(problems) => {
+                state.backoffs = GroupBackoffs::default();
+                failures.first =
+                    Some(ReplicaFailure::new(ReplicaFailureReason::InvalidRayClusterSpec, &problems.into()));
+            }
+        }
+        self.report(&cluster, &pods, failures.first.as_ref()).await?;
+
+        let now = Timestamp::now();
+        let is_unsettled = !state.expectations.are_met() || pods.iter().any(|pod| scale::needs_watching(pod, now));
+        match (failures.to_retry, state.backoffs.shortest()) {
+            (Some(error), _) => Err(error),
+            (None, Some(delay)) => Ok(Next::After(delay.min(TICK))),
+            (None, None) => Ok(if is_unsettled { Next::After(TICK) } else { Next::OnChange }),
+        }
+    }
+}
+
+/// What went wrong in a pass. A pass goes on after a fault, so that a refused Ingress, say, holds back no pod.
+#[derive(Default)]
+struct Failures {
+    first: Option<ReplicaFailure>,
+    to_retry: Option<anyhow::Error>,
+}
+
+impl Failures {
+    /// Returns whether `outcome` is a success.
+    fn record(&mut self, reason: ReplicaFailureReason, outcome: Result<impl Sized>) -> bool {
+        let Err(error) = outcome else { return true };
+        if !write::is_conflict(&error) {
+            self.first.get_or_insert_with(|| ReplicaFailure::new(reason, &error));
+        }
+        self.to_retry.get_or_insert(error);
+        false
+    }
+}
+
+impl Reconciler {
+    async fn reconcile_network(&self, parsed: &ParsedCluster<'_>, failures: &mut Failures) {
+        let (caches, cluster) = (&self.caches, parsed.cluster);
+        let wanted = services::all(parsed);
+        let keys: Vec<_> = wanted.iter().map(ensure::key).collect();
+        for service in wanted {
+            failures.record(ReplicaFailureReason::FailedCreateService, ensure::service(caches, cluster, service).await);
+        }
+        let pruned = ensure::prune_services(caches, cluster, |service| !keys.contains(&key_of(service))).await;
+        failures.record(ReplicaFailureReason::FailedDeleteService, pruned);
+
+        let existing = caches.ingresses.owned_by(cluster).pop();
+        match (ingress::build(parsed, existing.as_ref().map(|ingress| ingress.name_any())), existing) {
+            (Some(wanted), _) => {
+                let applied = async {
+                    let live = ensure::find(&caches.client, Some(&caches.ingresses), &ensure::key(&wanted)).await?;
+                    ensure::child(caches, cluster, live, wanted).await
+                };
+                failures.record(ReplicaFailureReason::FailedCreateIngress, applied.await);
+            }
+            (None, Some(unwanted)) => {
+                failures.record(
+                    ReplicaFailureReason::FailedDeleteIngress,
+                    ensure::remove_child(caches, cluster, &*unwanted).await,
+                );
+            }
+            (None, None) => {}
+        }
+    }
+
+    async fn report(&self, cluster: &RayCluster, pods: &[Arc<Pod>], fault: Option<&ReplicaFailure>) -> Result<()> {
+        let service_key = ObjectKey { name: head_service_name(cluster), ..key_of(cluster) };
+        let head_service = self.caches.services.get(&service_key);
+        let observed = Observed { pods, head_service: head_service.as_deref(), fault };
+        let Some(status) = status::next(cluster, &observed, self.gates, Timestamp::now()) else { return Ok(()) };
+        if !write::status(&self.caches.client, cluster, &status).await? {
+            return Ok(());
+        }
+        let events = &self.caches.events;
+        let RayClusterStatus { state, reason, .. } = cluster.status.clone().unwrap_or_default();
+        if let Some(fault) = fault.filter(|fault| fault.message != reason) {
+            events.warning(cluster, fault.reason.event(), &fault.message);
+        }
+        match (state.as_str(), status.state.as_str()) {
+            (status::READY, status::UNHEALTHY) => events.warning(cluster, WarningEvent::Unhealthy, &status.reason),
+            (status::UNHEALTHY, status::READY) => {
+                events.normal(cluster, NormalEvent::Recovered, "The RayCluster is ready again")
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

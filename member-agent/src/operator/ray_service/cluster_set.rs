@@ -1,0 +1,98 @@
+//! Which of a RayService's RayClusters is active, which is to run the spec, and the Serve config that each should hold.
+
+use std::sync::Arc;
+
+use kube::ResourceExt;
+use rayfleet_resources::ray::{RayCluster, RayService};
+
+use super::{
+    applied_spec::AppliedSpec,
+    desired::Desired,
+    record::{self, MissedDeadline, Record},
+};
+use crate::serve::submission::Submission;
+
+pub struct OwnedCluster {
+    pub cluster: Arc<RayCluster>,
+    /// The record as it should be after this pass.
+    pub record: Record,
+    /// The RayCluster runs what the spec says, or can be changed to in place.
+    pub fits: bool,
+}
+
+pub struct ClusterSet {
+    pub clusters: Vec<OwnedCluster>,
+    /// The index of the RayCluster that the Services select.
+    pub active: Option<usize>,
+    /// The index of the RayCluster that is to run the spec. `None` if it has yet to be created.
+    pub wanted: Option<usize>,
+}
+
+impl ClusterSet {
+    /// Without `desired`, no RayCluster is wanted, and the active RayCluster stays as it is.
+    pub fn of(
+        service: &RayService,
+        desired: Option<&Desired>,
+        clusters: Vec<Arc<RayCluster>>,
+        selected: Option<&str>,
+    ) -> Self {
+        let owned = |cluster: Arc<RayCluster>| {
+            let name = cluster.name_any();
+            // KubeRay selects a RayCluster only once it works, and keeps the one before for a while.
+            let is_pending =
+                service.status.as_ref().is_some_and(|it| it.pending_service_status.ray_cluster_name == name);
+            let unrecorded = || Record { has_served: selected == Some(&name) || !is_pending, ..Record::default() };
+            let mut record = Record::of(&cluster).unwrap_or_else(unrecorded);
+            if record.applied_spec.is_none()
+                && let Some(desired) = desired
+            {
+                record.applied_spec = AppliedSpec::adopt(service, &cluster, &desired.submission.config);
+            }
+            let fits = desired
+                .zip(record.applied_spec.as_ref())
+                .is_some_and(|(desired, applied_spec)| applied_spec.can_become(&desired.applied_spec));
+            OwnedCluster { cluster, record, fits }
+        };
+        let mut clusters: Vec<_> = clusters.into_iter().map(owned).collect();
+        clusters.sort_by_key(|owned| (owned.cluster.creation_timestamp(), owned.cluster.name_any()));
+        let active = clusters.iter().position(|owned| Some(&*owned.cluster.name_any()) == selected);
+
+        let wanted = desired.and_then(|desired| {
+            let is_usable = |OwnedCluster { record, fits, .. }: &OwnedCluster| {
+                // Deleting the active one makes room, which earns another try just as an edit does.
+                let stays_suspended =
+                    |missed_deadline: &MissedDeadline| missed_deadline.attempt == desired.attempt && active.is_some();
+                *fits && !record.is_rotating && record.missed_deadline.as_ref().is_none_or(stays_suspended)
+            };
+            let stays = |owned: &OwnedCluster| is_usable(owned) || (!desired.may_replace && owned.record.has_served);
+            active.filter(|active| stays(&clusters[*active])).or_else(|| clusters.iter().position(is_usable))
+        });
+        Self { clusters, active, wanted }
+    }
+
+    /// An outdated RayCluster keeps its own config, but grows with the spec's capacity: a standby may be
+    /// called on in the middle of an upgrade.
+    pub fn submission_for(&self, index: usize, desired: Option<&Desired>) -> Option<Submission> {
+        let owned = &self.clusters[index];
+        match desired {
+            Some(desired) if owned.fits || self.wanted == Some(index) => Some(desired.submission.clone()),
+            _ => {
+                let capacity = desired.map_or(0.0, |desired| desired.submission.config.target_capacity());
+                record::kept_config(&owned.cluster).map(|kept| Submission::new(kept.raised_to(capacity)))
+            }
+        }
+    }
+
+    /// The record that a new RayCluster starts with.
+    pub fn successor_record(&self, desired: &Desired) -> Record {
+        let rotating = self.clusters.iter().filter(|owned| owned.fits && owned.record.is_rotating);
+        let parent = rotating.map(|owned| &owned.record).max_by_key(|record| record.rotations.last);
+        Record {
+            applied_spec: Some(desired.applied_spec.clone()),
+            config: desired.submission.id.clone(),
+            proven: parent.map(|parent| parent.proven.clone()).unwrap_or_default(),
+            rotations: parent.map(|parent| parent.rotations).unwrap_or_default(),
+            ..Record::default()
+        }
+    }
+}

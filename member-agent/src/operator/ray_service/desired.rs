@@ -1,0 +1,41 @@
+//! A RayService's spec, validated and parsed.
+
+use kube::ResourceExt;
+use rayfleet_resources::{
+    Problems, digest, names,
+    ray::{NO_UPGRADE, RayService, RayServiceSpec, ServeConfig, healing::Healing},
+};
+use serde_json::json;
+
+use super::applied_spec::AppliedSpec;
+use crate::serve::submission::Submission;
+
+/// What a valid RayService asks for.
+pub struct Desired {
+    pub submission: Submission,
+    pub applied_spec: AppliedSpec,
+    /// A digest that changes with any edit, which allows another try after a missed deadline.
+    pub attempt: String,
+    pub may_replace: bool,
+}
+
+impl Desired {
+    pub fn of(service: &RayService) -> Result<Self, Problems> {
+        let spec = &service.spec;
+        let (healing, mut problems) = Healing::read(service.annotations());
+        problems.check("metadata.name", names::service_name(&service.name_any(), RayServiceSpec::LONGEST_NAME));
+        problems.nest("spec", spec.problems(service.annotations()));
+        problems.into_result()?;
+        let config = ServeConfig::parse(&spec.serve_config_v2).map_err(|problem| Problems(vec![problem]))?;
+        Ok(Self {
+            applied_spec: AppliedSpec::of(&spec.ray_cluster_config, &config),
+            submission: Submission::new(config),
+            attempt: digest(&json!([
+                service.metadata.generation,
+                healing.startup_deadline,
+                healing.initializing_timeout
+            ])),
+            may_replace: spec.upgrade_kind() != NO_UPGRADE,
+        })
+    }
+}

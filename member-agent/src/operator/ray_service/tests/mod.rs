@@ -1,0 +1,9 @@
+mod changes;
+mod healing;
+
+use super::desired::Desired;
+use crate::samples::service;
+
+fn desired(edits: &[(&str, &str)]) -> Desired {
+    Desired::of(&service(edits)).unwrap()
+}

@@ -1,0 +1,188 @@
+//! Judges a RayCluster by its applications' replicas. Ray's own health routes stay green when all are dead.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Condition};
+use kube::ResourceExt;
+use rayfleet_reasons::member::{PodFailureReason, ReplicaFailureReason, UnhealthyReason};
+use rayfleet_resources::ray::{
+    ApplicationStatus, DeploymentStatus, REPLICA_FAILURE, RayCluster, RayClusterStatus, labels,
+};
+
+use super::state::{Application, Replica, ServeState};
+use crate::kubernetes::{
+    conditions::{self, shorten},
+    elapsed, pod_failure, pods,
+};
+
+/// A head that has run for this long without becoming ready is no longer just starting.
+const HEAD_STARTS_WITHIN: Duration = Duration::from_secs(5 * 60);
+
+/// Why a RayCluster is not yet, or no longer, what it should be.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HealthIssue {
+    pub kind: IssueKind,
+    pub reason: UnhealthyReason,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum IssueKind {
+    /// Waiting for a node, pulling an image or loading a model. Only the start-up deadline applies.
+    Starting,
+    ApplicationFailing,
+    HeadFailing,
+}
+
+impl HealthIssue {
+    pub fn starting(reason: UnhealthyReason, message: impl Into<String>) -> Self {
+        Self { kind: IssueKind::Starting, reason, message: message.into() }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    pub cluster: String,
+    pub cluster_status: RayClusterStatus,
+    /// `None` if Ray could not be asked.
+    pub serve: Option<ServeHealth>,
+    /// The pods that the serve Service would select.
+    pub endpoints: usize,
+    /// `None` when Ray runs exactly the wanted config.
+    pub issue: Option<HealthIssue>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ServeHealth {
+    pub applications: BTreeMap<String, ApplicationStatus>,
+    /// Some application can answer, so the head's proxy is of use.
+    pub can_answer: bool,
+    /// Every application can answer.
+    pub all_answer: bool,
+    /// Some application cannot answer, and not because it is still being deployed.
+    pub has_outage: bool,
+    pub running_replicas: u32,
+}
+
+impl ServeHealth {
+    pub fn of(state: &ServeState) -> Self {
+        let applications = || state.live_applications().map(|(_, application)| application);
+        let unable = || applications().filter(|application| !application.can_answer());
+        let can_answer = state.target_capacity != Some(0.0) && unable().count() < applications().count();
+        Self {
+            applications: state.applications.iter().map(|(name, it)| (name.clone(), describe(it))).collect(),
+            can_answer,
+            all_answer: can_answer && unable().count() == 0,
+            has_outage: unable().any(|application| !matches!(&*application.status, "NOT_STARTED" | "DEPLOYING")),
+            running_replicas: state.running_replicas(),
+        }
+    }
+}
+
+fn describe(application: &Application) -> ApplicationStatus {
+    let deployments = application.deployments.iter().map(|(name, deployment)| {
+        (name.clone(), DeploymentStatus { status: deployment.status.clone(), message: shorten(&deployment.message) })
+    });
+    ApplicationStatus {
+        status: application.status.clone(),
+        message: shorten(&application.message),
+        serve_deployment_statuses: deployments.collect(),
+    }
+}
+
+/// The issue of a Ray that holds its config. A replica that has been starting for over `loading_after` is loading a
+/// model, or waiting for a node: one that crashes is replaced sooner than that.
+pub fn serve_issue(state: &ServeState, loading_after: Duration, now: Timestamp) -> Option<HealthIssue> {
+    let is_loading = |replica: &Replica| {
+        replica.state == "STARTING" && now.as_second() as f64 - replica.start_time_s > loading_after.as_secs_f64()
+    };
+    let issues = state.live_applications().filter(|(_, it)| it.status != "RUNNING").map(|(name, application)| {
+        let deployments = application.deployments.values().map(|deployment| &deployment.message);
+        // The last line of a traceback names the cause.
+        let lines = [&application.message].into_iter().chain(deployments).flat_map(|message| message.lines());
+        let cause = lines.rev().find(|line| !line.trim().is_empty());
+        let cause = cause.map(|cause| format!(": {}", cause.trim())).unwrap_or_default();
+        let (kind, reason) = match application.status.as_str() {
+            "UNHEALTHY" if application.replicas().any(is_loading) => {
+                (IssueKind::Starting, UnhealthyReason::ApplicationFailed)
+            }
+            "UNHEALTHY" | "DEPLOY_FAILED" => (IssueKind::ApplicationFailing, UnhealthyReason::ApplicationFailed),
+            _ => (IssueKind::Starting, UnhealthyReason::Deploying),
+        };
+        HealthIssue { kind, reason, message: format!("application {name} is {}{cause}", application.status) }
+    });
+    issues.min_by_key(|issue| issue.kind == IssueKind::Starting).or_else(|| {
+        let lacks_replicas = state.target_capacity != Some(0.0) && !ServeHealth::of(state).all_answer;
+        let is_empty = state.live_applications().next().is_none();
+        let message = if is_empty { "Ray lists no application" } else { "waiting for replicas" };
+        (is_empty || lacks_replicas).then(|| HealthIssue::starting(UnhealthyReason::Deploying, message))
+    })
+}
+
+/// The issue of a RayCluster with no ready head.
+pub fn head_issue(head: Option<&Pod>, now: Timestamp) -> HealthIssue {
+    let Some(head) = head else { return HealthIssue::starting(UnhealthyReason::HeadNotReady, "there is no head pod") };
+    let running = pods::ray_status(head).and_then(|ray| ray.state.as_ref()?.running.as_ref()?.started_at.as_ref());
+    let is_failing = running.is_some_and(|since| elapsed(since.0, now) > HEAD_STARTS_WITHIN)
+        || pod_failure::of(head, now).is_some_and(|failure| failure.reason != PodFailureReason::Unschedulable);
+    HealthIssue {
+        kind: if is_failing { IssueKind::HeadFailing } else { IssueKind::Starting },
+        reason: UnhealthyReason::HeadNotReady,
+        message: format!("the head is not ready: {}", pods::why_not_ready(head).0),
+    }
+}
+
+pub fn is_endpoint(pod: &Pod) -> bool {
+    pods::is_ready(pod) && pods::label(pod, labels::SERVE) == "true"
+}
+
+/// Serve works without the dashboard's Ingress.
+fn is_about_ingress(failure: &Condition) -> bool {
+    matches!(
+        ReplicaFailureReason::from_name(&failure.reason),
+        Some(ReplicaFailureReason::FailedCreateIngress | ReplicaFailureReason::FailedDeleteIngress)
+    )
+}
+
+fn unhealthy_reason(of_pod: PodFailureReason) -> UnhealthyReason {
+    match of_pod {
+        PodFailureReason::ImagePullBackOff => UnhealthyReason::ImagePullBackOff,
+        PodFailureReason::CreateContainerError => UnhealthyReason::CreateContainerError,
+        PodFailureReason::CrashLoopBackOff => UnhealthyReason::CrashLoopBackOff,
+        PodFailureReason::Unschedulable => UnhealthyReason::NoRoom,
+    }
+}
+
+impl Health {
+    /// Names the pod's fault, if there is one, in place of a symptom such as "waiting for replicas".
+    pub fn new(
+        cluster: &RayCluster,
+        all: &[Arc<Pod>],
+        serve: Option<ServeHealth>,
+        mut issue: Option<HealthIssue>,
+        now: Timestamp,
+    ) -> Self {
+        let cluster_status = cluster.status.clone().unwrap_or_default();
+        let refusal = conditions::find(&cluster_status.conditions, REPLICA_FAILURE);
+        let refusal =
+            refusal.filter(|it| !is_about_ingress(it)).map(|it| (UnhealthyReason::PodsRefused, it.message.clone()));
+        let of_pods = pod_failure::worst(all, now).map(|failure| (unhealthy_reason(failure.reason), failure.message));
+        if let Some((issue, cause)) = issue.as_mut().zip(refusal.or(of_pods))
+            && matches!(issue.reason, UnhealthyReason::HeadNotReady | UnhealthyReason::Deploying)
+        {
+            (issue.reason, issue.message) = cause;
+        }
+        let endpoints = all.iter().filter(|pod| is_endpoint(pod)).count();
+        Self { cluster: cluster.name_any(), cluster_status, serve, endpoints, issue }
+    }
+
+    pub fn can_answer(&self) -> bool {
+        self.serve.as_ref().is_some_and(|serve| serve.can_answer)
+    }
+
+    /// A dashboard that cannot be reached is no proof of this: workers go on serving without their head.
+    pub fn cannot_answer(&self) -> bool {
+        self.endpoints == 0 || self.serve.as_ref().is_some_and(|serve| !serve.can_answer)
+    }
+}

@@ -1,0 +1,16 @@
+//! Ray Serve, as seen through a head's dashboard: its state, its health and its traffic.
+
+mod checks;
+pub mod dashboard;
+pub mod drain;
+pub mod health;
+mod monitor;
+pub mod state;
+pub mod submission;
+#[cfg(test)]
+mod tests;
+
+pub use self::{
+    checks::{DEPLOYING_PERIOD, Reading},
+    monitor::{HeadReport, ServeMonitor, ServeMonitors, Trigger},
+};

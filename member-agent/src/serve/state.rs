@@ -1,0 +1,142 @@
+//! What Ray says of Serve, and whether that is the config which it was given.
+
+use std::collections::BTreeMap;
+
+use rayfleet_resources::{digest, ray::ServeConfig};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
+
+/// The part of Ray's answer that the agent reads. It has no `Debug`, since it echoes the Serve config.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct ServeState {
+    pub applications: BTreeMap<String, Application>,
+    pub target_capacity: Option<f64>,
+    pub applied_config_id: Option<String>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Application {
+    pub status: String,
+    #[serde(deserialize_with = "null_as_empty")]
+    pub message: String,
+    pub deployments: BTreeMap<String, Deployment>,
+    pub deployed_app_config: Value,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Deployment {
+    pub status: String,
+    #[serde(deserialize_with = "null_as_empty")]
+    pub message: String,
+    pub target_num_replicas: Option<u64>,
+    pub replicas: Vec<Replica>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Replica {
+    pub state: String,
+    pub start_time_s: f64,
+}
+
+fn null_as_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+impl Replica {
+    pub fn is_running(&self) -> bool {
+        matches!(&*self.state, "RUNNING" | "UPDATING" | "PENDING_MIGRATION")
+    }
+}
+
+impl Application {
+    /// An application that has autoscaled to zero counts: a request is what wakes it.
+    pub fn can_answer(&self) -> bool {
+        !self.deployments.is_empty()
+            && self.deployments.values().all(|deployment| {
+                let is_scaled_to_zero =
+                    deployment.target_num_replicas == Some(0) && deployment.status != "DEPLOY_FAILED";
+                let is_scaling_from_zero = deployment.status == "UPSCALING" && self.status == "RUNNING";
+                // While an application is first deployed, a deployment at zero is no sign that it is up.
+                let is_up = self.status == "RUNNING" || self.replicas().any(Replica::is_running);
+                deployment.replicas.iter().any(Replica::is_running)
+                    || (is_scaled_to_zero && is_up)
+                    || is_scaling_from_zero
+            })
+    }
+
+    pub fn replicas(&self) -> impl Iterator<Item = &Replica> {
+        self.deployments.values().flat_map(|deployment| &deployment.replicas)
+    }
+}
+
+impl ServeState {
+    pub fn live_applications(&self) -> impl Iterator<Item = (&String, &Application)> {
+        self.applications.iter().filter(|(_, application)| application.status != "DELETING")
+    }
+
+    /// A Ray with no application counts, since it is about to be given one.
+    pub fn is_deploying(&self) -> bool {
+        self.applications.is_empty() || self.applications.values().any(|it| it.status == "DEPLOYING")
+    }
+
+    pub fn running_replicas(&self) -> u32 {
+        let replicas = self.live_applications().flat_map(|(_, application)| application.replicas());
+        replicas.filter(|replica| replica.is_running()).count().try_into().unwrap_or(u32::MAX)
+    }
+
+    /// Changes whenever Ray is given another config, by anyone, or loses the one that it had.
+    pub fn fingerprint(&self) -> String {
+        let configs: BTreeMap<_, _> =
+            self.live_applications().map(|(name, it)| (name, &it.deployed_app_config)).collect();
+        digest(&json!([configs, self.target_capacity, self.applied_config_id]))
+    }
+
+    /// Whether Ray holds a config that somebody else submitted. Ray echoes it without the keys that it does not know.
+    pub fn seems_to_hold(&self, config: &ServeConfig) -> bool {
+        let is_held = |wanted: &Value| {
+            let held = self.applications.get(wanted["name"].as_str().unwrap_or("default"));
+            held.is_some_and(|held| agrees(&held.deployed_app_config, wanted, false))
+        };
+        self.target_capacity.unwrap_or(100.0) == config.target_capacity()
+            && self.live_applications().count() == config.applications().len()
+            && config.json()["applications"].as_array().into_iter().flatten().all(is_held)
+    }
+}
+
+/// Keys that Ray is known to echo whole, in an application and in a deployment.
+const ECHOED: [&str; 8] = [
+    "import_path",
+    "runtime_env",
+    "args",
+    "deployments",
+    "num_replicas",
+    "autoscaling_config",
+    "user_config",
+    "ray_actor_options",
+];
+
+/// Ray drops keys that it does not know, adds defaults, and converts some values, such as `"2"` to `2`. With
+/// `is_whole`, this is inside a value that it leaves as it is.
+fn agrees(held: &Value, wanted: &Value, is_whole: bool) -> bool {
+    match (held, wanted) {
+        (Value::Object(fields), Value::Object(others)) => fields.keys().chain(others.keys()).all(|key| {
+            let has_both = !held[key].is_null() && !wanted[key].is_null();
+            let must_have_both = is_whole || ECHOED.contains(&key.as_str());
+            if !has_both {
+                return !must_have_both || held[key].is_null() == wanted[key].is_null();
+            }
+            let is_whole = is_whole || matches!(key.as_str(), "args" | "user_config" | "env_vars");
+            agrees(&held[key], &wanted[key], is_whole)
+        }),
+        (Value::Array(held), Value::Array(wanted)) => {
+            held.len() == wanted.len() && held.iter().zip(wanted).all(|(held, wanted)| agrees(held, wanted, is_whole))
+        }
+        (Value::Number(held), Value::Number(wanted)) => held.as_f64() == wanted.as_f64(),
+        (Value::String(_), Value::String(_)) | (Value::Bool(_), Value::Bool(_)) => held == wanted,
+        _ => true,
+    }
+}
