@@ -61,7 +61,8 @@ impl IdentityStore for IdentitySecret {
 
     async fn save(&self, contents: Vec<u8>) -> Result<()> {
         let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": NAME}, "data": {KEY: ByteString(contents)}});
-        let (params, patch) = (PatchParams::apply(FIELD_MANAGER).force(), Patch::Apply(secret));
+        let params = PatchParams::apply(FIELD_MANAGER).force();
+        let patch = Patch::Apply(secret);
         with_retries(|| self.0.patch(NAME, &params, &patch)).await.map(drop)
     }
 }

@@ -129,7 +129,8 @@ impl Inventory {
                 Cache::start(client, placed, trim_pod)
             );
             let _ = filled.watched.set(Watched { nodes: nodes.clone(), pods: pods.clone() });
-            let (for_nodes, for_pods) = (filled.clone(), filled.clone());
+            let for_nodes = filled.clone();
+            let for_pods = filled.clone();
             nodes.listen(move |_| for_nodes.has_changed.store(true, Ordering::Relaxed));
             pods.listen(move |_| for_pods.has_changed.store(true, Ordering::Relaxed));
         });

@@ -116,7 +116,8 @@ impl Reconcile for PinnedClusters {
             ..ClusterReport::default()
         });
         report.cluster = Some(ServiceRef::new(&key.namespace, &key.name));
-        let (mut tracker, is_gone) = (self.tracker.lock(), report.gone);
+        let mut tracker = self.tracker.lock();
+        let is_gone = report.gone;
         if tracker.report(key, &instruction, report) {
             self.reports_ready.notify_one();
             // If this report is lost, the next session brings the removal again.

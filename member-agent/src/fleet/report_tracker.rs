@@ -55,7 +55,8 @@ mod tests {
 
     #[test]
     fn only_a_new_report_about_the_current_instruction_is_sent() {
-        let (mut tracker, key) = (ReportTracker::new(), ObjectKey::new("ml", "chat"));
+        let mut tracker = ReportTracker::new();
+        let key = ObjectKey::new("ml", "chat");
         tracker.insert(key.clone(), 1);
         assert_eq!([tracker.report(&key, &1, "up"), tracker.report(&key, &1, "up")], [true, false]);
         tracker.insert(key.clone(), 2);

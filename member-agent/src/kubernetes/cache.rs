@@ -62,7 +62,8 @@ impl<K: Resource> Contents<K> {
     /// Returns the old and the new object, as far as there are any.
     fn set(&mut self, key: &ObjectKey, new: Option<K>) -> impl Iterator<Item = Arc<K>> + use<K> {
         let index_entry = |object: &Arc<K>| controller(&**object).map(|owner| (owner.uid.clone(), key.clone()));
-        let (old, new) = (self.objects.remove(key), new.map(Arc::new));
+        let old = self.objects.remove(key);
+        let new = new.map(Arc::new);
         if let Some(entry) = old.as_ref().and_then(index_entry) {
             self.by_owner.remove(&entry);
         }
@@ -112,7 +113,9 @@ where
         let (filled, is_filled) = oneshot::channel();
 
         tokio::spawn(async move {
-            let (mut events, mut filled, mut listed) = (pin!(events), Some(filled), BTreeMap::new());
+            let mut events = pin!(events);
+            let mut filled = Some(filled);
+            let mut listed = BTreeMap::new();
             while let Some(event) = events.next().await {
                 match event {
                     Ok(watcher::Event::Apply(object)) => self.change([entry(object)]),

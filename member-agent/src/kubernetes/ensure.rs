@@ -56,7 +56,8 @@ pub async fn apply<K: Object>(client: &Client, live: Option<K>, mut wanted: Valu
         }
         None => Outcome::Created,
     };
-    let (key, params) = (key(&wanted), PatchParams::apply(FIELD_MANAGER).force());
+    let key = key(&wanted);
+    let params = PatchParams::apply(FIELD_MANAGER).force();
     let api = Api::<K>::namespaced(client.clone(), &key.namespace);
     let applied = api.patch(&key.name, &params, &Patch::Apply(&wanted)).await;
     let applied = applied.with_context(|| format!("applying {} {key}", K::kind(&())))?;

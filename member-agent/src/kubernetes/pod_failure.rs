@@ -104,7 +104,8 @@ mod tests {
 
     #[test]
     fn a_sidecar_stays_in_its_crash_loop_through_the_moments_in_which_it_is_ready() {
-        let (running, ended) = (json!({"running": {"startedAt": at(0)}}), json!({"terminated": {"exitCode": 0}}));
+        let running = json!({"running": {"startedAt": at(0)}});
+        let ended = json!({"terminated": {"exitCode": 0}});
         for (restarts, is_ready, state, second, is_looping) in [
             (1, true, &running, 1, false),
             (1, false, &json!({"waiting": {"reason": "CrashLoopBackOff"}}), 1, true),

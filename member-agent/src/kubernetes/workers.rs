@@ -109,7 +109,8 @@ impl<R: Reconcile> Workers<R> {
         let mut backoff = Backoff::default();
         woken.notified().await;
         loop {
-            let (mut permit, started) = (self.permit.clone(), Instant::now());
+            let mut permit = self.permit.clone();
+            let started = Instant::now();
             let pass = async {
                 tokio::select! {
                     biased;

@@ -114,7 +114,8 @@ pub async fn replace_field<K: Object>(client: &Client, object: &K, path: &str, v
 /// Replaces the whole status, with whatever another operator left in it. False if the object has changed or gone,
 /// in which case the watch brings another pass.
 pub async fn status<K: Object>(client: &Client, object: &K, status: impl Serialize) -> Result<bool> {
-    let (patch, path) = (replacement(object, "/status", status)?, K::url_path(&(), object.meta().namespace.as_deref()));
+    let patch = replacement(object, "/status", status)?;
+    let path = K::url_path(&(), object.meta().namespace.as_deref());
     let request = Request::new(path).patch_subresource("status", &object.name_any(), &patch_params(), &patch)?;
     match client.request_text(request).await {
         Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(false),

@@ -102,9 +102,9 @@ impl Candidate {
             for at in [started, no_later_than(started + RETRY_PERIOD, leads_until)] {
                 sleep_until(at).await;
                 leads_until = leads_until.filter(|until| Instant::now() < *until);
-                let standing = LeadershipState { is_leading: leads_until.is_some(), was_replaced, is_api_unreachable };
-                has_led |= standing.is_leading;
-                states.send_if_modified(|before| std::mem::replace(before, standing) != standing);
+                let state = LeadershipState { is_leading: leads_until.is_some(), was_replaced, is_api_unreachable };
+                has_led |= state.is_leading;
+                states.send_if_modified(|before| std::mem::replace(before, state) != state);
             }
         }
     }
@@ -123,7 +123,8 @@ impl Candidate {
             return Ok(false);
         }
 
-        let (spec, now) = (lease.spec.get_or_insert_default(), Some(MicroTime(Timestamp::now())));
+        let spec = lease.spec.get_or_insert_default();
+        let now = Some(MicroTime(Timestamp::now()));
         if !is_ours {
             (spec.holder_identity, spec.acquire_time) = (Some(self.name.clone()), now.clone());
         }

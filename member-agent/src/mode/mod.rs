@@ -43,7 +43,8 @@ impl Default for ModeSwitch {
 impl ModeSwitch {
     /// True while the role is one of `modes`.
     pub fn permit(&self, modes: &'static [Mode]) -> Permit {
-        let (permit, mut changes) = (watch::Sender::new(false), self.0.subscribe());
+        let permit = watch::Sender::new(false);
+        let mut changes = self.0.subscribe();
         let given = permit.subscribe();
         tokio::spawn(async move {
             loop {
@@ -59,7 +60,8 @@ impl ModeSwitch {
 
     /// Returns only once another agent has taken over, since what this one remembers is then out of date.
     pub async fn run(&self, caches: &Arc<Caches>, election: &LeaderElection, asked: RayOperator) -> Result<()> {
-        let (kuberay, mut states) = (KubeRay::watch(caches).await, election.states());
+        let kuberay = KubeRay::watch(caches).await;
+        let mut states = election.states();
         let mut chosen = None;
         loop {
             let state = *states.borrow_and_update();

@@ -41,7 +41,8 @@ pub struct Group<'a> {
 
 impl<'a> ParsedCluster<'a> {
     pub fn of(cluster: &'a RayCluster) -> Result<Self, Problems> {
-        let (name, spec) = (cluster.name_any(), &cluster.spec);
+        let name = cluster.name_any();
+        let spec = &cluster.spec;
         let mut problems = Problems::default();
         problems.check("metadata.name", names::service_name(&name, RayClusterSpec::LONGEST_NAME));
         problems.nest("spec", spec.problems(cluster.annotations()));

@@ -30,7 +30,8 @@ pub async fn read(client: &Client, head: &Pod) -> Result<Option<String>> {
     let Some(source) = &variable.value_from else { return Ok(variable.value.clone()) };
     let field =
         |name| source["secretKeyRef"][name].as_str().context("RAY_AUTH_TOKEN must be a value or a secretKeyRef");
-    let (name, key) = (field("name")?, field("key")?);
+    let name = field("name")?;
+    let key = field("key")?;
     let secret = write::api::<Secret>(client, head).get(name).await;
     let secret = secret.with_context(|| format!("reading Ray's token from the Secret {name}"))?;
     let token = secret.data.and_then(|mut data| String::from_utf8(data.remove(key)?.0).ok());

@@ -95,7 +95,8 @@ pub fn ray_service(
     let mut spec: RayServiceSpec =
         serde_json::from_str(&assignment.ray_service).context("reading the assigned spec")?;
     spec.problems(&assignment.annotations).into_result().context("the assigned spec")?;
-    let (mut labels, mut annotations) = (json!(assignment.labels), json!(assignment.annotations));
+    let mut labels = json!(assignment.labels);
+    let mut annotations = json!(assignment.annotations);
     // The control plane may lower a woken copy only once it knows that it was woken.
     let wakes = existing.map_or(0, wakes);
     let capacity = if wakes > assignment.known_wakes { 100 } else { assignment.capacity_percent };

@@ -116,7 +116,8 @@ impl CopyReconciler {
     /// Takes the fleet's label off a copy, and deletes the Service that exposed it. The RayService is last,
     /// so that a crash leaves nothing half done.
     async fn release(&self, service: &RayService) -> Result<()> {
-        let (client, key) = (&self.membership.caches.client, key_of(service));
+        let client = &self.membership.caches.client;
+        let key = key_of(service);
         let unmark = json!({"metadata": {"labels": {FLEET_LABEL: null}}});
         for name in config_maps(&json!(service.spec)) {
             let map = ensure::find::<ConfigMap>(client, None, &ObjectKey { name, ..key.clone() }).await?;

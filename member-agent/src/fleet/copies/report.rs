@@ -74,7 +74,8 @@ pub fn of(
     (report.address, report.grpc_address, report.wake_address) = (addresses.http, addresses.grpc, addresses.wake);
     (report.wakes, report.rebuild) = (assignment::wakes(service), assignment::rebuild(service));
     report.conditions.extend(status.conditions.into_iter().map(condition));
-    let (active, pending) = (status.active_service_status, status.pending_service_status);
+    let active = status.active_service_status;
+    let pending = status.pending_service_status;
     let applications =
         if active.ray_cluster_name.is_empty() { pending } else { active }.application_statuses.into_iter();
     report.applications = applications.map(|(name, status)| (name, application(status))).collect();
@@ -83,7 +84,8 @@ pub fn of(
 
 /// The control plane rolls a revision back, or moves a copy, by this.
 fn fault(reason: UnhealthyReason, status: &RayServiceStatus) -> Fault {
-    let (active, pending) = (&status.active_service_status, &status.pending_service_status);
+    let active = &status.active_service_status;
+    let pending = &status.pending_service_status;
     let newest = if pending.ray_cluster_name.is_empty() { active } else { pending };
     let has_given_up = newest.application_statuses.values().any(|application| application.status == "DEPLOY_FAILED");
     match reason {

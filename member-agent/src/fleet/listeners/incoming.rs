@@ -69,7 +69,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_connection_holds_its_slot_until_it_is_dropped() {
-        let (listener, slots) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(Semaphore::new(1)));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let slots = Arc::new(Semaphore::new(1));
         let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         let connection = pin!(connections(&listener, slots.clone())).next().await.unwrap().unwrap();
         assert_eq!(slots.available_permits(), 0);

@@ -30,7 +30,8 @@ fn users_account<'a>(parsed: &'a ParsedCluster<'_>) -> Option<&'a str> {
 }
 
 pub fn permissions(parsed: &ParsedCluster<'_>) -> Option<Permissions> {
-    let (cluster, name) = (parsed.cluster, &parsed.name);
+    let cluster = parsed.cluster;
+    let name = &parsed.name;
     let metadata = || json!({"name": name, "labels": parsed.labels()});
     let rules = json!({"rules": [
         {"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "list", "watch", "patch"]},

@@ -100,7 +100,8 @@ async fn clean_up(caches: &Caches, cluster: &RayCluster, all: &[Arc<Pod>]) -> Re
     if let Some(user) = sharers.iter().find(|other| !caches.pods.owned_by(&***other).is_empty()) {
         return Ok(Cleanup::Failed(format!("the RayCluster {} uses them", user.name_any())));
     }
-    let (client, name) = (&caches.client, redis::cleanup_job_name(cluster));
+    let client = &caches.client;
+    let name = redis::cleanup_job_name(cluster);
     let job = match find_job(caches, cluster).await? {
         Some(job) if is_for(&job, cluster) => job,
         Some(earlier) if earlier.annotations().contains_key(CLEANS_UP_AFTER) => {

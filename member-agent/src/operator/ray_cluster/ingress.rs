@@ -15,7 +15,8 @@ const CLASS_ANNOTATION: &str = "kubernetes.io/ingress.class";
 
 /// `existing` is the name of the one that the cluster has: KubeRay cuts long names short.
 pub fn build(parsed: &ParsedCluster<'_>, existing: Option<String>) -> Option<Value> {
-    let (cluster, name) = (parsed.cluster, &parsed.name);
+    let cluster = parsed.cluster;
+    let name = &parsed.name;
     let head = &cluster.spec.head_group_spec;
     let options = head.enable_ingress.then(|| head.ingress_options.clone().unwrap_or_default())?;
     let mut annotations = annotations::inherited(cluster.annotations());

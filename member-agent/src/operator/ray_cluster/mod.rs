@@ -97,7 +97,8 @@ impl Reconcile for Reconciler {
         match ParsedCluster::of(&cluster) {
             Ok(parsed) => {
                 // Before any pod, so that no key in Redis goes without its cleanup.
-                let (client, finalizer) = (&self.caches.client, deletion::FINALIZER);
+                let client = &self.caches.client;
+                let finalizer = deletion::FINALIZER;
                 if redis::is_used(&cluster) && write::set_finalizer(client, &*cluster, finalizer, true).await? {
                     return Ok(Next::OnChange);
                 }
@@ -145,7 +146,8 @@ impl Failures {
 
 impl Reconciler {
     async fn reconcile_network(&self, parsed: &ParsedCluster<'_>, failures: &mut Failures) {
-        let (caches, cluster) = (&self.caches, parsed.cluster);
+        let caches = &self.caches;
+        let cluster = parsed.cluster;
         let wanted = services::all(parsed);
         let keys: Vec<_> = wanted.iter().map(ensure::key).collect();
         for service in wanted {

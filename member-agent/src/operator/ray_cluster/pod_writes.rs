@@ -55,7 +55,8 @@ pub struct PodWriter<'a> {
 
 impl PodWriter<'_> {
     pub(super) async fn reconcile_pods(&self, all: &[Arc<Pod>], state: &mut State, failures: &mut Failures) {
-        let (cluster, now) = (self.parsed.cluster, Timestamp::now());
+        let cluster = self.parsed.cluster;
+        let now = Timestamp::now();
         let is_suspending = status::is_suspending(cluster);
         if cluster.spec.suspend || is_suspending {
             state.backoffs.0.clear();
@@ -103,7 +104,8 @@ impl PodWriter<'_> {
             if state.backoffs.0.get(group.name).is_none_or(|held| held.until <= Instant::now()) {
                 let backoff = state.backoffs.0.remove(group.name).map(|held| held.backoff);
                 let Err(fault) = self.create_replica(creation, all, head, state).await else { continue };
-                let (mut backoff, generation) = (backoff.unwrap_or_default(), cluster.metadata.generation);
+                let mut backoff = backoff.unwrap_or_default();
+                let generation = cluster.metadata.generation;
                 let until = Instant::now() + backoff.next_pause();
                 state.backoffs.0.insert(group.name.to_owned(), GroupBackoff { backoff, until, generation, fault });
             }
@@ -129,7 +131,8 @@ impl PodWriter<'_> {
         head: Option<&Pod>,
         state: &mut State,
     ) -> Result<(), ReplicaFailure> {
-        let (cluster, group) = (self.parsed.cluster, creation.group);
+        let cluster = self.parsed.cluster;
+        let group = creation.group;
         if all.is_empty() {
             self.check_storage_is_free(cluster)
                 .map_err(|error| ReplicaFailure::new(ReplicaFailureReason::StorageNamespaceInUse, &error))?;

@@ -102,7 +102,8 @@ pub fn cleanup_job_name(cluster: &RayCluster) -> String {
 
 /// The head's pod, cut down to one container that erases the cluster's keys.
 pub fn cleanup_job(parsed: &ParsedCluster<'_>) -> Value {
-    let (cluster, head) = (parsed.cluster, &parsed.head);
+    let cluster = parsed.cluster;
+    let head = &parsed.head;
     let mut ray = head.ray.clone();
     add_environment(cluster, true, &mut ray);
     ray.add_missing_env([

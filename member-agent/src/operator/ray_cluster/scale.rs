@@ -134,7 +134,8 @@ fn plan_group<'a>(
     let wanted = group.scaling.map_or(1, |scaling| scaling.wanted_replicas().unsigned_abs() as usize);
     let listed = group.scaling.map_or(&[][..], |scaling| &scaling.scale_strategy.workers_to_delete);
     let template = template_digest(parsed, group);
-    let (mut kept, mut early_deaths) = (Vec::new(), Vec::new());
+    let mut kept = Vec::new();
+    let mut early_deaths = Vec::new();
     for replica in replicas(group, group_pods) {
         let why = if replica.iter().any(|pod| listed.contains(&pod.name_any())) {
             Some("it is in workersToDelete")
@@ -144,7 +145,8 @@ fn plan_group<'a>(
             Some("its replica is not whole")
         } else if let Some(dead) = replica.iter().find(|pod| pods::is_dead(pod)) {
             // It stays meanwhile, so that its status and its log can be read.
-            let (age, deaths) = (elapsed(pods::created(dead), now), pod_failure::early_deaths(dead));
+            let age = elapsed(pods::created(dead), now);
+            let deaths = pod_failure::early_deaths(dead);
             // Not a `Backoff`: the count is on the pod, so that the delay survives the agent's restart.
             let delay = Duration::from_secs(2u64.saturating_pow(deaths).min(LONGEST_DELAY_SECONDS));
             (age >= delay).then(|| {
@@ -184,7 +186,8 @@ fn index(replica: &Replica<'_>) -> Option<u32> {
 }
 
 fn replicas<'a>(group: &Group<'_>, group_pods: Vec<&'a Pod>) -> Vec<Replica<'a>> {
-    let (mut named, mut unnamed) = (BTreeMap::<_, Replica<'_>>::new(), Vec::new());
+    let mut named = BTreeMap::<_, Replica<'_>>::new();
+    let mut unnamed = Vec::new();
     for pod in group_pods {
         // The second is the label of GKE's TPU webhook.
         let name = [labels::REPLICA_NAME, "replicaIndex"].into_iter().find_map(|label| pod.labels().get(label));
@@ -204,7 +207,7 @@ fn replicas<'a>(group: &Group<'_>, group_pods: Vec<&'a Pod>) -> Vec<Replica<'a>>
 
 /// An unschedulable pod is not stuck while its template is current: it is what makes a node autoscaler add a node.
 fn why_stuck(pod: &Pod, template: &str, now: Timestamp) -> Option<&'static str> {
-    // A sidecar's trouble is reported, but is no reason to end a Ray that works.
+    // A sidecar's failure is reported, but is no reason to end a Ray that works.
     if pods::ray_status(pod).is_some_and(|ray| ray.ready) {
         return None;
     }

@@ -128,8 +128,10 @@ pub fn serve_builder(parsed: &ParsedCluster<'_>, users: Option<&Embedded<Service
 
 /// The head's Service is first.
 pub fn all(parsed: &ParsedCluster<'_>) -> Vec<Value> {
-    let (cluster, name) = (parsed.cluster, &parsed.name);
-    let (mut head, mut head_labels) = (head_builder(parsed), parsed.head_labels());
+    let cluster = parsed.cluster;
+    let name = &parsed.name;
+    let mut head = head_builder(parsed);
+    let mut head_labels = parsed.head_labels();
     for (name, value) in &cluster.spec.head_service_annotations {
         head.annotations[name] = value.clone().into();
     }

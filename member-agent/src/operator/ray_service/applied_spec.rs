@@ -58,7 +58,8 @@ impl AppliedSpec {
     /// The applied spec of a RayCluster that KubeRay made. `None` if KubeRay would have replaced it for this spec.
     /// Its counts are taken to be in step, so that taking over removes no pod.
     pub fn adopt(service: &RayService, cluster: &RayCluster, config: &ServeConfig) -> Option<Self> {
-        let (live, wanted) = (&cluster.spec, &service.spec.ray_cluster_config);
+        let live = &cluster.spec;
+        let wanted = &service.spec.ray_cluster_config;
         // KubeRay does not carry changes of these over to a running RayCluster.
         let is_same =
             |a, b| [a, b].map(|side| canonical(side, "", &["tolerations", "schedulingGates"])).is_sorted_by(Value::eq);

@@ -40,7 +40,8 @@ pub fn serve_service_key(service: &RayService) -> ObjectKey {
 
 /// The serve Service that the spec names, or else the one that it named before.
 pub fn serve_service(caches: &Caches, service: &RayService) -> Option<Arc<Service>> {
-    let (key, mut owned) = (serve_service_key(service), caches.services.owned_by(service));
+    let key = serve_service_key(service);
+    let mut owned = caches.services.owned_by(service);
     owned.retain(|owned| is_serve_service(owned));
     owned.into_iter().max_by_key(|owned| key_of(&**owned) == key)
 }

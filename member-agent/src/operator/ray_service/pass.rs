@@ -217,7 +217,8 @@ impl Pass<'_> {
 
     fn record_event(&self, action: &HealingAction, wanted: &CheckedCluster, observed: &Observed) {
         let Some(issue) = observed.issue() else { return };
-        let (events, cluster) = (&self.caches.events, &wanted.health.cluster);
+        let events = &self.caches.events;
+        let cluster = &wanted.health.cluster;
         let reason = match action {
             HealingAction::Rotated => WarningEvent::RotatingRayCluster,
             HealingAction::GaveUp if observed.active.is_none() => WarningEvent::RayServiceInitializingTimeout,
@@ -260,7 +261,8 @@ impl Pass<'_> {
 
     /// The one place that points the Services at a RayCluster.
     async fn select(&mut self, index: usize) -> Result<()> {
-        let (caches, cluster) = (self.caches, &self.cluster_set.clusters[index].cluster);
+        let caches = self.caches;
+        let cluster = &self.cluster_set.clusters[index].cluster;
         let parsed = match ParsedCluster::of(cluster) {
             Err(_) if self.cluster_set.active == Some(index) && self.cluster_set.wanted != Some(index) => return Ok(()),
             parsed => parsed?,
@@ -270,19 +272,21 @@ impl Pass<'_> {
         ensure::service(caches, self.service, head).await?;
         let has_changed = ensure::service(caches, self.service, serve).await?;
         if let Some(old) = self.cluster_set.active.replace(index).filter(|old| has_changed && *old != index) {
-            let (old, new) = (self.cluster_set.clusters[old].cluster.name_any(), cluster.name_any());
+            let old = self.cluster_set.clusters[old].cluster.name_any();
+            let new = cluster.name_any();
             caches.events.normal(
                 self.service,
                 NormalEvent::SwitchedRayCluster,
                 &format!("Switched from RayCluster {old} to {new}"),
             );
         }
-        // One whose name in the spec has changed.
+        // The serve Service of an earlier name is removed.
         ensure::prune_services(caches, self.service, |it| is_serve_service(it) && key_of(it) != serve_key).await
     }
 
     async fn create(&self, desired: &Desired, observed: &mut Observed) -> Result<()> {
-        let (caches, record) = (self.caches, self.cluster_set.successor_record(desired));
+        let caches = self.caches;
+        let record = self.cluster_set.successor_record(desired);
         let name = children::cluster_name(self.service, &record, &self.taken_names);
         let issue = Some(HealthIssue::starting(UnhealthyReason::Initializing, "creating the RayCluster"));
         observed.pending = Some(Health { cluster: name.clone(), issue, ..Health::default() });

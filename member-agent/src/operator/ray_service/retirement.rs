@@ -40,7 +40,8 @@ impl Retirement {
         healing: &Healing,
         OwnedCluster { cluster, record, .. }: &mut OwnedCluster,
     ) -> Result<()> {
-        let (client, now) = (&caches.client, Timestamp::now());
+        let client = &caches.client;
+        let now = Timestamp::now();
         // KubeRay's incremental upgrades leave each RayCluster a serve Service, which an HTTPRoute may still use.
         let is_routed =
             |own: &Service| is_serve_service(own) && !own.annotations().contains_key(ensure::APPLIED_ANNOTATION);
@@ -66,7 +67,8 @@ impl Retirement {
             };
             let delay = service.spec.ray_cluster_deletion_delay_seconds.unwrap_or(DEFAULT_DELAY_SECONDS);
             let delay = Duration::from_secs(if service.spec.suspend { 0 } else { delay.unsigned_abs().into() });
-            let (age, pods) = (elapsed(retired_at, now), caches.pods.owned_by(&**cluster));
+            let age = elapsed(retired_at, now);
+            let pods = caches.pods.owned_by(&**cluster);
             let is_drained = age >= healing.drain
                 || (age + IDLE_NEEDED >= delay && self.drain.is_done(client, dashboard, &pods).await);
             if age < delay || !is_drained {

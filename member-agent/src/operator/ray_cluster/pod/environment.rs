@@ -12,7 +12,8 @@ use crate::{
 };
 
 pub fn add_to_ray(context: &PodContext<'_>, ray: &mut Container, start_command: &str) {
-    let (parsed, is_head) = (context.parsed, context.group.is_head());
+    let parsed = context.parsed;
+    let is_head = context.group.is_head();
     let address = if is_head { format!("127.0.0.1:{}", context.gcs_port) } else { context.gcs_address() };
 
     redis::add_environment(parsed.cluster, is_head, ray);

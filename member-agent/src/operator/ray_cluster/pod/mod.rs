@@ -61,7 +61,8 @@ pub fn template_digest(parsed: &ParsedCluster<'_>, group: &Group<'_>) -> String 
 }
 
 pub fn build(parsed: &ParsedCluster<'_>, slot: &PodSlot<'_>, domain: &str) -> Value {
-    let (cluster, group) = (parsed.cluster, slot.creation.group);
+    let cluster = parsed.cluster;
+    let group = slot.creation.group;
     let namespace = cluster.namespace().unwrap_or_default();
     let context = PodContext {
         parsed,
@@ -93,7 +94,8 @@ pub fn build(parsed: &ParsedCluster<'_>, slot: &PodSlot<'_>, domain: &str) -> Va
 }
 
 fn metadata(PodContext { parsed, group, .. }: &PodContext<'_>, slot: &PodSlot<'_>) -> Metadata {
-    let (cluster, node_type) = (&parsed.name, group.node_type());
+    let cluster = &parsed.name;
+    let node_type = group.node_type();
     let mut metadata = group.template.metadata.clone();
     let mut prefix = if group.is_head() { cluster.clone() } else { format!("{cluster}-{}", group.name) };
     prefix = prefix.to_lowercase().replace(['_', '.'], "-");

@@ -19,7 +19,8 @@ const ACCELERATORS: [(&str, &str); 2] = [("aws.amazon.com/neuroncore", "neuron_c
 type Flags<'a> = BTreeMap<&'a str, String>;
 
 pub fn ray_start(context: &PodContext<'_>) -> String {
-    let (cluster, group) = (context.parsed.cluster, context.group);
+    let cluster = context.parsed.cluster;
+    let group = context.group;
     let resources = &group.ray.resources;
     let whole = |quantity: Option<Quantity>| quantity.filter(|it| !it.is_zero()).map(|it| it.rounded_up().to_string());
     let gpus = resources.limits.iter().find(|(name, amount)| is_gpu(name) && !amount.is_zero());
@@ -95,6 +96,10 @@ fn add_resources(group: &Group<'_>, flags: &mut Flags<'_>) {
 fn unquote(param: &str) -> Option<BTreeMap<String, Value>> {
     let param = param.trim();
     let single_quoted = param.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\'')).map(str::to_owned);
-    let text = single_quoted.or_else(|| serde_json::from_str(param).ok().filter(|_| !param.contains('$')))?;
+    let text = match single_quoted {
+        Some(text) => text,
+        None if param.contains('$') => return None,
+        None => serde_json::from_str(param).ok()?,
+    };
     serde_json::from_str(&text).ok()
 }

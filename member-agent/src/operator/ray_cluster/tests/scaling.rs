@@ -54,7 +54,7 @@ fn while_the_watch_lags_going_from_six_to_five_deletes_one_pod_and_creates_none(
     let six = "head ready, cpu-0 ready, cpu-1 ready, cpu-2 ready, cpu-3 ready, cpu-4 ready, cpu-5 ready";
     assert_eq!(changes(&cluster, &pods(six), 0), "-cpu-5");
     expectations.deleted(&pod("cpu-5", "ready"));
-    // Without the expectation, this news from before the deletion would pick a second victim.
+    // Without the expectation, this view from before the deletion would pick a second victim.
     let lagging = pods(&six.replace("cpu-2 ready", "cpu-2 unready"));
     assert_eq!(changes(&cluster, &lagging, 0), "-cpu-2");
     for cached in [pods(six), lagging, pods(&six.replace(", cpu-5 ready", ""))] {
