@@ -6,14 +6,14 @@ use anyhow::{Result, ensure};
 use rayfleet_lab::{Fleet, holds_for, until};
 use serde_json::{Value, json};
 
-use crate::{
+use crate::support::{
     example::{Example, NAME},
-    objects::{Objects, stand_alone, with_light_member},
+    objects::{Objects, with_light_member, with_stand_alone_agent},
 };
 
 const EVERYTHING: &str = "rayservices,rayclusters,pods,services,configmaps,secrets";
 
-pub async fn a_copy_is_repaired_and_then_left_in_peace(fleet: &mut Fleet) -> Result<()> {
+pub async fn a_copy_is_repaired_and_then_nothing_is_written(fleet: &mut Fleet) -> Result<()> {
     with_light_member(fleet).await?;
     let (example, east) = (Example::read()?, &fleet.members["east"]);
     example.apply(fleet).await?;
@@ -45,7 +45,7 @@ pub async fn a_copy_is_repaired_and_then_left_in_peace(fleet: &mut Fleet) -> Res
 
     let store = fleet.control_plane.data_dir.join("store.redb");
     let activity = async || anyhow::Ok((east.api_requests().await?, fs::metadata(&store)?.modified()?));
-    // The last repair may still be echoing, so this looks for a quiet stretch. Any quick polling would prevent one.
+    // The last repair may still cause writes, so this looks for a quiet stretch. Any quick polling would prevent one.
     until("the fleet is idle", 40, async || {
         let before = activity().await?;
 
@@ -89,7 +89,7 @@ pub async fn what_the_fleet_does_not_own_is_left_alone(fleet: &mut Fleet) -> Res
 }
 
 pub async fn without_a_token_it_is_a_stand_alone_operator(fleet: &mut Fleet) -> Result<()> {
-    let east = stand_alone(fleet).await?;
+    let east = with_stand_alone_agent(fleet).await?;
     let mut service = Example::read()?.as_ray_service();
     let mut broken = Example::read()?.named("broken").as_ray_service();
     // KubeRay's CRDs refuse the wrong type themselves.

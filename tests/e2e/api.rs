@@ -7,9 +7,9 @@ use rayfleet_lab::{Fleet, Run, repository, until_logged};
 use rayfleet_proto::{watch_services_response::Event, *};
 use serde_json::{Value, json};
 
-use crate::{
-    example::{Example, NAME},
-    identity::failure,
+use crate::support::{
+    example::{Example, NAME, apply_many},
+    failure,
     objects::with_light_member,
 };
 
@@ -119,20 +119,6 @@ async fn the_python_example_follows_a_failover(fleet: &Fleet) -> Result<()> {
     until_logged(&log, "default/word-count Healthy: east active Serving 100%, west standby Serving 0%").await?;
     fleet.rayfleet(&["failover", NAME]).await?;
     until_logged(&log, "east standby Serving 0%, west active Serving 100%").await
-}
-
-/// Applies so many small services, called `s0000` and on. Every tenth has the label `tier=gpu`.
-pub async fn apply_many(fleet: &Fleet, count: usize) -> Result<()> {
-    let example = Example::read()?;
-    let services = (0..count).map(|index| {
-        let mut service = example.clone().named(&format!("s{index:04}")).service;
-        service["metadata"]["labels"] = json!({"tier": if index % 10 == 0 { "gpu" } else { "cpu" }});
-        service
-    });
-    for batch in services.collect::<Vec<_>>().chunks(500) {
-        fleet.apply(&[batch, std::slice::from_ref(&example.code)].concat()).await?;
-    }
-    Ok(())
 }
 
 /// What a watch sends until it has caught up, and its token.

@@ -4,9 +4,9 @@ use anyhow::{Context, Result, ensure};
 use rayfleet_lab::{Fleet, Run, until};
 use serde_json::{Value, json};
 
-use crate::{
+use crate::support::{
     curl::Curl,
-    objects::{Objects, PATIENCE, name, text, with_light_member},
+    objects::{Objects, RAY_TIMEOUT_SECONDS, name, text, with_light_member},
 };
 
 pub const V1: &str = "/apis/v1/namespaces/default";
@@ -34,7 +34,7 @@ pub async fn a_cluster_from_a_compute_template_runs_with_its_volume_and_its_ingr
     head["enableIngress"] = json!(true);
     head["volumes"] = json!([{"name": "data", "mountPath": "/data", "volumeType": "EPHEMERAL", "storage": "1Gi"}]);
     curl.expect(200, &format!("POST {V1}/clusters?member=west"), &cluster).await?;
-    until("the cluster is ready", PATIENCE, async || {
+    until("the cluster is ready", RAY_TIMEOUT_SECONDS, async || {
         let answer = curl.expect(200, &format!("GET {V1}/clusters/lab"), "").await?;
         ensure!(answer["clusterState"] == "ready", "{answer}");
         Ok(())
@@ -79,13 +79,14 @@ pub async fn a_cluster_from_a_compute_template_runs_with_its_volume_and_its_ingr
 
     curl.expect(200, &format!("DELETE {V1}/clusters/lab"), "").await?;
     curl.expect(200, &format!("DELETE {V1}/compute_templates/small"), "").await?;
-    until("it is gone", PATIENCE, async || curl.expect(404, &format!("GET {V1}/clusters/lab"), "").await).await?;
+    until("it is gone", RAY_TIMEOUT_SECONDS, async || curl.expect(404, &format!("GET {V1}/clusters/lab"), "").await)
+        .await?;
     assert!(west.list("rayclusters,pods").await?.is_empty());
     Ok(())
 }
 
 async fn every_route_keeps_to_its_role_and_its_namespace(nobody: &Curl<'_>) -> Result<()> {
-    let (viewer, stranger) = (nobody.as_role("viewer", "default").await?, nobody.as_role("editor", "other").await?);
+    let (viewer, outsider) = (nobody.as_role("viewer", "default").await?, nobody.as_role("editor", "other").await?);
     for (kind, name) in [("compute_templates", "small"), ("clusters", "a"), ("services", "chat")] {
         for version in ["v1", "v1alpha2"] {
             let all = format!("/apis/{version}/namespaces/default/{kind}");
@@ -95,11 +96,11 @@ async fn every_route_keeps_to_its_role_and_its_namespace(nobody: &Curl<'_>) -> R
                 (format!("POST {all}"), 403),
                 (format!("DELETE {all}/{name}"), 403),
             ] {
-                for (caller, code) in [(nobody, 401), (&viewer, for_viewer), (&stranger, 403)] {
+                for (caller, code) in [(nobody, 401), (&viewer, for_viewer), (&outsider, 403)] {
                     caller.expect(code, &request, "").await?;
                 }
             }
-            assert_eq!(stranger.expect(200, &format!("GET /apis/{version}/{kind}"), "").await?, json!({}));
+            assert_eq!(outsider.expect(200, &format!("GET /apis/{version}/{kind}"), "").await?, json!({}));
             assert_ne!(viewer.expect(200, &format!("GET /apis/{version}/{kind}"), "").await?, json!({}));
         }
     }

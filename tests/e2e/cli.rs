@@ -6,12 +6,12 @@ use anyhow::Result;
 use rayfleet_lab::{Fleet, Run, until_logged};
 use serde_json::json;
 
-use crate::{
+use crate::support::{
     example::{Example, NAME},
     objects::with_light_member,
 };
 
-/// With no config but its contexts. Returns the exit code, and all that was printed.
+/// Runs the CLI with no config but its contexts. Returns the exit code, and all that was printed.
 async fn run(fleet: &Fleet, line: &str) -> Result<(i32, String)> {
     let output = fleet
         .lab

@@ -5,7 +5,7 @@ use rayfleet_lab::{Fleet, Load, until};
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::example::{Example, HOST, NAME, SOME, finish, ray_pods};
+use crate::support::example::{Example, HOST, NAME, SOME, ray_pods, stop_load};
 
 pub async fn a_hot_standby_loses_no_request_and_the_returning_copy_is_removed(fleet: &mut Fleet) -> Result<()> {
     Example::read()?.with("failover.failback", json!("Never")).deploy(fleet).await?;
@@ -18,7 +18,7 @@ pub async fn a_hot_standby_loses_no_request_and_the_returning_copy_is_removed(fl
     let killed = Instant::now();
     standard_load.until_answers_from("west", killed, SOME).await?;
     let load = Load::light(fleet.gateway.address, HOST);
-    let report = finish(standard_load).await?;
+    let report = stop_load(standard_load).await?;
     print!("[the slowest at the fault took {:.2} s] ", report.slowest_caught_by(killed).as_secs_f64());
     assert!(report.answers.iter().any(|answer| answer.was_repeated), "no request was in flight at the fault");
 
@@ -30,7 +30,7 @@ pub async fn a_hot_standby_loses_no_request_and_the_returning_copy_is_removed(fl
     fleet.until_copies(NAME, &rebuilt[1..]).await?;
     assert!(fleet.members["east"].list("rayservices,rayclusters,pods").await?.is_empty());
     assert_eq!(ray_pods(&fleet.members["west"]).await?, standby_pods);
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }
 
 pub async fn without_a_standby_requests_are_held_until_a_new_copy_serves(fleet: &mut Fleet) -> Result<()> {
@@ -44,7 +44,7 @@ pub async fn without_a_standby_requests_are_held_until_a_new_copy_serves(fleet: 
     load.until_answers_from("west", Instant::now(), SOME).await?;
 
     print!("[first answer after {:.1} s, with a hold of 3m] ", (first.received - killed).as_secs_f64());
-    let report = finish(load).await?;
+    let report = stop_load(load).await?;
     assert!(report.answers.iter().any(|answer| answer.member == "west" && answer.sent < killed));
     Ok(())
 }
@@ -78,5 +78,5 @@ pub async fn a_warm_standby_grows_and_traffic_fails_back_after_a_partition(fleet
         Ok(())
     })
     .await?;
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }

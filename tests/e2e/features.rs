@@ -1,25 +1,18 @@
 //! A RayCluster's features, with real Ray.
 
 use anyhow::{Result, ensure};
-use rayfleet_lab::{Fleet, Member, Redis, Run, until};
+use rayfleet_lab::{Fleet, Member, Redis, until};
 use serde_json::{Value, json};
 
-use crate::{
-    example::{Example, NAME, ask_directly},
-    objects::{Objects, PATIENCE, active, condition, field, name},
+use crate::support::{
+    example::{Example, NAME, ask_directly, run_in, stop_load},
+    objects::{Objects, RAY_TIMEOUT_SECONDS, active, condition, field, name},
 };
 
 const CLUSTER: &str = "raycluster/word-count";
 
-/// Runs a shell command in the Ray container of the cluster's head or of its only worker.
-pub async fn run_in(member: &Member, node_type: &str, command: &str) -> Result<String> {
-    let selector = format!("--selector=ray.io/node-type={node_type}");
-    let pod = member.kubectl(&["get", "pods", &selector, "--output=name"]).await?;
-    member.command("kubectl").args(["exec", pod.trim(), "--container=ray", "--", "bash", "-c", command]).run().await
-}
-
 async fn until_column(member: &Member, state: &str) -> Result<String> {
-    until(&format!("kubectl shows {state}"), PATIENCE, async || {
+    until(&format!("kubectl shows {state}"), RAY_TIMEOUT_SECONDS, async || {
         let table = member.kubectl(&["get", "rayclusters", "--output=wide"]).await?;
         ensure!(table.contains(&format!(" {state} ")), "{table}");
         Ok(table)
@@ -75,7 +68,7 @@ pub async fn the_autoscaler_adds_a_worker_under_demand_and_removes_it_when_idle(
 
     let task =
         "import ray, socket; ray.init(); print(ray.get(ray.remote(num_cpus=1)(lambda: socket.gethostname()).remote()))";
-    let ran_on = run_in(east, "head", &format!("timeout {PATIENCE} python -c '{task}'")).await?;
+    let ran_on = run_in(east, "head", &format!("timeout {RAY_TIMEOUT_SECONDS} python -c '{task}'")).await?;
     assert!(ran_on.contains("word-count-cpu-worker-"), "{ran_on}");
     assert!(name(&east.until_count("pods", 1).await?[0]).starts_with("word-count-head-"));
     let events = east.events(NAME).await?;
@@ -107,7 +100,7 @@ pub async fn with_redis_a_killed_head_comes_back_while_the_workers_stay(fleet: &
     let after = east.get(&format!("pod/{}", name(&worker))).await?;
     assert_eq!(after["status"]["containerStatuses"][0]["restartCount"], 0);
     assert_eq!(run_in(east, "worker", "pgrep -f ^ray::ServeReplica").await?, replica);
-    crate::example::finish(load).await?;
+    stop_load(load).await?;
 
     fleet.rayfleet(&["delete", "service", NAME, "--wait", "--timeout=4m"]).await?;
     assert_eq!(redis.keys().await?, [""; 0]);

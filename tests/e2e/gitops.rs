@@ -4,15 +4,15 @@ use anyhow::{Result, ensure};
 use rayfleet_lab::{Fleet, Member, holds_for, repository, until};
 use serde_json::{Value, json};
 
-use crate::{
+use crate::support::{
     example::{Example, NAME},
-    identity::failure,
+    failure,
     objects::{Objects, text},
 };
 
 const OBJECT: &str = "fleetservice/word-count";
 
-/// `SOURCE` of each service, by `NAMESPACE/NAME`.
+/// Checks that the services are exactly these, each as `NAMESPACE NAME SOURCE`.
 async fn sources(fleet: &Fleet, expected: &[&str]) -> Result<()> {
     let all = fleet.json(&["get", "services", "-A"]).await?["items"].take();
     let describe = |it: &Value| ["namespace", "name", "source"].map(|field| text(&it["metadata"][field])).join(" ");

@@ -3,12 +3,10 @@
 use std::{fs, net::SocketAddr};
 
 use anyhow::{Context, Result, ensure};
-use parking_lot::Mutex;
 use rayfleet_lab::{Fleet, HUB, Member, Run, holds_for, until, write_certificates};
 use rayfleet_startup::{
     config,
-    join::{self, Identity, IdentityStore, Role},
-    process::describe,
+    join::{self, Identity, Role},
     token::JoinToken,
 };
 use serde_json::json;
@@ -18,40 +16,14 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{
+pub use crate::support::failure;
+use crate::support::{
     example::{Example, NAME},
+    join::{MemoryStore, join_with},
     objects::{Objects, with_light_member},
 };
 
 const SECRET: &str = "secret/rayfleet-agent-identity";
-
-/// Keeps everything that was ever saved, oldest first.
-#[derive(Default)]
-pub struct Saves(Mutex<Vec<Vec<u8>>>);
-
-impl IdentityStore for Saves {
-    fn describe(&self) -> String {
-        "memory".into()
-    }
-
-    async fn load(&self) -> Result<Option<Vec<u8>>> {
-        Ok(self.0.lock().last().cloned())
-    }
-
-    async fn save(&self, contents: Vec<u8>) -> Result<()> {
-        self.0.lock().push(contents);
-        Ok(())
-    }
-}
-
-pub async fn join_with(saves: &Saves, token: &str, role: Role, cluster: &str) -> Result<Identity> {
-    join::load_or_join(saves, Some(token), role, cluster).await?.context("no identity")
-}
-
-/// Empty if it did not fail.
-pub fn failure<T>(outcome: Result<T>) -> String {
-    outcome.err().as_ref().map(describe).unwrap_or_default()
-}
 
 async fn saved_identity(member: &Member) -> Result<Identity> {
     let template = r#"--template={{index .data "identity.json" | base64decode}}"#;
@@ -59,30 +31,30 @@ async fn saved_identity(member: &Member) -> Result<Identity> {
 }
 
 pub async fn a_token_admits_only_whom_it_was_made_for(fleet: &mut Fleet) -> Result<()> {
-    let refusal = async |token: &str, role| failure(join_with(&Saves::default(), token, role, "a").await);
+    let refusal = async |token: &str, role| failure(join_with(&MemoryStore::default(), token, role, "a").await);
     let token = fleet.rayfleet(&["token", "create", "--member", "east", "--label", "tier=gpu"]).await?;
     let guessed = JoinToken { secret: "0".repeat(64), ..token.parse()? }.reveal();
     assert!(refusal(&guessed, Role::Member).await.contains("unknown or has expired"));
     assert!(refusal(&token, Role::Gateway).await.contains("is for a member"));
     assert!(refusal(&token, Role::Admin).await.contains("must be member or gateway"));
 
-    let saves = Saves::default();
-    join_with(&saves, &token, Role::Member, "a").await?;
+    let store = MemoryStore::default();
+    join_with(&store, &token, Role::Member, "a").await?;
     assert!(refusal(&token, Role::Member).await.contains("already joined"));
     // As if it had been killed between joining and saving its certificate.
-    saves.0.lock().pop();
-    let first = join_with(&saves, &token, Role::Member, "a").await?;
+    store.forget_last_save();
+    let first = join_with(&store, &token, Role::Member, "a").await?;
     assert_eq!(
         (&*first.name, &fleet.json(&["get", "members", "east"]).await?["labels"]),
         ("east", &json!({"tier": "gpu"}))
     );
 
     let again = fleet.rayfleet(&["token", "create", "--member", "east"]).await?;
-    join_with(&Saves::default(), &again, Role::Member, "a").await?;
+    join_with(&MemoryStore::default(), &again, Role::Member, "a").await?;
     assert_eq!(fleet.json(&["get", "members", "east"]).await?["labels"], json!({"tier": "gpu"}));
     assert!(failure(first.credentials.renewed().await).contains("not trusted"));
-    saves.0.lock().pop();
-    assert!(failure(join_with(&saves, &token, Role::Member, "a").await).contains("revoked"));
+    store.forget_last_save();
+    assert!(failure(join_with(&store, &token, Role::Member, "a").await).contains("revoked"));
 
     let brief = fleet.rayfleet(&["token", "create", "--gateway", "edge", "--ttl", "1ms"]).await?;
     assert!(refusal(&brief, Role::Gateway).await.contains("expired"));
@@ -211,7 +183,7 @@ pub async fn certificates_are_renewed_and_the_ca_is_replaced_without_a_restart(f
     Ok(())
 }
 
-/// It leads every tunnel to `target`, whatever was asked for.
+/// An HTTP proxy that connects every tunnel to `target`, whatever was asked for.
 async fn serve_proxy(listener: TcpListener, target: SocketAddr) -> Result<()> {
     let mut tunnels = JoinSet::new();
     loop {

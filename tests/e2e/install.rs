@@ -8,9 +8,9 @@ use rayfleet_lab::{Etcd, Fleet, Load, Member, Run, ask, repository, until, write
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::{
-    example::{Example, HOST, NAME, SOME, ask_directly, finish, ray_pods},
-    identity::failure,
+use crate::support::{
+    example::{Example, HOST, NAME, SOME, ask_directly, ray_pods, stop_load},
+    failure,
     monitoring::{Collector, prometheus_finds_every_metric},
 };
 
@@ -26,7 +26,7 @@ async fn kubectl(cluster: &Member, line: &str) -> Result<String> {
     cluster.command("kubectl").arg("--namespace=rayfleet").args(line.split(' ')).run().await
 }
 
-/// In place of the fleet's own control plane and gateway. Returns the chart values for the image.
+/// Starts clusters in place of the fleet's own control plane and gateway. Returns the chart values for the image.
 async fn start_clusters<const N: usize>(fleet: &mut Fleet, names: [&str; N]) -> Result<Value> {
     fleet.control_plane.kill().await?;
     fleet.gateway.kill().await?;
@@ -63,7 +63,7 @@ async fn install_gateway(fleet: &mut Fleet, mut values: Value) -> Result<()> {
     fleet.members["hub"].until_rolled_out(GATEWAY).await
 }
 
-/// `east` by the line that the CLI prints, and `west` with rights in one namespace and a Secret of its own.
+/// Installs `east` by the line that the CLI prints, and `west` with rights in one namespace and a Secret of its own.
 async fn install_agents(fleet: &Fleet, shared: &Value) -> Result<()> {
     let (east, west) = (&fleet.members["east"], &fleet.members["west"]);
     let line = fleet.rayfleet(&["token", "create", "--member=east", TOKEN_TTL, "--helm"]).await?;
@@ -81,7 +81,7 @@ async fn install_agents(fleet: &Fleet, shared: &Value) -> Result<()> {
     try_join_all(["east", "west"].map(|name| fleet.until_member_is(name, "Ready"))).await.map(drop)
 }
 
-/// In the order that the manual gives.
+/// Upgrades the charts in the order that the manual gives.
 async fn upgrade_everything(fleet: &mut Fleet) -> Result<()> {
     let pods = async |fleet: &Fleet| {
         anyhow::Ok([ray_pods(&fleet.members["east"]).await?, ray_pods(&fleet.members["west"]).await?])
@@ -163,7 +163,7 @@ pub async fn a_fleet_from_the_charts_is_driven_by_kubectl_watched_upgraded_and_s
         "rayfleet-agent: submit to Ray",
     ];
     collector
-        .until_lineage(
+        .until_span_path(
             "placed as active",
             &[&["rayfleet-control-plane: apply object"], &from_decision_to_ray[..]].concat(),
         )
@@ -179,7 +179,7 @@ pub async fn a_fleet_from_the_charts_is_driven_by_kubectl_watched_upgraded_and_s
     prometheus_finds_every_metric(fleet, &fleet.members.values().collect::<Vec<_>>()).await?;
     upgrade_everything(fleet).await?;
     // A probe that is late on a busy machine sends a few to the standby.
-    let answers = finish(load).await?.answers;
+    let answers = stop_load(load).await?.answers;
     assert!(answers.iter().filter(|answer| answer.member != "east").count() < answers.len() / 20);
     restart_all_pods_without_a_control_plane_or_a_token(fleet).await?;
 
@@ -187,14 +187,14 @@ pub async fn a_fleet_from_the_charts_is_driven_by_kubectl_watched_upgraded_and_s
     load.until_answers_from("east", Instant::now(), SOME).await?;
     fleet.member("east")?.kill().await?;
     load.until_answers_from("west", Instant::now(), SOME).await?;
-    finish(load).await?;
+    stop_load(load).await?;
     kubectl(
         &fleet.members["hub"],
         &format!("wait --namespace=default fleetservice/{NAME} --for=condition=Protected=False"),
     )
     .await?;
-    collector.until_lineage("standby -> active", &from_decision_to_ray[..2]).await?;
-    collector.until_lineage("standby -> active", &[from_decision_to_ray[0], "rayfleet-gateway: take routes"]).await?;
+    collector.until_span_path("standby -> active", &from_decision_to_ray[..2]).await?;
+    collector.until_span_path("standby -> active", &[from_decision_to_ray[0], "rayfleet-gateway: take routes"]).await?;
 
     let west = &fleet.members["west"];
     let pods = ray_pods(west).await?;

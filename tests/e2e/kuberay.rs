@@ -6,10 +6,10 @@ use rayfleet_proto::ServiceStatus;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::{
-    example::{Example, HOST, NAME, SOME, finish, ray_pods},
+use crate::support::{
+    example::{Example, HOST, NAME, SOME, ray_pods, stop_load},
     fake_ray::FakeRay,
-    objects::{Objects, active, condition, stand_alone, text, yaml},
+    objects::{Objects, active, condition, text, with_stand_alone_agent, yaml},
 };
 
 const SERVICE: &str = "rayservice/word-count";
@@ -25,8 +25,8 @@ spec:
 ";
 
 /// Creates the example as KubeRay would have left it: under its names, labels and field manager, with the defaults of
-/// its CRD and of Go's encoder, and with none of the agent's own marks.
-async fn leave_as_kuberay_would(east: &Member, example: &Example) -> Result<()> {
+/// its CRD and of Go's encoder, and with none of the agent's own annotations.
+async fn create_as_kuberay(east: &Member, example: &Example) -> Result<()> {
     let create = async |kind: &str, owner: &Value, mut object: Value| {
         (object["apiVersion"], object["kind"]) =
             (json!(if kind == "RayCluster" { "ray.io/v1" } else { "v1" }), json!(kind));
@@ -94,7 +94,7 @@ pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet
         (Member::start_light(&fleet.lab, "east").await?, FakeRay::start().await?, Example::read()?.without_standby());
     east.install_crds().await?;
     east.apply(&yaml(OPERATOR)?).await?;
-    leave_as_kuberay_would(&east, &example).await?;
+    create_as_kuberay(&east, &example).await?;
     ray.start_next(&east, 3, "RUNNING").await?;
     ray.head(CLUSTER).config = Some(yaml(text(&example.service["spec"]["rayService"]["serveConfigV2"]))?);
     let (pods, theirs) = (east.list("pods").await?, east.get(SERVICE).await?);
@@ -113,7 +113,7 @@ pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet
         .until_status(NAME, "it has an address", |status| status.copies.iter().all(|it| !it.address.is_empty()))
         .await?;
 
-    // KubeRay's status stays green, and the agent is not taken in. Nor does it act, even after KubeRay has gone.
+    // KubeRay's status stays green, but the agent asks Ray. It changes nothing, even after KubeRay has gone.
     ray.head(CLUSTER).status = "UNHEALTHY";
     until_copy(fleet, "Serving", "False ApplicationFailed").await?;
     let east = fleet.member("east")?;
@@ -131,7 +131,7 @@ pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet
     east.until_object(&format!("raycluster/{CLUSTER}"), "is ready", |it| it["status"]["state"] == "ready").await?;
     until("the takeover has come to rest", 30, async || {
         let before = east.api_requests().await?;
-        ray.let_checks_pass(CLUSTER, 3).await?;
+        ray.wait_for_checks(CLUSTER, 3).await?;
         ensure!(east.api_requests().await? == before, "the agent goes on writing");
         Ok(())
     })
@@ -150,7 +150,7 @@ pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet
 }
 
 pub async fn only_one_operator_acts_at_a_time(fleet: &mut Fleet) -> Result<()> {
-    let east = stand_alone(fleet).await?;
+    let east = with_stand_alone_agent(fleet).await?;
     east.apply(&Example::read()?.as_ray_service()).await?;
     east.until_count("pods", 2).await?;
     let delete_worker =
@@ -181,7 +181,7 @@ pub async fn only_one_operator_acts_at_a_time(fleet: &mut Fleet) -> Result<()> {
     Ok(())
 }
 
-/// Only when `$KUBERAY_OPERATOR` names its binary, and `$KUBERAY_CRDS` the folder of its CRDs.
+/// This test is listed only when `$KUBERAY_OPERATOR` names its binary, and `$KUBERAY_CRDS` the folder of its CRDs.
 pub async fn the_real_operator_hands_over_and_takes_back_under_load(fleet: &mut Fleet) -> Result<()> {
     let east = Member::start(&fleet.lab, "east").await?;
     east.install_crds().await?;
@@ -207,5 +207,5 @@ pub async fn the_real_operator_hands_over_and_takes_back_under_load(fleet: &mut 
     east.until_condition(SERVICE, "StoodDown", "True", "").await?;
     load.until_answers_from("east", Instant::now(), 10 * SOME).await?;
     assert_eq!(ray_pods(east).await?, pods);
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }

@@ -5,9 +5,8 @@ use rayfleet_lab::Fleet;
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::{
-    example::{Example, NAME, SOME, finish},
-    features::run_in,
+use crate::support::{
+    example::{Example, NAME, SOME, run_in, stop_load},
     objects::{Objects, active},
 };
 
@@ -32,11 +31,11 @@ pub async fn a_head_that_crashes_without_redis_is_given_the_config_again(fleet: 
     assert!(deletions.iter().any(|why| why.contains("the head that it had joined is gone")), "{deletions:?}");
     print!("[serving again after {:.0} s] ", crashed.elapsed().as_secs_f64());
     load.until_answers_from("east", Instant::now(), SOME).await?;
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }
 
-/// Every replica falls ill in a pod that has the file `ill`. With `hang` too, it does not even start.
-const FALLS_ILL: &str = "class WordCount:
+/// A replica fails its health check in a pod that has the file `unhealthy`. With `hang` too, it does not even start.
+const FAILING_HEALTH_CHECK: &str = "class WordCount:
     def __init__(self):
         import os, time
         while os.path.exists('/tmp/hang'):
@@ -44,12 +43,12 @@ const FALLS_ILL: &str = "class WordCount:
 
     def check_health(self):
         import os
-        if os.path.exists('/tmp/ill'):
-            raise RuntimeError('this pod is ill')
+        if os.path.exists('/tmp/unhealthy'):
+            raise RuntimeError('this pod is unhealthy')
 ";
 
 pub async fn an_application_that_stays_unhealthy_gets_a_new_ray_cluster(fleet: &mut Fleet) -> Result<()> {
-    let mut example = (Example::read()?.with_code_edit("class WordCount:\n", FALLS_ILL))
+    let mut example = (Example::read()?.with_code_edit("class WordCount:\n", FAILING_HEALTH_CHECK))
         .with("traffic.drain", json!("20s"))
         .with("failover.appAfter", json!("10m"))
         .with("rayService.rayClusterDeletionDelaySeconds", json!(0));
@@ -58,7 +57,7 @@ pub async fn an_application_that_stays_unhealthy_gets_a_new_ray_cluster(fleet: &
     let first = active(&east.get(SERVICE).await?).to_owned();
     let worker = east.kubectl(&["get", "pods", "--selector=ray.io/node-type=worker", "--output=name"]).await?;
     let touch = async |file| east.kubectl(&["exec", worker.trim(), "--container=ray", "--", "touch", file]).await;
-    touch("/tmp/ill").await?;
+    touch("/tmp/unhealthy").await?;
     east.until_condition(SERVICE, "Serving", "False ApplicationFailed", "UNHEALTHY").await?;
     load.until_answers_from("west", Instant::now(), SOME).await?;
 
@@ -68,5 +67,5 @@ pub async fn an_application_that_stays_unhealthy_gets_a_new_ray_cluster(fleet: &
     assert_ne!(active(&east.until_settled(NAME).await?), first);
     east.until_count("rayclusters", 1).await?;
     load.until_answers_from("east", Instant::now(), SOME).await?;
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }

@@ -1,22 +1,17 @@
 //! The end-to-end tests. They run one after another inside the lab, and most of them share three clusters.
-//! `./dev test` leaves out those under `extended`.
+//! `./dev test` leaves out those under `extended`. The code that they share is in `support`.
 
 mod agent;
 mod api;
 mod api_server;
 mod cli;
-mod curl;
-mod example;
 mod failover;
-mod fake_ray;
 mod features;
 mod gitops;
 mod identity;
 mod install;
 mod kuberay;
 mod lifecycle;
-mod monitoring;
-mod objects;
 mod outage;
 mod page;
 mod placement;
@@ -27,8 +22,8 @@ mod replicas;
 mod rest;
 mod roles;
 mod rollouts;
-mod stage;
 mod stores;
+mod support;
 mod traffic;
 mod upgrades;
 
@@ -38,23 +33,21 @@ use std::{
 };
 
 use anyhow::Result;
-use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Trial};
 use parking_lot::Mutex;
-use rayfleet_lab::{Fleet, sandbox};
+use rayfleet_lab::sandbox;
 use rayfleet_startup::process::exit_code;
 use tokio::runtime::Runtime;
 
-use crate::stage::{Setting, Stage};
-
-type Body = for<'a> fn(&'a mut Fleet) -> LocalBoxFuture<'a, Result<()>>;
+use crate::support::runner::{FleetKind, Runner, Test};
+use crate::support::{curl, example, objects};
 
 macro_rules! tests {
-    ($prefix:literal, $setting:ident: $($module:ident::$test:ident),+ $(,)?) => {
-        vec![$((
+    ($prefix:literal, $fleet_kind:ident: $($module:ident::$test:ident),+ $(,)?) => {
+        vec![$(Test::new(
             concat!("e2e::", $prefix, stringify!($module), "::", stringify!($test)),
-            Setting::$setting,
-            (|fleet| Box::pin($module::$test(fleet))) as Body,
+            FleetKind::$fleet_kind,
+            |fleet| Box::pin($module::$test(fleet)),
         )),+]
     };
 }
@@ -63,7 +56,7 @@ macro_rules! on_both_stores {
     ($($tests:tt)+) => { [tests!("", NoMembers: $($tests)+), tests!("etcd::", OnEtcd: $($tests)+)].concat() };
 }
 
-fn all_tests() -> Vec<(&'static str, Setting, Body)> {
+fn all_tests() -> Vec<Test> {
     [
         tests!("", NoMembers:
             roles::every_call_is_open_only_to_its_roles,
@@ -83,7 +76,7 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
             gitops::a_service_has_one_source_and_only_a_deliberate_delete_deletes_it,
             install::the_agents_chart_keeps_its_own_crds_and_leaves_any_other_alone,
             install::a_fleet_from_the_charts_is_driven_by_kubectl_watched_upgraded_and_survives_a_death,
-            agent::a_copy_is_repaired_and_then_left_in_peace,
+            agent::a_copy_is_repaired_and_then_nothing_is_written,
             agent::what_the_fleet_does_not_own_is_left_alone,
             agent::without_a_token_it_is_a_stand_alone_operator,
             ray_cluster::its_children_follow_the_spec_under_the_longest_name,
@@ -92,7 +85,7 @@ fn all_tests() -> Vec<(&'static str, Setting, Body)> {
             kuberay::a_service_is_adopted_watched_and_taken_over_without_a_restart,
             placement::a_copy_goes_where_its_pods_fit_and_its_secret_is_with_that_members_overrides,
             placement::orders_survive_a_restart_and_orphans_keep_running,
-            placement::every_orphan_of_a_crowd_is_confirmed_and_none_stays_exposed,
+            placement::many_services_are_orphaned_at_once_and_none_stays_exposed,
         ),
         tests!("extended::", NoMembers:
             identity::the_control_plane_can_move_and_be_reached_through_a_proxy,
@@ -155,13 +148,13 @@ fn main() -> ExitCode {
 fn run() -> Result<ExitCode> {
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let runtime = Arc::new(Runtime::new()?);
-    let stage = Arc::<OnceLock<Mutex<Stage>>>::default();
+    let runner = Arc::<OnceLock<Mutex<Runner>>>::default();
     let trials: Vec<_> = (all_tests().into_iter())
-        .map(|(name, setting, body)| {
-            let (runtime, stage) = (runtime.clone(), stage.clone());
-            Trial::test(name, move || {
-                let mut stage = stage.get().ok_or("the lab is not open")?.lock();
-                runtime.block_on(stage.perform(setting, body)).map_err(|error| format!("{error:#}").into())
+        .map(|test| {
+            let (runtime, runner) = (runtime.clone(), runner.clone());
+            Trial::test(test.name.clone(), move || {
+                let mut runner = runner.get().ok_or("the lab is not open")?.lock();
+                runtime.block_on(runner.run(&test)).map_err(|error| format!("{error:#}").into())
             })
         })
         .collect();
@@ -170,8 +163,8 @@ fn run() -> Result<ExitCode> {
         let Some(folder) = sandbox::inside() else {
             return runtime.block_on(sandbox::run_again_inside(&sandbox::new_folder()?, &[]));
         };
-        let opened = runtime.block_on(Stage::open(folder))?;
-        stage.get_or_init(|| Mutex::new(opened));
+        let opened = runtime.block_on(Runner::open(folder))?;
+        runner.get_or_init(|| Mutex::new(opened));
     }
     let conclusion = libtest_mimic::run(&arguments, trials);
     Ok(if conclusion.has_failed() { ExitCode::FAILURE } else { ExitCode::SUCCESS })

@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use rayfleet_lab::{Fleet, Load, ask, holds_for, until};
 use tokio::time::Instant;
 
-use crate::example::{Example, HOST, NAME, SOME, finish, ray_pods};
+use crate::support::example::{Example, HOST, NAME, SOME, ray_pods, stop_load};
 
-/// Longer than the grace period and `memberAfter` together, after which a wrong verdict would have shown.
+/// Longer than the grace period and `memberAfter` together, after which a wrong decision would have shown.
 const WATCH_SECONDS: u64 = 12;
 
 /// The pods, and each RayService's generation, which any rewrite of its spec would raise.
@@ -56,7 +56,7 @@ pub async fn a_control_plane_restart_disturbs_nothing_even_with_an_agent_cut_off
     fleet.until_copies(NAME, &connected).await?;
 
     assert_eq!(workloads(fleet).await?, before);
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }
 
 pub async fn a_restarted_gateway_fails_over_with_the_control_plane_dead(fleet: &mut Fleet) -> Result<()> {
@@ -75,5 +75,5 @@ pub async fn a_restarted_gateway_fails_over_with_the_control_plane_dead(fleet: &
     load.until_answers_from("east", Instant::now(), SOME).await?;
     fleet.member("east")?.kill().await?;
     load.until_answers_from("west", Instant::now(), SOME).await?;
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }

@@ -4,9 +4,8 @@ use anyhow::Result;
 use rayfleet_lab::{Browser, Fleet};
 use serde_json::json;
 
-use crate::{
-    api::apply_many,
-    example::{Example, NAME},
+use crate::support::{
+    example::{Example, NAME, apply_many},
     objects::text,
 };
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use rayfleet_lab::{Fleet, Member, Run, until};
 use serde_json::{Value, json};
 
-use crate::{
+use crate::support::{
     example::{Example, HEAD, NAME},
     objects::{Objects, text, with_light_member},
 };
@@ -68,7 +68,7 @@ pub async fn a_copy_goes_where_its_pods_fit_and_its_secret_is_with_that_members_
     let copy = west.until_object("rayservice/word-count", "exists", |_| true).await?;
     assert_eq!(copy["spec"].pointer(image), Some(&json!("west.invalid/ray:2.61.0")));
 
-    // Its pods have no node yet, so only the promise keeps the next service out.
+    // Its pods have no node yet, so only the reservation keeps the next service out.
     until_free_gpus(fleet, "west", "0").await?;
     let mut second = example.with(&format!("{HEAD}.envFrom"), json!([]));
     (second.service["metadata"]["namespace"], second.code["metadata"]["namespace"]) = ("ml".into(), "ml".into());
@@ -125,8 +125,9 @@ pub async fn orders_survive_a_restart_and_orphans_keep_running(fleet: &mut Fleet
     Ok(())
 }
 
-/// So many that the control plane is busy, and hears an agent's later words before it acts on the confirmation.
-pub async fn every_orphan_of_a_crowd_is_confirmed_and_none_stays_exposed(fleet: &mut Fleet) -> Result<()> {
+/// There are enough services to keep the control plane busy, so that an agent's later reports arrive before it has
+/// acted on the confirmation of an orphan.
+pub async fn many_services_are_orphaned_at_once_and_none_stays_exposed(fleet: &mut Fleet) -> Result<()> {
     with_light_member(fleet).await?;
     let (east, example) = (&fleet.members["east"], Example::read()?.without_standby());
     let names: Vec<_> = (0..30).map(|index| format!("service-{index}")).collect();

@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use rayfleet_lab::{Fleet, Member, holds_for, until};
 use serde_json::{Value, json};
 
-use crate::{
+use crate::support::{
     example::Example,
-    objects::{Objects, condition, field, name, stand_alone, text, yaml},
+    objects::{Objects, condition, field, name, text, with_stand_alone_agent, yaml},
 };
 
 fn cluster(name: &str) -> Result<Value> {
@@ -20,7 +20,7 @@ async fn pods_of(member: &Member, cluster: &str) -> Result<Vec<Value>> {
 }
 
 pub async fn its_children_follow_the_spec_under_the_longest_name(fleet: &mut Fleet) -> Result<()> {
-    let (east, long) = (stand_alone(fleet).await?, "x".repeat(53));
+    let (east, long) = (with_stand_alone_agent(fleet).await?, "x".repeat(53));
     let (mut cluster, what) = (cluster(&long)?, format!("raycluster/{long}"));
     cluster["metadata"]["annotations"] =
         json!({"kubernetes.io/ingress.class": "inner", "ray.io/enable-serve-service": "true"});
@@ -67,7 +67,7 @@ pub async fn its_children_follow_the_spec_under_the_longest_name(fleet: &mut Fle
 }
 
 pub async fn a_refused_invalid_or_foreign_cluster_delays_no_other_and_makes_no_noise(fleet: &mut Fleet) -> Result<()> {
-    let east = stand_alone(fleet).await?;
+    let east = with_stand_alone_agent(fleet).await?;
     let [mut refused, mut invalid, mut queued, mut of_job, fine] =
         ["refused", "invalid", "queued", "of-job", "fine"].map(cluster).map(Result::unwrap_or_default);
     *field(&mut refused, "spec.workerGroupSpecs.0.template.spec.serviceAccountName") = json!("later");
@@ -131,7 +131,7 @@ items:
 ";
 
 pub async fn redis_keys_have_one_user_and_a_failed_cleanup_says_what_it_left(fleet: &mut Fleet) -> Result<()> {
-    let east = stand_alone(fleet).await?;
+    let east = with_stand_alone_agent(fleet).await?;
     let on_redis = |name: &str| {
         let mut cluster = cluster(name)?;
         cluster["spec"]["gcsFaultToleranceOptions"] =

@@ -4,17 +4,17 @@ use anyhow::{Result, ensure};
 use rayfleet_lab::{Fleet, Member, until};
 use serde_json::{Value, json};
 
-use crate::{
+use crate::support::{
     example::{Example, NAME},
     fake_ray::FakeRay,
-    objects::{Objects, active, condition, field, name, pending, stand_alone},
+    objects::{Objects, active, condition, field, name, pending, with_stand_alone_agent},
 };
 
 const SERVICE: &str = "rayservice/word-count";
 const IMAGE: &str = "spec.rayClusterConfig.headGroupSpec.template.spec.containers.0.image";
 const GROUPS: &str = "spec.rayClusterConfig.workerGroupSpecs";
 
-/// It is checked ten times a second.
+/// The example as a RayService that is checked ten times a second.
 fn service() -> Result<Value> {
     let mut service = Example::read()?.as_ray_service();
     service["metadata"]["annotations"] = json!({"rayfleet.dev/health-period": "100ms", "rayfleet.dev/drain": "0s"});
@@ -27,7 +27,7 @@ fn set_code(service: &mut Value, import_path: &str) {
     service["spec"]["serveConfigV2"] = format!("applications: [{{name: app, import_path: '{import_path}'}}]").into();
 }
 
-/// Returns the name of its RayCluster.
+/// Applies the RayService, waits until it serves, and returns the name of its RayCluster.
 async fn serve(east: &Member, ray: &FakeRay, service: &Value) -> Result<String> {
     east.apply(service).await?;
     let cluster = ray.start_next(east, 2, "RUNNING").await?;
@@ -46,14 +46,14 @@ async fn until_events(east: &Member, expected: &[(&str, usize)]) -> Result<()> {
 }
 
 pub async fn cheap_changes_go_in_place_and_an_idle_service_costs_nothing(fleet: &mut Fleet) -> Result<()> {
-    let (east, ray, mut service) = (stand_alone(fleet).await?, FakeRay::start().await?, service()?);
+    let (east, ray, mut service) = (with_stand_alone_agent(fleet).await?, FakeRay::start().await?, service()?);
     service["spec"]["rayClusterConfig"]["enableInTreeAutoscaling"] = json!(true);
     let cluster = serve(east, &ray, &service).await?;
     let what = format!("raycluster/{cluster}");
     east.until_object(SERVICE, "has both endpoints", |it| it["status"]["numServeEndpoints"] == 2).await?;
     until_events(east, &[("CreatedRayCluster", 1), ("CreatedService", 2), ("UpdatedHeadPodServeLabel", 1)]).await?;
     let before = east.api_requests().await?;
-    ray.let_checks_pass(&cluster, 100).await?;
+    ray.wait_for_checks(&cluster, 100).await?;
     assert_eq!(east.api_requests().await?, before);
 
     // As Ray's autoscaler would.
@@ -85,7 +85,7 @@ pub async fn cheap_changes_go_in_place_and_an_idle_service_costs_nothing(fleet: 
 }
 
 pub async fn an_upgrade_switches_only_when_all_is_well_and_survives_restarts(fleet: &mut Fleet) -> Result<()> {
-    let (east, ray, mut service) = (stand_alone(fleet).await?, FakeRay::start().await?, service()?);
+    let (east, ray, mut service) = (with_stand_alone_agent(fleet).await?, FakeRay::start().await?, service()?);
     service["metadata"]["annotations"]["rayfleet.dev/drain"] = json!("10m");
     let old = serve(east, &ray, &service).await?;
     *field(&mut service, IMAGE) = json!("newer");
@@ -114,12 +114,12 @@ pub async fn an_upgrade_switches_only_when_all_is_well_and_survives_restarts(fle
     assert_eq!((active(&settled), pending(&settled), &*east.selected(NAME).await?), (&*new, "", &*new));
 
     // The old one stays for its request, and then for as long as a Service of the user's selects it.
-    ray.let_checks_pass(&new, 30).await?;
+    ray.wait_for_checks(&new, 30).await?;
     let spec = json!({"selector": {"ray.io/cluster": old}, "ports": [{"port": 80}]});
     east.apply(&json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "mine"}, "spec": spec})).await?;
     assert!(east.until_event(NAME, "RayClusterStillSelected").await?.contains("mine"));
     east.kubectl(&["annotate", SERVICE, "--overwrite", "rayfleet.dev/drain=0s"]).await?;
-    ray.let_checks_pass(&new, 10).await?;
+    ray.wait_for_checks(&new, 10).await?;
     assert_eq!(east.list("rayclusters").await?.len(), 2);
     east.kubectl(&["delete", "service/mine"]).await?;
     assert_eq!(name(&east.until_count("rayclusters", 1).await?[0]), new);
@@ -127,7 +127,7 @@ pub async fn an_upgrade_switches_only_when_all_is_well_and_survives_restarts(fle
 }
 
 pub async fn rotation_has_a_limit_and_is_only_for_what_once_ran(fleet: &mut Fleet) -> Result<()> {
-    let (east, ray, mut service) = (stand_alone(fleet).await?, FakeRay::start().await?, service()?);
+    let (east, ray, mut service) = (with_stand_alone_agent(fleet).await?, FakeRay::start().await?, service()?);
     let first = serve(east, &ray, &service).await?;
     service["metadata"]["annotations"]["rayfleet.dev/rotate-after"] = json!("1s");
     east.apply(&service).await?;
@@ -155,7 +155,7 @@ pub async fn rotation_has_a_limit_and_is_only_for_what_once_ran(fleet: &mut Flee
 }
 
 pub async fn a_missed_deadline_frees_the_pods_and_suspend_and_none_do_as_they_say(fleet: &mut Fleet) -> Result<()> {
-    let (east, ray, mut service) = (stand_alone(fleet).await?, FakeRay::start().await?, service()?);
+    let (east, ray, mut service) = (with_stand_alone_agent(fleet).await?, FakeRay::start().await?, service()?);
     service["spec"]["upgradeStrategy"] = json!({"type": "None"});
     service["metadata"]["annotations"]["ray.io/initializing-timeout"] = json!("2");
     east.apply(&service).await?;

@@ -7,13 +7,13 @@ use rayfleet_lab::{Fleet, Run, holds_for, until};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::{
-    example::{Example, NAME, SOME, finish, ray_pods},
-    identity::failure,
+use crate::support::{
+    example::{Example, NAME, SOME, ray_pods, stop_load},
+    failure,
     objects::{Objects, text, with_light_member},
 };
 
-/// Each as `SERVICE MEMBER REASON`.
+/// Waits until the differences are exactly these, each as `SERVICE MEMBER REASON`.
 async fn until_differences(fleet: &Fleet, expected: &[&str]) -> Result<()> {
     until(&format!("the differences are {expected:?}"), 60, async || {
         let answer = fleet.json(&["differences"]).await?;
@@ -25,7 +25,7 @@ async fn until_differences(fleet: &Fleet, expected: &[&str]) -> Result<()> {
     .await
 }
 
-/// Changes if a RayService comes, goes or gets another spec.
+/// The ids and generations of east's RayServices, which change if one comes, goes or gets another spec.
 async fn copies(fleet: &Fleet) -> Result<Vec<Value>> {
     let all = fleet.members["east"].list("rayservices").await?;
     Ok(all
@@ -188,5 +188,5 @@ pub async fn a_service_that_the_backup_lacks_stays_routed_and_is_taken_up_again(
     until_differences(fleet, &[]).await?;
     load.until_answers_from("east", Instant::now(), SOME).await?;
     assert_eq!(ray_pods(&fleet.members["east"]).await?, pods);
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }

@@ -7,9 +7,9 @@ use rayfleet_startup::{config, tls::Credentials};
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::{
-    example::{Example, NAME, SOME, finish, ray_pods},
-    identity::failure,
+use crate::support::{
+    example::{Example, NAME, SOME, ray_pods, stop_load},
+    failure,
     objects::{Objects, with_light_member},
 };
 
@@ -30,7 +30,7 @@ pub async fn a_paused_or_deposed_leader_changes_nothing_and_without_a_quorum_wri
     Example::read()?.apply(fleet).await?;
     fleet.members["east"].until_count("rayservices", 1).await?;
 
-    // The order waits in its socket, on a connection that has no keep-alive to give up by.
+    // The call waits in the paused leader's socket, on a connection that has no keep-alive to give up by.
     let old = fleet.leader().await?.address;
     let endpoint = tonic::transport::Endpoint::from_shared(format!("https://{old}"))?;
     let mut direct = FleetApiClient::new(
@@ -42,10 +42,10 @@ pub async fn a_paused_or_deposed_leader_changes_nothing_and_without_a_quorum_wri
     Example::read()?.with("rayService.rayClusterDeletionDelaySeconds", json!(7)).apply(fleet).await?;
     let has_edit = |it: &serde_json::Value| it["spec"]["rayClusterDeletionDelaySeconds"] == 7;
     let edited = fleet.members["east"].until_object("rayservice/word-count", "has the edit", has_edit).await?;
-    let woken = fleet.control_planes().find(|it| it.address == old).context("no such replica")?;
-    woken.signal("CONT").await?;
+    let resumed = fleet.control_planes().find(|it| it.address == old).context("no such replica")?;
+    resumed.signal("CONT").await?;
     assert!(late.await?.is_err());
-    woken.until_logged("no longer leads").await?;
+    resumed.until_logged("no longer leads").await?;
     until("it follows", 30, async || {
         Ok(FleetApiClient::new(only(old.to_string()).connect().await?)
             .list_members(tonic::Request::new(Default::default()))
@@ -57,7 +57,7 @@ pub async fn a_paused_or_deposed_leader_changes_nothing_and_without_a_quorum_wri
         edited["metadata"]["generation"]
     );
 
-    // Before it can notice, so that only etcd's own check stands in the way.
+    // The write comes before the leader can notice, so that only etcd's own check stands in the way.
     fleet.leader().await?;
     let mut api = fleet.api().await?;
     fleet.etcd()?.ctl(&["put", "/rayfleet/leader", "nobody.invalid:1"]).await?;
@@ -81,7 +81,7 @@ pub async fn a_paused_or_deposed_leader_changes_nothing_and_without_a_quorum_wri
     Ok(())
 }
 
-/// It leaves the fleet on etcd.
+/// This test leaves the shared fleet on etcd.
 pub async fn a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member(fleet: &mut Fleet) -> Result<()> {
     let load = Example::read()?.deploy_under_load(fleet).await?;
     let (backup, pods) = (fleet.backup("to-etcd.json").await?, ray_pods(&fleet.members["west"]).await?);
@@ -128,5 +128,5 @@ pub async fn a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member(f
     load.until_answers_from("west", Instant::now(), SOME).await?;
     fleet.etcd()?.revive().await?;
     assert_eq!(ray_pods(&fleet.members["west"]).await?, pods);
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use rayfleet_lab::{Fleet, Run, repository, until_logged};
 use serde_json::json;
 
-use crate::{
+use crate::support::{
     curl::Curl,
     objects::{text, with_light_member},
 };

@@ -23,9 +23,10 @@ use tokio::{
 };
 use tonic::{Code, Request, client::Grpc, service::interceptor::InterceptedService};
 
-use crate::{
+use crate::support::{
     example::{Example, NAME},
-    identity::{Saves, failure, join_with},
+    failure,
+    join::{MemoryStore, join_with},
     objects::text,
 };
 
@@ -48,8 +49,8 @@ const OPEN_TO: [(&str, &str); 7] = [
     ("", "Wake"),
 ];
 
-/// The call has no message, so one that is let in fails for that, and changes nothing.
-async fn is_let_in(credentials: &Credentials, token: Option<&str>, path: &str) -> Result<bool> {
+/// The call has no message, so one that is authorized fails for that, and changes nothing.
+async fn is_authorized(credentials: &Credentials, token: Option<&str>, path: &str) -> Result<bool> {
     let mut client = Grpc::new(InterceptedService::new(credentials.connect().await?, Bearer::new(token)?));
     client.ready().await?;
     let call = client.streaming(
@@ -70,26 +71,26 @@ pub async fn every_call_is_open_only_to_its_roles(fleet: &mut Fleet) -> Result<(
         ("viewer", admin.public(), Some(fleet.api_token("v", "viewer", "*").await?)),
         ("editor", admin.public(), Some(fleet.api_token("e", "editor", "*").await?)),
         ("admin", admin.clone(), None),
-        ("member", join_with(&Saves::default(), &member_token, Role::Member, "a").await?.credentials, None),
-        ("gateway", join_with(&Saves::default(), &gateway_token, Role::Gateway, "").await?.credentials, None),
+        ("member", join_with(&MemoryStore::default(), &member_token, Role::Member, "a").await?.credentials, None),
+        ("gateway", join_with(&MemoryStore::default(), &gateway_token, Role::Gateway, "").await?.credentials, None),
     ];
     let mut expected: BTreeMap<_, _> =
         OPEN_TO.iter().flat_map(|(who, calls)| calls.split(' ').map(|call| (call, *who))).collect();
     for service in prost_types::FileDescriptorSet::decode(DESCRIPTORS)?.file.iter().flat_map(|file| &file.service) {
         for call in service.method.iter().map(|method| method.name()) {
-            let mut let_in = Vec::new();
+            let mut authorized = Vec::new();
             for (name, credentials, token) in &callers {
                 let path = format!("/rayfleet.v1.{}/{call}", service.name());
-                let_in.extend(is_let_in(credentials, token.as_deref(), &path).await?.then_some(*name));
+                authorized.extend(is_authorized(credentials, token.as_deref(), &path).await?.then_some(*name));
             }
-            assert_eq!(Some(&*let_in.join(" ")), expected.remove(call), "{call}");
+            assert_eq!(Some(&*authorized.join(" ")), expected.remove(call), "{call}");
         }
     }
     assert!(expected.is_empty(), "{expected:?}");
 
     let list = "/rayfleet.v1.FleetApi/ListServices";
-    assert!(is_let_in(&admin.public(), None, "/grpc.health.v1.Health/Check").await?);
-    assert!(!is_let_in(&admin.public(), Some(&gateway_token), list).await?);
+    assert!(is_authorized(&admin.public(), None, "/grpc.health.v1.Health/Check").await?);
+    assert!(!is_authorized(&admin.public(), Some(&gateway_token), list).await?);
     let foreign = config::read(&Fleet::start(&fleet.lab).await?.admin_config())?;
     let foreign = Credentials { addresses: admin.addresses, authority: admin.authority, ..foreign };
     let answer = async {

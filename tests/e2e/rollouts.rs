@@ -5,9 +5,8 @@ use rayfleet_lab::{Fleet, Load, until};
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::{
-    example::{Example, HEAD, HOST, NAME, SOME, finish, ray_pods},
-    features::run_in,
+use crate::support::{
+    example::{Example, HEAD, HOST, NAME, SOME, ray_pods, run_in, stop_load},
     objects::{Objects, text},
 };
 
@@ -48,7 +47,7 @@ pub async fn a_relocation_and_a_drain_fail_no_request_and_errors_roll_back(fleet
     fleet.rayfleet(&["drain", "west", "--wait", "--timeout=5m"]).await?;
     assert!(west.list("rayservices").await?.is_empty());
     assert_eq!(load.until_answers_from("east", Instant::now(), SOME).await?.pod, "new code");
-    finish(load).await?;
+    stop_load(load).await?;
 
     // It starts, and looks healthy to Ray. Only the gateway sees its errors.
     fleet.rayfleet(&["uncordon", "west"]).await?;
@@ -96,5 +95,5 @@ pub async fn broken_code_is_rolled_back_and_replicas_restart_only_away_from_traf
     fleet.until_copies(NAME, &["east standby Serving 0%", "west active Serving 100%"]).await?;
     fleet.rayfleet(&["failback", NAME]).await?;
     fleet.until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"]).await?;
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }

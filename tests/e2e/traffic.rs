@@ -13,10 +13,9 @@ use tokio::{
 };
 use tonic::{Code, transport::Endpoint};
 
-use crate::{
-    example::{Example, HOST, NAME, SOME, finish, node_port},
-    features::run_in,
-    objects::{PATIENCE, text},
+use crate::support::{
+    example::{Example, HOST, NAME, SOME, ask_directly, node_port, run_in, stop_load},
+    objects::{RAY_TIMEOUT_SECONDS, text},
 };
 
 const APPLICATIONS: &str = "  - {name: streams, route_prefix: /streams, import_path: 'traffic_app:streams'}
@@ -37,7 +36,7 @@ async fn agent_port(member: &Member, name: &str) -> Result<SocketAddr> {
 
 /// What `/ready` says, and what it says when it is asked for the role too.
 async fn until_ready_says(agent: SocketAddr, expected: [&str; 2]) -> Result<()> {
-    until(&format!("{agent} says {expected:?}"), PATIENCE, async || {
+    until(&format!("{agent} says {expected:?}"), RAY_TIMEOUT_SECONDS, async || {
         let path = format!("/ready/default/{NAME}");
         let answers = [get(agent, &path).await?, get(agent, &format!("{path}?role=active")).await?];
         ensure!(answers == expected, "{answers:?}");
@@ -51,14 +50,15 @@ pub async fn grpc_token_streams_and_websockets_work_and_end_cleanly_when_a_membe
 ) -> Result<()> {
     let mut example = in_two_members()?.with_grpc();
     let config = format!("{}{APPLICATIONS}", text(&example.service["spec"]["rayService"]["serveConfigV2"]));
-    example.code["data"]["traffic_app.py"] = include_str!("traffic_app.py").into();
+    example.code["data"]["traffic_app.py"] = include_str!("support/traffic_app.py").into();
     let load = example.with("rayService.serveConfigV2", config.into()).deploy_under_load(fleet).await?;
 
     let mut client = fleet.lab.command("python");
-    client.args(["-c", include_str!("traffic_client.py"), &fleet.gateway.address.to_string(), HOST]);
+    client.args(["-c", include_str!("support/traffic_client.py"), &fleet.gateway.address.to_string(), HOST]);
     let mut client = client.stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
     let mut lines = BufReader::new(client.stdout.take().context("no pipe")?).lines();
-    let mut next_line = async || timeout(Duration::from_secs(PATIENCE), lines.next_line()).await??.context("it failed");
+    let mut next_line =
+        async || timeout(Duration::from_secs(RAY_TIMEOUT_SECONDS), lines.next_line()).await??.context("it failed");
     assert_eq!(next_line().await?, "under way");
     load.until_answers_from("east", Instant::now(), SOME).await?;
     let gateway = fleet.gateway.address;
@@ -70,10 +70,10 @@ pub async fn grpc_token_streams_and_websockets_work_and_end_cleanly_when_a_membe
     let cut_before = cut_streams().await?;
     fleet.member("east")?.kill().await?;
     print!("[{}] ", next_line().await?);
-    assert!(timeout(Duration::from_secs(PATIENCE), client.wait()).await??.success());
+    assert!(timeout(Duration::from_secs(RAY_TIMEOUT_SECONDS), client.wait()).await??.success());
     assert!(cut_streams().await? > cut_before);
     load.until_answers_from("west", Instant::now(), SOME).await?;
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }
 
 pub async fn a_gateway_wakes_a_warm_standby_with_the_control_plane_dead(fleet: &mut Fleet) -> Result<()> {
@@ -103,7 +103,7 @@ pub async fn a_gateway_wakes_a_warm_standby_with_the_control_plane_dead(fleet: &
     until_ready_says(ready, ["200 ready"; 2]).await?;
     load.until_answers_from("west", Instant::now(), SOME).await?;
     assert_eq!(replica(fleet).await?, woken);
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }
 
 /// The manual's own configuration, with the lab's addresses.
@@ -123,11 +123,11 @@ pub async fn haproxy_follows_the_agents_also_with_the_control_plane_dead(fleet: 
     in_two_members()?.deploy(fleet).await?;
     let frontend = SocketAddr::from((HUB, 9080));
     let _haproxy = fleet.lab.start_haproxy(&haproxy_config(fleet, frontend).await?)?;
-    let pod = async |member: &Member| anyhow::Ok(crate::example::ask_directly(member).await?.pod);
+    let pod = async |member: &Member| anyhow::Ok(ask_directly(member).await?.pod);
     let (east, west) = (&fleet.members["east"], &fleet.members["west"]);
     let (east_pod, west_pod) = (pod(east).await?, pod(west).await?);
     let until_only = async |pod: &str| {
-        until(&format!("HAProxy sends all to {pod}"), PATIENCE, async || {
+        until(&format!("HAProxy sends all to {pod}"), RAY_TIMEOUT_SECONDS, async || {
             for id in 0..10 {
                 ensure!(ask(frontend, HOST, id, Duration::ZERO).await?.pod == pod, "it does not");
             }

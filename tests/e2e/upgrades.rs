@@ -7,10 +7,9 @@ use rayfleet_lab::{Caller, Fleet, Load, Member, Run, until};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::{
-    example::{Example, HEAD, HOST, NAME, SOME, finish, node_port, ray_pods},
-    features::run_in,
-    objects::{Objects, PATIENCE, active, condition, name, pending},
+use crate::support::{
+    example::{Example, HEAD, HOST, NAME, SOME, node_port, ray_pods, run_in, stop_load},
+    objects::{Objects, RAY_TIMEOUT_SECONDS, active, condition, name, pending},
 };
 
 const SERVICE: &str = "rayservice/word-count";
@@ -47,7 +46,7 @@ pub async fn an_upgrade_fails_no_request_however_long_and_brings_grpc(fleet: &mu
     let old_pod = direct.ask(1, Duration::ZERO).await?.pod;
     example.with_code_edit("class WordCount:\n", GRPC_METHOD).with_grpc().apply(fleet).await?;
     let new = pending(&until_upgrading(east).await?).to_owned();
-    until("the Services have switched", PATIENCE, async || {
+    until("the Services have switched", RAY_TIMEOUT_SECONDS, async || {
         direct.ask(2, Duration::ZERO).await?;
         ensure!(east.selected(NAME).await? == new, "not yet");
         Ok(())
@@ -65,7 +64,7 @@ pub async fn an_upgrade_fails_no_request_however_long_and_brings_grpc(fleet: &mu
     assert_eq!(name(&east.until_count("rayclusters", 1).await?[0]), new);
     load.until_answers_from("east", Instant::now(), SOME).await?;
     assert_eq!(east.events(NAME).await?["UpdatedServeApplications"].iter().filter(|it| it.contains(&new)).count(), 1);
-    let report = finish(load).await?;
+    let report = stop_load(load).await?;
     assert!([old, new].iter().all(|cluster| report.answers.iter().any(|answer| answer.pod.starts_with(cluster))));
     Ok(())
 }
@@ -88,7 +87,7 @@ pub async fn an_upgrade_ends_well_when_the_old_head_and_the_agent_die_in_it(flee
     assert_eq!(active(&east.until_settled(NAME).await?), pending(&upgrading));
     east.until_count("rayclusters", 1).await?;
     assert_eq!(load.until_answers_from("east", Instant::now(), SOME).await?.pod, "new code");
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }
 
 pub async fn a_takeover_and_upgrades_that_cannot_start_leave_the_replica_serving(fleet: &mut Fleet) -> Result<()> {
@@ -105,7 +104,7 @@ pub async fn a_takeover_and_upgrades_that_cannot_start_leave_the_replica_serving
     let marks = ["record", "serve-config", "template", "applied"].map(|mark| format!("rayfleet.dev/{mark}-"));
     east.command("kubectl").args(["annotate", "rayclusters,pods,services", "--all"]).args(marks).run().await?;
     east.resume_agent(&["--ray-operator=builtin"]).await?;
-    until("it has given Ray the config again", PATIENCE, async || {
+    until("it has given Ray the config again", RAY_TIMEOUT_SECONDS, async || {
         let submissions = east.events(NAME).await?.remove("UpdatedServeApplications").unwrap_or_default();
         ensure!(submissions.iter().filter(|it| it.contains(&first)).count() == 2, "{submissions:?}");
         Ok(())
@@ -128,5 +127,5 @@ pub async fn a_takeover_and_upgrades_that_cannot_start_leave_the_replica_serving
     example.deploy(fleet).await?;
     east.until_count("pods", 2).await?;
     assert_eq!(replica(east).await?, before);
-    finish(load).await.map(drop)
+    stop_load(load).await.map(drop)
 }

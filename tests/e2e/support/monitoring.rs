@@ -20,9 +20,9 @@ use tonic::{
     transport::{Server, server::TcpIncoming},
 };
 
-use crate::objects::{text, yaml};
+use super::objects::{text, yaml};
 
-/// Each with the program that sent it.
+/// The spans received so far, each with the program that sent it.
 #[derive(Clone, Default)]
 struct Spans(Arc<Mutex<Vec<(String, Span)>>>);
 
@@ -57,8 +57,8 @@ impl Collector {
         Ok(Self { url, spans, _server: server })
     }
 
-    /// Until the trace in which a span mentions `part` has a span whose line of ancestors ends in `expected`.
-    pub async fn until_lineage(&self, part: &str, expected: &[&str]) -> Result<()> {
+    /// Waits until the trace that mentions `part` has a path from its root to a span that ends in `expected`.
+    pub async fn until_span_path(&self, part: &str, expected: &[&str]) -> Result<()> {
         let expected: Vec<_> = expected.iter().map(ToString::to_string).collect();
         until(&format!("the trace with {part:?} has {expected:?}"), 60, async || {
             let spans = self.spans.0.lock();
@@ -67,8 +67,8 @@ impl Collector {
                 spans.iter().find(|span| format!("{span:?}").contains(part)).context("there is no such trace")?;
             let trace = || spans.iter().filter(|(_, span)| span.trace_id == named.trace_id);
             let parent = |(_, child): &&(String, Span)| trace().find(|(_, span)| span.span_id == child.parent_span_id);
-            let lineages = trace().map(|span| std::iter::successors(Some(span), parent).collect::<Vec<_>>());
-            let names = lineages
+            let paths = trace().map(|span| std::iter::successors(Some(span), parent).collect::<Vec<_>>());
+            let names = paths
                 .map(|line| line.iter().rev().map(|(program, span)| format!("{program}: {}", span.name)).collect());
             let names: BTreeSet<Vec<_>> = names.collect();
             ensure!(names.iter().any(|line| line.ends_with(&expected)), "it has {names:#?}");
@@ -85,7 +85,7 @@ async fn ask(prometheus: SocketAddr, route: &str, expression: &str) -> Result<Va
     Ok(serde_json::from_str::<Value>(&answer[4..])?["data"].take())
 }
 
-/// It scrapes every pod of the charts, and has a series for each metric in the rules and the dashboard.
+/// Checks that Prometheus scrapes every pod of the charts, and has a series for each metric in the rules and the dashboard.
 pub async fn prometheus_finds_every_metric(fleet: &Fleet, clusters: &[&Member]) -> Result<()> {
     let mut targets = Vec::new();
     for cluster in clusters {
@@ -136,7 +136,7 @@ pub async fn prometheus_finds_every_metric(fleet: &Fleet, clusters: &[&Member]) 
         .await?;
     }
     for rule in rules {
-        assert_eq!(ask(address, "query", rule).await?["result"], json!([]), "{rule} holds in a fleet that is well");
+        assert_eq!(ask(address, "query", rule).await?["result"], json!([]), "{rule} holds in a healthy fleet");
     }
     Ok(())
 }

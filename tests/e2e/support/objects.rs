@@ -8,15 +8,15 @@ use rayfleet_lab::{Fleet, Member, until};
 use serde_json::{Value, json};
 
 /// Long enough for Ray to start on a busy machine.
-pub const PATIENCE: u64 = 300;
+pub const RAY_TIMEOUT_SECONDS: u64 = 300;
 
 pub async fn with_light_member(fleet: &mut Fleet) -> Result<()> {
     let member = Member::start_light(&fleet.lab, "east").await?;
     fleet.join(vec![member]).await
 }
 
-/// A light member whose agent belongs to no fleet. It is the fleet's only so that a failure saves its objects.
-pub async fn stand_alone(fleet: &mut Fleet) -> Result<&mut Member> {
+/// Starts a light member whose agent joins no fleet. It is listed in `fleet` only so that a failure saves its objects.
+pub async fn with_stand_alone_agent(fleet: &mut Fleet) -> Result<&mut Member> {
     let mut member = Member::start_light(&fleet.lab, "east").await?;
     member.start_agent(None).await?;
     Ok(fleet.members.entry(member.name.clone()).or_insert(member))
@@ -30,7 +30,7 @@ pub fn name(object: &Value) -> &str {
     text(&object["metadata"]["name"])
 }
 
-/// As `STATUS REASON: MESSAGE`.
+/// An object's condition as `STATUS REASON: MESSAGE`, or an empty string if it has none of that type.
 pub fn condition(object: &Value, kind: &str) -> String {
     let found = object["status"]["conditions"].as_array().into_iter().flatten().find(|it| it["type"] == kind);
     found
@@ -49,12 +49,12 @@ pub fn pending(service: &Value) -> &str {
 pub trait Objects {
     async fn until_object(&self, what: &str, how: &str, test: impl Fn(&Value) -> bool) -> Result<Value>;
     async fn until_count(&self, kinds: &str, count: usize) -> Result<Vec<Value>>;
-    /// Until the status is about the current spec, and the condition reads as `start` does, and has `part` in it.
+    /// Waits until the status is about the current spec, and the [`condition`] starts with `start` and contains `part`.
     async fn until_condition(&self, what: &str, kind: &str, start: &str, part: &str) -> Result<Value>;
     async fn patch(&self, what: &str, patch: Value) -> Result<()>;
     /// The messages of an object's events, by reason.
     async fn events(&self, object: &str) -> Result<BTreeMap<String, Vec<String>>>;
-    /// The API server's own counts of all but watches, for pods, Services, ConfigMaps, events and Ray's kinds.
+    /// The API server's own request counts, without watches, for pods, Services, ConfigMaps, events and Ray's kinds.
     async fn api_requests(&self) -> Result<Vec<String>>;
     /// The RayCluster that a RayService's serve Service selects.
     async fn selected(&self, service: &str) -> Result<String>;
@@ -64,7 +64,7 @@ pub trait Objects {
     }
 
     async fn until_event(&self, object: &str, reason: &str) -> Result<String> {
-        until(&format!("{object} has the event {reason}"), PATIENCE, async || {
+        until(&format!("{object} has the event {reason}"), RAY_TIMEOUT_SECONDS, async || {
             let mut events = self.events(object).await?;
             events.remove(reason).map(|all| all.join("\n")).ok_or_else(|| anyhow::anyhow!("it has {events:?}"))
         })
@@ -74,7 +74,7 @@ pub trait Objects {
 
 impl Objects for Member {
     async fn until_object(&self, what: &str, how: &str, test: impl Fn(&Value) -> bool) -> Result<Value> {
-        until(&format!("{what} {how}"), if self.is_light() { 60 } else { PATIENCE }, async || {
+        until(&format!("{what} {how}"), if self.is_light() { 60 } else { RAY_TIMEOUT_SECONDS }, async || {
             let object = self.get(what).await?;
             ensure!(test(&object), "its status is {}", object["status"]);
             Ok(object)
@@ -83,11 +83,15 @@ impl Objects for Member {
     }
 
     async fn until_count(&self, kinds: &str, count: usize) -> Result<Vec<Value>> {
-        until(&format!("there are {count} {kinds}"), if self.is_light() { 60 } else { PATIENCE }, async || {
-            let all = self.list(kinds).await?;
-            ensure!(all.len() == count, "there are {:?}", all.iter().map(name).collect::<Vec<_>>());
-            Ok(all)
-        })
+        until(
+            &format!("there are {count} {kinds}"),
+            if self.is_light() { 60 } else { RAY_TIMEOUT_SECONDS },
+            async || {
+                let all = self.list(kinds).await?;
+                ensure!(all.len() == count, "there are {:?}", all.iter().map(name).collect::<Vec<_>>());
+                Ok(all)
+            },
+        )
         .await
     }
 

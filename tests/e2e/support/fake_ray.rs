@@ -19,7 +19,7 @@ use rayfleet_lab::{Member, until};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, task::JoinSet};
 
-use crate::objects::{Objects, name, text};
+use super::objects::{Objects, name, text};
 
 /// The dashboard, the proxy and the metrics.
 const PORTS: [u16; 3] = [8265, 8000, 8080];
@@ -27,7 +27,7 @@ const PORTS: [u16; 3] = [8265, 8000, 8080];
 pub struct Head {
     cluster: String,
     pub config: Option<Value>,
-    /// Of every application. With `ABSENT`, Ray accepts a config and lists nothing.
+    /// The status of every application. With `ABSENT`, Ray accepts a config and lists nothing.
     pub status: &'static str,
     pub dashboard_is_up: bool,
     pub proxy_is_up: bool,
@@ -94,8 +94,8 @@ impl FakeRay {
             .await
     }
 
-    /// For showing that something does not happen.
-    pub async fn let_checks_pass(&self, cluster: &str, count: usize) -> Result<()> {
+    /// Waits until the agent has read the dashboard `count` more times.
+    pub async fn wait_for_checks(&self, cluster: &str, count: usize) -> Result<()> {
         let before = self.head(cluster).checks;
         self.until(cluster, "has been checked", |head| head.checks >= before + count).await
     }

@@ -1,0 +1,55 @@
+//! The example application, and what the tests ask about it.
+
+use std::{net::SocketAddr, time::Duration};
+
+use anyhow::{Context, Result};
+pub use rayfleet_lab::example::{Example, HEAD, HOST, NAME, SOME};
+use rayfleet_lab::{Answer, Fleet, Load, Member, Run, ask};
+use serde_json::{Value, json};
+
+/// Stops the load and prints its report. Returns an error if any request failed.
+pub async fn stop_load(load: Load) -> Result<rayfleet_lab::LoadReport> {
+    let report = load.stop().await?;
+    print!("[{report}] ");
+    report.ensure_none_failed().map(|()| report)
+}
+
+/// The ids of a member's Ray pods and containers, which change if a pod is replaced or a container restarts.
+pub async fn ray_pods(member: &Member) -> Result<Vec<String>> {
+    let describe =
+        |pod: &Value| format!("{} {}", pod["metadata"]["uid"], pod["status"]["containerStatuses"][0]["containerID"]);
+    Ok(member.list("pods").await?.iter().map(describe).collect())
+}
+
+/// The node port of one of the example's Services. `service` is the end of its name.
+pub async fn node_port(member: &Member, service: &str, port: &str) -> Result<SocketAddr> {
+    let service = member.get(&format!("service/{NAME}-{service}")).await?;
+    let port = service["spec"]["ports"].as_array().into_iter().flatten().find(|it| it["name"] == port);
+    Ok((member.address, port.and_then(|port| port["nodePort"].as_u64()).context("no node port")?.try_into()?).into())
+}
+
+/// Sends one request to a member's copy, without the gateway.
+pub async fn ask_directly(member: &Member) -> Result<Answer> {
+    ask(node_port(member, "fleet-svc", "serve").await?, HOST, 0, Duration::ZERO).await
+}
+
+/// Runs a shell command in the Ray container of the cluster's head or of its only worker.
+pub async fn run_in(member: &Member, node_type: &str, command: &str) -> Result<String> {
+    let selector = format!("--selector=ray.io/node-type={node_type}");
+    let pod = member.kubectl(&["get", "pods", &selector, "--output=name"]).await?;
+    member.command("kubectl").args(["exec", pod.trim(), "--container=ray", "--", "bash", "-c", command]).run().await
+}
+
+/// Applies `count` small services, called `s0000` and on. Every tenth has the label `tier=gpu`.
+pub async fn apply_many(fleet: &Fleet, count: usize) -> Result<()> {
+    let example = Example::read()?;
+    let services = (0..count).map(|index| {
+        let mut service = example.clone().named(&format!("s{index:04}")).service;
+        service["metadata"]["labels"] = json!({"tier": if index % 10 == 0 { "gpu" } else { "cpu" }});
+        service
+    });
+    for batch in services.collect::<Vec<_>>().chunks(500) {
+        fleet.apply(&[batch, std::slice::from_ref(&example.code)].concat()).await?;
+    }
+    Ok(())
+}
