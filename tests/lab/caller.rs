@@ -15,6 +15,8 @@ use tokio::time::Instant;
 
 /// Below any server's own, so that no request meets a connection which is just being closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
+/// The `User-Agent` of the lab's own requests.
+pub const USER_AGENT: &str = concat!("rayfleet-lab/", env!("CARGO_PKG_VERSION"));
 pub(crate) const CUT: &str = "the answer was cut short";
 
 /// A correct answer.
@@ -38,7 +40,8 @@ pub async fn ask(server: SocketAddr, host: &str, id: u32, handler: Duration) -> 
 
 /// The status and the body, as in `200 ok`.
 pub async fn get(server: SocketAddr, path: &str) -> Result<String> {
-    let response = Caller::new(server, "", 0).client.get(format!("http://{server}{path}").parse()?).await?;
+    let request = Request::get(format!("http://{server}{path}")).header(header::USER_AGENT, USER_AGENT);
+    let response = Caller::new(server, "", 0).client.request(request.body(Full::default())?).await?;
     let (status, body) = (response.status().as_u16(), response.collect().await?.to_bytes());
     Ok(format!("{status} {}", String::from_utf8_lossy(&body).trim()))
 }
@@ -81,7 +84,8 @@ impl Caller {
     pub async fn ask(&self, id: u32, handler: Duration) -> Result<Answer> {
         let words = id % 7;
         let question = json!({"id": id, "text": "word ".repeat(words as usize), "seconds": handler.as_secs_f64()});
-        let request = Request::post(&*self.url).header(header::HOST, &*self.host);
+        let request =
+            Request::post(&*self.url).header(header::HOST, &*self.host).header(header::USER_AGENT, USER_AGENT);
         let sent = Instant::now();
         let (head, body) = self.client.request(request.body(question.to_string().into())?).await?.into_parts();
         let body = body.collect().await.context(CUT)?.to_bytes();

@@ -25,7 +25,7 @@ mod wait;
 mod watch;
 
 pub use browser::Browser;
-pub use caller::{Answer, Caller, ask, get, metric, metric_in, store_commits};
+pub use caller::{Answer, Caller, USER_AGENT, ask, get, metric, metric_in, store_commits};
 pub use etcd::Etcd;
 pub use fleet::Fleet;
 pub use lab::{HUB, Lab, repository};

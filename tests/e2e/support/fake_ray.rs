@@ -3,14 +3,13 @@
 
 use std::{
     collections::HashMap,
-    convert::Infallible,
     net::{IpAddr, Ipv4Addr},
     sync::Arc,
 };
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use http::{Method, Request, Response};
+use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
@@ -21,8 +20,9 @@ use tokio::{net::TcpListener, task::JoinSet};
 
 use super::objects::{Objects, name, text};
 
+const DASHBOARD_PORT: u16 = 8265;
 /// The dashboard, the proxy and the metrics.
-const PORTS: [u16; 3] = [8265, 8000, 8080];
+const PORTS: [u16; 3] = [DASHBOARD_PORT, 8000, 8080];
 
 pub struct Head {
     cluster: String,
@@ -111,14 +111,15 @@ async fn serve(listener: TcpListener, heads: Heads) {
             async move {
                 let (request, body) = request.into_parts();
                 let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+                // As the dashboard of Ray 2.46 does.
+                if address.port() == DASHBOARD_PORT && !request.headers.contains_key(header::USER_AGENT) {
+                    return Response::builder().status(StatusCode::INTERNAL_SERVER_ERROR).body(Full::default());
+                }
                 let mut heads = heads.lock();
                 let answer =
                     heads.get_mut(&address.ip()).and_then(|it| it.answer(&request.method, request.uri.path(), &body));
-                let status =
-                    if answer.is_some() { http::StatusCode::OK } else { http::StatusCode::SERVICE_UNAVAILABLE };
-                let mut response = Response::new(Full::new(Bytes::from(answer.unwrap_or_default())));
-                *response.status_mut() = status;
-                Ok::<_, Infallible>(response)
+                let status = if answer.is_some() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+                Response::builder().status(status).body(Full::new(Bytes::from(answer.unwrap_or_default())))
             }
         });
         connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));

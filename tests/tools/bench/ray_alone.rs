@@ -8,7 +8,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{Request, header};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use rayfleet_lab::{
-    Member, Run,
+    Member, Run, USER_AGENT,
     example::{Example, text},
     when,
 };
@@ -44,7 +44,8 @@ pub async fn start(member: &Member, example: &Example, objects: Vec<Value>) -> R
 
     let url = format!("http://{}:8265/api/serve/applications/", heads.until(|address| !address.is_empty()).await?.0);
     when("the head has taken the config", async || {
-        let request = Request::put(&url).header(header::AUTHORIZATION, &authorization);
+        let request =
+            Request::put(&url).header(header::USER_AGENT, USER_AGENT).header(header::AUTHORIZATION, &authorization);
         let status = client
             .request(request.header(header::CONTENT_TYPE, "application/json").body(config.to_string())?)
             .await?

@@ -10,6 +10,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use rayfleet_lab::USER_AGENT;
 use tokio::{
     net::TcpStream,
     task::JoinSet,
@@ -40,7 +41,10 @@ impl Connection {
 
     async fn post(&mut self, path: &str) -> Result<Response<Incoming>> {
         self.0.ready().await?;
-        let request = Request::post(path).header(header::HOST, HOST).header(header::CONTENT_TYPE, "application/json");
+        let request = Request::post(path)
+            .header(header::HOST, HOST)
+            .header(header::USER_AGENT, USER_AGENT)
+            .header(header::CONTENT_TYPE, "application/json");
         Ok(self.0.send_request(request.body(BODY.into())?).await?)
     }
 
