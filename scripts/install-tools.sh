@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Installs what the lab needs into $RAYFLEET_TOOLS, and with `all` what only the tests need too.
-# Steps that are already done are skipped.
+# install-tools.sh [all [ray-versions]]
+# Installs what the lab needs into $RAYFLEET_TOOLS. `all` adds what only the tests need, and `ray-versions` adds the
+# versions in ray-versions.txt, which only the extended tests need. Finished steps are skipped.
 set -euo pipefail
 
 tools=${RAYFLEET_TOOLS:?run this through ./dev}
@@ -44,13 +45,13 @@ install_system_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# step FOLDER CONTENTS MESSAGE FUNCTION: builds the folder anew unless it was finished with these contents.
+# step FOLDER CONTENTS MESSAGE FUNCTION [ARGUMENT...]: builds the folder anew unless it was finished with these contents.
 step() {
   local folder=$tools/$1
   [ "$(cat "$folder/.installed" 2>/dev/null)" != "$2" ] || return 0
   say "$3"
   rm -rf "$folder"
-  "$4" "$folder"
+  "$4" "$folder" "${@:5}"
   echo "$2" >"$folder/.installed"
 }
 
@@ -88,7 +89,7 @@ unpack_prometheus() {
 install_linters() { "$tools/installer/bin/python" "$here/conda_install.py" "$1" "$tools/downloads" "${linters[@]}"; }
 
 # Apart from Ray, which has its own idea of the protobuf version.
-install_stub_maker() { python3 -m venv "$1" && "$1/bin/pip" install -q "${stub_packages[@]}"; }
+install_grpc_tools() { python3 -m venv "$1" && "$1/bin/pip" install -q "${stub_packages[@]}"; }
 
 install_conda_client() { python3 -m venv "$1" && "$1/bin/pip" install -q 'py-rattler~=0.30.0'; }
 
@@ -96,6 +97,12 @@ install_programs() {
   "$tools/installer/bin/python" "$here/conda_install.py" "$1" "$tools/downloads" "${conda_packages[@]}"
   say "Installing ${python_packages[*]}"
   "$1/bin/python" -m pip install -q --root-user-action=ignore "${python_packages[@]}"
+}
+
+# install_ray FOLDER VERSION [LIMIT...]: on the lab's own Python, since every pod has that one mounted.
+install_ray() {
+  "$tools/env/bin/python" -m venv "$1"
+  "$1/bin/pip" install -q --disable-pip-version-check "ray[serve]==$2" "${@:3}"
 }
 
 [ "$(uname -sm)" = "Linux x86_64" ] ||
@@ -114,4 +121,10 @@ step env "${conda_packages[*]} ${python_packages[*]}" \
 [ "${1:-}" = all ] || exit 0
 step prometheus "prometheus promtool" "Unpacking Prometheus into $tools" unpack_prometheus
 step linters "${linters[*]}" "Installing ${linters[*]} into $tools" install_linters
-step grpc "${stub_packages[*]}" "Installing gRPC for Python into $tools" install_stub_maker
+step grpc "${stub_packages[*]}" "Installing gRPC for Python into $tools" install_grpc_tools
+[ "${2:-}" = ray-versions ] || exit 0
+mapfile -t ray_versions < <(grep '^[0-9]' "$here/ray-versions.txt")
+for line in "${ray_versions[@]}"; do
+  read -ra words <<<"$line"
+  step "ray/${words[0]}" "$line" "Installing Ray ${words[0]} into $tools" install_ray "${words[@]}"
+done

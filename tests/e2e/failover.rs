@@ -1,14 +1,37 @@
 //! A whole cluster goes away under load.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
-use rayfleet_lab::{Fleet, Load, until};
+use rayfleet_lab::{Answer, Fleet, Load, until};
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::support::example::{Example, HOST, NAME, SOME, ray_pods, stop_load};
+use crate::support::example::{Example, HOST, NAME, SOME, ray_pods, run_in, stop_load};
 
 pub async fn a_hot_standby_loses_no_request_and_the_returning_copy_is_removed(fleet: &mut Fleet) -> Result<()> {
-    Example::read()?.with("failover.failback", json!("Never")).deploy(fleet).await?;
+    hot_failover(fleet, Example::read()?).await.map(drop)
+}
+
+/// `main.rs` lists this test once for each line of `scripts/ray-versions.txt`.
+pub async fn a_hot_failover_loses_no_request_on_ray(fleet: &mut Fleet, version: &str) -> Result<()> {
+    fleet.lab.require_ray(version)?;
+    // Each answer names the version of Ray that its replica runs, in place of its pod.
+    let example = Example::read()?
+        .on_ray(version)
+        .with_code_edit("import socket", "import ray")
+        .with_code_edit("socket.gethostname()", "ray.__version__");
+    let answers = hot_failover(fleet, example).await?;
+    let versions: BTreeSet<_> = answers.iter().map(|answer| (&*answer.member, &*answer.pod)).collect();
+    assert_eq!(versions, BTreeSet::from([("east", version), ("west", version)]));
+    let head = run_in(&fleet.members["west"], "head", "ray --version").await?;
+    assert_eq!(head.split_whitespace().last(), Some(version));
+    Ok(())
+}
+
+/// Kills the active copy's cluster and brings it back. Returns the answers from just before and after the kill.
+async fn hot_failover(fleet: &mut Fleet, example: Example) -> Result<Vec<Answer>> {
+    example.with("failover.failback", json!("Never")).deploy(fleet).await?;
     fleet.until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"]).await?;
     let standby_pods = ray_pods(&fleet.members["west"]).await?;
     let standard_load = Load::start(fleet.gateway.address, HOST);
@@ -30,7 +53,8 @@ pub async fn a_hot_standby_loses_no_request_and_the_returning_copy_is_removed(fl
     fleet.until_copies(NAME, &rebuilt[1..]).await?;
     assert!(fleet.members["east"].list("rayservices,rayclusters,pods").await?.is_empty());
     assert_eq!(ray_pods(&fleet.members["west"]).await?, standby_pods);
-    stop_load(load).await.map(drop)
+    stop_load(load).await?;
+    Ok(report.answers)
 }
 
 pub async fn without_a_standby_requests_are_held_until_a_new_copy_serves(fleet: &mut Fleet) -> Result<()> {

@@ -35,7 +35,7 @@ use std::{
 use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
 use parking_lot::Mutex;
-use rayfleet_lab::sandbox;
+use rayfleet_lab::{other_ray_versions, sandbox};
 use rayfleet_startup::process::exit_code;
 use tokio::runtime::Runtime;
 
@@ -132,6 +132,7 @@ fn all_tests() -> Vec<Test> {
             upgrades::a_takeover_and_upgrades_that_cannot_start_leave_the_replica_serving,
             recovery::a_service_that_the_backup_lacks_stays_routed_and_is_taken_up_again,
         ),
+        other_ray_versions().map(hot_failover_on_ray).collect(),
         tests!("", ThreeClusters: replicas::a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member),
         match std::env::var_os("KUBERAY_OPERATOR") {
             Some(_) => tests!("extended::", NoMembers: kuberay::the_real_operator_hands_over_and_takes_back_under_load),
@@ -139,6 +140,13 @@ fn all_tests() -> Vec<Test> {
         },
     ]
     .concat()
+}
+
+fn hot_failover_on_ray(version: &'static str) -> Test {
+    let name = format!("e2e::extended::failover::a_hot_failover_loses_no_request_on_ray_{}", version.replace('.', "_"));
+    Test::new(name, FleetKind::ThreeClusters, move |fleet| {
+        Box::pin(failover::a_hot_failover_loses_no_request_on_ray(fleet, version))
+    })
 }
 
 fn main() -> ExitCode {

@@ -6,7 +6,11 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::{Fleet, Load, image::PROGRAMS_MOUNT, repository};
+use crate::{
+    Fleet, Load,
+    image::{PROGRAMS_MOUNT, ray_image},
+    repository,
+};
 
 pub const NAME: &str = "word-count";
 pub const HOST: &str = "word-count.default";
@@ -49,6 +53,14 @@ impl Example {
         let file = &mut self.code["data"]["word_count.py"];
         *file = file.as_str().unwrap_or_default().replace(old, new).into();
         self
+    }
+
+    /// Runs the head and the workers on one of the [`crate::other_ray_versions`].
+    pub fn on_ray(self, version: &str) -> Self {
+        let image = json!(ray_image(version));
+        self.with("rayService.rayClusterConfig.rayVersion", json!(version))
+            .with(&format!("{HEAD}.image"), image.clone())
+            .with("rayService.rayClusterConfig.workerGroupSpecs.0.template.spec.containers.0.image", image)
     }
 
     /// With the service that comes with Ray for its own tests.

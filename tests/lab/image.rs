@@ -1,19 +1,19 @@
-//! The one image that nearly every pod runs. It is only a skeleton, into which the runtime mounts the host's `/usr`, the
-//! lab's Python and Ray, and rayfleet's programs. So nothing large is copied for each cluster.
+//! The images that nearly every pod runs, one for each version of Ray. They are only a skeleton, into which the runtime
+//! mounts the host's `/usr`, the lab's Python and Ray, and rayfleet's programs. So nothing large is copied for a cluster.
 
 use std::{
     fs::{self, Permissions},
     os::unix::fs::{PermissionsExt, symlink},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rayfleet_startup::{VERSION, tls::fingerprint};
 use serde_json::{Value, json};
 
-use crate::{Lab, Run, repository, sandbox};
+use crate::{Lab, Run, example::text, repository, sandbox};
 
-/// It goes by the real image's name, so that the examples run unchanged.
+/// The main image has the real image's name, so that the examples run unchanged.
 pub const RAY_IMAGE: &str = "rayproject/ray:2.61.0";
 pub(crate) const PROGRAMS_MOUNT: &str = "/opt/rayfleet";
 /// Every pod of every cluster shares the machine's few cores, so Ray is told to spare them.
@@ -29,12 +29,36 @@ const RAY_SETTINGS: [&str; 8] = [
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0",
 ];
 
+/// The versions of Ray that the lab can run beside its main one, from `scripts/ray-versions.txt`.
+pub fn other_ray_versions() -> impl Iterator<Item = &'static str> {
+    let lines = include_str!("../../scripts/ray-versions.txt").lines();
+    lines.filter(|line| !line.starts_with('#')).filter_map(|line| line.split_whitespace().next())
+}
+
+pub(crate) fn ray_image(version: &str) -> String {
+    format!("rayproject/ray:{version}")
+}
+
 impl Lab {
+    /// Fails if one of the [`other_ray_versions`] is not installed, since its pods would wait for their image for ever.
+    pub fn require_ray(&self, version: &str) -> Result<()> {
+        ensure!(self.has_ray(version), "Ray {version} is not installed: run this through ./dev e2e");
+        Ok(())
+    }
+
+    fn has_ray(&self, version: &str) -> bool {
+        self.ray_environment(version).join(".installed").exists()
+    }
+
+    fn ray_environment(&self, version: &str) -> PathBuf {
+        self.tools.with_file_name("ray").join(version)
+    }
+
     pub(crate) fn image_archive(&self) -> PathBuf {
         self.folder.join("state/image/image.tar")
     }
 
-    /// From the Dockerfile's last stage, and the programs under test. Returns its archive, and the chart values for it.
+    /// Builds the Dockerfile's last stage with the programs under test. Returns the archive, and chart values for it.
     pub async fn build_release_image(&self) -> Result<(PathBuf, Value)> {
         let folder = self.state_folder("release-image")?;
         let (archive, name) = (folder.join("image.tar"), "localhost/rayfleet");
@@ -67,8 +91,34 @@ impl Lab {
     }
 }
 
+/// Builds the archive that every cluster imports, and the container runtime that mounts the host's folders.
 pub async fn build(lab: &Lab) -> Result<()> {
     let folder = lab.state_folder("image")?;
+    let layer = write_layer(lab, &folder).await?;
+
+    let tools = lab.tools.display().to_string();
+    let path = format!("{tools}/bin:{PROGRAMS_MOUNT}:/usr/bin:/usr/sbin");
+    let mut mounts =
+        json!({"/usr": "/usr", "/etc/alternatives": "/etc/alternatives", &tools: tools, PROGRAMS_MOUNT: lab.programs});
+    let tags = [RAY_IMAGE.to_owned(), format!("rayfleet:{VERSION}")];
+    let mut images = vec![write_config(&folder, "main", &tags, &layer, &path)?];
+    for version in other_ray_versions().filter(|version| lab.has_ray(version)) {
+        let environment = lab.ray_environment(version).display().to_string();
+        let path = format!("{environment}/bin:{path}");
+        images.push(write_config(&folder, version, &[ray_image(version)], &layer, &path)?);
+        mounts[&environment] = json!(environment);
+    }
+
+    fs::write(folder.join("manifest.json"), json!(images).to_string())?;
+    let configs = images.iter().map(|image| text(&image["Config"]));
+    let mut tar = lab.command("tar");
+    tar.current_dir(&folder).arg("-cf").arg(lab.image_archive());
+    tar.args(["manifest.json", "layer.tar"]).args(configs).run().await?;
+    write_runtime(lab, &folder, &mounts)
+}
+
+/// Writes the skeleton as `layer.tar`, and returns its digest.
+async fn write_layer(lab: &Lab, folder: &Path) -> Result<String> {
     let root = folder.join("root");
     for (name, mode) in [("", 0o755), ("etc", 0o755), ("root", 0o755), ("usr", 0o755), ("tmp", 0o1777)] {
         fs::create_dir_all(root.join(name))?;
@@ -79,30 +129,28 @@ pub async fn build(lab: &Lab) -> Result<()> {
     }
     fs::write(root.join("etc/passwd"), "root:x:0:0::/root:/bin/bash\n")?;
     lab.command("tar").current_dir(&root).args(["-cf", "../layer.tar", "."]).run().await?;
+    Ok(format!("sha256:{}", fingerprint(&fs::read(folder.join("layer.tar"))?)))
+}
 
-    let tools = lab.tools.display().to_string();
-    let layer = format!("sha256:{}", fingerprint(&fs::read(folder.join("layer.tar"))?));
+/// Writes one image's config, and returns its entry in the archive's manifest. The images differ only in `path`.
+fn write_config(folder: &Path, name: &str, tags: &[String], layer: &str, path: &str) -> Result<Value> {
     let mut environment = RAY_SETTINGS.map(str::to_owned).to_vec();
     environment.push("LAB_SKELETON=1".to_owned());
-    environment.push(format!("PATH={tools}/bin:{PROGRAMS_MOUNT}:/usr/bin:/usr/sbin"));
+    environment.push(format!("PATH={path}"));
     let config = json!({
         "architecture": "amd64",
         "os": "linux",
         "config": {"Env": environment, "Cmd": ["sleep", "infinity"]},
         "rootfs": {"type": "layers", "diff_ids": [layer]},
     });
-    let manifest = json!([{"Config": "config.json", "RepoTags": [RAY_IMAGE, format!("rayfleet:{VERSION}")], "Layers": ["layer.tar"]}]);
-    fs::write(folder.join("config.json"), config.to_string())?;
-    fs::write(folder.join("manifest.json"), manifest.to_string())?;
-    let contents = ["manifest.json", "config.json", "layer.tar"];
-    lab.command("tar").current_dir(&folder).arg("-cf").arg(lab.image_archive()).args(contents).run().await?;
+    let file = format!("config-{name}.json");
+    fs::write(folder.join(&file), config.to_string())?;
+    Ok(json!({"Config": file, "RepoTags": tags, "Layers": ["layer.tar"]}))
+}
 
-    let mounts =
-        json!({"/usr": "/usr", "/etc/alternatives": "/etc/alternatives", &tools: tools, PROGRAMS_MOUNT: lab.programs});
-    fs::write(
-        folder.join("runtime.json"),
-        json!({"mounts": mounts, "has_one_user": sandbox::has_one_user()?}).to_string(),
-    )?;
+fn write_runtime(lab: &Lab, folder: &Path, mounts: &Value) -> Result<()> {
+    let settings = json!({"mounts": mounts, "has_one_user": sandbox::has_one_user()?});
+    fs::write(folder.join("runtime.json"), settings.to_string())?;
     fs::copy(repository().join("tests/assets/runtime.py"), folder.join("runtime.py"))?;
     symlink(lab.tools.join("bin/python"), folder.join("python"))?;
     fs::write(lab.runtime(), "#!/bin/sh\nexec \"${0%/*}/python\" -IS \"$0.py\" \"$0.json\" \"$@\"\n")?;

@@ -28,6 +28,7 @@ pub use browser::Browser;
 pub use caller::{Answer, Caller, USER_AGENT, ask, get, metric, metric_in, store_commits};
 pub use etcd::Etcd;
 pub use fleet::Fleet;
+pub use image::other_ray_versions;
 pub use lab::{HUB, Lab, repository};
 pub use load::{Load, LoadReport};
 pub use member::Member;
