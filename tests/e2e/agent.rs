@@ -78,6 +78,7 @@ pub async fn what_the_fleet_does_not_own_is_left_alone(fleet: &mut Fleet) -> Res
     assert_eq!(status.phase, "Unhealthy");
     fleet.rayfleet(&["delete", "service", NAME, "--wait", "--timeout=1m"]).await?;
     let after = east.get("rayservice/word-count").await?;
+    assert_eq!(after["metadata"]["uid"], theirs["metadata"]["uid"]);
     assert_eq!((&after["spec"], &after["metadata"]["deletionTimestamp"]), (&theirs["spec"], &Value::Null));
 
     east.kubectl(&["create", "configmap", "word-count-code", "--from-literal=theirs=yes"]).await?;

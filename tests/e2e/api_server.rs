@@ -140,7 +140,8 @@ pub async fn the_same_body_changes_nothing_and_what_was_made_outlasts_a_restart(
     curl.expect(200, &format!("PUT {V1}/services/chat"), &service).await?;
     assert_eq!(fleet.status("chat").await?.revision, 2);
     fleet.rayfleet(&["rollout", "undo", "chat"]).await?;
-    assert_eq!(curl.expect(200, &format!("GET {V1}/services/chat"), "").await?["clusterSpec"], Value::Null);
+    let undone = curl.expect(200, &format!("GET {V1}/services/chat"), "").await?;
+    assert_eq!((text(&undone["name"]), &undone["clusterSpec"]), ("chat", &Value::Null));
 
     let first = curl.expect(200, &format!("GET {V1}/clusters?limit=1"), "").await?;
     let second =

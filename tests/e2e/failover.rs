@@ -2,12 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, ensure};
-use rayfleet_lab::{Answer, Fleet, Load, until};
+use anyhow::Result;
+use rayfleet_lab::{Answer, Fleet, Load};
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::support::example::{Example, HOST, NAME, SOME, ray_pods, run_in, stop_load};
+use crate::support::{
+    example::{Example, HOST, NAME, SOME, ray_pods, run_in, stop_load},
+    objects::Objects,
+};
+
+const SERVICE: &str = "rayservice/word-count";
 
 pub async fn a_hot_standby_loses_no_request_and_the_returning_copy_is_removed(fleet: &mut Fleet) -> Result<()> {
     hot_failover(fleet, Example::read()?).await.map(drop)
@@ -90,17 +95,15 @@ pub async fn a_warm_standby_grows_and_traffic_fails_back_after_a_partition(fleet
     fleet.members["east"].cut_off().await?;
     load.until_answers_from("west", Instant::now(), SOME).await?;
     fleet.until_copies(NAME, &["east standby Lost 0%", "west active Serving 100%"]).await?;
+    fleet.members["west"].until_object(SERVICE, "has an endpoint", |it| it["status"]["numServeEndpoints"] == 1).await?;
 
     fleet.member("east")?.bring_back().await?;
     let status = fleet.until_copies(NAME, &at_rest).await?;
     assert_eq!(status.copies[0].reason, "FailedBack");
     load.until_answers_from("east", Instant::now(), SOME).await?;
     assert_eq!(ray_pods(&fleet.members["east"]).await?, east_pods);
-    until("the standby has no replica again", 60, async || {
-        let status = fleet.members["west"].get("rayservice/word-count").await?["status"].take();
-        ensure!(status["numServeEndpoints"].is_null(), "{status}");
-        Ok(())
-    })
-    .await?;
+    // As in KubeRay, a count of 0 is left out. So the condition has to say so too.
+    let idle = fleet.members["west"].until_condition(SERVICE, "Ready", "False ZeroServeEndpoints", "").await?;
+    assert_eq!(idle["status"].get("numServeEndpoints"), None);
     stop_load(load).await.map(drop)
 }

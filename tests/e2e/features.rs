@@ -5,7 +5,7 @@ use rayfleet_lab::{Fleet, Member, Redis, until};
 use serde_json::{Value, json};
 
 use crate::support::{
-    example::{Example, NAME, ask_directly, run_in, stop_load},
+    example::{Example, NAME, active_cluster, ask_directly, run_in, stop_load},
     objects::{Objects, RAY_TIMEOUT_SECONDS, active, condition, field, name},
 };
 
@@ -43,6 +43,8 @@ pub async fn an_ephemeral_volume_is_writable_and_a_crash_loop_shows_as_unhealthy
     assert_eq!(run_in(east, "head", "echo kept >/scratch/note && cat /scratch/note").await?, "kept\n");
     assert_eq!(east.list("persistentvolumeclaims").await?[0]["spec"]["volumeName"], "disk");
 
+    // A count of 0 is left out, so the field must first be seen to exist.
+    east.until_object(CLUSTER, "has a ready worker", |it| it["status"]["readyWorkerReplicas"] == 1).await?;
     run_in(east, "worker", "touch /scratch/crash").await?;
     let table = until_column(east, "unhealthy").await?;
     assert!(table.contains("its container sidecar keeps crashing"), "{table}");
@@ -88,7 +90,7 @@ pub async fn with_redis_a_killed_head_comes_back_while_the_workers_stay(fleet: &
     east.apply(&login).await?;
     let load = example.deploy_under_load(fleet).await?;
     assert!(!redis.keys().await?.is_empty());
-    let cluster = active(&east.get("rayservice/word-count").await?).to_owned();
+    let cluster = active_cluster(east).await?;
     let [worker, head] =
         <[Value; 2]>::try_from(east.list("pods").await?).map_err(|pods| anyhow::anyhow!("{pods:?}"))?;
     let replica = run_in(east, "worker", "pgrep -f ^ray::ServeReplica").await?;

@@ -5,9 +5,10 @@ use rayfleet_lab::{Fleet, Member, holds_for, repository, until};
 use serde_json::{Value, json};
 
 use crate::support::{
+    PAST_GRACE_SECONDS,
     example::{Example, NAME},
     failure,
-    objects::{Objects, text},
+    objects::{Objects, items, text},
 };
 
 const OBJECT: &str = "fleetservice/word-count";
@@ -16,7 +17,7 @@ const OBJECT: &str = "fleetservice/word-count";
 async fn sources(fleet: &Fleet, expected: &[&str]) -> Result<()> {
     let all = fleet.json(&["get", "services", "-A"]).await?["items"].take();
     let describe = |it: &Value| ["namespace", "name", "source"].map(|field| text(&it["metadata"][field])).join(" ");
-    let found: Vec<_> = all.as_array().into_iter().flatten().map(describe).collect();
+    let found: Vec<_> = items(&all)?.iter().map(describe).collect();
     ensure!(found == expected, "they are {found:?}");
     Ok(())
 }
@@ -63,7 +64,7 @@ pub async fn a_service_has_one_source_and_only_a_deliberate_delete_deletes_it(fl
     }
     fleet.control_plane.kill().await?;
     fleet.start_control_planes().await?;
-    holds_for("a restart writes nothing", 3, async || {
+    holds_for("a restart writes nothing", PAST_GRACE_SECONDS, async || {
         ensure!(
             hub.get(OBJECT).await?["metadata"] == object["metadata"]
                 && fleet.json(&["get", "services", NAME]).await?["metadata"] == service["metadata"]

@@ -93,7 +93,7 @@ pub async fn a_name_belongs_to_one_cluster_until_an_admin_resets_it(fleet: &mut 
         Ok(())
     })
     .await?;
-    assert!(saved_identity(&twin).await.is_err());
+    assert!(failure(saved_identity(&twin).await).contains("it has not joined"));
 
     fleet.rayfleet(&["reset", "member", "east"]).await?;
     fleet.members["east"].until_agent_logs("the caller has been revoked").await?;
@@ -174,7 +174,8 @@ pub async fn certificates_are_renewed_and_the_ca_is_replaced_without_a_restart(f
     fleet.gateway.until_logged("the caller has been revoked").await?;
     fleet.rayfleet(&["revoke", "member/east"]).await?;
     fleet.until_member_is("east", "Silent").await?;
-    holds_for("it cannot come back", 3, async || {
+    // Long enough for several attempts to reconnect, which are up to 2 s apart.
+    holds_for("it cannot come back", 7, async || {
         ensure!(fleet.json(&["get", "members", "east"]).await?["state"] == "Silent", "it has");
         Ok(())
     })

@@ -290,6 +290,7 @@ pub async fn the_agents_chart_keeps_its_own_crds_and_leaves_any_other_alone(flee
     assert!(misspelt.contains("nodeAdress"), "{misspelt}");
     theirs.install_crds().await?;
     let before = theirs.list("crds").await?;
+    assert!(!before.is_empty());
     for cluster in [&ours, &theirs] {
         cluster.helm("member-agent", json!({})).await?;
         cluster.helm("member-agent", json!({"replicas": 2})).await?;

@@ -110,7 +110,7 @@ pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet
     example.apply_with(fleet, &["--adopt"]).await?;
     until_copy(fleet, "Settled", "True ConfigRunning").await?;
     fleet
-        .until_status(NAME, "it has an address", |status| status.copies.iter().all(|it| !it.address.is_empty()))
+        .until_status(NAME, "it has an address", |status| status.copy("east").is_some_and(|it| !it.address.is_empty()))
         .await?;
 
     // KubeRay's status stays green, but the agent asks Ray. It changes nothing, even after KubeRay has gone.
@@ -123,7 +123,12 @@ pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet
     east.resume_agent(&[]).await?;
     until_copy(fleet, "Serving", "True ReplicasRunning").await?;
     let east = fleet.member("east")?;
-    assert_eq!((&east.get(SERVICE).await?["status"], ray.head(CLUSTER).submissions), (&theirs["status"], 0));
+    // The agent reviews its role every second.
+    holds_for("the agent leaves the service to KubeRay", 3, async || {
+        assert_eq!((&east.get(SERVICE).await?["status"], ray.head(CLUSTER).submissions), (&theirs["status"], 0));
+        Ok(())
+    })
+    .await?;
 
     east.stop_agent().await?;
     east.resume_agent(&["--ray-operator=builtin"]).await?;

@@ -6,7 +6,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, NAME, SOME, run_in, stop_load},
+    example::{Example, NAME, SOME, active_cluster, run_in, stop_load},
     objects::{Objects, active},
 };
 
@@ -16,7 +16,7 @@ pub async fn a_head_that_crashes_without_redis_is_given_the_config_again(fleet: 
     let example = (Example::read()?.with("rayService.excludeHeadPodFromServeSvc", json!(false)))
         .with("failover.appAfter", json!("10m"));
     let (load, east) = (example.deploy_under_load(fleet).await?, &fleet.members["east"]);
-    let cluster = active(&east.get(SERVICE).await?).to_owned();
+    let cluster = active_cluster(east).await?;
     run_in(east, "head", "pkill -KILL gcs_server").await?;
     let crashed = Instant::now();
     fleet.until_copies(NAME, &["east active Failing 0%", "west standby Serving 100%"]).await?;
@@ -54,7 +54,7 @@ pub async fn an_application_that_stays_unhealthy_gets_a_new_ray_cluster(fleet: &
         .with("rayService.rayClusterDeletionDelaySeconds", json!(0));
     example = example.with_code_edit("@serve.deployment", "@serve.deployment(health_check_period_s=1)");
     let (load, east) = (example.deploy_under_load(fleet).await?, &fleet.members["east"]);
-    let first = active(&east.get(SERVICE).await?).to_owned();
+    let first = active_cluster(east).await?;
     let worker = east.kubectl(&["get", "pods", "--selector=ray.io/node-type=worker", "--output=name"]).await?;
     let touch = async |file| east.kubectl(&["exec", worker.trim(), "--container=ray", "--", "touch", file]).await;
     touch("/tmp/unhealthy").await?;

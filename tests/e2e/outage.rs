@@ -17,7 +17,11 @@ async fn workloads(fleet: &Fleet) -> Result<Vec<Vec<String>>> {
     for member in fleet.members.values() {
         let services = member.list("rayservices").await?;
         all.push(services.iter().map(|service| service["metadata"]["generation"].to_string()).collect());
-        all.push(ray_pods(member).await?);
+        if member.name == "north" {
+            ensure!(services.is_empty(), "north has been given a copy");
+        } else {
+            all.push(ray_pods(member).await?);
+        }
     }
     Ok(all)
 }

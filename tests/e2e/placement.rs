@@ -1,7 +1,7 @@
 //! Placement and the operator's controls, against real API servers whose nodes are only objects.
 
 use anyhow::{Context, Result, ensure};
-use rayfleet_lab::{Fleet, Member, Run, until};
+use rayfleet_lab::{Fleet, Member, Run, holds_for, until};
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -110,7 +110,8 @@ pub async fn orders_survive_a_restart_and_orphans_keep_running(fleet: &mut Fleet
     west.until_object("rayservice/word-count", "is as before", |it| delay(it).is_none()).await?;
     assert_eq!(fleet.json(&["rollout", "history", NAME]).await?["revisions"][2]["members"], json!(["west"]));
 
-    let pods = west.list("pods").await?;
+    let pods = west.until_count("pods", 2).await?;
+    assert!(west.get("rayservice/word-count").await?["metadata"]["labels"]["rayfleet.dev/fleet"].is_string());
     fleet.rayfleet(&["delete", "service", NAME, "--orphan", "--wait", "--timeout=1m"]).await?;
     assert!(west.get("rayservice/word-count").await?["metadata"]["labels"]["rayfleet.dev/fleet"].is_null());
     assert_eq!(west.list("pods").await?, pods);
@@ -120,9 +121,16 @@ pub async fn orders_survive_a_restart_and_orphans_keep_running(fleet: &mut Fleet
     let pods = east.until_count("pods", 2).await?;
     fleet.rayfleet(&["delete", "member", "east"]).await?;
     fleet.rayfleet(&["delete", "service", NAME, "--wait", "--timeout=1m"]).await?;
-    assert_eq!(east.list("pods").await?, pods);
-    assert_eq!(west.list("rayservices").await?.len(), 1, "the orphan was deleted as a copy");
-    Ok(())
+    // A light member collects no garbage, so its pods alone would not show a deleted RayService.
+    holds_for("the removed member's copy and the orphan stay", 3, async || {
+        for member in [east, west] {
+            let service = member.get("rayservice/word-count").await?;
+            ensure!(service["metadata"]["deletionTimestamp"].is_null(), "it is being deleted in {}", member.name);
+        }
+        ensure!(east.list("pods").await? == pods, "the pods in east have changed");
+        Ok(())
+    })
+    .await
 }
 
 /// There are enough services to keep the control plane busy, so that an agent's later reports arrive before it has

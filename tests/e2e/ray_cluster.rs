@@ -1,7 +1,7 @@
 //! The RayCluster reconciler against a real API server, with nothing running the pods.
 
 use anyhow::{Result, ensure};
-use rayfleet_lab::{Fleet, Member, holds_for, until};
+use rayfleet_lab::{Fleet, Member, holds_for, metric_in, until};
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -17,6 +17,12 @@ async fn pods_of(member: &Member, cluster: &str) -> Result<Vec<Value>> {
     let mut pods = member.list("pods").await?;
     pods.retain(|pod| pod["metadata"]["labels"]["ray.io/cluster"] == cluster);
     Ok(pods)
+}
+
+/// How often the API server has refused to create a pod.
+async fn refused_pods(member: &Member) -> Result<f64> {
+    let labels = [r#"resource="pods""#, r#"verb="POST""#, r#"code="403""#];
+    metric_in(&member.api_requests().await?.join("\n"), "apiserver_request_total", &labels)
 }
 
 pub async fn its_children_follow_the_spec_under_the_longest_name(fleet: &mut Fleet) -> Result<()> {
@@ -98,7 +104,14 @@ pub async fn a_refused_invalid_or_foreign_cluster_delays_no_other_and_makes_no_n
     let before = east
         .until_object("raycluster/refused", "has its head", |it| it["status"]["head"]["podName"].is_string())
         .await?;
-    holds_for("its retries write nothing", 4, async || {
+    // The pause between retries doubles, so a fixed time might hold none.
+    let refusals = refused_pods(east).await?;
+    until("the agent has tried again", 60, async || {
+        ensure!(refused_pods(east).await? > refusals, "it has not");
+        Ok(())
+    })
+    .await?;
+    holds_for("its retries write nothing", 2, async || {
         ensure!(east.get("raycluster/refused").await? == before, "its status changed");
         Ok(())
     })

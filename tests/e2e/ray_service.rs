@@ -1,11 +1,12 @@
 //! The RayService reconciler against a real API server and a fake Ray.
 
 use anyhow::{Result, ensure};
-use rayfleet_lab::{Fleet, Member, until};
+use rayfleet_lab::{Fleet, Member, holds_for, until};
 use serde_json::{Value, json};
 
 use crate::support::{
     example::{Example, NAME},
+    failure,
     fake_ray::FakeRay,
     objects::{Objects, active, condition, field, name, pending, with_stand_alone_agent},
 };
@@ -33,6 +34,17 @@ async fn serve(east: &Member, ray: &FakeRay, service: &Value) -> Result<String> 
     let cluster = ray.start_next(east, 2, "RUNNING").await?;
     east.until_settled(NAME).await?;
     Ok(cluster)
+}
+
+/// Checks for `seconds` that there are `count` RayClusters, and that none is being deleted.
+async fn ray_clusters_stay(east: &Member, count: usize, seconds: u64) -> Result<()> {
+    holds_for(&format!("there are {count} RayClusters"), seconds, async || {
+        let all = east.list("rayclusters").await?;
+        ensure!(all.len() == count, "there are {:?}", all.iter().map(name).collect::<Vec<_>>());
+        ensure!(all.iter().all(|it| it["metadata"]["deletionTimestamp"].is_null()), "one is being deleted");
+        Ok(())
+    })
+    .await
 }
 
 async fn until_events(east: &Member, expected: &[(&str, usize)]) -> Result<()> {
@@ -114,13 +126,14 @@ pub async fn an_upgrade_switches_only_when_all_is_well_and_survives_restarts(fle
     assert_eq!((active(&settled), pending(&settled), &*east.selected(NAME).await?), (&*new, "", &*new));
 
     // The old one stays for its request, and then for as long as a Service of the user's selects it.
-    ray.wait_for_checks(&new, 30).await?;
+    // Without the request it would go after 25 s of calm, which the agent samples every 3 s.
+    ray_clusters_stay(east, 2, 32).await?;
     let spec = json!({"selector": {"ray.io/cluster": old}, "ports": [{"port": 80}]});
     east.apply(&json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "mine"}, "spec": spec})).await?;
     assert!(east.until_event(NAME, "RayClusterStillSelected").await?.contains("mine"));
     east.kubectl(&["annotate", SERVICE, "--overwrite", "rayfleet.dev/drain=0s"]).await?;
     ray.wait_for_checks(&new, 10).await?;
-    assert_eq!(east.list("rayclusters").await?.len(), 2);
+    ray_clusters_stay(east, 2, 2).await?;
     east.kubectl(&["delete", "service/mine"]).await?;
     assert_eq!(name(&east.until_count("rayclusters", 1).await?[0]), new);
     until_events(east, &[("CreatedRayCluster", 2), ("SwitchedRayCluster", 1), ("DeletedRayCluster", 1)]).await
@@ -151,6 +164,8 @@ pub async fn rotation_has_a_limit_and_is_only_for_what_once_ran(fleet: &mut Flee
     ray.until(&second, "has the broken config", |head| head.import_path() == "broken:app").await?;
     ray.head(&second).status = "DEPLOY_FAILED";
     east.until_condition(SERVICE, "Settled", "False ApplicationFailed", "ImportError: no weights").await?;
+    // Well beyond `rotate-after`.
+    ray_clusters_stay(east, 1, 3).await?;
     until_events(east, &[("CreatedRayCluster", 4), ("RotatingRayCluster", 3)]).await
 }
 
@@ -175,11 +190,13 @@ pub async fn a_missed_deadline_frees_the_pods_and_suspend_and_none_do_as_they_sa
     assert_eq!(ray.head(&first).import_path(), "new:app");
     let front = east.get("service/front").await?["spec"].take();
     assert_eq!(json!([front["selector"]["ray.io/cluster"], front["ports"][0]["port"]]), json!([first, 80]));
-    assert!(east.get("service/word-count-serve-svc").await.is_err());
+    assert!(failure(east.get("service/word-count-serve-svc").await).contains("NotFound"));
+    assert_eq!(east.list("rayclusters").await?.len(), 1);
 
     east.patch(SERVICE, json!({"spec": {"suspend": true}})).await?;
     east.until_condition(SERVICE, "Suspended", "True SuspendComplete", "").await?;
-    assert!(east.list("rayclusters").await?.is_empty() && east.get("service/front").await.is_err());
+    assert!(east.list("rayclusters").await?.is_empty());
+    assert!(failure(east.get("service/front").await).contains("NotFound"));
     east.patch(SERVICE, json!({"spec": {"suspend": false}})).await?;
     ray.start_next(east, 2, "RUNNING").await?;
     assert!(condition(&east.until_settled(NAME).await?, "Suspended").starts_with("False RayServiceResumed"));

@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::support::{
+    PAST_GRACE_SECONDS,
     example::{Example, NAME, SOME, ray_pods, stop_load},
     failure,
-    objects::{Objects, text, with_light_member},
+    objects::{Objects, items, text, with_light_member},
 };
 
 /// Waits until the differences are exactly these, each as `SERVICE MEMBER REASON`.
@@ -18,7 +19,7 @@ async fn until_differences(fleet: &Fleet, expected: &[&str]) -> Result<()> {
     until(&format!("the differences are {expected:?}"), 60, async || {
         let answer = fleet.json(&["differences"]).await?;
         let describe = |it: &Value| [&it["service"]["name"], &it["member"], &it["reason"]].map(text).join(" ");
-        let found: Vec<_> = answer["differences"].as_array().into_iter().flatten().map(describe).collect();
+        let found: Vec<_> = items(&answer["differences"])?.iter().map(describe).collect();
         ensure!(found == expected, "{found:?}");
         Ok(())
     })
@@ -28,6 +29,7 @@ async fn until_differences(fleet: &Fleet, expected: &[&str]) -> Result<()> {
 /// The ids and generations of east's RayServices, which change if one comes, goes or gets another spec.
 async fn copies(fleet: &Fleet) -> Result<Vec<Value>> {
     let all = fleet.members["east"].list("rayservices").await?;
+    ensure!(!all.is_empty(), "east has no RayService");
     Ok(all
         .iter()
         .map(|it| json!([it["metadata"]["uid"], it["metadata"]["generation"], it["metadata"]["deletionTimestamp"]]))
@@ -35,7 +37,7 @@ async fn copies(fleet: &Fleet) -> Result<Vec<Value>> {
 }
 
 async fn nothing_changes(fleet: &Fleet, before: &[Value]) -> Result<()> {
-    holds_for("no copy is changed or deleted", 3, async || {
+    holds_for("no copy is changed or deleted", PAST_GRACE_SECONDS, async || {
         let now = copies(fleet).await?;
         ensure!(now == before, "{now:?}");
         Ok(())

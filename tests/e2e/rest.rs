@@ -64,7 +64,9 @@ pub async fn a_service_is_driven_over_rest_and_every_documented_route_keeps_to_i
         .await?;
 
     let document = nobody.expect(200, "GET /api/v1/openapi.json", "").await?;
-    for (path, operations) in document["paths"].as_object().context("no paths")? {
+    let paths = document["paths"].as_object().context("no paths")?;
+    assert!(paths.contains_key("/api/v1/services"), "{:?}", paths.keys().collect::<Vec<_>>());
+    for (path, operations) in paths {
         for (method, operation) in operations.as_object().context("no operations")? {
             // A parameter that no route has is refused after the caller is let in, and before anything is done.
             let request = format!(

@@ -58,6 +58,7 @@ pub async fn a_relocation_and_a_drain_fail_no_request_and_errors_roll_back(fleet
     fleet.until_copies(NAME, &["east active Serving 100%"]).await?;
     let report = load.stop().await?;
     print!("[{} errors until the rollback] ", report.failed());
+    assert!(report.failed() > 0, "no request reached the new revision");
     assert!(report.failures.keys().all(|cause| cause.starts_with("500")), "{:?}", report.failures);
     Ok(())
 }
@@ -71,7 +72,8 @@ pub async fn broken_code_is_rolled_back_and_replicas_restart_only_away_from_traf
 
     example.clone().with_code_edit("import socket", "import no_such_module").apply(fleet).await?;
     let status = fleet.until_condition(NAME, "Progressing", "False RolledBack", "no_such_module").await?;
-    assert!(status.copies.iter().all(|copy| copy.revision == 1) && status.revision == 2);
+    let revisions: Vec<_> = status.copies.iter().map(|copy| copy.revision).collect();
+    assert_eq!((status.revision, revisions), (2, vec![1, 1]));
     west.until_count("pods", 2).await?;
     assert_eq!((ray_pods(east).await?, ray_pods(west).await?), pods);
 

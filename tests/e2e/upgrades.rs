@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, HEAD, HOST, NAME, SOME, node_port, ray_pods, run_in, stop_load},
+    example::{Example, HEAD, HOST, NAME, SOME, active_cluster, node_port, ray_pods, run_in, stop_load},
     objects::{Objects, RAY_TIMEOUT_SECONDS, active, condition, name, pending},
 };
 
@@ -39,7 +39,7 @@ pub async fn an_upgrade_fails_no_request_however_long_and_brings_grpc(fleet: &mu
     let load = Load::keeping_connections(fleet.gateway.address, HOST);
     load.until_answers_from("east", Instant::now(), SOME).await?;
     let east = &fleet.members["east"];
-    let old = active(&east.get(SERVICE).await?).to_owned();
+    let old = active_cluster(east).await?;
 
     // Straight to the serve Service: a connection that is kept, and a long request.
     let direct = Caller::keeping_connections(node_port(east, "serve-svc", "serve").await?, HOST);
@@ -97,7 +97,7 @@ pub async fn a_takeover_and_upgrades_that_cannot_start_leave_the_replica_serving
     let replica = async |east: &Member| {
         anyhow::Ok((ray_pods(east).await?, run_in(east, "worker", "pgrep -f ^ray::ServeReplica").await?))
     };
-    let (before, first) = (replica(east).await?, active(&east.get(SERVICE).await?).to_owned());
+    let (before, first) = (replica(east).await?, active_cluster(east).await?);
 
     // Without the agent's own records, these are objects as KubeRay leaves them.
     east.stop_agent().await?;

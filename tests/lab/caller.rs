@@ -96,7 +96,7 @@ impl Caller {
         ensure!(answer["id"] == id && answer["words"] == words, "{answer} is no answer to {question}");
         Ok(Answer {
             member: head.headers.get("x-rayfleet-member").map_or(Ok(""), |name| name.to_str())?.to_owned(),
-            pod: answer["pod"].as_str().unwrap_or_default().to_owned(),
+            pod: answer["pod"].as_str().context("the answer names no pod")?.to_owned(),
             sent,
             received,
             delay: (received - sent).saturating_sub(handler),

@@ -49,9 +49,11 @@ impl Example {
         self
     }
 
+    /// Panics if the code does not contain `old`, since the test would then run without its edit.
     pub fn with_code_edit(mut self, old: &str, new: &str) -> Self {
         let file = &mut self.code["data"]["word_count.py"];
-        *file = file.as_str().unwrap_or_default().replace(old, new).into();
+        assert!(text(file).contains(old), "the example's code does not contain {old:?}");
+        *file = text(file).replace(old, new).into();
         self
     }
 

@@ -33,12 +33,15 @@ async fn poll<T>(what: &str, seconds: u64, period: Duration, mut check: impl Asy
     Err(reason.context(format!("waited {seconds} s until {what}")))
 }
 
-/// For showing that something does not happen: `check` must succeed again and again for `seconds`.
+/// Shows that something does not happen: `check` must succeed again and again, the last time after `seconds`.
 pub async fn holds_for(what: &str, seconds: u64, mut check: impl AsyncFnMut() -> Result<()>) -> Result<()> {
     let deadline = Instant::now() + Duration::from_secs(seconds);
-    while Instant::now() < deadline {
+    loop {
+        let is_last = Instant::now() >= deadline;
         check().await.with_context(|| format!("expected for {seconds} s that {what}"))?;
+        if is_last {
+            return Ok(());
+        }
         sleep(PERIOD).await;
     }
-    Ok(())
 }

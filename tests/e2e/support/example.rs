@@ -2,10 +2,12 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 pub use rayfleet_lab::example::{Example, HEAD, HOST, NAME, SOME};
 use rayfleet_lab::{Answer, Fleet, Load, Member, Run, ask};
 use serde_json::{Value, json};
+
+use super::objects::{active, name};
 
 /// Stops the load and prints its report. Returns an error if any request failed.
 pub async fn stop_load(load: Load) -> Result<rayfleet_lab::LoadReport> {
@@ -16,9 +18,21 @@ pub async fn stop_load(load: Load) -> Result<rayfleet_lab::LoadReport> {
 
 /// The ids of a member's Ray pods and containers, which change if a pod is replaced or a container restarts.
 pub async fn ray_pods(member: &Member) -> Result<Vec<String>> {
-    let describe =
-        |pod: &Value| format!("{} {}", pod["metadata"]["uid"], pod["status"]["containerStatuses"][0]["containerID"]);
-    Ok(member.list("pods").await?.iter().map(describe).collect())
+    let pods = member.list("pods").await?;
+    ensure!(!pods.is_empty(), "{} has no pod", member.name);
+    let ids = |pod: &Value| {
+        let container = pod["status"]["containerStatuses"][0]["containerID"].as_str();
+        let container = container.with_context(|| format!("the pod {} has not started", name(pod)))?;
+        Ok(format!("{} {container}", pod["metadata"]["uid"]))
+    };
+    pods.iter().map(ids).collect()
+}
+
+/// The name of the example's active RayCluster in a member.
+pub async fn active_cluster(member: &Member) -> Result<String> {
+    let service = member.get(&format!("rayservice/{NAME}")).await?;
+    ensure!(!active(&service).is_empty(), "{} has no active RayCluster", member.name);
+    Ok(active(&service).to_owned())
 }
 
 /// The node port of one of the example's Services. `service` is the end of its name.

@@ -20,7 +20,7 @@ use tonic::{
     transport::{Server, server::TcpIncoming},
 };
 
-use super::objects::{text, yaml};
+use super::objects::{items, text, yaml};
 
 /// The spans received so far, each with the program that sent it.
 #[derive(Clone, Default)]
@@ -111,9 +111,10 @@ pub async fn prometheus_finds_every_metric(fleet: &Fleet, clusters: &[&Member]) 
 
     let rules = yaml(&fs::read_to_string(shipped.join("alerts.yaml"))?)?["groups"][0]["rules"].take();
     let panels = serde_json::from_str::<Value>(&fs::read_to_string(shipped.join("dashboard.json"))?)?["panels"].take();
-    let rules: Vec<_> = rules.as_array().into_iter().flatten().map(|rule| text(&rule["expr"])).collect();
-    let graphs = panels.as_array().into_iter().flatten().map(|panel| text(&panel["targets"][0]["expr"]));
+    let rules: Vec<_> = items(&rules)?.iter().map(|rule| text(&rule["expr"])).collect();
+    let graphs = items(&panels)?.iter().map(|panel| text(&panel["targets"][0]["expr"]));
     let graphs: Vec<_> = graphs.map(|it| it.replace("$service", ".+").replace("$__rate_interval", "1m")).collect();
+    assert!(!rules.is_empty() && !graphs.is_empty());
     let all = rules.iter().copied().chain(graphs.iter().map(String::as_str));
     let words = all.flat_map(|it| it.split(|c: char| c != '_' && !c.is_ascii_alphanumeric()));
     let metrics: BTreeSet<_> = words.filter(|word| word.starts_with("rayfleet_")).collect();
@@ -127,7 +128,7 @@ pub async fn prometheus_finds_every_metric(fleet: &Fleet, clusters: &[&Member]) 
     for expression in facts.into_iter().chain(metrics).chain(graphs.iter().map(String::as_str)) {
         until(&format!("{expression} has a result"), 60, async || {
             ensure!(
-                ask(address, "query", expression).await?["result"] != json!([]),
+                !items(&ask(address, "query", expression).await?["result"])?.is_empty(),
                 "{}",
                 ask(address, "targets", "").await?
             );

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 pub use rayfleet_lab::example::{field, text};
 use rayfleet_lab::{Fleet, Member, until};
 use serde_json::{Value, json};
@@ -24,6 +24,11 @@ pub async fn with_stand_alone_agent(fleet: &mut Fleet) -> Result<&mut Member> {
 
 pub fn yaml(text: &str) -> Result<Value> {
     Ok(serde_saphyr::from_str(text)?)
+}
+
+/// The elements of a JSON array. A missing field is an error, so that it cannot pass for an empty list.
+pub fn items(list: &Value) -> Result<&[Value]> {
+    list.as_array().map(Vec::as_slice).with_context(|| format!("{list} is not a list"))
 }
 
 pub fn name(object: &Value) -> &str {
