@@ -10,7 +10,7 @@ import sys
 
 # A head that is starting would otherwise starve the requests of another cluster.
 # The kernel lets a session lower its priority only ten times a second, machine-wide.
-YIELD = """for _ in 1 2 3 4 5; do echo 8 2>/dev/null >/proc/self/autogroup && break; sleep 0.1; done
+LOWER_PRIORITY = """for _ in 1 2 3 4 5; do echo 8 2>/dev/null >/proc/self/autogroup && break; sleep 0.1; done
 exec nice -n 8 "$@"
 """
 
@@ -22,7 +22,7 @@ def prepare(bundle: str, mounts: dict[str, str], has_one_user: bool) -> None:
     spec["linux"].pop("resources", None)
     spec["mounts"] = [mount for mount in spec["mounts"] if mount.get("type") != "cgroup"]
     if "ray start --head" in spec["process"]["args"][-1]:
-        spec["process"]["args"][:0] = ["/bin/sh", "-c", YIELD, "sh"]
+        spec["process"]["args"][:0] = ["/bin/sh", "-c", LOWER_PRIORITY, "sh"]
     if has_one_user:
         spec["process"]["user"] = {"uid": 0, "gid": 0}
         for mount in spec["mounts"]:

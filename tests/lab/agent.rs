@@ -24,21 +24,21 @@ impl Member {
         self.helm("member-agent", values).await.map(drop)
     }
 
-    /// KubeRay's own if `$KUBERAY_CRDS` names their folder, and otherwise ours.
+    /// Installs KubeRay's own CRDs if `$KUBERAY_CRDS` names their folder, and otherwise ours.
     pub async fn install_crds(&self) -> Result<()> {
         let folder = env::var_os("KUBERAY_CRDS").unwrap_or(repository().join("charts/member-agent/definitions").into());
         self.command("kubectl").args(["apply", "--server-side", "--filename"]).arg(folder).run().await?;
         self.kubectl(&["wait", "--for=condition=Established", "crds", "--all"]).await.map(drop)
     }
 
-    /// One more replica, as a process beside the cluster. It is killed when the result is dropped.
+    /// Starts one more replica, as a process beside the cluster. It is killed when the result is dropped.
     pub fn run_agent(&self, replica: &str, flags: &[&str]) -> Result<Child> {
         let mut agent = self.command("rayfleet-agent");
         agent.args([format!("--node-address={}", self.address), format!("--replica-name={replica}")]).args(flags);
         agent.start(&self.logs.join(format!("{replica}.log")))
     }
 
-    /// Of a light member.
+    /// Waits until a light member's agent has logged `text`.
     pub async fn until_agent_logs(&self, text: &str) -> Result<()> {
         crate::server::until_logged(&self.logs.join("agent.log"), text).await
     }
@@ -46,25 +46,25 @@ impl Member {
     /// The lab's `/proc` has the processes of its pods too, and no others.
     fn agent_id(&self) -> Result<u32> {
         let flag = format!("--node-address={}", self.address);
-        let is_it = |id: &u32| {
+        let is_agent = |id: &u32| {
             let line = fs::read_to_string(format!("/proc/{id}/cmdline")).unwrap_or_default();
             let mut words = line.split('\0');
             words.next().is_some_and(|program| program.ends_with("rayfleet-agent")) && words.any(|word| word == flag)
         };
         let mut ids = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        ids.find(is_it).with_context(|| format!("no agent runs in {}", self.name))
+        ids.find(is_agent).with_context(|| format!("no agent runs in {}", self.name))
     }
 
     pub fn agent_usage(&self) -> Result<Usage> {
         self.agent_id().map(Usage::of_id)
     }
 
-    /// With SIGKILL. Its kubelet starts it again.
+    /// Kills the agent with SIGKILL. Its kubelet starts it again.
     pub async fn crash_agent(&self) -> Result<()> {
         self.command("bash").args(["-c", &format!("kill -KILL {}", self.agent_id()?)]).run().await.map(drop)
     }
 
-    /// KubeRay's, if `$KUBERAY_OPERATOR` names its binary. It is killed when the result is dropped.
+    /// Starts KubeRay's operator, whose binary `$KUBERAY_OPERATOR` names. It is killed when the result is dropped.
     pub fn run_kuberay(&self) -> Result<Child> {
         ensure!(env::var_os("KUBERAY_CRDS").is_some(), "set KUBERAY_CRDS too: the operator needs all of its own CRDs");
         // From outside the cluster it can reach a dashboard only through the API server.
@@ -72,7 +72,7 @@ impl Member {
         self.command(&env::var("KUBERAY_OPERATOR")?).args(flags).start(&self.logs.join("kuberay.log"))
     }
 
-    /// A process is killed, and a pod is deleted.
+    /// Kills a light member's agent, or deletes the agent's pod in a whole cluster.
     pub async fn stop_agent(&mut self) -> Result<()> {
         if self.is_light() {
             return Ok(self.agent.take().context("it is not running")?.kill().await?);
@@ -81,7 +81,7 @@ impl Member {
         self.kubectl(&["wait", "--namespace=rayfleet", "--for=delete", "pods", "--all"]).await.map(drop)
     }
 
-    /// With the identity that it has saved, if any, and with these flags beside its usual ones.
+    /// Starts the agent with the identity that it has saved, if any, and with these flags beside its usual ones.
     pub async fn resume_agent(&mut self, flags: &[&str]) -> Result<()> {
         if self.is_light() {
             self.agent = Some(self.run_agent("agent", flags)?);

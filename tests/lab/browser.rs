@@ -64,7 +64,7 @@ impl Browser {
         self.send("/execute/sync", &json!({"script": format!("return {expression}"), "args": []})).await
     }
 
-    /// Until what a user can read in an element has `part` in it, with any white space as one blank.
+    /// Waits until an element's visible text contains `part`. Any white space counts as one blank.
     pub async fn until_text(&self, selector: &str, part: &str) -> Result<()> {
         let visible = format!("[...document.querySelectorAll({})].filter(it => it.checkVisibility())", json!(selector));
         until(&format!("{selector} shows {part:?}"), 180, async || {
@@ -76,7 +76,7 @@ impl Browser {
         .await
     }
 
-    /// Light and dark, into the folder `$SCREENSHOTS` if that is set.
+    /// Saves a light and a dark screenshot in the folder `$SCREENSHOTS` if that is set.
     pub async fn photograph(&self, name: &str, height: u32) -> Result<()> {
         let Some(folder) = env::var_os("SCREENSHOTS") else { return Ok(()) };
         let screen = json!({"width": 1200, "height": height, "deviceScaleFactor": 1, "mobile": false});

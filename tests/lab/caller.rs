@@ -13,7 +13,7 @@ use hyper_util::{
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-/// Below any server's own, so that no request meets a connection which is just being closed.
+/// Shorter than any server's own, so that no request meets a connection which is just being closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 /// The `User-Agent` of the lab's own requests.
 pub const USER_AGENT: &str = concat!("rayfleet-lab/", env!("CARGO_PKG_VERSION"));
@@ -22,7 +22,7 @@ pub(crate) const CUT: &str = "the answer was cut short";
 /// A correct answer.
 #[derive(Clone, Debug)]
 pub struct Answer {
-    /// Empty unless a gateway passed it on.
+    /// The member that answered. It is empty unless a gateway passed the answer on.
     pub member: String,
     pub pod: String,
     pub sent: Instant,
@@ -50,9 +50,9 @@ pub async fn metric(server: SocketAddr, name: &str, label: &str) -> Result<f64> 
     metric_in(&get(server, "/metrics").await?, name, &[label])
 }
 
-/// The first series that starts with `name` and has all of `labels` in it.
-pub fn metric_in(sheet: &str, name: &str, labels: &[&str]) -> Result<f64> {
-    let series = sheet.lines().find(|line| line.starts_with(name) && labels.iter().all(|label| line.contains(label)));
+/// The value of the first series that starts with `name` and has all of `labels` in it.
+pub fn metric_in(metrics: &str, name: &str, labels: &[&str]) -> Result<f64> {
+    let series = metrics.lines().find(|line| line.starts_with(name) && labels.iter().all(|label| line.contains(label)));
     Ok(series.and_then(|line| line.rsplit(' ').next()).with_context(|| format!("there is no {name}"))?.parse()?)
 }
 

@@ -11,7 +11,7 @@ use crate::{HUB, Lab, Run, until, write_certificates};
 const PASSWORD: &str = "lab-password";
 
 pub struct Etcd {
-    /// For a member's next start.
+    /// Extra flags for an etcd member's next start.
     pub flags: Vec<String>,
     lab: Arc<Lab>,
     folder: PathBuf,
@@ -92,7 +92,7 @@ impl Etcd {
         all.iter().position(|it| it["Status"]["leader"] == it["Status"]["header"]["member_id"]).context("none leads")
     }
 
-    /// As root.
+    /// Runs etcdctl as etcd's root user.
     pub async fn ctl(&self, arguments: &[&str]) -> Result<String> {
         let mut etcdctl = self.lab.command("etcdctl");
         etcdctl.current_dir(&self.folder).args(["--cacert=ca.crt", "--cert=tls.crt", "--key=tls.key"]);

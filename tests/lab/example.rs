@@ -65,7 +65,7 @@ impl Example {
             .with("rayService.rayClusterConfig.workerGroupSpecs.0.template.spec.containers.0.image", image)
     }
 
-    /// With the service that comes with Ray for its own tests.
+    /// Adds the gRPC service that comes with Ray for its own tests.
     pub fn with_grpc(self) -> Self {
         let servicer = "ray.serve.generated.serve_pb2_grpc.add_UserDefinedServiceServicer_to_server";
         let config = text(&self.service["spec"]["rayService"]["serveConfigV2"]);
@@ -83,7 +83,7 @@ impl Example {
         self.with(&format!("{HEAD}.args"), json!([take_turn]))
     }
 
-    /// For kubectl, which folds no ConfigMap in.
+    /// The FleetService with its ConfigMap inline, as kubectl needs it.
     pub fn as_object(&self) -> Value {
         self.clone()
             .with("configMaps", json!([{"name": self.code["metadata"]["name"], "data": self.code["data"]}]))

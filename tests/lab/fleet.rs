@@ -15,13 +15,13 @@ use tonic::transport::Channel;
 
 use crate::{Etcd, Lab, Member, Run, Server, until};
 
-/// For what waits on Ray, which is slow to start when several clusters share two cores.
-const RAY_PATIENCE_SECONDS: u64 = 300;
+/// The time limit for waiting on Ray, which is slow to start when several clusters share two cores.
+const RAY_TIMEOUT_SECONDS: u64 = 300;
 
 pub struct Fleet {
     pub lab: Arc<Lab>,
     pub control_plane: Server,
-    /// The control plane's others, on etcd.
+    /// The control plane's other replicas, when it is on etcd.
     pub replicas: Vec<Server>,
     pub etcd: Option<Etcd>,
     pub gateway: Server,
@@ -31,12 +31,12 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// With no members yet.
+    /// Starts a fleet on the embedded store, with no members yet.
     pub async fn start(lab: &Arc<Lab>) -> Result<Self> {
         Self::start_on(lab, None).await
     }
 
-    /// On an etcd of this size with as many replicas, or else on the embedded store.
+    /// Starts a fleet on an etcd of this size, with as many replicas. `None` means the embedded store.
     pub async fn start_on(lab: &Arc<Lab>, etcd: Option<usize>) -> Result<Self> {
         let number = u16::from(lab.take_number()?);
         let folder = format!("{number}-fleet");
@@ -137,7 +137,7 @@ impl Fleet {
         self.cli().args(["apply", "-f", "-"]).args(flags).run_with_input(&text).await
     }
 
-    /// Of a service in the namespace `default`.
+    /// The status of a service in the namespace `default`.
     pub async fn status(&self, name: &str) -> Result<ServiceStatus> {
         let request = GetServiceRequest { name: name.to_owned(), namespace: String::new() };
         let service = self.api().await?.get_service(request).await?.into_inner().service;
@@ -150,9 +150,9 @@ impl Fleet {
             .await
     }
 
-    /// `start` is the start of `STATUS REASON`, and `part` is somewhere in the message.
+    /// Waits until a condition's `STATUS REASON` starts with `start`, and its message contains `part`.
     pub async fn until_condition(&self, name: &str, kind: &str, start: &str, part: &str) -> Result<ServiceStatus> {
-        until(&format!("{name}: {kind} is {start:?} with {part:?}"), RAY_PATIENCE_SECONDS, async || {
+        until(&format!("{name}: {kind} is {start:?} with {part:?}"), RAY_TIMEOUT_SECONDS, async || {
             let status = self.status(name).await?;
             let it = status.condition(kind).context("there is no such condition")?;
             ensure!(format!("{} {}", it.status, it.reason).starts_with(start) && it.message.contains(part), "{it:?}");
@@ -167,7 +167,7 @@ impl Fleet {
         what: &str,
         test: impl Fn(&ServiceStatus) -> bool,
     ) -> Result<ServiceStatus> {
-        until(&format!("{name}: {what}"), RAY_PATIENCE_SECONDS, async || {
+        until(&format!("{name}: {what}"), RAY_TIMEOUT_SECONDS, async || {
             let status = self.status(name).await?;
             ensure!(test(&status), "it is {} with {:?}", status.phase, Self::copies(&status));
             Ok(status)

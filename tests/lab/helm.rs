@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::{Member, Run, repository, sandbox};
 
 impl Member {
-    /// Into the namespace `rayfleet`. Values that are left out stay as they were. Returns the chart's notes.
+    /// Installs or upgrades a chart in the namespace `rayfleet`, and returns its notes. Values that are left out stay.
     pub async fn helm(&self, chart: &str, mut values: Value) -> Result<String> {
         if sandbox::has_one_user()? {
             values["podSecurityContext"]["fsGroup"] = json!(0);
@@ -30,7 +30,7 @@ impl Member {
         helm.run_with_input(&values.to_string()).await
     }
 
-    /// Such as `statefulset/rayfleet-gateway`.
+    /// Waits for the rollout of a workload, such as `statefulset/rayfleet-gateway`.
     pub async fn until_rolled_out(&self, workload: &str) -> Result<()> {
         self.command("kubectl")
             .args(["rollout", "status", "--namespace=rayfleet", "--timeout=180s", workload])
@@ -47,7 +47,7 @@ impl Member {
         self.command("ctr").args([&socket, "--namespace=k8s.io", "images", "import"]).arg(archive).run().await.map(drop)
     }
 
-    /// For one claim, since there is no provisioner.
+    /// Adds a PersistentVolume for one claim, since there is no provisioner.
     pub async fn add_volume(&self, name: &str) -> Result<()> {
         let path = self.kubeconfig().with_file_name(format!("volume-{name}"));
         fs::create_dir_all(&path)?;

@@ -38,7 +38,7 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// Only inside the [`crate::sandbox`], with the folder that it gives.
+    /// Opens the lab. Call it only inside the [`crate::sandbox`], with the folder that it gives.
     pub async fn open(folder: PathBuf) -> Result<Arc<Self>> {
         let cache = peers::tools_folder()?;
         let program = env::current_exe()?;
@@ -73,12 +73,12 @@ impl Lab {
         command
     }
 
-    /// One that `./dev install` has put at this path in its folder.
+    /// A program that `./dev install` has put at this path in its folder.
     pub fn tool(&self, path: &str) -> Command {
         self.command(&self.tools.with_file_name(path).display().to_string())
     }
 
-    /// The same in a session of its own, to which the kernel gives a share of the CPU as large as each pod's.
+    /// A [`Self::command`] in a session of its own, to which the kernel gives a share of the CPU as large as each pod's.
     pub fn server_command(&self, program: &str) -> Command {
         let mut command = self.command("setsid");
         command.arg(program);

@@ -18,14 +18,14 @@ const RATE: u32 = 50;
 /// On two slow cores, Ray cannot serve the standard rate while other Rays start, and its backlog never clears.
 const LIGHT_RATE: u32 = 20;
 const LONGEST_HANDLER: Duration = Duration::from_millis(500);
-/// An hour's worth. The load stops by itself then.
+/// The load stops by itself after this many, which is an hour at the standard rate.
 const MAX_REQUESTS: u32 = 180_000;
 /// Longer than any `hold` in the tests.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(330);
 
 pub struct Load {
     report: Arc<Mutex<LoadReport>>,
-    /// Dropping it stops the load too.
+    /// Dropping this sender stops the load too.
     stop: oneshot::Sender<()>,
     task: JoinHandle<()>,
 }
@@ -38,17 +38,17 @@ pub struct LoadReport {
 }
 
 impl Load {
-    /// With a new connection for each request.
+    /// Starts the standard load, with a new connection for each request.
     pub fn start(server: SocketAddr, host: &str) -> Self {
         Self::at_rate(server, host, RATE)
     }
 
-    /// For as long as it takes to start a Ray beside the one that serves.
+    /// Starts a lighter load, for tests in which another Ray starts beside the one that serves.
     pub fn light(server: SocketAddr, host: &str) -> Self {
         Self::at_rate(server, host, LIGHT_RATE)
     }
 
-    /// So many a second.
+    /// Starts a load of `rate` requests a second.
     pub fn at_rate(server: SocketAddr, host: &str, rate: u32) -> Self {
         Self::run(Caller::new(server, host, 0), rate)
     }
@@ -116,8 +116,8 @@ impl LoadReport {
         self.answers.iter().map(|answer| answer.delay).max().unwrap_or_default()
     }
 
-    /// Of the requests that were in flight at `fault`, or were sent in the two seconds after it. Later ones compete
-    /// for the machine with a replacement that is starting.
+    /// The longest delay of the requests that were in flight at `fault`, or were sent in the two seconds after it.
+    /// Later ones compete for the machine with a replacement that is starting.
     pub fn slowest_caught_by(&self, fault: Instant) -> Duration {
         let caught = self.answers.iter().filter(|it| it.received > fault && it.sent < fault + Duration::from_secs(2));
         caught.map(|answer| answer.delay).max().unwrap_or_default()

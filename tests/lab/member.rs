@@ -18,7 +18,7 @@ pub struct Member {
     pub address: Ipv4Addr,
     lab: Arc<Lab>,
     number: u8,
-    /// Nothing for a light member, which runs no pods.
+    /// `None` for a light member, which runs no pods.
     pod_range: Option<String>,
     state: PathBuf,
     pub(crate) logs: PathBuf,
@@ -28,12 +28,12 @@ pub struct Member {
 }
 
 impl Member {
-    /// A whole cluster of one node, which runs real pods.
+    /// Starts a whole cluster of one node, which runs real pods.
     pub async fn start(lab: &Arc<Lab>, name: &str) -> Result<Self> {
         Self::create(lab, name, true).await
     }
 
-    /// Only an API server: objects can be written and watched, and nothing acts on them.
+    /// Starts only an API server: objects can be written and watched, and nothing acts on them.
     pub async fn start_light(lab: &Arc<Lab>, name: &str) -> Result<Self> {
         let member = Self::create(lab, name, false).await?;
         // No controller manager is there to make it, and pods are refused without it.
@@ -83,8 +83,8 @@ impl Member {
         .await?;
 
         // The hardware address stays the same, so that what its neighbours remember still holds when it comes back.
-        let (cable, number, address) = (self.cable(), self.number, self.address);
-        let mut commands = format!("link add {cable} master {BRIDGE} up type veth ");
+        let (interface, number, address) = (self.interface(), self.number, self.address);
+        let mut commands = format!("link add {interface} master {BRIDGE} up type veth ");
         commands += &format!("peer name eth0 address 02:00:00:00:00:{number:02x} netns {pid}\n");
         commands.extend(self.pod_range.iter().map(|range| format!("route replace {range} via {address}")));
         self.lab.ip(&commands).await?;
@@ -107,43 +107,43 @@ impl Member {
         self.node.as_ref()?.id()
     }
 
-    fn cable(&self) -> String {
+    fn interface(&self) -> String {
         format!("member{}", self.number)
     }
 
-    /// Ends every process at once. Its cable is pulled first, so that no peer is told: packets just vanish.
+    /// Ends every process at once. Its network link is deleted first, so that no peer is told: packets just vanish.
     pub async fn kill(&mut self) -> Result<()> {
         if let Some(mut node) = self.node.take() {
-            self.lab.ip(&format!("link delete {}", self.cable())).await?;
+            self.lab.ip(&format!("link delete {}", self.interface())).await?;
             self.agent = None;
             node.kill().await?;
         }
         Ok(())
     }
 
-    /// It goes on running, but nothing gets in or out.
+    /// The cluster goes on running, but nothing gets in or out.
     pub async fn cut_off(&self) -> Result<()> {
-        self.lab.ip(&format!("link set {} nomaster", self.cable())).await
+        self.lab.ip(&format!("link set {} nomaster", self.interface())).await
     }
 
-    /// Its agent cannot reach the control plane. Requests and probes still get through.
+    /// The agent can no longer reach the control plane. Requests and probes still get through.
     pub async fn cut_management_link(&self, control_plane: SocketAddr) -> Result<()> {
         let pods = self.pod_range.as_ref().context("a light member's agent is not behind its link")?;
         let rule = format!("ip saddr {{ {}, {pods} }} tcp dport {} drop", self.address, control_plane.port());
         self.nft(&format!(
             "table ip {} {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}",
-            self.cable()
+            self.interface()
         ))
         .await
     }
 
     /// Undoes any fault. A cluster that was killed starts again with what it had on disk.
     pub async fn bring_back(&mut self) -> Result<()> {
-        self.nft(&format!("add table ip {0}\ndelete table ip {0}", self.cable())).await?;
+        self.nft(&format!("add table ip {0}\ndelete table ip {0}", self.interface())).await?;
         if self.node.is_none() {
             return self.boot().await;
         }
-        self.lab.ip(&format!("link set {} master {BRIDGE}", self.cable())).await
+        self.lab.ip(&format!("link set {} master {BRIDGE}", self.interface())).await
     }
 
     async fn nft(&self, script: &str) -> Result<()> {
@@ -173,7 +173,7 @@ impl Member {
         self.command("kubectl").arg("--request-timeout=20s").args(arguments).run().await
     }
 
-    /// With the label `lab=applied`, by which it can be tidied away.
+    /// Applies an object with the label `lab=applied`, by which it is deleted after the test.
     pub async fn apply(&self, manifest: &Value) -> Result<()> {
         let mut manifest = manifest.clone();
         manifest["metadata"]["labels"]["lab"] = "applied".into();

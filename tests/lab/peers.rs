@@ -24,7 +24,7 @@ pub fn unpacked(folder: &str, program: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// Its configuration and its log go into `folder`.
+/// Starts HAProxy. Its configuration and its log go into `folder`.
 pub fn start_haproxy(folder: &Path, config: &str) -> Result<Child> {
     let path = folder.join("haproxy.cfg");
     fs::write(&path, config)?;

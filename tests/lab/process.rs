@@ -9,14 +9,14 @@ use tokio::{
 };
 
 pub trait Run {
-    /// Returns its output, or fails with what it printed as errors.
+    /// Runs the program and returns its output, or fails with what it printed as errors.
     fn run_with_input(&mut self, input: &str) -> impl Future<Output = Result<String>>;
 
     fn run(&mut self) -> impl Future<Output = Result<String>> {
         self.run_with_input("")
     }
 
-    /// It appends to `log`, and is killed when the result is dropped.
+    /// Starts the program, which appends to `log` and is killed when the result is dropped.
     fn start(&mut self, log: &Path) -> Result<Child>;
 }
 

@@ -12,7 +12,7 @@ impl Fleet {
         [&mut self.control_plane].into_iter().chain(&mut self.replicas)
     }
 
-    /// From the next start on, with as many replicas as the new etcd has members.
+    /// Starts an etcd, which the control plane uses from its next start on, with one replica for each etcd member.
     pub async fn use_etcd(&mut self, size: usize) -> Result<()> {
         let etcd = Etcd::start(&self.lab, size).await?;
         while self.replicas.len() + 1 < size {
@@ -32,7 +32,7 @@ impl Fleet {
         self.etcd.as_mut().context("the fleet is on the embedded store")
     }
 
-    /// Those that are not running. Returns once one leads.
+    /// Starts the replicas that are not running, and returns once one leads.
     pub async fn start_control_planes(&mut self) -> Result<()> {
         for replica in self.control_planes() {
             replica.start().await?;
@@ -40,17 +40,17 @@ impl Fleet {
         self.leader().await.map(drop)
     }
 
-    /// Waits for one. It is asked on a new connection, which later calls then use.
+    /// Waits for a leader, and returns it. The question goes over a new connection, which later calls then use.
     pub async fn leader(&mut self) -> Result<&mut Server> {
         let address = until("a control plane leads", 90, async || {
             self.channel.take();
             Ok(self.api().await?.list_members(ListMembersRequest {}).await?.into_inner().leader)
         })
         .await?;
-        self.control_planes().find(|replica| replica.address.to_string() == address).context("a stranger leads")
+        self.control_planes().find(|replica| replica.address.to_string() == address).context("an unknown replica leads")
     }
 
-    /// Beside the data folder.
+    /// A path beside the control plane's data folder.
     pub fn path(&self, name: &str) -> PathBuf {
         self.control_plane.data_dir.with_file_name(name)
     }
@@ -59,7 +59,7 @@ impl Fleet {
         self.cli().arg("backup").arg(self.path(name)).run().await.map(|_| self.path(name))
     }
 
-    /// Into a new data folder, with the control plane stopped. Returns what the command prints.
+    /// Restores into a new data folder, and returns what the command prints. The control plane must be stopped.
     pub async fn restore(&mut self, backup: &Path) -> Result<String> {
         self.control_plane.data_dir = self.path(&format!("restored-{:08x}", rand::random::<u32>()));
         self.control_plane.command(&["restore"]).arg("--from").arg(backup).run().await

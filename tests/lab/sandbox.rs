@@ -31,12 +31,12 @@ pub fn inside() -> Option<PathBuf> {
     Some(folder.into())
 }
 
-/// In the system's temporary folder, since the path of a socket must be short.
+/// Creates a lab's folder in the system's temporary folder, since the path of a socket must be short.
 pub fn new_folder() -> Result<PathBuf> {
     Ok(tempfile::Builder::new().prefix("rayfleet-lab-").tempdir()?.keep())
 }
 
-/// A whole program that works in a lab.
+/// Runs `work` in a new lab, as a tool's whole `main`.
 pub async fn around(work: impl AsyncFnOnce(Arc<Lab>) -> Result<()>) -> ExitCode {
     let run = async {
         match inside() {
@@ -47,7 +47,7 @@ pub async fn around(work: impl AsyncFnOnce(Arc<Lab>) -> Result<()>) -> ExitCode 
     run.await.unwrap_or_else(|error| exit_code(Err(error)))
 }
 
-/// Afterwards the folder is removed, but for the logs of a run that failed.
+/// Runs this program again in the namespaces. Afterwards the folder is removed, but for the logs of a failed run.
 pub async fn run_again_inside(folder: &Path, variables: &[(&str, String)]) -> Result<ExitCode> {
     let interrupted = termination()?;
     let mut child = Command::new("unshare")
@@ -60,15 +60,15 @@ pub async fn run_again_inside(folder: &Path, variables: &[(&str, String)]) -> Re
         .process_group(0)
         .spawn()
         .context("starting unshare")?;
-    let mut lifeline = child.stdin.take().context("no pipe to the lab")?;
+    let mut pipe = child.stdin.take().context("no pipe to the lab")?;
     map_ids(child.id().context("unshare ended at once")?).await?;
-    lifeline.write_all(b"\n").await?;
+    pipe.write_all(b"\n").await?;
 
     let code = tokio::select! {
         status = child.wait() => u8::from(!status?.success()),
         () = interrupted => {
             eprintln!("\nStopping the lab");
-            drop(lifeline);
+            drop(pipe);
             child.wait().await?;
             INTERRUPTED
         }

@@ -19,8 +19,9 @@ pub struct Server {
     pub address: SocketAddr,
     pub data_dir: PathBuf,
     pub log: PathBuf,
-    /// For its next start. Those about the store are also for `restore`.
+    /// Flags for the next start.
     pub flags: Vec<String>,
+    /// Flags about the store, for the next start and for `restore`.
     pub store_flags: Vec<String>,
     pub kubeconfig: Option<PathBuf>,
     lab: Arc<Lab>,
@@ -43,7 +44,7 @@ impl Server {
         })
     }
 
-    /// With its data folder and its store.
+    /// The server's program, with its data folder and its store.
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = self.lab.server_command(&self.program);
         command.args(arguments).arg("--data-dir").arg(&self.data_dir).args(&self.store_flags);
@@ -51,7 +52,7 @@ impl Server {
         command
     }
 
-    /// Does nothing if it is running.
+    /// Starts the server unless it is running, and waits until it listens.
     pub async fn start(&mut self) -> Result<()> {
         if self.process.is_none() {
             self.process =
@@ -61,7 +62,7 @@ impl Server {
         until(&what, 60, async || Ok(TcpStream::connect(self.address).await.map(drop)?)).await
     }
 
-    /// Restarts it, and returns where it serves its metrics from then on.
+    /// Restarts the server, and returns where it serves its metrics from then on.
     pub async fn expose_metrics(&mut self) -> Result<SocketAddr> {
         let address = SocketAddr::new(self.address.ip(), self.address.port() + 10_000);
         self.flags.push(format!("--metrics-listen={address}"));
@@ -73,12 +74,12 @@ impl Server {
         Usage::of(self.process.as_ref().context("it is not running")?)
     }
 
-    /// With SIGKILL.
+    /// Kills the server with SIGKILL.
     pub async fn kill(&mut self) -> Result<()> {
         Ok(self.process.take().context("it is not running")?.kill().await?)
     }
 
-    /// With SIGTERM, on which it must end well.
+    /// Stops the server with SIGTERM, on which it must exit with success.
     pub async fn stop(&mut self) -> Result<()> {
         self.signal("TERM").await?;
         let status = self.process.take().context("it is not running")?.wait().await?;
@@ -86,7 +87,7 @@ impl Server {
         Ok(())
     }
 
-    /// Such as `STOP`.
+    /// Sends a signal, such as `STOP`.
     pub async fn signal(&self, name: &str) -> Result<()> {
         let id = self.process.as_ref().and_then(Child::id).context("it is not running")?;
         self.lab.command("bash").args(["-c", &format!("kill -{name} {id}")]).run().await.map(drop)

@@ -16,12 +16,12 @@ impl Usage {
         Self(format!("/proc/{id}").into())
     }
 
-    /// Resident.
+    /// Resident memory.
     pub fn mib(&self) -> Result<f64> {
         self.memory("VmRSS:")
     }
 
-    /// The part of that which is code, and which the kernel can drop and read again.
+    /// The part of the resident memory which is code, and which the kernel can drop and read again.
     pub fn file_mib(&self) -> Result<f64> {
         self.memory("RssFile:")
     }
@@ -36,7 +36,7 @@ impl Usage {
         Ok(line.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
     }
 
-    /// In user and kernel mode together, with the threads that have ended.
+    /// CPU time in user and kernel mode together, with the threads that have ended.
     pub fn cpu_seconds(&self) -> Result<f64> {
         const TICKS_A_SECOND: f64 = 100.0;
         let stat = fs::read_to_string(self.0.join("stat"))?;

@@ -12,7 +12,7 @@ use tokio::{
 
 use crate::Member;
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_UNREAD: usize = 100_000;
 
 pub struct Watch {
@@ -21,7 +21,7 @@ pub struct Watch {
 }
 
 impl Member {
-    /// A line in kubectl's JSONPath for each object that `what` picks, and for each change of one.
+    /// Starts a watch that gives a line in kubectl's JSONPath for each object that `what` picks, and for each change of one.
     pub fn watch(&self, what: &[&str], line: &str) -> Result<Watch> {
         let mut kubectl = self.command("kubectl");
         kubectl.args(["get", "--watch", &format!("--output=jsonpath={line}{{'\\n'}}")]).args(what);
@@ -48,10 +48,10 @@ impl Watch {
                 }
             }
         };
-        timeout(PATIENCE, find).await.context("waiting for a change of an object")?
+        timeout(TIMEOUT, find).await.context("waiting for a change of an object")?
     }
 
-    /// When there had been so many different lines.
+    /// Waits for `count` different lines, and returns when the last one came.
     pub async fn until_distinct(&mut self, count: usize) -> Result<Instant> {
         let mut seen = std::collections::BTreeSet::new();
         Ok(self.until(|line| seen.insert(line.to_owned()) && seen.len() == count).await?.1)

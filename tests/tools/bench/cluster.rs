@@ -20,7 +20,7 @@ const NODE_PORT: u16 = 30800;
 const CLUSTERS: usize = 200;
 const PODS_EACH: usize = 4;
 const RATE_IN_UPGRADE: u32 = 20;
-/// It is sent as an upgrade begins, and outlasts the switch and the deletion delay.
+/// This request is sent as an upgrade begins, and outlasts the switch and the deletion delay.
 const LONG_REQUEST: Duration = Duration::from_secs(60);
 const IDLE: Duration = Duration::from_secs(10);
 
@@ -49,7 +49,7 @@ async fn start(lab: &Arc<Lab>, operator: &str) -> Result<(Member, Child)> {
     Ok((member, process))
 }
 
-/// Each time that Ray builds it, it answers under another name.
+/// The example, changed to answer under another name each time that Ray builds it.
 fn example() -> Result<Example> {
     let ports = json!([{"name": "serve", "port": 8000, "nodePort": NODE_PORT}]);
     Ok((Example::read()?.with("rayService.serveService.spec", json!({"type": "NodePort", "ports": ports})))
@@ -75,19 +75,19 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
     east.apply(&example.code).await?;
     east.apply(&example.as_ray_service()).await?;
     let applied = Instant::now();
-    figures.note_time(
+    figures.record_time(
         &format!("{operator}: from the apply to an answer"),
         applied,
         when_another_answers(address, &mut build).await?,
     );
     let objects = east.list("pods,services,secrets").await?;
     sleep(IDLE).await;
-    figures.note(format!("{operator}: with one idle service, MiB"), Usage::of(&process)?.mib()?);
-    figures.note(format!("{operator}: of that, pages of its program file, MiB"), Usage::of(&process)?.file_mib()?);
+    figures.record(format!("{operator}: with one idle service, MiB"), Usage::of(&process)?.mib()?);
+    figures.record(format!("{operator}: of that, pages of its program file, MiB"), Usage::of(&process)?.file_mib()?);
 
     east.kubectl(&["delete", "pods", "--selector=ray.io/node-type=head", "--wait=false"]).await?;
     let deleted = Instant::now();
-    figures.note_time(
+    figures.record_time(
         &format!("{operator}: from a deleted head to a serving replacement"),
         deleted,
         when_another_answers(address, &mut build).await?,
@@ -104,7 +104,7 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
         })
     });
     let switched = until("it has switched", 300, first_new).await?;
-    figures.note_time(&format!("{operator}: from an upgrade under load to the switch"), applied, switched);
+    figures.record_time(&format!("{operator}: from an upgrade under load to the switch"), applied, switched);
     ensure!(!long.is_finished(), "the long request has not outlasted the switch");
     until("the old RayCluster is gone", 300, async || {
         ensure!(east.list("rayclusters").await?.len() == 1, "there are two");
@@ -116,11 +116,15 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
     for cause in [long.err(), report.ensure_none_failed().err()].into_iter().flatten() {
         println!("    {cause:#}");
     }
-    figures.note(format!("{operator}: failed requests in that upgrade"), failed as f64);
+    figures.record(format!("{operator}: failed requests in that upgrade"), failed as f64);
     drop((east, process));
 
     let (started, answered) = ray_alone::start(&Member::start(lab, "east").await?, &example, objects).await?;
-    figures.note_time(&format!("Ray alone, in {operator}'s pods: from their creation to an answer"), started, answered);
+    figures.record_time(
+        &format!("Ray alone, in {operator}'s pods: from their creation to an answer"),
+        started,
+        answered,
+    );
     Ok(())
 }
 
@@ -138,12 +142,12 @@ async fn many_clusters(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) ->
     let (mut pods, usage) = (east.watch(&["pods"], "{.metadata.name}")?, Usage::of(&process)?);
     let (started, before) = (Instant::now(), usage.cpu_seconds()?);
     east.command("kubectl").args(["create", "--filename=-"]).run_with_input(&list.to_string()).await?;
-    figures.note_time(
+    figures.record_time(
         &format!("{operator}: 200 RayClusters have their pods"),
         started,
         pods.until_distinct(CLUSTERS * PODS_EACH).await?,
     );
-    // Its statuses follow the scheduler's verdicts, which take longer.
+    // Its statuses follow the scheduler's decisions, which take longer.
     let mut spent = 0.0;
     until("the operator has come to rest", 120, async || {
         sleep(Duration::from_secs(3)).await;
@@ -152,7 +156,7 @@ async fn many_clusters(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) ->
         Ok(())
     })
     .await?;
-    figures.note(format!("{operator}: CPU for those, s"), spent);
-    figures.note(format!("{operator}: peak for those, MiB"), usage.peak_mib()?);
+    figures.record(format!("{operator}: CPU for those, s"), spent);
+    figures.record(format!("{operator}: peak for those, MiB"), usage.peak_mib()?);
     Ok(())
 }

@@ -70,15 +70,16 @@ async fn until_at_rest(fleet: &Fleet, standby: Standby) -> Result<(ServiceStatus
 }
 
 async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, figures: &mut Figures) -> Result<()> {
-    let (_, [lost, heir]) = until_at_rest(fleet, standby).await?;
+    let (_, [lost, survivor]) = until_at_rest(fleet, standby).await?;
     let load = Load::start(fleet.gateway.address, HOST);
     // Until the gateway's ramp after an earlier run has ended.
     load.until_answers_from(lost, Instant::now(), 5 * SOME).await?;
-    let wakings = || anyhow::Ok(fs::read_to_string(&fleet.gateway.log)?.matches("is being woken").count());
-    let earlier_wakings = wakings()?;
+    let wake_ups = || anyhow::Ok(fs::read_to_string(&fleet.gateway.log)?.matches("is being woken").count());
+    let earlier_wake_ups = wake_ups()?;
     let mut capacities =
-        fleet.members[heir].watch(&["rayservices"], r"{.metadata.annotations.rayfleet\.dev/capacity-percent}")?;
-    let mut workers = fleet.members[heir].watch(&["pods", "--selector=ray.io/node-type=worker"], "{.status.podIP}")?;
+        fleet.members[survivor].watch(&["rayservices"], r"{.metadata.annotations.rayfleet\.dev/capacity-percent}")?;
+    let mut workers =
+        fleet.members[survivor].watch(&["pods", "--selector=ray.io/node-type=worker"], "{.status.podIP}")?;
     sleep(Duration::from_secs(1).mul_f64(1.0 + rand::random::<f64>())).await;
     fleet.members[lost].cut_off().await?;
     let fault = Instant::now();
@@ -96,8 +97,8 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
         vec![(if standby == Standby::None { "detection, by heartbeats" } else { "detection, by probes" }, detected)];
     if standby != Standby::Hot {
         let decided = when("something is done about it", async || match standby {
-            Standby::Warm => (wakings()? > earlier_wakings).then_some(()).context("nothing is woken"),
-            _ => fleet.status(NAME).await?.copy(heir).map(drop).context("there is no new copy"),
+            Standby::Warm => (wake_ups()? > earlier_wake_ups).then_some(()).context("nothing is woken"),
+            _ => fleet.status(NAME).await?.copy(survivor).map(drop).context("there is no new copy"),
         });
         steps.push(("decision", decided.await?));
         steps.push(("delivery", capacities.until(|percent| percent == "100").await?.1));
@@ -105,19 +106,20 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
         let answers = async || timeout(Duration::from_secs(5), ask(worker, HOST, 0, Duration::ZERO)).await?;
         steps.push(("Ray's start-up", when("the worker answers", answers).await?));
     }
-    let answered = load.until_answers_from(heir, fault, SOME).await?.received;
+    let answered = load.until_answers_from(survivor, fault, SOME).await?.received;
     steps.push(("the rest", answered));
     let report = load.stop().await?;
     let mut before = fault;
     for (step, at) in steps {
-        figures.note_time(&format!("{standby:?}: {step}"), before, at);
+        figures.record_time(&format!("{standby:?}: {step}"), before, at);
         before = before.max(at);
     }
-    figures.note_time(&format!("{standby:?}: from the fault to the first answer"), fault, answered);
-    figures.note(format!("{standby:?}: slowest request, s"), report.slowest().as_secs_f64());
-    figures.note(format!("{standby:?}: failed requests"), report.failed() as f64);
-    figures.note(format!("{standby:?}: sent twice"), report.answers.iter().filter(|it| it.was_repeated).count() as f64);
-    let is_replaced = |status: &ServiceStatus| status.copy(heir).is_some_and(|copy| copy.role == "active");
+    figures.record_time(&format!("{standby:?}: from the fault to the first answer"), fault, answered);
+    figures.record(format!("{standby:?}: slowest request, s"), report.slowest().as_secs_f64());
+    figures.record(format!("{standby:?}: failed requests"), report.failed() as f64);
+    figures
+        .record(format!("{standby:?}: sent twice"), report.answers.iter().filter(|it| it.was_repeated).count() as f64);
+    let is_replaced = |status: &ServiceStatus| status.copy(survivor).is_some_and(|copy| copy.role == "active");
     fleet.until_status(NAME, "the other copy is active", is_replaced).await?;
     bring_back(fleet, lost).await
 }
@@ -153,7 +155,7 @@ async fn fail_over_behind_haproxy(
     sleep_until(started + RUN).await;
     let report = load.stop().await?;
     haproxy.kill().await?;
-    figures.note(format!("HAProxy, {name}: failed requests"), report.failed() as f64);
-    figures.note(format!("HAProxy, {name}: slowest answer, s"), report.slowest().as_secs_f64());
+    figures.record(format!("HAProxy, {name}: failed requests"), report.failed() as f64);
+    figures.record(format!("HAProxy, {name}: slowest answer, s"), report.slowest().as_secs_f64());
     bring_back(fleet, members[0]).await
 }

@@ -2,11 +2,11 @@
 
 use tokio::time::Instant;
 
-/// By name, in the order in which they first came.
+/// The values of each figure by name, in the order in which they first came.
 #[derive(Default)]
 pub struct Figures(Vec<(String, Vec<f64>)>);
 
-/// To three digits or so.
+/// Rounds to three digits or so.
 fn rounded(value: f64) -> String {
     let is_whole = value.fract() == 0.0;
     let decimals = [100.0, 10.0, 0.1].iter().take_while(|bound| !is_whole && value.abs() < **bound).count();
@@ -19,7 +19,7 @@ pub fn percentile(values: &mut [f64], percent: usize) -> f64 {
 }
 
 impl Figures {
-    pub fn note(&mut self, name: impl Into<String>, value: f64) {
+    pub fn record(&mut self, name: impl Into<String>, value: f64) {
         let name = name.into();
         eprintln!("    {name}: {}", rounded(value));
         match self.0.iter_mut().find(|(known, _)| *known == name) {
@@ -28,8 +28,8 @@ impl Figures {
         }
     }
 
-    pub fn note_time(&mut self, name: &str, from: Instant, to: Instant) {
-        self.note(format!("{name}, s"), (to - from).as_secs_f64());
+    pub fn record_time(&mut self, name: &str, from: Instant, to: Instant) {
+        self.record(format!("{name}, s"), (to - from).as_secs_f64());
     }
 
     pub fn print(self, title: &str) {

@@ -3,10 +3,10 @@
 mod cluster;
 mod delivery;
 mod failover;
+mod fake_member;
 mod figures;
 mod gateway;
 mod loopback;
-mod pretender;
 mod ray_alone;
 mod scale;
 
@@ -40,7 +40,7 @@ enum Benchmark {
     Delivery,
     /// The gateway beside HAProxy and nginx
     Gateway,
-    /// The control plane and a gateway, with many pretended members
+    /// The control plane and a gateway, with many fake members
     Scale(scale::Scale),
     #[command(hide = true)]
     BareProxy { listen: SocketAddr, backend: SocketAddr },

@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 use crate::cluster::when_another_answers;
 
-/// Without what its first cluster has added.
+/// The object without the metadata and the status that its first cluster added.
 fn as_new(mut object: Value) -> Value {
     object["metadata"] = json!({"name": object["metadata"]["name"], "labels": object["metadata"]["labels"]});
     if let Some(fields) = object.as_object_mut() {

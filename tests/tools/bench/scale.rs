@@ -1,4 +1,4 @@
-//! A real control plane and a real gateway, with many pretended members.
+//! A real control plane and a real gateway, with many fake members.
 
 use std::{
     collections::BTreeSet,
@@ -20,9 +20,9 @@ use tokio::{
 use tonic::transport::Channel;
 
 use crate::{
+    fake_member::{self, Deliveries},
     figures::{Figures, percentile},
     loopback::{free_address, program},
-    pretender::{self, Deliveries},
 };
 
 const SERVICES_FOR_A_MEMBER: usize = 10;
@@ -42,7 +42,7 @@ pub struct Scale {
     etcd: bool,
 }
 
-struct Site {
+struct Client {
     api: FleetApiClient<Channel>,
     services: usize,
 }
@@ -52,7 +52,7 @@ async fn connect(folder: &Path) -> Result<FleetApiClient<Channel>> {
     Ok(FleetApiClient::new(until("the control plane answers", 60, connect).await?))
 }
 
-impl Site {
+impl Client {
     async fn token(&mut self, subject: Subject) -> Result<String> {
         let request = CreateTokenRequest { subject: Some(subject), ..Default::default() };
         Ok(self.api.create_token(request).await?.into_inner().token)
@@ -60,13 +60,13 @@ impl Site {
 
     async fn apply(&mut self, indices: impl Iterator<Item = usize>, revision: usize) -> Result<()> {
         let placement = json!({"standby": {"count": 1, "capacityPercent": 100}});
-        let manifests = indices.map(|index| pretender::manifest(index, revision, &placement)).collect();
+        let manifests = indices.map(|index| fake_member::manifest(index, revision, &placement)).collect();
         Ok(self.api.apply_services(ApplyServicesRequest { manifests, ..Default::default() }).await.map(drop)?)
     }
 
-    /// Until so many members are ready, and every service is healthy and protected.
-    async fn until_well(&mut self, members: usize) -> Result<Instant> {
-        until("all is well", 120, async || {
+    /// Waits until this many members are ready, and every service is healthy and protected.
+    async fn until_healthy(&mut self, members: usize) -> Result<Instant> {
+        until("the fleet is healthy", 120, async || {
             let summary = self.api.get_fleet_summary(GetFleetSummaryRequest {}).await?.into_inner();
             let counts = [summary.services.get("Healthy"), summary.members.get("Ready")]
                 .map(|count| count.copied().unwrap_or(0) as usize);
@@ -100,7 +100,7 @@ impl Site {
         Ok(percentile(&mut times, 99))
     }
 
-    /// One after the other, each until its rollout has ended. Returns the median until a member had one.
+    /// Changes services one by one, each until its rollout has ended. Returns the median time until a member had it.
     async fn change_some(&mut self, deliveries: &Deliveries) -> Result<f64> {
         let mut times = Vec::new();
         for index in 0..CHANGES {
@@ -116,7 +116,7 @@ impl Site {
         Ok(percentile(&mut times, 50))
     }
 
-    async fn measure_rest_and_changes(
+    async fn measure_idle_and_changes(
         &mut self,
         programs: [(&str, Usage); 2],
         metrics: SocketAddr,
@@ -127,17 +127,17 @@ impl Site {
         let (written, first) = (store_commits(metrics).await?, cpu()?);
         sleep(IDLE).await;
         let (second, rested) = (cpu()?, Instant::now());
-        figures.note("Idle: store writes", store_commits(metrics).await? - written);
-        figures.note("One change: from the apply to a member, median, ms", self.change_some(deliveries).await?);
+        figures.record("Idle: store writes", store_commits(metrics).await? - written);
+        figures.record("One change: from the apply to a member, median, ms", self.change_some(deliveries).await?);
         // With what they have left to do in the background.
         sleep(IDLE / 2).await;
         let (third, busy_for) = (cpu()?, rested.elapsed().as_secs_f64());
         for (index, (name, usage)) in programs.iter().enumerate() {
             let idle = (second[index] - first[index]) / IDLE.as_secs_f64();
             let extra = third[index] - second[index] - idle * busy_for;
-            figures.note(format!("{name}: idle, cores"), idle);
-            figures.note(format!("{name}: CPU for one change, ms"), extra * 1e3 / CHANGES as f64);
-            figures.note(format!("{name}: MiB"), usage.mib()?);
+            figures.record(format!("{name}: idle, cores"), idle);
+            figures.record(format!("{name}: CPU for one change, ms"), extra * 1e3 / CHANGES as f64);
+            figures.record(format!("{name}: MiB"), usage.mib()?);
         }
         Ok(())
     }
@@ -171,44 +171,54 @@ async fn run_once(folder: &Path, members: usize, etcd: bool, figures: &mut Figur
         command.start(&folder.join("control-plane.log"))
     };
     let mut control_plane = start_control_plane()?;
-    let mut site = Site { api: connect(folder).await?, services: members * SERVICES_FOR_A_MEMBER };
-    let (deliveries, mut living) = (Deliveries::default(), Vec::new());
+    let mut client = Client { api: connect(folder).await?, services: members * SERVICES_FOR_A_MEMBER };
+    let (deliveries, mut running) = (Deliveries::default(), Vec::new());
     for name in (0..members).map(|index| format!("m{index}")) {
-        let token = site.token(Subject::Member(name.clone())).await?;
-        living.push(pretender::start(&name, &token, Ipv4Addr::LOCALHOST, deliveries.clone()).await?);
+        let token = client.token(Subject::Member(name.clone())).await?;
+        running.push(fake_member::start(&name, &token, Ipv4Addr::LOCALHOST, deliveries.clone()).await?);
     }
     let mut gateway = program(folder, "rayfleet-gateway")?;
     gateway.args(["--data-dir=gateway", "--allow-loopback", &format!("--listen={edge}"), "--join"]);
-    let gateway = gateway.arg(site.token(Subject::Gateway("edge".into())).await?).start(&folder.join("gateway.log"))?;
+    let gateway =
+        gateway.arg(client.token(Subject::Gateway("edge".into())).await?).start(&folder.join("gateway.log"))?;
     for revision in 0..REVISIONS {
         let started = Instant::now();
-        for first in (0..site.services).step_by(BATCH) {
-            site.apply(first..site.services.min(first + BATCH), revision).await?;
+        for first in (0..client.services).step_by(BATCH) {
+            client.apply(first..client.services.min(first + BATCH), revision).await?;
         }
-        figures.note_time(
+        figures.record_time(
             &format!("Revision {} of every service", revision + 1),
             started,
-            site.until_well(members).await?,
+            client.until_healthy(members).await?,
         );
     }
-    // Until the last rehearsal, of which there is one every 50 ms.
+    // Until the last failure simulation, of which there is one every 50 ms.
     sleep(IDLE / 2 + Duration::from_millis(50) * members.try_into()?).await;
-    figures.note("Status query, p99, ms", site.query_p99().await?);
+    figures.record("Status query, p99, ms", client.query_p99().await?);
     let programs = [("Control plane", Usage::of(&control_plane)?), ("Gateway", Usage::of(&gateway)?)];
-    site.measure_rest_and_changes(programs, metrics, &deliveries, figures).await?;
+    client.measure_idle_and_changes(programs, metrics, &deliveries, figures).await?;
 
     let (survivors, lost) = (members - members / 10, Instant::now());
-    living.truncate(survivors);
-    figures.note_time("A tenth of the members die: all is protected again", lost, site.until_well(survivors).await?);
+    running.truncate(survivors);
+    figures.record_time(
+        "A tenth of the members die: all is protected again",
+        lost,
+        client.until_healthy(survivors).await?,
+    );
     let peak = Usage::of(&control_plane)?.peak_mib()?;
 
-    let before = site.copies().await?;
+    let before = client.copies().await?;
     control_plane.kill().await?;
     let (restarted, control_plane) = (Instant::now(), start_control_plane()?);
-    site.api = connect(folder).await?;
-    figures.note_time("A restart, at which all reconnect: full view", restarted, site.until_well(survivors).await?);
-    figures.note("Copies that the restart changed", site.copies().await?.symmetric_difference(&before).count() as f64);
-    figures.note("Control plane: peak before that, MiB", peak);
-    figures.note("Control plane: peak in that restart, MiB", Usage::of(&control_plane)?.peak_mib()?);
+    client.api = connect(folder).await?;
+    figures.record_time(
+        "A restart, at which all reconnect: full view",
+        restarted,
+        client.until_healthy(survivors).await?,
+    );
+    figures
+        .record("Copies that the restart changed", client.copies().await?.symmetric_difference(&before).count() as f64);
+    figures.record("Control plane: peak before that, MiB", peak);
+    figures.record("Control plane: peak in that restart, MiB", Usage::of(&control_plane)?.peak_mib()?);
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! `./dev demo`.
 
-mod playground;
-mod story;
+mod relay;
+mod scenario;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -33,8 +33,8 @@ enum Command {
 async fn main() -> ExitCode {
     let Options { keep, command } = Options::parse();
     match (command, sandbox::inside()) {
-        (Some(Command::Kill { member }), _) => exit_code(playground::order("kill", &member).await),
-        (Some(Command::Revive { member }), _) => exit_code(playground::order("revive", &member).await),
+        (Some(Command::Kill { member }), _) => exit_code(relay::send_command("kill", &member).await),
+        (Some(Command::Revive { member }), _) => exit_code(relay::send_command("revive", &member).await),
         (None, Some(folder)) => exit_code(run_inside(folder, keep).await),
         (None, None) => run_outside(keep).await.unwrap_or_else(|error| exit_code(Err(error))),
     }
@@ -42,19 +42,19 @@ async fn main() -> ExitCode {
 
 async fn run_outside(keep: bool) -> Result<ExitCode> {
     let folder = sandbox::new_folder()?;
-    sandbox::run_again_inside(&folder, &[playground::open_doors(&folder, keep).await?]).await
+    sandbox::run_again_inside(&folder, &[relay::forward_ports(&folder, keep).await?]).await
 }
 
 async fn run_inside(folder: PathBuf, keep: bool) -> Result<()> {
-    let (lab, relays) = (Lab::open(folder).await?, playground::Relays::default());
-    let life = async {
-        let fleet = story::start(&lab).await?;
-        let page = relays.lead_to(&fleet).await?;
-        let fleet = story::tell(fleet, &page).await?;
-        if keep { relays.hand_over(fleet).await } else { Ok(()) }
+    let (lab, relays) = (Lab::open(folder).await?, relay::Relays::default());
+    let demo = async {
+        let fleet = scenario::start(&lab).await?;
+        let page = relays.set_targets(&fleet).await?;
+        let fleet = scenario::run(fleet, &page).await?;
+        if keep { relays.keep_running(fleet).await } else { Ok(()) }
     };
     tokio::select! {
-    outcome = life => outcome,
+    outcome = demo => outcome,
     outcome = relays.serve(&lab) => outcome,
     }
 }

@@ -10,16 +10,17 @@ use rayfleet_lab::{
 };
 use rayfleet_proto::{ListEventsRequest, ListMembersRequest, ServiceStatus};
 
-use crate::say;
+use crate::log;
 
-/// Each has as large a claim on the CPU as a whole cluster's programs, or one pod.
-const HOGS_FOR_A_CORE: usize = 8;
+/// Each loop has as large a claim on the CPU as a whole cluster's programs, or one pod.
+const BUSY_LOOPS_PER_CORE: usize = 8;
 const STARVED_SECONDS: u64 = 60;
-const STILL_SECONDS: u64 = 45;
+const QUIET_SECONDS: u64 = 45;
 /// The most in the last third of the run may be so many times that in the first, and so many MiB more.
 const MEMORY_GROWTH: (f64, f64) = (1.2, 8.0);
 
-/// For longer than an agent needs to correct what it said before a fault. A rollout or a drain may still go on.
+/// The copies must serve for longer than an agent needs to correct its reports after a fault. A rollout or a drain
+/// may still go on.
 pub async fn until_two_copies_serve(fleet: &Fleet) -> Result<ServiceStatus> {
     let check = async || {
         let (members, status) =
@@ -45,8 +46,10 @@ pub async fn until_every_copy_serves(fleet: &Fleet) -> Result<()> {
 
 /// The load is light, since it leaves a Ray proxy a twenty-fifth of a core.
 pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
-    let (load, count) =
-        (Load::at_rate(fleet.gateway.address, HOST, 1), HOGS_FOR_A_CORE * std::thread::available_parallelism()?.get());
+    let (load, count) = (
+        Load::at_rate(fleet.gateway.address, HOST, 1),
+        BUSY_LOOPS_PER_CORE * std::thread::available_parallelism()?.get(),
+    );
     let events =
         async || anyhow::Ok(fleet.api().await?.list_events(ListEventsRequest::default()).await?.into_inner().events);
     let before = events().await?;
@@ -60,16 +63,17 @@ pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
         ensure!(new.is_empty(), "the control plane has decided {new:#?}");
         Ok(())
     };
-    say(format_args!("{count} busy loops starve the machine"));
-    let log = fleet.control_plane.log.with_file_name("hogs.log");
-    let hogs = (0..count).map(|_| fleet.lab.server_command("sh").args(["-c", "while :; do :; done"]).start(&log));
-    let hogs = hogs.collect::<Result<Vec<_>>>()?;
+    log(format_args!("{count} busy loops starve the machine"));
+    let output = fleet.control_plane.log.with_file_name("busy-loops.log");
+    let busy_loops =
+        (0..count).map(|_| fleet.lab.server_command("sh").args(["-c", "while :; do :; done"]).start(&output));
+    let busy_loops = busy_loops.collect::<Result<Vec<_>>>()?;
     holds_for("no failover starts", STARVED_SECONDS, stays).await?;
-    drop(hogs);
+    drop(busy_loops);
     until_two_copies_serve(fleet).await?;
     stays().await?;
     let report = load.stop().await?;
-    say(&report);
+    log(&report);
     report.ensure_none_failed()
 }
 
@@ -94,10 +98,10 @@ pub async fn there_is_no_orphan(fleet: &Fleet) -> Result<()> {
     .await
 }
 
-pub async fn the_plan_is_still(fleet: &Fleet, metrics: SocketAddr) -> Result<()> {
+pub async fn the_plan_is_stable(fleet: &Fleet, metrics: SocketAddr) -> Result<()> {
     let is_quiet = async || {
         let (before, copies) = (store_commits(metrics).await?, Fleet::copies(&fleet.status(NAME).await?));
-        holds_for("nothing is stored", STILL_SECONDS, async || {
+        holds_for("nothing is stored", QUIET_SECONDS, async || {
             let now = Fleet::copies(&fleet.status(NAME).await?);
             ensure!(store_commits(metrics).await? == before, "{copies:?} have become {now:?}");
             Ok(())
@@ -105,10 +109,10 @@ pub async fn the_plan_is_still(fleet: &Fleet, metrics: SocketAddr) -> Result<()>
         .await
     };
     // A failback may still be waiting for its time, which no status shows.
-    until("the plan is still", 240, is_quiet).await
+    until("the plan is stable", 240, is_quiet).await
 }
 
-/// In MiB, by program.
+/// Samples of resident memory in MiB, by program.
 #[derive(Default)]
 pub struct Memory(BTreeMap<&'static str, Vec<f64>>);
 
@@ -129,7 +133,7 @@ impl Memory {
         for (program, samples) in &self.0 {
             let (third, most) = (samples.len().div_ceil(3), |part: &[f64]| part.iter().copied().fold(0.0, f64::max));
             let (early, late) = (most(&samples[..third]), most(&samples[samples.len() - third..]));
-            say(format_args!("{program} took {early:.0} MiB at first, and {late:.0} MiB at the end"));
+            log(format_args!("{program} took {early:.0} MiB at first, and {late:.0} MiB at the end"));
             ensure!(late <= early * MEMORY_GROWTH.0 + MEMORY_GROWTH.1, "{program} has grown: {samples:.0?}");
         }
         Ok(())

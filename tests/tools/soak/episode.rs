@@ -11,22 +11,22 @@ use tokio::time::sleep;
 use crate::{
     MEMBERS,
     faults::{
-        Edition,
         Fault::{self, *},
+        Revision,
     },
-    say,
+    log,
 };
 
 /// `members` are in the order of their traffic. Each draw is made whatever they are, so a seed always gives the same.
 fn choose(members: [&'static str; 3], random: &mut StdRng) -> Vec<Fault> {
-    let victim = members[[0, 0, 0, 1, 1, 2][random.random_range(0..6)]];
+    let target = members[[0, 0, 0, 1, 1, 2][random.random_range(0..6)]];
     let other = members[random.random_range(0..3)];
     let mut pick = |faults: &[Fault], chance| {
         let fault = faults[random.random_range(0..faults.len())];
         random.random_bool(chance).then_some(fault)
     };
     let rollout = pick(&[NewCode, NewSetting, BrokenCode, MissingImage], 0.5);
-    let loss = pick(&[Kill(victim), CutOff(victim), KillHead(victim)], 0.8);
+    let loss = pick(&[Kill(target), CutOff(target), KillHead(target)], 0.8);
     let management = pick(&[CutManagementLink(other), KillAgent(other)], 0.6);
     let control = pick(&[KillControlPlane], 0.4);
     let mut faults: Vec<_> = [management, loss, control].into_iter().flatten().collect();
@@ -40,11 +40,11 @@ async fn pause(random: &mut StdRng, longest_seconds: u64) {
     sleep(Duration::from_millis(random.random_range(0..longest_seconds * 1000))).await;
 }
 
-pub async fn play(
+pub async fn run(
     fleet: &mut Fleet,
     status: &ServiceStatus,
     spares_control_plane: bool,
-    edition: &mut Edition,
+    revision: &mut Revision,
     random: &mut StdRng,
 ) -> Result<()> {
     let mut members = MEMBERS;
@@ -52,15 +52,15 @@ pub async fn play(
     let mut faults = choose(members, random);
     faults.retain(|fault| !(spares_control_plane && matches!(fault, KillControlPlane)));
     for fault in &faults {
-        say(format_args!("  {fault:?}"));
-        fault.begin(fleet, edition).await.with_context(|| format!("{fault:?}"))?;
+        log(format_args!("  {fault:?}"));
+        fault.begin(fleet, revision).await.with_context(|| format!("{fault:?}"))?;
         pause(random, 12).await;
     }
     pause(random, 20).await;
     faults.retain(|fault| matches!(fault, Kill(_) | CutOff(_) | CutManagementLink(_) | KillControlPlane));
     faults.shuffle(random);
     for fault in faults {
-        say(format_args!("  the end of {fault:?}"));
+        log(format_args!("  the end of {fault:?}"));
         fault.end(fleet).await.with_context(|| format!("ending {fault:?}"))?;
         pause(random, 4).await;
     }

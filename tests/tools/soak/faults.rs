@@ -15,9 +15,9 @@ pub enum Fault {
     CutManagementLink(&'static str),
     KillAgent(&'static str),
     KillControlPlane,
-    /// It needs a new RayCluster.
+    /// A revision that needs a new RayCluster.
     NewCode,
-    /// It goes in place.
+    /// A revision that is applied in place.
     NewSetting,
     BrokenCode,
     MissingImage,
@@ -25,12 +25,12 @@ pub enum Fault {
 
 /// The last good revision.
 #[derive(Default)]
-pub struct Edition {
+pub struct Revision {
     code: u32,
     setting: u32,
 }
 
-impl Edition {
+impl Revision {
     /// Timers are shortened, so that failbacks, drains and rollbacks happen between the faults.
     pub fn example(&self) -> Result<Example> {
         let example = Example::read()?.with_code_edit("import socket", &format!("import socket  # {}", self.code));
@@ -46,7 +46,7 @@ impl Edition {
 }
 
 impl Fault {
-    pub async fn begin(self, fleet: &mut Fleet, edition: &mut Edition) -> Result<()> {
+    pub async fn begin(self, fleet: &mut Fleet, revision: &mut Revision) -> Result<()> {
         let example = match self {
             Self::Kill(name) => return fleet.member(name)?.kill().await,
             Self::CutOff(name) => return fleet.members[name].cut_off().await,
@@ -60,15 +60,15 @@ impl Fault {
             Self::KillAgent(name) => return fleet.members[name].crash_agent().await,
             Self::KillControlPlane => return fleet.control_plane.kill().await,
             Self::NewCode => {
-                edition.code += 1;
-                edition.example()?
+                revision.code += 1;
+                revision.example()?
             }
             Self::NewSetting => {
-                edition.setting += 1;
-                edition.example()?
+                revision.setting += 1;
+                revision.example()?
             }
-            Self::BrokenCode => edition.example()?.with_code_edit("import asyncio", "import no_such_module"),
-            Self::MissingImage => edition.example()?.with(&format!("{HEAD}.image"), json!("missing.invalid/ray")),
+            Self::BrokenCode => revision.example()?.with_code_edit("import asyncio", "import no_such_module"),
+            Self::MissingImage => revision.example()?.with(&format!("{HEAD}.image"), json!("missing.invalid/ray")),
         };
         example.apply(fleet).await.map(drop)
     }

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use crate::{
     checks::Memory,
-    faults::{Edition, Fault},
+    faults::{Fault, Revision},
 };
 
 const MEMBERS: [&str; 3] = ["east", "west", "north"];
@@ -22,7 +22,7 @@ const MEMBERS: [&str; 3] = ["east", "west", "north"];
 #[derive(Parser)]
 #[command(name = "./dev soak", bin_name = "./dev soak")]
 struct Options {
-    /// It decides the faults and their pauses
+    /// The seed decides the faults and their pauses
     #[arg(default_value = "1")]
     seed: u64,
     /// For how long new faults come
@@ -33,7 +33,7 @@ struct Options {
     rate: u32,
 }
 
-fn say(text: impl Display) {
+fn log(text: impl Display) {
     static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
     let (seconds, now) = (STARTED.elapsed().as_secs(), std::time::SystemTime::now());
     println!("{} {:2}:{:02}  {text}", humantime::format_rfc3339_seconds(now), seconds / 60, seconds % 60);
@@ -56,8 +56,8 @@ async fn main() -> ExitCode {
 async fn soak(fleet: &mut Fleet, &Options { seed, minutes, rate }: &Options) -> Result<()> {
     let metrics = fleet.control_plane.expose_metrics().await?;
     fleet.add_members(&MEMBERS).await?;
-    let (mut edition, mut memory) = (Edition::default(), Memory::default());
-    edition.example()?.deploy(fleet).await?;
+    let (mut revision, mut memory) = (Revision::default(), Memory::default());
+    revision.example()?.deploy(fleet).await?;
     checks::starving_moves_nothing(fleet).await?;
     let load = Load::at_rate(fleet.gateway.address, HOST, rate);
 
@@ -67,25 +67,25 @@ async fn soak(fleet: &mut Fleet, &Options { seed, minutes, rate }: &Options) -> 
         let status = checks::until_two_copies_serve(fleet).await?;
         load.so_far(LoadReport::ensure_none_failed)?;
         memory.sample(fleet)?;
-        say(format_args!("{:?}; {}", Fleet::copies(&status), load.so_far(ToString::to_string)));
+        log(format_args!("{:?}; {}", Fleet::copies(&status), load.so_far(ToString::to_string)));
         // A restart would hide a leak.
         let spares_control_plane = started.elapsed() > length / 2;
-        episode::play(fleet, &status, spares_control_plane, &mut edition, &mut random).await?;
+        episode::run(fleet, &status, spares_control_plane, &mut revision, &mut random).await?;
         episodes += 1;
     }
 
-    say("no more faults");
+    log("no more faults");
     // The last revision may have been a bad one, or have been rolled back for a fault that came during its trial.
     // This one must not be, so it waits until the last fault's damage is repaired.
     checks::until_every_copy_serves(fleet).await?;
-    Fault::NewSetting.begin(fleet, &mut edition).await?;
+    Fault::NewSetting.begin(fleet, &mut revision).await?;
     checks::there_is_no_orphan(fleet).await?;
-    checks::the_plan_is_still(fleet, metrics).await?;
+    checks::the_plan_is_stable(fleet, metrics).await?;
     memory.sample(fleet)?;
     let report = load.stop().await?;
-    say(format_args!("{episodes} episodes: {report}"));
+    log(format_args!("{episodes} episodes: {report}"));
     report.ensure_none_failed()?;
     memory.is_flat()?;
-    say(format_args!("the soak has passed with the seed {seed}"));
+    log(format_args!("the soak has passed with the seed {seed}"));
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What stands in for a copy, since Ray is far slower than any of the proxies.
+//! The backend that stands in for a copy, since Ray is far slower than any of the proxies.
 
 use std::{convert::Infallible, net::SocketAddr, time::Duration};
 
@@ -18,7 +18,7 @@ use tokio::{net::TcpSocket, time::sleep};
 pub const STREAM_PATH: &str = "/tokens";
 const TOKEN_PERIOD: Duration = Duration::from_secs(1);
 
-/// It sends back each request's body, or at [`STREAM_PATH`] tokens without end.
+/// Starts a server that sends back each request's body, or at [`STREAM_PATH`] tokens without end.
 pub fn start() -> Result<SocketAddr> {
     let socket = TcpSocket::new_v4()?;
     socket.set_nodelay(true)?;

@@ -19,7 +19,7 @@ use tokio::{
 
 use super::{
     backend::STREAM_PATH,
-    contenders::{Contender, HOST},
+    proxies::{HOST, Proxy},
 };
 use crate::figures::percentile;
 
@@ -55,9 +55,9 @@ impl Connection {
     }
 }
 
-/// As fast as answers come, on connections that are kept.
-pub async fn requests_a_cpu_second(contender: &Contender) -> Result<f64> {
-    let (address, before, end) = (contender.address, contender.usage.cpu_seconds()?, Instant::now() + RUN);
+/// Sends requests as fast as answers come, on connections that are kept.
+pub async fn requests_a_cpu_second(proxy: &Proxy) -> Result<f64> {
+    let (address, before, end) = (proxy.address, proxy.usage.cpu_seconds()?, Instant::now() + RUN);
     let client = move || async move {
         let (mut connection, mut count) = (Connection::open(address).await?, 0.0);
         while Instant::now() < end {
@@ -67,7 +67,7 @@ pub async fn requests_a_cpu_second(contender: &Contender) -> Result<f64> {
         anyhow::Ok(count)
     };
     let counts = try_join_all((0..CONNECTIONS).map(|_| tokio::spawn(client()))).await?;
-    Ok(counts.into_iter().sum::<Result<f64>>()? / (contender.usage.cpu_seconds()? - before))
+    Ok(counts.into_iter().sum::<Result<f64>>()? / (proxy.usage.cpu_seconds()? - before))
 }
 
 /// The median and the 99th percentile in milliseconds, of requests that leave each millisecond whatever happens.
@@ -90,10 +90,10 @@ pub async fn latency(address: SocketAddr) -> Result<[f64; 2]> {
 }
 
 /// Resident memory, once every stream has carried a few tokens.
-pub async fn mib_with_streams(contender: &Contender) -> Result<f64> {
+pub async fn mib_with_streams(proxy: &Proxy) -> Result<f64> {
     let mut streams = Vec::new();
     while streams.len() < STREAMS {
-        let open = async |_| Connection::open(contender.address).await?.post(STREAM_PATH).await;
+        let open = async |_| Connection::open(proxy.address).await?.post(STREAM_PATH).await;
         streams.extend(try_join_all((0..STREAMS / 20).map(open)).await?);
     }
     for _ in 0..3 {
@@ -102,5 +102,5 @@ pub async fn mib_with_streams(contender: &Contender) -> Result<f64> {
             ensure!(frame.data_ref().is_some_and(|data| data.starts_with(b"data:")), "{frame:?}");
         }
     }
-    contender.usage.mib()
+    proxy.usage.mib()
 }

@@ -40,9 +40,9 @@ pub type Deliveries = Arc<Mutex<BTreeMap<String, Instant>>>;
 static COPIES: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build().expect("a runtime"));
 
-struct Nowhere;
+struct NoStore;
 
-impl IdentityStore for Nowhere {
+impl IdentityStore for NoStore {
     fn describe(&self) -> String {
         "memory".to_owned()
     }
@@ -56,20 +56,20 @@ impl IdentityStore for Nowhere {
     }
 }
 
-struct Pretender {
-    renewer: CertificateRenewer<Nowhere>,
+struct FakeMember {
+    renewer: CertificateRenewer<NoStore>,
     address: String,
     copies: BTreeMap<ServiceRef, CopyReport>,
     deliveries: Deliveries,
 }
 
-/// It dies when the result is dropped: its agent falls silent, and its copies refuse connections.
+/// Starts a member, which dies when the result is dropped: its agent falls silent, and its copies refuse connections.
 pub async fn start(name: &str, token: &str, host: Ipv4Addr, deliveries: Deliveries) -> Result<JoinSet<()>> {
-    let identity = join::load_or_join(&Nowhere, Some(token), Role::Member, name).await?.context("it did not join")?;
+    let identity = join::load_or_join(&NoStore, Some(token), Role::Member, name).await?.context("it did not join")?;
     let (listener, mut tasks) = (COPIES.spawn(TcpListener::bind((host, 0))).await??, JoinSet::new());
     let (renewer, address) =
-        (CertificateRenewer::new(Nowhere, identity, Default::default()), format!("http://{}", listener.local_addr()?));
-    let mut member = Pretender { renewer, address, copies: BTreeMap::new(), deliveries };
+        (CertificateRenewer::new(NoStore, identity, Default::default()), format!("http://{}", listener.local_addr()?));
+    let mut member = FakeMember { renewer, address, copies: BTreeMap::new(), deliveries };
     tasks.spawn(async move {
         let mut reconnect = Reconnect::default();
         loop {
@@ -98,7 +98,7 @@ fn inventory() -> InventoryUpdate {
     InventoryUpdate { complete: true, nodes: nodes.collect(), ..InventoryUpdate::default() }
 }
 
-impl Pretender {
+impl FakeMember {
     async fn session(&mut self) -> Result<Infallible> {
         let mut client =
             AgentApiClient::new(self.renewer.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
@@ -119,12 +119,12 @@ impl Pretender {
                     missing: Vec::new(),
                 };
                 report.dependencies = instructions.iter().filter(|it| !it.checks.is_empty()).map(found).collect();
-                report.copies = instructions.into_iter().filter_map(|instruction| self.obey(instruction)).collect();
+                report.copies = instructions.into_iter().filter_map(|instruction| self.apply(instruction)).collect();
             }
         }
     }
 
-    fn obey(&mut self, Instruction { service, action, .. }: Instruction) -> Option<CopyReport> {
+    fn apply(&mut self, Instruction { service, action, .. }: Instruction) -> Option<CopyReport> {
         let (name, mut report) = (service.clone()?, CopyReport { service, ..CopyReport::default() });
         let (action, before) = (action?, self.copies.remove(&name));
         let Action::Run(Assignment { revision, capacity_percent, rebuild, .. }) = action else {
@@ -162,7 +162,7 @@ impl Pretender {
     }
 }
 
-/// Of about 4 KiB, and like no other. Every tenth is autoscaled and names a Secret, which gives the planner more to do.
+/// A unique manifest of about 4 KiB. Every tenth is autoscaled and names a Secret, which gives the planner more to do.
 pub fn manifest(index: usize, revision: usize, placement: &Value) -> Manifest {
     let variable = |it| json!({"name": format!("SETTING_{it}"), "value": format!("{index}-{revision}-{it:032}")});
     let (variables, resources): (Vec<_>, _) =

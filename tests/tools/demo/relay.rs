@@ -1,7 +1,7 @@
-//! The way in from the host, for the status page and for `--keep`.
+//! Relays from the host into the lab, for the status page and for `--keep`.
 //!
 //! The lab has no route to the host, but a Unix socket crosses that edge: each connection to it starts
-//! with one line, which asks for a relay or gives an order.
+//! with one line, which asks for a relay or gives a command.
 
 use std::{
     collections::BTreeMap,
@@ -26,34 +26,34 @@ use tokio::{
     sync::Mutex,
 };
 
-use crate::story::MEMBERS;
+use crate::scenario::MEMBERS;
 
-const DOORS_VARIABLE: &str = "RAYFLEET_DEMO_DOORS";
+const PORTS_VARIABLE: &str = "RAYFLEET_DEMO_PORTS";
 const SOCKET: &str = "demo.sock";
 const DONE: &str = "done";
 
-/// Addresses on the host's loopback, by what they lead to.
-type Doors = BTreeMap<String, SocketAddr>;
+/// An address for the gateway, the control plane and each member, by name.
+type Addresses = BTreeMap<String, SocketAddr>;
 
-/// Leads to the socket of the latest demo.
+/// A link to the socket of the latest demo.
 fn socket_link() -> Result<PathBuf> {
     Ok(tools_folder()?.join(SOCKET))
 }
 
 /// Outside the lab: listens on the host's loopback. Returns the variable that tells the inside where.
-pub async fn open_doors(folder: &Path, keep: bool) -> Result<(&'static str, String)> {
+pub async fn forward_ports(folder: &Path, keep: bool) -> Result<(&'static str, String)> {
     let socket = folder.join(SOCKET);
     if keep {
         let _ = fs::remove_file(socket_link()?);
         symlink(&socket, socket_link()?)?;
     }
-    let mut doors = Doors::new();
+    let mut forwarded = Addresses::new();
     for (name, usual_port) in
         [("gateway", 8080), ("control-plane", 7443)].into_iter().chain(MEMBERS.map(|name| (name, 0)))
     {
         let ports = [usual_port, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
         let listener = TcpListener::bind(&ports[..]).await?;
-        doors.insert(name.to_owned(), listener.local_addr()?);
+        forwarded.insert(name.to_owned(), listener.local_addr()?);
         let socket = socket.clone();
         tokio::spawn(async move {
             while let Ok((mut client, _)) = listener.accept().await {
@@ -66,11 +66,11 @@ pub async fn open_doors(folder: &Path, keep: bool) -> Result<(&'static str, Stri
             }
         });
     }
-    Ok((DOORS_VARIABLE, serde_json::to_string(&doors)?))
+    Ok((PORTS_VARIABLE, serde_json::to_string(&forwarded)?))
 }
 
-/// From another terminal.
-pub async fn order(verb: &str, member: &str) -> Result<()> {
+/// Sends `kill` or `revive` to a demo that runs in another terminal.
+pub async fn send_command(verb: &str, member: &str) -> Result<()> {
     let connect = async { anyhow::Ok(UnixStream::connect(fs::read_link(socket_link()?)?).await?) };
     let mut lab = connect.await.context("no demo is waiting: start one with ./dev demo --keep")?;
     lab.write_all(format!("{verb} {member}\n").as_bytes()).await?;
@@ -81,72 +81,76 @@ pub async fn order(verb: &str, member: &str) -> Result<()> {
     Ok(())
 }
 
-/// Inside the lab.
+/// The relays' end inside the lab.
 #[derive(Default)]
 pub struct Relays {
-    targets: OnceLock<Doors>,
-    /// Once the story has been told.
+    targets: OnceLock<Addresses>,
+    /// Set once the scenario has ended.
     fleet: OnceLock<Mutex<Fleet>>,
 }
 
-fn doors() -> Result<Doors> {
-    Ok(serde_json::from_str(&env::var(DOORS_VARIABLE)?)?)
+fn forwarded_ports() -> Result<Addresses> {
+    Ok(serde_json::from_str(&env::var(PORTS_VARIABLE)?)?)
 }
 
 impl Relays {
     /// Returns the status page's address, with a viewer's token.
-    pub async fn lead_to(&self, fleet: &Fleet) -> Result<String> {
+    pub async fn set_targets(&self, fleet: &Fleet) -> Result<String> {
         let members = fleet.members.values().map(|member| (member.name.clone(), member.api_address()));
         let own =
             [("gateway".to_owned(), fleet.gateway.address), ("control-plane".to_owned(), fleet.control_plane.address)];
         self.targets.get_or_init(|| members.chain(own).collect());
-        Ok(format!("https://{}/#token={}", doors()?["control-plane"], fleet.api_token("demo", "viewer", "*").await?))
+        Ok(format!(
+            "https://{}/#token={}",
+            forwarded_ports()?["control-plane"],
+            fleet.api_token("demo", "viewer", "*").await?
+        ))
     }
 
-    pub async fn hand_over(&self, fleet: Fleet) -> Result<()> {
-        explain(&fleet, &doors()?)?;
+    pub async fn keep_running(&self, fleet: Fleet) -> Result<()> {
+        print_instructions(&fleet, &forwarded_ports()?)?;
         self.fleet.get_or_init(|| Mutex::new(fleet));
         std::future::pending().await
     }
 
     pub async fn serve(&self, lab: &Lab) -> Result<()> {
-        let (listener, mut visits) = (UnixListener::bind(lab.folder.join(SOCKET))?, FuturesUnordered::new());
+        let (listener, mut connections) = (UnixListener::bind(lab.folder.join(SOCKET))?, FuturesUnordered::new());
         loop {
             tokio::select! {
-            accepted = listener.accept() => visits.push(visit(BufReader::new(accepted?.0), self)),
-            Some(_) = visits.next() => {}
+            accepted = listener.accept() => connections.push(handle(BufReader::new(accepted?.0), self)),
+            Some(_) = connections.next() => {}
             }
         }
     }
 }
 
-async fn visit(mut visitor: BufReader<UnixStream>, Relays { targets, fleet }: &Relays) -> Result<()> {
+async fn handle(mut connection: BufReader<UnixStream>, Relays { targets, fleet }: &Relays) -> Result<()> {
     let fleet = || fleet.get().context("the demo is still running by itself");
     let mut line = String::new();
-    visitor.read_line(&mut line).await?;
+    connection.read_line(&mut line).await?;
     let outcome = match line.trim().split_once(' ') {
         Some(("connect", name)) => {
             let mut target =
-                TcpStream::connect(targets.get().and_then(|all| all.get(name)).context("no such door")?).await?;
-            return Ok(copy_bidirectional(&mut visitor, &mut target).await.map(drop)?);
+                TcpStream::connect(targets.get().and_then(|all| all.get(name)).context("no such target")?).await?;
+            return Ok(copy_bidirectional(&mut connection, &mut target).await.map(drop)?);
         }
         Some(("kill", name)) => async { fleet()?.lock().await.member(name)?.kill().await }.await,
         Some(("revive", name)) => async { fleet()?.lock().await.member(name)?.bring_back().await }.await,
-        _ => bail!("unknown order"),
+        _ => bail!("unknown command"),
     };
     let answer = outcome.map_or_else(|error| format!("{error:#}"), |()| DONE.to_owned());
-    Ok(visitor.write_all(answer.as_bytes()).await?)
+    Ok(connection.write_all(answer.as_bytes()).await?)
 }
 
-/// Writes configs that lead through the doors, and says how to use them.
-fn explain(fleet: &Fleet, doors: &Doors) -> Result<()> {
+/// Writes configs that use the forwarded ports, and says how to use them.
+fn print_instructions(fleet: &Fleet, forwarded: &Addresses) -> Result<()> {
     let folder = &fleet.lab.folder;
     let mut credentials = config::read(&fleet.admin_config())?;
-    credentials.addresses = vec![doors["control-plane"].to_string()];
+    credentials.addresses = vec![forwarded["control-plane"].to_string()];
     config::write(&folder.join("admin.yaml"), credentials)?;
     for (name, member) in &fleet.members {
         let kubeconfig = fs::read_to_string(member.kubeconfig())?
-            .replace(&member.api_address().to_string(), &doors[name].to_string());
+            .replace(&member.api_address().to_string(), &forwarded[name].to_string());
         files::write_private(&folder.join(format!("{name}.kubeconfig")), kubeconfig.as_bytes())?;
     }
     let (folder, program) = (folder.display(), env::current_exe()?);
@@ -162,8 +166,8 @@ In another terminal:
   kubectl --kubeconfig {folder}/west.kubeconfig get rayservices,rayclusters,pods
   ./dev demo revive east
   ./dev demo kill west"#,
-        gateway = doors["gateway"],
-        control_plane = doors["control-plane"],
+        gateway = forwarded["gateway"],
+        control_plane = forwarded["control-plane"],
     );
     Ok(())
 }

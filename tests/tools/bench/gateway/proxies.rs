@@ -14,13 +14,13 @@ pub const BARE: &str = "hyper alone";
 pub const NAMES: [&str; 4] = ["rayfleet", "HAProxy", "nginx", BARE];
 const CONNECTIONS: usize = 6000;
 
-pub struct Contender {
+pub struct Proxy {
     pub address: SocketAddr,
     pub usage: Usage,
     _process: Child,
 }
 
-pub async fn start(name: &str, folder: &Path, backend: SocketAddr) -> Result<Contender> {
+pub async fn start(name: &str, folder: &Path, backend: SocketAddr) -> Result<Proxy> {
     let address = free_address()?;
     let process = match name {
         "rayfleet" => gateway(folder, address, backend).await?,
@@ -31,10 +31,10 @@ pub async fn start(name: &str, folder: &Path, backend: SocketAddr) -> Result<Con
             .start(&folder.join("bare.log"))?,
     };
     until(&format!("{name} listens"), 30, async || Ok(TcpStream::connect(address).await?)).await?;
-    Ok(Contender { address, usage: Usage::of(&process)?, _process: process })
+    Ok(Proxy { address, usage: Usage::of(&process)?, _process: process })
 }
 
-/// It joins a real fleet, and is then started again with a route to the backend in its saved table.
+/// The gateway joins a real fleet, and is then started again with a route to the backend in its saved table.
 async fn gateway(folder: &Path, address: SocketAddr, backend: SocketAddr) -> Result<Child> {
     let mut control_plane = program(folder, "rayfleet-control-plane")?;
     control_plane.args(["--data-dir=fleet", &format!("--listen={}", free_address()?)]);

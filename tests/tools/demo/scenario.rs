@@ -1,4 +1,4 @@
-//! What the demo does, and says.
+//! The demo's steps, and what it prints.
 
 use std::sync::Arc;
 
@@ -19,26 +19,26 @@ pub async fn start(lab: &Arc<Lab>) -> Result<Fleet> {
     let started = Instant::now();
     let mut fleet = Fleet::start(lab).await?;
     fleet.add_members(&MEMBERS).await?;
-    note(started, Instant::now(), "the agents are installed with helm, and have joined");
+    print_step(started, Instant::now(), "the agents are installed with helm, and have joined");
     Ok(fleet)
 }
 
-pub async fn tell(mut fleet: Fleet, page: &str) -> Result<Fleet> {
+pub async fn run(mut fleet: Fleet, page: &str) -> Result<Fleet> {
     println!("\nWatch it on the status page. Your browser does not know the demo's CA, and will warn:\n  {page}");
-    let outcome = survive_a_death(&mut fleet).await;
+    let outcome = kill_the_active_cluster(&mut fleet).await;
     if outcome.is_err() {
         fleet.save_state().await?;
     }
     outcome.map(|()| fleet)
 }
 
-async fn survive_a_death(fleet: &mut Fleet) -> Result<()> {
+async fn kill_the_active_cluster(fleet: &mut Fleet) -> Result<()> {
     println!("\n$ rayfleet apply -f examples/{NAME}.yaml --wait");
     let applied = Instant::now();
     let mut apply = fleet.cli();
     apply.current_dir(repository()).args(["apply", "-f", &format!("examples/{NAME}.yaml"), "--wait", "--timeout=10m"]);
     apply.run().await?;
-    note(applied, Instant::now(), "Ray Serve runs in east, with a hot standby in west");
+    print_step(applied, Instant::now(), "Ray Serve runs in east, with a hot standby in west");
     show(fleet).await?;
 
     println!("\nSending 50 POSTs a second through the gateway. Each takes up to 0.5 s, and the client never retries");
@@ -49,19 +49,19 @@ async fn survive_a_death(fleet: &mut Fleet) -> Result<()> {
     let killed = Instant::now();
     fleet.member("east")?.kill().await?;
     let moved = load.until_answers_from("west", killed, 1).await?;
-    note(killed, moved.received, "traffic moved: west is answering");
+    print_step(killed, moved.received, "traffic moved: west is answering");
     fleet
         .until_status(NAME, "west is active", |status| status.copy("west").is_some_and(|copy| copy.role == "active"))
         .await?;
-    note(killed, Instant::now(), "agent and probes agree that east is lost: west is now the active copy");
+    print_step(killed, Instant::now(), "agent and probes agree that east is lost: west is now the active copy");
     fleet
         .until_status(NAME, "north has a copy", |status| {
             status.copy("north").is_some_and(|copy| !copy.conditions.is_empty())
         })
         .await?;
-    note(killed, Instant::now(), "a new RayService exists in north");
+    print_step(killed, Instant::now(), "a new RayService exists in north");
     fleet.until_status(NAME, "north is ready", |status| status.copy("north").is_some_and(|copy| copy.ready)).await?;
-    note(killed, Instant::now(), "standby rebuilt in north: the service is protected again");
+    print_step(killed, Instant::now(), "standby rebuilt in north: the service is protected again");
 
     let report = load.stop().await?;
     show(fleet).await?;
@@ -70,7 +70,7 @@ async fn survive_a_death(fleet: &mut Fleet) -> Result<()> {
     report.ensure_none_failed().context("the service did not survive unharmed")
 }
 
-fn note(since: Instant, at: Instant, text: &str) {
+fn print_step(since: Instant, at: Instant, text: &str) {
     println!("  +{:5.1} s  {text}", (at - since).as_secs_f64());
 }
 
