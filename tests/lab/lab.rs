@@ -27,6 +27,17 @@ pub fn repository() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
 }
 
+/// The folder of the programs to run: `$RAYFLEET_PROGRAMS`, or else the build that this program is part of.
+pub fn programs_under_test() -> Result<PathBuf> {
+    if let Some(folder) = env::var_os("RAYFLEET_PROGRAMS") {
+        // Absolute, since the programs start in other folders.
+        return fs::canonicalize(&folder).with_context(|| format!("RAYFLEET_PROGRAMS={}", folder.display()));
+    }
+    let program = env::current_exe()?;
+    let built = program.ancestors().find(|folder| folder.join(PROGRAMS[0]).is_file());
+    built.map(Path::to_owned).context("rayfleet is not built: run this through ./dev")
+}
+
 pub struct Lab {
     pub folder: PathBuf,
     /// Kubernetes, Python, Ray and the rest, as `./dev install` leaves them.
@@ -41,10 +52,7 @@ impl Lab {
     /// Opens the lab. Call it only inside the [`crate::sandbox`], with the folder that it gives.
     pub async fn open(folder: PathBuf) -> Result<Arc<Self>> {
         let cache = peers::tools_folder()?;
-        let program = env::current_exe()?;
-        let built = program.ancestors().find(|folder| folder.join(PROGRAMS[0]).is_file());
-        let built = env::var_os("RAYFLEET_PROGRAMS").map(PathBuf::from).or(built.map(Path::to_owned));
-        let built = built.context("rayfleet is not built: run this through ./dev")?;
+        let built = programs_under_test()?;
         let programs = create(folder.join("state/programs"))?;
         for name in PROGRAMS {
             fs::copy(built.join(name), programs.join(name)).with_context(|| format!("copying {name}"))?;

@@ -16,6 +16,7 @@ use clap::{Parser, Subcommand};
 use rayfleet_lab::sandbox;
 use rayfleet_startup::process::exit_code;
 
+/// Measures the programs of this build, or those in the folder $RAYFLEET_PROGRAMS
 #[derive(Parser)]
 #[command(name = "./dev bench", bin_name = "./dev bench")]
 struct Options {

@@ -1,11 +1,14 @@
 //! The proxies. Each has one thread and no access log, and all but the bare one add a forwarding header.
 
-use std::{fs, net::SocketAddr, path::Path};
+use std::{env, fs, net::SocketAddr, path::Path};
 
 use anyhow::{Result, ensure};
 use rayfleet_lab::{Run, Usage, peers, until};
 use serde_json::{Value, json};
-use tokio::{net::TcpStream, process::Child};
+use tokio::{
+    net::TcpStream,
+    process::{Child, Command},
+};
 
 use crate::loopback::{free_address, program};
 
@@ -26,7 +29,7 @@ pub async fn start(name: &str, folder: &Path, backend: SocketAddr) -> Result<Pro
         "rayfleet" => gateway(folder, address, backend).await?,
         "HAProxy" => haproxy(folder, address, backend)?,
         "nginx" => nginx(folder, address, backend)?,
-        _ => program(folder, "rayfleet-bench")?
+        _ => Command::new(env::current_exe()?)
             .args(["bare-proxy", &address.to_string(), &backend.to_string()])
             .start(&folder.join("bare.log"))?,
     };
