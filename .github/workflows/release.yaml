@@ -7,8 +7,10 @@ permissions:
 jobs:
   test:
     uses: ./.github/workflows/test.yaml
+  e2e:
+    uses: ./.github/workflows/nightly.yaml
   publish:
-    needs: test
+    needs: [test, e2e]
     # The oldest glibc on offer, so that the archive runs on the most systems.
     runs-on: ubuntu-22.04
     permissions:
