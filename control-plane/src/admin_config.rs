@@ -13,7 +13,7 @@ use rayfleet_startup::{
 use rcgen::KeyPair;
 use tokio::time::sleep;
 
-use crate::{identity::Authority, api::Settings};
+use crate::{api::Settings, identity::Authority};
 
 const RETRY_PERIOD: Duration = Duration::from_secs(5);
 const PERIOD: Duration = Duration::from_secs(24 * 3600);

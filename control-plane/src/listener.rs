@@ -99,7 +99,8 @@ impl Listener {
     pub fn set_idle(&self, cause: &str) {
         self.is_taking_over.store(false, Ordering::Relaxed);
         cause.clone_into(&mut self.idle_cause.lock());
-        self.state.send_if_modified(|state| !matches!(mem::replace(state, LeadershipState::Idle), LeadershipState::Idle));
+        self.state
+            .send_if_modified(|state| !matches!(mem::replace(state, LeadershipState::Idle), LeadershipState::Idle));
     }
 
     async fn accept(self: Arc<Self>, socket: TcpListener) {
@@ -215,7 +216,11 @@ where
 
 fn http_builder() -> auto::Builder<TokioExecutor> {
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(FIRST_CALL_WITHIN).max_buf_size(MAX_HEADER_BYTES as usize);
+    builder
+        .http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(FIRST_CALL_WITHIN)
+        .max_buf_size(MAX_HEADER_BYTES as usize);
     builder
         .http2()
         .timer(TokioTimer::new())

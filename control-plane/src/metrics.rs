@@ -38,7 +38,8 @@ impl Observable for Listener {
 }
 
 async fn measure_members(fleet: &FleetHandle, registry: &mut Registry) {
-    let asked = timeout(QUERY_TIMEOUT, fleet.query(|data, _| Ok((query::members(data), data.gateways.live_count())))).await;
+    let asked =
+        timeout(QUERY_TIMEOUT, fleet.query(|data, _| Ok((query::members(data), data.gateways.live_count())))).await;
     let Ok(Ok((answer, gateways))) = asked else { return };
     let members = || answer.members.iter().map(|member| (vec![("member", member.name.clone())], member));
     registry.gauge("frozen", "1 while the fleet is frozen", answer.frozen);

@@ -9,8 +9,8 @@ use rayfleet_probe::DialOptions;
 use rayfleet_startup::{files, renewal::host_and_port, telemetry::Telemetry};
 
 use crate::{
-    identity::{Seal, YEAR},
     gitops::GitOpsOptions,
+    identity::{Seal, YEAR},
     store::{
         EmbeddedStore,
         etcd::{Etcd, EtcdOptions},

@@ -142,7 +142,8 @@ impl Display for Action {
                 write!(f, "a replica's admin.yaml, with the key {key_id:.12}")
             }
             Self::Revoked { identities } => {
-                let names: Vec<_> = identities.iter().map(|it| format!("{}/{} {:.12}", it.role, it.name, it.id)).collect();
+                let names: Vec<_> =
+                    identities.iter().map(|it| format!("{}/{} {:.12}", it.role, it.name, it.id)).collect();
                 f.write_str(&names.join(", "))
             }
             Self::AuthorityRotated => f.write_str("both CAs are trusted until the overlap ends"),
@@ -343,7 +344,10 @@ mod tests {
         for (part, sections) in parts {
             writeln!(page, "\n## {part}")?;
             for Section { title, introduction, rows } in sections {
-                writeln!(page, "\n### {title}\n\n{introduction}\n\n| Reason | What it means | What to do |\n|---|---|---|")?;
+                writeln!(
+                    page,
+                    "\n### {title}\n\n{introduction}\n\n| Reason | What it means | What to do |\n|---|---|---|"
+                )?;
                 for row in *rows {
                     writeln!(page, "| `{}` | {} | {} |", row.name, row.meaning.trim(), row.action)?;
                 }

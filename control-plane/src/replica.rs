@@ -16,14 +16,14 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    identity::{Authority, Oidc, Seal},
     admin_config,
     api::{Api, Settings},
-    listener::{LeadershipState, Listener},
     clock,
-    runtime::Runtime,
     gitops::GitOps,
+    identity::{Authority, Oidc, Seal},
+    listener::{LeadershipState, Listener},
     options::{Backend, Serving, Storage},
+    runtime::Runtime,
     store::{
         self, Contents, Store, Transaction,
         etcd::{Etcd, LeaderLease},
@@ -216,7 +216,8 @@ impl Replica {
         self.listener.prepare_to_lead();
         tracing::info!(fleet = root.id, epoch = root.epoch, "leading");
         let (runtime, fleet) = Runtime::start(store, stored, root, self.dialer.clone(), self.hosted_in.clone()).await?;
-        let api = Api::new(fleet.clone(), authority.clone(), self.settings.clone(), self.listener.refused_peers.clone());
+        let api =
+            Api::new(fleet.clone(), authority.clone(), self.settings.clone(), self.listener.refused_peers.clone());
         self.listener.set_state(LeadershipState::Leading(api.serve()?));
         let gitops = async {
             let Some(gitops) = &self.gitops else { return pending().await };

@@ -5,13 +5,13 @@ use futures::{StreamExt, stream};
 use rayfleet_proto::{admin_api_server::AdminApi, *};
 use tonic::{Request, Response};
 
-use super::{Reply, Api, Stream, internal, invalid, into_parts, up_to_a_year};
+use super::{Api, Reply, Stream, internal, into_parts, invalid, up_to_a_year};
 use crate::{
+    clock,
     convert::timestamp,
     core::{self, Command},
     error::Error,
     query,
-    clock,
     store::{
         backup,
         records::{AuthorityRecord, Grant, IdentityRecord},
@@ -39,10 +39,7 @@ impl AdminApi for Api {
         let record = IdentityRecord { name, grant, created: clock::now(), expires: Some(expires) };
         let (token, id) = self.new_token();
         self.fleet.command(&caller.actor, Command::CreateApiToken { id, token: record }).await?;
-        Ok(Response::new(CreateApiTokenResponse {
-            token,
-            expire_time: Some(timestamp(expires)),
-        }))
+        Ok(Response::new(CreateApiTokenResponse { token, expire_time: Some(timestamp(expires)) }))
     }
 
     async fn list_identities(&self, _: Request<ListIdentitiesRequest>) -> Reply<ListIdentitiesResponse> {

@@ -11,11 +11,11 @@ use tonic::{Request, Response, Status};
 
 use super::{Api, Reply, Stream, internal, into_parts, invalid, up_to_a_year};
 use crate::{
-    identity::Principal,
     clock,
     convert::timestamp,
     core::{self, Apply, Command, Preconditions},
     error::Error,
+    identity::Principal,
     query::{self, EventFilter, services::NamespaceFilter},
     store::records::{self, TokenRecord},
 };

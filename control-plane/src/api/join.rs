@@ -5,7 +5,7 @@ use rayfleet_startup::{caller::key_id, join::Role, tls};
 use rcgen::{CertificateSigningRequestParams, PublicKeyData};
 use tonic::{Code, Request, Response, Status};
 
-use super::{Reply, Api, internal, invalid, peer};
+use super::{Api, Reply, internal, invalid, peer};
 use crate::{core::Command, identity::YEAR};
 
 const MAX_CLUSTER_ID_BYTES: usize = 128;
@@ -75,7 +75,8 @@ impl JoinApi for Api {
         let mut certificate = String::new();
         if !request.get_ref().certificate_request.is_empty() {
             let certified = self.certify(&key_of(&request.get_ref().certificate_request)?);
-            (certificate, _) = certified.inspect_err(|_| self.refused_peers.record(address, "its key is not trusted"))?;
+            (certificate, _) =
+                certified.inspect_err(|_| self.refused_peers.record(address, "its key is not trusted"))?;
         }
         let authority = self.authority.bundle.clone();
         let addresses = self.settings.addresses.clone();

@@ -34,9 +34,9 @@ use self::{
     status::{internal, invalid},
 };
 use crate::{
-    identity::{Authority, Oidc, Principal, RefusedPeers, Seal, YEAR},
     core::{Command, FleetData},
     error::{self, Error},
+    identity::{Authority, Oidc, Principal, RefusedPeers, Seal, YEAR},
     runtime::{
         FleetHandle,
         watch_map::{Batch, Subscriber},
@@ -88,8 +88,20 @@ pub struct Server {
 }
 
 impl Api {
-    pub fn new(fleet: FleetHandle, authority: Arc<Authority>, settings: Arc<Settings>, refused_peers: Arc<RefusedPeers>) -> Self {
-        Self { fleet, authority, settings, refused_peers, failed_joins: FailedJoins::default(), watches: Watches::default() }
+    pub fn new(
+        fleet: FleetHandle,
+        authority: Arc<Authority>,
+        settings: Arc<Settings>,
+        refused_peers: Arc<RefusedPeers>,
+    ) -> Self {
+        Self {
+            fleet,
+            authority,
+            settings,
+            refused_peers,
+            failed_joins: FailedJoins::default(),
+            watches: Watches::default(),
+        }
     }
 
     pub fn serve(self) -> Result<Server> {
@@ -114,7 +126,8 @@ impl Api {
     fn new_token(&self) -> (String, String) {
         let secret = hex::encode(rand::random::<[u8; 32]>());
         let id = tls::fingerprint(secret.as_bytes());
-        let token = JoinToken { addresses: self.settings.addresses.clone(), authority_pin: self.authority.pin(), secret };
+        let token =
+            JoinToken { addresses: self.settings.addresses.clone(), authority_pin: self.authority.pin(), secret };
         (token.reveal(), id)
     }
 

@@ -31,8 +31,8 @@ pub fn role_for(path: &str) -> Option<Role> {
 impl Api {
     pub(super) async fn authenticate(&self, role: Role, headers: &HeaderMap, peer: &Peer) -> Result<Principal, Status> {
         let caller = self.identify(headers, peer).await;
-        let caller =
-            caller.inspect_err(|_| self.refused_peers.record(peer.address, "it has no key or token that is trusted"))?;
+        let caller = caller
+            .inspect_err(|_| self.refused_peers.record(peer.address, "it has no key or token that is trusted"))?;
         if !caller.is(role) {
             return Err(Status::permission_denied(format!(
                 "this call needs the role {}, which {} lacks",
@@ -53,7 +53,9 @@ impl Api {
         match (token.parse::<JoinToken>(), &self.settings.oidc) {
             (Ok(token), _) => self.fleet.published.trust.token(&tls::fingerprint(token.secret.as_bytes())),
             (Err(_), Some(oidc)) => oidc.verify(token.trim()).await,
-            (Err(_), None) => Err(Error::Unauthenticated("the bearer token is no API token, and OIDC is not set up".into())),
+            (Err(_), None) => {
+                Err(Error::Unauthenticated("the bearer token is no API token, and OIDC is not set up".into()))
+            }
         }
     }
 }

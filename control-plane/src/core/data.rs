@@ -7,15 +7,8 @@ use rayfleet_proto::{Position, Route};
 use rayfleet_resources::names::{MemberName, ObjectKey};
 
 use super::{
-    Service, ServiceView,
-    credentials::Credentials,
-    event_log::EventLog,
-    members::Members,
-    pinned_clusters::PinnedClusters,
-    recovery::Recovery,
-    services::Services,
-    step::Step,
-    templates::ComputeTemplates,
+    Service, ServiceView, credentials::Credentials, event_log::EventLog, members::Members,
+    pinned_clusters::PinnedClusters, recovery::Recovery, services::Services, step::Step, templates::ComputeTemplates,
     work_queue::Change,
 };
 use crate::{
@@ -54,7 +47,8 @@ impl FleetData {
             Some((_, Err(_))) => SettingsRecord::after_restore(Position::default()),
         };
         let mut recovery = Recovery::new(&settings, stored.take());
-        let mut fleet = planner::Fleet { is_frozen: settings.frozen, control_plane_in: hosted_in, ..Default::default() };
+        let mut fleet =
+            planner::Fleet { is_frozen: settings.frozen, control_plane_in: hosted_in, ..Default::default() };
         let mut members = Members::default();
         for (name, record) in stored.take_each::<MemberRecord>() {
             match record {

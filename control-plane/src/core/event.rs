@@ -22,7 +22,9 @@ pub enum Event {
     Observation(Observation),
     Command(Command, Origin),
     /// Plans the queued services in one transaction: one at least, and more while `has_time` says so.
-    Plan { has_time: Box<dyn Fn() -> bool + Send> },
+    Plan {
+        has_time: Box<dyn Fn() -> bool + Send>,
+    },
 }
 
 /// Tells the messages of an agent's or a gateway's stream from those of its earlier streams.
@@ -35,11 +37,24 @@ pub enum Observation {
     Tick,
     /// This process could not hear anyone for a while, so the silence of that time is held against nobody.
     Stalled,
-    Agent { member: MemberName, session: SessionId, message: SessionRequest },
+    Agent {
+        member: MemberName,
+        session: SessionId,
+        message: SessionRequest,
+    },
     /// `id` is that of the gateway replica's key.
-    Gateway { id: Arc<str>, session: SessionId, message: StreamRoutesRequest },
+    Gateway {
+        id: Arc<str>,
+        session: SessionId,
+        message: StreamRoutesRequest,
+    },
     /// The result of a probe that [`super::Effects::probes`] asked for.
-    Probe { service: ObjectKey, member: MemberName, answers: Option<bool>, ever_answered: bool },
+    Probe {
+        service: ObjectKey,
+        member: MemberName,
+        answers: Option<bool>,
+        ever_answered: bool,
+    },
 }
 
 /// Where a command comes from.
@@ -54,40 +69,94 @@ pub struct Origin {
 /// A request that may change the store. The core draws no random numbers, so secrets, keys and ids come with it.
 pub enum Command {
     Apply(Apply),
-    Delete { service: ObjectKey, preconditions: Preconditions, orphan: bool },
+    Delete {
+        service: ObjectKey,
+        preconditions: Preconditions,
+        orphan: bool,
+    },
     /// The FleetService object with this UID is being deleted. With `keep_running` its service only loses its source.
-    ObjectDeleted { service: ObjectKey, uid: String, keep_running: bool },
+    ObjectDeleted {
+        service: ObjectKey,
+        uid: String,
+        keep_running: bool,
+    },
     /// A manual failover or failback.
-    MoveTraffic { service: ObjectKey, command: planner::command::Command },
-    SetPaused { service: ObjectKey, paused: bool },
+    MoveTraffic {
+        service: ObjectKey,
+        command: planner::command::Command,
+    },
+    SetPaused {
+        service: ObjectKey,
+        paused: bool,
+    },
     /// Without `to`, it goes back to the newest earlier revision that did not fail.
-    UndoRollout { service: ObjectKey, to: Option<RevisionNumber> },
+    UndoRollout {
+        service: ObjectKey,
+        to: Option<RevisionNumber>,
+    },
 
-    SetMemberUse { member: MemberName, usage: MemberUse },
+    SetMemberUse {
+        member: MemberName,
+        usage: MemberUse,
+    },
     RemoveMember(MemberName),
     ResetMember(MemberName),
     SetFrozen(bool),
 
-    CreateCluster { body: Box<Cluster>, member: Option<MemberName> },
+    CreateCluster {
+        body: Box<Cluster>,
+        member: Option<MemberName>,
+    },
     DeleteCluster(ObjectKey),
     CreateTemplate(Box<ComputeTemplate>),
     DeleteTemplate(ObjectKey),
 
     /// `id` is the hash of the token's secret.
-    CreateJoinToken { id: String, token: TokenRecord },
-    CreateApiToken { id: String, token: IdentityRecord },
-    Join { token_id: String, role: Role, key_id: String, cluster_id: String },
+    CreateJoinToken {
+        id: String,
+        token: TokenRecord,
+    },
+    CreateApiToken {
+        id: String,
+        token: IdentityRecord,
+    },
+    Join {
+        token_id: String,
+        role: Role,
+        key_id: String,
+        cluster_id: String,
+    },
     /// Trusts the key in a replica's `admin.yaml`.
-    TrustReplica { key_id: String },
+    TrustReplica {
+        key_id: String,
+    },
     /// `subject` is `ROLE/NAME`, or the start of an id.
-    Revoke { subject: String },
-    RotateAuthority { authority: AuthorityRecord, overlap_until: Time },
+    Revoke {
+        subject: String,
+    },
+    RotateAuthority {
+        authority: AuthorityRecord,
+        overlap_until: Time,
+    },
 
     /// `position` is the newest that the peer has obeyed.
-    ConnectAgent { member: MemberName, session: SessionId, cluster_id: String, position: Position },
-    ConnectGateway { id: Arc<str>, name: String, session: SessionId, position: Position },
+    ConnectAgent {
+        member: MemberName,
+        session: SessionId,
+        cluster_id: String,
+        position: Position,
+    },
+    ConnectGateway {
+        id: Arc<str>,
+        name: String,
+        session: SessionId,
+        position: Position,
+    },
     /// A gateway offers the table that it holds from an earlier epoch.
-    OfferRoutes { position: Position, routes: Vec<Route> },
+    OfferRoutes {
+        position: Position,
+        routes: Vec<Route>,
+    },
 }
 
 pub struct Apply {

@@ -49,7 +49,9 @@ struct Applied {
 
 /// What the fleet made of an object.
 pub enum Verdict {
-    Accepted { warnings: Vec<String> },
+    Accepted {
+        warnings: Vec<String>,
+    },
     /// The object is wrong in itself, so only a change of it can help.
     Malformed(String),
     /// This may pass: another service may give up a host, a member may get other labels, or a freeze may end.
@@ -185,7 +187,8 @@ impl Reconciler {
     }
 
     async fn write_status(&self, object: &DynamicObject, verdict: &Verdict) -> Result<()> {
-        let service = self.fleet.published.services.get(&key_of(object)).filter(|service| comes_from_an_object(service));
+        let service =
+            self.fleet.published.services.get(&key_of(object)).filter(|service| comes_from_an_object(service));
         let status = status::of(object, verdict, service.as_ref().and_then(|service| service.status.as_ref()));
         if status == object.data["status"] {
             return Ok(());

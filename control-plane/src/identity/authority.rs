@@ -86,7 +86,9 @@ impl AuthorityRecord {
     pub fn supplied(certificate: &str, key: &str, seal: &Seal) -> Result<Self> {
         // It is sent to everyone, so it must not bring along a key that was in the same file.
         ensure!(certificate.matches("-----BEGIN").count() == 1, "the CA's certificate must be exactly one PEM block");
-        Signer::new(certificate, key)?.check_issued_certificate().context("certificates from this CA would not be accepted")?;
+        Signer::new(certificate, key)?
+            .check_issued_certificate()
+            .context("certificates from this CA would not be accepted")?;
         Ok(Self { certificate: format!("{}\n", certificate.trim()), key: seal.seal(key)? })
     }
 }

@@ -21,7 +21,8 @@ pub async fn get(Call { fleet, key, .. }: Call) -> Result<Answer> {
 pub async fn list(Call { fleet, caller, key, .. }: Call) -> Result<Answer> {
     let namespaces = NamespaceFilter::new(caller, key.namespace)?;
     let listed = fleet.query(move |data, _| {
-        let templates: Vec<_> = data.templates.iter().filter(|template| namespaces.shows(&template.namespace)).collect();
+        let templates: Vec<_> =
+            data.templates.iter().filter(|template| namespaces.shows(&template.namespace)).collect();
         Ok(without_empty(json!({"computeTemplates": templates})).into())
     });
     listed.await

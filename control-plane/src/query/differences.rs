@@ -43,7 +43,8 @@ pub fn differences(data: &FleetData) -> ListDifferencesResponse {
     }
     for (key, route) in &data.recovery.inherited {
         for backend in &route.backends {
-            let difference = Difference::InheritedRoute { address: backend.address.clone(), hosts: route.hosts.clone() };
+            let difference =
+                Difference::InheritedRoute { address: backend.address.clone(), hosts: route.hosts.clone() };
             add(Some(key), &backend.member, difference);
         }
     }

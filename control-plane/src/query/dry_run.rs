@@ -24,7 +24,8 @@ pub fn dry_run(data: &FleetData, request: Apply, now: Time) -> Result<ApplyServi
     for (key, record) in records {
         let service = match data.services.get(&key) {
             Some(existing) => {
-                let mut service = Service { view: None, ..existing.clone() };
+                let mut service = existing.clone();
+                service.view = None;
                 service.set_record(record, now);
                 service
             }

@@ -65,7 +65,10 @@ pub fn explain(data: &FleetData, key: &ObjectKey, now: Time) -> Result<ExplainSe
         });
     }
     let status = service.view.as_ref().and_then(|view| view.status.as_ref());
-    Ok(ExplainServiceResponse { members, conditions: status.map(|status| status.conditions.clone()).unwrap_or_default() })
+    Ok(ExplainServiceResponse {
+        members,
+        conditions: status.map(|status| status.conditions.clone()).unwrap_or_default(),
+    })
 }
 
 fn rank(service: &Service, member: &str) -> String {

@@ -84,8 +84,12 @@ async fn heartbeats_are_heard_during_a_slow_commit_and_nothing_is_published_befo
         fleet.command("", command).await.unwrap();
     }
     let session = fleet.new_session();
-    let connect =
-        Command::ConnectAgent { member: "east".into(), session, cluster_id: "east".into(), position: Position::default() };
+    let connect = Command::ConnectAgent {
+        member: "east".into(),
+        session,
+        cluster_id: "east".into(),
+        position: Position::default(),
+    };
     fleet.command("", connect).await.unwrap();
 
     let gate = store.gate.lock().await;

@@ -7,7 +7,7 @@ use rayfleet_planner::Time;
 use rayfleet_startup::{files, tls};
 use serde::{Deserialize, Serialize};
 
-use super::{Generation, Contents};
+use super::{Contents, Generation};
 
 const FORMAT: u32 = 1;
 

@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, backends::InMemoryBackend};
 
-use super::{Error, Generation, Contents, Store, Writes, records::Root};
+use super::{Contents, Error, Generation, Store, Writes, records::Root};
 
 const ENTRIES: TableDefinition<&str, &[u8]> = TableDefinition::new("entries");
 const COUNTERS: TableDefinition<&str, Generation> = TableDefinition::new("counters");

@@ -52,14 +52,7 @@ impl Root {
     pub const KEY: &str = "fleet";
 
     pub fn new(id: String, authority: AuthorityRecord, now: Time) -> Self {
-        Self {
-            format: FORMAT,
-            id,
-            epoch: 1,
-            epoch_began: now,
-            authority,
-            outgoing: None,
-        }
+        Self { format: FORMAT, id, epoch: 1, epoch_began: now, authority, outgoing: None }
     }
 
     pub fn decode(json: &[u8]) -> Result<Self> {

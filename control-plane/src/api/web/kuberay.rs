@@ -76,7 +76,8 @@ where
     let key = ObjectKey::new(segment("namespace").unwrap_or_default(), segment("name").unwrap_or_default());
     let Query(query) = Query::try_from_uri(&head.uri).map_err(invalid)?;
     let span = span_of(role, "KubeRay API", &head.headers);
-    let Answer { body, warnings } = work(Call { fleet: api.fleet.clone(), caller, key, query, body }).instrument(span).await?;
+    let Answer { body, warnings } =
+        work(Call { fleet: api.fleet.clone(), caller, key, query, body }).instrument(span).await?;
     let mut response = reply(body);
     for warning in warnings.iter().take(10) {
         let plain: String =

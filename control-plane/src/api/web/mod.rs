@@ -26,8 +26,9 @@ use crate::identity::Principal;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn router(api: Arc<Api>) -> Router {
-    let wrong_method =
-        async || (StatusCode::METHOD_NOT_ALLOWED, error_response(&Status::unimplemented("this route takes another method")));
+    let wrong_method = async || {
+        (StatusCode::METHOD_NOT_ALLOWED, error_response(&Status::unimplemented("this route takes another method")))
+    };
     (rest::router().merge(kuberay::router()).merge(page::router()))
         .fallback(async || error_response(&Status::not_found("there is no such route; see /api/v1/openapi.json")))
         .method_not_allowed_fallback(wrong_method)

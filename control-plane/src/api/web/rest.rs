@@ -15,7 +15,7 @@ use tonic::Status;
 use tracing::Instrument;
 
 use super::{
-    openapi, error_response, reply,
+    error_response, openapi, reply,
     routes::{PREFIX, ROUTES, Route},
 };
 use crate::api::{Api, invalid, span_of};
@@ -24,8 +24,9 @@ pub fn router() -> Router<Arc<Api>> {
     let router = Router::new().route(&format!("{PREFIX}/openapi.json"), get(async || reply(openapi::DOCUMENT.clone())));
     ROUTES.iter().fold(router, |router, route| {
         let filter = MethodFilter::try_from(route.method.clone()).unwrap_or(MethodFilter::GET);
-        let answer =
-            async move |State(api), request| serve(api, route, request).await.unwrap_or_else(|status| error_response(&status));
+        let answer = async move |State(api), request| {
+            serve(api, route, request).await.unwrap_or_else(|status| error_response(&status))
+        };
         router.route(&route.path, on(filter, answer))
     })
 }

@@ -14,9 +14,9 @@ use tonic::{Request, Status};
 
 use super::{line, reply, status_json, typed};
 use crate::{
-    identity::Principal,
     api::{Api, Stream, internal, permissions},
     error::Error,
+    identity::Principal,
 };
 
 pub const PREFIX: &str = "/api/v1";

@@ -23,7 +23,9 @@ impl Hosts {
                 if let Some(owner) = claims.insert(host.clone(), key).or(unchanged_owner)
                     && owner != key
                 {
-                    return Err(Error::invalid(format!("{key}: spec.traffic.hosts: {host} already belongs to {owner}")));
+                    return Err(Error::invalid(format!(
+                        "{key}: spec.traffic.hosts: {host} already belongs to {owner}"
+                    )));
                 }
             }
         }

@@ -1,5 +1,5 @@
 use rayfleet_proto::{CopyReport, instruction::Action};
-use rayfleet_resources::manifest::{self, Source};
+use rayfleet_resources::manifest::{Source, read};
 use serde_json::json;
 
 use super::{Fleet, apply, key, manifest, serving};
@@ -31,7 +31,7 @@ fn an_apply_with_one_refused_service_changes_nothing() {
     let fine = manifest("fine", json!({})).to_string();
     let thief = manifest("thief", json!({"traffic": {"hosts": ["chat.default"]}})).to_string();
     let sources = [Source { name: "fine", text: &fine }, Source { name: "thief", text: &thief }];
-    let input = manifest::read(&sources, "default").unwrap();
+    let input = read(&sources, "default").unwrap();
     let refusal = fleet.command(Command::Apply(Apply { input, preconditions: Preconditions::default(), adopt: false }));
     assert!(refusal.unwrap_err().to_string().contains("chat.default already belongs to default/chat"));
     assert_eq!(fleet.store, stored);
@@ -50,7 +50,9 @@ fn a_dry_run_places_the_copy_only_in_its_answer() {
 #[test]
 fn a_deleted_service_stays_until_the_gateways_and_its_member_have_confirmed() {
     let mut fleet = Fleet::serving();
-    fleet.command(Command::Delete { service: key("chat"), preconditions: Preconditions::default(), orphan: false }).unwrap();
+    fleet
+        .command(Command::Delete { service: key("chat"), preconditions: Preconditions::default(), orphan: false })
+        .unwrap();
     assert!(fleet.routed_members("chat").is_empty());
     assert!(fleet.assignment("east", "chat").is_some(), "the gateway has not acknowledged");
 

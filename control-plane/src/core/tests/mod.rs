@@ -9,8 +9,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use rayfleet_planner::Time;
 use rayfleet_proto::{
-    Assignment, CopyRef, CopyReport, InventoryUpdate, Position, ProbeResult, Route, SessionRequest, StreamRoutesRequest,
-    instruction::Action,
+    Assignment, CopyRef, CopyReport, InventoryUpdate, Position, ProbeResult, Route, SessionRequest,
+    StreamRoutesRequest, instruction::Action,
 };
 use rayfleet_resources::{manifest, names::ObjectKey};
 use rayfleet_startup::join::Role;
@@ -188,7 +188,12 @@ impl Fleet {
     }
 
     fn open_session(&mut self, member: &str, position: Position) -> Result<Reply> {
-        self.command(Command::ConnectAgent { member: member.into(), session: SESSION, cluster_id: member.into(), position })
+        self.command(Command::ConnectAgent {
+            member: member.into(),
+            session: SESSION,
+            cluster_id: member.into(),
+            position,
+        })
     }
 
     fn connect(&mut self, member: &str, copies: Vec<CopyReport>) {

@@ -35,7 +35,10 @@ impl Etcd {
         let began = Instant::now();
         let key = &self.key(LEADER);
         let seconds = LEASE.as_secs().cast_signed();
-        let lease = self.request(SHORT_TIMEOUT, |mut client| async move { client.lease_grant(seconds, None).await }).await?.id();
+        let lease = self
+            .request(SHORT_TIMEOUT, |mut client| async move { client.lease_grant(seconds, None).await })
+            .await?
+            .id();
         let claim = Txn::new().when([Compare::create_revision(&**key, CompareOp::Equal, 0)]).and_then([TxnOp::put(
             &**key,
             address,
@@ -62,7 +65,9 @@ impl LeaderLease {
                 if self.etcd.leader().await?.is_none_or(|leader| leader.lease != lease) {
                     return Err(Error::Deposed);
                 }
-                self.etcd.request(SHORT_TIMEOUT, |mut client| async move { client.lease_keep_alive(lease).await }).await?;
+                self.etcd
+                    .request(SHORT_TIMEOUT, |mut client| async move { client.lease_keep_alive(lease).await })
+                    .await?;
                 Ok(asked)
             };
             match timeout_at(renewed + LEASE, renew).await {
@@ -77,7 +82,10 @@ impl LeaderLease {
     /// Revokes the lease, so that the next leader need not wait for it to run out.
     pub async fn resign(&self) {
         let lease = self.lease;
-        let _ =
-            timeout(SHORT_TIMEOUT, self.etcd.request(SHORT_TIMEOUT, |mut client| async move { client.lease_revoke(lease).await })).await;
+        let _ = timeout(
+            SHORT_TIMEOUT,
+            self.etcd.request(SHORT_TIMEOUT, |mut client| async move { client.lease_revoke(lease).await }),
+        )
+        .await;
     }
 }

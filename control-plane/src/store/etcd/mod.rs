@@ -145,7 +145,8 @@ impl Etcd {
 
     async fn get(&self, name: &str) -> Result<Option<KeyValue>, Error> {
         let key = &self.key(name);
-        self.request(SHORT_TIMEOUT, |mut client| async move { Ok(client.get(&**key, None).await?.take_kvs().pop()) }).await
+        self.request(SHORT_TIMEOUT, |mut client| async move { Ok(client.get(&**key, None).await?.take_kvs().pop()) })
+            .await
     }
 
     pub async fn record(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {

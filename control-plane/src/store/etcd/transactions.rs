@@ -10,7 +10,7 @@ use etcd_client::{Compare, CompareOp, DeleteOptions, Txn, TxnOp};
 use prost::Message;
 
 use super::{LONG_TIMEOUT, LeaderLease, election::LEADER};
-use crate::store::{Error, Generation, Contents, Store, Writes};
+use crate::store::{Contents, Error, Generation, Store, Writes};
 
 /// Below etcd's defaults of 128 operations and 1.5 MiB.
 const MAX_OPERATIONS: usize = 120;
@@ -81,7 +81,8 @@ impl LeaderLease {
         };
         let leads = Compare::lease(self.etcd.key(LEADER), CompareOp::Equal, self.lease);
         let transaction = &Txn::new().when([leads, is_at_revision]).and_then(operations);
-        let answer = self.etcd.request(LONG_TIMEOUT, |mut client| async move { client.txn(transaction.clone()).await }).await?;
+        let answer =
+            self.etcd.request(LONG_TIMEOUT, |mut client| async move { client.txn(transaction.clone()).await }).await?;
         answer.succeeded().then_some(()).ok_or(Error::Deposed)
     }
 
