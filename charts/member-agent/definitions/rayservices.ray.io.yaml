@@ -37,7 +37,9 @@ spec:
                 description: Sends no requests through the head's proxy.
                 type: boolean
               managedBy:
-                description: With anything but `ray.io/kuberay-operator`, the object is left to that other controller.
+                description: |-
+                  The controller that manages this object. The operator ignores the object if this is set to anything but
+                  `ray.io/kuberay-operator`.
                 nullable: true
                 type: string
               rayClusterConfig:
@@ -115,18 +117,18 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   enableInTreeAutoscaling:
-                    description: Runs Ray's autoscaler beside the head. It then owns each group's `replicas`.
+                    description: Runs Ray's autoscaler in the head pod. The autoscaler then manages each group's `replicas`.
                     type: boolean
                   gcsFaultToleranceOptions:
                     description: Keeps the head's state in Redis, so that the workers outlive a head.
                     nullable: true
                     properties:
                       backend:
-                        description: Only `redis`.
+                        description: The storage backend. Only `redis` is supported.
                         nullable: true
                         type: string
                       externalStorageNamespace:
-                        description: The prefix of its keys in Redis. The RayCluster's UID if unset.
+                        description: The prefix of the cluster's keys in Redis. It defaults to the RayCluster's UID.
                         type: string
                       redisAddress:
                         type: string
@@ -163,7 +165,7 @@ spec:
                         description: Adds an Ingress for the dashboard.
                         type: boolean
                       headService:
-                        description: A Service from which the head's is made.
+                        description: A template for the head's Service.
                         nullable: true
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
@@ -201,7 +203,7 @@ spec:
                       resources:
                         additionalProperties:
                           type: string
-                        description: Ray's logical resources, as quantities. The container's own are not changed.
+                        description: Ray's logical resources, as quantities. They do not change the container's resources.
                         type: object
                       serviceType:
                         description: The type of the head's Service.
@@ -220,15 +222,17 @@ spec:
                       type: string
                     type: object
                   managedBy:
-                    description: With anything but `ray.io/kuberay-operator`, the object is left to that other controller.
+                    description: |-
+                      The controller that manages this object. The operator ignores the object if this is set to anything but
+                      `ray.io/kuberay-operator`.
                     nullable: true
                     type: string
                   rayVersion:
-                    description: The version of Ray in the images. It picks defaults, never an image.
+                    description: The version of Ray in the images. It selects defaults, and never changes an image.
                     nullable: true
                     type: string
                   suspend:
-                    description: Removes every pod.
+                    description: While true, every pod of the cluster is removed.
                     type: boolean
                   workerGroupSpecs:
                     default: []
@@ -238,7 +242,7 @@ spec:
                         groupName:
                           type: string
                         idleTimeoutSeconds:
-                          description: Read by version 2 of the autoscaler.
+                          description: How long a worker may be idle before it is removed. Only version 2 of the autoscaler reads this.
                           format: int32
                           nullable: true
                           type: integer
@@ -257,11 +261,11 @@ spec:
                           type: integer
                         numOfHosts:
                           default: 1
-                          description: Pods in each replica. They are made and removed together.
+                          description: The number of pods in each replica. They are created and removed together.
                           format: int32
                           type: integer
                         priority:
-                          description: Read by version 2 of the autoscaler.
+                          description: The group's priority when the autoscaler chooses a group to grow. Only version 2 of the autoscaler reads this.
                           format: int32
                           type: integer
                         rayStartParams:
@@ -272,13 +276,13 @@ spec:
                           type: object
                         replicas:
                           default: 0
-                          description: Kept between `minReplicas` and `maxReplicas`.
+                          description: The wanted number of replicas. It is clamped between `minReplicas` and `maxReplicas`.
                           format: int32
                           type: integer
                         resources:
                           additionalProperties:
                             type: string
-                          description: Ray's logical resources, as quantities. The container's own are not changed.
+                          description: Ray's logical resources, as quantities. They do not change the container's resources.
                           type: object
                         scaleStrategy:
                           default: {}
@@ -291,7 +295,7 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         suspend:
-                          description: Removes this group's pods.
+                          description: While true, this group's pods are removed.
                           type: boolean
                         template:
                           description: A pod template whose first container runs Ray.
@@ -308,7 +312,7 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               rayClusterDeletionDelaySeconds:
-                description: The least time for which a replaced RayCluster keeps running. 60 if unset.
+                description: The minimum time for which a replaced RayCluster keeps running. It defaults to 60.
                 format: int32
                 nullable: true
                 type: integer
@@ -317,7 +321,7 @@ spec:
                 description: A Serve config file, as YAML text.
                 type: string
               serveService:
-                description: A Service from which the serve Service is made.
+                description: A template for the serve Service.
                 nullable: true
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
@@ -327,7 +331,7 @@ spec:
                 nullable: true
                 type: integer
               suspend:
-                description: Removes its RayClusters and Services.
+                description: While true, the service's RayClusters and Services are removed.
                 type: boolean
               upgradeStrategy:
                 nullable: true
@@ -674,7 +678,7 @@ spec:
                 format: int64
                 type: integer
               pendingServiceStatus:
-                description: The RayCluster that will replace it.
+                description: The RayCluster that will replace the active one.
                 properties:
                   applicationStatuses:
                     additionalProperties:
