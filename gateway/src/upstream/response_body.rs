@@ -141,7 +141,11 @@ impl Body for ResponseBody {
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let frame = match self.buffered.pop_front() {
             Some(frame) => Some(Ok(frame)),
-            None => ready!(self.poll_unread(context)),
+            None => {
+                // A stream may go on for minutes, and needs the buffer no more.
+                self.buffered.shrink_to_fit();
+                ready!(self.poll_unread(context))
+            }
         };
         match &frame {
             Some(Ok(frame)) if frame.trailers_ref().is_some_and(grpc::is_server_error) => {
