@@ -159,10 +159,10 @@ pub async fn rotation_has_a_limit_and_is_only_for_what_once_ran(fleet: &mut Flee
     east.until_settled(NAME).await?;
     assert_eq!(name(&east.until_count("rayclusters", 1).await?[0]), second);
 
+    ray.head(&second).next_status = Some("DEPLOY_FAILED");
     set_code(&mut service, "broken:app");
     east.apply(&service).await?;
     ray.until(&second, "has the broken config", |head| head.import_path() == "broken:app").await?;
-    ray.head(&second).status = "DEPLOY_FAILED";
     east.until_condition(SERVICE, "Settled", "False ApplicationFailed", "ImportError: no weights").await?;
     // Well beyond `rotate-after`.
     ray_clusters_stay(east, 1, 3).await?;

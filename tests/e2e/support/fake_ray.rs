@@ -29,6 +29,8 @@ pub struct Head {
     pub config: Option<Value>,
     /// The status of every application. With `ABSENT`, Ray accepts a config and lists nothing.
     pub status: &'static str,
+    /// The status from the moment of the next submission on, so that no check sees the new config with the old one.
+    pub next_status: Option<&'static str>,
     pub dashboard_is_up: bool,
     pub proxy_is_up: bool,
     pub ongoing_requests: u32,
@@ -70,8 +72,17 @@ impl FakeRay {
             let address = IpAddr::from([127, 1, 0, u8::try_from(heads.len() + 1)?]);
             let (config, cluster) = (None, cluster.clone());
             let (dashboard_is_up, proxy_is_up, ongoing_requests, submissions, checks) = (true, true, 0, 0, 0);
-            let head =
-                Head { cluster, config, status, dashboard_is_up, proxy_is_up, ongoing_requests, submissions, checks };
+            let head = Head {
+                cluster,
+                config,
+                status,
+                next_status: None,
+                dashboard_is_up,
+                proxy_is_up,
+                ongoing_requests,
+                submissions,
+                checks,
+            };
             heads.insert(address, head);
             address
         };
@@ -138,6 +149,7 @@ impl Head {
             _ if method == Method::PUT => {
                 self.config = Some(serde_json::from_slice(body).ok().filter(|_| self.dashboard_is_up)?);
                 self.submissions += 1;
+                self.status = self.next_status.take().unwrap_or(self.status);
                 Some(String::new())
             }
             _ => {
