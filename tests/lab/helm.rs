@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::{Member, Run, repository, sandbox};
+use crate::{Member, Run, sandbox};
 
 impl Member {
     /// Installs or upgrades a chart in the namespace `rayfleet`, and returns its notes. Values that are left out stay.
@@ -26,7 +26,7 @@ impl Member {
             "--create-namespace",
             "--values=-",
         ]);
-        helm.arg(chart.trim_start_matches("member-")).arg(repository().join("charts").join(chart));
+        helm.arg(chart.trim_start_matches("member-")).arg(self.charts.join(chart));
         helm.run_with_input(&values.to_string()).await
     }
 

@@ -17,6 +17,7 @@ pub mod peers;
 mod pki;
 mod process;
 mod redis;
+pub mod releases;
 mod replicas;
 pub mod sandbox;
 mod server;

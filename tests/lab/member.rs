@@ -16,6 +16,8 @@ use crate::{HUB, Lab, Run, lab::BRIDGE, node_config, repository, until};
 pub struct Member {
     pub name: String,
     pub address: Ipv4Addr,
+    /// The folder that `helm` takes charts from.
+    pub charts: PathBuf,
     lab: Arc<Lab>,
     number: u8,
     /// `None` for a light member, which runs no pods.
@@ -48,6 +50,7 @@ impl Member {
         let mut member = Self {
             name: name.to_owned(),
             address: Ipv4Addr::from_bits(HUB.to_bits() & !0xff | u32::from(number)),
+            charts: repository().join("charts"),
             lab: lab.clone(),
             number,
             pod_range: runs_pods.then(|| format!("10.201.{number}.0/24")),

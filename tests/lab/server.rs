@@ -30,7 +30,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub(crate) fn new(lab: &Arc<Lab>, folder: &str, program: &str, port: u16) -> Result<Self> {
+    pub fn new(lab: &Arc<Lab>, folder: &str, program: &str, port: u16) -> Result<Self> {
         Ok(Self {
             address: (HUB, port).into(),
             data_dir: lab.state_folder(folder)?.join(program),
