@@ -4,7 +4,7 @@ use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
-use rayfleet_proto::PHASES;
+use rayfleet_proto::phases;
 
 use crate::connection::GlobalOptions;
 
@@ -196,7 +196,7 @@ impl FromStr for WaitTarget {
         match text.split('=').collect::<Vec<_>>()[..] {
             ["healthy"] => Ok(Self::Healthy),
             ["delete"] => Ok(Self::Deleted),
-            ["phase", phase] => one_of(phase, &PHASES).map(Self::Phase),
+            ["phase", phase] => one_of(phase, &phases()).map(Self::Phase),
             ["condition", kind] => condition(kind, "True"),
             ["condition", kind, status] => condition(kind, status),
             _ => Err("expected healthy, delete, phase=PHASE or condition=TYPE[=False]".to_owned()),
@@ -310,7 +310,7 @@ pub struct GetOptions {
     #[arg(long, conflicts_with = "name")]
     pub member: Option<String>,
     /// Show only the services in this phase
-    #[arg(long, conflicts_with = "name", value_parser = PHASES)]
+    #[arg(long, conflicts_with = "name", value_parser = phases())]
     pub phase: Option<String>,
     /// Keep running, and print each object again when it changes
     #[arg(short, long)]

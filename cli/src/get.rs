@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Error, Result, ensure};
 use rayfleet_proto::{watch_services_response::Event, *};
+use rayfleet_reasons::{Reason, status::CopyRole};
 use rayfleet_resources::fleet::Selector;
 use tokio::time::sleep;
 
@@ -238,8 +239,8 @@ fn service_row(service: &FleetService) -> Vec<String> {
         metadata.name,
         phase.to_owned(),
         protected.status,
-        members("active"),
-        members("standby"),
+        members(CopyRole::Active.name()),
+        members(CopyRole::Standby.name()),
         age(metadata.creation_timestamp),
         status.revision.to_string(),
         metadata.source,

@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::Result;
 use rayfleet_proto::CopyStatus;
+use rayfleet_reasons::status::{MemberState, Phase, RevisionState, Verdict};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -41,16 +42,34 @@ pub fn colourize(text: &str, colour: Option<Colour>) -> String {
 }
 
 fn colour_of(word: &str) -> Option<Colour> {
-    match word {
-        "Healthy" | "Serving" | "Idle" | "Ready" | "Good" | "ready" => Some(Colour::Green),
-        "Updating" | "Degraded" | "Deleting" | "Starting" | "Awaited" | "ManagementFault" | "Unknown" | "Held" => {
-            Some(Colour::Yellow)
-        }
-        "Unhealthy" | "Failing" | "Lost" | "Unreachable" | "Silent" | "Failed" | "failed" | "unhealthy" => {
-            Some(Colour::Red)
-        }
+    let phase = Phase::from_name(word).map(|phase| match phase {
+        Phase::Healthy => Colour::Green,
+        Phase::Updating | Phase::Degraded => Colour::Yellow,
+        Phase::Unhealthy => Colour::Red,
+    });
+    let health = Verdict::from_name(word).map(|verdict| match verdict {
+        Verdict::Serving | Verdict::Idle => Colour::Green,
+        Verdict::Starting | Verdict::ManagementFault | Verdict::Unknown | Verdict::Held => Colour::Yellow,
+        Verdict::Failing | Verdict::Lost | Verdict::Unreachable => Colour::Red,
+    });
+    let member = MemberState::from_name(word).map(|state| match state {
+        MemberState::Ready => Colour::Green,
+        MemberState::Awaited => Colour::Yellow,
+        MemberState::Silent => Colour::Red,
+    });
+    let revision = RevisionState::from_name(word).and_then(|state| match state {
+        RevisionState::Good => Some(Colour::Green),
+        RevisionState::Failed => Some(Colour::Red),
+        RevisionState::Wanted | RevisionState::Superseded => None,
+    });
+    // KubeRay's states of a RayCluster, and the CLI's own word for a service that is being deleted.
+    let other = match word {
+        "ready" => Some(Colour::Green),
+        "Deleting" => Some(Colour::Yellow),
+        "failed" | "unhealthy" => Some(Colour::Red),
         _ => None,
-    }
+    };
+    phase.or(health).or(member).or(revision).or(other)
 }
 
 /// Writes to standard output. A reader that closes the pipe early, as `head` does, is not an error.

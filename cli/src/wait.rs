@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use rayfleet_proto::{ServiceRef, ServiceStatus, WatchServicesRequest, watch_services_response::Event};
+use rayfleet_reasons::status::COPY_STARTING;
 use tokio::time::timeout;
 use tonic::Status;
 
@@ -50,7 +51,7 @@ pub async fn until_healthy(
     wait_until(globals, generations.keys().cloned().collect(), limit, |name, status| {
         match require_exists(name, status)? {
             status if Some(&status.observed_generation) < generations.get(name) => Ok(false),
-            status => require_no_failure(status).map(|()| status.phase == "Healthy"),
+            status => require_no_failure(status).map(|()| status.is_healthy()),
         }
     })
     .await
@@ -141,7 +142,7 @@ fn progress_line(status: &ServiceStatus) -> String {
         status.condition("Placed").filter(|placed| placed.status != "True").map(|placed| placed.message.clone());
     let waiting = status
         .condition("Progressing")
-        .filter(|it| it.status == "True" && it.reason != "CopyStarting")
+        .filter(|it| it.status == "True" && it.reason != COPY_STARTING)
         .map(|it| it.message.clone());
     format!("{}: {}", status.phase, copies.chain(unplaced).chain(waiting).collect::<Vec<_>>().join(", "))
 }

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rayfleet_planner::Phase;
 use rayfleet_proto::ServiceStatus;
 use rayfleet_reasons::Reason;
 use rayfleet_startup::metrics::{Labels, Observable, Registry};
@@ -67,7 +66,7 @@ fn measure_services(services: &[Arc<ServiceView>], registry: &mut Registry) {
     flag("service_available", "1 while some copy serves", |it| it.holds("Available"));
     flag("service_protected", "1 while it would survive the loss of any one member", |it| it.holds("Protected"));
     flag("service_launched", "1 once a replica of some revision has run", |it| it.last_good_revision > 0);
-    flag("service_healthy", "1 in the phase Healthy", |it| it.phase == Phase::Healthy.name());
+    flag("service_healthy", "1 in the phase Healthy", ServiceStatus::is_healthy);
     flag("service_rollout_failed", "1 from a revision's failure until the spec changes", |it| it.failure().is_some());
     flag("service_rollout_pending", "1 while the newest revision is neither good, failed nor paused", |it| {
         it.revision != it.last_good_revision && it.failure().is_none() && !it.rollout_paused

@@ -41,7 +41,7 @@ pub struct Cli {
 pub enum Command {
     /// Fill an empty store from a backup. The fleet then starts frozen
     Restore {
-        /// From `rayfleet backup`
+        /// A file that `rayfleet backup` wrote
         #[arg(long, value_name = "FILE")]
         from: PathBuf,
         #[command(flatten)]
@@ -72,16 +72,16 @@ pub struct Serving {
     /// With --etcd: where the other replicas reach this one [default: the --listen address]
     #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
     pub peer_address: Option<HostAndPort>,
-    /// The member that it runs in, if any, so that `Protected` can reckon with losing it too
+    /// The member that the control plane runs in, if any, so that `Protected` counts on losing both together
     #[arg(long, value_name = "MEMBER", conflicts_with = "etcd")]
     pub hosted_in: Option<String>,
     /// At the first start, use this CA instead of making one
     #[arg(long, value_name = "FILE", requires = "ca_key")]
     pub ca_cert: Option<PathBuf>,
-    /// Its key, in PKCS #8 PEM
+    /// The key of --ca-cert, in PKCS #8 PEM
     #[arg(long, value_name = "FILE", requires = "ca_cert")]
     pub ca_key: Option<PathBuf>,
-    /// Of the certificates of agents and gateways, which renew them after a third of it
+    /// How long the certificates of agents and gateways last. They are renewed after a third of that
     #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = lifetime)]
     pub certificate_lifetime: Duration,
     /// Take the bearer tokens of the OpenID Connect provider that this file describes

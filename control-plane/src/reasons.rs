@@ -4,6 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use rayfleet_planner::CopyRole;
 use rayfleet_proto::TrustedIdentity;
+pub use rayfleet_reasons::status::{MemberState, RevisionState};
 use rayfleet_reasons::{Reason, reasons};
 use rayfleet_resources::names::{ObjectKey, RevisionNumber};
 use rayfleet_startup::join::Role;
@@ -186,39 +187,6 @@ impl Display for RecordProblem {
             Self::RecordDamaged { cause } => write!(f, "{cause}. Its copies and its route are left as they are"),
             Self::AddressRefused { address } => write!(f, "{address:.300} is no address that this member may report"),
         }
-    }
-}
-
-reasons! {
-    #[derive(Clone, Copy, Debug, PartialEq)]
-    pub enum MemberState {
-        /// The agent's heartbeats arrive.
-        #[action = "Nothing."]
-        Ready = "Ready",
-        /// The member has just joined, or the control plane has just started, and the agent has not connected yet.
-        #[action = "Wait a few seconds."]
-        Awaited = "Awaited",
-        /// The agent's heartbeats have stopped, or it cannot reach its Kubernetes API. Its copies may still serve.
-        #[action = "Check the cluster, the agent's log and its link to the control plane."]
-        Silent = "Silent",
-    }
-}
-
-reasons! {
-    #[derive(Clone, Copy, Debug, PartialEq)]
-    pub enum RevisionState {
-        /// The revision is the newest, and is neither good nor failed yet.
-        #[action = "Follow its rollout with `rayfleet describe service`."]
-        Wanted = "Wanted",
-        /// The revision is the last that was rolled out to the end. A rollback returns to it.
-        #[action = "Nothing."]
-        Good = "Good",
-        /// The revision failed when it was tried.
-        #[action = "Read its message, and apply a corrected spec."]
-        Failed = "Failed",
-        /// A later revision has replaced this one.
-        #[action = "`rayfleet rollout undo` can bring its contents back."]
-        Superseded = "Superseded",
     }
 }
 

@@ -6,6 +6,10 @@ use std::fmt;
 
 pub use generated::*;
 pub use pbjson_types as well_known;
+use rayfleet_reasons::{
+    Reason,
+    status::{Phase, ROLLED_BACK, ROLLING_BACK, ROLLOUT_FAILED},
+};
 
 #[allow(clippy::all, clippy::unwrap_used)]
 mod generated {
@@ -20,7 +24,9 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
 /// The values of `ServiceStatus.phase`.
-pub const PHASES: [&str; 4] = ["Updating", "Healthy", "Degraded", "Unhealthy"];
+pub fn phases() -> Vec<&'static str> {
+    Phase::ALL.iter().map(Phase::name).collect()
+}
 
 impl ServiceRef {
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
@@ -110,6 +116,10 @@ impl FleetService {
 }
 
 impl ServiceStatus {
+    pub fn is_healthy(&self) -> bool {
+        self.phase == Phase::Healthy.name()
+    }
+
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.conditions.iter().find(|condition| condition.r#type == kind)
     }
@@ -120,7 +130,7 @@ impl ServiceStatus {
 
     /// The condition that says why the newest revision failed. `None` if it has not failed.
     pub fn failure(&self) -> Option<&Condition> {
-        self.condition("Progressing").filter(|it| matches!(&*it.reason, "RollingBack" | "RolledBack" | "RolloutFailed"))
+        self.condition("Progressing").filter(|it| matches!(&*it.reason, ROLLING_BACK | ROLLED_BACK | ROLLOUT_FAILED))
     }
 
     pub fn copy(&self, member: &str) -> Option<&CopyStatus> {

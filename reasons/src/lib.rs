@@ -5,6 +5,7 @@
 
 pub mod gateway;
 pub mod member;
+pub mod status;
 
 pub trait Reason {
     /// One for each variant.
@@ -30,7 +31,8 @@ pub struct Section {
     pub rows: &'static [Row],
 }
 
-/// Declares an enum of reasons. A variant's doc comment is its meaning in the reference page.
+/// Declares an enum of reasons. A variant's doc comment is its meaning in the reference page, and its name
+/// is a string literal or a constant.
 /// An enum without fields also gets `ALL` and `from_name`.
 ///
 /// ```
@@ -55,7 +57,7 @@ macro_rules! reasons {
                 $(#[doc = $meaning:literal])+
                 #[action = $action:literal]
                 $(#[$variant_attribute:meta])*
-                $variant:ident $({ $($fields:tt)* })? = $name:literal,
+                $variant:ident $({ $($fields:tt)* })? = $name:tt,
             )+
         }
     ) => {
@@ -86,7 +88,7 @@ macro_rules! reasons {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! lookup {
-    ($type:ident: $($variant:ident = $name:literal,)+) => {
+    ($type:ident: $($variant:ident = $name:tt,)+) => {
         impl $type {
             pub const ALL: &'static [Self] = &[$(Self::$variant),+];
 

@@ -162,10 +162,10 @@ pub async fn one_bad_record_affects_one_service_and_a_newer_store_is_refused(fle
     nothing_changes(fleet, &before).await?;
 
     fleet.control_plane.kill().await?;
-    fleet.etcd()?.ctl(&["put", "/rayfleet/records/fleet", "{\"format\": 2}"]).await?;
+    fleet.etcd()?.ctl(&["put", "/rayfleet/records/fleet", "{\"format\": 3}"]).await?;
     let records = fleet.etcd()?.ctl(&["get", "--prefix", "/rayfleet/re"]).await?;
     let listen = format!("--listen={}", fleet.control_plane.address);
-    assert!(failure(fleet.control_plane.command(&[&listen]).run().await).contains("it has format 2"));
+    assert!(failure(fleet.control_plane.command(&[&listen]).run().await).contains("it has format 3"));
     assert_eq!(fleet.etcd()?.ctl(&["get", "--prefix", "/rayfleet/re"]).await?, records);
     Ok(())
 }

@@ -53,7 +53,7 @@ pub struct GitOpsOptions {
     /// Take services from the FleetService objects of the cluster of $KUBECONFIG, or of this pod, too
     #[arg(long)]
     gitops: bool,
-    /// Only from those in this namespace; may be repeated
+    /// Take only the objects in this namespace; may be repeated
     #[arg(long, value_name = "NAME", requires = "gitops", value_delimiter = ',', value_parser = names::parse_dns_label)]
     gitops_namespace: Vec<String>,
 }

@@ -1,7 +1,6 @@
 //! A FleetService object's status: the service's own, and the conditions that `kubectl wait`, Flux and Argo CD go by.
 
 use kube::api::DynamicObject;
-use rayfleet_planner::Phase;
 use rayfleet_proto::{Condition, ServiceStatus};
 use rayfleet_reasons::Reason;
 use serde_json::{Value, json};
@@ -61,7 +60,7 @@ fn readiness(accepted: &Condition, service: &ServiceStatus) -> Vec<Condition> {
         Some(cause) => (cause.reason.as_str(), cause.message.as_str()),
         None => (service.phase.as_str(), ""),
     };
-    if stall.is_none() && service.phase == Phase::Healthy.name() {
+    if stall.is_none() && service.is_healthy() {
         return vec![condition("Ready", true, reason, message)];
     }
     let kind = if stall.is_some() { "Stalled" } else { "Reconciling" };

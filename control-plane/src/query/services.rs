@@ -1,7 +1,7 @@
 //! Lists and counts of services. They read the published views, and so never wait for the runtime's task.
 
 use prost::Message;
-use rayfleet_proto::{FleetService, GetFleetSummaryResponse, ListServicesRequest, ListServicesResponse, PHASES};
+use rayfleet_proto::{FleetService, GetFleetSummaryResponse, ListServicesRequest, ListServicesResponse, phases};
 use rayfleet_reasons::Reason;
 use rayfleet_resources::{fleet::Selector, names::ObjectKey};
 use rayfleet_startup::join::Role;
@@ -57,8 +57,8 @@ impl ServiceFilter {
             return Err(Error::invalid_field("label_selector: is too long"));
         }
         let selector = selector.parse().map_err(|cause| Error::invalid_field(format!("label_selector: {cause}")))?;
-        if !phase.is_empty() && !PHASES.contains(&phase.as_str()) {
-            return Err(Error::invalid_field(format!("phase: must be one of {}", PHASES.join(", "))));
+        if !phase.is_empty() && !phases().contains(&phase.as_str()) {
+            return Err(Error::invalid_field(format!("phase: must be one of {}", phases().join(", "))));
         }
         Ok(Self { selector, member, phase })
     }

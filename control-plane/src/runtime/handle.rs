@@ -9,7 +9,7 @@ use rayfleet_planner::Time;
 use rayfleet_proto::ApplyServicesResponse;
 use rayfleet_startup::traces;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{Semaphore, mpsc, oneshot},
     task::spawn_blocking,
 };
 use tracing::Span;
@@ -22,6 +22,9 @@ use crate::{
     store::{Contents, Store},
 };
 
+/// Further queries wait, and hold no snapshot meanwhile. The embedded store's commits need blocking threads too.
+const MAX_QUERIES_AT_ONCE: usize = 8;
+
 pub enum Request {
     Command(Box<Command>, Origin, oneshot::Sender<Result<Reply>>),
     Snapshot(oneshot::Sender<FleetData>),
@@ -33,6 +36,7 @@ pub struct FleetHandle {
     observations: mpsc::Sender<Batch>,
     pub published: Arc<Published>,
     store: Arc<dyn Store>,
+    query_slots: Arc<Semaphore>,
 }
 
 fn term_ended<E>(_: E) -> Error {
@@ -53,7 +57,7 @@ impl FleetHandle {
         published: Arc<Published>,
         store: Arc<dyn Store>,
     ) -> Self {
-        Self { requests, observations, published, store }
+        Self { requests, observations, published, store, query_slots: Semaphore::new(MAX_QUERIES_AT_ONCE).into() }
     }
 
     /// Returns once the command's effects are committed and published. Its events name `actor`.
@@ -76,11 +80,16 @@ impl FleetHandle {
         &self,
         query: impl FnOnce(&FleetData, Time) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        let slot = self.query_slots.clone().acquire_owned().await.map_err(term_ended)?;
         let (reply, answer) = oneshot::channel();
         self.requests.send(Request::Snapshot(reply)).await.map_err(term_ended)?;
         let snapshot = answer.await.map_err(term_ended)?;
-        let finished = spawn_blocking(move || query(&snapshot, clock::now())).await;
-        finished.map_err(|error| Error::Internal(error.to_string()))?
+        let finished = spawn_blocking(move || {
+            // A query goes on when its caller gives up, and so keeps its slot.
+            let _slot = slot;
+            query(&snapshot, clock::now())
+        });
+        finished.await.map_err(|error| Error::Internal(error.to_string()))?
     }
 
     pub async fn observe(&self, observations: Vec<Observation>) -> Result<()> {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use rayfleet_planner::Time;
 use rayfleet_startup::files;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use super::{
     Contents,
@@ -57,7 +57,8 @@ impl Root {
 
     pub fn decode(json: &[u8]) -> Result<Self> {
         // The root itself is the same in every format so far.
-        let root = files::decode_versioned(json, 1).or_else(|_| files::decode_versioned(json, FORMAT));
+        let is_format_1 = files::decode_versioned::<IgnoredAny>(json, 1).is_ok();
+        let root = files::decode_versioned(json, if is_format_1 { 1 } else { FORMAT });
         root.context("the store's record of the fleet cannot be used")
     }
 

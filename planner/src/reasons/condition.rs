@@ -1,27 +1,12 @@
-//! A service's phase and the reasons of its conditions.
+//! The reasons of a service's conditions.
 
-use rayfleet_reasons::{Reason, reasons};
+use rayfleet_reasons::{
+    Reason, reasons,
+    status::{COPY_STARTING, ROLLED_BACK, ROLLING_BACK, ROLLOUT_FAILED},
+};
 use rayfleet_resources::names::{MemberName, RevisionNumber};
 
 use super::{Outage, Refusal};
-
-reasons! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub enum Phase {
-        /// The service is starting, changing or being deleted.
-        #[action = "Wait. The condition `Progressing` says what is happening."]
-        Updating = "Updating",
-        /// The service is available, has all its copies, and is not changing.
-        #[action = "None."]
-        Healthy = "Healthy",
-        /// The service is available, but a copy is missing or unhealthy, or the newest revision has failed.
-        #[action = "See the conditions `Placed` and `Progressing`, and each copy's health."]
-        Degraded = "Degraded",
-        /// The service is not available, and a copy is missing or unhealthy, or the newest revision has failed.
-        #[action = "See the conditions, and run `rayfleet explain`."]
-        Unhealthy = "Unhealthy",
-    }
-}
 
 /// The state of one of a service's conditions.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,7 +65,7 @@ reasons! {
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub enum Availability {
         /// True. A copy that can answer has the traffic.
-        #[action = "None."]
+        #[action = "Nothing."]
         CopyServing { members: Vec<MemberName> } = "CopyServing",
         /// False. A copy runs replicas, but no probe has ever reached its address.
         #[action = "Check the agent's `--node-address` or `--load-balancer`, and the network."]
@@ -95,7 +80,7 @@ reasons! {
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub enum Placement {
         /// True. Every wanted copy has a member.
-        #[action = "None."]
+        #[action = "Nothing."]
         AllCopiesPlaced { wanted: usize } = "AllCopiesPlaced",
         /// False. Most members went silent together and no gateway confirms a loss, so their copies are not replaced.
         #[action = "Check the control plane's network."]
@@ -110,11 +95,11 @@ reasons! {
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub enum Progress {
         /// False. Every copy runs the newest revision.
-        #[action = "None."]
+        #[action = "Nothing."]
         UpToDate { revision: RevisionNumber } = "UpToDate",
         /// True. A copy is starting.
         #[action = "Wait. Pulling the image and loading the model can take minutes."]
-        CopyStarting { members: Vec<MemberName> } = "CopyStarting",
+        CopyStarting { members: Vec<MemberName> } = COPY_STARTING,
         /// True. A copy does not run the wanted revision or capacity yet.
         #[action = "Follow it with `rayfleet rollout status`."]
         RollingOut { revision: RevisionNumber, members: Vec<MemberName> } = "RollingOut",
@@ -130,13 +115,13 @@ reasons! {
         /// True. The newest revision has failed, and copies are going back to the last good one.
         #[action = "Read the cause in the message, correct the spec, and apply it."]
         RollingBack { failed: RevisionNumber, cause: String, good: RevisionNumber, members: Vec<MemberName> }
-            = "RollingBack",
+            = ROLLING_BACK,
         /// False. The newest revision has failed, and every copy runs the last good one until the spec changes.
         #[action = "Read the cause in the message, correct the spec, and apply it."]
-        RolledBack { failed: RevisionNumber, cause: String, good: RevisionNumber } = "RolledBack",
+        RolledBack { failed: RevisionNumber, cause: String, good: RevisionNumber } = ROLLED_BACK,
         /// False. The newest revision has failed and `autoRollback` is off, so the rollout has stopped where it was.
         #[action = "Correct the spec and apply it, or run `rayfleet rollout undo`."]
-        RolloutFailed { failed: RevisionNumber, cause: String } = "RolloutFailed",
+        RolloutFailed { failed: RevisionNumber, cause: String } = ROLLOUT_FAILED,
         /// True. A copy that has to move stays until the other copies can be relied on.
         #[action = "Wait. If it lasts, check the health of the other copies."]
         Moving { members: Vec<MemberName> } = "Moving",
@@ -154,7 +139,7 @@ reasons! {
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub enum Protection {
         /// True. Another copy already serves, and would take the traffic at once.
-        #[action = "None."]
+        #[action = "Nothing."]
         SecondCopyServing { lost: MemberName, survivor: MemberName } = "SecondCopyServing",
         /// True. A standby would start its replicas, and requests would wait while the model loads.
         #[action = "For a faster failover, raise `standby.capacityPercent`."]

@@ -61,22 +61,22 @@ reasons! {
         #[action = "Read the cause in the event's evidence, correct the spec, and apply it."]
         RevisionFailed { revision: RevisionNumber } = "RevisionFailed",
         /// A revision has become the last good one, which failovers and rollbacks use.
-        #[action = "None."]
+        #[action = "Nothing."]
         RevisionGood { revision: RevisionNumber } = "RevisionGood",
         /// A copy's member has been away for so long that the copy no longer counts, and another is placed.
         #[action = "Restore the member, or remove it with `rayfleet delete member`."]
         GivenUp = "GivenUp",
         /// A copy's requests have ended or have had their time, and its agent is told to delete it.
-        #[action = "None."]
+        #[action = "Nothing."]
         Drained = "Drained",
         /// A copy was given another revision, in the same RayCluster or in another.
-        #[action = "None."]
+        #[action = "Nothing."]
         RevisionChanged { from: RevisionNumber, to: RevisionNumber, in_another_cluster: bool } = "RevisionChanged",
         /// A copy's share of the traffic has changed.
         #[action = "If that is unexpected, read the evidence of the copy that lost traffic."]
         TrafficMoved { from: u32, to: u32 } = "TrafficMoved",
         /// A copy was told to run more or fewer replicas.
-        #[action = "None."]
+        #[action = "Nothing."]
         CapacityChanged { from: u32, to: u32 } = "CapacityChanged",
         /// A copy has left the plan, because it was deleted or its member was removed from the fleet.
         #[action = "If its member was removed, the copy still runs there. Delete it by hand."]

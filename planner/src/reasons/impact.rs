@@ -15,10 +15,10 @@ reasons! {
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub enum Survival {
         /// None of the service's traffic goes to a member that would be lost.
-        #[action = "None."]
+        #[action = "Nothing."]
         Unaffected = "Unaffected",
         /// Another copy already serves, and would take the traffic at once.
-        #[action = "None."]
+        #[action = "Nothing."]
         TakenOver { by: MemberName } = "TakenOver",
         /// A warm standby would start its replicas. Requests would wait while the model loads.
         #[action = "For a faster failover, raise `standby.capacityPercent`."]

@@ -10,13 +10,16 @@ mod impact;
 mod refusal;
 mod text;
 
-pub use condition::{Availability, Condition, Phase, Placement, Progress, Protection};
-pub use copy::{CopyReason, CopyRole, Verdict};
+pub use condition::{Availability, Condition, Placement, Progress, Protection};
+pub use copy::CopyReason;
 pub(crate) use event::FailureCause;
 pub use event::{AgentEvidence, Event, EventReason, Evidence, PlanChange};
 pub use impact::{Impact, Outage, Survival, Weakness};
-pub use rayfleet_reasons::Reason;
 use rayfleet_reasons::Section;
+pub use rayfleet_reasons::{
+    Reason,
+    status::{CopyRole, Phase, Verdict},
+};
 use refusal::NoObstacle;
 pub use refusal::{
     AgentWait, Blocked, BlockedMembers, Candidate, CommandObstacle, CommandRefusal, Obstacle, Refusal, ServiceObstacle,

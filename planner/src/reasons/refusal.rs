@@ -76,7 +76,7 @@ impl Obstacle {
 reasons! {
     pub enum NoObstacle {
         /// The member could take the service's next copy.
-        #[action = "None."]
+        #[action = "Nothing."]
         Candidate = "Candidate",
     }
 }

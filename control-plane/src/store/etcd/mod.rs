@@ -53,13 +53,13 @@ pub struct EtcdOptions {
     /// A client certificate for etcd, in PEM
     #[arg(long, value_name = "FILE", requires_all = ["etcd_ca", "etcd_key"])]
     etcd_cert: Option<PathBuf>,
-    /// Its key
+    /// The key of --etcd-cert, in PEM
     #[arg(long, value_name = "FILE", requires = "etcd_cert")]
     etcd_key: Option<PathBuf>,
-    /// A user of etcd's
+    /// The user to sign in to etcd as
     #[arg(long, value_name = "NAME", requires_all = ["etcd", "etcd_password_file"])]
     etcd_user: Option<String>,
-    /// Holds that user's password
+    /// A file with that user's password
     #[arg(long, value_name = "FILE", requires = "etcd_user")]
     etcd_password_file: Option<PathBuf>,
 }
