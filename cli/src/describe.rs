@@ -119,7 +119,7 @@ async fn cluster(client: &mut Client, name: ServiceRef) -> Result<ServiceRef> {
         ("Ports", key_values(&cluster.endpoints)),
         ("Created", time(cluster.create_time)),
     ])?;
-    let key = ObjectKey::new(cluster.namespace, cluster.name).as_pinned();
+    let key = ObjectKey::new(cluster.namespace, cluster.name).pinned_cluster_key();
     Ok(ServiceRef::new(key.namespace, key.name))
 }
 

@@ -9,7 +9,10 @@ use std::{
 
 use anyhow::Result;
 use rayfleet_proto::CopyStatus;
-use rayfleet_reasons::status::{MemberState, Phase, RevisionState, Verdict};
+use rayfleet_reasons::{
+    member::APPLIED,
+    status::{MemberState, Phase, RevisionState, Verdict},
+};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -155,9 +158,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 /// The message of the first condition that is holding a copy up, cut to one short line. Empty if there is none.
 pub fn copy_problem(copy: &CopyStatus) -> String {
     let unmet = |kind| copy.conditions.iter().find(|condition| condition.r#type == kind && condition.status != "True");
-    let message = ["Applied", "AddressAccepted", "Settled"]
-        .into_iter()
-        .find_map(unmet)
-        .map_or("", |condition| &condition.message);
+    let message =
+        [APPLIED, "AddressAccepted", "Settled"].into_iter().find_map(unmet).map_or("", |condition| &condition.message);
     message.chars().take(MAX_PROBLEM_CHARS).collect()
 }

@@ -34,7 +34,7 @@ pub async fn run() -> ExitCode {
     let Cli { command, storage, serving, telemetry } = Cli::parse();
     let metrics_listen = telemetry.metrics_listen;
     match command {
-        Some(Command::Restore { from, storage }) => telemetry.around(PROGRAM, restore::run(&from, &storage)).await,
-        None => telemetry.around(PROGRAM, replica::run(storage, serving, metrics_listen)).await,
+        Some(Command::Restore { from, storage }) => telemetry.run_program(PROGRAM, restore::run(&from, &storage)).await,
+        None => telemetry.run_program(PROGRAM, replica::run(storage, serving, metrics_listen)).await,
     }
 }

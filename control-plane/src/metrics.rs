@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use rayfleet_proto::ServiceStatus;
 use rayfleet_reasons::Reason;
-use rayfleet_startup::metrics::{Labels, Observable, Registry};
+use rayfleet_startup::metrics::{Labels, MetricsSource, Registry};
 use tokio::time::timeout;
 
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
 /// A store that hangs holds up snapshots, and the other metrics must still be served.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
 
-impl Observable for Listener {
+impl MetricsSource for Listener {
     fn is_ready(&self) -> bool {
         !matches!(self.state(), LeadershipState::Idle)
     }

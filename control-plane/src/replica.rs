@@ -171,7 +171,7 @@ impl Replica {
     fn install_authority(&self, root: &Root) -> Result<Authority> {
         let authority = root.open_authority(&self.settings.seal)?;
         self.listener.set_acceptor(authority.acceptor(&self.hosts)?);
-        metrics::note_certificate("ca", &authority.bundle);
+        metrics::record_certificate_expiry("ca", &authority.bundle);
         Ok(authority)
     }
 

@@ -79,7 +79,7 @@ struct Options {
 #[tokio::main]
 async fn main() -> ExitCode {
     let options = Options::parse();
-    options.telemetry.clone().around(PROGRAM, run(options)).await
+    options.telemetry.clone().run_program(PROGRAM, run(options)).await
 }
 
 async fn run(options: Options) -> Result<()> {
@@ -93,7 +93,7 @@ async fn run(options: Options) -> Result<()> {
     let identity = identity.context("this gateway has not joined a fleet yet: pass --join TOKEN")?;
 
     let table = Arc::new(RouteTable::new(dialer.clone()));
-    let link = Link::restore(table.clone(), &data, identity.lowest_fence(), options.hosted_in.unwrap_or_default())?;
+    let link = Link::restore(table.clone(), &data, identity.initial_fence(), options.hosted_in.unwrap_or_default())?;
 
     let terminated = process::termination()?;
     let mut listeners = vec![bind(options.listen, None, &identity.name).await?];

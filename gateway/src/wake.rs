@@ -35,7 +35,7 @@ pub struct Waker {
 /// Waking takes GPUs, so every other copy must be failing, and not just late with a probe.
 fn needs_waking(route: &Route) -> bool {
     let cannot_serve =
-        |backend: &Backend| backend.upstream.addresses.wake.is_some() || backend.upstream.prober.liveness().failing;
+        |backend: &Backend| backend.upstream.addresses.wake.is_some() || backend.upstream.prober.status().failing;
     route.warm_standbys().next().is_some() && route.backends.iter().all(cannot_serve)
 }
 
@@ -107,7 +107,7 @@ impl WakeTask {
         let mut starting = 0;
         for (standby, address) in route.warm_standbys() {
             let member = &*standby.member;
-            standby.prober.note_use();
+            standby.prober.mark_in_use();
             let outcome = timeout(CALL_TIMEOUT, self.call_agent(member, address)).await;
             let serving = match outcome.map_err(anyhow::Error::from).flatten() {
                 Ok(serving) => serving,

@@ -61,7 +61,7 @@ fn cluster_digest(ray_service: &mut Value) -> String {
 impl Service {
     /// Restores the body that created a service from its annotation. `cluster_spec` is `None` if the RayCluster spec
     /// has since been changed in another way.
-    pub fn recall(annotation: &str, mut ray_service: Value) -> Option<Self> {
+    pub fn from_annotation(annotation: &str, mut ray_service: Value) -> Option<Self> {
         let body: Value = serde_json::from_str(annotation).ok()?;
         let is_current = body[CLUSTER_DIGEST_FIELD] == cluster_digest(&mut ray_service);
         let body: Self = serde_json::from_value(body).ok()?;

@@ -62,7 +62,7 @@ struct Options {
 #[tokio::main]
 async fn main() -> ExitCode {
     let options = Options::parse();
-    options.telemetry.clone().around(PROGRAM, run(options)).await
+    options.telemetry.clone().run_program(PROGRAM, run(options)).await
 }
 
 async fn run(mut options: Options) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rayfleet_startup::metrics::{Observable, Registry};
+use rayfleet_startup::metrics::{MetricsSource, Registry};
 use tokio::sync::watch;
 
 use crate::{
@@ -15,7 +15,7 @@ pub struct AgentMetrics {
     pub leadership: watch::Receiver<LeadershipState>,
 }
 
-impl Observable for AgentMetrics {
+impl MetricsSource for AgentMetrics {
     /// Always, once the caches are filled. Load balancers must still reach it while the Kubernetes API is away.
     fn is_ready(&self) -> bool {
         true

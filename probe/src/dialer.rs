@@ -67,7 +67,7 @@ pub fn is_out_of_files(error: &io::Error) -> bool {
 
 impl Dialer {
     pub fn new(options: &DialOptions) -> Result<Self> {
-        let config = rayfleet_startup::tls::trusting(options.copy_ca.as_deref()).context("--copy-ca")?;
+        let config = rayfleet_startup::tls::external_client_config(options.copy_ca.as_deref()).context("--copy-ca")?;
         let tls = ["http/1.1", "h2"].map(|protocol| {
             let mut config = config.clone();
             config.alpn_protocols = vec![protocol.into()];

@@ -8,4 +8,4 @@ mod target;
 
 pub use address::{Address, AddressError};
 pub use dialer::{DialOptions, Dialer, Protocol};
-pub use prober::{Health, Liveness, Neighbours, Prober};
+pub use prober::{Health, ProbeGroup, ProbeStatus, Prober};

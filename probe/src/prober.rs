@@ -21,7 +21,7 @@ use crate::{
 
 const FAST_INTERVAL: Duration = Duration::from_millis(200);
 const IDLE_INTERVAL: Duration = Duration::from_secs(2);
-/// An idle address is probed at least this often, however many neighbours are ahead of it.
+/// An idle address is probed at least this often, however many of its group are ahead of it.
 const MAX_INTERVAL: Duration = Duration::from_secs(60);
 /// When no probe could be made for this long, the last result no longer holds.
 const RESULT_EXPIRES_AFTER: Duration = Duration::from_secs(65);
@@ -37,40 +37,40 @@ const SLOW_FAILING_AFTER: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Health {
     #[default]
-    Untried,
-    Answering,
+    Unknown,
+    Healthy,
     /// The copy takes connections, but its answer is late or is an error.
-    Ailing,
+    Degraded,
     /// No new connection can be made, but those that are open may still work.
     Refusing,
     Unreachable,
 }
 
 impl Health {
-    pub fn is_bad(self) -> bool {
-        !matches!(self, Self::Untried | Self::Answering)
+    pub fn is_unhealthy(self) -> bool {
+        !matches!(self, Self::Unknown | Self::Healthy)
     }
 
-    pub fn is_gone(self) -> bool {
+    pub fn is_down(self) -> bool {
         matches!(self, Self::Unreachable | Self::Refusing)
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Liveness {
+pub struct ProbeStatus {
     pub health: Health,
     /// The copy answered the probe with an error, and was not just late.
-    pub is_erring: bool,
+    pub got_error: bool,
     pub ever_answered: bool,
     /// The copy has failed its probes for long enough to tell the planner.
     pub failing: bool,
     /// Since when the copy has been [`Health::Unreachable`].
-    pub silent_since: Option<Instant>,
+    pub unreachable_since: Option<Instant>,
     /// When the copy last answered again after it had been `failing`.
     pub recovered_at: Option<Instant>,
 }
 
-impl Liveness {
+impl ProbeStatus {
     /// Whether the copy answers, or `None` while it is too early to tell.
     pub fn answers(&self) -> Option<bool> {
         (self.failing || self.ever_answered).then_some(!self.failing)
@@ -80,7 +80,7 @@ impl Liveness {
 /// The addresses in one member. Those that are idle take turns, so that the cost of watching them grows with the
 /// members and not with the copies. When one fails or recovers, all are probed at once.
 #[derive(Default)]
-pub struct Neighbours {
+pub struct ProbeGroup {
     /// Failing addresses take turns among themselves, so that they do not delay the others.
     failing_turn: Mutex<()>,
     answering_turn: Mutex<()>,
@@ -94,47 +94,47 @@ pub struct Prober {
 }
 
 struct Shared {
-    liveness: watch::Sender<Liveness>,
+    status: watch::Sender<ProbeStatus>,
     used: AtomicBool,
     has_answered_request: AtomicBool,
     use_resumed: Notify,
 }
 
 impl Prober {
-    /// `on_change` runs after each change of [`Self::liveness`].
+    /// `on_change` runs after each change of [`Self::status`].
     pub fn start(
         dialer: Dialer,
         address: Address,
-        neighbours: Arc<Neighbours>,
+        group: Arc<ProbeGroup>,
         on_change: impl Fn() + Send + Sync + 'static,
     ) -> Self {
         let shared = Arc::new(Shared {
-            liveness: watch::Sender::default(),
+            status: watch::Sender::default(),
             used: AtomicBool::new(false),
             has_answered_request: AtomicBool::new(false),
             use_resumed: Notify::new(),
         });
-        let task = tokio::spawn(probe_forever(shared.clone(), Target::new(dialer, address), neighbours, on_change));
+        let task = tokio::spawn(probe_forever(shared.clone(), Target::new(dialer, address), group, on_change));
         Self { shared, task }
     }
 
-    pub fn liveness(&self) -> Liveness {
-        *self.shared.liveness.borrow()
+    pub fn status(&self) -> ProbeStatus {
+        *self.shared.status.borrow()
     }
 
     /// The address counts as in use for as long as the receiver is held.
-    pub fn subscribe(&self) -> watch::Receiver<Liveness> {
-        self.note_use();
-        self.shared.liveness.subscribe()
+    pub fn subscribe(&self) -> watch::Receiver<ProbeStatus> {
+        self.mark_in_use();
+        self.shared.status.subscribe()
     }
 
     /// Records that the copy has answered a request, and so is at worst overloaded.
-    pub fn note_answer(&self) {
+    pub fn record_response(&self) {
         self.shared.has_answered_request.store(true, Ordering::Relaxed);
     }
 
     /// Records that a request depends on this address.
-    pub fn note_use(&self) {
+    pub fn mark_in_use(&self) {
         if !self.shared.used.load(Ordering::Relaxed) && !self.shared.used.swap(true, Ordering::Relaxed) {
             self.shared.use_resumed.notify_one();
         }
@@ -156,27 +156,27 @@ struct FailureTimers {
 }
 
 impl FailureTimers {
-    /// The liveness after a probe result, whose condition started at `began`.
-    fn update(&mut self, before: Liveness, health: Health, is_erring: bool, began: Instant) -> Liveness {
-        let answered = health == Health::Answering;
-        let is_faulty = health.is_gone() || is_erring;
+    /// The status after a probe result, whose condition started at `began`.
+    fn update(&mut self, before: ProbeStatus, health: Health, got_error: bool, began: Instant) -> ProbeStatus {
+        let answered = health == Health::Healthy;
+        let is_faulty = health.is_down() || got_error;
         self.unanswered_since = (!answered).then(|| self.unanswered_since.unwrap_or(began));
         self.faulty_since = is_faulty.then(|| self.faulty_since.unwrap_or(began));
         let lasts = |since: Option<Instant>, limit| since.is_some_and(|since| since.elapsed() >= limit);
         let has_lasted = lasts(self.faulty_since, FAILING_AFTER) || lasts(self.unanswered_since, SLOW_FAILING_AFTER);
         let has_recovered = answered && before.failing && before.ever_answered;
-        Liveness {
+        ProbeStatus {
             health,
-            is_erring,
+            got_error,
             ever_answered: before.ever_answered || answered,
             failing: !answered && (before.failing || has_lasted),
-            silent_since: (health == Health::Unreachable).then(|| before.silent_since.unwrap_or(began)),
+            unreachable_since: (health == Health::Unreachable).then(|| before.unreachable_since.unwrap_or(began)),
             recovered_at: has_recovered.then(Instant::now).or(before.recovered_at),
         }
     }
 }
 
-async fn probe_forever(shared: Arc<Shared>, mut target: Target, neighbours: Arc<Neighbours>, on_change: impl Fn()) {
+async fn probe_forever(shared: Arc<Shared>, mut target: Target, group: Arc<ProbeGroup>, on_change: impl Fn()) {
     let address = target.address.clone();
     let mut timers = FailureTimers::default();
     let mut last_used = None;
@@ -190,54 +190,54 @@ async fn probe_forever(shared: Arc<Shared>, mut target: Target, neighbours: Arc<
             slot = IDLE_PROBE_SLOTS.acquire() => slot.ok(),
         };
         let started = Instant::now();
-        let neighbour_changed = neighbours.probe_all.notified();
-        let mut record = |health, is_erring| {
-            let before = *shared.liveness.borrow();
+        let group_changed = group.probe_all.notified();
+        let mut record = |health, got_error| {
+            let before = *shared.status.borrow();
             let began = Instant::now() - started.elapsed().min(OVERDUE_AFTER);
             if timers.unanswered_since.is_some() && shared.has_answered_request.swap(false, Ordering::Relaxed) {
                 timers.unanswered_since = None;
             }
-            let after = timers.update(before, health, is_erring, began);
+            let after = timers.update(before, health, got_error, began);
             if after.failing && !before.failing && before.ever_answered {
-                tracing::warn!(%address, finding = ?health, is_erring, "a copy fails its probes");
+                tracing::warn!(%address, finding = ?health, got_error, "a copy fails its probes");
             }
-            let has_gone = before.health == Health::Answering && health.is_gone();
+            let has_gone = before.health == Health::Healthy && health.is_down();
             if has_gone || (before.ever_answered && after.failing != before.failing) {
-                neighbours.probe_all.notify_waiters();
+                group.probe_all.notify_waiters();
             }
             if after != before {
-                shared.liveness.send_replace(after);
+                shared.status.send_replace(after);
                 on_change();
             }
         };
 
         // Boxed, so that an idle prober takes little memory.
         let found = Box::pin(target.probe(|health| record(health, false))).await;
-        if let Some((health, is_erring)) = found {
+        if let Some((health, got_error)) = found {
             last_probed = Instant::now();
-            record(health, is_erring);
+            record(health, got_error);
         } else if last_probed.elapsed() > RESULT_EXPIRES_AFTER {
             record(Health::Refusing, false);
         }
 
         sleep(FAST_INTERVAL).await;
         drop(slot);
-        if shared.used.swap(false, Ordering::Relaxed) || shared.liveness.receiver_count() > 0 {
+        if shared.used.swap(false, Ordering::Relaxed) || shared.status.receiver_count() > 0 {
             last_used = Some(Instant::now());
         }
-        let liveness = *shared.liveness.borrow();
-        if is_in_use(last_used) || (liveness.health != Health::Answering && !liveness.failing) {
+        let status = *shared.status.borrow();
+        if is_in_use(last_used) || (status.health != Health::Healthy && !status.failing) {
             continue;
         }
         let wait_for_turn = async {
-            let turn = if liveness.failing { &neighbours.failing_turn } else { &neighbours.answering_turn };
+            let turn = if status.failing { &group.failing_turn } else { &group.answering_turn };
             let _turn = turn.lock().await;
             sleep(IDLE_INTERVAL - FAST_INTERVAL).await;
         };
         tokio::select! {
             _ = timeout(MAX_INTERVAL, wait_for_turn) => {}
             () = shared.use_resumed.notified() => {}
-            () = neighbour_changed => {}
+            () = group_changed => {}
         }
     }
 }
@@ -249,10 +249,10 @@ mod tests {
     /// The second in which the copy first counts as failing.
     async fn failing_after(results: &[Health]) -> Option<usize> {
         let mut timers = FailureTimers::default();
-        let mut liveness = Liveness::default();
+        let mut status = ProbeStatus::default();
         for (second, health) in results.iter().cycle().take(30).enumerate() {
-            liveness = timers.update(liveness, *health, false, Instant::now());
-            if liveness.failing {
+            status = timers.update(status, *health, false, Instant::now());
+            if status.failing {
                 return Some(second);
             }
             sleep(Duration::from_secs(1)).await;
@@ -263,7 +263,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_slow_copy_is_given_longer_than_one_that_is_gone() {
         assert_eq!(failing_after(&[Unreachable, Refusing]).await, Some(1));
-        assert_eq!(failing_after(&[Ailing, Unreachable]).await, Some(10));
-        assert_eq!(failing_after(&[Ailing, Ailing, Ailing, Unreachable, Answering]).await, None);
+        assert_eq!(failing_after(&[Degraded, Unreachable]).await, Some(10));
+        assert_eq!(failing_after(&[Degraded, Degraded, Degraded, Unreachable, Healthy]).await, None);
     }
 }

@@ -79,8 +79,8 @@ impl Target {
             },
         };
         match answered {
-            Ok(health) => Some((health, health == Health::Ailing)),
-            Err::<_, io::Error>(cause) if cause.kind() == ErrorKind::TimedOut => Some((Health::Ailing, false)),
+            Ok(health) => Some((health, health == Health::Degraded)),
+            Err::<_, io::Error>(cause) if cause.kind() == ErrorKind::TimedOut => Some((Health::Degraded, false)),
             Err(cause) => Some((self.classify_error(&cause)?, false)),
         }
     }
@@ -88,15 +88,15 @@ impl Target {
     /// A copy that has died since it took the connection must not pass for a slow one.
     async fn watch_while_late(&mut self, mut report: impl FnMut(Health)) -> Health {
         let started = Instant::now();
-        report(Health::Ailing);
+        report(Health::Degraded);
         while started.elapsed() < ANSWER_TIMEOUT {
             if let Err(Some(health)) = self.connect(&mut report).await {
                 return health;
             }
-            report(Health::Ailing);
+            report(Health::Degraded);
             sleep(OVERDUE_AFTER).await;
         }
-        Health::Ailing
+        Health::Degraded
     }
 
     async fn connect(&mut self, mut report: impl FnMut(Health)) -> Result<TcpStream, Option<Health>> {
@@ -148,8 +148,8 @@ async fn get_health(stream: Stream, address: &Address) -> Health {
         tokio::join!(answer, connection).0.ok()
     };
     match exchange.await {
-        Some(status) if status.is_success() => Health::Answering,
-        Some(_) => Health::Ailing,
+        Some(status) if status.is_success() => Health::Healthy,
+        Some(_) => Health::Degraded,
         None => Health::Unreachable,
     }
 }

@@ -23,7 +23,7 @@ impl ObjectKey {
 
     /// The key under which the capacity of the pinned cluster of this name is reserved. It cannot collide with a
     /// service's key, since no service name has a slash.
-    pub fn as_pinned(&self) -> Self {
+    pub fn pinned_cluster_key(&self) -> Self {
         Self::new(&self.namespace, format!("cluster/{}", self.name))
     }
 }

@@ -65,7 +65,7 @@ proptest! {
     #[test]
     fn a_serve_config_keeps_what_is_not_known(value in value()) {
         let config = json!({"later": value, "applications": [{"import_path": "a:b", "args": value}]});
-        let mut sent = ServeConfig::parse(&yaml::write(&config).unwrap()).unwrap().at_share(50).json().clone();
+        let mut sent = ServeConfig::parse(&yaml::write(&config).unwrap()).unwrap().scaled_to_percent(50).json().clone();
         prop_assert_eq!(sent.as_object_mut().unwrap().remove("target_capacity"), Some(json!(50.0)));
         prop_assert_eq!(sent, config);
     }

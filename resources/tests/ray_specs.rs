@@ -111,6 +111,6 @@ fn only_some_changes_of_a_serve_config_restart_replicas() {
         ("{import_path: a, deployments: [{name: D, ray_actor_options: {num_gpus: 1}}]}", true),
         ("{import_path: a, setting_of_the_future: 1}", true),
     ] {
-        assert_eq!(needs("{import_path: a}").is_disturbed_by(&needs(applications)), restarts, "{applications}");
+        assert_eq!(needs("{import_path: a}").restarts_replicas_for(&needs(applications)), restarts, "{applications}");
     }
 }

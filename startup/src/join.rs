@@ -54,7 +54,7 @@ pub struct Identity {
 
 impl Identity {
     /// The initial fence, which accepts any message from this fleet.
-    pub fn lowest_fence(&self) -> Fence {
+    pub fn initial_fence(&self) -> Fence {
         Fence { fleet_id: self.fleet_id.clone(), ..Fence::default() }
     }
 }
@@ -153,6 +153,6 @@ async fn join(token: &JoinToken, key: &KeyPair, role: Role, cluster_id: &str) ->
                 Err(status) => status.into(),
             },
         };
-        reconnect.pause_after(&error).await;
+        reconnect.wait_before_retry(&error).await;
     }
 }

@@ -60,7 +60,7 @@ pub fn text(status: StatusCode, text: &str) -> Response<String> {
 }
 
 /// Serves HTTP without TLS, for probes and scrapes, with one request on each connection.
-pub async fn serve_plainly<F>(listener: TcpListener, handler: impl Fn(Uri) -> F + Clone + Send + Sync + 'static)
+pub async fn serve_plain_http<F>(listener: TcpListener, handler: impl Fn(Uri) -> F + Clone + Send + Sync + 'static)
 where
     F: Future<Output = Response<String>> + Send + 'static,
 {

@@ -24,12 +24,12 @@ pub type Labels = Vec<(&'static str, String)>;
 static CONTROL_PLANE_LINKED: OnceLock<Gauge> = OnceLock::new();
 static CERTIFICATE_EXPIRIES: LazyLock<Family<[(&str, &str); 1], Gauge>> = LazyLock::new(Family::default);
 
-pub fn note_link(is_up: bool) {
+pub fn set_control_plane_linked(is_up: bool) {
     CONTROL_PLANE_LINKED.get_or_init(Gauge::default).set(is_up.into());
 }
 
 /// Records when the last certificate in `pem` expires. In a bundle of two CAs, the last is the newer.
-pub fn note_certificate(kind: &'static str, pem: &str) {
+pub fn record_certificate_expiry(kind: &'static str, pem: &str) {
     let last = x509_parser::pem::Pem::iter_from_buffer(pem.as_bytes()).map_while(Result::ok).last();
     if let Some(expiry) = last.and_then(|pem| Some(pem.parse_x509().ok()?.validity().not_after.timestamp())) {
         CERTIFICATE_EXPIRIES.get_or_create(&[("certificate", kind)]).set(expiry);
@@ -61,7 +61,7 @@ impl Registry {
     }
 }
 
-pub trait Observable: Send + Sync + 'static {
+pub trait MetricsSource: Send + Sync + 'static {
     fn is_ready(&self) -> bool;
     fn measure(&self, registry: &mut Registry) -> impl Future<Output = ()> + Send;
 }
@@ -75,12 +75,12 @@ pub struct MetricsServer<T> {
     scrape_permit: Semaphore,
 }
 
-impl<T: Observable> MetricsServer<T> {
+impl<T: MetricsSource> MetricsServer<T> {
     pub async fn open(program: &'static str, address: Option<SocketAddr>) -> Result<Arc<Self>> {
         let metrics_server = Arc::new(Self { program, source: OnceLock::new(), scrape_permit: Semaphore::new(1) });
         if let Some(address) = address {
             let this = metrics_server.clone();
-            tokio::spawn(listen::serve_plainly(listen::bind(address).await?, move |uri| {
+            tokio::spawn(listen::serve_plain_http(listen::bind(address).await?, move |uri| {
                 let this = this.clone();
                 async move { this.respond(uri.path()).await }
             }));

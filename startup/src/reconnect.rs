@@ -33,11 +33,11 @@ impl Default for Reconnect {
 
 impl Reconnect {
     /// Logs why an attempt ended, unless the last one had the same cause, and waits until the next one is due.
-    pub async fn pause_after(&mut self, error: &anyhow::Error) {
+    pub async fn wait_before_retry(&mut self, error: &anyhow::Error) {
         if self.attempt_started.elapsed() > RESET_AFTER {
             *self = Self::default();
         }
-        crate::metrics::note_link(false);
+        crate::metrics::set_control_plane_linked(false);
         let cause = describe(error);
         if cause != self.last_cause {
             tracing::warn!(cause, "no link to the control plane; trying again");

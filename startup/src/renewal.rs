@@ -114,13 +114,13 @@ impl<S: IdentityStore> CertificateRenewer<S> {
     }
 
     /// Renews the certificate when it is due, and saves it, forever. A renewal that cannot be saved is still used.
-    pub async fn keep_fresh(&self) -> Infallible {
+    pub async fn refresh_periodically(&self) -> Infallible {
         let mut changes = self.identity.subscribe();
         loop {
             if let Err(error) = self.renew_and_save(&mut changes).await {
                 tracing::warn!(cause = describe(&error), "cannot renew or save the certificate; trying again");
             }
-            metrics::note_certificate("identity", &changes.borrow().credentials.certificate);
+            metrics::record_certificate_expiry("identity", &changes.borrow().credentials.certificate);
             let lifetime = changes.borrow().credentials.validity().map_or(Duration::ZERO, |(_, lifetime)| lifetime);
             let _ = timeout((lifetime / 10).clamp(MIN_CHECK_INTERVAL, MAX_CHECK_INTERVAL), changes.changed()).await;
         }

@@ -37,7 +37,7 @@ fn log_filter() -> EnvFilter {
 
 impl Telemetry {
     /// Sets up logs and traces, runs the program, and reports its failure in the chosen log format.
-    pub async fn around(self, program: &'static str, run: impl Future<Output = Result<()>>) -> ExitCode {
+    pub async fn run_program(self, program: &'static str, run: impl Future<Output = Result<()>>) -> ExitCode {
         let endpoint = self.otlp_endpoint.as_deref().filter(|url| !url.is_empty());
         let exporter = match endpoint.map(|url| traces::Exporter::start(program, url)).transpose() {
             Ok(exporter) => exporter,

@@ -72,7 +72,7 @@ impl Credentials {
 }
 
 /// A client config for servers outside the fleet. It trusts the CAs in a PEM file, or the system's for `None`.
-pub fn trusting(authorities: Option<&Path>) -> Result<ClientConfig> {
+pub fn external_client_config(authorities: Option<&Path>) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     if let Some(path) = authorities {
         let mut read = || {

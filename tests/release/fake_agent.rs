@@ -73,7 +73,7 @@ impl FakeAgent {
         let mut reconnect = Reconnect::default();
         loop {
             let Err(error) = self.session().await;
-            reconnect.pause_after(&error).await;
+            reconnect.wait_before_retry(&error).await;
         }
     }
 

@@ -67,7 +67,7 @@ impl Oidc {
             for (name, grant) in &config.groups {
                 grant.problems().into_result().with_context(|| format!("groups.{name}"))?;
             }
-            let tls = tls::trusting(config.ca_file.as_deref()).context("caFile")?;
+            let tls = tls::external_client_config(config.ca_file.as_deref()).context("caFile")?;
             anyhow::Ok(Arc::new(Self { config, tls, keys: RwLock::default(), last_attempt: Mutex::default() }))
         };
         read().with_context(|| format!("--oidc {}", path.display()))

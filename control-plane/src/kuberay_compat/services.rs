@@ -63,7 +63,8 @@ fn describe(service: &FleetService) -> Value {
         "deleteAt": metadata.deletion_timestamp.unwrap_or(Timestamp { seconds: -1, nanos: 0 }),
         "rayServiceStatus": busiest.map(copy_status),
     });
-    let body = saved_body(service).and_then(|saved| Service::recall(saved, json!(service.spec)["rayService"].take()));
+    let body =
+        saved_body(service).and_then(|saved| Service::from_annotation(saved, json!(service.spec)["rayService"].take()));
     merged(json!(Service { name: metadata.name, namespace: metadata.namespace, ..body.unwrap_or_default() }), status)
 }
 

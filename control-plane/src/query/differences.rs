@@ -38,7 +38,7 @@ pub fn differences(data: &FleetData) -> ListDifferencesResponse {
     if in_review {
         for (key, cluster) in data.clusters.iter() {
             let is_deleted = cluster.record.deleted.is_some();
-            add(Some(&key.as_pinned()), &cluster.record.member, Difference::PinnedCluster { is_deleted });
+            add(Some(&key.pinned_cluster_key()), &cluster.record.member, Difference::PinnedCluster { is_deleted });
         }
     }
     for (key, route) in &data.recovery.inherited {

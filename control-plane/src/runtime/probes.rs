@@ -7,7 +7,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rayfleet_probe::{Dialer, Neighbours, Prober};
+use rayfleet_probe::{Dialer, ProbeGroup, Prober};
 use rayfleet_resources::names::{MemberName, ObjectKey};
 use tokio::sync::Notify;
 
@@ -18,7 +18,7 @@ pub struct Probes {
     /// By service and member, with the address that each prober dials.
     running: BTreeMap<ObjectKey, BTreeMap<MemberName, (String, Prober)>>,
     /// The probers of one member share one of these.
-    neighbours: BTreeMap<MemberName, Weak<Neighbours>>,
+    groups: BTreeMap<MemberName, Weak<ProbeGroup>>,
     changed: Arc<ChangedCopies>,
 }
 
@@ -31,7 +31,7 @@ struct ChangedCopies {
 
 impl Probes {
     pub fn new(dialer: Dialer) -> Self {
-        Self { dialer, running: BTreeMap::new(), neighbours: BTreeMap::new(), changed: Arc::default() }
+        Self { dialer, running: BTreeMap::new(), groups: BTreeMap::new(), changed: Arc::default() }
     }
 
     /// Starts and stops probers, so that each service named has exactly these.
@@ -39,7 +39,7 @@ impl Probes {
         if services.is_empty() {
             return;
         }
-        self.neighbours.retain(|_, neighbours| neighbours.strong_count() > 0);
+        self.groups.retain(|_, group| group.strong_count() > 0);
         for (key, targets) in services {
             let mut probers = self.running.remove(&key).unwrap_or_default();
             probers.retain(|member, (address, _)| targets.get(member) == Some(address));
@@ -58,11 +58,11 @@ impl Probes {
 
     fn start(&mut self, key: &ObjectKey, member: &MemberName, address: &str) -> Option<Prober> {
         let address = address.parse().ok()?;
-        let neighbours = self.neighbours.get(member).and_then(Weak::upgrade).unwrap_or_default();
-        self.neighbours.insert(member.clone(), Arc::downgrade(&neighbours));
+        let group = self.groups.get(member).and_then(Weak::upgrade).unwrap_or_default();
+        self.groups.insert(member.clone(), Arc::downgrade(&group));
         let changed = self.changed.clone();
         let copy = (key.clone(), member.clone());
-        Some(Prober::start(self.dialer.clone(), address, neighbours, move || {
+        Some(Prober::start(self.dialer.clone(), address, group, move || {
             changed.copies.lock().insert(copy.clone());
             changed.notify.notify_one();
         }))
@@ -77,13 +77,8 @@ impl Probes {
         let copies = mem::take(&mut *self.changed.copies.lock());
         let result = |(service, member): (ObjectKey, MemberName)| {
             let (_, prober) = self.running.get(&service)?.get(&member)?;
-            let liveness = prober.liveness();
-            Some(Observation::Probe {
-                service,
-                member,
-                answers: liveness.answers(),
-                ever_answered: liveness.ever_answered,
-            })
+            let status = prober.status();
+            Some(Observation::Probe { service, member, answers: status.answers(), ever_answered: status.ever_answered })
         };
         copies.into_iter().filter_map(result).collect()
     }

@@ -45,12 +45,12 @@ impl From<Signals> for CopyState {
         }
         match signals.probe {
             Health::Refusing | Health::Unreachable => Self::Down,
-            Health::Ailing if signals.probe_got_error => Self::Erroring,
-            Health::Ailing => Self::Slow,
-            Health::Untried | Health::Answering if signals.is_ejected => Self::Ejected,
-            Health::Untried => Self::Unprobed,
-            Health::Answering if signals.is_doubted => Self::Doubted,
-            Health::Answering => Self::Healthy,
+            Health::Degraded if signals.probe_got_error => Self::Erroring,
+            Health::Degraded => Self::Slow,
+            Health::Unknown | Health::Healthy if signals.is_ejected => Self::Ejected,
+            Health::Unknown => Self::Unprobed,
+            Health::Healthy if signals.is_doubted => Self::Doubted,
+            Health::Healthy => Self::Healthy,
         }
     }
 }

@@ -48,16 +48,16 @@ fn shares(candidates: &[Candidate<'_>], locality: Option<Locality<'_>>) -> Vec<u
 
 #[test]
 fn the_worst_signal_decides_the_state() {
-    let answering = || Signals { probe: Health::Answering, ..Signals::default() };
+    let answering = || Signals { probe: Health::Healthy, ..Signals::default() };
     let suspect = || Signals { is_ejected: true, is_doubted: true, ..answering() };
     for (signals, state) in [
         (answering(), Healthy),
         (Signals::default(), Unprobed),
         (Signals { is_doubted: true, ..answering() }, Doubted),
         (suspect(), Ejected),
-        (Signals { probe: Health::Untried, ..suspect() }, Ejected),
-        (Signals { probe: Health::Ailing, ..suspect() }, Slow),
-        (Signals { probe: Health::Ailing, probe_got_error: true, ..suspect() }, Erroring),
+        (Signals { probe: Health::Unknown, ..suspect() }, Ejected),
+        (Signals { probe: Health::Degraded, ..suspect() }, Slow),
+        (Signals { probe: Health::Degraded, probe_got_error: true, ..suspect() }, Erroring),
         (Signals { probe: Health::Refusing, ..suspect() }, Down),
         (Signals { probe: Health::Unreachable, ..suspect() }, Down),
         (Signals { is_asleep: true, ..answering() }, Asleep),

@@ -45,10 +45,10 @@ impl Link {
             let mut reconnect = Reconnect::default();
             loop {
                 let Err(error) = self.stream(&renewer).await;
-                reconnect.pause_after(&error).await;
+                reconnect.wait_before_retry(&error).await;
             }
         };
-        tokio::join!(stay_linked, renewer.keep_fresh());
+        tokio::join!(stay_linked, renewer.refresh_periodically());
     }
 
     async fn stream(&mut self, renewer: &CertificateRenewer<DataDir>) -> Result<Infallible> {
@@ -67,7 +67,7 @@ impl Link {
         // Only a table on disk is acknowledged: a restart must not bring back a route to a deleted copy.
         let mut saved_generation = 0;
         tracing::info!("linked to the control plane");
-        metrics::note_link(true);
+        metrics::set_control_plane_linked(true);
         // The first report of a stream has every probe result.
         for service in self.table.services() {
             self.table.changes.mark_dirty(&service);

@@ -19,13 +19,13 @@ pub fn take_probe_results(changes: &Changes) -> Vec<ProbeResult> {
     let mut results = Vec::new();
     for service in changes.take_dirty() {
         for backend in service.route().backends.iter().filter(|backend| backend.tier != Tier::Asleep) {
-            let liveness = backend.upstream.prober.liveness();
-            let Some(answering) = liveness.answers() else { continue };
+            let status = backend.upstream.prober.status();
+            let Some(answering) = status.answers() else { continue };
             results.push(ProbeResult {
                 copy: Some(service.copy_ref(&backend.upstream)),
                 address: backend.upstream.addresses.http.to_string(),
                 answering,
-                ever_answered: liveness.ever_answered,
+                ever_answered: status.ever_answered,
             });
         }
     }
@@ -73,7 +73,7 @@ impl Usage {
 /// Whether standbys take some of the traffic, or are about to: a primary is ramping up, or all of them are failing.
 fn needs_standbys(route: &Route) -> bool {
     let primaries = route.backends.iter().filter(|backend| backend.tier == Tier::Primary);
-    let primaries: Vec<_> = primaries.map(|backend| backend.upstream.prober.liveness()).collect();
+    let primaries: Vec<_> = primaries.map(|backend| backend.upstream.prober.status()).collect();
     let is_ramping_up =
         primaries.iter().filter_map(|primary| primary.recovered_at).any(|at| at.elapsed() < RAMP_UP_TIME);
     let all_are_failing = !primaries.is_empty() && primaries.iter().all(|primary| primary.failing);

@@ -4,7 +4,7 @@ use std::{future::pending, sync::Arc};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use http::Response;
-use rayfleet_probe::Liveness;
+use rayfleet_probe::ProbeStatus;
 use rayfleet_reasons::gateway::GatewayError;
 use tokio::{
     sync::watch,
@@ -100,7 +100,7 @@ struct Step<'a> {
     attempt: Option<Attempt<'a>>,
     wait_for: WaitFor,
     /// Keeps some copies probed at the fast rate.
-    _probes: Vec<watch::Receiver<Liveness>>,
+    _probes: Vec<watch::Receiver<ProbeStatus>>,
 }
 
 impl<'a> Dispatch<'a> {
@@ -153,9 +153,9 @@ impl<'a> Dispatch<'a> {
 }
 
 /// A copy that is out of use is probed often for as long as a request might have gone there.
-fn probe_missed_copies(route: &Route, wait_for: WaitFor) -> Vec<watch::Receiver<Liveness>> {
+fn probe_missed_copies(route: &Route, wait_for: WaitFor) -> Vec<watch::Receiver<ProbeStatus>> {
     let upstreams = route.backends.iter().map(|backend| &backend.upstream);
-    let missed = upstreams.filter(|upstream| wait_for == WaitFor::Copy || upstream.health().is_bad());
+    let missed = upstreams.filter(|upstream| wait_for == WaitFor::Copy || upstream.health().is_unhealthy());
     missed.map(|upstream| upstream.prober.subscribe()).collect()
 }
 

@@ -16,7 +16,7 @@ use http::{Method, Request, Response, StatusCode, request::Parts};
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use rayfleet_reasons::gateway::GatewayError;
-use rayfleet_startup::metrics::Observable;
+use rayfleet_startup::metrics::MetricsSource;
 use tokio::{sync::Semaphore, time::Instant};
 
 use self::{dispatch::dispatch, websocket::Tunnel};

@@ -8,7 +8,7 @@ use prometheus_client::{
 };
 use rayfleet_probe::Health;
 use rayfleet_reasons::{Reason, gateway::GatewayError};
-use rayfleet_startup::metrics::{Labels, Observable, Registry};
+use rayfleet_startup::metrics::{Labels, MetricsSource, Registry};
 
 use super::Proxy;
 use crate::routing::Service;
@@ -42,7 +42,7 @@ impl Samples {
         let name = ("fleet_service", service.name.to_string());
         for backend in &service.route().backends {
             let labels = vec![name.clone(), ("member", backend.upstream.member.to_string())];
-            self.answering.push((labels.clone(), backend.upstream.health() == Health::Answering));
+            self.answering.push((labels.clone(), backend.upstream.health() == Health::Healthy));
             self.in_flight.push((labels, backend.upstream.in_flight() as f64));
         }
         let Some(metrics) = service.metrics.get() else { return };
@@ -54,7 +54,7 @@ impl Samples {
     }
 }
 
-impl Observable for Proxy {
+impl MetricsSource for Proxy {
     fn is_ready(&self) -> bool {
         self.table.is_loaded() && !self.is_terminating.load(Ordering::Relaxed)
     }

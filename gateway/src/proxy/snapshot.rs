@@ -19,11 +19,11 @@ pub fn candidates(route: &Route, now: Instant) -> Vec<Candidate<'_>> {
 
 fn candidate(backend: &Backend, now: Instant) -> Candidate<'_> {
     let upstream = &backend.upstream;
-    let liveness = upstream.prober.liveness();
+    let status = upstream.prober.status();
     let outcomes = upstream.outcomes.lock();
     let signals = Signals {
-        probe: liveness.health,
-        probe_got_error: liveness.is_erring,
+        probe: status.health,
+        probe_got_error: status.got_error,
         is_asleep: upstream.is_asleep(),
         is_ejected: outcomes.is_ejected(now),
         is_doubted: backend.is_doubted,
@@ -38,7 +38,7 @@ fn candidate(backend: &Backend, now: Instant) -> Candidate<'_> {
         load: Load {
             in_flight: upstream.in_flight(),
             is_busy: outcomes.is_busy(now),
-            since_recovery: liveness.recovered_at.map(|at| now.saturating_duration_since(at)),
+            since_recovery: status.recovered_at.map(|at| now.saturating_duration_since(at)),
         },
     }
 }
@@ -64,8 +64,8 @@ fn outlook(upstream: &Weak<Upstream>, route: &Route) -> Outlook {
         route.backends.iter().any(|backend| backend.is_doubted && backend.upstream.member == upstream.member);
     match upstream.health() {
         Health::Refusing | Health::Unreachable => Outlook::Down,
-        Health::Ailing => Outlook::Degraded,
-        Health::Untried | Health::Answering if is_doubted => Outlook::Doubted,
-        Health::Untried | Health::Answering => Outlook::Good,
+        Health::Degraded => Outlook::Degraded,
+        Health::Unknown | Health::Healthy if is_doubted => Outlook::Doubted,
+        Health::Unknown | Health::Healthy => Outlook::Good,
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock};
-use rayfleet_probe::{Dialer, Neighbours};
+use rayfleet_probe::{Dialer, ProbeGroup};
 use rayfleet_proto::{self as proto, ServiceRef, StreamRoutesResponse, Tier};
 use tokio::time::sleep;
 
@@ -19,7 +19,7 @@ pub struct RouteTable {
     dialer: Dialer,
     /// `None` until a table has been received or read from disk.
     index: RwLock<Option<Index>>,
-    neighbours_by_member: Mutex<HashMap<String, Weak<Neighbours>>>,
+    probe_groups: Mutex<HashMap<String, Weak<ProbeGroup>>>,
 }
 
 #[derive(Default)]
@@ -56,7 +56,7 @@ fn parse_addresses(backend: &proto::Backend) -> Option<Addresses> {
 
 impl RouteTable {
     pub fn new(dialer: Dialer) -> Self {
-        Self { changes: Arc::default(), dialer, index: RwLock::default(), neighbours_by_member: Mutex::default() }
+        Self { changes: Arc::default(), dialer, index: RwLock::default(), probe_groups: Mutex::default() }
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -130,7 +130,7 @@ impl RouteTable {
     fn start_upstream(&self, service: &Arc<Service>, member: &str, addresses: Addresses) -> Arc<Upstream> {
         let service = Arc::downgrade(service);
         let changes = self.changes.clone();
-        Upstream::start(member, addresses, self.dialer.clone(), self.neighbours_in(member), move || {
+        Upstream::start(member, addresses, self.dialer.clone(), self.probe_group_of(member), move || {
             if let Some(service) = service.upgrade() {
                 service.notify_subscribers();
                 changes.mark_dirty(&service);
@@ -138,11 +138,11 @@ impl RouteTable {
         })
     }
 
-    fn neighbours_in(&self, member: &str) -> Arc<Neighbours> {
-        let mut all = self.neighbours_by_member.lock();
-        let neighbours = all.get(member).and_then(Weak::upgrade).unwrap_or_default();
-        all.insert(member.to_owned(), Arc::downgrade(&neighbours));
-        neighbours
+    fn probe_group_of(&self, member: &str) -> Arc<ProbeGroup> {
+        let mut all = self.probe_groups.lock();
+        let group = all.get(member).and_then(Weak::upgrade).unwrap_or_default();
+        all.insert(member.to_owned(), Arc::downgrade(&group));
+        group
     }
 
     /// Now and then closes old connections, and forgets the members that have no copy left.
@@ -154,7 +154,7 @@ impl RouteTable {
                     backend.upstream.close_old_connections();
                 }
             }
-            self.neighbours_by_member.lock().retain(|_, neighbours| neighbours.strong_count() > 0);
+            self.probe_groups.lock().retain(|_, group| group.strong_count() > 0);
         }
     }
 }

@@ -67,7 +67,7 @@ async fn requests_spill_out_of_a_region_that_is_full_or_busy_or_failing() {
     until(|| !gateway.upstream(0).outcomes.lock().is_busy(Instant::now())).await;
     assert_eq!(first_share(&gateway), 100);
     near.switch_to(DropConnections);
-    until(|| gateway.upstream(0).health().is_bad()).await;
+    until(|| gateway.upstream(0).health().is_unhealthy()).await;
     assert_eq!(first_share(&gateway), 0);
 }
 
@@ -76,10 +76,10 @@ async fn a_copy_that_has_recovered_is_ramped_up_and_its_standby_counts_as_in_use
     let (first, second) = (MockCopy::start(Echo).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(route(&[&first, &second])).await;
     first.switch_to(DropConnections);
-    until(|| gateway.upstream(0).prober.liveness().failing).await;
+    until(|| gateway.upstream(0).prober.status().failing).await;
     assert_eq!(gateway.draining().len(), 1);
     first.switch_to(Echo);
-    until(|| gateway.upstream(0).health() == Health::Answering).await;
+    until(|| gateway.upstream(0).health() == Health::Healthy).await;
     advance_time(RAMP_UP_TIME / 10).await;
     assert!((5..100).contains(&first_share(&gateway)) && gateway.draining().len() == 1);
     advance_time(RAMP_UP_TIME).await;
@@ -113,7 +113,7 @@ async fn an_ingress_with_nothing_behind_it_is_tried_only_if_there_is_no_standby_
     (route.backends[1].tier, route.backends[1].wake_address) = (Tier::Asleep.into(), "https://agent.invalid:1".into());
     let gateway = Gateway::start(route.clone()).await;
     ingress.switch_to(EmptyIngress);
-    until(|| gateway.upstream(0).prober.liveness().is_erring).await;
+    until(|| gateway.upstream(0).prober.status().got_error).await;
     let held = gateway.send_until_held(request("GET", &[], "")).await;
     assert_eq!(ingress.count(), 0);
     route.backends.pop();

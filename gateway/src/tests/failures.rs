@@ -101,7 +101,7 @@ async fn when_every_copy_looks_bad_one_that_takes_connections_is_still_tried() {
     let copy = MockCopy::start(Echo).await;
     let gateway = Gateway::start(route(&[&copy])).await;
     copy.switch_to(Freeze);
-    until(|| gateway.upstream(0).health() == Health::Ailing).await;
+    until(|| gateway.upstream(0).health() == Health::Degraded).await;
     let sent = gateway.send(request("POST", &[], "try"));
     until(|| copy.count() == 1).await;
     copy.switch_to(Echo);
@@ -262,7 +262,7 @@ async fn idle_copies_in_one_member_take_turns_and_all_are_probed_once_one_is_gon
     gateway.table.apply(StreamRoutesResponse { routes: (0..COPIES).map(named).collect(), ..Default::default() });
     let all_are =
         |health| gateway.table.services().iter().all(|service| service.route().backends[0].upstream.health() == health);
-    until(|| all_are(Health::Answering)).await;
+    until(|| all_are(Health::Healthy)).await;
     advance_time(Duration::from_secs(10)).await;
     assert!(copy.connections.load(Ordering::Relaxed) < 2 * COPIES);
 
@@ -296,7 +296,7 @@ async fn a_held_request_has_its_copy_probed_however_many_neighbours_are_failing_
     };
     let routes = (0..100).map(named).chain([Route { hold_millis: 20_000, ..route(&[&copy]) }]).collect();
     gateway.table.apply(StreamRoutesResponse { routes, ..Default::default() });
-    until(|| gateway.upstream(0).prober.liveness().failing).await;
+    until(|| gateway.upstream(0).prober.status().failing).await;
     let sent = gateway.send_until_held(request("GET", &[], "")).await;
     advance_time(Duration::from_secs(5)).await;
     copy.switch_to(Echo);
@@ -307,7 +307,7 @@ async fn a_held_request_has_its_copy_probed_however_many_neighbours_are_failing_
 async fn a_copy_that_is_too_busy_for_its_probes_is_failing_only_once_it_answers_no_request_either() {
     let copy = MockCopy::start(Echo).await;
     let gateway = Gateway::start(route(&[&copy])).await;
-    let is_failing = || gateway.upstream(0).prober.liveness().failing;
+    let is_failing = || gateway.upstream(0).prober.status().failing;
     copy.switch_to(HangProbes);
     for _ in 0..10 {
         assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 0");

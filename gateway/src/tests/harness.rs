@@ -101,7 +101,7 @@ impl Gateway {
     pub async fn set_until_probed(&self, route: Route) {
         let count = route.backends.len();
         self.set(route);
-        until(|| (0..count).all(|index| self.upstream(index).health() == Health::Answering)).await;
+        until(|| (0..count).all(|index| self.upstream(index).health() == Health::Healthy)).await;
     }
 
     pub fn state(&self, index: usize) -> CopyState {

@@ -136,7 +136,7 @@ impl Fleet {
         let primary = self.gateway.upstream(0);
         // As a request would, this has the copy probed at the fast rate.
         let _probes = primary.prober.subscribe();
-        until(|| primary.prober.liveness().failing).await;
+        until(|| primary.prober.status().failing).await;
     }
 
     fn is_waking(&self) -> bool {
@@ -162,7 +162,7 @@ async fn a_request_wakes_one_standby_and_is_held_until_that_serves() {
 async fn a_primary_that_is_only_late_with_its_probes_wakes_nothing() {
     let fleet = Fleet::start().await;
     fleet.primary.switch_to(HangProbes);
-    until(|| fleet.gateway.upstream(0).health() == Health::Ailing).await;
+    until(|| fleet.gateway.upstream(0).health() == Health::Degraded).await;
     assert_eq!(fleet.gateway.outcome_of(request("GET", &[], "")).await, "200 0");
     assert!(!fleet.is_waking());
 }

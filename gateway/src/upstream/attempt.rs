@@ -89,7 +89,7 @@ async fn send(
 
 fn record_response(upstream: &Upstream, kind: RequestKind, response: &Response<Incoming>) {
     if !response.status().is_server_error() {
-        upstream.prober.note_answer();
+        upstream.prober.record_response();
     }
     let mut outcomes = upstream.outcomes.lock();
     outcomes.record_response(response.status());

@@ -16,7 +16,7 @@ use std::{
 
 use http::HeaderValue;
 use parking_lot::Mutex;
-use rayfleet_probe::{Address, Dialer, Health, Neighbours, Prober};
+use rayfleet_probe::{Address, Dialer, Health, ProbeGroup, Prober};
 use tokio::time::{Instant, timeout_at};
 
 #[cfg(test)]
@@ -66,12 +66,12 @@ impl Upstream {
         member: &str,
         addresses: Addresses,
         dialer: Dialer,
-        neighbours: Arc<Neighbours>,
+        group: Arc<ProbeGroup>,
         on_change: impl Fn() + Send + Sync + 'static,
     ) -> Arc<Self> {
         let pool = Arc::new(Pool::new(dialer.clone()));
         let probed_pool = pool.clone();
-        let prober = Prober::start(dialer, addresses.http.clone(), neighbours, move || {
+        let prober = Prober::start(dialer, addresses.http.clone(), group, move || {
             probed_pool.discard_all();
             on_change();
         });
@@ -89,7 +89,7 @@ impl Upstream {
 
     /// What the latest probe found.
     pub fn health(&self) -> Health {
-        self.prober.liveness().health
+        self.prober.status().health
     }
 
     pub fn in_flight(&self) -> usize {
@@ -113,12 +113,12 @@ impl Upstream {
     /// Resolves once the copy has been unreachable for `limit`. A slow answer alone never counts as that.
     pub async fn until_silent(self: Arc<Self>, limit: Duration) -> BoxError {
         let started = Instant::now();
-        let mut liveness = self.prober.subscribe();
+        let mut status = self.prober.subscribe();
         loop {
-            let silent_since = liveness.borrow_and_update().silent_since;
-            let has_changed = match silent_since {
-                Some(since) => matches!(timeout_at(since.max(started) + limit, liveness.changed()).await, Ok(Ok(()))),
-                None => liveness.changed().await.is_ok(),
+            let unreachable_since = status.borrow_and_update().unreachable_since;
+            let has_changed = match unreachable_since {
+                Some(since) => matches!(timeout_at(since.max(started) + limit, status.changed()).await, Ok(Ok(()))),
+                None => status.changed().await.is_ok(),
             };
             if !has_changed {
                 return format!("the copy has been silent for {limit:?}").into();

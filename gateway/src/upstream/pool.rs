@@ -75,11 +75,11 @@ async fn while_reachable<T>(
     prober: &Prober,
     connect: impl Future<Output = Result<T, BoxError>>,
 ) -> Result<T, SendError> {
-    let mut liveness = prober.subscribe();
+    let mut status = prober.subscribe();
     tokio::select! {
         biased;
         connected = connect => connected.map_err(|_| SendError::NotSent),
-        _ = liveness.wait_for(|liveness| liveness.health == Health::Unreachable) => Err(SendError::NotSent),
+        _ = status.wait_for(|status| status.health == Health::Unreachable) => Err(SendError::NotSent),
     }
 }
 

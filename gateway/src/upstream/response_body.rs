@@ -105,7 +105,7 @@ impl ResponseBody {
             let frame = match timeout(longest_pause, unread.frame()).await {
                 Ok(frame) => frame.transpose()?,
                 // While the client has nothing, a hedge can still replace this response.
-                Err(_) if self.guard.upstream().health().is_bad() => continue,
+                Err(_) if self.guard.upstream().health().is_unhealthy() => continue,
                 Err(_) => break,
             };
             if let Some(data) = frame.as_ref().and_then(Frame::data_ref) {

@@ -183,7 +183,7 @@ impl Inventory {
         }
         let name = pod.labels().get(labels::CLUSTER)?.clone();
         let cluster = self.caches.ray_clusters.get(&ObjectKey { name, ..key_of(pod) })?;
-        let pinned = super::pinned_clusters::is_pinned(&cluster).then(|| key_of(&*cluster).as_pinned());
+        let pinned = super::pinned_clusters::is_pinned(&cluster).then(|| key_of(&*cluster).pinned_cluster_key());
         Some((pinned.or_else(|| owner_key::<RayService>(&*cluster))?, pod.labels().get(labels::GROUP)?.clone()))
     }
 }

@@ -91,6 +91,6 @@ async fn lead(
     };
     tokio::select! {
         outcome = session.keep_connected(leading) => outcome,
-        never = session.renewer.keep_fresh() => match never {},
+        never = session.renewer.refresh_periodically() => match never {},
     }
 }

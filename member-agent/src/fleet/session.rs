@@ -49,7 +49,7 @@ impl Session {
         // A restarted agent must still refuse instructions that are older than those it has carried out.
         let newest = self.membership.copies().filter_map(|service| assignment::position(&service)).max();
         let rayfleet_proto::Position { epoch, generation } = newest.unwrap_or_default();
-        let mut fence = Fence { epoch, generation, ..self.renewer.identity.borrow().lowest_fence() };
+        let mut fence = Fence { epoch, generation, ..self.renewer.identity.borrow().initial_fence() };
         let mut reconnect = Reconnect::default();
         let mut is_new_leader = true;
         loop {
@@ -66,7 +66,7 @@ impl Session {
                 self.copies.table.forget_instructions();
                 self.clusters.reconciler.forget_instructions();
             }
-            reconnect.pause_after(&error).await;
+            reconnect.wait_before_retry(&error).await;
         }
     }
 
@@ -83,7 +83,7 @@ impl Session {
         self.copies.table.forget_instructions();
         self.clusters.reconciler.forget_instructions();
         tracing::info!(member = self.renewer.identity.borrow().name, "linked to the control plane");
-        metrics::note_link(true);
+        metrics::set_control_plane_linked(true);
         copies.report_everything();
         dependencies.forget_all();
         let mut agent_version = VERSION.to_owned();

@@ -153,7 +153,7 @@ fn goes_back(view: &View<'_>, copy: &CopyView<'_>) -> bool {
 /// Whether going from the revision `from` to the target would restart replicas in the copy's member.
 fn restarts_replicas(view: &View<'_>, copy: &CopyView<'_>, from: RevisionNumber) -> bool {
     match (view.requirements(copy.member, from), view.requirements(copy.member, view.target_revision())) {
-        (Ok(old), Ok(new)) => old.is_disturbed_by(&new),
+        (Ok(old), Ok(new)) => old.restarts_replicas_for(&new),
         _ => true,
     }
 }

@@ -38,7 +38,7 @@ pub fn place_pinned_cluster(
             Presence::Awaited => Some(Obstacle::waiting(AgentWait::Connection)),
             Presence::Live if !member.namespaces.allows(&key.namespace) => Some(Obstacle::NamespaceRefused),
             Presence::Live if requested.is_some() => None,
-            Presence::Live => fleet.capacity.obstacle(name, &key.as_pinned(), requirements),
+            Presence::Live => fleet.capacity.obstacle(name, &key.pinned_cluster_key(), requirements),
         }
     };
     let members = fleet.members.iter().filter(|(name, _)| requested.is_none_or(|requested| requested == name.as_str()));

@@ -39,7 +39,7 @@ impl Fleet {
 
     /// Reserves capacity for a pinned cluster. `None` releases it.
     pub fn reserve_for_pinned(&mut self, member: &MemberName, key: &ObjectKey, requirements: Option<Requirements>) {
-        self.set_reservation(member, &key.as_pinned(), requirements.map(Arc::new));
+        self.set_reservation(member, &key.pinned_cluster_key(), requirements.map(Arc::new));
     }
 
     /// `None` releases the reservation. Returns whether anything changed.

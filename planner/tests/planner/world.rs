@@ -72,7 +72,7 @@ impl World {
             spec: serde_json::from_value(spec).expect("a valid spec"),
             revisions: TestCatalog(vec![Requirements {
                 groups: vec![workers(1, 1)],
-                replica_shapes: [("chat".into(), String::new())].into(),
+                replica_digests: [("chat".into(), String::new())].into(),
                 can_rebuild: true,
                 ..Requirements::default()
             }]),
@@ -155,7 +155,7 @@ impl World {
     }
 
     pub fn add_restarting_revision(&mut self) -> &mut Self {
-        self.add_revision().requirements().replica_shapes.values_mut().for_each(|shape| shape.push('+'));
+        self.add_revision().requirements().replica_digests.values_mut().for_each(|shape| shape.push('+'));
         self
     }
 

@@ -68,7 +68,7 @@ impl Service {
                 ..GroupRequirements::default()
             }],
             dependencies: random.random_bool(0.5).then_some(secret).into_iter().collect(),
-            replica_shapes: [("model".into(), String::new())].into(),
+            replica_digests: [("model".into(), String::new())].into(),
             can_rebuild: true,
             is_autoscaled: false,
         };
@@ -89,7 +89,7 @@ impl Service {
     pub fn revise(&mut self, quality: Quality, restarts_replicas: bool) {
         let mut needs = Requirements::clone(self.needs_of(self.revision()));
         if restarts_replicas {
-            needs.replica_shapes.insert("model".into(), self.revision().to_string());
+            needs.replica_digests.insert("model".into(), self.revision().to_string());
         }
         self.revisions.push((quality, Arc::new(needs)));
         self.generation += 1;
@@ -104,7 +104,7 @@ impl Service {
     }
 
     pub fn restarts_replicas(&self, from: RevisionNumber, to: RevisionNumber) -> bool {
-        self.needs_of(from).replica_shapes != self.needs_of(to).replica_shapes
+        self.needs_of(from).replica_digests != self.needs_of(to).replica_digests
     }
 
     pub fn desired(&self) -> Desired<'_> {

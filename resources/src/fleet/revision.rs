@@ -33,7 +33,7 @@ pub struct Revision {
 /// A revision as one member runs it.
 pub struct Variant {
     pub ray_service: JsonText,
-    pub needs: Requirements,
+    pub requirements: Requirements,
 }
 
 /// The largest spec that patches may produce. A `copy` operation can double a spec, so the size is checked after each
@@ -85,10 +85,10 @@ impl Revision {
         }
         match spec {
             Some(spec) if problems.0.is_empty() => {
-                let mut needs = Requirements::of(&spec, self.config_maps.iter().map(|map| map.name.as_str()));
-                needs.can_rebuild &= spec.ray_cluster_config.pinned_storage_namespace(annotations).is_none();
+                let mut requirements = Requirements::of(&spec, self.config_maps.iter().map(|map| map.name.as_str()));
+                requirements.can_rebuild &= spec.ray_cluster_config.pinned_storage_namespace(annotations).is_none();
                 let ray_service = if overrides.is_empty() { self.ray_service.clone() } else { ray_service.into() };
-                Ok(Variant { ray_service, needs })
+                Ok(Variant { ray_service, requirements })
             }
             _ => {
                 let after =

@@ -16,7 +16,7 @@ pub struct Requirements {
     pub dependencies: BTreeSet<Dependency>,
     pub is_autoscaled: bool,
     /// For each application, a digest of the settings that cannot change without restarting its replicas.
-    pub replica_shapes: BTreeMap<String, String>,
+    pub replica_digests: BTreeMap<String, String>,
     /// Whether the member may start a second RayCluster for the service.
     pub can_rebuild: bool,
 }
@@ -49,7 +49,9 @@ impl Requirements {
     /// dependencies.
     pub fn of<'a>(spec: &RayServiceSpec, delivered: impl Iterator<Item = &'a str>) -> Self {
         Self {
-            replica_shapes: ServeConfig::parse(&spec.serve_config_v2).map(|it| it.replica_shapes()).unwrap_or_default(),
+            replica_digests: ServeConfig::parse(&spec.serve_config_v2)
+                .map(|it| it.replica_digests())
+                .unwrap_or_default(),
             can_rebuild: spec.upgrade_kind() != NO_UPGRADE,
             ..Self::of_cluster(&spec.ray_cluster_config, delivered)
         }
@@ -90,10 +92,12 @@ impl Requirements {
     }
 
     /// Whether changing the Serve config from this spec's to that of `next` would restart replicas.
-    pub fn is_disturbed_by(&self, next: &Self) -> bool {
+    pub fn restarts_replicas_for(&self, next: &Self) -> bool {
         // If one application is removed while another is added, it may have been renamed, which restarts it.
-        let adds_one = next.replica_shapes.keys().any(|name| !self.replica_shapes.contains_key(name));
-        self.replica_shapes.iter().any(|(name, shape)| next.replica_shapes.get(name).map_or(adds_one, |it| it != shape))
+        let adds_one = next.replica_digests.keys().any(|name| !self.replica_digests.contains_key(name));
+        self.replica_digests
+            .iter()
+            .any(|(name, shape)| next.replica_digests.get(name).map_or(adds_one, |it| it != shape))
     }
 }
 

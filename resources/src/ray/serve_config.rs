@@ -78,7 +78,7 @@ impl ServeConfig {
     }
 
     /// For each application, a digest of its settings, without those that Ray can change in running replicas.
-    pub fn replica_shapes(&self) -> BTreeMap<String, String> {
+    pub fn replica_digests(&self) -> BTreeMap<String, String> {
         const LIGHTWEIGHT_OPTIONS: [&str; 9] = [
             "num_replicas",
             "autoscaling_config",
@@ -105,7 +105,7 @@ impl ServeConfig {
     }
 
     /// Raises `target_capacity` to `capacity`, if it is lower.
-    pub fn raised_to(mut self, capacity: f64) -> Self {
+    pub fn with_min_capacity(mut self, capacity: f64) -> Self {
         if capacity > self.target_capacity() {
             self.json["target_capacity"] = capacity.into();
         }
@@ -122,7 +122,7 @@ impl ServeConfig {
     }
 
     /// Scales the user's own `target_capacity` by the fleet's share. This is the only place that does.
-    pub fn at_share(mut self, percent: u32) -> Self {
+    pub fn scaled_to_percent(mut self, percent: u32) -> Self {
         if percent < 100 {
             self.json["target_capacity"] = (self.target_capacity() * f64::from(percent) / 100.0).into();
         }
@@ -148,9 +148,9 @@ mod tests {
     fn the_fleets_share_scales_the_users_capacity_and_nothing_else() {
         let config =
             ServeConfig::parse("{target_capacity: 50, later: [1], applications: [{import_path: a:b}]}").unwrap();
-        assert_eq!(config.clone().at_share(100).json(), config.json());
+        assert_eq!(config.clone().scaled_to_percent(100).json(), config.json());
         let expected = json!({"target_capacity": 10.0, "later": [1], "applications": [{"import_path": "a:b"}]});
-        assert_eq!(config.at_share(20).json(), &expected);
+        assert_eq!(config.scaled_to_percent(20).json(), &expected);
     }
 
     #[test]

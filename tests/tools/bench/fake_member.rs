@@ -74,7 +74,7 @@ pub async fn start(name: &str, token: &str, host: Ipv4Addr, deliveries: Deliveri
         let mut reconnect = Reconnect::default();
         loop {
             let Err(error) = member.session().await;
-            reconnect.pause_after(&error).await;
+            reconnect.wait_before_retry(&error).await;
         }
     });
     tasks.spawn_on(

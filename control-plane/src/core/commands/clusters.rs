@@ -67,7 +67,7 @@ pub fn delete(data: &mut FleetData, key: &ObjectKey, step: &mut Step) -> Result<
 }
 
 fn store(data: &mut FleetData, key: &ObjectKey, record: ClusterRecord, action: Action, step: &mut Step) {
-    step.record(Subject::Copy(&key.as_pinned(), &record.member), action);
+    step.record(Subject::Copy(&key.pinned_cluster_key(), &record.member), action);
     data.clusters.put(key, record, step);
     data.publish_cluster(key, step);
 }

@@ -87,7 +87,9 @@ impl Catalog {
         }
         // The lock is not held meanwhile, so a query that shares this catalog cannot hold up the planning.
         let variant = match revision.variant(&key.1, &self.annotations) {
-            Ok(variant) => Ok(Variant { ray_service: variant.ray_service, requirements: Arc::new(variant.needs) }),
+            Ok(variant) => {
+                Ok(Variant { ray_service: variant.ray_service, requirements: Arc::new(variant.requirements) })
+            }
             Err(problems) => Err(problems.to_string()),
         };
         let mut cache = self.cache.lock();

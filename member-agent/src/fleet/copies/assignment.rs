@@ -103,7 +103,7 @@ pub fn ray_service(
     if capacity < 100 {
         let config = ServeConfig::parse(&spec.serve_config_v2)?;
         annotations[FULL_CAPACITY] = config.json()["target_capacity"].to_string().into();
-        spec.serve_config_v2 = format!("{:#}", config.at_share(capacity).json());
+        spec.serve_config_v2 = format!("{:#}", config.scaled_to_percent(capacity).json());
     }
     let contents = config_maps_digest(assignment);
     let template = &mut spec.ray_cluster_config.head_group_spec.node.template.json;

@@ -18,7 +18,7 @@ pub async fn serve(listener: TcpListener, readiness: Arc<Readiness>) {
             listen::text(status, text)
         }
     };
-    listen::serve_plainly(listener, respond).await;
+    listen::serve_plain_http(listener, respond).await;
 }
 
 async fn answer(readiness: &Readiness, uri: &Uri) -> (StatusCode, &'static str) {

@@ -78,7 +78,7 @@ impl ClusterSet {
             Some(desired) if owned.fits || self.wanted == Some(index) => Some(desired.submission.clone()),
             _ => {
                 let capacity = desired.map_or(0.0, |desired| desired.submission.config.target_capacity());
-                record::kept_config(&owned.cluster).map(|kept| Submission::new(kept.raised_to(capacity)))
+                record::kept_config(&owned.cluster).map(|kept| Submission::new(kept.with_min_capacity(capacity)))
             }
         }
     }
