@@ -67,6 +67,7 @@ fn all_tests() -> Vec<Test> {
             identity::certificates_are_renewed_and_the_ca_is_replaced_without_a_restart,
             recovery::a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing,
             stores::the_store_and_the_backup_of_every_release_open_whole,
+            stores::an_agent_carries_on_from_the_objects_of_every_release,
             api::an_apply_is_all_or_nothing_and_a_watch_follows_it,
             api::lists_filter_and_page_watches_resume_and_stale_writes_are_refused,
             rest::a_service_is_driven_over_rest_and_every_documented_route_keeps_to_its_role,

@@ -1,12 +1,17 @@
 //! What holds for both stores. Each test runs once on the embedded one, and once on etcd.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{collections::BTreeMap, fs, net::SocketAddr, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use parking_lot::Mutex;
-use rayfleet_lab::{Fleet, Run, repository, until};
-use rayfleet_proto::{ApplyServicesRequest, ListServicesRequest, Manifest};
+use rayfleet_lab::{
+    Fleet, HUB, Member, Run, get,
+    releases::{self, Release},
+    until,
+};
+use rayfleet_proto::{ApplyServicesRequest, Condition, ListServicesRequest, Manifest};
+use rayfleet_startup::tls::fingerprint;
 use serde_json::{Value, json};
 
 use crate::{
@@ -14,7 +19,7 @@ use crate::{
     curl::Curl,
     example::{Example, NAME},
     identity::failure,
-    objects::{text, with_light_member},
+    objects::{Objects, name, text, with_light_member},
 };
 
 /// How many services each writer applies at once, and the bytes of each. The last two are too much for one of etcd's
@@ -140,14 +145,16 @@ async fn contents(fleet: &Fleet) -> Result<Value> {
     let services = ["/metadata/name", "/metadata/generation", "/spec/traffic/hosts", "/status/copies/0/member"];
     let mut identities = pick(&["identities"], "items", &["/kind", "/role", "/name", "/namespaces"]).await?;
     identities.retain(|it| it[0] == Some(json!("Key")) && it[1] != Some(json!("admin")));
+    // A fixture's CA expires one day, and curl would then refuse it.
+    let curl = Curl::anonymous(fleet).await?.as_admin().with(&["--insecure"]);
     Ok(json!({
         "services": pick(&["get", "services"], "items", &services).await?,
         "revisions": pick(&["rollout", "history", NAME], "revisions", &["/revision", "/createTime"]).await?,
         "members": pick(&["get", "members"], "items", &["/name", "/labels", "/use", "/joinTime"]).await?,
         "events": pick(&["events", NAME], "events", &["/reason", "/actor"]).await?[..3],
         "identities": identities,
-    "clusters": pick(&["get", "clusters"], "items", &["/name", "/member", "/createTime"]).await?,
-    "templates": Curl::anonymous(fleet).await?.as_admin().expect(200, "GET /apis/v1/compute_templates", "").await?,
+        "clusters": pick(&["get", "clusters"], "items", &["/name", "/member", "/createTime"]).await?,
+        "templates": curl.expect(200, "GET /apis/v1/compute_templates", "").await?,
     }))
 }
 
@@ -205,10 +212,7 @@ pub async fn a_backup_restores_whole_and_only_into_an_empty_store(fleet: &mut Fl
 /// The members and gateways that they name are not there, and their addresses lead nowhere in the lab.
 pub async fn the_store_and_the_backup_of_every_release_open_whole(fleet: &mut Fleet) -> Result<()> {
     fleet.gateway.kill().await?;
-    let releases = fs::read_dir(repository().join("tests/fixtures"))?.collect::<Result<Vec<_>, _>>()?;
-    ensure!(!releases.is_empty(), "there is no fixture");
-    for release in releases {
-        let (folder, name) = (release.path(), release.file_name().display().to_string());
+    for Release { version: name, folder } in releases::all()? {
         let expected: Value = serde_json::from_str(&fs::read_to_string(folder.join("contents.json"))?)?;
         assert_eq!(text(&expected["services"][0][0]), NAME);
         fleet.control_plane.kill().await?;
@@ -223,6 +227,88 @@ pub async fn the_store_and_the_backup_of_every_release_open_whole(fleet: &mut Fl
         fleet.restore(&folder.join("backup.json")).await?;
         fleet.start_control_planes().await?;
         assert_eq!(contents(fleet).await?, expected, "the backup of {name}");
+    }
+    Ok(())
+}
+
+/// Creates objects that were saved in another cluster. Owners come first, since they get new UIDs here.
+async fn recreate(member: &Member, objects: &[Value]) -> Result<()> {
+    let mut new_uids = BTreeMap::<String, Value>::new();
+    for saved in objects {
+        let mut object = saved.clone();
+        let owners = object["metadata"].get_mut("ownerReferences").and_then(Value::as_array_mut);
+        for owner in owners.into_iter().flatten() {
+            owner["uid"] = new_uids.get(text(&owner["uid"])).context("an owner was not saved")?.clone();
+        }
+        let mut create = member.command("kubectl");
+        let created =
+            create.args(["create", "--filename=-", "--output=json"]).run_with_input(&object.to_string()).await?;
+        let created: Value = serde_json::from_str(&created)?;
+        new_uids.insert(text(&saved["metadata"]["uid"]).to_owned(), created["metadata"]["uid"].clone());
+    }
+    Ok(())
+}
+
+/// Restores a backup as if `east` had always been this cluster. A cluster's id is a UID, which nobody can choose.
+async fn restore_with_east_in(fleet: &mut Fleet, backup: &str, east: &Member) -> Result<()> {
+    let mut backup: Value = serde_json::from_str(backup)?;
+    let mut record: Value = serde_json::from_str(text(&backup["records"]["members/east"]))?;
+    record["cluster"] = east.get("namespace/kube-system").await?["metadata"]["uid"].take();
+    backup["records"]["members/east"] = record.to_string().into();
+    let records: BTreeMap<String, String> = serde_json::from_value(backup["records"].clone())?;
+    backup["sha256"] = fingerprint(&serde_json::to_vec(&(&backup["revision"], records))?).into();
+    fs::write(fleet.path("edited.json"), backup.to_string())?;
+    fleet.control_plane.kill().await?;
+    fleet.restore(&fleet.path("edited.json")).await?;
+    fleet.start_control_planes().await
+}
+
+fn record_of(ray_cluster: &Value) -> Value {
+    serde_json::from_str(text(&ray_cluster["metadata"]["annotations"]["rayfleet.dev/record"])).unwrap_or_default()
+}
+
+/// `./dev write-fixtures` saved them from a member that was serving. Here no pod runs.
+pub async fn an_agent_carries_on_from_the_objects_of_every_release(fleet: &mut Fleet) -> Result<()> {
+    fleet.gateway.kill().await?;
+    for release in releases::all()? {
+        let objects: Vec<Value> = serde_json::from_str(&release.read("member/objects.json")?)?;
+        let saved_cluster = objects.iter().find(|it| it["kind"] == "RayCluster").context("no RayCluster was saved")?;
+        let mut east = Member::start_light(&fleet.lab, "east").await?;
+        east.install_crds().await?;
+        recreate(&east, &objects).await?;
+        // But for the recorded choice of operator, this would make the agent leave Ray to KubeRay.
+        let cluster = format!("raycluster/{}", name(saved_cluster));
+        east.kubectl(&["annotate", &cluster, "ray.io/kuberay-version=v1.4.0"]).await?;
+        restore_with_east_in(fleet, &release.read("member/backup.json")?, &east).await?;
+
+        let metrics = SocketAddr::from((HUB, fleet.control_plane.address.port() + 10_000));
+        let control_plane = format!("--control-plane={}", fleet.control_plane.address);
+        east.resume_agent(&[&control_plane, &format!("--metrics-listen={metrics}")]).await?;
+        fleet.members.insert("east".to_owned(), east);
+        fleet.until_member_is("east", "Ready").await?;
+        fleet.rayfleet(&["unfreeze"]).await?;
+        let is_applied = |it: &Condition| it.r#type == "Applied" && it.status == "True";
+        fleet
+            .until_status(NAME, "east holds its assignment", |status| {
+                status.copy("east").is_some_and(|copy| copy.conditions.iter().any(is_applied))
+            })
+            .await?;
+
+        let east = &fleet.members["east"];
+        let rewritten =
+            east.until_object(&cluster, "has its record written anew", |it| record_of(it)["unwellSince"].is_string());
+        let (before, after) = (record_of(saved_cluster), record_of(&rewritten.await?));
+        for field in ["build", "config", "proven", "hasServed"] {
+            assert!(!before[field].is_null(), "the record of {} has no {field}", release.version);
+            assert_eq!(after[field], before[field], "{field} in the record of {}", release.version);
+        }
+        assert_eq!(east.list("rayclusters").await?.len(), 1, "the RayCluster is being replaced");
+        assert_eq!(east.selected(NAME).await?, name(saved_cluster));
+        until("the agent has the released metrics", 30, async || {
+            release.ensure_kept("member/metrics.txt", &releases::metric_names(&get(metrics, "/metrics").await?))
+        })
+        .await?;
+        fleet.member("east")?.stop_agent().await?;
     }
     Ok(())
 }

@@ -198,6 +198,7 @@ async fn the_cli_logs_in_by_its_saved_contexts() -> Result<()> {
         let _fleet = start_on_store(&build, &release.folder).await?;
         let listed = build.command("rayfleet context list").run().await?;
         let rows: Vec<_> = listed.lines().skip(1).map(|row| row.split_whitespace().collect::<Vec<_>>()).collect();
+        assert_eq!(rows.len(), 2, "{listed}");
         assert!(rows[0].starts_with(&["*", "admin", "-", "control-plane/admin.yaml", "false"]), "{listed}");
         assert!(rows[1].starts_with(&["ci", "ml", "-", "true"]), "{listed}");
         let services = build.command("rayfleet get services").run().await?;
