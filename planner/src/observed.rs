@@ -45,6 +45,8 @@ pub struct Report {
     pub settled: bool,
     pub serving: bool,
     pub ready_replicas: u32,
+    /// The agent has not counted the replicas since it started.
+    pub replicas_unknown: bool,
     /// What keeps the copy from settling. A slow start is not a fault.
     pub fault: Option<Fault>,
     /// The fault is that the assignment could not be written, so `revision` is still the one before.

@@ -135,7 +135,10 @@ fn weights(view: &View<'_>, primaries: &[&CopyView<'_>]) -> Vec<u32> {
     if primaries.iter().any(|copy| explicit_weight(view, copy).is_some()) {
         return percentages(primaries.iter().map(|copy| explicit_weight(view, copy)));
     }
-    let replicas = primaries.iter().map(|copy| copy.live_report().map(|report| report.ready_replicas));
+    let replicas = primaries.iter().map(|copy| match copy.live_report() {
+        Some(report) if !report.replicas_unknown => Some(report.ready_replicas),
+        _ => None,
+    });
     let new = percentages(replicas.clone());
     let old: Vec<_> = primaries.iter().map(|copy| copy.weight).collect();
     let are_same_copies = !old.contains(&0) && old.iter().sum::<u32>() == 100;

@@ -83,6 +83,16 @@ fn weights_follow_ready_replicas_but_not_their_noise_and_explicit_ones_win() {
 }
 
 #[test]
+fn an_agent_that_has_not_counted_its_replicas_yet_moves_no_traffic() {
+    let mut world = World::running(json!({"placement": {"active": 2}}));
+    let report = world.observed_in("a").report.as_mut().expect("it has started");
+    report.ready_replicas = 0;
+    report.replicas_unknown = true;
+    world.observed_in("b").report.as_mut().expect("it has started").ready_replicas = 10;
+    world.settle().expect(&["a active Serving 100/50", "b active Serving 100/50"]);
+}
+
+#[test]
 fn deletion_waits_for_the_gateways_then_for_requests_then_for_the_member() {
     let mut world = World::running(warm());
     world.deleting = true;

@@ -47,6 +47,7 @@ fn for_planner(message: &proto::CopyReport) -> Report {
         settled: message.settled,
         serving: message.serving,
         ready_replicas: message.ready_replicas,
+        replicas_unknown: message.replicas_unknown,
         fault,
         is_refused: refusal.is_some(),
         ignored: non_empty(&message.ignored),

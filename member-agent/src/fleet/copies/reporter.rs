@@ -63,6 +63,7 @@ impl Reporter {
         report.ignored = observed.ignored;
         if report.serving {
             report.ready_replicas = replicas.unwrap_or(0);
+            report.replicas_unknown = replicas.is_none();
         }
         if *self.is_stood_down.borrow() {
             report.conditions.push(report::stood_down());
@@ -134,7 +135,7 @@ mod tests {
             let healing = Healing::default();
             let (report, _) =
                 tokio::join!(first_report(&reporter), monitor.check(&objects.cluster, &healing, Trigger::Pass));
-            assert_eq!((report.serving, report.ready_replicas), (true, 3));
+            assert_eq!((report.serving, report.ready_replicas, report.replicas_unknown), (true, 3, false));
         }
     }
 
@@ -142,7 +143,7 @@ mod tests {
     async fn a_head_that_has_not_answered_does_not_hold_back_the_report() {
         let mut objects = RunningService::new(&FakeDashboard::start(3).await);
         let report = first_report(&restarted(&mut objects, "Serving", "True", "ReplicasRunning").await).await;
-        assert_eq!((report.serving, report.ready_replicas), (true, 0));
+        assert_eq!((report.serving, report.replicas_unknown), (true, true));
     }
 
     #[tokio::test]
