@@ -16,9 +16,9 @@ use tokio::{
     task::JoinSet,
 };
 
-pub use crate::support::failure;
 use crate::support::{
     example::{Example, NAME},
+    failure,
     join::{MemoryStore, join_with},
     objects::{Objects, with_light_member},
 };

@@ -40,7 +40,6 @@ use rayfleet_startup::process::exit_code;
 use tokio::runtime::Runtime;
 
 use crate::support::runner::{FleetKind, Runner, Test};
-use crate::support::{curl, example, objects};
 
 macro_rules! tests {
     ($prefix:literal, $fleet_kind:ident: $($module:ident::$test:ident),+ $(,)?) => {

@@ -16,10 +16,12 @@ use serde_json::{Value, json};
 
 use crate::{
     api_server::{V1, body, template},
-    curl::Curl,
-    example::{Example, NAME},
-    identity::failure,
-    objects::{Objects, name, text, with_light_member},
+    support::{
+        curl::Curl,
+        example::{Example, NAME},
+        failure,
+        objects::{Objects, name, text, with_light_member},
+    },
 };
 
 /// How many services each writer applies at once, and the bytes of each. The last two are too much for one of etcd's

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+use rand::{SeedableRng, rngs::StdRng};
 use rayfleet_probe::Health;
 use rayfleet_proto::{Route, Tier};
 use tokio::time::Instant;
@@ -31,7 +32,8 @@ fn first_share(gateway: &Gateway) -> usize {
     let route = gateway.table.find("chat.ml").unwrap().route();
     let candidates = snapshot::candidates(&route, Instant::now());
     let balancer = Balancer { candidates: &candidates, locality: gateway.proxy.options.locality(&route) };
-    let choose = || balancer.choose(&GET, |_| Eligibility::Preferred, &mut rand::rng()).unwrap();
+    let mut rng = StdRng::seed_from_u64(1);
+    let mut choose = || balancer.choose(&GET, |_| Eligibility::Preferred, &mut rng).unwrap();
     let count = (0..20_000).filter(|_| choose() == 0).count();
     count / 200
 }
@@ -81,7 +83,13 @@ async fn a_copy_that_has_recovered_is_ramped_up_and_its_standby_counts_as_in_use
     first.switch_to(Echo);
     until(|| gateway.upstream(0).health() == Health::Healthy).await;
     advance_time(RAMP_UP_TIME / 10).await;
-    assert!((5..100).contains(&first_share(&gateway)) && gateway.draining().len() == 1);
+    // Real time passes too, so the share is held to the ramp's height just before and after it is measured.
+    let recovered_at = gateway.upstream(0).prober.status().recovered_at.unwrap();
+    let ramp_percent = || (recovered_at.elapsed().div_duration_f64(RAMP_UP_TIME) * 100.0) as usize;
+    let lowest = ramp_percent() - 2;
+    let share = first_share(&gateway);
+    assert!((lowest..=ramp_percent() + 2).contains(&share), "{share}% is not near {lowest}% and a little more");
+    assert_eq!(gateway.draining().len(), 1);
     advance_time(RAMP_UP_TIME).await;
     assert_eq!((first_share(&gateway), gateway.draining().len()), (100, 0));
 }
