@@ -95,7 +95,10 @@ impl FleetData {
 
     /// What the planner is told of a service's copies.
     pub fn observed(&self, key: &ObjectKey, service: &Service) -> Observed {
-        let route_acknowledged = self.gateways.is_in_force(self.route_generation(key));
+        // When restore mode ends, gateways have acknowledged the inherited route, and not yet the planned one.
+        let is_replaced =
+            self.recovery.inherited.contains_key(key) && self.traffic.get(key) != self.route(key).as_ref();
+        let route_acknowledged = !is_replaced && self.gateways.is_in_force(self.route_generation(key));
         Observed { route_acknowledged, ..service.observations.for_planner(key, &service.plan, &self.gateways) }
     }
 

@@ -45,6 +45,10 @@ impl TrafficPlan {
         true
     }
 
+    pub fn get(&self, key: &ObjectKey) -> Option<&Traced<Route>> {
+        self.0.get(key).map(|(route, _)| route.as_ref())
+    }
+
     /// A sink that has this generation in force routes the service as planned. `None` if it has no route yet.
     pub fn generation_of(&self, key: &ObjectKey) -> Option<Generation> {
         self.0.get(key).map(|(_, generation)| *generation)

@@ -299,7 +299,8 @@ impl PlannedCopy {
         self.update.bake_from(now);
     }
 
-    pub(crate) fn reset_bake(&mut self) {
+    /// The copy must prove its revision from the start.
+    pub fn reset_bake(&mut self) {
         self.update.deploy();
     }
 

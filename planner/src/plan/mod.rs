@@ -34,6 +34,13 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// For when gateways may have sent requests to copies that this plan keeps them from.
+    pub fn reset_drain_timers(&mut self) {
+        for copy in self.copies.values_mut() {
+            copy.drain_started = None;
+        }
+    }
+
     /// The role for load balancers that know only roles: a copy is active while it has the traffic.
     pub fn advertised_role(&self, copy: &PlannedCopy) -> CopyRole {
         if copy.weight > 0 {

@@ -201,7 +201,7 @@ pub fn store_record(data: &mut FleetData, key: ObjectKey, mut record: ServiceRec
     data.recovery.damaged.remove_mut(&key);
     data.services.set_record(&key, record, step.now);
     if let Some(plan) = caught_up {
-        data.replace_plan(&key, plan, step);
+        recovery::store_caught_up(data, &key, plan, step);
     }
     plan_for_caller(data, key, step);
 }

@@ -70,6 +70,7 @@ pub fn set_frozen(data: &mut FleetData, frozen: bool, step: &mut Step) {
     step.record(Subject::Fleet, if frozen { Action::Frozen } else { Action::Unfrozen });
     if !frozen && data.recovery.is_restoring() {
         recovery::catch_up_all(data, step);
+        recovery::restart_drains(data, step);
         data.recovery.mode = Mode::Normal;
     }
     data.fleet.is_frozen = frozen;

@@ -1,5 +1,7 @@
 //! Brings a plan up to date with copies that are ahead of the store.
 
+use std::sync::Arc;
+
 use rayfleet_planner::{Plan, PlannedCopy, RunningCopy};
 use rayfleet_proto::{Route, Tier};
 use rayfleet_resources::names::{ObjectKey, RevisionNumber};
@@ -28,11 +30,16 @@ pub fn caught_up(data: &FleetData, key: &ObjectKey, record: &ServiceRecord) -> O
         return None;
     }
     let mut plan = service.map(|service| service.plan.clone()).unwrap_or_default();
+    // If a copy counted as proven with a revision that it has not run yet, that revision would be good at once.
+    let is_untried = plan.revisions.good.is_some_and(|good| good != record.revision);
     for (member, reported) in service.iter().flat_map(|service| &service.observations.reports) {
         if let Some(copy) = plan.copies.get_mut(member)
             && reported.report.revision > copy.revision
         {
             copy.catch_up(record.revision, reported.rebuild);
+            if is_untried {
+                copy.reset_bake();
+            }
         }
     }
     for (name, member) in data.members.iter() {
@@ -46,10 +53,26 @@ pub fn caught_up(data: &FleetData, key: &ObjectKey, record: &ServiceRecord) -> O
                 capacity_percent: copy.capacity_percent.min(100),
                 serving_address: copy.backend.as_ref().map(|backend| backend.address.clone()),
             };
-            plan.copies.entry(name.clone()).or_insert(PlannedCopy::adopt(running));
+            let mut adopted = PlannedCopy::adopt(running);
+            if is_untried {
+                adopted.reset_bake();
+            }
+            plan.copies.entry(name.clone()).or_insert(adopted);
         }
     }
     Some(plan)
+}
+
+/// Stores a plan from [`caught_up`]. Its adopted copies keep what their agents last reported, since they would
+/// otherwise count as failing until those report again.
+pub fn store_caught_up(data: &mut FleetData, key: &ObjectKey, plan: Plan, step: &mut Step) {
+    let Some(service) = data.services.get_mut(key) else { return };
+    for name in plan.copies.keys() {
+        if let Some(copy) = data.members.get(name).and_then(|member| member.unmanaged.get(key)) {
+            service.observations.reports.entry(name.clone()).or_insert_with(|| Arc::new(copy.to_report().into()));
+        }
+    }
+    data.replace_plan(key, plan, step);
 }
 
 /// Any member may have had it if the inherited route names no primary.
@@ -67,7 +90,17 @@ pub fn catch_up_all(data: &mut FleetData, step: &mut Step) {
     });
     for key in applied_since_restore {
         if let Some(plan) = data.services.get(&key).and_then(|service| caught_up(data, &key, &service.record)) {
-            data.replace_plan(&key, plan, step);
+            store_caught_up(data, &key, plan, step);
         }
+    }
+}
+
+/// At the end of restore mode. An inherited route may have kept sending requests to the copies that a plan drains.
+pub fn restart_drains(data: &mut FleetData, step: &mut Step) {
+    for key in data.recovery.inherited.clone().keys() {
+        let Some(service) = data.services.get(key) else { continue };
+        let mut plan = service.plan.clone();
+        plan.reset_drain_timers();
+        data.replace_plan(key, plan, step);
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, mem};
 use rayfleet_proto::{Backend, Position, Route};
 use rayfleet_resources::names::ObjectKey;
 
-use super::{Mode, add_backend};
+use super::{Mode, add_backend, is_kept_from_traffic};
 use crate::{
     convert::service_key,
     core::{
@@ -96,7 +96,8 @@ pub fn sync_inherited_routes(data: &mut FleetData, step: &mut Step) {
 fn is_still_needed(data: &FleetData, key: &ObjectKey, backend: &Backend) -> bool {
     let planned = data.services.get(key).and_then(|service| service.plan.copies.get(backend.member.as_str()));
     match (planned, data.members.get(&backend.member)) {
-        (Some(copy), _) => data.recovery.is_in_doubt(key) || (copy.route().is_none() && copy.warm_standby().is_none()),
+        (Some(_), _) if data.recovery.is_in_doubt(key) => true,
+        (Some(copy), _) => copy.route().is_none() && copy.warm_standby().is_none() && !is_kept_from_traffic(copy),
         (None, Some(member)) if member.has_reported => member.unmanaged.get(key).is_some(),
         (None, _) => true,
     }

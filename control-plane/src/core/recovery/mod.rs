@@ -8,14 +8,14 @@ mod unmanaged;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rayfleet_planner::Plan;
+use rayfleet_planner::{Plan, PlannedCopy};
 use rayfleet_proto::{Backend, Position, Route, Tier};
 use rayfleet_resources::names::{MemberName, ObjectKey};
 use rpds::RedBlackTreeMapSync;
 
 pub use self::restore::restore;
 pub(super) use self::{
-    catch_up::{catch_up_all, caught_up, highest_reported_revision},
+    catch_up::{catch_up_all, caught_up, highest_reported_revision, restart_drains, store_caught_up},
     inherited_routes::{inherit_routes, set_inherited_routes, sync_inherited_routes},
     unmanaged::UnmanagedCopies,
 };
@@ -106,11 +106,20 @@ impl Recovery {
                 route.hosts.retain(|host| !theirs.hosts.contains(host));
             }
         }
+        let plan = services.get(key).map(|service| &service.plan);
         for backend in inherited.iter().flat_map(|route| &route.backends) {
+            if plan.and_then(|plan| plan.copies.get(backend.member.as_str())).is_some_and(is_kept_from_traffic) {
+                continue;
+            }
             add_backend(&mut route, &Backend { tier: backend.tier().max(Tier::Standby).into(), ..backend.clone() });
         }
         Some(route)
     }
+}
+
+/// Whether the plan wants no requests on the copy, so that an inherited route must not lead there either.
+fn is_kept_from_traffic(copy: &PlannedCopy) -> bool {
+    copy.is_draining() || copy.capacity_percent == 0
 }
 
 /// Does nothing if the route has a backend in that member already.

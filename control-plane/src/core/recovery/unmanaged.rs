@@ -20,6 +20,21 @@ pub struct UnmanagedCopy {
     pub backend: Option<Backend>,
 }
 
+impl UnmanagedCopy {
+    pub fn to_report(&self) -> CopyReport {
+        let Backend { address, grpc_address, .. } = self.backend.clone().unwrap_or_default();
+        CopyReport {
+            revision: self.revision.0,
+            capacity_percent: self.capacity_percent,
+            rebuild: self.rebuild,
+            serving: self.backend.is_some(),
+            address,
+            grpc_address,
+            ..CopyReport::default()
+        }
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct UnmanagedCopies(BTreeMap<ObjectKey, UnmanagedCopy>);
 
