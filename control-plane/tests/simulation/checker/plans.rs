@@ -1,62 +1,97 @@
-//! The rules of `docs/architecture.md`, checked on each plan. It shares no logic with the planner: it looks only at
-//! the plans, at what the control plane had heard, and at what is really so.
+//! The rules for each plan, and for each change of one.
 
 use std::time::Duration;
 
-use rayfleet_planner::{CopyReason, CopyRole, Eviction, Observed, Plan, PlannedCopy, Presence, Probe, Report, Time};
-use rayfleet_resources::{fleet::Strategy, names::MemberName};
+use rayfleet_control_plane::store::records::{MemberUse, ServiceRecord};
+use rayfleet_planner::{CopyReason, CopyRole, Eviction, Plan, PlannedCopy, Presence, Probe, Time};
+use rayfleet_proto::{CopyReport, Fault};
+use rayfleet_resources::{
+    fleet::Strategy,
+    names::{MemberName, RevisionNumber},
+};
 
-use crate::{service::Service, world::World};
+use crate::{cluster::Copy, delivered::CopyKey, runtime::Term, service::Build, world::World};
 
-pub struct Step<'a> {
+pub struct PlanCheck<'a> {
     world: &'a World,
+    term: &'a Term,
     index: usize,
-    service: &'a Service,
-    heard: &'a Observed,
+    record: &'a ServiceRecord,
     before: &'a Plan,
     after: &'a Plan,
+    is_command: bool,
 }
 
-impl<'a> Step<'a> {
-    pub fn new(world: &'a World, index: usize, after: &'a Plan) -> Self {
-        let kept = &world.control_plane.services[index];
-        Self { world, index, service: &world.services[index], heard: &kept.observed, before: &kept.plan, after }
+impl<'a> PlanCheck<'a> {
+    /// Checks the service's stored plan, which follows `before`.
+    pub fn run(world: &'a World, index: usize, before: &'a Plan, is_command: bool) {
+        let stored = &world.store.services[index];
+        for (member, copy) in before.copies.iter().filter(|(member, _)| !stored.plan.copies.contains_key(*member)) {
+            let is_gone = !world.clusters[member.as_str()].copies.contains_key(&index);
+            let rule = "a copy is forgotten only when its member has deleted it";
+            world.require(copy.is_removing() && is_gone, format_args!("service {index}: {rule}"));
+        }
+        if let (Some(record), Some(term)) = (&stored.record, &world.term) {
+            Self { world, term, index, record, before, after: &stored.plan, is_command }.check();
+        }
     }
 
     #[track_caller]
     fn require(&self, holds: bool, rule: &str) {
-        assert!(holds, "seed {}, service {} at {} s: {rule}", self.world.seed, self.index, self.world.now.0 / 1000);
+        self.world.require(holds, format_args!("service {}: {rule}", self.index));
     }
 
-    pub fn check(&self) {
+    fn check(&self) {
         self.check_traffic();
         self.check_revisions();
         for (member, copy) in &self.after.copies {
             match self.before.copies.get(member) {
                 Some(before) => self.check_change(member, before, copy),
+                None if self.is_catching_up(member) => {}
                 None => self.check_placement(member, copy),
             }
         }
-        for (member, copy) in self.before.copies.iter().filter(|(member, _)| !self.after.copies.contains_key(*member)) {
-            let is_gone = !self.world.clusters[member.as_str()].copies.contains_key(&self.index);
-            self.require(copy.is_removing() && is_gone, "a copy is forgotten only when its member has deleted it");
-        }
+    }
+
+    /// Whether a command may take a copy that is ahead of a restored store into the plan, as it is.
+    fn is_catching_up(&self, member: &str) -> bool {
+        self.is_command && self.real_copy(member).is_some_and(|copy| copy.predates_restore)
+    }
+
+    fn real_copy(&self, member: &str) -> Option<&Copy> {
+        self.world.clusters[member].copies.get(&self.index)
+    }
+
+    fn copy_key(&self, member: &str) -> CopyKey {
+        (self.index, member.to_owned())
+    }
+
+    fn build(&self, revision: RevisionNumber) -> Build {
+        self.world.services[self.index].build(self.world.store.services[self.index].builds[&revision])
+    }
+
+    fn is_deleting(&self) -> bool {
+        self.world.store.services[self.index].is_deleted()
     }
 
     fn presence(&self, member: &str) -> Presence {
-        self.world.control_plane.fleet.members.get(member).expect("a known member").presence
+        self.term.state.data().fleet.members.get(member).expect("a known member").presence
     }
 
     fn silence(&self, member: &str) -> Option<Time> {
         if let Presence::Silent { since } = self.presence(member) { Some(since) } else { None }
     }
 
-    fn report(&self, member: &str) -> Option<&Report> {
-        self.heard.copies.get(member)?.report.as_ref().filter(|_| self.presence(member) == Presence::Live)
+    fn report(&self, member: &str) -> Option<&CopyReport> {
+        if self.presence(member) == Presence::Live { self.last_report(member) } else { None }
     }
 
-    fn probes(&self, member: &str) -> &[Probe] {
-        self.heard.copies.get(member).map_or(&[], |seen| &seen.probes)
+    fn last_report(&self, member: &str) -> Option<&CopyReport> {
+        self.term.delivered.reports.get(&self.copy_key(member))
+    }
+
+    fn probes(&self, member: &str) -> Vec<Probe> {
+        self.term.delivered.probes(&self.copy_key(member), self.world.now)
     }
 
     fn answers_probes(&self, member: &str) -> bool {
@@ -74,7 +109,8 @@ impl<'a> Step<'a> {
 
     /// The gateway sends it nothing, and what it has sent has ended or has had its time.
     fn is_drained(&self, member: &str) -> bool {
-        let (entry, limit) = (&self.world.gateway[self.index], self.service.spec.traffic.drain.duration());
+        let entry = &self.world.gateway.entries[self.index];
+        let limit = self.record.spec.traffic.drain.duration();
         let is_overdue = entry.requests.get(member).is_some_and(|(last, _)| *last + limit <= self.world.now);
         entry.weight(member) == 0 && (!entry.has_requests(member, self.world.now) || is_overdue)
     }
@@ -82,7 +118,7 @@ impl<'a> Step<'a> {
     fn check_traffic(&self) {
         let total: u32 = self.after.copies.values().map(|copy| copy.weight).sum();
         let could_serve = |(member, copy): (&MemberName, &PlannedCopy)| {
-            self.is_known_to_serve(member) && copy.capacity_percent > 0 && !copy.is_removing() && !self.service.deleting
+            self.is_known_to_serve(member) && copy.capacity_percent > 0 && !copy.is_removing() && !self.is_deleting()
         };
         self.require(total == 100 || total == 0, "weights add up");
         self.require(total > 0 || !self.after.copies.iter().any(could_serve), "a copy that serves is used");
@@ -94,16 +130,19 @@ impl<'a> Step<'a> {
     }
 
     fn check_revisions(&self) {
-        let starts = self.after.revisions.good.is_none_or(|good| self.service.quality(good).starts());
+        let starts = self.after.revisions.good.is_none_or(|good| self.build(good).quality.starts());
         self.require(starts, "a revision is good only after a replica has run");
-        let newest = self.service.revision();
+        let newest = self.record.revision;
         if self.after.revisions.failures.get(&newest) != self.before.revisions.failures.get(&newest)
             && self.after.revisions.good != Some(newest)
         {
-            let is_evidence = |it: &Report| it.revision == newest && (it.settled || it.fault.is_some());
-            let mut reports = self.heard.copies.values().filter_map(|seen| seen.report.as_ref());
+            let is_evidence =
+                |it: &CopyReport| it.revision == newest.0 && (it.settled || it.fault() != Fault::Unspecified);
+            let mut reports = self.before.copies.keys().filter_map(|member| self.last_report(member));
             let has_run = self.before.copies.values().any(|copy| copy.revision == newest && copy.is_proven());
-            let has_errors = self.heard.copies.values().any(|seen| seen.responses.errors > 0);
+            let has_errors = self.before.copies.iter().any(|(member, copy)| {
+                copy.revision == newest && self.term.delivered.errors.contains(&self.copy_key(member))
+            });
             self.require(has_run || has_errors || reports.any(is_evidence), "loading a model is not failing");
         }
         let is_replaced = |copy: &&PlannedCopy| {
@@ -113,24 +152,24 @@ impl<'a> Step<'a> {
     }
 
     fn check_use_of_revision(&self, copy: &PlannedCopy) {
-        self.require(!self.world.control_plane.fleet.is_frozen, "a freeze stops placements and rollouts");
+        self.require(!self.world.store.is_frozen, "a freeze stops placements and rollouts");
         let failure = self.after.revisions.failures.get(&copy.revision);
-        let has_failed = failure.is_some_and(|failure| failure.generation == self.service.generation);
+        let has_failed = failure.is_some_and(|failure| failure.generation == self.record.generation);
         self.require(!has_failed, "a bad revision is not tried again until the spec changes");
     }
 
     fn check_placement(&self, member: &str, copy: &PlannedCopy) {
         self.check_use_of_revision(copy);
-        let known = self.world.control_plane.fleet.members.get(member).expect("a known member");
-        self.require(known.presence == Presence::Live && !known.is_cordoned, "only a live, open member gets a copy");
-        let found = |dependency| self.heard.dependencies.get(member).and_then(|found| found.get(dependency));
-        let has_all = self.service.needs_of(copy.revision).dependencies.iter().all(|it| found(it) == Some(&true));
+        let is_open = self.world.store.members[member] == MemberUse::Open;
+        self.require(self.presence(member) == Presence::Live && is_open, "only a live, open member gets a copy");
+        let has_secret = self.term.delivered.dependencies.get(&self.copy_key(member)) == Some(&true);
+        let has_all = has_secret || !self.world.services[self.index].needs_secret;
         self.require(has_all, "dependencies are checked before they are needed");
-        let plans = self.world.control_plane.services.iter();
-        let taken = plans.filter(|kept| kept.plan.copies.get(member).is_some_and(|copy| !copy.is_removing())).count();
-        self.require((taken as u64) < self.world.clusters[member].gpus, "no GPU is promised twice");
+        let plans = self.world.store.services.iter().map(|service| &service.plan);
+        let taken = plans.filter(|plan| plan.copies.get(member).is_some_and(|copy| !copy.is_removing())).count();
+        self.require(taken as u64 <= self.world.clusters[member].gpus, "no GPU is promised twice");
         let is_good = self.after.revisions.good.is_none_or(|good| good == copy.revision);
-        let is_careful = self.service.spec.rollout.strategy != Strategy::AllAtOnce;
+        let is_careful = self.record.spec.rollout.strategy != Strategy::AllAtOnce;
         self.require(
             copy.reason != CopyReason::Replacement || is_good || !is_careful,
             "a failover uses the last good revision",
@@ -140,7 +179,7 @@ impl<'a> Step<'a> {
     fn check_change(&self, member: &str, before: &PlannedCopy, copy: &PlannedCopy) {
         self.require(copy.is_removing() || !before.is_removing(), "a deletion stands until it is confirmed");
         if copy.role() == CopyRole::Draining && before.role() != CopyRole::Draining {
-            self.check_replacement(copy, self.service.spec.placement.active.into());
+            self.check_replacement(copy, self.record.spec.placement.active.into());
         }
         if copy.is_removing() && !before.is_removing() {
             self.check_removal(member, copy);
@@ -148,27 +187,28 @@ impl<'a> Step<'a> {
         if copy.health.given_up && !before.health.given_up {
             self.check_loss(member);
         }
-        if copy.revision != before.revision {
+        if copy.revision != before.revision && !self.is_catching_up(member) {
             self.check_use_of_revision(copy);
             self.check_update(member, before, copy);
         }
         if copy.capacity_percent == 0 && before.capacity_percent > 0 {
             self.require(self.is_drained(member), "a copy is drained before it loses its replicas");
         }
-        let fleet = &self.world.control_plane.fleet;
-        if fleet.members.iter().all(|(_, it)| it.presence == Presence::Awaited && !it.is_draining) && before.weight > 0
-        {
+        let is_awaited = |(name, usage): (&String, &MemberUse)| {
+            self.presence(name) == Presence::Awaited && *usage != MemberUse::Draining
+        };
+        if self.world.store.members.iter().all(is_awaited) && before.weight > 0 {
             let is_resized = self.before.copies.values().filter(|copy| copy.weight > 0).count()
-                > self.service.spec.placement.active.into();
+                > self.record.spec.placement.active.into();
             let was_leaving = before.is_vacating() || self.before.revisions.failures.contains_key(&before.revision);
-            let is_kept = copy.weight > 0 || was_leaving || is_resized || self.service.deleting;
+            let is_kept = copy.weight > 0 || was_leaving || is_resized || self.is_deleting();
             self.require(is_kept && copy.health.given_up == before.health.given_up, "a restart moves nothing");
         }
     }
 
     fn check_removal(&self, member: &str, copy: &PlannedCopy) {
-        self.require(!self.world.control_plane.fleet.is_frozen, "a freeze stops deletions");
-        let is_routed = self.world.gateway[self.index].route.contains_key(member);
+        self.require(!self.world.store.is_frozen, "a freeze stops deletions");
+        let is_routed = self.world.gateway.entries[self.index].is_routed(member);
         self.require(!is_routed && self.is_drained(member), "a copy is out of the table and drained before it goes");
         let actives = self.after.copies.values().filter(|copy| copy.role() == CopyRole::Active).count();
         self.check_replacement(copy, actives.max(1));
@@ -182,16 +222,13 @@ impl<'a> Step<'a> {
         };
         let is_replaced = self.after.copies.iter().filter(serves).count() >= actives;
         let never_ran = copy.reason == CopyReason::Unschedulable && !copy.health.has_served;
-        self.require(
-            is_replaced || never_ran || self.service.deleting,
-            "a copy goes only after its replacement serves",
-        );
+        self.require(is_replaced || never_ran || self.is_deleting(), "a copy goes only after its replacement serves");
     }
 
     fn check_loss(&self, member: &str) {
         let is_confirmed = !self.probes(member).is_empty();
         let wait =
-            if is_confirmed { self.service.spec.failover.member_after.duration() } else { Duration::from_secs(30) };
+            if is_confirmed { self.record.spec.failover.member_after.duration() } else { Duration::from_secs(30) };
         let has_waited = self.silence(member).is_some_and(|since| since + wait <= self.world.now);
         self.require(has_waited && !self.answers_probes(member), "silent is not dead");
         let members = self.world.clusters.keys();
@@ -203,12 +240,12 @@ impl<'a> Step<'a> {
     }
 
     fn check_update(&self, member: &str, before: &PlannedCopy, copy: &PlannedCopy) {
-        let cluster = &self.world.clusters[member];
         let running =
-            cluster.copies.get(&self.index).and_then(|real| real.running).filter(|it| it.revision == before.revision);
-        let restarts = self.service.restarts_replicas(before.revision, copy.revision) && copy.rebuild == before.rebuild;
-        let has_settled = self.report(member).is_some_and(|it| it.settled && it.revision == before.revision);
-        let is_careful = self.service.spec.rollout.strategy != Strategy::AllAtOnce;
+            self.real_copy(member).and_then(|real| real.running).filter(|it| it.revision == before.revision.0);
+        let is_new_code = self.build(before.revision).code != self.build(copy.revision).code;
+        let restarts = is_new_code && copy.rebuild == before.rebuild;
+        let has_settled = self.report(member).is_some_and(|it| it.settled && it.revision == before.revision.0);
+        let is_careful = self.record.spec.rollout.strategy != Strategy::AllAtOnce;
         if is_careful && restarts && running.is_some() && has_settled && self.is_known_to_serve(member) {
             self.require(self.is_drained(member), "replicas restart only where there are no requests");
         }

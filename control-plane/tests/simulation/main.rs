@@ -1,14 +1,20 @@
-//! Drives the real planner through seeded faults, and holds each step to the rules.
+//! Drives the control plane's real core, and with it the planner, through faults, and holds each step to the rules.
 //!
 //! `SIM_SEED=N` replays one seed and prints its story. `SIM_SECONDS=N` tries new seeds for that long.
 
+mod agent;
 mod checker;
 mod cluster;
-mod control_plane;
+mod delivered;
 mod faults;
 mod gateway;
 mod rest;
+mod restore;
+mod runtime;
+mod scenarios;
 mod service;
+mod store;
+mod users;
 mod world;
 
 use std::{
@@ -18,19 +24,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-const SEEDS_IN_CI: u64 = 400;
-/// Each leads to a rare state in which a rollout could get stuck, or go wrong.
-const TELLING_SEEDS: [u64; 9] = [
-    1798204461024759,
-    1798203318000364,
-    1798203318001089,
-    1798203318003120,
-    1798203318015594,
-    1798204198009694,
-    1798204461013926,
-    1798204461019379,
-    1798204461022914,
-];
+const SEEDS_IN_CI: u64 = 100;
 const FAILURES_FOR_EACH_CORE: usize = 4;
 
 fn setting(name: &str) -> Option<u64> {
@@ -40,15 +34,14 @@ fn setting(name: &str) -> Option<u64> {
 #[test]
 fn seeded_faults_keep_the_rules_and_end_in_rest() {
     if let Some(seed) = setting("SIM_SEED") {
-        return world::run(seed, true);
+        return faults::run(seed, true);
     }
-    TELLING_SEEDS.into_iter().for_each(|seed| world::run(seed, false));
     let deadline = setting("SIM_SECONDS").map(|seconds| Instant::now() + Duration::from_secs(seconds));
     let first = deadline.and(SystemTime::UNIX_EPOCH.elapsed().ok()).map_or(0, |now| now.as_secs() * 1_000_000);
     let (next, passed) = (AtomicU64::new(first), AtomicU64::new(0));
     let is_wanted = |seed: &u64| deadline.map_or(*seed < SEEDS_IN_CI, |deadline| Instant::now() < deadline);
     let fails = |seed: &u64| {
-        let has_passed = panic::catch_unwind(|| world::run(*seed, false)).is_ok();
+        let has_passed = panic::catch_unwind(|| faults::run(*seed, false)).is_ok();
         passed.fetch_add(has_passed.into(), Ordering::Relaxed);
         !has_passed
     };

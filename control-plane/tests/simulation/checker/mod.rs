@@ -1,0 +1,6 @@
+//! The rules of `docs/architecture.md`. The checker shares no logic with the planner or the core: it looks at what
+//! is stored, at what the simulation has delivered, and at what is really so.
+
+pub mod effects;
+pub mod idle;
+pub mod plans;

@@ -1,0 +1,195 @@
+//! A gateway as it really is: its table, its probes and its requests.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use rand::{Rng, rngs::StdRng};
+use rayfleet_control_plane::core::{Command, Observation, SessionId};
+use rayfleet_planner::Time;
+use rayfleet_proto::{
+    AnswerCount, Backend, CopyRef, Fence, ProbeResult, Route, StreamRoutesRequest, StreamRoutesResponse, Tier,
+};
+
+use crate::{
+    runtime::first_fence,
+    service::{index_of, reference},
+    world::{Clusters, World},
+};
+
+pub const GATEWAY: &str = "gateway";
+const ANSWERS_EACH_SECOND: u64 = 5;
+
+pub struct Gateway {
+    pub is_cut_off: bool,
+    /// No user sends requests.
+    pub is_idle: bool,
+    /// By service.
+    pub entries: Vec<Entry>,
+    pub fence: Fence,
+    pub session: Option<SessionId>,
+    /// The last epoch to which the table was offered.
+    offered_in: u64,
+}
+
+/// What the gateway holds for one service.
+#[derive(Default)]
+pub struct Entry {
+    route: Option<Route>,
+    ever_answered: BTreeSet<String>,
+    /// By member: when the last request was sent there, and when every one will have ended.
+    pub requests: BTreeMap<String, (Time, Time)>,
+    /// By member: the probe results that the control plane has been sent.
+    reported: BTreeMap<String, bool>,
+    /// Those of the last second.
+    answers: Vec<AnswerCount>,
+}
+
+fn copy_ref(service: usize, member: &str) -> Option<CopyRef> {
+    Some(CopyRef { service: reference(service), member: member.to_owned() })
+}
+
+/// Weights count only among the primary backends.
+fn share_of(backend: &Backend) -> u32 {
+    if backend.tier() == Tier::Primary { backend.weight } else { 0 }
+}
+
+impl Entry {
+    pub fn backends(&self) -> &[Backend] {
+        self.route.as_ref().map_or(&[], |route| &route.backends)
+    }
+
+    pub fn is_routed(&self, member: &str) -> bool {
+        self.backends().iter().any(|backend| backend.member == member)
+    }
+
+    pub fn weight(&self, member: &str) -> u32 {
+        self.backends().iter().find(|backend| backend.member == member).map_or(0, share_of)
+    }
+
+    pub fn has_requests(&self, member: &str, now: Time) -> bool {
+        self.requests.get(member).is_some_and(|(_, end)| *end > now)
+    }
+
+    /// A backend that stays keeps what its probes have found, and that is reported again.
+    fn set_route(&mut self, route: Option<Route>) {
+        let backends = || route.iter().flat_map(|route| &route.backends);
+        self.ever_answered.retain(|member| backends().any(|backend| backend.member == *member));
+        self.reported.clear();
+        self.route = route;
+    }
+
+    /// One second's requests, of which some outlast the drain limit.
+    fn serve(&mut self, service: usize, clusters: &Clusters, now: Time, random: &mut StdRng) {
+        self.requests.retain(|member, _| clusters[member.as_str()].answers(service));
+        for backend @ Backend { member, .. } in self.route.iter().flat_map(|route| &route.backends) {
+            let cluster = &clusters[member.as_str()];
+            if share_of(backend) > 0 && cluster.answers(service) {
+                let end = now + Duration::from_secs(if random.random_bool(0.03) { 30 } else { 2 });
+                let (last, all_ended) = self.requests.entry(member.clone()).or_default();
+                *last = now;
+                *all_ended = end.max(*all_ended);
+                let errors = if cluster.answers_with_errors(service) { ANSWERS_EACH_SECOND } else { 0 };
+                self.answers.push(AnswerCount {
+                    copy: copy_ref(service, member),
+                    answers: ANSWERS_EACH_SECOND,
+                    errors,
+                });
+            }
+        }
+    }
+
+    fn probe(&mut self, service: usize, clusters: &Clusters) {
+        for Backend { member, .. } in self.route.iter().flat_map(|route| &route.backends) {
+            if clusters[member.as_str()].answers(service) {
+                self.ever_answered.insert(member.clone());
+            }
+        }
+    }
+
+    fn report(&mut self, service: usize, clusters: &Clusters, now: Time, message: &mut StreamRoutesRequest) {
+        for Backend { member, address, .. } in self.route.iter().flat_map(|route| &route.backends) {
+            let answering = clusters[member.as_str()].answers(service);
+            if self.reported.insert(member.clone(), answering) != Some(answering) {
+                message.probes.push(ProbeResult {
+                    copy: copy_ref(service, member),
+                    address: address.clone(),
+                    answering,
+                    ever_answered: self.ever_answered.contains(member),
+                });
+            }
+        }
+        let draining = self.requests.keys().filter(|member| self.weight(member) == 0 && self.has_requests(member, now));
+        message.draining.extend(draining.filter_map(|member| copy_ref(service, member)));
+        message.answers.append(&mut self.answers);
+    }
+}
+
+impl Gateway {
+    pub fn new(services: usize) -> Self {
+        let entries = (0..services).map(|_| Entry::default()).collect();
+        Self { is_cut_off: false, is_idle: false, entries, fence: first_fence(), session: None, offered_in: 0 }
+    }
+
+    fn take(&mut self, update: StreamRoutesResponse) {
+        self.fence.advance(update.fence.as_ref()).expect("a fence never goes back");
+        let mut routes: BTreeMap<_, _> = update.removed.iter().map(|service| (index_of(&service.name), None)).collect();
+        if update.complete {
+            routes.extend((0..self.entries.len()).map(|service| (service, None)));
+        }
+        for route in update.routes {
+            routes.insert(index_of(&route.service.as_ref().expect("a route names its service").name), Some(route));
+        }
+        for (service, route) in routes {
+            self.entries[service].set_route(route);
+        }
+    }
+}
+
+impl World {
+    /// One second of the gateway's life.
+    pub fn run_gateway(&mut self) {
+        if self.gateway.is_cut_off {
+            self.gateway.session = None;
+        } else if self.gateway.session.is_none() {
+            self.connect_gateway();
+        } else if self.random.random_bool(0.9)
+            && let Some(update) = self.term.as_mut().and_then(|term| term.take_routes(false))
+        {
+            self.gateway.take(update);
+        }
+        for (service, entry) in self.gateway.entries.iter_mut().enumerate() {
+            entry.probe(service, &self.clusters);
+            entry.answers.clear();
+            if !self.gateway.is_idle {
+                entry.serve(service, &self.clusters, self.now, &mut self.random);
+            }
+        }
+        let Some(session) = self.gateway.session else { return };
+        let mut message = StreamRoutesRequest { generation: self.gateway.fence.generation, ..Default::default() };
+        for (service, entry) in self.gateway.entries.iter_mut().enumerate() {
+            entry.report(service, &self.clusters, self.now, &mut message);
+        }
+        self.observe(Observation::Gateway { id: GATEWAY.into(), session, message });
+    }
+
+    /// Before it takes the table of a newer epoch, the gateway offers its own, and connects again.
+    fn connect_gateway(&mut self) {
+        let session = self.new_session();
+        let position = self.gateway.fence.position();
+        self.insist(Command::ConnectGateway { id: GATEWAY.into(), name: GATEWAY.into(), session, position });
+        let Some(table) = self.term.as_mut().and_then(|term| term.take_routes(true)) else { return };
+        let epoch = table.fence.as_ref().map_or(0, |fence| fence.epoch);
+        let has_table = position.epoch > 0;
+        if has_table && epoch > position.epoch.max(self.gateway.offered_in) {
+            let routes = self.gateway.entries.iter().filter_map(|entry| entry.route.clone()).collect();
+            if self.command(Command::OfferRoutes { position, routes }).is_ok() {
+                self.gateway.offered_in = epoch;
+            }
+            return;
+        }
+        self.gateway.take(table);
+        self.gateway.session = Some(session);
+    }
+}

@@ -1,0 +1,282 @@
+//! Rare states in which a rollout could get stuck or go wrong, and which few seeds reach.
+//!
+//! Each scenario has one service that prefers the members in the order a, b, c. The checker watches every step, and
+//! the fleet must come to rest afterwards.
+
+use rayfleet_control_plane::core::Command;
+use rayfleet_planner::{Plan, PlannedCopy};
+use rayfleet_resources::names::RevisionNumber;
+use serde_json::{Value, json};
+
+use crate::{
+    service::{Quality, Service},
+    world::World,
+};
+
+const SERVICE: usize = 0;
+const MAX_SECONDS: usize = 200;
+/// Long enough for a member that is cut off to count as silent, and for one that is back to be heard.
+const NOTICE_SECONDS: usize = 4;
+const RESTARTS: bool = true;
+const KEEPS_REPLICAS: bool = false;
+
+fn settings(active: u32, standbys: u32, standby_percent: u32) -> Value {
+    json!({
+        "placement": {
+            "prefer": ["a", "b", "c"],
+            "active": active,
+            "capacity": "Full",
+            "standby": {"count": standbys, "capacityPercent": standby_percent},
+        },
+        "failover": {"failback": "Never"},
+        "rollout": {"strategy": "MemberByMember"},
+    })
+}
+
+fn without_rollback(mut settings: Value) -> Value {
+    settings["rollout"]["autoRollback"] = false.into();
+    settings
+}
+
+/// Plays the scenario from the moment of the first apply, with several draws of start times and delays.
+fn play_from_start(settings: Value, scenario: impl Fn(&mut World)) {
+    for seed in 0..3 {
+        let mut world = World::new(seed, true, |_| vec![Service::new(settings.clone(), Quality::Good)]);
+        scenario(&mut world);
+        world.end_all_faults();
+        world.come_to_rest();
+    }
+}
+
+/// Plays the scenario once the first revision is healthy.
+fn play(settings: Value, scenario: impl Fn(&mut World)) {
+    play_from_start(settings, |world| {
+        world.wait(20);
+        world.until("the first revision is good", |plan| plan.revisions.good.is_some());
+        scenario(world);
+    });
+}
+
+/// Whether the copy serves with its old replicas, and will never settle on its revision.
+fn is_stuck(copy: &PlannedCopy) -> bool {
+    copy.health.can_serve && copy.health.unhealthy_since.is_some() && !copy.is_proven()
+}
+
+fn has_drain_timer(copy: &PlannedCopy) -> bool {
+    !json!(copy)["drainStarted"].is_null()
+}
+
+impl World {
+    fn plan(&self) -> &Plan {
+        &self.store.services[SERVICE].plan
+    }
+
+    fn copy(&self, member: &str) -> &PlannedCopy {
+        &self.plan().copies[member]
+    }
+
+    fn wait(&mut self, seconds: usize) {
+        (0..seconds).for_each(|_| self.tick());
+    }
+
+    #[track_caller]
+    fn until(&mut self, state: &str, is_reached: impl Fn(&Plan) -> bool) {
+        self.until_world(state, |world| is_reached(world.plan()));
+    }
+
+    #[track_caller]
+    fn until_world(&mut self, state: &str, is_reached: impl Fn(&World) -> bool) {
+        for _ in 0..MAX_SECONDS {
+            if is_reached(self) {
+                return;
+            }
+            self.tick();
+        }
+        self.require(false, format_args!("the scenario reaches this state: {state}\n{:?}", self.plan()));
+    }
+
+    /// Gives `member` a revision that never starts, while `other` is out of contact and so cannot get it first.
+    fn make_stuck(&mut self, member: &str, other: &str) {
+        self.cluster(other).is_cut_from_control_plane = true;
+        self.wait(NOTICE_SECONDS);
+        self.revise(SERVICE, Quality::CrashLoops, KEEPS_REPLICAS);
+        self.until("the copy is stuck", |plan| is_stuck(&plan.copies[member]));
+        self.mend(other);
+        self.wait(NOTICE_SECONDS);
+    }
+
+    /// Applies a revision that works, and requires that `first` gets it before `second`.
+    fn require_fix_in_order(&mut self, first: &str, second: &str) {
+        self.revise(SERVICE, Quality::Good, RESTARTS);
+        let fix = self.store.services[SERVICE].record.as_ref().expect("it was applied").revision;
+        self.until("a copy gets the fix", |plan| plan.copies.values().any(|copy| copy.revision == fix));
+        assert_eq!([self.copy(first).revision == fix, self.copy(second).revision == fix], [true, false]);
+        self.until("the fix is rolled out", |plan| plan.revisions.good == Some(fix));
+    }
+}
+
+#[test]
+fn a_copy_that_is_stuck_on_a_failed_revision_is_updated_first() {
+    play(without_rollback(settings(2, 0, 0)), |world| {
+        world.make_stuck("b", "a");
+        world.until("the revision has failed", |plan| !plan.revisions.failures.is_empty());
+        world.require_fix_in_order("b", "a");
+    });
+}
+
+#[test]
+fn a_copy_that_is_stuck_on_a_revision_that_was_replaced_before_it_failed_is_updated_first() {
+    play(settings(2, 0, 0), |world| {
+        world.make_stuck("b", "a");
+        assert!(world.plan().revisions.failures.is_empty());
+        world.require_fix_in_order("b", "a");
+    });
+}
+
+#[test]
+fn of_two_stuck_copies_the_one_without_traffic_is_updated_first() {
+    play(without_rollback(settings(1, 1, 100)), |world| {
+        world.make_stuck("a", "b");
+        world.make_stuck("b", "a");
+        assert!(is_stuck(world.copy("a")) && is_stuck(world.copy("b")) && world.copy("b").weight == 0);
+        world.require_fix_in_order("b", "a");
+    });
+}
+
+#[test]
+fn an_update_does_not_wait_for_a_draining_copy_to_take_the_traffic() {
+    play(settings(2, 0, 0), |world| {
+        world.gateway.is_cut_off = true;
+        world.resize(SERVICE, 1, 0);
+        world.until("b drains", |plan| plan.copies["b"].is_draining());
+        world.revise(SERVICE, Quality::Good, RESTARTS);
+        world.until("a gets a new RayCluster", |plan| plan.copies["a"].rebuild == 1);
+        assert!(world.copy("b").is_draining());
+    });
+}
+
+#[test]
+fn a_rollback_does_not_wait_for_another_copy_of_the_failed_revision_to_take_the_traffic() {
+    play(settings(2, 0, 0), |world| {
+        // Both copies get new code that never becomes good, so that going back restarts their replicas.
+        world.revise(SERVICE, Quality::Good, RESTARTS);
+        world.until("b runs the new code", |plan| {
+            plan.copies["b"].revision.0 == 2 && !plan.copies["b"].health.can_serve
+        });
+        world.until("b serves", |plan| plan.copies["b"].health.can_serve);
+        // Without requests, no error shows until both have the bad revision.
+        world.gateway.is_idle = true;
+        world.revise(SERVICE, Quality::AnswersWithErrors, KEEPS_REPLICAS);
+        world.until("both serve it", |plan| plan.copies.values().all(|it| it.revision.0 == 3 && it.weight > 0));
+        world.gateway.is_idle = false;
+        world.until("a copy gets a new RayCluster", |plan| plan.copies.values().any(|copy| copy.rebuild == 1));
+        world.until("both are back", |plan| plan.copies.values().all(|copy| copy.revision.0 == 1));
+    });
+}
+
+#[test]
+fn a_copy_that_gets_its_traffic_back_is_drained_again_from_the_start() {
+    play(settings(1, 1, 100), |world| {
+        world.revise(SERVICE, Quality::Good, RESTARTS);
+        world.until("a is being drained", |plan| has_drain_timer(&plan.copies["a"]));
+        world.cluster("b").is_cut_from_gateway = true;
+        world.until("a has the traffic again", |plan| plan.copies["a"].weight > 0);
+        assert!(!has_drain_timer(world.copy("a")));
+    });
+}
+
+#[test]
+fn a_draining_copy_does_not_keep_the_standby_from_growing_to_stand_in() {
+    play(settings(1, 1, 30), |world| {
+        world.cluster("a").is_cut_from_control_plane = true;
+        world.cluster("a").is_cut_from_gateway = true;
+        world.until("c is the new standby", |plan| plan.copies.get("c").is_some_and(|copy| copy.health.can_serve));
+        world.gateway.is_cut_off = true;
+        world.wait(NOTICE_SECONDS);
+        world.mend("a");
+        world.until("a serves, and drains", |plan| plan.copies["a"].is_draining() && plan.copies["a"].health.can_serve);
+        world.break_application("b", SERVICE);
+        world.until("b fails", |plan| !plan.copies["b"].health.can_serve);
+        assert_eq!(world.copy("c").capacity_percent, 100);
+    });
+}
+
+#[test]
+fn a_copy_that_was_placed_before_any_revision_was_good_must_still_prove_its_own() {
+    play_from_start(settings(1, 0, 0), |world| {
+        world.until_world("a starts its copy", |world| !world.clusters["a"].copies.is_empty());
+        world.cluster("a").is_cut_from_control_plane = true;
+        world.wait(NOTICE_SECONDS);
+        world.revise(SERVICE, Quality::CrashLoops, RESTARTS);
+        world.until("b replaces a", |plan| plan.copies.get("b").is_some_and(|copy| copy.revision.0 == 2));
+        // The freeze keeps a on its revision until the probes have shown that it works.
+        world.insist(Command::SetFrozen(true));
+        world.mend("a");
+        world.until("a revision is good", |plan| plan.revisions.good.is_some());
+        assert_eq!(world.plan().revisions.good, Some(RevisionNumber(1)));
+        assert!(!world.copy("b").is_proven());
+    });
+}
+
+#[test]
+fn a_draining_copy_without_replicas_does_not_prove_a_revision() {
+    play(without_rollback(settings(1, 1, 0)), |world| {
+        world.revise(SERVICE, Quality::Rejected, RESTARTS);
+        world.until("b has the failed revision, and no replicas", |plan| {
+            !plan.revisions.failures.is_empty() && plan.copies["b"].capacity_percent == 0
+        });
+        world.wait(15);
+        // The new spec has the revision tried again, and the drain cannot end.
+        world.gateway.is_cut_off = true;
+        world.resize(SERVICE, 1, 0);
+        world.until("b drains", |plan| plan.copies["b"].is_draining());
+        for _ in 0..15 {
+            world.tick();
+            assert_eq!((world.copy("b").revision.0, world.copy("b").is_proven()), (2, false));
+        }
+    });
+}
+
+#[test]
+fn a_revision_that_is_applied_in_restore_mode_must_prove_itself() {
+    play(settings(1, 0, 0), |world| {
+        world.take_backup();
+        world.revise(SERVICE, Quality::Good, KEEPS_REPLICAS);
+        world.until("a is ahead of the backup", |plan| plan.revisions.good == Some(RevisionNumber(2)));
+        world.restore();
+        world.wait(NOTICE_SECONDS);
+        world.revise(SERVICE, Quality::Rejected, KEEPS_REPLICAS);
+        world.try_to_finish_restore();
+        world.until("the revision has failed", |plan| !plan.revisions.failures.is_empty());
+        assert_eq!(world.plan().revisions.good, Some(RevisionNumber(1)));
+    });
+}
+
+#[test]
+fn a_copy_that_drains_in_the_backup_and_has_traffic_again_is_drained_before_it_goes() {
+    play(settings(2, 0, 0), |world| {
+        world.resize(SERVICE, 1, 0);
+        world.until("b is being drained", |plan| has_drain_timer(&plan.copies["b"]));
+        world.take_backup();
+        world.resize(SERVICE, 2, 0);
+        world.wait(20);
+        world.restore();
+        world.wait(20);
+        assert!(world.gateway.entries[SERVICE].weight("b") > 0 && world.copy("b").is_draining());
+        world.insist(Command::SetFrozen(false));
+        world.until("b is gone", |plan| !plan.copies.contains_key("b"));
+    });
+}
+
+#[test]
+fn a_copy_that_is_adopted_in_restore_mode_counts_as_serving() {
+    play(settings(1, 0, 0), |world| {
+        world.take_backup();
+        world.cluster("a").is_dead = true;
+        world.until("b has taken over", |plan| plan.copies.get("b").is_some_and(|copy| copy.weight > 0));
+        world.restore();
+        world.wait(10);
+        world.revise(SERVICE, Quality::Good, KEEPS_REPLICAS);
+        world.until("b has the traffic in the plan too", |plan| plan.copies["b"].weight > 0);
+    });
+}
