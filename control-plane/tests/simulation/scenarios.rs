@@ -280,3 +280,23 @@ fn a_copy_that_is_adopted_in_restore_mode_counts_as_serving() {
         world.until("b has the traffic in the plan too", |plan| plan.copies["b"].weight > 0);
     });
 }
+
+#[test]
+fn a_backup_that_holds_an_inherited_route_keeps_the_planned_copies_routed_too() {
+    play(settings(1, 0, 0), |world| {
+        world.take_backup();
+        world.resize(SERVICE, 2, 0);
+        world.until("b has traffic", |plan| plan.copies.get("b").is_some_and(|copy| copy.weight > 0));
+        world.wait(NOTICE_SECONDS);
+        // Nobody applies the service again, so b stays unknown.
+        world.restore();
+        world.wait(NOTICE_SECONDS);
+        world.insist(Command::SetFrozen(false));
+        world.wait(NOTICE_SECONDS);
+        world.take_backup();
+        world.restore();
+        world.wait(NOTICE_SECONDS);
+        let entry = &world.gateway.entries[SERVICE];
+        assert!(entry.weight("a") > 0 && entry.is_routed("b") && !world.plan().copies.contains_key("b"));
+    });
+}

@@ -1,11 +1,11 @@
 //! What a restore writes.
 
 use rayfleet_planner::Time;
-use rayfleet_proto::Position;
+use rayfleet_proto::{Position, Route};
 use rayfleet_reasons::Reason;
 
 use crate::{
-    core::event_log::EventLog,
+    core::{FleetData, event_log::EventLog},
     reasons::Action,
     store::{
         self, Contents, Transaction, Writes,
@@ -22,6 +22,7 @@ pub fn restore(mut backup: Contents, mut root: Root, now: Time) -> Result<Writes
     }
 
     let mut transaction = Transaction::default();
+    complete_inherited_routes(&backup, &root, now, &mut transaction);
     let position = Position { epoch: root.epoch, generation: backup.revision };
     transaction.put(SettingsRecord::ID, &SettingsRecord::after_restore(position));
     root.start_epoch_above(0, now);
@@ -32,4 +33,17 @@ pub fn restore(mut backup: Contents, mut root: Root, now: Time) -> Result<Writes
     EventLog::new(backup.take()).append(&mut event, &mut transaction);
     writes.extend(transaction.encode()?);
     Ok(writes)
+}
+
+/// An inherited route usually has only the copies that no plan routes, but in restore mode it is the whole route.
+fn complete_inherited_routes(backup: &Contents, root: &Root, now: Time, transaction: &mut Transaction) {
+    if !backup.entries.keys().any(|key| key.starts_with(Route::PREFIX)) {
+        return;
+    }
+    let data = FleetData::load(backup.clone(), root.clone(), None, now);
+    for key in data.recovery.inherited.keys() {
+        if let Some(route) = data.route(key) {
+            transaction.put(key, &Route { uncertain: false, ..route.value });
+        }
+    }
 }

@@ -167,7 +167,9 @@ impl<'a> PlanCheck<'a> {
         self.require(has_all, "dependencies are checked before they are needed");
         let plans = self.world.store.services.iter().map(|service| &service.plan);
         let taken = plans.filter(|plan| plan.copies.get(member).is_some_and(|copy| !copy.is_removing())).count();
-        self.require(taken as u64 <= self.world.clusters[member].gpus, "no GPU is promised twice");
+        // A copy that a restored store did not know has its GPU already.
+        let has_gpu = self.real_copy(member).is_some_and(|real| real.predates_restore);
+        self.require(has_gpu || taken as u64 <= self.world.clusters[member].gpus, "no GPU is promised twice");
         let is_good = self.after.revisions.good.is_none_or(|good| good == copy.revision);
         let is_careful = self.record.spec.rollout.strategy != Strategy::AllAtOnce;
         self.require(
