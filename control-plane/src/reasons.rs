@@ -197,7 +197,7 @@ reasons! {
         #[action = "Wait for it, or remove the member."]
         NotHeard = "NotHeard",
         /// A copy runs there that no plan has. It is left alone.
-        #[action = "Apply its service to take it up again, or delete it with `kubectl`."]
+        #[action = "An apply that creates or changes its service takes it up again. Otherwise delete it with `kubectl`."]
         UnknownCopy { revision: RevisionNumber } = "UnknownCopy",
         /// The copy runs, and the plan is to delete it.
         #[action = "If you still need it, apply your current manifest before you unfreeze."]

@@ -152,9 +152,12 @@ impl Replica {
             };
         };
         // A leader at this replica's own address is an earlier run whose lease has yet to run out.
-        let Some(authority) = authority.filter(|_| leader.address != self.settings.own_address) else {
-            sleep(FOLLOW_PERIOD).await;
-            return Ok(());
+        let authority = match authority {
+            Some(authority) if leader.address != self.settings.own_address => authority,
+            _ => {
+                sleep(FOLLOW_PERIOD).await;
+                return Ok(());
+            }
         };
         tracing::info!(leader = leader.address, "following");
         self.listener.set_state(LeadershipState::Following(leader.address.clone()));

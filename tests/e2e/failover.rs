@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, HOST, NAME, SOME, ray_pods, run_in, stop_load},
+    example::{Example, HOST, MIN_ANSWERS, NAME, ray_pods, run_in, stop_load},
     objects::Objects,
 };
 
@@ -40,11 +40,11 @@ async fn hot_failover(fleet: &mut Fleet, example: Example) -> Result<Vec<Answer>
     fleet.until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"]).await?;
     let standby_pods = ray_pods(&fleet.members["west"]).await?;
     let standard_load = Load::start(fleet.gateway.address, HOST);
-    standard_load.until_answers_from("east", Instant::now(), SOME).await?;
+    standard_load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
 
     fleet.member("east")?.kill().await?;
     let killed = Instant::now();
-    standard_load.until_answers_from("west", killed, SOME).await?;
+    standard_load.until_answers_from("west", killed, MIN_ANSWERS).await?;
     let load = Load::light(fleet.gateway.address, HOST);
     let report = stop_load(standard_load).await?;
     print!("[the slowest at the fault took {:.2} s] ", report.slowest_caught_by(killed).as_secs_f64());
@@ -54,7 +54,7 @@ async fn hot_failover(fleet: &mut Fleet, example: Example) -> Result<Vec<Answer>
     let status = fleet.until_copies(NAME, &rebuilt).await?;
     assert_eq!(status.condition("Protected").map(|it| &*it.status), Some("True"));
 
-    fleet.member("east")?.bring_back().await?;
+    fleet.member("east")?.recover().await?;
     fleet.until_copies(NAME, &rebuilt[1..]).await?;
     assert!(fleet.members["east"].list("rayservices,rayclusters,pods").await?.is_empty());
     assert_eq!(ray_pods(&fleet.members["west"]).await?, standby_pods);
@@ -70,7 +70,7 @@ pub async fn without_a_standby_requests_are_held_until_a_new_copy_serves(fleet: 
     let killed = Instant::now();
     let first = load.until_answers_from("west", killed, 1).await?;
     fleet.until_copies(NAME, &["east standby Lost 0%", "west active Serving 100%"]).await?;
-    load.until_answers_from("west", Instant::now(), SOME).await?;
+    load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
 
     print!("[first answer after {:.1} s, with a hold of 3m] ", (first.received - killed).as_secs_f64());
     let report = stop_load(load).await?;
@@ -93,14 +93,14 @@ pub async fn a_warm_standby_grows_and_traffic_fails_back_after_a_partition(fleet
     let east_pods = ray_pods(&fleet.members["east"]).await?;
 
     fleet.members["east"].cut_off().await?;
-    load.until_answers_from("west", Instant::now(), SOME).await?;
+    load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
     fleet.until_copies(NAME, &["east standby Lost 0%", "west active Serving 100%"]).await?;
     fleet.members["west"].until_object(SERVICE, "has an endpoint", |it| it["status"]["numServeEndpoints"] == 1).await?;
 
-    fleet.member("east")?.bring_back().await?;
+    fleet.member("east")?.recover().await?;
     let status = fleet.until_copies(NAME, &at_rest).await?;
     assert_eq!(status.copies[0].reason, "FailedBack");
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     assert_eq!(ray_pods(&fleet.members["east"]).await?, east_pods);
     // As in KubeRay, a count of 0 is left out. So the condition has to say so too.
     let idle = fleet.members["west"].until_condition(SERVICE, "Ready", "False ZeroServeEndpoints", "").await?;

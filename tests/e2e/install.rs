@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, HOST, NAME, SOME, ask_directly, ray_pods, stop_load},
+    example::{Example, HOST, MIN_ANSWERS, NAME, ask_directly, ray_pods, stop_load},
     failure,
     monitoring::{Collector, prometheus_finds_every_metric},
 };
@@ -175,7 +175,7 @@ pub async fn a_fleet_from_the_charts_is_driven_by_kubectl_watched_upgraded_and_s
     }
 
     let load = Load::light(fleet.gateway.address, HOST);
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     prometheus_finds_every_metric(fleet, &fleet.members.values().collect::<Vec<_>>()).await?;
     upgrade_everything(fleet).await?;
     // A probe that is late on a busy machine sends a few to the standby.
@@ -184,9 +184,9 @@ pub async fn a_fleet_from_the_charts_is_driven_by_kubectl_watched_upgraded_and_s
     restart_all_pods_without_a_control_plane_or_a_token(fleet).await?;
 
     let load = Load::start(fleet.gateway.address, HOST);
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     fleet.member("east")?.kill().await?;
-    load.until_answers_from("west", Instant::now(), SOME).await?;
+    load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
     stop_load(load).await?;
     kubectl(
         &fleet.members["hub"],

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, HOST, NAME, SOME, ray_pods, stop_load},
+    example::{Example, HOST, MIN_ANSWERS, NAME, ray_pods, stop_load},
     fake_ray::FakeRay,
     objects::{Objects, active, condition, text, with_stand_alone_agent, yaml},
 };
@@ -206,11 +206,11 @@ pub async fn the_real_operator_hands_over_and_takes_back_under_load(fleet: &mut 
     east.stop_agent().await?;
     east.resume_agent(&["--ray-operator=builtin"]).await?;
     east.until_settled(NAME).await?;
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
 
     let _operator = east.run_kuberay()?;
     east.until_condition(SERVICE, "StoodDown", "True", "").await?;
-    load.until_answers_from("east", Instant::now(), 10 * SOME).await?;
+    load.until_answers_from("east", Instant::now(), 10 * MIN_ANSWERS).await?;
     assert_eq!(ray_pods(east).await?, pods);
     stop_load(load).await.map(drop)
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, NAME, SOME, active_cluster, run_in, stop_load},
+    example::{Example, MIN_ANSWERS, NAME, active_cluster, run_in, stop_load},
     objects::{Objects, active},
 };
 
@@ -30,7 +30,7 @@ pub async fn a_head_that_crashes_without_redis_is_given_the_config_again(fleet: 
     let deletions = east.events(&cluster).await?.remove("DeletedWorkerPod").unwrap_or_default();
     assert!(deletions.iter().any(|why| why.contains("the head that it had joined is gone")), "{deletions:?}");
     print!("[serving again after {:.0} s] ", crashed.elapsed().as_secs_f64());
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     stop_load(load).await.map(drop)
 }
 
@@ -59,13 +59,13 @@ pub async fn an_application_that_stays_unhealthy_gets_a_new_ray_cluster(fleet: &
     let touch = async |file| east.kubectl(&["exec", worker.trim(), "--container=ray", "--", "touch", file]).await;
     touch("/tmp/unhealthy").await?;
     east.until_condition(SERVICE, "Serving", "False ApplicationFailed", "UNHEALTHY").await?;
-    load.until_answers_from("west", Instant::now(), SOME).await?;
+    load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
 
     assert!(east.until_event(NAME, "RotatingRayCluster").await?.contains(&first));
     // The restarts and the load would leave the new RayCluster no CPU to start on.
     touch("/tmp/hang").await?;
     assert_ne!(active(&east.until_settled(NAME).await?), first);
     east.until_count("rayclusters", 1).await?;
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     stop_load(load).await.map(drop)
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use rayfleet_lab::{Fleet, Load, ask, holds_for, until};
 use tokio::time::Instant;
 
-use crate::support::example::{Example, HOST, NAME, SOME, ray_pods, stop_load};
+use crate::support::example::{Example, HOST, MIN_ANSWERS, NAME, ray_pods, stop_load};
 
 /// Longer than the grace period and `memberAfter` together, after which a wrong decision would have shown.
 const WATCH_SECONDS: u64 = 12;
@@ -28,7 +28,7 @@ async fn workloads(fleet: &Fleet) -> Result<Vec<Vec<String>>> {
 
 async fn restart_control_plane(fleet: &mut Fleet, load: &Load, expected: &[&str]) -> Result<()> {
     fleet.control_plane.kill().await?;
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     fleet.control_plane.start().await?;
     holds_for("no role changes, and no copy is added", WATCH_SECONDS, async || {
         let status = fleet.status(NAME).await?;
@@ -56,7 +56,7 @@ pub async fn a_control_plane_restart_disturbs_nothing_even_with_an_agent_cut_off
     })
     .await?;
     restart_control_plane(fleet, &load, &cut_off).await?;
-    fleet.member("east")?.bring_back().await?;
+    fleet.member("east")?.recover().await?;
     fleet.until_copies(NAME, &connected).await?;
 
     assert_eq!(workloads(fleet).await?, before);
@@ -76,8 +76,8 @@ pub async fn a_restarted_gateway_fails_over_with_the_control_plane_dead(fleet: &
     fleet.gateway.start().await?;
 
     let load = Load::light(fleet.gateway.address, HOST);
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     fleet.member("east")?.kill().await?;
-    load.until_answers_from("west", Instant::now(), SOME).await?;
+    load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
     stop_load(load).await.map(drop)
 }

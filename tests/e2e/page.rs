@@ -31,17 +31,17 @@ pub async fn it_follows_a_failover_and_shows_rays_markup_as_text(fleet: &mut Fle
     browser.until_text("[data-member=west]", "Serving active 100% of traffic").await?;
     browser.until_text("[data-member=north]", "Starting standby").await?;
     browser.until_text("#members", "Silent").await?;
-    browser.photograph("failover", 690).await?;
+    browser.screenshot("failover", 690).await?;
     browser.evaluate(&format!("document.querySelector('a[href$={NAME}]').click()")).await?;
     browser.until_text("#service", "standby -> active").await?;
-    browser.photograph("timeline", 1300).await?;
+    browser.screenshot("timeline", 1300).await?;
 
     let config =
         text(&other.service["spec"]["rayService"]["serveConfigV2"]).replace("word_count:app", "word_count:broken");
     other.with("rayService.serveConfigV2", config.into()).apply(fleet).await?;
     browser.evaluate("location.hash = '#/default/sentiment'").await?;
     browser.until_text("#service", MARKUP).await?;
-    browser.photograph("error", 1100).await?;
+    browser.screenshot("error", 1100).await?;
     assert_eq!(
         browser.evaluate("[document.querySelectorAll('img, b').length, window.wasNotReloaded]").await?,
         json!([0, true])
@@ -59,12 +59,12 @@ pub async fn it_asks_for_a_token_and_stays_small_with_a_thousand_services(fleet:
     };
     browser.open(&page).await?;
     browser.until_text("main", "Sign in").await?;
-    browser.photograph("sign-in", 420).await?;
+    browser.screenshot("sign-in", 420).await?;
     fill("token", "a guess", "form.requestSubmit()").await?;
     browser.until_text("#refusal", "no API token").await?;
     fill("token", &fleet.api_token("page", "viewer", "default").await?, "form.requestSubmit()").await?;
     browser.until_text("#pager", "1–25 of 1000").await?;
-    browser.photograph("thousand", 1700).await?;
+    browser.screenshot("thousand", 1700).await?;
     let elsewhere =
         format!("performance.getEntriesByType('resource').filter(it => !it.name.startsWith('{page}')).length");
     assert_eq!(

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::support::{
     PAST_GRACE_SECONDS,
-    example::{Example, NAME, SOME, ray_pods, stop_load},
+    example::{Example, MIN_ANSWERS, NAME, ray_pods, stop_load},
     failure,
     objects::{Objects, items, text, with_light_member},
 };
@@ -179,16 +179,16 @@ pub async fn a_service_that_the_backup_lacks_stays_routed_and_is_taken_up_again(
     fleet.start_control_planes().await?;
     let differences = ["word-count east UnknownCopy", "word-count east InheritedRoute"];
     until_differences(fleet, &differences).await?;
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     fleet.rayfleet(&["unfreeze"]).await?;
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     until_differences(fleet, &differences).await?;
 
     // The copy that serves keeps its place, although another member is now preferred.
     example.with("placement.prefer", json!(["west"])).deploy(fleet).await?;
     fleet.until_copies(NAME, &["east active Serving 100%"]).await?;
     until_differences(fleet, &[]).await?;
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     assert_eq!(ray_pods(&fleet.members["east"]).await?, pods);
     stop_load(load).await.map(drop)
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, NAME, SOME, ray_pods, stop_load},
+    example::{Example, MIN_ANSWERS, NAME, ray_pods, stop_load},
     failure,
     objects::{Objects, with_light_member},
 };
@@ -112,7 +112,7 @@ pub async fn a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member(f
     fleet.etcd()?.kill(etcd_leader).await?;
     fleet.member("east")?.kill().await?;
     let killed = Instant::now();
-    load.until_answers_from("west", killed, SOME).await?;
+    load.until_answers_from("west", killed, MIN_ANSWERS).await?;
     fleet.leader().await?;
     print!("[a new leader after {:.1} s] ", killed.elapsed().as_secs_f64());
     fleet.members["north"].until_count("rayservices", 1).await?;
@@ -125,7 +125,7 @@ pub async fn a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member(f
         Ok(())
     })
     .await?;
-    load.until_answers_from("west", Instant::now(), SOME).await?;
+    load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
     fleet.etcd()?.revive().await?;
     assert_eq!(ray_pods(&fleet.members["west"]).await?, pods);
     stop_load(load).await.map(drop)

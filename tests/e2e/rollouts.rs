@@ -6,7 +6,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, HEAD, HOST, NAME, SOME, ray_pods, run_in, stop_load},
+    example::{Example, HEAD, HOST, MIN_ANSWERS, NAME, ray_pods, run_in, stop_load},
     objects::{Objects, text},
 };
 
@@ -37,7 +37,7 @@ pub async fn a_relocation_and_a_drain_fail_no_request_and_errors_roll_back(fleet
     let new_code = example.with_code_edit("socket.gethostname()", "\"new code\"");
     new_code.apply_with(fleet, &["--wait", "--timeout=5m"]).await?;
     assert_eq!(Fleet::copies(&fleet.status(NAME).await?), ["west active Serving 100%"]);
-    assert_eq!(load.until_answers_from("west", Instant::now(), SOME).await?.pod, "new code");
+    assert_eq!(load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?.pod, "new code");
     let steps = changes(fleet, "west").await?;
     assert!(
         ["traffic 0% -> 10%", "traffic 10% -> 50%", "traffic 50% -> 100%"].iter().all(|step| steps.contains(step)),
@@ -46,7 +46,7 @@ pub async fn a_relocation_and_a_drain_fail_no_request_and_errors_roll_back(fleet
 
     fleet.rayfleet(&["drain", "west", "--wait", "--timeout=5m"]).await?;
     assert!(west.list("rayservices").await?.is_empty());
-    assert_eq!(load.until_answers_from("east", Instant::now(), SOME).await?.pod, "new code");
+    assert_eq!(load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?.pod, "new code");
     stop_load(load).await?;
 
     // It starts, and looks healthy to Ray. Only the gateway sees its errors.
@@ -89,8 +89,8 @@ pub async fn broken_code_is_rolled_back_and_replicas_restart_only_away_from_traf
     let restarting = config.replace("import_path:", "runtime_env: {env_vars: {EDITION: second}}\n    import_path:");
     let applied = Instant::now();
     example.clone().with("rayService.serveConfigV2", restarting.into()).deploy(fleet).await?;
-    load.until_answers_from("west", applied, SOME).await?;
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("west", applied, MIN_ANSWERS).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     assert_eq!((ray_pods(east).await?, ray_pods(west).await?), pods);
 
     fleet.rayfleet(&["failover", NAME]).await?;

@@ -14,7 +14,7 @@ use tokio::{
 use tonic::{Code, transport::Endpoint};
 
 use crate::support::{
-    example::{Example, HOST, NAME, SOME, ask_directly, node_port, run_in, stop_load},
+    example::{Example, HOST, MIN_ANSWERS, NAME, ask_directly, node_port, run_in, stop_load},
     objects::{RAY_TIMEOUT_SECONDS, text},
 };
 
@@ -60,7 +60,7 @@ pub async fn grpc_token_streams_and_websockets_work_and_end_cleanly_when_a_membe
     let mut next_line =
         async || timeout(Duration::from_secs(RAY_TIMEOUT_SECONDS), lines.next_line()).await??.context("it failed");
     assert_eq!(next_line().await?, "under way");
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     let gateway = fleet.gateway.address;
     let cut_streams = async || {
         let state = get(gateway, "/-/rayfleet/ready").await?;
@@ -72,7 +72,7 @@ pub async fn grpc_token_streams_and_websockets_work_and_end_cleanly_when_a_membe
     print!("[{}] ", next_line().await?);
     assert!(timeout(Duration::from_secs(RAY_TIMEOUT_SECONDS), client.wait()).await??.success());
     assert!(cut_streams().await? > cut_before);
-    load.until_answers_from("west", Instant::now(), SOME).await?;
+    load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
     stop_load(load).await.map(drop)
 }
 
@@ -93,7 +93,7 @@ pub async fn a_gateway_wakes_a_warm_standby_with_the_control_plane_dead(fleet: &
 
     fleet.control_plane.kill().await?;
     fleet.member("east")?.kill().await?;
-    load.until_answers_from("west", Instant::now(), SOME).await?;
+    load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
     until_ready_says(ready, ["200 ready", "503 not active"]).await?;
 
     // What the control plane has stored still says capacity 0.
@@ -101,7 +101,7 @@ pub async fn a_gateway_wakes_a_warm_standby_with_the_control_plane_dead(fleet: &
     let woken = replica(fleet).await?;
     fleet.control_plane.start().await?;
     until_ready_says(ready, ["200 ready"; 2]).await?;
-    load.until_answers_from("west", Instant::now(), SOME).await?;
+    load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
     assert_eq!(replica(fleet).await?, woken);
     stop_load(load).await.map(drop)
 }

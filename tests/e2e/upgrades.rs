@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, HEAD, HOST, NAME, SOME, active_cluster, node_port, ray_pods, run_in, stop_load},
+    example::{Example, HEAD, HOST, MIN_ANSWERS, NAME, active_cluster, node_port, ray_pods, run_in, stop_load},
     objects::{Objects, RAY_TIMEOUT_SECONDS, active, condition, name, pending},
 };
 
@@ -37,7 +37,7 @@ pub async fn an_upgrade_fails_no_request_however_long_and_brings_grpc(fleet: &mu
         .with("rayService.serveService.spec.type", json!("NodePort"));
     example.deploy(fleet).await?;
     let load = Load::keeping_connections(fleet.gateway.address, HOST);
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     let east = &fleet.members["east"];
     let old = active_cluster(east).await?;
 
@@ -62,7 +62,7 @@ pub async fn an_upgrade_fails_no_request_however_long_and_brings_grpc(fleet: &mu
     assert_eq!(fleet.lab.command("python").args(["-c", GRPC_CLIENT, &grpc]).run().await?, "hello lab\n");
 
     assert_eq!(name(&east.until_count("rayclusters", 1).await?[0]), new);
-    load.until_answers_from("east", Instant::now(), SOME).await?;
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     assert_eq!(east.events(NAME).await?["UpdatedServeApplications"].iter().filter(|it| it.contains(&new)).count(), 1);
     let report = stop_load(load).await?;
     assert!([old, new].iter().all(|cluster| report.answers.iter().any(|answer| answer.pod.starts_with(cluster))));
@@ -86,7 +86,7 @@ pub async fn an_upgrade_ends_well_when_the_old_head_and_the_agent_die_in_it(flee
 
     assert_eq!(active(&east.until_settled(NAME).await?), pending(&upgrading));
     east.until_count("rayclusters", 1).await?;
-    assert_eq!(load.until_answers_from("east", Instant::now(), SOME).await?.pod, "new code");
+    assert_eq!(load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?.pod, "new code");
     stop_load(load).await.map(drop)
 }
 

@@ -77,7 +77,7 @@ impl Browser {
     }
 
     /// Saves a light and a dark screenshot in the folder `$SCREENSHOTS` if that is set.
-    pub async fn photograph(&self, name: &str, height: u32) -> Result<()> {
+    pub async fn screenshot(&self, name: &str, height: u32) -> Result<()> {
         let Some(folder) = env::var_os("SCREENSHOTS") else { return Ok(()) };
         let screen = json!({"width": 1200, "height": height, "deviceScaleFactor": 1, "mobile": false});
         self.devtools("Emulation.setDeviceMetricsOverride", screen).await?;

@@ -17,7 +17,7 @@ pub const HOST: &str = "word-count.default";
 /// The head's Ray container, for [`Example::with`].
 pub const HEAD: &str = "rayService.rayClusterConfig.headGroupSpec.template.spec.containers.0";
 /// Two seconds of the standard load.
-pub const SOME: usize = 100;
+pub const MIN_ANSWERS: usize = 100;
 
 /// `east` is active, with a hot standby in `west`, unless a test says otherwise.
 #[derive(Clone)]
@@ -117,7 +117,7 @@ impl Example {
     pub async fn deploy_under_load(&self, fleet: &Fleet) -> Result<Load> {
         self.deploy(fleet).await?;
         let load = Load::light(fleet.gateway.address, HOST);
-        load.until_answers_from("east", Instant::now(), SOME).await?;
+        load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
         Ok(load)
     }
 }

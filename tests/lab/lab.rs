@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
-use crate::{Run, image, peers};
+use crate::{Run, image, tools};
 
 /// The address of the tests themselves, and of control planes and gateways.
 pub const HUB: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
@@ -51,7 +51,7 @@ pub struct Lab {
 impl Lab {
     /// Opens the lab. Call it only inside the [`crate::sandbox`], with the folder that it gives.
     pub async fn open(folder: PathBuf) -> Result<Arc<Self>> {
-        let cache = peers::tools_folder()?;
+        let cache = tools::tools_folder()?;
         let built = programs_under_test()?;
         let programs = create(folder.join("state/programs"))?;
         for name in PROGRAMS {

@@ -95,7 +95,7 @@ impl Load {
         .await
     }
 
-    pub fn so_far<T>(&self, read: impl FnOnce(&LoadReport) -> T) -> T {
+    pub fn with_report<T>(&self, read: impl FnOnce(&LoadReport) -> T) -> T {
         read(&self.report.lock())
     }
 

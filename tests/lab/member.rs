@@ -141,7 +141,7 @@ impl Member {
     }
 
     /// Undoes any fault. A cluster that was killed starts again with what it had on disk.
-    pub async fn bring_back(&mut self) -> Result<()> {
+    pub async fn recover(&mut self) -> Result<()> {
         self.nft(&format!("add table ip {0}\ndelete table ip {0}", self.interface())).await?;
         if self.node.is_none() {
             return self.boot().await;

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc};
 use anyhow::Result;
 use tokio::process::Child;
 
-use crate::{HUB, Lab, Run, peers::unpacked, until};
+use crate::{HUB, Lab, Run, tools::unpacked, until};
 
 pub struct Redis {
     pub address: SocketAddr,

@@ -37,7 +37,7 @@ pub fn new_folder() -> Result<PathBuf> {
 }
 
 /// Runs `work` in a new lab, as a tool's whole `main`.
-pub async fn around(work: impl AsyncFnOnce(Arc<Lab>) -> Result<()>) -> ExitCode {
+pub async fn run_in_lab(work: impl AsyncFnOnce(Arc<Lab>) -> Result<()>) -> ExitCode {
     let run = async {
         match inside() {
             Some(folder) => work(Lab::open(folder).await?).await.map(|()| ExitCode::SUCCESS),

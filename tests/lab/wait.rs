@@ -13,7 +13,7 @@ pub async fn until<T>(what: &str, seconds: u64, check: impl AsyncFnMut() -> Resu
 }
 
 /// [`until`] for a benchmark: it asks far more often, and returns the moment.
-pub async fn when<T>(what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<Instant> {
+pub async fn time_of<T>(what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<Instant> {
     poll(what, 300, PERIOD / 10, check).await.map(|_| Instant::now())
 }
 

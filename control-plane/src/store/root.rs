@@ -74,8 +74,8 @@ impl Root {
     }
 
     /// The time makes the epoch higher than that of an earlier restore too, even before any peer has been heard.
-    pub fn start_epoch_above(&mut self, heard: u64, now: Time) {
+    pub fn start_epoch_above(&mut self, known: u64, now: Time) {
         self.epoch_began = now;
-        self.epoch = (self.epoch.max(heard) + 1).max(self.epoch_began.0 / 1000);
+        self.epoch = (self.epoch.max(known) + 1).max(self.epoch_began.0 / 1000);
     }
 }

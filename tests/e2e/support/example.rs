@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-pub use rayfleet_lab::example::{Example, HEAD, HOST, NAME, SOME};
+pub use rayfleet_lab::example::{Example, HEAD, HOST, MIN_ANSWERS, NAME};
 use rayfleet_lab::{Answer, Fleet, Load, Member, Run, ask};
 use serde_json::{Value, json};
 

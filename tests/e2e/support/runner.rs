@@ -95,7 +95,7 @@ async fn clean_up(fleet: &mut Fleet) -> Result<()> {
     fleet.start_control_planes().await?;
     fleet.gateway.start().await?;
     for member in fleet.members.values_mut() {
-        member.bring_back().await?;
+        member.recover().await?;
     }
     let services = fleet.api().await?.list_services(ListServicesRequest::default()).await?.into_inner().services;
     for service in services.into_iter().filter_map(|service| service.metadata) {

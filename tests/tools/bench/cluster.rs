@@ -5,8 +5,8 @@ use std::{env, net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::{Result, ensure};
 use rayfleet_lab::{
     Lab, Load, Member, Run, Usage, ask,
-    example::{Example, HEAD, HOST, SOME, field},
-    until, when,
+    example::{Example, HEAD, HOST, MIN_ANSWERS, field},
+    time_of, until,
 };
 use serde_json::{Value, json};
 use tokio::{
@@ -61,7 +61,7 @@ fn example() -> Result<Example> {
 
 /// `build` is the one that answered before, and becomes the new one.
 pub async fn when_another_answers(address: SocketAddr, build: &mut String) -> Result<Instant> {
-    when("a new replica answers", async || {
+    time_of("a new replica answers", async || {
         let answer = timeout(Duration::from_millis(500), ask(address, HOST, 0, Duration::ZERO)).await??;
         ensure!(std::mem::replace(build, answer.pod) != *build, "the old one does");
         Ok(())
@@ -96,10 +96,10 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
 
     let (load, long) =
         (Load::at_rate(address, HOST, RATE_IN_UPGRADE), tokio::spawn(ask(address, HOST, 0, LONG_REQUEST)));
-    load.until_answers_from("", Instant::now(), SOME).await?;
+    load.until_answers_from("", Instant::now(), MIN_ANSWERS).await?;
     east.apply(&example.clone().with(&format!("{HEAD}.env.0.value"), json!("/app:/new")).as_ray_service()).await?;
     let (applied, first_new) = (Instant::now(), async || {
-        load.so_far(|report| {
+        load.with_report(|report| {
             report.answers.iter().find(|it| it.pod != build).map(|it| it.received).ok_or(anyhow::anyhow!("{report}"))
         })
     });

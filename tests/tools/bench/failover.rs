@@ -6,8 +6,8 @@ use std::{fs, net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use rayfleet_lab::{
     Fleet, HUB, Lab, Load, ask,
-    example::{Example, HOST, NAME, SOME},
-    metric, until, when,
+    example::{Example, HOST, MIN_ANSWERS, NAME},
+    metric, time_of, until,
 };
 use rayfleet_proto::{GetMemberRequest, ServiceStatus};
 use serde_json::json;
@@ -73,7 +73,7 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
     let (_, [lost, survivor]) = until_at_rest(fleet, standby).await?;
     let load = Load::start(fleet.gateway.address, HOST);
     // Until the gateway's ramp after an earlier run has ended.
-    load.until_answers_from(lost, Instant::now(), 5 * SOME).await?;
+    load.until_answers_from(lost, Instant::now(), 5 * MIN_ANSWERS).await?;
     let wake_ups = || anyhow::Ok(fs::read_to_string(&fleet.gateway.log)?.matches("is being woken").count());
     let earlier_wake_ups = wake_ups()?;
     let mut capacities =
@@ -84,7 +84,7 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
     fleet.members[lost].cut_off().await?;
     let fault = Instant::now();
 
-    let detected = when("the loss is noticed", async || {
+    let detected = time_of("the loss is noticed", async || {
         if standby != Standby::None {
             ensure!(metric(metrics, "rayfleet_gateway_copy_answering", lost).await? == 0.0, "it is still in use");
             return Ok(());
@@ -96,7 +96,7 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
     let mut steps =
         vec![(if standby == Standby::None { "detection, by heartbeats" } else { "detection, by probes" }, detected)];
     if standby != Standby::Hot {
-        let decided = when("something is done about it", async || match standby {
+        let decided = time_of("something is done about it", async || match standby {
             Standby::Warm => (wake_ups()? > earlier_wake_ups).then_some(()).context("nothing is woken"),
             _ => fleet.status(NAME).await?.copy(survivor).map(drop).context("there is no new copy"),
         });
@@ -104,9 +104,9 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
         steps.push(("delivery", capacities.until(|percent| percent == "100").await?.1));
         let worker = SocketAddr::new(workers.until(|address| !address.is_empty()).await?.0.parse()?, 8000);
         let answers = async || timeout(Duration::from_secs(5), ask(worker, HOST, 0, Duration::ZERO)).await?;
-        steps.push(("Ray's start-up", when("the worker answers", answers).await?));
+        steps.push(("Ray's start-up", time_of("the worker answers", answers).await?));
     }
-    let answered = load.until_answers_from(survivor, fault, SOME).await?.received;
+    let answered = load.until_answers_from(survivor, fault, MIN_ANSWERS).await?.received;
     steps.push(("the rest", answered));
     let report = load.stop().await?;
     let mut before = fault;
@@ -121,11 +121,11 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
         .record(format!("{standby:?}: sent twice"), report.answers.iter().filter(|it| it.was_repeated).count() as f64);
     let is_replaced = |status: &ServiceStatus| status.copy(survivor).is_some_and(|copy| copy.role == "active");
     fleet.until_status(NAME, "the other copy is active", is_replaced).await?;
-    bring_back(fleet, lost).await
+    recover(fleet, lost).await
 }
 
-async fn bring_back(fleet: &mut Fleet, name: &str) -> Result<()> {
-    fleet.member(name)?.bring_back().await?;
+async fn recover(fleet: &mut Fleet, name: &str) -> Result<()> {
+    fleet.member(name)?.recover().await?;
     fleet.until_member_is(name, "Ready").await
 }
 
@@ -157,5 +157,5 @@ async fn fail_over_behind_haproxy(
     haproxy.kill().await?;
     figures.record(format!("HAProxy, {name}: failed requests"), report.failed() as f64);
     figures.record(format!("HAProxy, {name}: slowest answer, s"), report.slowest().as_secs_f64());
-    bring_back(fleet, members[0]).await
+    recover(fleet, members[0]).await
 }

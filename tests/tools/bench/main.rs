@@ -54,11 +54,11 @@ async fn main() -> ExitCode {
         return exit_code(Err(error.into()));
     }
     match benchmark {
-        Benchmark::Failover => sandbox::around(async |lab| failover::run(&lab, runs).await).await,
+        Benchmark::Failover => sandbox::run_in_lab(async |lab| failover::run(&lab, runs).await).await,
         Benchmark::Cluster { without_ray } => {
-            sandbox::around(async |lab| cluster::run(&lab, runs, without_ray).await).await
+            sandbox::run_in_lab(async |lab| cluster::run(&lab, runs, without_ray).await).await
         }
-        Benchmark::Delivery => sandbox::around(async |lab| delivery::run(&lab, runs).await).await,
+        Benchmark::Delivery => sandbox::run_in_lab(async |lab| delivery::run(&lab, runs).await).await,
         Benchmark::Gateway => exit_code(gateway::run(runs).await),
         Benchmark::Scale(options) => exit_code(scale::run(options, runs).await),
         Benchmark::BareProxy { listen, backend } => exit_code(gateway::bare::serve(listen, backend).await),

@@ -10,7 +10,7 @@ use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use rayfleet_lab::{
     Member, Run, USER_AGENT,
     example::{Example, text},
-    when,
+    time_of,
 };
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -43,7 +43,7 @@ pub async fn start(member: &Member, example: &Example, objects: Vec<Value>) -> R
     let (started, client) = (Instant::now(), Client::builder(TokioExecutor::new()).build_http());
 
     let url = format!("http://{}:8265/api/serve/applications/", heads.until(|address| !address.is_empty()).await?.0);
-    when("the head has taken the config", async || {
+    time_of("the head has taken the config", async || {
         let request =
             Request::put(&url).header(header::USER_AGENT, USER_AGENT).header(header::AUTHORIZATION, &authorization);
         let status = client

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use rayfleet_lab::{Run, Usage, peers::tools_folder, store_commits, until, when};
+use rayfleet_lab::{Run, Usage, store_commits, time_of, tools::tools_folder, until};
 use rayfleet_proto::{create_token_request::Subject, fleet_api_client::FleetApiClient, *};
 use rayfleet_startup::config;
 use serde_json::json;
@@ -107,7 +107,7 @@ impl Client {
             let (name, applied) = (format!("s{index}"), Instant::now());
             deliveries.lock().remove(&name);
             self.apply([index].into_iter(), REVISIONS).await?;
-            when("its rollout has ended", async || {
+            time_of("its rollout has ended", async || {
                 (self.status(index).await?.phase == "Healthy").then_some(()).context("not yet")
             })
             .await?;

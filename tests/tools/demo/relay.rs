@@ -17,7 +17,7 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use rayfleet_lab::{
     Fleet, Lab,
     example::{HOST, NAME},
-    peers::tools_folder,
+    tools::tools_folder,
 };
 use rayfleet_startup::{config, files};
 use tokio::{
@@ -135,7 +135,7 @@ async fn handle(mut connection: BufReader<UnixStream>, Relays { targets, fleet }
             return Ok(copy_bidirectional(&mut connection, &mut target).await.map(drop)?);
         }
         Some(("kill", name)) => async { fleet()?.lock().await.member(name)?.kill().await }.await,
-        Some(("revive", name)) => async { fleet()?.lock().await.member(name)?.bring_back().await }.await,
+        Some(("revive", name)) => async { fleet()?.lock().await.member(name)?.recover().await }.await,
         _ => bail!("unknown command"),
     };
     let answer = outcome.map_or_else(|error| format!("{error:#}"), |()| DONE.to_owned());

@@ -76,7 +76,7 @@ impl Fault {
     pub async fn end(self, fleet: &mut Fleet) -> Result<()> {
         match self {
             Self::Kill(name) | Self::CutOff(name) | Self::CutManagementLink(name) => {
-                fleet.member(name)?.bring_back().await
+                fleet.member(name)?.recover().await
             }
             Self::KillControlPlane => fleet.start_control_planes().await,
             _ => Ok(()),

@@ -42,7 +42,7 @@ fn log(text: impl Display) {
 #[tokio::main]
 async fn main() -> ExitCode {
     let options = Options::parse();
-    sandbox::around(async |lab| {
+    sandbox::run_in_lab(async |lab| {
         let mut fleet = Fleet::start(&lab).await?;
         let outcome = soak(&mut fleet, &options).await;
         if outcome.is_err() {
@@ -65,9 +65,9 @@ async fn soak(fleet: &mut Fleet, &Options { seed, minutes, rate }: &Options) -> 
     let (mut random, mut episodes) = (StdRng::seed_from_u64(seed), 0);
     while started.elapsed() < length {
         let status = checks::until_two_copies_serve(fleet).await?;
-        load.so_far(LoadReport::ensure_none_failed)?;
+        load.with_report(LoadReport::ensure_none_failed)?;
         memory.sample(fleet)?;
-        log(format_args!("{:?}; {}", Fleet::copies(&status), load.so_far(ToString::to_string)));
+        log(format_args!("{:?}; {}", Fleet::copies(&status), load.with_report(ToString::to_string)));
         // A restart would hide a leak.
         let spares_control_plane = started.elapsed() > length / 2;
         episode::run(fleet, &status, spares_control_plane, &mut revision, &mut random).await?;

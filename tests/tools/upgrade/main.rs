@@ -11,7 +11,7 @@ use clap::Parser;
 use futures::future::try_join_all;
 use rayfleet_lab::{
     Fleet, Lab, Load, LoadReport, Member,
-    example::{Example, HOST, NAME, SOME, text},
+    example::{Example, HOST, MIN_ANSWERS, NAME, text},
     repository, sandbox, until,
 };
 use serde_json::json;
@@ -36,7 +36,7 @@ struct Options {
 #[tokio::main]
 async fn main() -> ExitCode {
     let options = Options::parse();
-    sandbox::around(async |lab| run(&lab, &options).await).await
+    sandbox::run_in_lab(async |lab| run(&lab, &options).await).await
 }
 
 async fn run(lab: &Arc<Lab>, options: &Options) -> Result<()> {
@@ -104,11 +104,11 @@ async fn upgrade_under_load(fleet: &mut Fleet, programs: &Programs, options: &Op
     until_at_rest(fleet, &load).await?;
     let pods_now = ray_pods(fleet).await?;
     ensure!(pods_now == pods, "Ray's pods have changed from {pods:#?} to {pods_now:#?}");
-    load.so_far(ensure_one_replica_answered)?;
+    load.with_report(ensure_one_replica_answered)?;
 
     println!("Killing east");
     fleet.member("east")?.kill().await?;
-    load.until_answers_from("west", Instant::now(), SOME).await?;
+    load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
     fleet.until_copies(NAME, &["east standby Lost 0%", "west active Serving 100%"]).await?;
 
     let report = load.stop().await?;
@@ -126,8 +126,8 @@ async fn until_at_rest(fleet: &Fleet, load: &Load) -> Result<()> {
     })
     .await?;
     fleet.until_copies(NAME, &AT_REST).await?;
-    load.until_answers_from("east", Instant::now(), SOME).await?;
-    load.so_far(LoadReport::ensure_none_failed)
+    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
+    load.with_report(LoadReport::ensure_none_failed)
 }
 
 /// The rollout ends only once both new agents have carried it out.

@@ -3,7 +3,7 @@
 use std::{env, fs, net::SocketAddr, path::Path};
 
 use anyhow::{Result, ensure};
-use rayfleet_lab::{Run, Usage, peers, until};
+use rayfleet_lab::{Run, Usage, tools, until};
 use serde_json::{Value, json};
 use tokio::{
     net::TcpStream,
@@ -81,7 +81,7 @@ fn haproxy(folder: &Path, address: SocketAddr, backend: SocketAddr) -> Result<Ch
           http-reuse always
           server east {backend}\n"
     );
-    peers::start_haproxy(folder, &config)
+    tools::start_haproxy(folder, &config)
 }
 
 fn nginx(folder: &Path, address: SocketAddr, backend: SocketAddr) -> Result<Child> {
@@ -104,6 +104,6 @@ fn nginx(folder: &Path, address: SocketAddr, backend: SocketAddr) -> Result<Chil
         }}"
     );
     fs::write(folder.join("nginx.conf"), config)?;
-    let mut nginx = peers::unpacked("proxies", "usr/sbin/nginx")?;
+    let mut nginx = tools::unpacked("proxies", "usr/sbin/nginx")?;
     nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder).start(&folder.join("nginx.log"))
 }
