@@ -25,7 +25,13 @@ static PARSER: LazyLock<fn(&str)> = LazyLock::new(|| match env::var("FUZZ_PARSER
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| PARSER(&String::from_utf8_lossy(bytes)));
 
 fn manifests(text: &str) {
-    match manifest::read(&[Source { name: "fuzz.yaml", text }], "default") {
+    match manifest::read(
+        &[Source {
+            name: "fuzz.yaml",
+            text,
+        }],
+        "default",
+    ) {
         Ok(input) => assert_round_trips(input),
         Err(invalid) => assert!(invalid.to_string().contains("fuzz.yaml"), "{invalid}"),
     }
@@ -42,7 +48,10 @@ fn assert_round_trips(input: Input) {
             json!({"name": name, "namespace": namespace, "labels": service.labels, "annotations": service.annotations});
         let export =
             json!({"apiVersion": fleet::API_VERSION, "kind": fleet::KIND, "metadata": metadata, "spec": service.spec});
-        let again = manifest::read_object("export", &export).expect("an export").services.remove(0);
+        let again = manifest::read_object("export", &export)
+            .expect("an export")
+            .services
+            .remove(0);
         assert_eq!(again.merged_into(Some(&service.spec)).spec, service.spec);
     }
 }
@@ -51,7 +60,10 @@ fn tokens(text: &str) {
     match text.parse::<JoinToken>() {
         Ok(token) => assert!(token.reveal().parse::<JoinToken>().is_ok_and(|again| again == token)),
         // The error is the same for every input, so it cannot quote the secret.
-        Err(error) => assert_eq!(Some(format!("{error:#}")), "".parse::<JoinToken>().err().map(|it| it.to_string())),
+        Err(error) => assert_eq!(
+            Some(format!("{error:#}")),
+            "".parse::<JoinToken>().err().map(|it| it.to_string())
+        ),
     }
 }
 
@@ -64,11 +76,24 @@ fn quantities(text: &str) {
 /// Parses the first line as a compute template, and the rest as a cluster and as a service.
 fn bodies(text: &str) {
     let (first, body) = text.split_once('\n').unwrap_or((text, ""));
-    let template = parse::<ComputeTemplate>(first.as_bytes()).ok().filter(|(it, _)| it.problems().0.is_empty());
+    let template = parse::<ComputeTemplate>(first.as_bytes())
+        .ok()
+        .filter(|(it, _)| it.problems().0.is_empty());
     let templates: Templates = template.map(|(it, _)| (it.name.clone(), it)).into_iter().collect();
-    if let Some(cluster) = parse::<Cluster>(body.as_bytes()).ok().and_then(|(it, _)| it.ray_cluster(&templates).ok()) {
-        assert_eq!(serde_json::from_str(&json!(cluster.spec).to_string()).ok(), Some(cluster.spec));
+    if let Some(cluster) = parse::<Cluster>(body.as_bytes())
+        .ok()
+        .and_then(|(it, _)| it.ray_cluster(&templates).ok())
+    {
+        assert_eq!(
+            serde_json::from_str(&json!(cluster.spec).to_string()).ok(),
+            Some(cluster.spec)
+        );
     }
-    let object = parse::<Service>(body.as_bytes()).ok().and_then(|(it, _)| it.ray_service(&templates).ok());
-    object.and_then(|it| manifest::read_object("body", &it).ok()).into_iter().for_each(assert_round_trips);
+    let object = parse::<Service>(body.as_bytes())
+        .ok()
+        .and_then(|(it, _)| it.ray_service(&templates).ok());
+    object
+        .and_then(|it| manifest::read_object("body", &it).ok())
+        .into_iter()
+        .for_each(assert_round_trips);
 }

@@ -12,7 +12,9 @@ fn system_time(at: Option<Timestamp>) -> Option<SystemTime> {
 }
 
 pub fn time(at: Option<Timestamp>) -> String {
-    system_time(at).map(|at| humantime::format_rfc3339_seconds(at).to_string()).unwrap_or_default()
+    system_time(at)
+        .map(|at| humantime::format_rfc3339_seconds(at).to_string())
+        .unwrap_or_default()
 }
 
 pub fn name(service: Option<ServiceRef>) -> String {
@@ -20,7 +22,9 @@ pub fn name(service: Option<ServiceRef>) -> String {
 }
 
 pub fn age(since: Option<Timestamp>) -> String {
-    let Some(since) = system_time(since) else { return String::new() };
+    let Some(since) = system_time(since) else {
+        return String::new();
+    };
     let seconds = SystemTime::now().duration_since(since).unwrap_or_default().as_secs();
     let (length, unit) = [(86_400, 'd'), (3600, 'h'), (60, 'm')]
         .into_iter()
@@ -30,7 +34,10 @@ pub fn age(since: Option<Timestamp>) -> String {
 }
 
 pub fn key_values(map: &BTreeMap<String, String>) -> String {
-    map.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",")
+    map.iter()
+        .map(|(name, value)| format!("{name}={value}"))
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 pub fn amounts(amounts: &BTreeMap<String, String>) -> String {

@@ -185,7 +185,9 @@ impl FromStr for WaitTarget {
     fn from_str(text: &str) -> Result<Self, String> {
         let one_of = |word: &str, known: &[&str]| {
             let found = known.iter().find(|it| it.eq_ignore_ascii_case(word));
-            found.map(ToString::to_string).ok_or_else(|| format!("expected one of {}", known.join(", ")))
+            found
+                .map(ToString::to_string)
+                .ok_or_else(|| format!("expected one of {}", known.join(", ")))
         };
         let condition = |kind, status| {
             Ok(Self::Condition(
@@ -426,5 +428,7 @@ pub struct TokenOptions {
 }
 
 fn label(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("expected KEY=VALUE")
+    text.split_once('=')
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .ok_or("expected KEY=VALUE")
 }

@@ -52,13 +52,24 @@ impl GlobalOptions {
             let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
             self.config = self.config.or_else(|| variable("RAYFLEET_CONFIG").map(PathBuf::from));
             self.token = self.token.or_else(|| variable("RAYFLEET_TOKEN"));
-            if self.config.is_some() || self.token.as_ref().is_some_and(|token| token.parse::<JoinToken>().is_ok()) {
+            if self.config.is_some()
+                || self
+                    .token
+                    .as_ref()
+                    .is_some_and(|token| token.parse::<JoinToken>().is_ok())
+            {
                 return Ok(self);
             }
         }
         let contexts = Contexts::read()?;
-        let Some(name) = self.context.as_ref().or(contexts.current.as_ref()) else { return Ok(self) };
-        let contexts::Context { config, token, namespace } = contexts.get(name)?.clone();
+        let Some(name) = self.context.as_ref().or(contexts.current.as_ref()) else {
+            return Ok(self);
+        };
+        let contexts::Context {
+            config,
+            token,
+            namespace,
+        } = contexts.get(name)?.clone();
         Ok(Self {
             config: self.config.or(config),
             token: self.token.or(token),
@@ -73,7 +84,11 @@ impl GlobalOptions {
             .as_ref()
             .map(|path| config::read(path).and_then(|_| Ok(std::path::absolute(path)?)))
             .transpose()?;
-        Ok(contexts::Context { config, token: self.token.clone(), namespace: self.namespace.clone() })
+        Ok(contexts::Context {
+            config,
+            token: self.token.clone(),
+            namespace: self.namespace.clone(),
+        })
     }
 
     pub fn namespace(&self) -> &str {
@@ -100,7 +115,10 @@ impl GlobalOptions {
     }
 
     fn with_addresses(&self, credentials: Credentials) -> Credentials {
-        Credentials { addresses: self.addresses.before(&credentials.addresses), ..credentials }
+        Credentials {
+            addresses: self.addresses.before(&credentials.addresses),
+            ..credentials
+        }
     }
 
     pub async fn connect(&self) -> Result<Connection> {
@@ -112,7 +130,11 @@ impl GlobalOptions {
         } else {
             let (_, credentials) = self.config()?;
             // With a bearer token, the config's client certificate is not sent.
-            let credentials = if self.token.is_some() { credentials.public() } else { credentials };
+            let credentials = if self.token.is_some() {
+                credentials.public()
+            } else {
+                credentials
+            };
             self.with_addresses(credentials).connect().await
         };
         let channel = channel.map_err(|error| Status::unavailable(describe(&error)))?;
@@ -135,7 +157,12 @@ impl GlobalOptions {
         }
         let Some(folder) = options.out else { return Ok(()) };
         files::create_private_dir(&folder)?;
-        let Credentials { authority, certificate, key, .. } = credentials;
+        let Credentials {
+            authority,
+            certificate,
+            key,
+            ..
+        } = credentials;
         for (name, pem) in [("ca.crt", authority), ("tls.crt", certificate), ("tls.key", key)] {
             if !pem.is_empty() {
                 files::write_private(&folder.join(name), pem.as_bytes())?;

@@ -27,14 +27,26 @@ pub struct Contexts {
 }
 
 fn folder() -> Option<PathBuf> {
-    let base = env::var_os("XDG_CONFIG_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-    Some(base.or_else(|| Some(env::home_dir()?.join(".config")))?.join("rayfleet"))
+    let base = env::var_os("XDG_CONFIG_HOME")
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from);
+    Some(
+        base.or_else(|| Some(env::home_dir()?.join(".config")))?
+            .join("rayfleet"),
+    )
 }
 
 impl Contexts {
     pub fn read() -> Result<Self> {
-        let empty = Self { format: FORMAT, current: None, all: BTreeMap::new() };
-        let Some(path) = folder().map(|folder| folder.join("contexts.json")).filter(|path| path.exists()) else {
+        let empty = Self {
+            format: FORMAT,
+            current: None,
+            all: BTreeMap::new(),
+        };
+        let Some(path) = folder()
+            .map(|folder| folder.join("contexts.json"))
+            .filter(|path| path.exists())
+        else {
             return Ok(empty);
         };
         let json = files::read_if_present(&path)?;
@@ -62,8 +74,16 @@ pub fn run(globals: &GlobalOptions, action: ContextAction) -> Result<()> {
     let message = match action {
         ContextAction::List => {
             let rows = contexts.all.iter().map(|(name, it)| {
-                let is_current = if contexts.current.as_ref() == Some(name) { "*" } else { " " };
-                let config = it.config.as_ref().map(|path| path.display().to_string()).unwrap_or_default();
+                let is_current = if contexts.current.as_ref() == Some(name) {
+                    "*"
+                } else {
+                    " "
+                };
+                let config = it
+                    .config
+                    .as_ref()
+                    .map(|path| path.display().to_string())
+                    .unwrap_or_default();
                 [
                     is_current.to_owned(),
                     name.clone(),
@@ -78,7 +98,10 @@ pub fn run(globals: &GlobalOptions, action: ContextAction) -> Result<()> {
             let given = globals.to_context()?;
             let context = contexts.all.entry(name.clone()).or_default();
             // An OIDC token does not hold the control plane's address, so it needs the saved config.
-            let needs_config = given.token.as_ref().is_some_and(|token| token.parse::<JoinToken>().is_err());
+            let needs_config = given
+                .token
+                .as_ref()
+                .is_some_and(|token| token.parse::<JoinToken>().is_err());
             if given.config.is_some() || given.token.is_some() {
                 if given.config.is_some() || !needs_config {
                     context.config = given.config;
@@ -88,7 +111,10 @@ pub fn run(globals: &GlobalOptions, action: ContextAction) -> Result<()> {
             if given.namespace.is_some() {
                 context.namespace = given.namespace;
             }
-            ensure!(context.config.is_some() || context.token.is_some(), "a new context needs --config or --token");
+            ensure!(
+                context.config.is_some() || context.token.is_some(),
+                "a new context needs --config or --token"
+            );
             contexts.current.get_or_insert_with(|| name.clone());
             format!("{name} is set")
         }

@@ -19,13 +19,20 @@ const RECENT_EVENTS: u32 = 20;
 
 fn print_fields<const N: usize>(all: [(&str, String); N]) -> Result<()> {
     all.iter().try_for_each(|(name, value)| {
-        output::line(format_args!("{:<18}{}", format!("{name}:"), if value.is_empty() { "-" } else { value }))
+        output::line(format_args!(
+            "{:<18}{}",
+            format!("{name}:"),
+            if value.is_empty() { "-" } else { value }
+        ))
     })
 }
 
 pub async fn describe(globals: &GlobalOptions, kind: Kind, name: &str) -> Result<()> {
     let mut client = globals.client().await?;
-    let mut events = ListEventsRequest { limit: RECENT_EVENTS, ..Default::default() };
+    let mut events = ListEventsRequest {
+        limit: RECENT_EVENTS,
+        ..Default::default()
+    };
     match kind {
         Kind::Services => events.service = Some(service(&mut client, globals.service(name)).await?),
         Kind::Members => events.member = member(&mut client, name).await?,
@@ -36,17 +43,35 @@ pub async fn describe(globals: &GlobalOptions, kind: Kind, name: &str) -> Result
 }
 
 async fn service(client: &mut Client, name: ServiceRef) -> Result<ServiceRef> {
-    let request = GetServiceRequest { namespace: name.namespace.clone(), name: name.name.clone() };
-    let FleetService { metadata, spec, status, .. } =
-        client.get_service(request).await?.into_inner().service.unwrap_or_default();
+    let request = GetServiceRequest {
+        namespace: name.namespace.clone(),
+        name: name.name.clone(),
+    };
+    let FleetService {
+        metadata, spec, status, ..
+    } = client
+        .get_service(request)
+        .await?
+        .into_inner()
+        .service
+        .unwrap_or_default();
     let metadata = metadata.unwrap_or_default();
     let status = status.unwrap_or_default();
     let spec = serde_json::json!(spec);
-    let hosts = spec["traffic"]["hosts"].as_array().into_iter().flatten().filter_map(|host| host.as_str());
+    let hosts = spec["traffic"]["hosts"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|host| host.as_str());
     print_fields([
         ("Service", name.to_string()),
         ("Phase", status.phase.clone()),
-        ("Hosts", hosts.fold(format!("{}.{}", name.name, name.namespace), |all, host| format!("{all},{host}"))),
+        (
+            "Hosts",
+            hosts.fold(format!("{}.{}", name.name, name.namespace), |all, host| {
+                format!("{all},{host}")
+            }),
+        ),
         ("Labels", key_values(&metadata.labels)),
         ("Source", metadata.source),
         ("Created", time(metadata.creation_timestamp)),
@@ -60,7 +85,12 @@ async fn service(client: &mut Client, name: ServiceRef) -> Result<ServiceRef> {
                 .into_iter()
                 .chain(it.deployments.values().map(|it| &it.message))
                 .filter(|it| !it.is_empty());
-            [copy.member.clone(), name.clone(), it.status.clone(), messages.cloned().collect::<Vec<_>>().join("; ")]
+            [
+                copy.member.clone(),
+                name.clone(),
+                it.status.clone(),
+                messages.cloned().collect::<Vec<_>>().join("; "),
+            ]
         })
     });
     output::table(["MEMBER", "APPLICATION", "STATUS", "MESSAGE"], applications)?;
@@ -73,8 +103,12 @@ async fn service(client: &mut Client, name: ServiceRef) -> Result<ServiceRef> {
 }
 
 async fn member(client: &mut Client, name: &str) -> Result<String> {
-    let member =
-        client.get_member(GetMemberRequest { name: name.to_owned() }).await?.into_inner().member.unwrap_or_default();
+    let member = client
+        .get_member(GetMemberRequest { name: name.to_owned() })
+        .await?
+        .into_inner()
+        .member
+        .unwrap_or_default();
     print_fields([
         ("Member", member.name.clone()),
         ("State", get::member_state(&member)),
@@ -86,7 +120,11 @@ async fn member(client: &mut Client, name: &str) -> Result<String> {
     ])?;
     let services = get::all_services(
         client,
-        ListServicesRequest { member: member.name.clone(), brief: true, ..Default::default() },
+        ListServicesRequest {
+            member: member.name.clone(),
+            brief: true,
+            ..Default::default()
+        },
     )
     .await?;
     let copies = services.iter().filter_map(|service| {
@@ -105,8 +143,13 @@ async fn member(client: &mut Client, name: &str) -> Result<String> {
 
 /// Describes a pinned cluster, and returns the name under which its events are stored.
 async fn cluster(client: &mut Client, name: ServiceRef) -> Result<ServiceRef> {
-    let clusters =
-        client.list_clusters(ListClustersRequest { namespace: name.namespace.clone() }).await?.into_inner().clusters;
+    let clusters = client
+        .list_clusters(ListClustersRequest {
+            namespace: name.namespace.clone(),
+        })
+        .await?
+        .into_inner()
+        .clusters;
     let cluster = clusters
         .into_iter()
         .find(|cluster| cluster.name == name.name)
@@ -129,7 +172,10 @@ pub async fn fleet(mut client: Client, format: Format) -> Result<()> {
         return format.print(summary);
     }
     let counts = |all: &BTreeMap<String, u32>| {
-        all.iter().map(|(name, count)| format!("{count} {name}")).collect::<Vec<_>>().join(", ")
+        all.iter()
+            .map(|(name, count)| format!("{count} {name}"))
+            .collect::<Vec<_>>()
+            .join(", ")
     };
     print_fields([
         ("Services", counts(&summary.services)),
@@ -157,7 +203,9 @@ pub fn copies_and_conditions(status: &ServiceStatus) -> Result<()> {
         ]
     });
     output::table(
-        ["MEMBER", "ROLE", "HEALTH", "REVISION", "CAPACITY", "TRAFFIC", "HOLDS", "REASON", "MESSAGE"],
+        [
+            "MEMBER", "ROLE", "HEALTH", "REVISION", "CAPACITY", "TRAFFIC", "HOLDS", "REASON", "MESSAGE",
+        ],
         copies,
     )?;
     conditions(&status.conditions)
@@ -167,6 +215,9 @@ pub fn conditions(conditions: &[Condition]) -> Result<()> {
     output::line("")?;
     output::table(
         ["CONDITION", "STATUS", "REASON", "MESSAGE"],
-        conditions.iter().cloned().map(|it| [it.r#type, it.status, it.reason, it.message]),
+        conditions
+            .iter()
+            .cloned()
+            .map(|it| [it.r#type, it.status, it.reason, it.message]),
     )
 }

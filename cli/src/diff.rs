@@ -14,7 +14,14 @@ use crate::{
 
 /// The parts of a service that its manifest sets, as YAML. Empty for `None`.
 fn comparable_yaml(service: Option<&FleetService>) -> Result<String> {
-    let Some(FleetService { metadata: Some(metadata), spec, .. }) = service else { return Ok(String::new()) };
+    let Some(FleetService {
+        metadata: Some(metadata),
+        spec,
+        ..
+    }) = service
+    else {
+        return Ok(String::new());
+    };
     output::yaml(json!({"metadata": {"labels": metadata.labels, "annotations": metadata.annotations}, "spec": spec}))
 }
 
@@ -23,14 +30,30 @@ pub async fn diff(globals: &GlobalOptions, files: &Files) -> Result<()> {
     let namespace = globals.namespace().to_owned();
     let mut client = globals.client().await?;
     let mut differs = false;
-    let request = ApplyServicesRequest { manifests, namespace, dry_run: true, take_over: true, ..Default::default() };
+    let request = ApplyServicesRequest {
+        manifests,
+        namespace,
+        dry_run: true,
+        take_over: true,
+        ..Default::default()
+    };
     let response = client.apply_services(request).await?.into_inner();
     response.warnings.iter().for_each(|warning| output::warning(warning));
-    for applied in response.services.into_iter().filter(|applied| applied.outcome != "unchanged") {
+    for applied in response
+        .services
+        .into_iter()
+        .filter(|applied| applied.outcome != "unchanged")
+    {
         let name = applied.service.unwrap_or_default();
-        let request = GetServiceRequest { namespace: name.namespace.clone(), name: name.name.clone() };
-        let live =
-            if applied.outcome == "created" { None } else { client.get_service(request).await?.into_inner().service };
+        let request = GetServiceRequest {
+            namespace: name.namespace.clone(),
+            name: name.name.clone(),
+        };
+        let live = if applied.outcome == "created" {
+            None
+        } else {
+            client.get_service(request).await?.into_inner().service
+        };
         let old = comparable_yaml(live.as_ref())?;
         let new = comparable_yaml(applied.proposed.as_deref())?;
         differs |= old != new;
@@ -48,5 +71,9 @@ pub async fn diff(globals: &GlobalOptions, files: &Files) -> Result<()> {
             output::write((output::colourize(&output::sanitize(line), colour) + "\n").as_bytes())?;
         }
     }
-    if differs { Err(Error::msg(DifferencesFound)) } else { Ok(()) }
+    if differs {
+        Err(Error::msg(DifferencesFound))
+    } else {
+        Ok(())
+    }
 }

@@ -33,10 +33,17 @@ impl Files {
         let mut manifests = Vec::new();
         let mut bytes = 0;
         for path in paths {
-            let name = if path == *"-" { "standard input".to_owned() } else { path.display().to_string() };
+            let name = if path == *"-" {
+                "standard input".to_owned()
+            } else {
+                path.display().to_string()
+            };
             let text = read_text(&path).with_context(|| name.clone())?;
             bytes += text.len();
-            ensure!(bytes <= MAX_INPUT_BYTES, "{name}: with this, the input is larger than {MAX_INPUT_BYTES} bytes");
+            ensure!(
+                bytes <= MAX_INPUT_BYTES,
+                "{name}: with this, the input is larger than {MAX_INPUT_BYTES} bytes"
+            );
             manifests.push(Manifest { name, text });
         }
         Ok(manifests)
@@ -44,7 +51,10 @@ impl Files {
 }
 
 pub fn parse(manifests: &[Manifest], namespace: &str) -> Result<Input> {
-    let sources: Vec<_> = manifests.iter().map(|Manifest { name, text }| Source { name, text }).collect();
+    let sources: Vec<_> = manifests
+        .iter()
+        .map(|Manifest { name, text }| Source { name, text })
+        .collect();
     Ok(manifest::read(&sources, namespace)?)
 }
 
@@ -58,7 +68,9 @@ fn files_in(folder: &Path, is_recursive: bool) -> io::Result<Vec<PathBuf>> {
         if entry.file_name().as_encoded_bytes().starts_with(b".") {
             continue;
         }
-        let is_manifest = path.extension().is_some_and(|own| EXTENSIONS.iter().any(|it| own.eq_ignore_ascii_case(it)));
+        let is_manifest = path
+            .extension()
+            .is_some_and(|own| EXTENSIONS.iter().any(|it| own.eq_ignore_ascii_case(it)));
         if is_folder && is_recursive {
             paths.extend(files_in(&path, true)?);
         } else if !is_folder && is_manifest {
@@ -70,10 +82,17 @@ fn files_in(folder: &Path, is_recursive: bool) -> io::Result<Vec<PathBuf>> {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    let source: Box<dyn Read> = if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let source: Box<dyn Read> = if path == "-" {
+        Box::new(io::stdin())
+    } else {
+        Box::new(File::open(path)?)
+    };
     let mut bytes = Vec::new();
     source.take(MAX_INPUT_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() <= MAX_INPUT_BYTES, "it is larger than {MAX_INPUT_BYTES} bytes");
+    ensure!(
+        bytes.len() <= MAX_INPUT_BYTES,
+        "it is larger than {MAX_INPUT_BYTES} bytes"
+    );
     // Windows PowerShell's `>` writes UTF-16, which kubectl takes too.
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (units, remainder) = bytes.as_chunks();

@@ -36,14 +36,25 @@ const MEMBER_COLUMNS: [&str; 7] = ["NAME", "STATE", "COPIES", "FREE", "AGE", "VE
 const POLL_PERIOD: Duration = Duration::from_secs(1);
 
 pub async fn get(globals: &GlobalOptions, mut options: GetOptions) -> Result<()> {
-    let mut namespace = if options.all_namespaces { "" } else { globals.namespace() }.to_owned();
+    let mut namespace = if options.all_namespaces {
+        ""
+    } else {
+        globals.namespace()
+    }
+    .to_owned();
     if let Some(named) = options.name.as_deref().map(|name| globals.service(name)) {
         namespace = named.namespace;
         options.name = Some(named.name);
     }
     let has_filter = options.member.is_some() || options.phase.is_some();
-    ensure!(options.kind == Kind::Services || !has_filter, "--member and --phase are for services");
-    ensure!(options.kind != Kind::Clusters || options.selector.is_none(), "--selector is for services and members");
+    ensure!(
+        options.kind == Kind::Services || !has_filter,
+        "--member and --phase are for services"
+    );
+    ensure!(
+        options.kind != Kind::Clusters || options.selector.is_none(),
+        "--selector is for services and members"
+    );
     match options.kind {
         Kind::Services if options.watch => watch_services(globals, namespace, options).await,
         Kind::Services => services(globals.client().await?, namespace, options).await,
@@ -64,14 +75,32 @@ pub async fn all_services(client: &mut Client, mut request: ListServicesRequest)
 }
 
 fn service_table(format: Format) -> Table {
-    Table::new(&SERVICE_COLUMNS[..if format == Format::Wide { SERVICE_COLUMNS.len() } else { 7 }])
+    Table::new(
+        &SERVICE_COLUMNS[..if format == Format::Wide {
+            SERVICE_COLUMNS.len()
+        } else {
+            7
+        }],
+    )
 }
 
 async fn services(mut client: Client, namespace: String, options: GetOptions) -> Result<()> {
-    let GetOptions { name, selector, member, phase, output: format, all_namespaces, .. } = options;
+    let GetOptions {
+        name,
+        selector,
+        member,
+        phase,
+        output: format,
+        all_namespaces,
+        ..
+    } = options;
     if let Some(name) = name {
-        let service =
-            client.get_service(GetServiceRequest { namespace, name }).await?.into_inner().service.unwrap_or_default();
+        let service = client
+            .get_service(GetServiceRequest { namespace, name })
+            .await?
+            .into_inner()
+            .service
+            .unwrap_or_default();
         if format.is_structured() {
             return format.print(service);
         }
@@ -98,7 +127,14 @@ async fn services(mut client: Client, namespace: String, options: GetOptions) ->
 }
 
 async fn watch_services(globals: &GlobalOptions, namespace: String, options: GetOptions) -> Result<()> {
-    let GetOptions { name, selector, member, phase, output: format, .. } = options;
+    let GetOptions {
+        name,
+        selector,
+        member,
+        phase,
+        output: format,
+        ..
+    } = options;
     let [name, label_selector, member, phase] = [name, selector, member, phase].map(Option::unwrap_or_default);
     let request = WatchServicesRequest {
         namespace,
@@ -192,9 +228,20 @@ async fn poll(mut client: Client, namespace: String, options: GetOptions) -> Res
 type Items = Vec<(serde_json::Value, Vec<String>)>;
 
 async fn members(client: &mut Client, options: &GetOptions, should_warn: bool) -> Result<Items> {
-    let selector: Selector = options.selector.as_deref().unwrap_or_default().parse().map_err(Error::msg)?;
+    let selector: Selector = options
+        .selector
+        .as_deref()
+        .unwrap_or_default()
+        .parse()
+        .map_err(Error::msg)?;
     let members = match options.name.clone() {
-        Some(name) => client.get_member(GetMemberRequest { name }).await?.into_inner().member.into_iter().collect(),
+        Some(name) => client
+            .get_member(GetMemberRequest { name })
+            .await?
+            .into_inner()
+            .member
+            .into_iter()
+            .collect(),
         None => {
             let response = client.list_members(ListMembersRequest {}).await?.into_inner();
             if should_warn {
@@ -202,25 +249,52 @@ async fn members(client: &mut Client, options: &GetOptions, should_warn: bool) -
                     output::warning("the fleet is frozen");
                 }
                 for peer in &response.refused {
-                    output::warning(&format!("a caller at {} is being refused: {}", peer.address, peer.cause));
+                    output::warning(&format!(
+                        "a caller at {} is being refused: {}",
+                        peer.address, peer.cause
+                    ));
                 }
             }
             response.members
         }
     };
-    let members = members.into_iter().filter(|member: &Member| selector.matches(&member.labels));
-    Ok(members.map(|member| (serde_json::json!(member), member_row(member))).collect())
+    let members = members
+        .into_iter()
+        .filter(|member: &Member| selector.matches(&member.labels));
+    Ok(members
+        .map(|member| (serde_json::json!(member), member_row(member)))
+        .collect())
 }
 
 async fn clusters(client: &mut Client, namespace: &str, options: &GetOptions) -> Result<Items> {
-    let mut clusters =
-        client.list_clusters(ListClustersRequest { namespace: namespace.to_owned() }).await?.into_inner().clusters;
+    let mut clusters = client
+        .list_clusters(ListClustersRequest {
+            namespace: namespace.to_owned(),
+        })
+        .await?
+        .into_inner()
+        .clusters;
     if let Some(name) = &options.name {
         clusters.retain(|cluster| cluster.name == *name);
-        ensure!(!clusters.is_empty(), tonic::Status::not_found(format!("there is no cluster {namespace}/{name}")));
+        ensure!(
+            !clusters.is_empty(),
+            tonic::Status::not_found(format!("there is no cluster {namespace}/{name}"))
+        );
     }
-    let row = |it: PinnedCluster| vec![it.namespace, it.name, it.member, it.state, age(it.create_time), it.message];
-    Ok(clusters.into_iter().map(|cluster| (serde_json::json!(cluster), row(cluster))).collect())
+    let row = |it: PinnedCluster| {
+        vec![
+            it.namespace,
+            it.name,
+            it.member,
+            it.state,
+            age(it.create_time),
+            it.message,
+        ]
+    };
+    Ok(clusters
+        .into_iter()
+        .map(|cluster| (serde_json::json!(cluster), row(cluster)))
+        .collect())
 }
 
 fn service_row(service: &FleetService) -> Vec<String> {
@@ -228,11 +302,20 @@ fn service_row(service: &FleetService) -> Vec<String> {
     let status = service.status.clone().unwrap_or_default();
     let members = |role: &str| {
         let copies = status.copies.iter().filter(|copy| copy.role == role);
-        let names = copies
-            .map(|copy| if copy.ready { copy.member.clone() } else { format!("{}({})", copy.member, copy.health) });
+        let names = copies.map(|copy| {
+            if copy.ready {
+                copy.member.clone()
+            } else {
+                format!("{}({})", copy.member, copy.health)
+            }
+        });
         names.collect::<Vec<_>>().join(",")
     };
-    let phase = if metadata.deletion_timestamp.is_some() { "Deleting" } else { &status.phase };
+    let phase = if metadata.deletion_timestamp.is_some() {
+        "Deleting"
+    } else {
+        &status.phase
+    };
     let protected = status.condition("Protected").cloned().unwrap_or_default();
     vec![
         metadata.namespace,

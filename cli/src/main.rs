@@ -69,9 +69,19 @@ async fn run(globals: GlobalOptions, command: Command) -> Result<()> {
         Command::Explain { service, format } => {
             queries::explain(globals.client().await?, globals.service(&service), format.output).await
         }
-        Command::Events { service, member, limit, format } => {
+        Command::Events {
+            service,
+            member,
+            limit,
+            format,
+        } => {
             let service = service.map(|name| globals.service(&name));
-            queries::events(globals.client().await?, ListEventsRequest { service, member, limit }, format.output).await
+            queries::events(
+                globals.client().await?,
+                ListEventsRequest { service, member, limit },
+                format.output,
+            )
+            .await
         }
         Command::WhatIf { lose, format } => queries::what_if(globals.client().await?, lose, format.output).await,
         Command::Token(Token::Create(options)) => admin::create_token(globals.connect().await?, options).await,

@@ -14,34 +14,74 @@ use crate::{
 };
 
 pub async fn set_member_use(globals: &GlobalOptions, name: &str, usage: MemberUse, message: &str) -> Result<()> {
-    globals.client().await?.set_member_use(SetMemberUseRequest { name: name.to_owned(), r#use: usage.into() }).await?;
+    globals
+        .client()
+        .await?
+        .set_member_use(SetMemberUseRequest {
+            name: name.to_owned(),
+            r#use: usage.into(),
+        })
+        .await?;
     output::line(format_args!("{name} {message}"))
 }
 
 pub async fn drain(globals: &GlobalOptions, name: String, wait: Wait) -> Result<()> {
     set_member_use(globals, &name, MemberUse::Draining, "is being drained").await?;
     let mut client = globals.client().await?;
-    let clusters = client.list_clusters(ListClustersRequest::default()).await?.into_inner().clusters;
+    let clusters = client
+        .list_clusters(ListClustersRequest::default())
+        .await?
+        .into_inner()
+        .clusters;
     for cluster in clusters.iter().filter(|cluster| cluster.member == name) {
-        output::warning(&format!("the pinned cluster {}/{} stays there", cluster.namespace, cluster.name));
+        output::warning(&format!(
+            "the pinned cluster {}/{} stays there",
+            cluster.namespace, cluster.name
+        ));
     }
     if !wait.wait {
         return Ok(());
     }
-    let services =
-        get::all_services(&mut client, ListServicesRequest { member: name.clone(), brief: true, ..Default::default() })
-            .await?;
-    wait::until_drained(globals, services.iter().map(FleetService::reference).collect(), &name, wait.timeout).await?;
+    let services = get::all_services(
+        &mut client,
+        ListServicesRequest {
+            member: name.clone(),
+            brief: true,
+            ..Default::default()
+        },
+    )
+    .await?;
+    wait::until_drained(
+        globals,
+        services.iter().map(FleetService::reference).collect(),
+        &name,
+        wait.timeout,
+    )
+    .await?;
     output::line(format_args!("{name} has no copy left"))
 }
 
 pub async fn fail_over(globals: &GlobalOptions, name: &str, from: String, to: String) -> Result<()> {
-    globals.client().await?.fail_over(FailOverRequest { service: Some(globals.service(name)), from, to }).await?;
+    globals
+        .client()
+        .await?
+        .fail_over(FailOverRequest {
+            service: Some(globals.service(name)),
+            from,
+            to,
+        })
+        .await?;
     output::line(format_args!("{} is failing over", globals.service(name)))
 }
 
 pub async fn fail_back(globals: &GlobalOptions, name: &str) -> Result<()> {
-    globals.client().await?.fail_back(FailBackRequest { service: Some(globals.service(name)) }).await?;
+    globals
+        .client()
+        .await?
+        .fail_back(FailBackRequest {
+            service: Some(globals.service(name)),
+        })
+        .await?;
     output::line(format_args!("{} is failing back", globals.service(name)))
 }
 
@@ -56,12 +96,20 @@ pub async fn set_frozen(mut client: Client, frozen: bool) -> Result<()> {
 
 pub async fn delete(
     globals: &GlobalOptions,
-    DeleteOptions { target, paths, recursive, flags }: DeleteOptions,
+    DeleteOptions {
+        target,
+        paths,
+        recursive,
+        flags,
+    }: DeleteOptions,
 ) -> Result<()> {
     // Flags before the subcommand are refused, since ignoring `--orphan` there would delete copies that should stay.
     let has_own_flags =
         flags.orphan || flags.take_over || flags.ignore_not_found || flags.wait.wait || !paths.is_empty();
-    ensure!(target.is_none() || !has_own_flags, "put the flags after `service NAME`, or use -f alone");
+    ensure!(
+        target.is_none() || !has_own_flags,
+        "put the flags after `service NAME`, or use -f alone"
+    );
     match target {
         Some(Delete::Member { name }) => {
             let left = globals
@@ -71,7 +119,8 @@ pub async fn delete(
                 .await?
                 .into_inner()
                 .left_running;
-            left.iter().for_each(|service| output::warning(&format!("the copy of {service} keeps running in {name}")));
+            left.iter()
+                .for_each(|service| output::warning(&format!("the copy of {service} keeps running in {name}")));
             output::line(format_args!("{name} is removed"))
         }
         Some(Delete::Service { names, flags }) => {
@@ -82,19 +131,35 @@ pub async fn delete(
                 .services
                 .into_iter()
                 .map(|it| it.service.key);
-            delete_services(globals, keys.map(|key| ServiceRef::new(key.namespace, key.name)).collect(), flags).await
+            delete_services(
+                globals,
+                keys.map(|key| ServiceRef::new(key.namespace, key.name)).collect(),
+                flags,
+            )
+            .await
         }
     }
 }
 
 /// Deletes the services. A missing service is reported at the end, so that the others are still deleted.
 async fn delete_services(globals: &GlobalOptions, services: BTreeSet<ServiceRef>, flags: DeleteFlags) -> Result<()> {
-    let DeleteFlags { orphan, take_over, ignore_not_found, wait } = flags;
+    let DeleteFlags {
+        orphan,
+        take_over,
+        ignore_not_found,
+        wait,
+    } = flags;
     let mut client = globals.client().await?;
     let mut not_found = None;
     for service in &services {
         let ServiceRef { namespace, name } = service.clone();
-        let request = DeleteServiceRequest { namespace, name, orphan, take_over, resource_version: String::new() };
+        let request = DeleteServiceRequest {
+            namespace,
+            name,
+            orphan,
+            take_over,
+            resource_version: String::new(),
+        };
         match client.delete_service(request).await {
             Ok(_) => output::line(format_args!(
                 "{service} is being deleted{}",
@@ -107,14 +172,27 @@ async fn delete_services(globals: &GlobalOptions, services: BTreeSet<ServiceRef>
     if !ignore_not_found && let Some(status) = not_found {
         return Err(status.into());
     }
-    if wait.wait { wait::until_removed(globals, services, wait.timeout).await } else { Ok(()) }
+    if wait.wait {
+        wait::until_removed(globals, services, wait.timeout).await
+    } else {
+        Ok(())
+    }
 }
 
 pub async fn rollout(globals: &GlobalOptions, action: Rollout) -> Result<()> {
     let mut client = globals.client().await?;
     let mut pause = async |name: &str, paused| {
-        client.set_rollout_paused(SetRolloutPausedRequest { service: Some(globals.service(name)), paused }).await?;
-        output::line(format_args!("{} {}", globals.service(name), if paused { "paused" } else { "resumed" }))
+        client
+            .set_rollout_paused(SetRolloutPausedRequest {
+                service: Some(globals.service(name)),
+                paused,
+            })
+            .await?;
+        output::line(format_args!(
+            "{} {}",
+            globals.service(name),
+            if paused { "paused" } else { "resumed" }
+        ))
     };
     match action {
         Rollout::Pause { name } => pause(&name, true).await,
@@ -133,16 +211,29 @@ pub async fn rollout(globals: &GlobalOptions, action: Rollout) -> Result<()> {
                 .unwrap_or_default();
             let name = service.reference();
             let status = service.status.unwrap_or_default();
-            let progress = status.condition("Progressing").map(|it| format!("{}: {}", it.reason, it.message));
+            let progress = status
+                .condition("Progressing")
+                .map(|it| format!("{}: {}", it.reason, it.message));
             output::line(format_args!("{name} {}", progress.unwrap_or_default()))?;
             wait::require_no_failure(&status)
         }
-        Rollout::Undo { name, to_revision, wait } => {
+        Rollout::Undo {
+            name,
+            to_revision,
+            wait,
+        } => {
             let service = globals.service(&name);
-            let request = UndoRolloutRequest { service: Some(service.clone()), to_revision: to_revision.unwrap_or(0) };
-            let UndoRolloutResponse { restored_revision, generation } =
-                client.undo_rollout(request).await?.into_inner();
-            output::line(format_args!("{service} has the contents of revision {restored_revision} again"))?;
+            let request = UndoRolloutRequest {
+                service: Some(service.clone()),
+                to_revision: to_revision.unwrap_or(0),
+            };
+            let UndoRolloutResponse {
+                restored_revision,
+                generation,
+            } = client.undo_rollout(request).await?.into_inner();
+            output::line(format_args!(
+                "{service} has the contents of revision {restored_revision} again"
+            ))?;
             if wait.wait {
                 wait::until_healthy(globals, [(service, generation)].into(), wait.timeout).await
             } else {

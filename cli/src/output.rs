@@ -117,7 +117,14 @@ impl Format {
     }
 
     pub fn print(self, value: impl Serialize) -> Result<()> {
-        write(if self == Self::Yaml { yaml(value)? } else { format!("{:#}\n", to_json(value)?) }.as_bytes())
+        write(
+            if self == Self::Yaml {
+                yaml(value)?
+            } else {
+                format!("{:#}\n", to_json(value)?)
+            }
+            .as_bytes(),
+        )
     }
 }
 
@@ -129,16 +136,30 @@ pub struct Table {
 
 impl Table {
     pub fn new(header: &[&str]) -> Self {
-        Self { header: Some(header.iter().map(ToString::to_string).collect()), widths: vec![0; header.len()] }
+        Self {
+            header: Some(header.iter().map(ToString::to_string).collect()),
+            widths: vec![0; header.len()],
+        }
     }
 
     /// Prints rows, with the header before the first batch. Values for which the header has no column are left out.
     pub fn print(&mut self, rows: impl IntoIterator<Item = impl Into<Vec<String>>>) -> Result<()> {
-        let cell = |text: &String| if text.is_empty() { "-".to_owned() } else { sanitize(text) };
+        let cell = |text: &String| {
+            if text.is_empty() {
+                "-".to_owned()
+            } else {
+                sanitize(text)
+            }
+        };
         let rows = self.header.take().into_iter().chain(rows.into_iter().map(Into::into));
-        let rows: Vec<Vec<_>> = rows.map(|row| row.iter().take(self.widths.len()).map(cell).collect()).collect();
+        let rows: Vec<Vec<_>> = rows
+            .map(|row| row.iter().take(self.widths.len()).map(cell).collect())
+            .collect();
         for row in &rows {
-            self.widths.iter_mut().zip(row).for_each(|(width, cell)| *width = cell.chars().count().max(*width));
+            self.widths
+                .iter_mut()
+                .zip(row)
+                .for_each(|(width, cell)| *width = cell.chars().count().max(*width));
         }
         let line = |row: &Vec<String>| {
             let cells = row.iter().zip(&self.widths);
@@ -157,8 +178,14 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 
 /// The message of the first condition that is holding a copy up, cut to one short line. Empty if there is none.
 pub fn copy_problem(copy: &CopyStatus) -> String {
-    let unmet = |kind| copy.conditions.iter().find(|condition| condition.r#type == kind && condition.status != "True");
-    let message =
-        [APPLIED, "AddressAccepted", "Settled"].into_iter().find_map(unmet).map_or("", |condition| &condition.message);
+    let unmet = |kind| {
+        copy.conditions
+            .iter()
+            .find(|condition| condition.r#type == kind && condition.status != "True")
+    };
+    let message = [APPLIED, "AddressAccepted", "Settled"]
+        .into_iter()
+        .find_map(unmet)
+        .map_or("", |condition| &condition.message);
     message.chars().take(MAX_PROBLEM_CHARS).collect()
 }

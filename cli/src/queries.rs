@@ -11,11 +11,17 @@ use crate::{
 };
 
 pub async fn explain(mut client: Client, service: ServiceRef, format: Format) -> Result<()> {
-    let response = client.explain_service(ExplainServiceRequest { service: Some(service) }).await?.into_inner();
+    let response = client
+        .explain_service(ExplainServiceRequest { service: Some(service) })
+        .await?
+        .into_inner();
     if format.is_structured() {
         return format.print(response);
     }
-    let rows = response.members.into_iter().map(|it| [it.member, it.role, it.reason, it.message]);
+    let rows = response
+        .members
+        .into_iter()
+        .map(|it| [it.member, it.role, it.reason, it.message]);
     output::table(["MEMBER", "COPY", "REASON", "MESSAGE"], rows)?;
     describe::conditions(&response.conditions)
 }
@@ -25,11 +31,21 @@ pub async fn events(mut client: Client, request: ListEventsRequest, format: Form
     if format.is_structured() {
         return format.print(response);
     }
-    let rows = response
-        .events
-        .into_iter()
-        .map(|it| [time(it.time), name(it.service), it.member, it.reason, it.actor, it.message, it.evidence]);
-    output::table(["TIME", "SERVICE", "MEMBER", "REASON", "BY", "CHANGE", "EVIDENCE"], rows)
+    let rows = response.events.into_iter().map(|it| {
+        [
+            time(it.time),
+            name(it.service),
+            it.member,
+            it.reason,
+            it.actor,
+            it.message,
+            it.evidence,
+        ]
+    });
+    output::table(
+        ["TIME", "SERVICE", "MEMBER", "REASON", "BY", "CHANGE", "EVIDENCE"],
+        rows,
+    )
 }
 
 pub async fn what_if(mut client: Client, lose: Vec<String>, format: Format) -> Result<()> {
@@ -46,7 +62,13 @@ pub async fn what_if(mut client: Client, lose: Vec<String>, format: Format) -> R
         } else {
             format!("; no new copy fits: {}", it.unplaced)
         };
-        [name(it.service), it.survives.to_string(), it.reason, it.new_copies.join(","), it.message + &unplaced]
+        [
+            name(it.service),
+            it.survives.to_string(),
+            it.reason,
+            it.new_copies.join(","),
+            it.message + &unplaced,
+        ]
     });
     output::table(["SERVICE", "SURVIVES", "REASON", "NEW COPIES", "MESSAGE"], rows)?;
     output::line("")?;
@@ -56,13 +78,21 @@ pub async fn what_if(mut client: Client, lose: Vec<String>, format: Format) -> R
 }
 
 pub async fn history(mut client: Client, service: ServiceRef, format: Format) -> Result<()> {
-    let response = client.list_revisions(ListRevisionsRequest { service: Some(service) }).await?.into_inner();
+    let response = client
+        .list_revisions(ListRevisionsRequest { service: Some(service) })
+        .await?
+        .into_inner();
     if format.is_structured() {
         return format.print(response);
     }
-    let rows = response
-        .revisions
-        .into_iter()
-        .map(|it| [it.revision.to_string(), time(it.create_time), it.state, it.members.join(","), it.message]);
+    let rows = response.revisions.into_iter().map(|it| {
+        [
+            it.revision.to_string(),
+            time(it.create_time),
+            it.state,
+            it.members.join(","),
+            it.message,
+        ]
+    });
     output::table(["REVISION", "CREATED", "STATE", "MEMBERS", "MESSAGE"], rows)
 }

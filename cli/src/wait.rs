@@ -31,9 +31,14 @@ pub async fn wait(globals: &GlobalOptions, WaitOptions { names, target, timeout 
         }
         WaitTarget::Condition(kind, wanted) => {
             let is_met = |status: &ServiceStatus| {
-                status.condition(&kind).is_some_and(|it| it.status.eq_ignore_ascii_case(&wanted))
+                status
+                    .condition(&kind)
+                    .is_some_and(|it| it.status.eq_ignore_ascii_case(&wanted))
             };
-            wait_until(globals, names.collect(), timeout, |name, status| require_exists(name, status).map(is_met)).await
+            wait_until(globals, names.collect(), timeout, |name, status| {
+                require_exists(name, status).map(is_met)
+            })
+            .await
         }
     }
 }
@@ -48,12 +53,15 @@ pub async fn until_healthy(
     generations: BTreeMap<ServiceRef, u32>,
     limit: Duration,
 ) -> Result<()> {
-    wait_until(globals, generations.keys().cloned().collect(), limit, |name, status| {
-        match require_exists(name, status)? {
+    wait_until(
+        globals,
+        generations.keys().cloned().collect(),
+        limit,
+        |name, status| match require_exists(name, status)? {
             status if Some(&status.observed_generation) < generations.get(name) => Ok(false),
             status => require_no_failure(status).map(|()| status.is_healthy()),
-        }
-    })
+        },
+    )
     .await
 }
 
@@ -70,12 +78,17 @@ pub async fn until_drained(
     member: &str,
     limit: Duration,
 ) -> Result<()> {
-    wait_until(globals, names, limit, |_, status| Ok(status.is_none_or(|status| status.copy(member).is_none()))).await
+    wait_until(globals, names, limit, |_, status| {
+        Ok(status.is_none_or(|status| status.copy(member).is_none()))
+    })
+    .await
 }
 
 pub async fn until_removed(globals: &GlobalOptions, names: BTreeSet<ServiceRef>, limit: Duration) -> Result<()> {
     wait_until(globals, names.clone(), limit, |_, status| Ok(status.is_none())).await?;
-    names.iter().try_for_each(|name| output::line(format_args!("{name} is gone")))
+    names
+        .iter()
+        .try_for_each(|name| output::line(format_args!("{name} is gone")))
 }
 
 /// Waits until `is_done` has returned true for each service. It is passed `None` for a service that does not exist.
@@ -138,11 +151,17 @@ fn progress_line(status: &ServiceStatus) -> String {
         problem if problem.is_empty() => format!("{} {} {}", copy.member, copy.role, copy.health),
         problem => format!("{} {} {} ({problem})", copy.member, copy.role, copy.health),
     });
-    let unplaced =
-        status.condition("Placed").filter(|placed| placed.status != "True").map(|placed| placed.message.clone());
+    let unplaced = status
+        .condition("Placed")
+        .filter(|placed| placed.status != "True")
+        .map(|placed| placed.message.clone());
     let waiting = status
         .condition("Progressing")
         .filter(|it| it.status == "True" && it.reason != COPY_STARTING)
         .map(|it| it.message.clone());
-    format!("{}: {}", status.phase, copies.chain(unplaced).chain(waiting).collect::<Vec<_>>().join(", "))
+    format!(
+        "{}: {}",
+        status.phase,
+        copies.chain(unplaced).chain(waiting).collect::<Vec<_>>().join(", ")
+    )
 }

@@ -20,12 +20,20 @@ pub struct Watch<'a> {
 }
 
 fn is_access_denied(error: &Error) -> bool {
-    matches!(error.downcast_ref().map(Status::code), Some(Code::Unauthenticated | Code::PermissionDenied))
+    matches!(
+        error.downcast_ref().map(Status::code),
+        Some(Code::Unauthenticated | Code::PermissionDenied)
+    )
 }
 
 impl<'a> Watch<'a> {
     pub fn new(globals: &'a GlobalOptions, request: WatchServicesRequest) -> Self {
-        Self { globals, request, stream: None, known: BTreeSet::new() }
+        Self {
+            globals,
+            request,
+            stream: None,
+            known: BTreeSet::new(),
+        }
     }
 
     /// Waits for the next batch of changed or removed services. The first batch has every matching service.
@@ -57,15 +65,25 @@ impl<'a> Watch<'a> {
     async fn read(&mut self) -> Result<Vec<Event>> {
         let stream = match &mut self.stream {
             Some(stream) => stream,
-            None => self
-                .stream
-                .insert(self.globals.client().await?.watch_services(self.request.clone()).await?.into_inner()),
+            None => self.stream.insert(
+                self.globals
+                    .client()
+                    .await?
+                    .watch_services(self.request.clone())
+                    .await?
+                    .into_inner(),
+            ),
         };
         let mut changes = Vec::new();
         // After a reset, a known service that is not sent again has been removed.
         let mut unconfirmed = BTreeSet::new();
         self.request.resume_token = loop {
-            match stream.message().await?.context("the control plane ended the watch")?.event {
+            match stream
+                .message()
+                .await?
+                .context("the control plane ended the watch")?
+                .event
+            {
                 Some(Event::Reset(_)) => unconfirmed = self.known.clone(),
                 Some(Event::CaughtUp(end)) => break end.resume_token,
                 change => changes.extend(change),

@@ -23,7 +23,10 @@ pub async fn keep_current(path: &Path, authority: &Authority, settings: &Setting
     // Kept from attempt to attempt, so that a disk which is full does not leave a trail of trusted keys.
     let mut new_key = None;
     loop {
-        let cause = refresh(path, authority, settings, &mut new_key).await.err().map(|error| describe(&error));
+        let cause = refresh(path, authority, settings, &mut new_key)
+            .await
+            .err()
+            .map(|error| describe(&error));
         if cause.is_some() && cause != last_cause {
             tracing::warn!(path = %path.display(), cause, "cannot bring the CLI's config up to date");
         }
@@ -33,12 +36,19 @@ pub async fn keep_current(path: &Path, authority: &Authority, settings: &Setting
 }
 
 async fn refresh(path: &Path, authority: &Authority, settings: &Settings, new_key: &mut Option<KeyPair>) -> Result<()> {
-    let here = Credentials { authority: authority.bundle.clone(), ..Credentials::default() };
+    let here = Credentials {
+        authority: authority.bundle.clone(),
+        ..Credentials::default()
+    };
     let channel = here.connect_directly(settings.listening).await?;
     if path.exists() {
         let saved = config::read(path)?;
         let newer = saved.renewed_through(channel).await?;
-        return if saved.is_outdated_by(&newer) { config::write(path, newer) } else { Ok(()) };
+        return if saved.is_outdated_by(&newer) {
+            config::write(path, newer)
+        } else {
+            Ok(())
+        };
     }
     let key = match new_key {
         Some(key) => key,
@@ -50,10 +60,19 @@ async fn refresh(path: &Path, authority: &Authority, settings: &Settings, new_ke
         role: Role::Admin.as_str().to_owned(),
         cluster_id: String::new(),
     };
-    let certificate = JoinApiClient::new(channel).join(request).await?.into_inner().certificate;
+    let certificate = JoinApiClient::new(channel)
+        .join(request)
+        .await?
+        .into_inner()
+        .certificate;
     config::write(
         path,
-        Credentials { addresses: settings.addresses.clone(), certificate, key: key.serialize_pem(), ..here },
+        Credentials {
+            addresses: settings.addresses.clone(),
+            certificate,
+            key: key.serialize_pem(),
+            ..here
+        },
     )?;
     tracing::info!(path = %path.display(), "wrote the CLI's config");
     Ok(())

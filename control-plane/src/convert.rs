@@ -7,7 +7,10 @@ use rayfleet_proto::{Condition, ServiceRef, well_known::Timestamp};
 use rayfleet_resources::{names::ObjectKey, quantity::Quantity, scheduling::Amounts};
 
 pub fn timestamp(time: Time) -> Timestamp {
-    Timestamp { seconds: (time.0 / 1000).cast_signed(), nanos: (time.0 % 1000) as i32 * 1_000_000 }
+    Timestamp {
+        seconds: (time.0 / 1000).cast_signed(),
+        nanos: (time.0 % 1000) as i32 * 1_000_000,
+    }
 }
 
 pub fn service_ref(key: &ObjectKey) -> Option<ServiceRef> {

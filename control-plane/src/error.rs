@@ -45,7 +45,10 @@ impl Error {
 
     /// For a mistake that is in no single field of the request.
     pub fn invalid(message: String) -> Self {
-        Self::Invalid { message, fields: Vec::new() }
+        Self::Invalid {
+            message,
+            fields: Vec::new(),
+        }
     }
 
     pub fn no_service(key: &ObjectKey) -> Self {
@@ -63,7 +66,10 @@ impl Error {
 
 impl From<Problems> for Error {
     fn from(problems: Problems) -> Self {
-        Self::Invalid { message: problems.to_string(), fields: problems.0 }
+        Self::Invalid {
+            message: problems.to_string(),
+            fields: problems.0,
+        }
     }
 }
 
@@ -75,8 +81,15 @@ impl From<Problem> for Error {
 
 impl From<manifest::Invalid> for Error {
     fn from(invalid: manifest::Invalid) -> Self {
-        let fields = invalid.0.iter().map(|error| Problem::new(&error.field, error)).collect();
-        Self::Invalid { message: invalid.to_string(), fields }
+        let fields = invalid
+            .0
+            .iter()
+            .map(|error| Problem::new(&error.field, error))
+            .collect();
+        Self::Invalid {
+            message: invalid.to_string(),
+            fields,
+        }
     }
 }
 

@@ -31,10 +31,19 @@ use crate::options::{Cli, Command};
 const PROGRAM: &str = "rayfleet-control-plane";
 
 pub async fn run() -> ExitCode {
-    let Cli { command, storage, serving, telemetry } = Cli::parse();
+    let Cli {
+        command,
+        storage,
+        serving,
+        telemetry,
+    } = Cli::parse();
     let metrics_listen = telemetry.metrics_listen;
     match command {
         Some(Command::Restore { from, storage }) => telemetry.run_program(PROGRAM, restore::run(&from, &storage)).await,
-        None => telemetry.run_program(PROGRAM, replica::run(storage, serving, metrics_listen)).await,
+        None => {
+            telemetry
+                .run_program(PROGRAM, replica::run(storage, serving, metrics_listen))
+                .await
+        }
     }
 }

@@ -119,10 +119,16 @@ impl Listener {
     async fn handle(self: Arc<Self>, stream: TcpStream, address: IpAddr) -> Result<()> {
         stream.set_nodelay(true)?;
         // HTTP/1.1 has no pings, and a quiet watch would outlive a client that has vanished.
-        let keep_alive = TcpKeepalive::new().with_time(FIRST_CALL_WITHIN).with_interval(HANDSHAKE_TIMEOUT);
+        let keep_alive = TcpKeepalive::new()
+            .with_time(FIRST_CALL_WITHIN)
+            .with_interval(HANDSHAKE_TIMEOUT);
         SockRef::from(&stream).set_tcp_keepalive(&keep_alive)?;
         let mut states = self.state.subscribe();
-        let _ = timeout(LEADER_WAIT, states.wait_for(|state| !matches!(state, LeadershipState::Idle))).await;
+        let _ = timeout(
+            LEADER_WAIT,
+            states.wait_for(|state| !matches!(state, LeadershipState::Idle)),
+        )
+        .await;
         let state = states.borrow_and_update().clone();
         let term_ends = async move {
             let _ = states.changed().await;
@@ -133,13 +139,20 @@ impl Listener {
             LeadershipState::Idle => None,
             LeadershipState::Leading(server) => Some(server),
         };
-        let Some(acceptor) = self.acceptor.lock().clone() else { return Ok(()) };
+        let Some(acceptor) = self.acceptor.lock().clone() else {
+            return Ok(());
+        };
         let handshake = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await?;
         let stream = handshake.inspect_err(|error| self.record_failed_handshake(address, error))?;
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let key_id = certificate.and_then(|der| Caller::from_certificate(der)).map(|caller| caller.key_id);
+        let key_id = certificate
+            .and_then(|der| Caller::from_certificate(der))
+            .map(|caller| caller.key_id);
         let peer = Peer { address, key_id };
-        serve(stream, term_ends, move |request| self.clone().answer(server.clone(), peer.clone(), request)).await
+        serve(stream, term_ends, move |request| {
+            self.clone().answer(server.clone(), peer.clone(), request)
+        })
+        .await
     }
 
     fn record_failed_handshake(&self, address: IpAddr, error: &io::Error) {
@@ -211,7 +224,9 @@ where
         () = term_ends => {}
     }
     connection.as_mut().graceful_shutdown();
-    timeout(SHUTDOWN_GRACE, connection).await?.map_err(anyhow::Error::from_boxed)
+    timeout(SHUTDOWN_GRACE, connection)
+        .await?
+        .map_err(anyhow::Error::from_boxed)
 }
 
 fn http_builder() -> auto::Builder<TokioExecutor> {

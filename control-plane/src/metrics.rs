@@ -26,9 +26,21 @@ impl MetricsSource for Listener {
 
     async fn measure(&self, registry: &mut Registry) {
         let state = self.state();
-        registry.gauge("leader", "1 while this replica leads", matches!(state, LeadershipState::Leading(_)));
-        registry.add("decisions", "The planner's decisions and operators' orders, as in the events", DECISIONS.clone());
-        registry.add("store_commit_seconds", "The time of one transaction", COMMIT_SECONDS.clone());
+        registry.gauge(
+            "leader",
+            "1 while this replica leads",
+            matches!(state, LeadershipState::Leading(_)),
+        );
+        registry.add(
+            "decisions",
+            "The planner's decisions and operators' orders, as in the events",
+            DECISIONS.clone(),
+        );
+        registry.add(
+            "store_commit_seconds",
+            "The time of one transaction",
+            COMMIT_SECONDS.clone(),
+        );
         if let LeadershipState::Leading(server) = state {
             measure_members(server.fleet(), registry).await;
             measure_services(&server.fleet().published.services.values(), registry);
@@ -37,10 +49,18 @@ impl MetricsSource for Listener {
 }
 
 async fn measure_members(fleet: &FleetHandle, registry: &mut Registry) {
-    let asked =
-        timeout(QUERY_TIMEOUT, fleet.query(|data, _| Ok((query::members(data), data.gateways.live_count())))).await;
+    let asked = timeout(
+        QUERY_TIMEOUT,
+        fleet.query(|data, _| Ok((query::members(data), data.gateways.live_count()))),
+    )
+    .await;
     let Ok(Ok((answer, gateways))) = asked else { return };
-    let members = || answer.members.iter().map(|member| (vec![("member", member.name.clone())], member));
+    let members = || {
+        answer
+            .members
+            .iter()
+            .map(|member| (vec![("member", member.name.clone())], member))
+    };
     registry.gauge("frozen", "1 while the fleet is frozen", answer.frozen);
     registry.gauge("gateway_replicas", "Those whose heartbeats arrive", gateways);
     let silent = members().map(|(labels, member)| (labels, member.state == MemberState::Silent.name()));
@@ -56,24 +76,51 @@ async fn measure_members(fleet: &FleetHandle, registry: &mut Registry) {
 
 fn measure_services(services: &[Arc<ServiceView>], registry: &mut Registry) {
     let existing = services.iter().filter_map(|service| {
-        let metadata = service.metadata.as_ref().filter(|metadata| metadata.deletion_timestamp.is_none())?;
-        Some((vec![("fleet_service", format!("{}/{}", metadata.namespace, metadata.name))], service.status.as_ref()?))
+        let metadata = service
+            .metadata
+            .as_ref()
+            .filter(|metadata| metadata.deletion_timestamp.is_none())?;
+        Some((
+            vec![("fleet_service", format!("{}/{}", metadata.namespace, metadata.name))],
+            service.status.as_ref()?,
+        ))
     });
     let existing: Vec<(Labels, _)> = existing.collect();
     let mut flag = |name, help, test: fn(&ServiceStatus) -> bool| {
-        registry.gauges(name, help, existing.iter().map(|(labels, status)| (labels.clone(), test(status))));
+        registry.gauges(
+            name,
+            help,
+            existing.iter().map(|(labels, status)| (labels.clone(), test(status))),
+        );
     };
-    flag("service_available", "1 while some copy serves", |it| it.holds("Available"));
-    flag("service_protected", "1 while it would survive the loss of any one member", |it| it.holds("Protected"));
-    flag("service_launched", "1 once a replica of some revision has run", |it| it.last_good_revision > 0);
-    flag("service_healthy", "1 in the phase Healthy", ServiceStatus::is_healthy);
-    flag("service_rollout_failed", "1 from a revision's failure until the spec changes", |it| it.failure().is_some());
-    flag("service_rollout_pending", "1 while the newest revision is neither good, failed nor paused", |it| {
-        it.revision != it.last_good_revision && it.failure().is_none() && !it.rollout_paused
+    flag("service_available", "1 while some copy serves", |it| {
+        it.holds("Available")
     });
+    flag(
+        "service_protected",
+        "1 while it would survive the loss of any one member",
+        |it| it.holds("Protected"),
+    );
+    flag("service_launched", "1 once a replica of some revision has run", |it| {
+        it.last_good_revision > 0
+    });
+    flag("service_healthy", "1 in the phase Healthy", ServiceStatus::is_healthy);
+    flag(
+        "service_rollout_failed",
+        "1 from a revision's failure until the spec changes",
+        |it| it.failure().is_some(),
+    );
+    flag(
+        "service_rollout_pending",
+        "1 while the newest revision is neither good, failed nor paused",
+        |it| it.revision != it.last_good_revision && it.failure().is_none() && !it.rollout_paused,
+    );
     let copies = || {
         existing.iter().flat_map(|(labels, status)| {
-            status.copies.iter().map(|copy| ([labels.clone(), vec![("member", copy.member.clone())]].concat(), copy))
+            status
+                .copies
+                .iter()
+                .map(|copy| ([labels.clone(), vec![("member", copy.member.clone())]].concat(), copy))
         })
     };
     registry.gauges(
@@ -81,5 +128,9 @@ fn measure_services(services: &[Arc<ServiceView>], registry: &mut Registry) {
         "1 while it can do what its role asks",
         copies().map(|(labels, it)| (labels, it.ready)),
     );
-    registry.gauges("copy_traffic_percent", "Its planned share", copies().map(|(labels, it)| (labels, it.weight)));
+    registry.gauges(
+        "copy_traffic_percent",
+        "Its planned share",
+        copies().map(|(labels, it)| (labels, it.weight)),
+    );
 }

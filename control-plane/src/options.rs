@@ -95,7 +95,9 @@ pub struct Serving {
 
 fn lifetime(text: &str) -> Result<Duration, &'static str> {
     let lifetime = humantime::parse_duration(text).ok();
-    lifetime.filter(|it| (Duration::from_secs(6)..=YEAR).contains(it)).ok_or("expected a duration from 6s to 365d")
+    lifetime
+        .filter(|it| (Duration::from_secs(6)..=YEAR).contains(it))
+        .ok_or("expected a duration from 6s to 365d")
 }
 
 pub enum Backend {
@@ -121,7 +123,10 @@ impl Storage {
             return Ok(Backend::Etcd(etcd));
         }
         let store = EmbeddedStore::open(&self.data_dir()?.join("store.redb"), |stored| {
-            Root::of(stored)?.map(|root| root.open_authority(seal)).transpose().map(drop)
+            Root::of(stored)?
+                .map(|root| root.open_authority(seal))
+                .transpose()
+                .map(drop)
         });
         Ok(Backend::Embedded(Arc::new(store?)))
     }

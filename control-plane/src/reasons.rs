@@ -130,21 +130,37 @@ impl Display for Action {
             Self::RoutesInherited => f.write_str("from a gateway's table"),
             Self::RouteDeleted => f.write_str("its copies are left running"),
             Self::TemplateCreated { template } | Self::TemplateDeleted { template } => template.fmt(f),
-            Self::TokenCreated { role, name, purpose: TokenFor::Joining } => {
+            Self::TokenCreated {
+                role,
+                name,
+                purpose: TokenFor::Joining,
+            } => {
                 write!(f, "for {}/{name} to join", role.as_str())
             }
-            Self::TokenCreated { role, name, purpose: TokenFor::Namespaces(namespaces) } => {
+            Self::TokenCreated {
+                role,
+                name,
+                purpose: TokenFor::Namespaces(namespaces),
+            } => {
                 write!(f, "for {}/{name} in {namespaces:?}", role.as_str())
             }
-            Self::Joined { joiner: Joiner::Peer { role, name }, key_id } => {
+            Self::Joined {
+                joiner: Joiner::Peer { role, name },
+                key_id,
+            } => {
                 write!(f, "{}/{name}, with the key {key_id:.12}", role.as_str())
             }
-            Self::Joined { joiner: Joiner::Replica, key_id } => {
+            Self::Joined {
+                joiner: Joiner::Replica,
+                key_id,
+            } => {
                 write!(f, "a replica's admin.yaml, with the key {key_id:.12}")
             }
             Self::Revoked { identities } => {
-                let names: Vec<_> =
-                    identities.iter().map(|it| format!("{}/{} {:.12}", it.role, it.name, it.id)).collect();
+                let names: Vec<_> = identities
+                    .iter()
+                    .map(|it| format!("{}/{} {:.12}", it.role, it.name, it.id))
+                    .collect();
                 f.write_str(&names.join(", "))
             }
             Self::AuthorityRotated => f.write_str("both CAs are trusted until the overlap ends"),
@@ -311,7 +327,12 @@ mod tests {
         ];
         for (part, sections) in parts {
             writeln!(page, "\n## {part}")?;
-            for Section { title, introduction, rows } in sections {
+            for Section {
+                title,
+                introduction,
+                rows,
+            } in sections
+            {
                 writeln!(
                     page,
                     "\n### {title}\n\n{introduction}\n\n| Reason | What it means | What to do |\n|---|---|---|"

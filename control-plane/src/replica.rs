@@ -48,9 +48,13 @@ struct Replica {
 }
 
 fn own_authority(options: &Serving, seal: &Seal) -> Result<Option<AuthorityRecord>> {
-    let Some((certificate, key)) = options.ca_cert.as_ref().zip(options.ca_key.as_ref()) else { return Ok(None) };
+    let Some((certificate, key)) = options.ca_cert.as_ref().zip(options.ca_key.as_ref()) else {
+        return Ok(None);
+    };
     let read = || AuthorityRecord::supplied(&fs::read_to_string(certificate)?, &fs::read_to_string(key)?, seal);
-    read().map(Some).with_context(|| format!("--ca-cert {} and --ca-key {}", certificate.display(), key.display()))
+    read()
+        .map(Some)
+        .with_context(|| format!("--ca-cert {} and --ca-key {}", certificate.display(), key.display()))
 }
 
 pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<SocketAddr>) -> Result<()> {
@@ -78,20 +82,31 @@ pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<Sock
         (_, given) => or_listening(given.into_iter().collect(), "--peer-address")?[0].to_string(),
     };
     let addresses = advertised.iter().map(ToString::to_string).collect();
-    let settings =
-        Settings { addresses, own_address, listening, certificate_lifetime: options.certificate_lifetime, seal, oidc };
+    let settings = Settings {
+        addresses,
+        own_address,
+        listening,
+        certificate_lifetime: options.certificate_lifetime,
+        seal,
+        oidc,
+    };
     let replica = Replica {
         settings: Arc::new(settings),
         listener: Listener::start(socket),
         dialer,
         gitops: options.gitops.connect().await?,
         hosted_in: options.hosted_in.map(Into::into),
-        hosts: advertised.iter().map(|address| address.host().trim_matches(['[', ']']).to_owned()).collect(),
+        hosts: advertised
+            .iter()
+            .map(|address| address.host().trim_matches(['[', ']']).to_owned())
+            .collect(),
         own_authority,
         admin_config: storage.data_dir()?.join("admin.yaml"),
         lease: Mutex::default(),
     };
-    MetricsServer::open(crate::PROGRAM, metrics_listen).await?.show(replica.listener.clone());
+    MetricsServer::open(crate::PROGRAM, metrics_listen)
+        .await?
+        .show(replica.listener.clone());
     tracing::info!(%listening, "listening");
     // No graceful end is needed: what was acknowledged is on disk, and every client reconnects.
     let outcome = tokio::select! {
@@ -111,7 +126,11 @@ impl Replica {
                 Backend::Etcd(etcd) => self.lead_or_follow(etcd).await,
             };
             let cause = ended.as_ref().err().map(describe).unwrap_or_default();
-            self.listener.set_idle(if cause.is_empty() { "a leader is being chosen" } else { &cause });
+            self.listener.set_idle(if cause.is_empty() {
+                "a leader is being chosen"
+            } else {
+                &cause
+            });
             self.resign().await;
             match ended {
                 Ok(()) => {}
@@ -136,10 +155,16 @@ impl Replica {
 
     async fn lead_or_follow(&self, etcd: &Arc<Etcd>) -> Result<()> {
         // First, so that a replica which cannot use the store never leads.
-        let root = etcd.record(Root::KEY).await?.map(|json| Root::decode(&json)).transpose()?;
+        let root = etcd
+            .record(Root::KEY)
+            .await?
+            .map(|json| Root::decode(&json))
+            .transpose()?;
         let authority = root.map(|root| self.install_authority(&root)).transpose()?;
         let Some(leader) = etcd.leader().await? else {
-            let Some(lease) = etcd.campaign(&self.settings.own_address).await?.map(Arc::new) else { return Ok(()) };
+            let Some(lease) = etcd.campaign(&self.settings.own_address).await?.map(Arc::new) else {
+                return Ok(());
+            };
             *self.lease.lock() = Some(lease.clone());
             let lead = async {
                 lease.finish_journal().await?;
@@ -160,7 +185,8 @@ impl Replica {
             }
         };
         tracing::info!(leader = leader.address, "following");
-        self.listener.set_state(LeadershipState::Following(leader.address.clone()));
+        self.listener
+            .set_state(LeadershipState::Following(leader.address.clone()));
         let follow = async {
             while etcd.leader().await?.as_ref() == Some(&leader) {
                 sleep(FOLLOW_PERIOD).await;
@@ -192,7 +218,10 @@ impl Replica {
         let mut root = match found.clone() {
             Some(root) => root,
             None => {
-                let authority = self.own_authority.clone().map_or_else(|| AuthorityRecord::generate(seal), Ok)?;
+                let authority = self
+                    .own_authority
+                    .clone()
+                    .map_or_else(|| AuthorityRecord::generate(seal), Ok)?;
                 Root::new(hex::encode(rand::random::<[u8; 16]>()), authority, clock::now())
             }
         };
@@ -212,18 +241,28 @@ impl Replica {
     async fn lead(&self, store: Arc<dyn Store>) -> Result<()> {
         let mut stored = store.read().await?;
         let root = self.prepare_store(&*store, &mut stored).await?;
-        if self.own_authority.as_ref().is_some_and(|own| own.certificate != root.authority.certificate) {
+        if self
+            .own_authority
+            .as_ref()
+            .is_some_and(|own| own.certificate != root.authority.certificate)
+        {
             tracing::warn!("--ca-cert counts only at the first start; `rayfleet ca rotate` replaces the fleet's CA");
         }
         let authority = Arc::new(self.install_authority(&root)?);
         self.listener.prepare_to_lead();
         tracing::info!(fleet = root.id, epoch = root.epoch, "leading");
         let (runtime, fleet) = Runtime::start(store, stored, root, self.dialer.clone(), self.hosted_in.clone()).await?;
-        let api =
-            Api::new(fleet.clone(), authority.clone(), self.settings.clone(), self.listener.refused_peers.clone());
+        let api = Api::new(
+            fleet.clone(),
+            authority.clone(),
+            self.settings.clone(),
+            self.listener.refused_peers.clone(),
+        );
         self.listener.set_state(LeadershipState::Leading(api.serve()?));
         let gitops = async {
-            let Some(gitops) = &self.gitops else { return pending().await };
+            let Some(gitops) = &self.gitops else {
+                return pending().await;
+            };
             gitops.run(fleet).await
         };
         // The runtime has a task of its own, so that nothing else in this term can hold it up.

@@ -31,7 +31,9 @@ pub async fn run(from: &Path, storage: &Storage) -> Result<()> {
     match storage.open(&seal)? {
         Backend::Embedded(store) => fill(&*store, writes).await?,
         Backend::Etcd(etcd) => {
-            let Some(lease) = etcd.campaign("restoring").await? else { bail!(NOT_EMPTY) };
+            let Some(lease) = etcd.campaign("restoring").await? else {
+                bail!(NOT_EMPTY)
+            };
             let outcome = tokio::select! {
                 error = lease.keep_alive() => Err(error.into()),
                 outcome = async { lease.finish_journal().await?; fill(&lease, writes).await } => outcome,
@@ -42,11 +44,17 @@ pub async fn run(from: &Path, storage: &Storage) -> Result<()> {
     }
 
     let mut out = std::io::stdout();
-    writeln!(out, "Restored the fleet {fleet_id}. It is frozen, and its join tokens are void. It trusts:")?;
+    writeln!(
+        out,
+        "Restored the fleet {fleet_id}. It is frozen, and its join tokens are void. It trusts:"
+    )?;
     for (id, IdentityRecord { name, grant, .. }) in identities {
         writeln!(out, "  {id:.12}  {}/{}", grant.role.as_str(), name.escape_debug())?;
     }
-    Ok(writeln!(out, "Start the control plane, revoke what should not be there, and see `rayfleet differences`.")?)
+    Ok(writeln!(
+        out,
+        "Start the control plane, revoke what should not be there, and see `rayfleet differences`."
+    )?)
 }
 
 async fn fill(store: &dyn Store, writes: Writes) -> Result<()> {

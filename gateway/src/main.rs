@@ -93,7 +93,12 @@ async fn run(options: Options) -> Result<()> {
     let identity = identity.context("this gateway has not joined a fleet yet: pass --join TOKEN")?;
 
     let table = Arc::new(RouteTable::new(dialer.clone()));
-    let link = Link::restore(table.clone(), &data, identity.initial_fence(), options.hosted_in.unwrap_or_default())?;
+    let link = Link::restore(
+        table.clone(),
+        &data,
+        identity.initial_fence(),
+        options.hosted_in.unwrap_or_default(),
+    )?;
 
     let terminated = process::termination()?;
     let mut listeners = vec![bind(options.listen, None, &identity.name).await?];
@@ -101,7 +106,10 @@ async fn run(options: Options) -> Result<()> {
         listeners.push(bind(address, tls, &identity.name).await?);
     }
     let renewer = CertificateRenewer::new(data, identity, options.addresses);
-    let waker = Waker { identity: renewer.identity.subscribe(), dialer };
+    let waker = Waker {
+        identity: renewer.identity.subscribe(),
+        dialer,
+    };
     let proxy = Arc::new(Proxy::new(table, options.proxy, Some(waker)));
     metrics_server.show(proxy.clone());
     tokio::spawn(link.run(renewer));

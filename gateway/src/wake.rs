@@ -91,7 +91,12 @@ impl WakeTask {
                 break;
             }
             let is_serving = self.poll_standbys(&route).await;
-            sleep(if is_serving { POLL_INTERVAL_WHILE_SERVING } else { POLL_INTERVAL }).await;
+            sleep(if is_serving {
+                POLL_INTERVAL_WHILE_SERVING
+            } else {
+                POLL_INTERVAL
+            })
+            .await;
         }
         // The control plane may scale the standby down again, so the next outage has to ask anew.
         for (standby, _) in self.service.route().warm_standbys() {
@@ -138,7 +143,9 @@ impl WakeTask {
                 channel
             }
         };
-        let request = WakeRequest { service: Some(self.service.name.clone()) };
+        let request = WakeRequest {
+            service: Some(self.service.name.clone()),
+        };
         Ok(WakeApiClient::new(channel).wake(request).await?.into_inner().serving)
     }
 
@@ -146,7 +153,11 @@ impl WakeTask {
         self.channels.remove(member);
         if !self.has_warned {
             self.has_warned = true;
-            tracing::warn!(backend.member = member, cause = describe(error), "cannot wake a standby");
+            tracing::warn!(
+                backend.member = member,
+                cause = describe(error),
+                "cannot wake a standby"
+            );
         }
     }
 }

@@ -5,8 +5,16 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 /// The fields that only responses have. A client may send them back, so they are dropped without a warning.
-const OUTPUT_ONLY: [&str; 8] =
-    ["createdAt", "deleteAt", "deletedAt", "clusterState", "events", "serviceEndpoint", "rayServiceStatus", "member"];
+const OUTPUT_ONLY: [&str; 8] = [
+    "createdAt",
+    "deleteAt",
+    "deletedAt",
+    "clusterState",
+    "events",
+    "serviceEndpoint",
+    "rayServiceStatus",
+    "member",
+];
 const MAX_IGNORED: usize = 20;
 
 /// Parses a body, and also returns the paths of its unknown fields. As in KubeRay's API server, those are no error.
@@ -35,7 +43,9 @@ fn nest_flat_variables(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(nest_flat_variables),
         Value::Object(fields) => {
             for (name, field) in fields {
-                let is_flat = field.as_object().is_some_and(|it| !it.is_empty() && it.values().all(Value::is_string));
+                let is_flat = field
+                    .as_object()
+                    .is_some_and(|it| !it.is_empty() && it.values().all(Value::is_string));
                 match name.as_str() {
                     "envs" | "environment" if is_flat => *field = json!({"values": field.take()}),
                     _ => nest_flat_variables(field),

@@ -35,7 +35,11 @@ fn from_resource(container: &str, resource: &str) -> Value {
 
 fn env_list<'a>(mut all: Environment, given: impl IntoIterator<Item = &'a Variables>) -> Vec<Value> {
     for Variables { values, values_from } in given {
-        all.extend(values.iter().map(|(name, value)| (name.clone(), json!({"value": value}))));
+        all.extend(
+            values
+                .iter()
+                .map(|(name, value)| (name.clone(), json!({"value": value}))),
+        );
         all.extend(values_from.iter().map(|(name, it)| {
             let entry = json!({"name": it.name, "key": it.key});
             let variable = match it.source() {
@@ -72,14 +76,24 @@ fn worker_environment() -> Environment {
 
 impl ClusterBuilder<'_> {
     pub fn cluster(mut self, spec: Option<&ClusterSpec>) -> Result<Value, Problems> {
-        let Some(spec @ ClusterSpec { head_group_spec: Some(head), .. }) = spec else {
+        let Some(
+            spec @ ClusterSpec {
+                head_group_spec: Some(head),
+                ..
+            },
+        ) = spec
+        else {
             self.problems.add("clusterSpec.headGroupSpec", "is missing");
             return Err(self.problems);
         };
         let autoscaler = spec.autoscaler_options.as_ref();
         let head = self.head(head, autoscaler.map_or(&[], |it| &it.volumes));
-        let workers: Vec<_> =
-            spec.worker_group_spec.iter().enumerate().map(|(index, it)| self.workers(index, it)).collect();
+        let workers: Vec<_> = spec
+            .worker_group_spec
+            .iter()
+            .enumerate()
+            .map(|(index, it)| self.workers(index, it))
+            .collect();
         let cluster = json!({
             "rayVersion": self.version, "headGroupSpec": head, "workerGroupSpecs": workers,
             "enableInTreeAutoscaling": spec.enable_in_tree_autoscaling, "autoscalerOptions": autoscaler.map(autoscaler_options),
@@ -91,11 +105,15 @@ impl ClusterBuilder<'_> {
     fn head(&mut self, group: &Group, autoscaler_volumes: &[Volume]) -> Value {
         let serve_ports: &[_] = if self.has_serve_ports { &SERVE_PORTS } else { &[] };
         let ports = HEAD_PORTS.iter().chain(serve_ports);
-        let ports: Vec<_> = ports.map(|(name, port)| json!({"name": name, "containerPort": port})).collect();
+        let ports: Vec<_> = ports
+            .map(|(name, port)| json!({"name": name, "containerPort": port}))
+            .collect();
         let container = json!({"name": "ray-head", "ports": ports});
         let mut template = self.pod("clusterSpec.headGroupSpec", group, container, Environment::new());
         self.check_volumes("clusterSpec.autoscalerOptions", autoscaler_volumes);
-        let extra = autoscaler_volumes.iter().filter(|volume| group.volumes.iter().all(|own| own.name != volume.name));
+        let extra = autoscaler_volumes
+            .iter()
+            .filter(|volume| group.volumes.iter().all(|own| own.name != volume.name));
         template["spec"]["volumes"] = group.volumes.iter().chain(extra).map(Volume::pod_volume).collect();
         without_empty(json!({
             "template": template, "rayStartParams": group.ray_start_params,
@@ -105,8 +123,13 @@ impl ClusterBuilder<'_> {
 
     fn workers(&mut self, index: usize, group: &Group) -> Value {
         let path = format!("clusterSpec.workerGroupSpec[{index}]");
-        self.problems.require(!group.group_name.is_empty(), format!("{path}.groupName"), "is missing");
-        self.problems.require(group.max_replicas > 0, format!("{path}.maxReplicas"), "must be at least 1");
+        self.problems
+            .require(!group.group_name.is_empty(), format!("{path}.groupName"), "is missing");
+        self.problems.require(
+            group.max_replicas > 0,
+            format!("{path}.maxReplicas"),
+            "must be at least 1",
+        );
         let lifecycle = json!({"preStop": {"exec": {"command": ["/bin/sh", "-c", "ray stop"]}}});
         let container = json!({"name": "ray-worker", "ports": [{"containerPort": 80}], "lifecycle": lifecycle});
         json!({
@@ -118,7 +141,8 @@ impl ClusterBuilder<'_> {
 
     fn check_volumes(&mut self, path: &str, volumes: &[Volume]) {
         for (index, volume) in volumes.iter().enumerate() {
-            self.problems.nest(&format!("{path}.volumes[{index}]"), volume.problems());
+            self.problems
+                .nest(&format!("{path}.volumes[{index}]"), volume.problems());
         }
     }
 
@@ -126,15 +150,24 @@ impl ClusterBuilder<'_> {
         let template = self.templates.get(&group.compute_template);
         let field = |name| format!("{path}.{name}");
         let missing = format_args!("this namespace has no compute template {:.64?}", group.compute_template);
-        self.problems.require(template.is_some(), field("computeTemplate"), missing);
+        self.problems
+            .require(template.is_some(), field("computeTemplate"), missing);
         let has_image = !group.image.is_empty() || !self.version.is_empty();
-        self.problems.require(has_image, field("image"), "is missing, and so is the version to choose one by");
+        self.problems.require(
+            has_image,
+            field("image"),
+            "is missing, and so is the version to choose one by",
+        );
         let is_policy = matches!(&*group.image_pull_policy, "" | "Always" | "IfNotPresent");
-        self.problems.require(is_policy, field("imagePullPolicy"), "must be Always or IfNotPresent");
+        self.problems
+            .require(is_policy, field("imagePullPolicy"), "must be Always or IfNotPresent");
         self.check_volumes(path, &group.volumes);
 
-        let image =
-            if group.image.is_empty() { format!("rayproject/ray:{}", self.version) } else { group.image.clone() };
+        let image = if group.image.is_empty() {
+            format!("rayproject/ray:{}", self.version)
+        } else {
+            group.image.clone()
+        };
         environment.insert("MY_POD_IP".to_owned(), from_field("status.podIP"));
         container["image"] = json!(image);
         container["imagePullPolicy"] = json!(group.image_pull_policy);

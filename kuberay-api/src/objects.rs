@@ -29,7 +29,9 @@ impl Cluster {
         problems.check("name", names::service_name(&self.name, RayClusterSpec::LONGEST_NAME));
         problems.check("namespace", names::dns_label(&self.namespace));
         problems.check("version", names::label_value(&self.version));
-        self.annotations.keys().for_each(|name| problems.check("annotations", names::label_key(name)));
+        self.annotations
+            .keys()
+            .for_each(|name| problems.check("annotations", names::label_key(name)));
         let has_serve_ports = annotations::is_on(&self.annotations, annotations::SERVE_SERVICE);
         let builder = ClusterBuilder {
             templates,
@@ -67,7 +69,11 @@ impl Service {
         let body: Self = serde_json::from_value(body).ok()?;
         let serve_config_v2 = ray_service["serveConfigV2"].as_str()?.to_owned();
         let cluster_spec = if is_current { body.cluster_spec } else { None };
-        Some(Self { serve_config_v2, cluster_spec, ..body })
+        Some(Self {
+            serve_config_v2,
+            cluster_spec,
+            ..body
+        })
     }
 
     /// Builds a RayService manifest, which the caller must still validate.
@@ -80,7 +86,10 @@ impl Service {
             problems: check_user(&self.user),
         };
         let mut spec = json!({"serveConfigV2": self.serve_config_v2, "rayClusterConfig": builder.cluster(self.cluster_spec.as_ref())?});
-        let mut body = json!(Self { serve_config_v2: String::new(), ..self.clone() });
+        let mut body = json!(Self {
+            serve_config_v2: String::new(),
+            ..self.clone()
+        });
         body[CLUSTER_DIGEST_FIELD] = cluster_digest(&mut spec).into();
         let body = body.to_string();
         let metadata = json!({

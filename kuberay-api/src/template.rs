@@ -24,7 +24,9 @@ impl ComputeTemplate {
         let has_unit = self.memory_unit.chars().all(char::is_alphabetic) && self.memory().parse::<Quantity>().is_ok();
         problems.require(has_unit, "memoryUnit", "must be a unit such as Mi or Gi");
         problems.check("gpuAccelerator", names::label_key(self.accelerator()));
-        self.extended_resources.keys().for_each(|name| problems.check("extendedResources", names::label_key(name)));
+        self.extended_resources
+            .keys()
+            .for_each(|name| problems.check("extendedResources", names::label_key(name)));
         problems
     }
 
@@ -37,8 +39,11 @@ impl ComputeTemplate {
     }
 
     pub(crate) fn resources(&self) -> Value {
-        let mut amounts: Value =
-            self.extended_resources.iter().map(|(name, amount)| (name, amount.to_string())).collect();
+        let mut amounts: Value = self
+            .extended_resources
+            .iter()
+            .map(|(name, amount)| (name, amount.to_string()))
+            .collect();
         amounts["cpu"] = self.cpu.to_string().into();
         amounts["memory"] = self.memory().into();
         if self.gpu > 0 {
@@ -50,8 +55,11 @@ impl ComputeTemplate {
     pub(crate) fn pod_tolerations(&self) -> Vec<Value> {
         let tolerations = self.tolerations.iter().map(|it| {
             let operator = if it.operator == "Exists" { "Exists" } else { "Equal" };
-            let effect =
-                if matches!(&*it.effect, "NoExecute" | "NoSchedule") { &it.effect } else { "PreferNoSchedule" };
+            let effect = if matches!(&*it.effect, "NoExecute" | "NoSchedule") {
+                &it.effect
+            } else {
+                "PreferNoSchedule"
+            };
             without_empty(json!({"key": it.key, "operator": operator, "value": it.value, "effect": effect}))
         });
         tolerations.collect()

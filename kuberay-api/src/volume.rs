@@ -37,14 +37,23 @@ impl Volume {
     }
 
     pub(crate) fn pod_volume(&self) -> Value {
-        let items: Vec<_> = self.items.iter().map(|(key, path)| json!({"key": key, "path": path})).collect();
+        let items: Vec<_> = self
+            .items
+            .iter()
+            .map(|(key, path)| json!({"key": key, "path": path}))
+            .collect();
         let items = Some(items).filter(|items| !items.is_empty());
         let (field, source) = match self.volume_type() {
-            Kind::PersistentVolumeClaim => {
-                ("persistentVolumeClaim", json!({"claimName": self.source, "readOnly": self.read_only}))
-            }
+            Kind::PersistentVolumeClaim => (
+                "persistentVolumeClaim",
+                json!({"claimName": self.source, "readOnly": self.read_only}),
+            ),
             Kind::HostPath => {
-                let kind = if self.host_path_type() == PathKind::File { "File" } else { "Directory" };
+                let kind = if self.host_path_type() == PathKind::File {
+                    "File"
+                } else {
+                    "Directory"
+                };
                 ("hostPath", json!({"path": self.source, "type": kind}))
             }
             Kind::Ephemeral => ("ephemeral", json!({"volumeClaimTemplate": self.claim()})),

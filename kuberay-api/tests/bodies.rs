@@ -21,7 +21,12 @@ fn body(head: Value) -> Value {
 
 fn expand(body: &Value) -> Result<Value, String> {
     let (cluster, _) = parse::<Cluster>(body.to_string().as_bytes()).map_err(|problem| problem.to_string())?;
-    Ok(json!(cluster.ray_cluster(&templates()).map_err(|problems| problems.to_string())?.spec))
+    Ok(json!(
+        cluster
+            .ray_cluster(&templates())
+            .map_err(|problems| problems.to_string())?
+            .spec
+    ))
 }
 
 #[test]
@@ -48,8 +53,14 @@ fn each_kind_of_volume_becomes_a_volume_and_a_mount() {
             json!({"volumeType": "CONFIGMAP", "source": "s", "items": {"a": "b"}}),
             json!({"configMap": {"name": "s", "items": items}}),
         ),
-        (json!({"volumeType": 4, "source": "s"}), json!({"secret": {"secretName": "s"}})),
-        (json!({"volumeType": "EMPTY_DIR", "storage": "1Mi"}), json!({"emptyDir": {"sizeLimit": "1Mi"}})),
+        (
+            json!({"volumeType": 4, "source": "s"}),
+            json!({"secret": {"secretName": "s"}}),
+        ),
+        (
+            json!({"volumeType": "EMPTY_DIR", "storage": "1Mi"}),
+            json!({"emptyDir": {"sizeLimit": "1Mi"}}),
+        ),
     ] {
         (volume["name"], volume["mountPath"], volume["mountPropagationMode"]) = (json!("v"), json!("/v"), json!(1));
         expected["name"] = json!("v");
@@ -57,7 +68,10 @@ fn each_kind_of_volume_becomes_a_volume_and_a_mount() {
         let pod = &spec["headGroupSpec"]["template"]["spec"];
         assert_eq!(pod["volumes"], json!([expected]));
         let mount = &pod["containers"][0]["volumeMounts"][0];
-        assert_eq!((&mount["mountPath"], &mount["mountPropagation"]), (&json!("/v"), &json!("HostToContainer")));
+        assert_eq!(
+            (&mount["mountPath"], &mount["mountPropagation"]),
+            (&json!("/v"), &json!("HostToContainer"))
+        );
     }
 }
 
@@ -75,20 +89,32 @@ fn a_group_gets_its_templates_sizes_and_both_forms_of_variables() {
         {"name": "A", "value": "head"},
         {"name": "B", "value": "all"},
     ]);
-    assert_eq!((&head["env"], &head["image"]), (&expected, &json!("rayproject/ray:2.61.0")));
+    assert_eq!(
+        (&head["env"], &head["image"]),
+        (&expected, &json!("rayproject/ray:2.61.0"))
+    );
     let (group, sizes) = (
         &spec["workerGroupSpecs"][0],
         json!({"cpu": "4", "memory": "8Gi", "nvidia.com/gpu": "1", "vpc.example.com/efa": "2"}),
     );
-    assert_eq!(group["template"]["spec"]["containers"][0]["resources"], json!({"requests": sizes, "limits": sizes}));
+    assert_eq!(
+        group["template"]["spec"]["containers"][0]["resources"],
+        json!({"requests": sizes, "limits": sizes})
+    );
     let toleration = json!({"key": "pool", "operator": "Equal", "value": "gpu", "effect": "PreferNoSchedule"});
-    assert_eq!((&group["template"]["spec"]["tolerations"][0], &group["minReplicas"]), (&toleration, &json!(2)));
+    assert_eq!(
+        (&group["template"]["spec"]["tolerations"][0], &group["minReplicas"]),
+        (&toleration, &json!(2))
+    );
 }
 
 #[test]
 fn an_error_names_its_field_and_an_unknown_field_is_reported() {
     for (head, expected) in [
-        (json!({"computeTemplate": "small"}), "headGroupSpec.computeTemplate: this namespace has no compute template"),
+        (
+            json!({"computeTemplate": "small"}),
+            "headGroupSpec.computeTemplate: this namespace has no compute template",
+        ),
         (
             json!({"computeTemplate": "big", "volumes": [{"volumeType": "DISK"}]}),
             "volumes[0].volumeType: unknown variant",
@@ -97,7 +123,10 @@ fn an_error_names_its_field_and_an_unknown_field_is_reported() {
             json!({"computeTemplate": "big", "volumes": [{"volumeType": 2, "storage": "1GB"}]}),
             "volumes[0].storage: \"1GB\"",
         ),
-        (json!({"computeTemplate": "big", "serviceType": "Open"}), "serviceType: must be one of"),
+        (
+            json!({"computeTemplate": "big", "serviceType": "Open"}),
+            "serviceType: must be one of",
+        ),
         (Value::Null, "clusterSpec.headGroupSpec: is missing"),
     ] {
         let error = expand(&body(head)).unwrap_err();

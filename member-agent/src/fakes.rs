@@ -39,16 +39,26 @@ pub fn client(script: impl Fn(Call) -> Reply + Send + Sync + 'static) -> Client 
         async move {
             let (head, body) = request.into_parts();
             let body = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap_or_default();
-            let (status, body) = match script(Call { method: head.method, uri: head.uri.to_string(), body }) {
+            let (status, body) = match script(Call {
+                method: head.method,
+                uri: head.uri.to_string(),
+                body,
+            }) {
                 Reply::Object(object) => (StatusCode::OK, object),
                 Reply::Error(status) => {
                     let reason = status.canonical_reason().unwrap().replace(' ', "");
-                    (status, json!({"status": "Failure", "code": status.as_u16(), "reason": reason, "message": reason}))
+                    (
+                        status,
+                        json!({"status": "Failure", "code": status.as_u16(), "reason": reason, "message": reason}),
+                    )
                 }
                 Reply::Never => pending().await,
             };
             Ok::<_, Infallible>(
-                Response::builder().status(status).body(Body::from(body.to_string().into_bytes())).unwrap(),
+                Response::builder()
+                    .status(status)
+                    .body(Body::from(body.to_string().into_bytes()))
+                    .unwrap(),
             )
         }
     };
@@ -85,8 +95,11 @@ impl RunningService {
 
     /// Caches that hold these objects and never change. Writes go to `script`.
     pub async fn caches(&self, script: impl Fn(Call) -> Reply + Send + Sync + 'static) -> Arc<Caches> {
-        let objects =
-            [("/rayservices", json!(self.service)), ("/rayclusters", json!(self.cluster)), ("/pods", json!(self.head))];
+        let objects = [
+            ("/rayservices", json!(self.service)),
+            ("/rayclusters", json!(self.cluster)),
+            ("/pods", json!(self.head)),
+        ];
         let client = client(move |call| {
             if call.method != Method::GET {
                 return script(call);
@@ -94,7 +107,11 @@ impl RunningService {
             if call.uri.contains("watch=true") {
                 return Reply::Never;
             }
-            let items: Vec<_> = objects.iter().filter(|(path, _)| call.uri.contains(path)).map(|(_, it)| it).collect();
+            let items: Vec<_> = objects
+                .iter()
+                .filter(|(path, _)| call.uri.contains(path))
+                .map(|(_, it)| it)
+                .collect();
             Reply::Object(json!({"metadata": {"resourceVersion": "1"}, "items": items}))
         });
         Caches::start(&client, Scope::default()).await
@@ -135,7 +152,9 @@ impl DashboardState {
     fn answer<B>(&mut self, request: &Request<B>) -> http::Result<Response<Full<Bytes>>> {
         self.requests += 1;
         if !request.headers().contains_key(USER_AGENT) {
-            return Response::builder().status(StatusCode::INTERNAL_SERVER_ERROR).body(Full::default());
+            return Response::builder()
+                .status(StatusCode::INTERNAL_SERVER_ERROR)
+                .body(Full::default());
         }
         let application = json!({
             "status": if self.replicas > 0 { "RUNNING" } else { "UNHEALTHY" },

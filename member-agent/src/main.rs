@@ -44,7 +44,11 @@ struct Options {
     #[arg(long, value_enum, default_value = "auto")]
     ray_operator: RayOperator,
     /// Turn off parts of a RayCluster's status that older tooling does not expect
-    #[arg(long, value_name = "NAME=BOOL,...", default_value = "RayClusterStatusConditions=true,UnhealthyState=true")]
+    #[arg(
+        long,
+        value_name = "NAME=BOOL,...",
+        default_value = "RayClusterStatusConditions=true,UnhealthyState=true"
+    )]
     feature_gates: FeatureGates,
     /// The cluster's DNS domain
     #[arg(long, value_name = "DOMAIN", env = "CLUSTER_DOMAIN", default_value = "cluster.local")]
@@ -68,9 +72,15 @@ async fn main() -> ExitCode {
 async fn run(mut options: Options) -> Result<()> {
     let terminated = process::termination()?;
     let mut config = kube::Config::infer().await.context("finding the Kubernetes API")?;
-    config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(rayfleet_startup::USER_AGENT)));
+    config.headers.push((
+        http::header::USER_AGENT,
+        http::HeaderValue::from_static(rayfleet_startup::USER_AGENT),
+    ));
     let client = Client::try_from(config).context("connecting to the Kubernetes API")?;
-    let name = options.replica_name.take().unwrap_or_else(|| format!("agent-{:08x}", rand::random::<u32>()));
+    let name = options
+        .replica_name
+        .take()
+        .unwrap_or_else(|| format!("agent-{:08x}", rand::random::<u32>()));
     let election = LeaderElection::start(&client, name);
     // Every pass can be cut at any line, so there is nothing to finish.
     let outcome = tokio::select! {
@@ -85,12 +95,21 @@ async fn operate(client: &Client, election: &LeaderElection, options: Options) -
     let metrics_server = MetricsServer::open(PROGRAM, options.telemetry.metrics_listen).await?;
     let scope = Scope(options.watch_namespace.into_iter().collect());
     let caches = Caches::start(client, scope).await;
-    metrics_server.show(Arc::new(AgentMetrics { caches: caches.clone(), leadership: election.states() }));
+    metrics_server.show(Arc::new(AgentMetrics {
+        caches: caches.clone(),
+        leadership: election.states(),
+    }));
     let monitors = ServeMonitors::new(caches.clone());
     let modes = ModeSwitch::default();
     let operating = modes.permit(&[Mode::Operating]);
     let stood_down = modes.permit(&[Mode::StoodDown]);
-    operator::start(&monitors, options.cluster_domain, options.feature_gates, operating, stood_down);
+    operator::start(
+        &monitors,
+        options.cluster_domain,
+        options.feature_gates,
+        operating,
+        stood_down,
+    );
     tokio::select! {
         outcome = modes.run(&caches, election, options.ray_operator) => outcome,
         outcome = fleet::run(monitors, &modes, election, options.fleet) => outcome,

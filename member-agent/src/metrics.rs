@@ -22,10 +22,18 @@ impl MetricsSource for AgentMetrics {
     }
 
     async fn measure(&self, registry: &mut Registry) {
-        let LeadershipState { is_leading, is_api_unreachable, .. } = *self.leadership.borrow();
+        let LeadershipState {
+            is_leading,
+            is_api_unreachable,
+            ..
+        } = *self.leadership.borrow();
         let caches = &self.caches;
         registry.gauge("agent_leader", "1 while this replica holds the Lease", is_leading);
-        registry.gauge("agent_kubernetes_reachable", "1 while the Kubernetes API answers", !is_api_unreachable);
+        registry.gauge(
+            "agent_kubernetes_reachable",
+            "1 while the Kubernetes API answers",
+            !is_api_unreachable,
+        );
         let counts = [
             ("RayService", caches.ray_services.count()),
             ("RayCluster", caches.ray_clusters.count()),
@@ -33,7 +41,15 @@ impl MetricsSource for AgentMetrics {
         ];
         let counts = counts.map(|(kind, count)| (vec![("kind", kind.to_owned())], count as f64));
         registry.gauges("agent_objects", "The Ray objects and pods that it watches", counts);
-        registry.add("agent_pass_seconds", "The time of one pass over one object", PASS_SECONDS.clone());
-        registry.add("agent_failed_passes", "Those that ended in an error", FAILED_PASSES.clone());
+        registry.add(
+            "agent_pass_seconds",
+            "The time of one pass over one object",
+            PASS_SECONDS.clone(),
+        );
+        registry.add(
+            "agent_failed_passes",
+            "Those that ended in an error",
+            FAILED_PASSES.clone(),
+        );
     }
 }

@@ -37,10 +37,12 @@ pub fn parse(text: &str) -> Value {
 /// Sets the field at each dotted path to a YAML value. A number in a path is an index.
 pub fn edited(mut value: Value, edits: &[(&str, &str)]) -> Value {
     for (path, new) in edits {
-        let place = path.split('.').fold(&mut value, |parent, step| match step.parse::<usize>() {
-            Ok(index) => &mut parent[index],
-            Err(_) => &mut parent[step],
-        });
+        let place = path
+            .split('.')
+            .fold(&mut value, |parent, step| match step.parse::<usize>() {
+                Ok(index) => &mut parent[index],
+                Err(_) => &mut parent[step],
+            });
         *place = parse(new);
     }
     value
@@ -56,7 +58,13 @@ pub fn cluster(edits: &[(&str, &str)]) -> RayCluster {
 }
 
 pub fn service(edits: &[(&str, &str)]) -> RayService {
-    object("chat", edited(json!({"serveConfigV2": SERVE_CONFIG, "rayClusterConfig": parse(SPEC)}), edits))
+    object(
+        "chat",
+        edited(
+            json!({"serveConfigV2": SERVE_CONFIG, "rayClusterConfig": parse(SPEC)}),
+            edits,
+        ),
+    )
 }
 
 /// A pod as the cache holds it, made at second 0. Its name is `GROUP-INDEX`, or `head`.
@@ -102,5 +110,8 @@ pub fn pod(name: &str, state: &str) -> Arc<Pod> {
 
 /// From `NAME STATE, ...`.
 pub fn pods(list: &str) -> Vec<Arc<Pod>> {
-    list.split(", ").filter_map(|entry| entry.split_once(' ')).map(|(name, state)| pod(name, state)).collect()
+    list.split(", ")
+        .filter_map(|entry| entry.split_once(' '))
+        .map(|(name, state)| pod(name, state))
+        .collect()
 }

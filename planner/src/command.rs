@@ -15,7 +15,10 @@ use crate::{
 #[derive(Clone, Debug)]
 pub enum Command {
     /// From an active copy to a standby, or to a new copy if there is none. `None` leaves the choice to the planner.
-    FailOver { from: Option<MemberName>, to: Option<MemberName> },
+    FailOver {
+        from: Option<MemberName>,
+        to: Option<MemberName>,
+    },
     /// To a member that comes before an active copy's in `prefer`.
     FailBack,
 }

@@ -39,7 +39,11 @@ impl<'a> Draft<'a> {
         let mut draft = Self { view, replan_at: None };
         for (member, before) in &previous.copies {
             let observed = observed.copies.get(member).unwrap_or(&NOTHING_OBSERVED);
-            let copy = CopyView { before: Some(before), observed, ..draft.new_copy(member, before.clone()) };
+            let copy = CopyView {
+                before: Some(before),
+                observed,
+                ..draft.new_copy(member, before.clone())
+            };
             draft.view.copies.push(copy);
         }
         draft
@@ -54,10 +58,24 @@ impl<'a> Draft<'a> {
     }
 
     pub fn into_plan(self) -> Plan {
-        let View { copies, revisions, mut flaps, avoided, .. } = self.view;
-        let copies: BTreeMap<_, _> = copies.into_iter().map(|copy| (copy.member.clone(), copy.planned)).collect();
+        let View {
+            copies,
+            revisions,
+            mut flaps,
+            avoided,
+            ..
+        } = self.view;
+        let copies: BTreeMap<_, _> = copies
+            .into_iter()
+            .map(|copy| (copy.member.clone(), copy.planned))
+            .collect();
         flaps.retain(|member, _| copies.contains_key(member));
-        Plan { copies, revisions, flaps, avoided }
+        Plan {
+            copies,
+            revisions,
+            flaps,
+            avoided,
+        }
     }
 
     pub fn run(&mut self, step: impl FnOnce(&View<'a>) -> Decisions<'a>) {
@@ -109,7 +127,10 @@ impl<'a> Draft<'a> {
             Decision::Forget(member) => view.copies.retain(|copy| copy.member != member),
             Decision::CountFlap(member) => {
                 let failback_after = view.desired.spec.failover.failback_after.duration();
-                view.flaps.entry(member.clone()).or_default().add(view.now, failback_after);
+                view.flaps
+                    .entry(member.clone())
+                    .or_default()
+                    .add(view.now, failback_after);
             }
             Decision::AvoidMember { member, until } => {
                 view.avoided.insert(member.clone(), until);

@@ -124,21 +124,39 @@ enum Eviction {
 
 impl From<Plan> for crate::Plan {
     fn from(old: Plan) -> Self {
-        let flaps = |old: Flaps| plan::Flaps { count: old.count, last: Time(old.last) };
+        let flaps = |old: Flaps| plan::Flaps {
+            count: old.count,
+            last: Time(old.last),
+        };
         Self {
-            copies: old.copies.into_iter().map(|(member, copy)| (member.into(), copy.migrate())).collect(),
+            copies: old
+                .copies
+                .into_iter()
+                .map(|(member, copy)| (member.into(), copy.migrate()))
+                .collect(),
             revisions: old.revisions.migrate(),
-            flaps: old.flaps.into_iter().map(|(member, old)| (member.into(), flaps(old))).collect(),
-            avoided: old.avoided.into_iter().map(|(member, until)| (member.into(), Time(until))).collect(),
+            flaps: old
+                .flaps
+                .into_iter()
+                .map(|(member, old)| (member.into(), flaps(old)))
+                .collect(),
+            avoided: old
+                .avoided
+                .into_iter()
+                .map(|(member, until)| (member.into(), Time(until)))
+                .collect(),
         }
     }
 }
 
 impl Revisions {
     fn migrate(self) -> crate::Revisions {
-        let failures = self.failures.into_iter().map(|(revision, Failure { generation, cause })| {
-            (RevisionNumber(revision), crate::Failure { generation, cause })
-        });
+        let failures = self
+            .failures
+            .into_iter()
+            .map(|(revision, Failure { generation, cause })| {
+                (RevisionNumber(revision), crate::Failure { generation, cause })
+            });
         crate::Revisions {
             good: self.good.map(RevisionNumber),
             failures: failures.collect(),
@@ -149,7 +167,10 @@ impl Revisions {
 
 impl PlannedCopy {
     fn migrate(self) -> crate::PlannedCopy {
-        let previous = |old: Previous| plan::Previous { revision: RevisionNumber(old.revision), rebuild: old.rebuild };
+        let previous = |old: Previous| plan::Previous {
+            revision: RevisionNumber(old.revision),
+            rebuild: old.rebuild,
+        };
         crate::PlannedCopy {
             lifecycle: self.lifecycle(),
             update: self.update(),
@@ -174,7 +195,10 @@ impl PlannedCopy {
                 unhealthy_since: self.troubled_since.map(Time),
                 backoff_until: self.rests_until.map(Time),
             },
-            failback: plan::Failback { displaced: self.displaced, steady_since: self.steady_since.map(Time) },
+            failback: plan::Failback {
+                displaced: self.displaced,
+                steady_since: self.steady_since.map(Time),
+            },
         }
     }
 
@@ -190,7 +214,10 @@ impl PlannedCopy {
         } else if let Some(cause) = eviction {
             Lifecycle::Evicted { cause, is_active }
         } else if let Some(Relocation { from, step }) = &self.relocation {
-            Lifecycle::Relocating(crate::Relocation { from: from.as_str().into(), step: *step })
+            Lifecycle::Relocating(crate::Relocation {
+                from: from.as_str().into(),
+                step: *step,
+            })
         } else {
             Lifecycle::in_service(is_active)
         }
@@ -202,7 +229,10 @@ impl PlannedCopy {
         match (self.proven, self.baking_since) {
             (true, _) if is_vacating => Update::Vacating,
             (true, _) => Update::Proven,
-            (false, Some(since)) => Update::Baking { since: Time(since), is_vacating },
+            (false, Some(since)) => Update::Baking {
+                since: Time(since),
+                is_vacating,
+            },
             (false, None) => Update::Deploying { is_vacating },
         }
     }

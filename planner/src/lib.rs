@@ -63,7 +63,11 @@ pub fn plan(desired: Desired<'_>, previous: &Plan, fleet: &Fleet, observed: &Obs
     steps::decide(&mut draft);
     let view = draft.view();
     Outcome {
-        verdicts: view.copies.iter().map(|copy| (copy.member.clone(), copy.verdict)).collect(),
+        verdicts: view
+            .copies
+            .iter()
+            .map(|copy| (copy.member.clone(), copy.verdict))
+            .collect(),
         summary: status::summarize(view),
         checks: placement::dependencies::checks(view),
         waits_for_members: view.unplaced.is_some() || view.stalled.is_some(),

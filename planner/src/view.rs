@@ -106,23 +106,35 @@ impl<'a> CopyView<'a> {
 
     /// The agent's latest report, on any revision. `None` while the agent is not connected.
     pub fn live_report(&self) -> Option<&'a Report> {
-        if self.is_live() { self.observed.report.as_ref() } else { None }
+        if self.is_live() {
+            self.observed.report.as_ref()
+        } else {
+            None
+        }
     }
 
     /// The agent's latest report, if that is about the planned revision.
     pub fn report(&self) -> Option<&'a Report> {
-        self.observed.report.as_ref().filter(|report| report.revision == self.revision)
+        self.observed
+            .report
+            .as_ref()
+            .filter(|report| report.revision == self.revision)
     }
 
     /// What keeps the copy from running the planned revision.
     pub fn fault(&self) -> Option<&'a Fault> {
         let report = self.live_report()?;
-        if report.revision == self.revision || report.is_refused { report.fault.as_ref() } else { None }
+        if report.revision == self.revision || report.is_refused {
+            report.fault.as_ref()
+        } else {
+            None
+        }
     }
 
     /// Whether the agent has confirmed that Ray runs what the plan says.
     pub fn is_settled(&self) -> bool {
-        self.report().is_some_and(|report| report.settled && report.capacity_percent == self.capacity_percent)
+        self.report()
+            .is_some_and(|report| report.settled && report.capacity_percent == self.capacity_percent)
     }
 
     /// Whether Ray runs the copy's revision with replicas. That counts even if no probe can reach them.
@@ -159,7 +171,11 @@ impl<'a> View<'a> {
 
     /// The copies that have a rank, lowest first. Preference, then the member's name, breaks ties.
     pub fn ranked<R: Ord>(&self, rank: impl Fn(&CopyView<'a>) -> Option<R>) -> Vec<&CopyView<'a>> {
-        let mut ranked: Vec<_> = self.copies.iter().filter_map(|copy| Some((rank(copy)?, copy))).collect();
+        let mut ranked: Vec<_> = self
+            .copies
+            .iter()
+            .filter_map(|copy| Some((rank(copy)?, copy)))
+            .collect();
         ranked.sort_by(|(rank, copy), (other_rank, other)| {
             (rank, copy.preference, copy.member).cmp(&(other_rank, other.preference, other.member))
         });
@@ -172,7 +188,10 @@ impl<'a> View<'a> {
     }
 
     pub fn least_preferred_active(&self) -> Option<&CopyView<'a>> {
-        self.copies.iter().filter(|copy| copy.holds_active_role()).max_by_key(|copy| (copy.preference, copy.member))
+        self.copies
+            .iter()
+            .filter(|copy| copy.holds_active_role())
+            .max_by_key(|copy| (copy.preference, copy.member))
     }
 }
 
@@ -180,7 +199,13 @@ impl<'a> View<'a> {
 impl View<'_> {
     /// The member's place in `prefer`. Lower is better.
     pub fn preference(&self, member: &str) -> usize {
-        self.desired.spec.placement.prefer.iter().position(|name| name == member).unwrap_or(NOT_PREFERRED)
+        self.desired
+            .spec
+            .placement
+            .prefer
+            .iter()
+            .position(|name| name == member)
+            .unwrap_or(NOT_PREFERRED)
     }
 
     /// What a revision requires in a member, after that member's overrides.
@@ -192,7 +217,10 @@ impl View<'_> {
 
     /// The member whose agent must report before a new copy can be placed.
     pub fn awaited_member(&self) -> Option<&MemberName> {
-        self.unplaced.iter().chain(&self.stalled).find_map(Refusal::awaited_member)
+        self.unplaced
+            .iter()
+            .chain(&self.stalled)
+            .find_map(Refusal::awaited_member)
     }
 }
 
@@ -206,7 +234,11 @@ impl View<'_> {
     /// The revision that every copy should come to run.
     pub fn target_revision(&self) -> RevisionNumber {
         let rolls_back = self.has_failed() && self.desired.spec.rollout.auto_rollback;
-        if rolls_back { self.safe_revision() } else { self.desired.revision }
+        if rolls_back {
+            self.safe_revision()
+        } else {
+            self.desired.revision
+        }
     }
 
     /// The revision that a failover can rely on.
@@ -224,7 +256,11 @@ impl View<'_> {
     }
 
     pub fn bake_time(&self) -> Duration {
-        if self.has_trial() { self.desired.spec.rollout.bake.duration() } else { Duration::ZERO }
+        if self.has_trial() {
+            self.desired.spec.rollout.bake.duration()
+        } else {
+            Duration::ZERO
+        }
     }
 
     /// Whether the copy still has the revision that is being rolled back.

@@ -32,7 +32,10 @@ impl Address {
     }
 
     pub fn host_and_port(&self) -> (&str, u16) {
-        (self.authority.host().trim_matches(['[', ']']), self.authority.port_u16().unwrap_or(HTTPS_PORT))
+        (
+            self.authority.host().trim_matches(['[', ']']),
+            self.authority.port_u16().unwrap_or(HTTPS_PORT),
+        )
     }
 }
 
@@ -42,7 +45,10 @@ impl FromStr for Address {
     fn from_str(text: &str) -> Result<Self, AddressError> {
         let uri: Uri = text.parse().map_err(|_| AddressError)?;
         let authority = uri.authority().ok_or(AddressError)?;
-        let address = Self { authority: authority.clone(), is_tls: text.starts_with("https://") };
+        let address = Self {
+            authority: authority.clone(),
+            is_tls: text.starts_with("https://"),
+        };
         let has_port = authority.port_u16().is_some() || (address.is_tls && authority.host() == authority.as_str());
         let is_plain = text.len() <= MAX_ADDRESS_BYTES && address.to_string() == text && !text.contains('@');
         (has_port && is_plain).then_some(address).ok_or(AddressError)
@@ -61,10 +67,22 @@ mod tests {
 
     #[test]
     fn only_a_plain_host_and_port_is_an_address() {
-        for good in ["http://10.0.0.1:8000", "http://[fd00::1]:80", "https://serve.example.com", "https://host:8443"] {
+        for good in [
+            "http://10.0.0.1:8000",
+            "http://[fd00::1]:80",
+            "https://serve.example.com",
+            "https://host:8443",
+        ] {
             assert_eq!(good.parse::<Address>().unwrap().to_string(), good);
         }
-        for bad in ["", "host:80", "http://host", "https://host:99999", "http://host:80/path", "http://user@host:80"] {
+        for bad in [
+            "",
+            "host:80",
+            "http://host",
+            "https://host:99999",
+            "http://host:80/path",
+            "http://user@host:80",
+        ] {
             assert!(bad.parse::<Address>().is_err(), "{bad}");
         }
     }

@@ -73,12 +73,16 @@ impl Dialer {
             config.alpn_protocols = vec![protocol.into()];
             TlsConnector::from(Arc::new(config))
         });
-        Ok(Self { allow_loopback: options.allow_loopback, tls })
+        Ok(Self {
+            allow_loopback: options.allow_loopback,
+            tls,
+        })
     }
 
     pub async fn connect(&self, address: &Address, protocol: Protocol) -> io::Result<Stream> {
         let (host, port) = address.host_and_port();
-        self.secure(self.connect_tcp(host, port).await?, address, protocol).await
+        self.secure(self.connect_tcp(host, port).await?, address, protocol)
+            .await
     }
 
     pub(crate) async fn secure(&self, stream: TcpStream, address: &Address, protocol: Protocol) -> io::Result<Stream> {
@@ -93,12 +97,20 @@ impl Dialer {
     pub async fn connect_tcp(&self, host: &str, port: u16) -> io::Result<TcpStream> {
         let connect = async {
             // Checked after resolving, and dialled by IP, so that DNS cannot slip past the check.
-            let name_error =
-                |cause| if is_out_of_files(&cause) { cause } else { io::Error::new(ErrorKind::NotFound, cause) };
+            let name_error = |cause| {
+                if is_out_of_files(&cause) {
+                    cause
+                } else {
+                    io::Error::new(ErrorKind::NotFound, cause)
+                }
+            };
             let targets = lookup_host((host, port)).await.map_err(name_error)?;
             let attempt = |(target, turn): (SocketAddr, u32)| async move {
                 if !self.allows(target.ip()) {
-                    return Err(io::Error::new(ErrorKind::PermissionDenied, "it is a loopback or link-local address"));
+                    return Err(io::Error::new(
+                        ErrorKind::PermissionDenied,
+                        "it is a loopback or link-local address",
+                    ));
                 }
                 if turn > 0 {
                     sleep(NEXT_ADDRESS_DELAY * turn).await;
@@ -138,7 +150,11 @@ mod tests {
     use super::*;
 
     fn dialer(allow_loopback: bool) -> Dialer {
-        Dialer::new(&DialOptions { allow_loopback, copy_ca: None }).unwrap()
+        Dialer::new(&DialOptions {
+            allow_loopback,
+            copy_ca: None,
+        })
+        .unwrap()
     }
 
     #[test]
@@ -157,9 +173,15 @@ mod tests {
     #[tokio::test]
     async fn a_name_that_resolves_to_loopback_is_refused() {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let address = format!("http://localhost:{}", listener.local_addr().unwrap().port()).parse().unwrap();
+        let address = format!("http://localhost:{}", listener.local_addr().unwrap().port())
+            .parse()
+            .unwrap();
         assert_eq!(
-            dialer(false).connect(&address, Protocol::Http1).await.unwrap_err().kind(),
+            dialer(false)
+                .connect(&address, Protocol::Http1)
+                .await
+                .unwrap_err()
+                .kind(),
             ErrorKind::PermissionDenied
         );
         dialer(true).connect(&address, Protocol::Http1).await.unwrap();

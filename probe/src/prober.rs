@@ -114,7 +114,12 @@ impl Prober {
             has_answered_request: AtomicBool::new(false),
             use_resumed: Notify::new(),
         });
-        let task = tokio::spawn(probe_forever(shared.clone(), Target::new(dialer, address), group, on_change));
+        let task = tokio::spawn(probe_forever(
+            shared.clone(),
+            Target::new(dialer, address),
+            group,
+            on_change,
+        ));
         Self { shared, task }
     }
 
@@ -230,7 +235,11 @@ async fn probe_forever(shared: Arc<Shared>, mut target: Target, group: Arc<Probe
             continue;
         }
         let wait_for_turn = async {
-            let turn = if status.failing { &group.failing_turn } else { &group.answering_turn };
+            let turn = if status.failing {
+                &group.failing_turn
+            } else {
+                &group.answering_turn
+            };
             let _turn = turn.lock().await;
             sleep(IDLE_INTERVAL - FAST_INTERVAL).await;
         };
@@ -264,6 +273,9 @@ mod tests {
     async fn a_slow_copy_is_given_longer_than_one_that_is_gone() {
         assert_eq!(failing_after(&[Unreachable, Refusing]).await, Some(1));
         assert_eq!(failing_after(&[Degraded, Unreachable]).await, Some(10));
-        assert_eq!(failing_after(&[Degraded, Degraded, Degraded, Unreachable, Healthy]).await, None);
+        assert_eq!(
+            failing_after(&[Degraded, Degraded, Degraded, Unreachable, Healthy]).await,
+            None
+        );
     }
 }

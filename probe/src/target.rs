@@ -55,7 +55,12 @@ async fn report_while_overdue<T>(
 
 impl Target {
     pub fn new(dialer: Dialer, address: Address) -> Self {
-        Self { dialer, address, connect_overdue_after: OVERDUE_AFTER, has_warned: false }
+        Self {
+            dialer,
+            address,
+            connect_overdue_after: OVERDUE_AFTER,
+            has_warned: false,
+        }
     }
 
     /// Returns the copy's health and whether it answered with an error, or `None` if this machine has run out of
@@ -114,7 +119,9 @@ impl Target {
             }
         };
         let outcome = report_while_overdue(either, self.connect_overdue_after, || report(Health::Unreachable)).await;
-        let stream = outcome.ok_or(Health::Unreachable)?.map_err(|cause| self.classify_error(&cause))?;
+        let stream = outcome
+            .ok_or(Health::Unreachable)?
+            .map_err(|cause| self.classify_error(&cause))?;
         self.connect_overdue_after = OVERDUE_AFTER.min(3 * started.elapsed() + CONNECT_SLACK);
         Ok(stream)
     }
@@ -131,7 +138,11 @@ impl Target {
         }
         // A failed DNS lookup says nothing about the connections that are already open.
         let is_refusing = matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound);
-        Some(if is_refusing { Health::Refusing } else { Health::Unreachable })
+        Some(if is_refusing {
+            Health::Refusing
+        } else {
+            Health::Unreachable
+        })
     }
 }
 
@@ -167,9 +178,18 @@ mod tests {
     async fn a_lost_packet_is_sent_again_before_the_copy_is_reported() {
         const RETURN: u16 = 6;
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let dialer = Dialer::new(&DialOptions { allow_loopback: true, copy_ca: None }).unwrap();
-        let mut target = Target::new(dialer, format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
-        SockRef::from(&listener).attach_filter(&[SockFilter::new(RETURN, 0, 0, 0)]).unwrap();
+        let dialer = Dialer::new(&DialOptions {
+            allow_loopback: true,
+            copy_ca: None,
+        })
+        .unwrap();
+        let mut target = Target::new(
+            dialer,
+            format!("http://{}", listener.local_addr().unwrap()).parse().unwrap(),
+        );
+        SockRef::from(&listener)
+            .attach_filter(&[SockFilter::new(RETURN, 0, 0, 0)])
+            .unwrap();
         let mut connecting = pin!(target.connect(|health| panic!("it was reported as {health:?}")));
         assert!(timeout(OVERDUE_AFTER / 4, &mut connecting).await.is_err());
         SockRef::from(&listener).detach_filter().unwrap();

@@ -6,7 +6,12 @@ use serde_json::Value;
 /// Converts a JSON object to a `Struct`. `None` for any other value.
 pub fn to_struct(value: Value) -> Option<Struct> {
     let Value::Object(fields) = value else { return None };
-    Some(Struct { fields: fields.into_iter().map(|(name, field)| (name, to_value(field))).collect() })
+    Some(Struct {
+        fields: fields
+            .into_iter()
+            .map(|(name, field)| (name, to_value(field)))
+            .collect(),
+    })
 }
 
 fn to_value(value: Value) -> pbjson_types::Value {
@@ -15,7 +20,9 @@ fn to_value(value: Value) -> pbjson_types::Value {
         Value::Bool(flag) => Some(Kind::BoolValue(flag)),
         Value::Number(number) => number.as_f64().map(Kind::NumberValue),
         Value::String(text) => Some(Kind::StringValue(text)),
-        Value::Array(items) => Some(Kind::ListValue(ListValue { values: items.into_iter().map(to_value).collect() })),
+        Value::Array(items) => Some(Kind::ListValue(ListValue {
+            values: items.into_iter().map(to_value).collect(),
+        })),
         object @ Value::Object(_) => to_struct(object).map(Kind::StructValue),
     };
     pbjson_types::Value { kind }
@@ -26,7 +33,10 @@ pub fn restore_integers(value: &mut Value) {
     const LARGEST_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
     match value {
         Value::Number(number) => {
-            if let Some(whole) = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < LARGEST_EXACT) {
+            if let Some(whole) = number
+                .as_f64()
+                .filter(|float| float.fract() == 0.0 && float.abs() < LARGEST_EXACT)
+            {
                 *number = (whole as i64).into();
             }
         }

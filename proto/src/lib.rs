@@ -30,7 +30,10 @@ pub fn phases() -> Vec<&'static str> {
 
 impl ServiceRef {
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+        Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        }
     }
 }
 
@@ -52,7 +55,10 @@ impl Position {
     /// Reads `EPOCH/GENERATION`.
     pub fn parse(text: &str) -> Option<Self> {
         let (epoch, generation) = text.split_once('/')?;
-        Some(Self { epoch: epoch.parse().ok()?, generation: generation.parse().ok()? })
+        Some(Self {
+            epoch: epoch.parse().ok()?,
+            generation: generation.parse().ok()?,
+        })
     }
 }
 
@@ -80,7 +86,10 @@ pub const CLUSTER_ID_KEY: &str = "rayfleet-cluster-id";
 
 impl Fence {
     pub fn position(&self) -> Position {
-        Position { epoch: self.epoch, generation: self.generation }
+        Position {
+            epoch: self.epoch,
+            generation: self.generation,
+        }
     }
 
     /// Wraps a message in a request whose metadata has this fence's position.
@@ -96,7 +105,10 @@ impl Fence {
     pub fn advance(&mut self, offered: Option<&Fence>) -> Result<(), String> {
         let offered = offered.ok_or("it carries no fence")?;
         if offered.fleet_id != self.fleet_id {
-            return Err(format!("it comes from fleet {:?}, not from {:?}", offered.fleet_id, self.fleet_id));
+            return Err(format!(
+                "it comes from fleet {:?}, not from {:?}",
+                offered.fleet_id, self.fleet_id
+            ));
         }
         if offered.position() < self.position() {
             return Err(format!(
@@ -111,7 +123,10 @@ impl Fence {
 
 impl FleetService {
     pub fn reference(&self) -> ServiceRef {
-        self.metadata.as_ref().map(|metadata| ServiceRef::new(&metadata.namespace, &metadata.name)).unwrap_or_default()
+        self.metadata
+            .as_ref()
+            .map(|metadata| ServiceRef::new(&metadata.namespace, &metadata.name))
+            .unwrap_or_default()
     }
 }
 
@@ -130,7 +145,8 @@ impl ServiceStatus {
 
     /// The condition that says why the newest revision failed. `None` if it has not failed.
     pub fn failure(&self) -> Option<&Condition> {
-        self.condition("Progressing").filter(|it| matches!(&*it.reason, ROLLING_BACK | ROLLED_BACK | ROLLOUT_FAILED))
+        self.condition("Progressing")
+            .filter(|it| matches!(&*it.reason, ROLLING_BACK | ROLLED_BACK | ROLLOUT_FAILED))
     }
 
     pub fn copy(&self, member: &str) -> Option<&CopyStatus> {
@@ -143,7 +159,11 @@ mod tests {
     use super::Fence;
 
     fn fence(fleet_id: &str, epoch: u64, generation: u64) -> Fence {
-        Fence { fleet_id: fleet_id.into(), epoch, generation }
+        Fence {
+            fleet_id: fleet_id.into(),
+            epoch,
+            generation,
+        }
     }
 
     #[test]

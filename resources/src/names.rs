@@ -18,7 +18,10 @@ pub struct ObjectKey {
 
 impl ObjectKey {
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+        Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        }
     }
 
     /// The key under which the capacity of the pinned cluster of this name is reserved. It cannot collide with a
@@ -115,7 +118,11 @@ fn is_label_name(text: &str) -> bool {
 }
 
 fn check(is_valid: bool, text: &str, rule: impl fmt::Display) -> Result<(), String> {
-    if is_valid { Ok(()) } else { Err(format!("{text:?} must be {rule}")) }
+    if is_valid {
+        Ok(())
+    } else {
+        Err(format!("{text:?} must be {rule}"))
+    }
 }
 
 pub fn dns_label(text: &str) -> Result<(), String> {

@@ -12,7 +12,9 @@ pub struct NamespacePolicy {
 impl NamespacePolicy {
     pub fn allows(&self, namespace: &str) -> bool {
         let matches = |pattern: &String| {
-            pattern.strip_suffix('*').map_or(pattern == namespace, |start| namespace.starts_with(start))
+            pattern
+                .strip_suffix('*')
+                .map_or(pattern == namespace, |start| namespace.starts_with(start))
         };
         self.allowed.iter().any(|name| name == namespace)
             || ((self.allowed.is_empty() || self.allowed.iter().any(matches)) && !self.reserved.iter().any(matches))
@@ -27,7 +29,10 @@ mod tests {
     fn a_reserved_namespace_must_be_allowed_by_its_whole_name() {
         let allows = |allowed: &[&str]| {
             let allowed = allowed.iter().map(ToString::to_string).collect();
-            let policy = NamespacePolicy { allowed, reserved: vec!["kube-*".into()] };
+            let policy = NamespacePolicy {
+                allowed,
+                reserved: vec!["kube-*".into()],
+            };
             ["ml-chat", "web", "kube-public"].map(|namespace| policy.allows(namespace))
         };
         assert_eq!([allows(&[]), allows(&["*"])], [[true, true, false]; 2]);

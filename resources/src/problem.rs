@@ -17,13 +17,23 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(field: impl Into<String>, cause: impl fmt::Display) -> Self {
-        Self { field: field.into(), cause: cause.to_string() }
+        Self {
+            field: field.into(),
+            cause: cause.to_string(),
+        }
     }
 
     /// Prefixes the field's path with `parent`.
     pub fn under(self, parent: &str) -> Self {
-        let separator = if parent.is_empty() || self.field.is_empty() { "" } else { "." };
-        Self { field: format!("{parent}{separator}{}", self.field), cause: self.cause }
+        let separator = if parent.is_empty() || self.field.is_empty() {
+            ""
+        } else {
+            "."
+        };
+        Self {
+            field: format!("{parent}{separator}{}", self.field),
+            cause: self.cause,
+        }
     }
 }
 
@@ -67,7 +77,8 @@ impl Problems {
     /// Records an error for each unknown field, so that none is silently dropped.
     pub fn refuse_unknown(&mut self, parent: &str, fields: &Unknown) {
         for name in fields.keys() {
-            self.0.push(Problem::new(name, "is unknown, or not supported by this version").under(parent));
+            self.0
+                .push(Problem::new(name, "is unknown, or not supported by this version").under(parent));
         }
     }
 

@@ -42,22 +42,34 @@ impl Quantity {
     }
 
     pub fn times(self, count: u64) -> Self {
-        Self { millis: self.millis.saturating_mul(count.into()) }
+        Self {
+            millis: self.millis.saturating_mul(count.into()),
+        }
     }
 }
 
 impl Sum for Quantity {
     fn sum<I: Iterator<Item = Self>>(items: I) -> Self {
-        Self { millis: items.fold(0, |total: u128, item| total.saturating_add(item.millis)) }
+        Self {
+            millis: items.fold(0, |total: u128, item| total.saturating_add(item.millis)),
+        }
     }
 }
 
 fn parse_millis(text: &str) -> Option<u128> {
     let text = text.strip_prefix('+').unwrap_or(text);
-    let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (number, suffix) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    let rank = |suffixes: [&str; 6]| (1..).zip(suffixes).find(|(_, known)| *known == suffix).map(|(rank, _)| rank);
+    let rank = |suffixes: [&str; 6]| {
+        (1..)
+            .zip(suffixes)
+            .find(|(_, known)| *known == suffix)
+            .map(|(rank, _)| rank)
+    };
     let (factor, exponent) = match (suffix, rank(BINARY), rank(DECIMAL)) {
         (_, Some(rank), _) => (1u128 << (10 * rank), 0),
         (_, _, Some(rank)) => (1, 3 * rank),
@@ -70,7 +82,11 @@ fn parse_millis(text: &str) -> Option<u128> {
     let exponent: i32 = exponent + 3 - i32::from(i8::try_from(fraction.len()).ok()?);
     let amount = digits.checked_mul(factor)?;
     let scale = 10u128.checked_pow(exponent.unsigned_abs())?;
-    if exponent < 0 { Some(amount.div_ceil(scale)) } else { amount.checked_mul(scale) }
+    if exponent < 0 {
+        Some(amount.div_ceil(scale))
+    } else {
+        amount.checked_mul(scale)
+    }
 }
 
 impl FromStr for Quantity {
@@ -90,10 +106,15 @@ impl fmt::Display for Quantity {
         }
         let units = self.millis / 1000;
         let scaled = |base: u128, suffixes: [&'static str; 6]| {
-            let exact = (1..).zip(suffixes).filter(move |(rank, _)| units > 0 && units.is_multiple_of(base.pow(*rank)));
+            let exact = (1..)
+                .zip(suffixes)
+                .filter(move |(rank, _)| units > 0 && units.is_multiple_of(base.pow(*rank)));
             exact.map(move |(rank, suffix)| (units / base.pow(rank), suffix))
         };
-        let (amount, suffix) = scaled(1024, BINARY).chain(scaled(1000, DECIMAL)).min().unwrap_or((units, ""));
+        let (amount, suffix) = scaled(1024, BINARY)
+            .chain(scaled(1000, DECIMAL))
+            .min()
+            .unwrap_or((units, ""));
         write!(f, "{amount}{suffix}")
     }
 }

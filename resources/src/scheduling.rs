@@ -83,7 +83,9 @@ impl Constraints {
                 || self.tolerations.iter().any(|toleration| toleration.tolerates(taint))
         };
         let is_met = |term: &Vec<Requirement>| term.iter().all(|requirement| requirement.is_met(&node.labels));
-        self.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
+        self.node_selector
+            .iter()
+            .all(|(key, value)| node.labels.get(key) == Some(value))
             && (self.terms.is_empty() || self.terms.iter().any(is_met))
             && node.taints.iter().all(is_tolerated)
     }
@@ -101,7 +103,9 @@ impl Requirement {
     fn is_met(&self, labels: &Labels) -> bool {
         let value = labels.get(&self.key);
         let number = |text: Option<&String>| text?.parse::<i64>().ok();
-        let order = number(value).zip(number(self.values.first())).map(|(label, bound)| label.cmp(&bound));
+        let order = number(value)
+            .zip(number(self.values.first()))
+            .map(|(label, bound)| label.cmp(&bound));
         match self.operator.as_str() {
             "In" => value.is_some_and(|value| self.values.contains(value)),
             "NotIn" => value.is_none_or(|value| !self.values.contains(value)),
@@ -117,7 +121,9 @@ impl Requirement {
 /// Reads a map of quantities, and skips the values that are not quantities.
 pub fn amounts(map: &Value) -> Amounts {
     let entries = map.as_object().into_iter().flatten();
-    entries.filter_map(|(name, amount)| Some((name.clone(), Quantity::deserialize(amount).ok()?.millis()))).collect()
+    entries
+        .filter_map(|(name, amount)| Some((name.clone(), Quantity::deserialize(amount).ok()?.millis())))
+        .collect()
 }
 
 pub fn combine(total: &mut Amounts, more: &Amounts, by: fn(u64, u64) -> u64) {
@@ -157,7 +163,10 @@ pub fn pod_requests(spec: &Value) -> Amounts {
 /// Formats amounts as in `cpu=4 memory=16Gi`.
 pub fn describe(amounts: &Amounts) -> String {
     let shown = amounts.iter().filter(|(name, amount)| *name != "pods" && **amount > 0);
-    shown.map(|(name, amount)| format!("{name}={}", Quantity::from_millis(*amount))).collect::<Vec<_>>().join(" ")
+    shown
+        .map(|(name, amount)| format!("{name}={}", Quantity::from_millis(*amount)))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 #[cfg(test)]
@@ -181,8 +190,16 @@ mod tests {
 
     #[test]
     fn a_node_must_match_the_selector_and_affinity_and_have_no_other_taint() {
-        let taints = vec![Taint { key: "pool".into(), value: "gpu".into(), effect: "NoSchedule".into() }];
-        let node = Node { labels: parse_or_default(&json!({"zone": "a", "size": "80"})), taints, free: Amounts::new() };
+        let taints = vec![Taint {
+            key: "pool".into(),
+            value: "gpu".into(),
+            effect: "NoSchedule".into(),
+        }];
+        let node = Node {
+            labels: parse_or_default(&json!({"zone": "a", "size": "80"})),
+            taints,
+            free: Amounts::new(),
+        };
         let affinity = |terms: Value| {
             let required = json!({"nodeSelectorTerms": terms});
             json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}})
@@ -193,9 +210,15 @@ mod tests {
         for (spec, expected) in [
             (json!({}), false),
             (json!({"tolerations": [{"key": "pool", "value": "cpu"}]}), false),
-            (json!({"tolerations": [{"key": "pool", "value": "gpu"}], "nodeSelector": {"zone": "a"}}), true),
+            (
+                json!({"tolerations": [{"key": "pool", "value": "gpu"}], "nodeSelector": {"zone": "a"}}),
+                true,
+            ),
             (json!({"tolerations": all, "nodeSelector": {"zone": "b"}}), false),
-            (json!({"tolerations": all, "affinity": affinity(json!([term("zone", "NotIn", "a")]))}), false),
+            (
+                json!({"tolerations": all, "affinity": affinity(json!([term("zone", "NotIn", "a")]))}),
+                false,
+            ),
             (
                 json!({"tolerations": all, "affinity": affinity(json!([term("zone", "In", "b"), term("size", "Gt", "40")]))}),
                 true,

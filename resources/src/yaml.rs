@@ -18,7 +18,10 @@ pub fn documents(text: &str) -> Result<Vec<Value>, String> {
         match cause.split_once(", set DuplicateKeyPolicy in Options if acceptable") {
             Some((key, place)) => Err(format!("{key}{place}; remove one of the two")),
             None => json_stream(text).ok_or_else(|| {
-                cause.replace("rejected by the configured policy", "has no JSON form; put it in quotes,")
+                cause.replace(
+                    "rejected by the configured policy",
+                    "has no JSON form; put it in quotes,",
+                )
             }),
         }
     })?;
@@ -67,7 +70,10 @@ pub fn normalize(value: &mut Value) {
         }
         Value::Array(items) => items.iter_mut().for_each(normalize),
         Value::Number(number) if number.is_f64() => {
-            if let Some(whole) = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < 1e15) {
+            if let Some(whole) = number
+                .as_f64()
+                .filter(|float| float.fract() == 0.0 && float.abs() < 1e15)
+            {
                 *number = (whole as i64).into();
             }
         }

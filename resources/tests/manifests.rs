@@ -56,7 +56,11 @@ fn a_plain_ray_service_replaces_only_that_part_of_an_existing_service() {
     let existing = service(EXAMPLE);
     let (_, mut plain, _) = example_documents();
     plain["spec"]["rayClusterConfig"]["rayVersion"] = json!("2.62.0");
-    let merged = read(&plain.to_string()).unwrap().services.remove(0).merged_into(Some(&existing.spec));
+    let merged = read(&plain.to_string())
+        .unwrap()
+        .services
+        .remove(0)
+        .merged_into(Some(&existing.spec));
     let mut expected = existing;
     expected.spec.ray_service = plain["spec"].clone().into();
     assert_eq!(merged, expected);
@@ -70,7 +74,11 @@ fn exports_and_windows_files_give_the_same_service() {
     fleet["spec"]["failover"] = Value::Null;
     fleet["status"] = json!({"phase": "Healthy"});
     let export = json!({"apiVersion": "v1", "kind": "List", "items": [code, fleet]}).to_string();
-    for text in [export, format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n")), format!("---\n---\n{EXAMPLE}\n---\n")] {
+    for text in [
+        export,
+        format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n")),
+        format!("---\n---\n{EXAMPLE}\n---\n"),
+    ] {
         assert_eq!(service(&text), service(EXAMPLE));
     }
 }
@@ -78,20 +86,36 @@ fn exports_and_windows_files_give_the_same_service() {
 #[test]
 fn an_error_names_its_file_field_and_cause() {
     let cases = [
-        ("standby:", "standbys:", "spec.placement.standbys: unknown field `standbys`"),
+        (
+            "standby:",
+            "standbys:",
+            "spec.placement.standbys: unknown field `standbys`",
+        ),
         (
             "capacityPercent: 100",
             "capacityPercent: 101",
             "spec.placement.standby.capacityPercent: must be from 0 to 100",
         ),
-        ("retry: Always", "hold: 30", "spec.traffic.hold: \"30\" is not a duration with a unit"),
-        ("retry: Always", "hosts: [Chat.Example]", "spec.traffic.hosts[0]: \"Chat.Example\" must be a DNS name"),
+        (
+            "retry: Always",
+            "hold: 30",
+            "spec.traffic.hold: \"30\" is not a duration with a unit",
+        ),
+        (
+            "retry: Always",
+            "hosts: [Chat.Example]",
+            "spec.traffic.hosts[0]: \"Chat.Example\" must be a DNS name",
+        ),
         (
             "prefer: [east, west, north]",
             "memberSelector: {tier: gpu}",
             "spec.placement.memberSelector.tier: unknown field",
         ),
-        ("  traffic:", "  rollout: {steps: [50, 10]}\n  traffic:", "spec.rollout.steps: must be rising"),
+        (
+            "  traffic:",
+            "  rollout: {steps: [50, 10]}\n  traffic:",
+            "spec.rollout.steps: must be rising",
+        ),
         (
             "  traffic:",
             "  overrides: [{patch: [{op: remove, path: /nothing}]}]\n  traffic:",
@@ -107,7 +131,11 @@ fn an_error_names_its_file_field_and_cause() {
             "  overrides: [{patch: [{op: add, path: /rayClusterConfig/typo, value: 1}]}]\n  traffic:",
             "rayClusterConfig.typo: is unknown, or not supported by this version (after overrides[0])",
         ),
-        ("  name: word-count\nspec", "  name: 1st\nspec", "metadata.name: \"1st\" must be at most 47"),
+        (
+            "  name: word-count\nspec",
+            "  name: 1st\nspec",
+            "metadata.name: \"1st\" must be at most 47",
+        ),
         (
             "rayVersion: 2.61.0",
             "tlsOptions: {}",
@@ -118,27 +146,50 @@ fn an_error_names_its_file_field_and_cause() {
             "memory: 3GB",
             "headGroupSpec.template.spec.containers[0].resources.limits.memory: \"3GB\" is not",
         ),
-        (" replicas: 1", " maxReplicas: -1", "workerGroupSpecs[0].maxReplicas: must be at least minReplicas"),
-        ("import_path:", "importPath:", "spec.rayService.serveConfigV2.applications[0]: missing field `import_path`"),
-        ("rayfleet.dev/v1", "rayfleet.dev/v2", "apiVersion: must be rayfleet.dev/v1"),
-        ("\ndata:", "\nbinaryData:", "ConfigMap default/word-count-code: binaryData: cannot go through"),
+        (
+            " replicas: 1",
+            " maxReplicas: -1",
+            "workerGroupSpecs[0].maxReplicas: must be at least minReplicas",
+        ),
+        (
+            "import_path:",
+            "importPath:",
+            "spec.rayService.serveConfigV2.applications[0]: missing field `import_path`",
+        ),
+        (
+            "rayfleet.dev/v1",
+            "rayfleet.dev/v2",
+            "apiVersion: must be rayfleet.dev/v1",
+        ),
+        (
+            "\ndata:",
+            "\nbinaryData:",
+            "ConfigMap default/word-count-code: binaryData: cannot go through",
+        ),
         ("west, north]", "west, north", "line"),
     ];
     for (old, new, expected) in cases {
         let error = read(&EXAMPLE.replacen(old, new, 1)).expect_err(new).to_string();
-        assert!(error.starts_with("app.yaml:") && error.contains(expected), "{new}: {error}");
+        assert!(
+            error.starts_with("app.yaml:") && error.contains(expected),
+            "{new}: {error}"
+        );
     }
 }
 
 #[test]
 fn input_that_is_empty_repeated_or_huge_is_refused() {
-    let laughs: String =
-        (1..30).map(|level| format!("l{level}: &l{level} [*l{0}, *l{0}, *l{0}]\n", level - 1)).collect();
+    let laughs: String = (1..30)
+        .map(|level| format!("l{level}: &l{level} [*l{0}, *l{0}, *l{0}]\n", level - 1))
+        .collect();
     let cases = [
         (r#"{"kind": "a", "kind": "b"}"#.to_owned(), "remove one of the two"),
         ("# nothing\n".to_owned(), "there is no FleetService or RayService"),
         (format!("{EXAMPLE}---\n{EXAMPLE}"), "appears twice"),
-        (format!("{EXAMPLE}    # {}\n", "x".repeat(600 << 10)), "the limit is 524288"),
+        (
+            format!("{EXAMPLE}    # {}\n", "x".repeat(600 << 10)),
+            "the limit is 524288",
+        ),
         ("#".repeat(manifest::MAX_INPUT_BYTES + 1), "larger than"),
         ("[".repeat(100_000), "app.yaml: "),
         (format!("l0: &l0 x\n{laughs}"), "app.yaml: "),
@@ -157,10 +208,22 @@ fn an_error_has_its_line_and_a_suggestion() {
         ("kind: FleetService", "kind: Fleetservice", "did you mean FleetService?"),
         ("rayVersion:", "ray_version:", "did you mean rayVersion?"),
         ("volumeMounts:", "volumeMount:", "did you mean volumeMounts?"),
-        (r#"num-cpus: "0""#, "num-cpus: 0", "rayStartParams.num-cpus: must be text; put it in quotes"),
+        (
+            r#"num-cpus: "0""#,
+            "num-cpus: 0",
+            "rayStartParams.num-cpus: must be text; put it in quotes",
+        ),
         ("Seconds: 5", "Seconds: '5'", "must be a whole number, without quotes"),
-        ("num_replicas: 1", "num_replicas: many", "deployments[0].num_replicas: must be a whole number, or auto"),
-        ("excludeHeadPodFromServeSvc: true", "serveConfig: {}", "write it as serveConfigV2"),
+        (
+            "num_replicas: 1",
+            "num_replicas: many",
+            "deployments[0].num_replicas: must be a whole number, or auto",
+        ),
+        (
+            "excludeHeadPodFromServeSvc: true",
+            "serveConfig: {}",
+            "write it as serveConfigV2",
+        ),
         (
             "  traffic:",
             "  overrides: [{patch: [{op: add, path: /rayClusterConfig/headGroupSpec/template/spec/volume, value: []}]}]\n  traffic:",
@@ -170,7 +233,9 @@ fn an_error_has_its_line_and_a_suggestion() {
         let line = EXAMPLE.lines().position(|line| line.contains(old)).unwrap() + 1;
         let error = read(&EXAMPLE.replacen(old, new, 1)).expect_err(new).to_string();
         assert!(
-            error.lines().all(|it| it.starts_with(&format!("app.yaml:{line}: ")) && it.contains(expected)),
+            error
+                .lines()
+                .all(|it| it.starts_with(&format!("app.yaml:{line}: ")) && it.contains(expected)),
             "{error}"
         );
     }
@@ -185,9 +250,12 @@ fn what_is_not_known_passes_through_with_a_notice() {
         {apiVersion: v1, kind: ConfigMap, metadata: {name: logo}, binaryData: {a: AA==}}";
     let input = read(&format!("{text}---\n{others}")).unwrap();
     let notices = input.notices.join("\n");
-    for part in
-        ["did you mean max_ongoing_requests?", "spec.later: is passed on", "Kustomization: skipped", "logo: skipped"]
-    {
+    for part in [
+        "did you mean max_ongoing_requests?",
+        "spec.later: is passed on",
+        "Kustomization: skipped",
+        "logo: skipped",
+    ] {
         assert!(notices.contains(part), "{part}: {notices}");
     }
     assert_eq!(
@@ -205,16 +273,26 @@ fn an_export_with_the_servers_defaults_changes_nothing() {
     (group["numOfHosts"], group["maxReplicas"], group["scaleStrategy"]) = (json!(1), json!(i32::MAX), json!({}));
     group["template"]["metadata"] = json!({"creationTimestamp": null});
     assert_eq!(
-        read(&format!("{plain:#}\n{code:#}")).unwrap().services.remove(0).merged_into(Some(&existing.spec)),
+        read(&format!("{plain:#}\n{code:#}"))
+            .unwrap()
+            .services
+            .remove(0)
+            .merged_into(Some(&existing.spec)),
         existing
     );
 }
 
 #[test]
 fn the_manual_has_every_setting_with_its_default() {
-    let manual = include_str!("../../docs/manifest.md").split("```yaml").nth(1).and_then(|it| it.split("```").next());
+    let manual = include_str!("../../docs/manifest.md")
+        .split("```yaml")
+        .nth(1)
+        .and_then(|it| it.split("```").next());
     let documented = yaml::documents(manual.unwrap()).unwrap().remove(0)["spec"].take();
-    assert_eq!(documented, json!(serde_json::from_value::<FleetServiceSpec>(json!({"rayService": {}})).unwrap()));
+    assert_eq!(
+        documented,
+        json!(serde_json::from_value::<FleetServiceSpec>(json!({"rayService": {}})).unwrap())
+    );
 }
 
 #[test]

@@ -12,19 +12,29 @@ use serde_json::{Value, json};
 const EXAMPLE: &str = include_str!("../../examples/word-count.yaml");
 
 fn read(text: &str) -> Result<FleetService, manifest::Invalid> {
-    Ok(manifest::read(&[Source { name: "app.yaml", text }], "default")?.services.remove(0).service)
+    Ok(manifest::read(&[Source { name: "app.yaml", text }], "default")?
+        .services
+        .remove(0)
+        .service)
 }
 
 /// Arbitrary strings, including many that YAML would parse as another type.
 fn text() -> impl Strategy<Value = String> {
     let traps =
         "(yes|No|on|y|null|~|true|0755|0o7|0x1F|1e3|1_000|1:30|\\.inf|\\.5|2026-01-01|<<|=|---|- a|a: b|# c|\\*a|)";
-    prop_oneof![traps, "[ \t\r\na-c#:'\"\\\\-]{0,12}", "(  ?[a-z]{1,8}\n?\n?){0,30}", "\\PC{0,100}", "(?s).{0,8}"]
+    prop_oneof![
+        traps,
+        "[ \t\r\na-c#:'\"\\\\-]{0,12}",
+        "(  ?[a-z]{1,8}\n?\n?){0,30}",
+        "\\PC{0,100}",
+        "(?s).{0,8}"
+    ]
 }
 
 fn value() -> impl Strategy<Value = Value> {
-    let floats =
-        proptest::num::f64::NORMAL.prop_map(|float| json!(float as f32 as f64)).prop_filter("finite", Value::is_number);
+    let floats = proptest::num::f64::NORMAL
+        .prop_map(|float| json!(float as f32 as f64))
+        .prop_filter("finite", Value::is_number);
     let leaf = prop_oneof![
         any::<bool>().prop_map(Value::from),
         any::<i64>().prop_map(Value::from),

@@ -9,7 +9,13 @@ const POD: &str = "template: {spec: {containers: [{name: ray}]}}";
 
 /// Each part is the inside of a YAML mapping.
 fn spec(service: &str, cluster: &str, head: &str, group: &str) -> RayServiceSpec {
-    let with_pod = |part: &str| if part.contains("template") { part.to_owned() } else { format!("{POD}, {part}") };
+    let with_pod = |part: &str| {
+        if part.contains("template") {
+            part.to_owned()
+        } else {
+            format!("{POD}, {part}")
+        }
+    };
     let text = format!(
         "{{serveConfigV2: 'applications: [{{import_path: a}}]', rayClusterConfig: {{headGroupSpec: {{{}}}, \
          workerGroupSpecs: [{{groupName: g, {}}}], {cluster}}}, {service}}}",
@@ -26,36 +32,107 @@ fn what_cannot_work_or_is_not_implemented_is_refused_by_name() {
     let restarts = "template: {spec: {restartPolicy: Always, containers: [{name: ray}]}}";
     let redis_env = "template: {spec: {containers: [{name: ray, env: [{name: RAY_REDIS_ADDRESS, value: r}]}]}}";
     let cases = [
-        (spec("upgradeStrategy: {type: Rolling}", "", "", ""), "upgradeStrategy.type: must be one of NewCluster,"),
-        (spec("serveService: {spec: {ports: 80}}", "", "", ""), "serveService.spec.ports: invalid type"),
-        (spec("", "networkPolicy: {}", "", ""), "rayClusterConfig.networkPolicy: is unknown, or not supported"),
-        (spec("", "upgradeStrategy: {}", "", ""), "rayClusterConfig.upgradeStrategy: is unknown"),
+        (
+            spec("upgradeStrategy: {type: Rolling}", "", "", ""),
+            "upgradeStrategy.type: must be one of NewCluster,",
+        ),
+        (
+            spec("serveService: {spec: {ports: 80}}", "", "", ""),
+            "serveService.spec.ports: invalid type",
+        ),
+        (
+            spec("", "networkPolicy: {}", "", ""),
+            "rayClusterConfig.networkPolicy: is unknown, or not supported",
+        ),
+        (
+            spec("", "upgradeStrategy: {}", "", ""),
+            "rayClusterConfig.upgradeStrategy: is unknown",
+        ),
         (spec("", "managedBy: me", "", ""), "managedBy: must be one of"),
-        (spec("", "", "enableIngres: true", ""), "headGroupSpec.enableIngres: is unknown"),
-        (spec("", "", "headService: {metadata: {name: fixed}}", ""), "headService.metadata.name: must not be set"),
-        (spec("", "", "ingressOptions: {pathType: Regex}", ""), "ingressOptions.pathType: must be one of"),
-        (spec("", "", "", "replica: 1"), "workerGroupSpecs[0].replica: is unknown"),
-        (spec("", "", "", "numOfHosts: 0"), "workerGroupSpecs[0].numOfHosts: must be from 1"),
-        (spec("", "", "", "resources: {GPU: many}"), "workerGroupSpecs[0].resources.GPU: \"many\" is not a quantity"),
-        (spec("", "", "", "resources: {a: '1'}, rayStartParams: {num-cpus: '1'}"), "num-cpus: cannot be used with"),
-        (spec("", "", "", "labels: {'a b': c}"), "workerGroupSpecs[0].labels: \"a b\" must be a label key"),
-        (spec("", "", "", "idleTimeoutSeconds: 5"), "idleTimeoutSeconds: needs autoscalerOptions.version v2"),
-        (spec("", v2, "", "suspend: true"), "workerGroupSpecs[0].suspend: cannot be used with the autoscaler"),
-        (spec("", v2, "", restarts), "workerGroupSpecs[0].template.spec.restartPolicy: must be Never"),
-        (spec("", "autoscalerOptions: {env: [{value: a}]}", "", ""), "autoscalerOptions.env[0]: missing field `name`"),
-        (spec("", "rayVersion: 2.9.0, authOptions: {mode: token}", "", ""), "authOptions.mode: token needs"),
-        (spec("", "gcsFaultToleranceOptions: {backend: rocksdb}", "", ""), "backend: only redis is supported"),
-        (spec("", "gcsFaultToleranceOptions: {}", "", ""), "gcsFaultToleranceOptions.redisAddress: is required"),
-        (spec("", redis, "rayStartParams: {redis-password: x}", ""), "redis-password: use gcsFaultToleranceOptions"),
-        (spec("", "", redis_env, ""), "env: RAY_REDIS_ADDRESS: use gcsFaultToleranceOptions"),
+        (
+            spec("", "", "enableIngres: true", ""),
+            "headGroupSpec.enableIngres: is unknown",
+        ),
+        (
+            spec("", "", "headService: {metadata: {name: fixed}}", ""),
+            "headService.metadata.name: must not be set",
+        ),
+        (
+            spec("", "", "ingressOptions: {pathType: Regex}", ""),
+            "ingressOptions.pathType: must be one of",
+        ),
+        (
+            spec("", "", "", "replica: 1"),
+            "workerGroupSpecs[0].replica: is unknown",
+        ),
+        (
+            spec("", "", "", "numOfHosts: 0"),
+            "workerGroupSpecs[0].numOfHosts: must be from 1",
+        ),
+        (
+            spec("", "", "", "resources: {GPU: many}"),
+            "workerGroupSpecs[0].resources.GPU: \"many\" is not a quantity",
+        ),
+        (
+            spec("", "", "", "resources: {a: '1'}, rayStartParams: {num-cpus: '1'}"),
+            "num-cpus: cannot be used with",
+        ),
+        (
+            spec("", "", "", "labels: {'a b': c}"),
+            "workerGroupSpecs[0].labels: \"a b\" must be a label key",
+        ),
+        (
+            spec("", "", "", "idleTimeoutSeconds: 5"),
+            "idleTimeoutSeconds: needs autoscalerOptions.version v2",
+        ),
+        (
+            spec("", v2, "", "suspend: true"),
+            "workerGroupSpecs[0].suspend: cannot be used with the autoscaler",
+        ),
+        (
+            spec("", v2, "", restarts),
+            "workerGroupSpecs[0].template.spec.restartPolicy: must be Never",
+        ),
+        (
+            spec("", "autoscalerOptions: {env: [{value: a}]}", "", ""),
+            "autoscalerOptions.env[0]: missing field `name`",
+        ),
+        (
+            spec("", "rayVersion: 2.9.0, authOptions: {mode: token}", "", ""),
+            "authOptions.mode: token needs",
+        ),
+        (
+            spec("", "gcsFaultToleranceOptions: {backend: rocksdb}", "", ""),
+            "backend: only redis is supported",
+        ),
+        (
+            spec("", "gcsFaultToleranceOptions: {}", "", ""),
+            "gcsFaultToleranceOptions.redisAddress: is required",
+        ),
+        (
+            spec("", redis, "rayStartParams: {redis-password: x}", ""),
+            "redis-password: use gcsFaultToleranceOptions",
+        ),
+        (
+            spec("", "", redis_env, ""),
+            "env: RAY_REDIS_ADDRESS: use gcsFaultToleranceOptions",
+        ),
     ];
     for (spec, expected) in cases {
         let problems = spec.problems(&Annotations::new());
-        assert!(problems.0.len() == 1 && problems.to_string().contains(expected), "{expected}: {problems}");
+        assert!(
+            problems.0.len() == 1 && problems.to_string().contains(expected),
+            "{expected}: {problems}"
+        );
     }
     let legacy = Annotations::from([("ray.io/ft-enabled".to_owned(), "true".to_owned())]);
     assert_eq!(spec("", "", redis_env, "priority: 0").problems(&legacy).0, []);
-    assert_eq!(spec("", v2, "", "idleTimeoutSeconds: 5, priority: 2").problems(&Annotations::new()).0, []);
+    assert_eq!(
+        spec("", v2, "", "idleTimeoutSeconds: 5, priority: 2")
+            .problems(&Annotations::new())
+            .0,
+        []
+    );
 }
 
 #[test]
@@ -66,7 +143,10 @@ fn a_pinned_storage_namespace_and_an_incremental_upgrade_get_a_warning() {
     assert_eq!(spec.problems(&none).0, []);
     let warnings = spec.warnings(&none);
     assert!(warnings[0].contains("runs as NewCluster"), "{warnings:?}");
-    assert!(warnings[1].contains("externalStorageNamespace") && warnings[1].contains("\"chat\""), "{warnings:?}");
+    assert!(
+        warnings[1].contains("externalStorageNamespace") && warnings[1].contains("\"chat\""),
+        "{warnings:?}"
+    );
 }
 
 #[test]
@@ -79,9 +159,19 @@ fn a_wrong_health_setting_is_named_and_keeps_its_default() {
     ];
     let (healing, problems) = Healing::read(&settings.map(|(name, value)| (name.to_owned(), value.to_owned())).into());
     let initializing_timeout = Some(std::time::Duration::from_secs(90));
-    assert_eq!(healing, Healing { initializing_timeout, ..Healing::default() });
+    assert_eq!(
+        healing,
+        Healing {
+            initializing_timeout,
+            ..Healing::default()
+        }
+    );
     assert_eq!(problems.0.len(), 3);
-    assert!(problems.to_string().contains("metadata.annotations[rayfleet.dev/rotate-after]: \"soon\" is not"));
+    assert!(
+        problems
+            .to_string()
+            .contains("metadata.annotations[rayfleet.dev/rotate-after]: \"soon\" is not")
+    );
 }
 
 #[test]
@@ -92,7 +182,12 @@ fn a_spec_needs_what_it_names_unless_that_is_optional_or_delivered() {
         {name: c, persistentVolumeClaim: {claimName: weights}}]}}";
     let redis = "gcsFaultToleranceOptions: {redisPassword: {valueFrom: {secretKeyRef: {name: redis, key: k}}}}";
     let needs = Requirements::of(&spec("", redis, "", pod), ["code"].into_iter());
-    let named = needs.dependencies.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    let named = needs
+        .dependencies
+        .iter()
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(", ");
     let expected = "ConfigMap flags, PersistentVolumeClaim weights, Secret certs, Secret pull, Secret redis, ServiceAccount runner";
     assert_eq!((&*named, needs.groups[1].pods), (expected, 6));
 }
@@ -101,16 +196,32 @@ fn a_spec_needs_what_it_names_unless_that_is_optional_or_delivered() {
 fn only_some_changes_of_a_serve_config_restart_replicas() {
     let needs = |applications: &str| {
         let serve_config_v2 = format!("applications: [{applications}]");
-        Requirements::of(&RayServiceSpec { serve_config_v2, ..spec("", "", "", "") }, [].into_iter())
+        Requirements::of(
+            &RayServiceSpec {
+                serve_config_v2,
+                ..spec("", "", "", "")
+            },
+            [].into_iter(),
+        )
     };
     for (applications, restarts) in [
-        ("{import_path: a, route_prefix: /b, deployments: [{name: D, num_replicas: 3, user_config: {a: 1}}]}", false),
+        (
+            "{import_path: a, route_prefix: /b, deployments: [{name: D, num_replicas: 3, user_config: {a: 1}}]}",
+            false,
+        ),
         ("{import_path: a}, {name: other, import_path: b}", false),
         ("{import_path: b}", true),
         ("{import_path: a, name: renamed}", true),
-        ("{import_path: a, deployments: [{name: D, ray_actor_options: {num_gpus: 1}}]}", true),
+        (
+            "{import_path: a, deployments: [{name: D, ray_actor_options: {num_gpus: 1}}]}",
+            true,
+        ),
         ("{import_path: a, setting_of_the_future: 1}", true),
     ] {
-        assert_eq!(needs("{import_path: a}").restarts_replicas_for(&needs(applications)), restarts, "{applications}");
+        assert_eq!(
+            needs("{import_path: a}").restarts_replicas_for(&needs(applications)),
+            restarts,
+            "{applications}"
+        );
     }
 }

@@ -16,7 +16,9 @@ pub struct Caller {
 
 impl Caller {
     pub fn of<T>(request: &Request<T>) -> Result<Self, Status> {
-        let caller = request.peer_certs().and_then(|chain| Self::from_certificate(chain.first()?));
+        let caller = request
+            .peer_certs()
+            .and_then(|chain| Self::from_certificate(chain.first()?));
         caller.ok_or_else(|| Status::unauthenticated("this call needs a client certificate"))
     }
 
@@ -35,7 +37,13 @@ impl Caller {
         let role = certificate.subject().iter_organization().next()?.as_str().ok()?;
         Some(Self {
             role: role.parse().ok()?,
-            name: certificate.subject().iter_common_name().next()?.as_str().ok()?.to_owned(),
+            name: certificate
+                .subject()
+                .iter_common_name()
+                .next()?
+                .as_str()
+                .ok()?
+                .to_owned(),
             key_id: key_id(&certificate.public_key().subject_public_key.data),
         })
     }

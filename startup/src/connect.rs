@@ -47,7 +47,10 @@ pub fn endpoint(url: String) -> Result<Endpoint, tonic::transport::Error> {
 
 impl Credentials {
     pub async fn connect(&self) -> Result<Channel> {
-        connect_to_any(&self.addresses, |endpoint| endpoint.tls_config(self.client_tls(SERVER_NAME))).await
+        connect_to_any(&self.addresses, |endpoint| {
+            endpoint.tls_config(self.client_tls(SERVER_NAME))
+        })
+        .await
     }
 
     /// Connects without a proxy, for a replica that calls itself.
@@ -61,7 +64,10 @@ impl Credentials {
 pub async fn pinned(addresses: &[String], pin: &str) -> Result<Channel> {
     let tls = ClientTlsConfig::new().domain_name(SERVER_NAME);
     let verifier = Arc::new(PinnedAuthority::new(pin));
-    connect_to_any(addresses, |endpoint| endpoint.tls_config_with_verifier(tls.clone(), verifier.clone())).await
+    connect_to_any(addresses, |endpoint| {
+        endpoint.tls_config_with_verifier(tls.clone(), verifier.clone())
+    })
+    .await
 }
 
 /// Opens a TCP connection, through `$HTTPS_PROXY` unless the host is loopback or `$NO_PROXY` names it.
@@ -71,7 +77,11 @@ pub async fn dial(target: Uri) -> Result<TokioIo<TcpStream>> {
     direct.set_nodelay(true);
     let host = target.host().unwrap_or_default().trim_matches(['[', ']']);
     let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    let proxy = if is_loopback { None } else { Matcher::from_env().intercept(&target) };
+    let proxy = if is_loopback {
+        None
+    } else {
+        Matcher::from_env().intercept(&target)
+    };
     let Some(proxy) = proxy else {
         return Ok(direct.oneshot(target).await?);
     };
@@ -88,13 +98,18 @@ async fn connect_to_any(
     let mut attempts = FuturesUnordered::new();
     for (address, index) in addresses.iter().zip(0..) {
         let endpoint = endpoint(format!("https://{address}")).with_context(|| format!("{address:?}"))?;
-        let endpoint = endpoint.http2_keep_alive_interval(KEEP_ALIVE_INTERVAL).keep_alive_timeout(KEEP_ALIVE_TIMEOUT);
+        let endpoint = endpoint
+            .http2_keep_alive_interval(KEEP_ALIVE_INTERVAL)
+            .keep_alive_timeout(KEEP_ALIVE_TIMEOUT);
         attempts.push(attempt(configure_tls(endpoint)?, STAGGER * index, addresses.len() > 1));
     }
     let mut outcome = Err(anyhow!("no address of the control plane is known"));
     while let Some(next) = attempts.next().await {
         match next {
-            Ok(Connected { channel, is_healthy: true }) => return Ok(channel),
+            Ok(Connected {
+                channel,
+                is_healthy: true,
+            }) => return Ok(channel),
             // An unhealthy replica is better than none, since its errors say why it has no leader.
             next if outcome.is_err() => outcome = next.map(|connected| connected.channel),
             _ => {}
@@ -114,11 +129,16 @@ async fn attempt(endpoint: Endpoint, delay: Duration, check_health: bool) -> Res
     sleep(delay).await;
     let connect = async {
         let channel = endpoint.connect_with_connector(service_fn(dial)).await?;
-        let is_healthy =
-            !check_health || HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await.is_ok();
+        let is_healthy = !check_health
+            || HealthClient::new(channel.clone())
+                .check(HealthCheckRequest::default())
+                .await
+                .is_ok();
         anyhow::Ok(Connected { channel, is_healthy })
     };
-    let outcome = timeout(CONNECT_TIMEOUT, connect).await.map_err(|_| anyhow!("no answer in {CONNECT_TIMEOUT:?}"));
+    let outcome = timeout(CONNECT_TIMEOUT, connect)
+        .await
+        .map_err(|_| anyhow!("no answer in {CONNECT_TIMEOUT:?}"));
     outcome.flatten().map_err(|error| connect_error(error, endpoint.uri()))
 }
 
@@ -126,7 +146,10 @@ fn connect_error(error: Error, uri: &Uri) -> Error {
     let address = uri.authority().map(ToString::to_string).unwrap_or_default();
     // rustls's error comes wrapped in layers that hide its type.
     let cause = describe(&error);
-    if ["UnknownIssuer", "BadSignature"].iter().any(|word| cause.contains(word)) {
+    if ["UnknownIssuer", "BadSignature"]
+        .iter()
+        .any(|word| cause.contains(word))
+    {
         return anyhow!(
             "cannot authenticate the control plane at {address}: its certificate is not from this fleet's CA. It is \
              another fleet's, or has lost its store, or the CA was replaced while this was away"
@@ -141,7 +164,9 @@ pub struct Bearer(Option<AsciiMetadataValue>);
 
 impl Bearer {
     pub fn new(token: Option<&str>) -> Result<Self> {
-        let header = token.map(|token| format!("Bearer {}", token.trim()).parse()).transpose();
+        let header = token
+            .map(|token| format!("Bearer {}", token.trim()).parse())
+            .transpose();
         Ok(Self(header.context("the token has characters that no token has")?))
     }
 }

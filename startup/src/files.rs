@@ -11,12 +11,19 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, de::DeserializeOwned};
 
 pub fn create_private_dir(path: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(|| format!("creating {}", path.display()))
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .with_context(|| format!("creating {}", path.display()))
 }
 
 /// Replaces the file atomically, and returns once it is on disk.
 pub fn write_private(path: &Path, contents: &[u8]) -> Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     let write = || {
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(contents)?;
@@ -42,6 +49,9 @@ pub fn decode_versioned<T: DeserializeOwned>(json: &[u8], supported: u32) -> Res
         format: u32,
     }
     let Header { format } = serde_json::from_slice(json)?;
-    ensure!(format == supported, "it has format {format}, and this release reads format {supported}");
+    ensure!(
+        format == supported,
+        "it has format {format}, and this release reads format {supported}"
+    );
     Ok(serde_json::from_slice(json)?)
 }

@@ -55,7 +55,10 @@ pub struct Identity {
 impl Identity {
     /// The initial fence, which accepts any message from this fleet.
     pub fn initial_fence(&self) -> Fence {
-        Fence { fleet_id: self.fleet_id.clone(), ..Fence::default() }
+        Fence {
+            fleet_id: self.fleet_id.clone(),
+            ..Fence::default()
+        }
     }
 }
 
@@ -85,8 +88,17 @@ enum Stage {
 }
 
 async fn load_stage(store: &impl IdentityStore) -> Result<Option<Stage>> {
-    let load = async { store.load().await?.map(|json| files::decode_versioned::<Stored>(&json, FORMAT)).transpose() };
-    Ok(load.await.with_context(|| format!("the identity in {}", store.describe()))?.map(|stored| stored.stage))
+    let load = async {
+        store
+            .load()
+            .await?
+            .map(|json| files::decode_versioned::<Stored>(&json, FORMAT))
+            .transpose()
+    };
+    Ok(load
+        .await
+        .with_context(|| format!("the identity in {}", store.describe()))?
+        .map(|stored| stored.stage))
 }
 
 async fn save_stage(store: &impl IdentityStore, stage: Stage) -> Result<()> {
@@ -100,7 +112,9 @@ pub async fn save(store: &impl IdentityStore, identity: Identity) -> Result<()> 
 
 /// Parses a saved identity. `None` if the JSON cannot be read, or the join was not completed.
 pub fn decode(json: &[u8]) -> Option<Identity> {
-    let Stage::Joined(identity) = files::decode_versioned::<Stored>(json, FORMAT).ok()?.stage else { return None };
+    let Stage::Joined(identity) = files::decode_versioned::<Stored>(json, FORMAT).ok()?.stage else {
+        return None;
+    };
     Some(identity)
 }
 
@@ -125,10 +139,30 @@ pub async fn load_or_join(
     let Some(token) = token else { return Ok(None) };
     let token: JoinToken = token.parse()?;
     let key = saved_key.map_or_else(KeyPair::generate, Ok)?;
-    save_stage(store, Stage::Joining { key: key.serialize_pem() }).await?;
-    let JoinResponse { name, certificate, authority, fleet_id } = join(&token, &key, role, cluster_id).await?;
-    let credentials = Credentials { addresses: token.addresses, authority, certificate, key: key.serialize_pem() };
-    let identity = Identity { name, fleet_id, credentials };
+    save_stage(
+        store,
+        Stage::Joining {
+            key: key.serialize_pem(),
+        },
+    )
+    .await?;
+    let JoinResponse {
+        name,
+        certificate,
+        authority,
+        fleet_id,
+    } = join(&token, &key, role, cluster_id).await?;
+    let credentials = Credentials {
+        addresses: token.addresses,
+        authority,
+        certificate,
+        key: key.serialize_pem(),
+    };
+    let identity = Identity {
+        name,
+        fleet_id,
+        credentials,
+    };
     save(store, identity.clone()).await?;
     tracing::info!(name = identity.name, "joined the fleet");
     Ok(Some(identity))

@@ -21,9 +21,14 @@ const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
     // `[::]` means every address, so a node without IPv6 falls back to `0.0.0.0`.
-    let fallback = address.ip().is_unspecified().then(|| SocketAddr::from(([0; 4], address.port())));
+    let fallback = address
+        .ip()
+        .is_unspecified()
+        .then(|| SocketAddr::from(([0; 4], address.port())));
     let addresses: Vec<_> = [address].into_iter().chain(fallback).collect();
-    TcpListener::bind(&addresses[..]).await.with_context(|| format!("listening on {address}"))
+    TcpListener::bind(&addresses[..])
+        .await
+        .with_context(|| format!("listening on {address}"))
 }
 
 /// Waits for a permit, and then for a connection. `None` if the semaphore has been closed.
@@ -55,7 +60,9 @@ pub async fn accept(
 pub fn text(status: StatusCode, text: &str) -> Response<String> {
     let mut response = Response::new(format!("{text}\n"));
     *response.status_mut() = status;
-    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+        .headers_mut()
+        .insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response
 }
 
@@ -72,10 +79,17 @@ where
         });
         tokio::spawn(async move {
             let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
-            let _ =
-                timeout(RESPONSE_TIMEOUT, builder.keep_alive(false).serve_connection(TokioIo::new(stream), service))
-                    .await;
+            builder
+                .timer(TokioTimer::new())
+                .header_read_timeout(HEAD_TIMEOUT)
+                .max_buf_size(MAX_HEAD_BYTES);
+            let _ = timeout(
+                RESPONSE_TIMEOUT,
+                builder
+                    .keep_alive(false)
+                    .serve_connection(TokioIo::new(stream), service),
+            )
+            .await;
             drop(permit);
         });
     };

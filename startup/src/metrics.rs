@@ -30,7 +30,9 @@ pub fn set_control_plane_linked(is_up: bool) {
 
 /// Records when the last certificate in `pem` expires. In a bundle of two CAs, the last is the newer.
 pub fn record_certificate_expiry(kind: &'static str, pem: &str) {
-    let last = x509_parser::pem::Pem::iter_from_buffer(pem.as_bytes()).map_while(Result::ok).last();
+    let last = x509_parser::pem::Pem::iter_from_buffer(pem.as_bytes())
+        .map_while(Result::ok)
+        .last();
     if let Some(expiry) = last.and_then(|pem| Some(pem.parse_x509().ok()?.validity().not_after.timestamp())) {
         CERTIFICATE_EXPIRIES.get_or_create(&[("certificate", kind)]).set(expiry);
     }
@@ -50,13 +52,17 @@ impl Registry {
 
     pub fn gauges(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, impl Into<f64>)>) {
         let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
-        samples.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value.into()));
+        samples
+            .into_iter()
+            .for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value.into()));
         self.add(name, help, family);
     }
 
     pub fn counters(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, u64)>) {
         let family = Family::<Labels, Counter>::default();
-        samples.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
+        samples
+            .into_iter()
+            .for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
         self.add(name, help, family);
     }
 }
@@ -77,7 +83,11 @@ pub struct MetricsServer<T> {
 
 impl<T: MetricsSource> MetricsServer<T> {
     pub async fn open(program: &'static str, address: Option<SocketAddr>) -> Result<Arc<Self>> {
-        let metrics_server = Arc::new(Self { program, source: OnceLock::new(), scrape_permit: Semaphore::new(1) });
+        let metrics_server = Arc::new(Self {
+            program,
+            source: OnceLock::new(),
+            scrape_permit: Semaphore::new(1),
+        });
         if let Some(address) = address {
             let this = metrics_server.clone();
             tokio::spawn(listen::serve_plain_http(listen::bind(address).await?, move |uri| {
@@ -113,7 +123,11 @@ impl<T: MetricsSource> MetricsServer<T> {
             CERTIFICATE_EXPIRIES.clone(),
         );
         if let Some(linked) = CONTROL_PLANE_LINKED.get() {
-            registry.add("control_plane_linked", "1 while the stream to the control plane is up", linked.clone());
+            registry.add(
+                "control_plane_linked",
+                "1 while the stream to the control plane is up",
+                linked.clone(),
+            );
         }
         if let Some(source) = self.source.get() {
             source.measure(&mut registry).await;
@@ -122,7 +136,9 @@ impl<T: MetricsSource> MetricsServer<T> {
         if text::encode(response.body_mut(), &registry.0).is_err() {
             return listen::text(StatusCode::INTERNAL_SERVER_ERROR, "the metrics cannot be encoded");
         }
-        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(CONTENT_TYPE));
+        response
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, HeaderValue::from_static(CONTENT_TYPE));
         response
     }
 }

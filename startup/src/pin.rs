@@ -22,7 +22,10 @@ pub struct PinnedAuthority {
 
 impl PinnedAuthority {
     pub fn new(pin: &str) -> Self {
-        Self { pin: pin.to_owned(), algorithms: provider().signature_verification_algorithms }
+        Self {
+            pin: pin.to_owned(),
+            algorithms: provider().signature_verification_algorithms,
+        }
     }
 }
 
@@ -45,7 +48,12 @@ impl ServerCertVerifier for PinnedAuthority {
                 && verify_server_cert_signed_by_trust_anchor(&candidate, &roots, &[], now, self.algorithms.all).is_ok()
                 && verify_server_name(&candidate, name).is_ok()
         };
-        if ![leaf].into_iter().chain(chain).filter_map(|it| it.try_into().ok()).any(is_valid) {
+        if ![leaf]
+            .into_iter()
+            .chain(chain)
+            .filter_map(|it| it.try_into().ok())
+            .any(is_valid)
+        {
             return Err(CertificateError::BadSignature.into());
         }
         Ok(ServerCertVerified::assertion())

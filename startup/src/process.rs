@@ -31,7 +31,9 @@ pub fn exit_code(result: anyhow::Result<()>) -> ExitCode {
 pub fn describe(error: &anyhow::Error) -> String {
     let mut parts: Vec<String> = Vec::new();
     for cause in error.chain() {
-        let text = cause.downcast_ref::<tonic::Status>().map_or_else(|| cause.to_string(), |s| s.message().to_owned());
+        let text = cause
+            .downcast_ref::<tonic::Status>()
+            .map_or_else(|| cause.to_string(), |s| s.message().to_owned());
         if text != "transport error" && !parts.iter().any(|part| part.contains(&text)) {
             parts.push(text);
         }

@@ -27,7 +27,11 @@ impl Default for Reconnect {
             .with_jitter()
             .without_max_times()
             .build();
-        Self { delays, attempt_started: Instant::now(), last_cause: String::new() }
+        Self {
+            delays,
+            attempt_started: Instant::now(),
+            last_cause: String::new(),
+        }
     }
 }
 

@@ -33,12 +33,19 @@ pub struct AddressOptions {
 }
 
 pub fn host_and_port(text: &str) -> Result<Authority, &'static str> {
-    text.parse().ok().filter(|it: &Authority| it.port().is_some() && !text.contains('@')).ok_or("expected HOST:PORT")
+    text.parse()
+        .ok()
+        .filter(|it: &Authority| it.port().is_some() && !text.contains('@'))
+        .ok_or("expected HOST:PORT")
 }
 
 impl AddressOptions {
     pub fn before(&self, known: &[String]) -> Vec<String> {
-        self.control_plane.iter().map(Authority::to_string).chain(known.iter().cloned()).collect()
+        self.control_plane
+            .iter()
+            .map(Authority::to_string)
+            .chain(known.iter().cloned())
+            .collect()
     }
 }
 
@@ -50,13 +57,27 @@ impl Credentials {
     }
 
     pub async fn renewed_through(&self, channel: Channel) -> Result<Self> {
-        let key = (!self.key.is_empty()).then(|| KeyPair::from_pem(&self.key)).transpose()?;
-        let request =
-            RenewRequest { certificate_request: key.iter().map(join::signing_request).collect::<Result<_>>()? };
+        let key = (!self.key.is_empty())
+            .then(|| KeyPair::from_pem(&self.key))
+            .transpose()?;
+        let request = RenewRequest {
+            certificate_request: key.iter().map(join::signing_request).collect::<Result<_>>()?,
+        };
         let mut client = JoinApiClient::new(channel);
-        let response = timeout(CALL_TIMEOUT, client.renew(request)).await.context("renewing the certificate")??;
-        let RenewResponse { certificate, authority, addresses } = response.into_inner();
-        Ok(Self { addresses, authority, certificate, key: self.key.clone() })
+        let response = timeout(CALL_TIMEOUT, client.renew(request))
+            .await
+            .context("renewing the certificate")??;
+        let RenewResponse {
+            certificate,
+            authority,
+            addresses,
+        } = response.into_inner();
+        Ok(Self {
+            addresses,
+            authority,
+            certificate,
+            key: self.key.clone(),
+        })
     }
 
     /// When the certificate was issued, and its lifetime. `None` if it cannot be parsed.
@@ -65,12 +86,16 @@ impl Credentials {
         let validity = pem.parse_x509().ok()?.validity().clone();
         let time = |seconds: i64| Some(UNIX_EPOCH + Duration::from_secs(seconds.try_into().ok()?));
         let issued = time(validity.not_before.timestamp())? + CLOCK_SKEW;
-        Some((issued, time(validity.not_after.timestamp())?.duration_since(issued).ok()?))
+        Some((
+            issued,
+            time(validity.not_after.timestamp())?.duration_since(issued).ok()?,
+        ))
     }
 
     /// Renewal is due after a third of the lifetime, so that the rest can bridge an outage of the control plane.
     fn is_due_for_renewal(&self) -> bool {
-        self.validity().is_none_or(|(issued, lifetime)| SystemTime::now() >= issued + lifetime / 3)
+        self.validity()
+            .is_none_or(|(issued, lifetime)| SystemTime::now() >= issued + lifetime / 3)
     }
 
     /// Whether `newer` is worth saving: the certificate is due for renewal, or the CAs or addresses have changed.
@@ -88,12 +113,20 @@ pub struct CertificateRenewer<S> {
 
 impl<S: IdentityStore> CertificateRenewer<S> {
     pub fn new(store: S, identity: Identity, options: AddressOptions) -> Self {
-        Self { store, identity: watch::Sender::new(identity), options, is_unsaved: AtomicBool::new(false) }
+        Self {
+            store,
+            identity: watch::Sender::new(identity),
+            options,
+            is_unsaved: AtomicBool::new(false),
+        }
     }
 
     fn credentials(&self) -> Credentials {
         let credentials = self.identity.borrow().credentials.clone();
-        Credentials { addresses: self.options.before(&credentials.addresses), ..credentials }
+        Credentials {
+            addresses: self.options.before(&credentials.addresses),
+            ..credentials
+        }
     }
 
     /// Renews, and then connects. The control plane closes every connection when its CAs or addresses change, so a
@@ -118,19 +151,37 @@ impl<S: IdentityStore> CertificateRenewer<S> {
         let mut changes = self.identity.subscribe();
         loop {
             if let Err(error) = self.renew_and_save(&mut changes).await {
-                tracing::warn!(cause = describe(&error), "cannot renew or save the certificate; trying again");
+                tracing::warn!(
+                    cause = describe(&error),
+                    "cannot renew or save the certificate; trying again"
+                );
             }
             metrics::record_certificate_expiry("identity", &changes.borrow().credentials.certificate);
-            let lifetime = changes.borrow().credentials.validity().map_or(Duration::ZERO, |(_, lifetime)| lifetime);
-            let _ = timeout((lifetime / 10).clamp(MIN_CHECK_INTERVAL, MAX_CHECK_INTERVAL), changes.changed()).await;
+            let lifetime = changes
+                .borrow()
+                .credentials
+                .validity()
+                .map_or(Duration::ZERO, |(_, lifetime)| lifetime);
+            let _ = timeout(
+                (lifetime / 10).clamp(MIN_CHECK_INTERVAL, MAX_CHECK_INTERVAL),
+                changes.changed(),
+            )
+            .await;
         }
     }
 
     async fn renew_and_save(&self, changes: &mut watch::Receiver<Identity>) -> Result<()> {
-        let renewed = if self.credentials().is_due_for_renewal() { self.renew().await } else { Ok(()) };
+        let renewed = if self.credentials().is_due_for_renewal() {
+            self.renew().await
+        } else {
+            Ok(())
+        };
         let identity = changes.borrow_and_update().clone();
         if self.is_unsaved.swap(false, Ordering::Relaxed) {
-            let saved = timeout(CALL_TIMEOUT, join::save(&self.store, identity)).await.context("saving").flatten();
+            let saved = timeout(CALL_TIMEOUT, join::save(&self.store, identity))
+                .await
+                .context("saving")
+                .flatten();
             saved.inspect_err(|_| self.is_unsaved.store(true, Ordering::Relaxed))?;
         }
         renewed

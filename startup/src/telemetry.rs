@@ -32,7 +32,10 @@ fn log_filter() -> EnvFilter {
     let filter = EnvFilter::try_from_env("RAYFLEET_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
     // kube logs whole responses that it cannot read, and those hold Serve configs and Secrets.
     let always = ["kube_client=error".to_owned(), format!("{}=off", traces::TARGET)];
-    always.iter().filter_map(|directive| directive.parse().ok()).fold(filter, EnvFilter::add_directive)
+    always
+        .iter()
+        .filter_map(|directive| directive.parse().ok())
+        .fold(filter, EnvFilter::add_directive)
 }
 
 impl Telemetry {
@@ -46,10 +49,18 @@ impl Telemetry {
         let logs = fmt::layer().with_writer(std::io::stderr);
         let logs = match self.log_format {
             LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).boxed(),
-            LogFormat::Json => logs.json().flatten_event(true).with_current_span(false).with_span_list(false).boxed(),
+            LogFormat::Json => logs
+                .json()
+                .flatten_event(true)
+                .with_current_span(false)
+                .with_span_list(false)
+                .boxed(),
         };
         let spans = exporter.as_ref().map(traces::Exporter::layer);
-        tracing_subscriber::registry().with(logs.with_filter(log_filter())).with(spans).init();
+        tracing_subscriber::registry()
+            .with(logs.with_filter(log_filter()))
+            .with(spans)
+            .init();
 
         let outcome = Box::pin(run).await;
         if let Some(exporter) = exporter {

@@ -53,13 +53,22 @@ pub struct Credentials {
 impl Credentials {
     /// These credentials without the certificate and the key.
     pub fn public(&self) -> Self {
-        Self { addresses: self.addresses.clone(), authority: self.authority.clone(), ..Self::default() }
+        Self {
+            addresses: self.addresses.clone(),
+            authority: self.authority.clone(),
+            ..Self::default()
+        }
     }
 
     pub fn client_tls(&self, server_name: &str) -> ClientTlsConfig {
-        let tls =
-            ClientTlsConfig::new().domain_name(server_name).ca_certificate(Certificate::from_pem(&self.authority));
-        if self.key.is_empty() { tls } else { tls.identity(Identity::from_pem(&self.certificate, &self.key)) }
+        let tls = ClientTlsConfig::new()
+            .domain_name(server_name)
+            .ca_certificate(Certificate::from_pem(&self.authority));
+        if self.key.is_empty() {
+            tls
+        } else {
+            tls.identity(Identity::from_pem(&self.certificate, &self.key))
+        }
     }
 
     /// A server config that accepts only clients with a certificate from the fleet's CA.

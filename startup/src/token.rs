@@ -31,9 +31,19 @@ impl FromStr for JoinToken {
     fn from_str(text: &str) -> Result<Self> {
         const HINT: &str = "the join token is damaged: pass the whole output of `rayfleet token create`";
         let parts: Vec<&str> = text.trim().split('.').collect();
-        let [PREFIX, addresses, pin, secret] = parts[..] else { anyhow::bail!(HINT) };
-        ensure!([pin, secret].iter().all(|part| hex::decode(part).is_ok_and(|bytes| bytes.len() == 32)), HINT);
-        let addresses = BASE64_URL_SAFE_NO_PAD.decode(addresses).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+        let [PREFIX, addresses, pin, secret] = parts[..] else {
+            anyhow::bail!(HINT)
+        };
+        ensure!(
+            [pin, secret]
+                .iter()
+                .all(|part| hex::decode(part).is_ok_and(|bytes| bytes.len() == 32)),
+            HINT
+        );
+        let addresses = BASE64_URL_SAFE_NO_PAD
+            .decode(addresses)
+            .ok()
+            .and_then(|bytes| String::from_utf8(bytes).ok());
         Ok(Self {
             addresses: addresses.context(HINT)?.split(',').map(str::to_owned).collect(),
             authority_pin: pin.to_owned(),

@@ -45,8 +45,15 @@ pub(crate) struct Exporter(SdkTracerProvider);
 
 impl Exporter {
     pub fn start(program: &'static str, url: &str) -> Result<Self> {
-        let scheme = url.parse::<Uri>().ok().and_then(|uri| uri.scheme_str().map(str::to_owned)).unwrap_or_default();
-        ensure!(matches!(&*scheme, "http" | "https"), "--otlp-endpoint: expected a URL such as http://collector:4317");
+        let scheme = url
+            .parse::<Uri>()
+            .ok()
+            .and_then(|uri| uri.scheme_str().map(str::to_owned))
+            .unwrap_or_default();
+        ensure!(
+            matches!(&*scheme, "http" | "https"),
+            "--otlp-endpoint: expected a URL such as http://collector:4317"
+        );
         let mut exporter = SpanExporter::builder().with_tonic().with_endpoint(url);
         if scheme == "https" {
             exporter = exporter.with_tls_config(ClientTlsConfig::new().trust_anchors(crate::tls::system_roots().roots));
@@ -58,7 +65,11 @@ impl Exporter {
 
     pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>(&self) -> impl Layer<S> + use<S> {
         let layer = tracing_opentelemetry::layer().with_tracer(self.0.tracer("rayfleet"));
-        let layer = layer.with_location(false).with_threads(false).with_tracked_inactivity(false).with_target(false);
+        let layer = layer
+            .with_location(false)
+            .with_threads(false)
+            .with_tracked_inactivity(false)
+            .with_target(false);
         layer.with_filter(Targets::new().with_target(TARGET, tracing::Level::INFO))
     }
 

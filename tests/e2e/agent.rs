@@ -18,12 +18,22 @@ pub async fn a_copy_is_repaired_and_then_nothing_is_written(fleet: &mut Fleet) -
     let (example, east) = (Example::read()?, &fleet.members["east"]);
     example.apply(fleet).await?;
     let first = east.until_count("pods", 2).await?;
-    assert_eq!(east.get("configmap/word-count-code").await?["data"], example.code["data"]);
+    assert_eq!(
+        east.get("configmap/word-count-code").await?["data"],
+        example.code["data"]
+    );
 
-    east.kubectl(&["delete", "pods", "--selector=ray.io/node-type=worker"]).await?;
-    east.kubectl(&["delete", "service", "word-count-serve-svc"]).await?;
-    east.kubectl(&["patch", "rayservice", NAME, "--type=merge", r#"--patch={"spec": {"serveConfigV2": "edited"}}"#])
+    east.kubectl(&["delete", "pods", "--selector=ray.io/node-type=worker"])
         .await?;
+    east.kubectl(&["delete", "service", "word-count-serve-svc"]).await?;
+    east.kubectl(&[
+        "patch",
+        "rayservice",
+        NAME,
+        "--type=merge",
+        r#"--patch={"spec": {"serveConfigV2": "edited"}}"#,
+    ])
+    .await?;
     let repaired = east.until_count("pods", 2).await?;
     assert_ne!(repaired[0]["metadata"]["uid"], first[0]["metadata"]["uid"]);
     assert_eq!(repaired[1]["metadata"]["uid"], first[1]["metadata"]["uid"]);
@@ -34,13 +44,19 @@ pub async fn a_copy_is_repaired_and_then_nothing_is_written(fleet: &mut Fleet) -
             service["spec"]["serveConfigV2"] == example.service["spec"]["rayService"]["serveConfigV2"],
             "it is still edited"
         );
-        ensure!(service["status"]["observedGeneration"] == service["metadata"]["generation"], "its status is behind");
+        ensure!(
+            service["status"]["observedGeneration"] == service["metadata"]["generation"],
+            "its status is behind"
+        );
         Ok(())
     })
     .await?;
 
     east.kubectl(&["delete", "configmap", "word-count-code"]).await?;
-    let code = until("the ConfigMap is back", 60, async || east.get("configmap/word-count-code").await).await?;
+    let code = until("the ConfigMap is back", 60, async || {
+        east.get("configmap/word-count-code").await
+    })
+    .await?;
     assert_eq!(code["data"], example.code["data"]);
 
     let store = fleet.control_plane.data_dir.join("store.redb");
@@ -67,24 +83,39 @@ pub async fn what_the_fleet_does_not_own_is_left_alone(fleet: &mut Fleet) -> Res
             it.r#type == "Applied" && it.status == "False" && it.message.starts_with(what)
         };
         fleet
-            .until_status(name, what, |status| status.copies.iter().flat_map(|copy| &copy.conditions).any(is_refusal))
+            .until_status(name, what, |status| {
+                status.copies.iter().flat_map(|copy| &copy.conditions).any(is_refusal)
+            })
             .await
     };
 
     east.apply(&example.as_ray_service()).await?;
     let theirs = east.get("rayservice/word-count").await?;
-    example.clone().with("rayService.excludeHeadPodFromServeSvc", json!(false)).apply(fleet).await?;
+    example
+        .clone()
+        .with("rayService.excludeHeadPodFromServeSvc", json!(false))
+        .apply(fleet)
+        .await?;
     let status = until_refused(NAME, "RayService default/word-count already exists").await?;
     assert_eq!(status.phase, "Unhealthy");
-    fleet.rayfleet(&["delete", "service", NAME, "--wait", "--timeout=1m"]).await?;
+    fleet
+        .rayfleet(&["delete", "service", NAME, "--wait", "--timeout=1m"])
+        .await?;
     let after = east.get("rayservice/word-count").await?;
     assert_eq!(after["metadata"]["uid"], theirs["metadata"]["uid"]);
-    assert_eq!((&after["spec"], &after["metadata"]["deletionTimestamp"]), (&theirs["spec"], &Value::Null));
+    assert_eq!(
+        (&after["spec"], &after["metadata"]["deletionTimestamp"]),
+        (&theirs["spec"], &Value::Null)
+    );
 
-    east.kubectl(&["create", "configmap", "word-count-code", "--from-literal=theirs=yes"]).await?;
+    east.kubectl(&["create", "configmap", "word-count-code", "--from-literal=theirs=yes"])
+        .await?;
     example.named("other").apply(fleet).await?;
     until_refused("other", "ConfigMap default/word-count-code already exists").await?;
-    assert_eq!(east.get("configmap/word-count-code").await?["data"], json!({"theirs": "yes"}));
+    assert_eq!(
+        east.get("configmap/word-count-code").await?["data"],
+        json!({"theirs": "yes"})
+    );
     assert_eq!(east.list("rayservices").await?.len(), 1);
     Ok(())
 }
@@ -94,7 +125,11 @@ pub async fn without_a_token_it_is_a_stand_alone_operator(fleet: &mut Fleet) -> 
     let mut service = Example::read()?.as_ray_service();
     let mut broken = Example::read()?.named("broken").as_ray_service();
     // KubeRay's CRDs refuse the wrong type themselves.
-    let containers = if env::var_os("KUBERAY_CRDS").is_some() { json!([]) } else { json!("not a list") };
+    let containers = if env::var_os("KUBERAY_CRDS").is_some() {
+        json!([])
+    } else {
+        json!("not a list")
+    };
     broken["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"] = containers;
     east.apply(&broken).await?;
     east.apply(&service).await?;
@@ -103,10 +138,21 @@ pub async fn without_a_token_it_is_a_stand_alone_operator(fleet: &mut Fleet) -> 
     service["spec"]["rayClusterConfig"]["workerGroupSpecs"][0]["replicas"] = json!(3);
     east.apply(&service).await?;
     let grown = east.until_count("pods", 4).await?;
-    assert!(first.iter().all(|pod| grown.iter().any(|other| other["metadata"]["uid"] == pod["metadata"]["uid"])));
+    assert!(first.iter().all(|pod| {
+        grown
+            .iter()
+            .any(|other| other["metadata"]["uid"] == pod["metadata"]["uid"])
+    }));
     assert_eq!(east.list("rayclusters").await?.len(), 1);
-    assert!(!east.kubectl(&["get", EVERYTHING, "--output=name"]).await?.contains("fleet-svc"));
+    assert!(
+        !east
+            .kubectl(&["get", EVERYTHING, "--output=name"])
+            .await?
+            .contains("fleet-svc")
+    );
 
     let field = "headGroupSpec.template.spec.containers";
-    east.until_condition("rayservice/broken", "Settled", "False ValidationFailed", field).await.map(drop)
+    east.until_condition("rayservice/broken", "Settled", "False ValidationFailed", field)
+        .await
+        .map(drop)
 }

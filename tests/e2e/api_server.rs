@@ -24,16 +24,25 @@ pub fn body(name: &str) -> Value {
 }
 
 pub async fn a_cluster_from_a_compute_template_runs_with_its_volume_and_its_ingress(fleet: &mut Fleet) -> Result<()> {
-    let (curl, west) = (Curl::anonymous(fleet).await?.as_role("editor", "default").await?, &fleet.members["west"]);
+    let (curl, west) = (
+        Curl::anonymous(fleet).await?.as_role("editor", "default").await?,
+        &fleet.members["west"],
+    );
     west.add_volume("scratch").await?;
-    curl.expect(200, "POST /apis/v1alpha2/namespaces/default/compute_templates", template()).await?;
+    curl.expect(
+        200,
+        "POST /apis/v1alpha2/namespaces/default/compute_templates",
+        template(),
+    )
+    .await?;
     let mut cluster = body("lab");
     cluster["annotations"] =
         json!({"kubernetes.io/ingress.class": "nginx", "nginx.ingress.kubernetes.io/rewrite-target": "/$1"});
     let head = &mut cluster["clusterSpec"]["headGroupSpec"];
     head["enableIngress"] = json!(true);
     head["volumes"] = json!([{"name": "data", "mountPath": "/data", "volumeType": "EPHEMERAL", "storage": "1Gi"}]);
-    curl.expect(200, &format!("POST {V1}/clusters?member=west"), &cluster).await?;
+    curl.expect(200, &format!("POST {V1}/clusters?member=west"), &cluster)
+        .await?;
     until("the cluster is ready", RAY_TIMEOUT_SECONDS, async || {
         let answer = curl.expect(200, &format!("GET {V1}/clusters/lab"), "").await?;
         ensure!(answer["clusterState"] == "ready", "{answer}");
@@ -48,14 +57,31 @@ pub async fn a_cluster_from_a_compute_template_runs_with_its_volume_and_its_ingr
         .collect();
     assert_eq!(kinds, [["worker", "Running"], ["head", "Running"]]);
     assert_eq!(
-        west.kubectl(&["exec", name(&pods[1]), "--", "sh", "-c", "echo kept >/data/note && cat /data/note"]).await?,
+        west.kubectl(&[
+            "exec",
+            name(&pods[1]),
+            "--",
+            "sh",
+            "-c",
+            "echo kept >/data/note && cat /data/note"
+        ])
+        .await?,
         "kept\n"
     );
-    assert_eq!(west.list("persistentvolumeclaims").await?[0]["spec"]["resources"]["requests"]["storage"], "1Gi");
+    assert_eq!(
+        west.list("persistentvolumeclaims").await?[0]["spec"]["resources"]["requests"]["storage"],
+        "1Gi"
+    );
     let ingress = west.list("ingresses").await?.remove(0);
     let rule = &ingress["spec"]["rules"][0]["http"]["paths"][0];
-    assert_eq!([&ingress["spec"]["ingressClassName"], &rule["path"]].map(text), ["nginx", "/lab/(.*)"]);
-    assert_eq!(ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/rewrite-target"], "/$1");
+    assert_eq!(
+        [&ingress["spec"]["ingressClassName"], &rule["path"]].map(text),
+        ["nginx", "/lab/(.*)"]
+    );
+    assert_eq!(
+        ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/rewrite-target"],
+        "/$1"
+    );
     // As an ingress controller finds it.
     let backend = &rule["backend"]["service"];
     let endpoints = west.get(&format!("endpoints/{}", text(&backend["name"]))).await?;
@@ -66,27 +92,45 @@ pub async fn a_cluster_from_a_compute_template_runs_with_its_volume_and_its_ingr
         .flatten()
         .find(|it| it["port"] == backend["port"]["number"])
         .context("no such port")?;
-    let dashboard =
-        format!("http://{}:{}/api/version", text(&endpoints["subsets"][0]["addresses"][0]["ip"]), port["targetPort"]);
-    let token = west.kubectl(&["get", "secret/lab", "--template={{.data.auth_token | base64decode}}"]).await?;
+    let dashboard = format!(
+        "http://{}:{}/api/version",
+        text(&endpoints["subsets"][0]["addresses"][0]["ip"]),
+        port["targetPort"]
+    );
+    let token = west
+        .kubectl(&["get", "secret/lab", "--template={{.data.auth_token | base64decode}}"])
+        .await?;
     let answer = fleet
         .lab
         .command("curl")
-        .args(["--silent", "--show-error", "--fail", "--oauth2-bearer", &token, &dashboard])
+        .args([
+            "--silent",
+            "--show-error",
+            "--fail",
+            "--oauth2-bearer",
+            &token,
+            &dashboard,
+        ])
         .run()
         .await?;
     assert!(answer.contains("2.61.0"), "{answer}");
 
     curl.expect(200, &format!("DELETE {V1}/clusters/lab"), "").await?;
-    curl.expect(200, &format!("DELETE {V1}/compute_templates/small"), "").await?;
-    until("it is gone", RAY_TIMEOUT_SECONDS, async || curl.expect(404, &format!("GET {V1}/clusters/lab"), "").await)
+    curl.expect(200, &format!("DELETE {V1}/compute_templates/small"), "")
         .await?;
+    until("it is gone", RAY_TIMEOUT_SECONDS, async || {
+        curl.expect(404, &format!("GET {V1}/clusters/lab"), "").await
+    })
+    .await?;
     assert!(west.list("rayclusters,pods").await?.is_empty());
     Ok(())
 }
 
 async fn every_route_keeps_to_its_role_and_its_namespace(nobody: &Curl<'_>) -> Result<()> {
-    let (viewer, outsider) = (nobody.as_role("viewer", "default").await?, nobody.as_role("editor", "other").await?);
+    let (viewer, outsider) = (
+        nobody.as_role("viewer", "default").await?,
+        nobody.as_role("editor", "other").await?,
+    );
     for (kind, name) in [("compute_templates", "small"), ("clusters", "a"), ("services", "chat")] {
         for version in ["v1", "v1alpha2"] {
             let all = format!("/apis/{version}/namespaces/default/{kind}");
@@ -100,11 +144,20 @@ async fn every_route_keeps_to_its_role_and_its_namespace(nobody: &Curl<'_>) -> R
                     caller.expect(code, &request, "").await?;
                 }
             }
-            assert_eq!(outsider.expect(200, &format!("GET /apis/{version}/{kind}"), "").await?, json!({}));
-            assert_ne!(viewer.expect(200, &format!("GET /apis/{version}/{kind}"), "").await?, json!({}));
+            assert_eq!(
+                outsider.expect(200, &format!("GET /apis/{version}/{kind}"), "").await?,
+                json!({})
+            );
+            assert_ne!(
+                viewer.expect(200, &format!("GET /apis/{version}/{kind}"), "").await?,
+                json!({})
+            );
         }
     }
-    viewer.expect(403, &format!("PUT {V1}/services/chat"), "").await.map(drop)
+    viewer
+        .expect(403, &format!("PUT {V1}/services/chat"), "")
+        .await
+        .map(drop)
 }
 
 pub async fn the_same_body_changes_nothing_and_what_was_made_outlasts_a_restart(fleet: &mut Fleet) -> Result<()> {
@@ -115,17 +168,22 @@ pub async fn the_same_body_changes_nothing_and_what_was_made_outlasts_a_restart(
         (0..20).map(|index| (format!("V{index}"), "x")).collect();
     let curl = Curl::anonymous(fleet).await?.as_admin();
     curl.expect(400, &format!("POST {V1}/services"), &service).await?;
-    curl.expect(400, "POST /apis/v1/namespaces/other/compute_templates", template()).await?;
+    curl.expect(400, "POST /apis/v1/namespaces/other/compute_templates", template())
+        .await?;
     for (kind, body) in [
         ("compute_templates", template()),
         ("services", service.clone()),
         ("clusters", body("a")),
         ("clusters", body("b")),
     ] {
-        assert_eq!(curl.expect(200, &format!("POST {V1}/{kind}"), &body).await?["name"], body["name"]);
+        assert_eq!(
+            curl.expect(200, &format!("POST {V1}/{kind}"), &body).await?["name"],
+            body["name"]
+        );
         curl.expect(409, &format!("POST {V1}/{kind}"), &body).await?;
     }
-    curl.expect(404, &format!("POST {V1}/clusters?member=south"), body("c")).await?;
+    curl.expect(404, &format!("POST {V1}/clusters?member=south"), body("c"))
+        .await?;
     every_route_keeps_to_its_role_and_its_namespace(&Curl::anonymous(fleet).await?).await?;
     let before = fleet.members["east"].until_count("rayclusters", 3).await?;
 
@@ -133,7 +191,10 @@ pub async fn the_same_body_changes_nothing_and_what_was_made_outlasts_a_restart(
     fleet.start_control_planes().await?;
     let (curl, east) = (Curl::anonymous(fleet).await?.as_admin(), &fleet.members["east"]);
     let echo = curl.expect(200, &format!("PUT {V1}/services/chat"), &service).await?;
-    assert_eq!((&echo["clusterSpec"], &echo["serveConfigV2"]), (&service["clusterSpec"], &service["serveConfigV2"]));
+    assert_eq!(
+        (&echo["clusterSpec"], &echo["serveConfigV2"]),
+        (&service["clusterSpec"], &service["serveConfigV2"])
+    );
     curl.expect(200, &format!("PUT {V1}/services/chat"), &echo).await?;
     assert_eq!(fleet.status("chat").await?.observed_generation, 1);
     service["clusterSpec"]["workerGroupSpec"][0]["maxReplicas"] = json!(2);
@@ -144,17 +205,37 @@ pub async fn the_same_body_changes_nothing_and_what_was_made_outlasts_a_restart(
     assert_eq!((text(&undone["name"]), &undone["clusterSpec"]), ("chat", &Value::Null));
 
     let first = curl.expect(200, &format!("GET {V1}/clusters?limit=1"), "").await?;
-    let second =
-        curl.expect(200, &format!("GET {V1}/clusters?limit=1&continue={}", text(&first["continue"])), "").await?;
+    let second = curl
+        .expect(
+            200,
+            &format!("GET {V1}/clusters?limit=1&continue={}", text(&first["continue"])),
+            "",
+        )
+        .await?;
     assert_eq!(
-        [&first["clusters"][0]["name"], &second["clusters"][0]["name"], &second["continue"]].map(text),
+        [
+            &first["clusters"][0]["name"],
+            &second["clusters"][0]["name"],
+            &second["continue"]
+        ]
+        .map(text),
         ["a", "b", ""]
     );
-    assert_eq!(east.get("raycluster/a").await?["metadata"]["uid"], before[0]["metadata"]["uid"]);
+    assert_eq!(
+        east.get("raycluster/a").await?["metadata"]["uid"],
+        before[0]["metadata"]["uid"]
+    );
     east.kubectl(&["delete", "raycluster/a"]).await?;
-    east.until_object("raycluster/a", "is made again", |it| it["metadata"]["uid"] != before[0]["metadata"]["uid"])
-        .await?;
+    east.until_object("raycluster/a", "is made again", |it| {
+        it["metadata"]["uid"] != before[0]["metadata"]["uid"]
+    })
+    .await?;
     assert_eq!(fleet.json(&["get", "clusters", "b"]).await?["member"], "east");
-    assert!(fleet.rayfleet(&["describe", "cluster", "b"]).await?.contains("ClusterPinned"));
+    assert!(
+        fleet
+            .rayfleet(&["describe", "cluster", "b"])
+            .await?
+            .contains("ClusterPinned")
+    );
     Ok(())
 }

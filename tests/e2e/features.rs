@@ -40,19 +40,33 @@ pub async fn an_ephemeral_volume_is_writable_and_a_crash_loop_shows_as_unhealthy
     worker["containers"] = json!([worker["containers"][0], sidecar]);
     east.apply(&cluster).await?;
     until_column(east, "ready").await?;
-    assert_eq!(run_in(east, "head", "echo kept >/scratch/note && cat /scratch/note").await?, "kept\n");
-    assert_eq!(east.list("persistentvolumeclaims").await?[0]["spec"]["volumeName"], "disk");
+    assert_eq!(
+        run_in(east, "head", "echo kept >/scratch/note && cat /scratch/note").await?,
+        "kept\n"
+    );
+    assert_eq!(
+        east.list("persistentvolumeclaims").await?[0]["spec"]["volumeName"],
+        "disk"
+    );
 
     // A count of 0 is left out, so the field must first be seen to exist.
-    east.until_object(CLUSTER, "has a ready worker", |it| it["status"]["readyWorkerReplicas"] == 1).await?;
+    east.until_object(CLUSTER, "has a ready worker", |it| {
+        it["status"]["readyWorkerReplicas"] == 1
+    })
+    .await?;
     run_in(east, "worker", "touch /scratch/crash").await?;
     let table = until_column(east, "unhealthy").await?;
     assert!(table.contains("its container sidecar keeps crashing"), "{table}");
     // The worker is ready for a moment at each restart.
-    let down = east.until_object(CLUSTER, "has no ready worker", |it| it["status"]["readyWorkerReplicas"].is_null());
+    let down = east.until_object(CLUSTER, "has no ready worker", |it| {
+        it["status"]["readyWorkerReplicas"].is_null()
+    });
     let down = down.await?;
     assert!(condition(&down, "RayClusterProvisioned").starts_with("True"));
-    assert_eq!(json!([down["status"]["state"], down["status"]["availableWorkerReplicas"]]), json!(["unhealthy", 1]));
+    assert_eq!(
+        json!([down["status"]["state"], down["status"]["availableWorkerReplicas"]]),
+        json!(["unhealthy", 1])
+    );
     run_in(east, "worker", "rm /scratch/crash").await?;
     until_column(east, "ready").await.map(drop)
 }
@@ -70,14 +84,26 @@ pub async fn the_autoscaler_adds_a_worker_under_demand_and_removes_it_when_idle(
 
     let task =
         "import ray, socket; ray.init(); print(ray.get(ray.remote(num_cpus=1)(lambda: socket.gethostname()).remote()))";
-    let ran_on = run_in(east, "head", &format!("timeout {RAY_TIMEOUT_SECONDS} python -c '{task}'")).await?;
+    let ran_on = run_in(
+        east,
+        "head",
+        &format!("timeout {RAY_TIMEOUT_SECONDS} python -c '{task}'"),
+    )
+    .await?;
     assert!(ran_on.contains("word-count-cpu-worker-"), "{ran_on}");
     assert!(name(&east.until_count("pods", 1).await?[0]).starts_with("word-count-head-"));
     let events = east.events(NAME).await?;
-    assert!(events["DeletedWorkerPod"].iter().any(|it| it.contains("workersToDelete")), "{events:?}");
-    east.until_object(CLUSTER, "wants no worker", |it| it["spec"]["workerGroupSpecs"][0]["replicas"] == 0)
-        .await
-        .map(drop)
+    assert!(
+        events["DeletedWorkerPod"]
+            .iter()
+            .any(|it| it.contains("workersToDelete")),
+        "{events:?}"
+    );
+    east.until_object(CLUSTER, "wants no worker", |it| {
+        it["spec"]["workerGroupSpecs"][0]["replicas"] == 0
+    })
+    .await
+    .map(drop)
 }
 
 pub async fn with_redis_a_killed_head_comes_back_while_the_workers_stay(fleet: &mut Fleet) -> Result<()> {
@@ -85,8 +111,9 @@ pub async fn with_redis_a_killed_head_comes_back_while_the_workers_stay(fleet: &
     let login = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "redis"}, "stringData": {"key": redis.password}});
     let password = json!({"valueFrom": {"secretKeyRef": {"name": "redis", "key": "key"}}});
     let options = json!({"redisAddress": redis.address, "redisPassword": password});
-    let example =
-        Example::read()?.without_standby().with("rayService.rayClusterConfig.gcsFaultToleranceOptions", options);
+    let example = Example::read()?
+        .without_standby()
+        .with("rayService.rayClusterConfig.gcsFaultToleranceOptions", options);
     east.apply(&login).await?;
     let load = example.deploy_under_load(fleet).await?;
     assert!(!redis.keys().await?.is_empty());
@@ -95,8 +122,10 @@ pub async fn with_redis_a_killed_head_comes_back_while_the_workers_stay(fleet: &
         <[Value; 2]>::try_from(east.list("pods").await?).map_err(|pods| anyhow::anyhow!("{pods:?}"))?;
     let replica = run_in(east, "worker", "pgrep -f ^ray::ServeReplica").await?;
 
-    east.kubectl(&["delete", "pod", name(&head), "--grace-period=1"]).await?;
-    east.until_condition("rayservice/word-count", "Serving", "Unknown", "").await?;
+    east.kubectl(&["delete", "pod", name(&head), "--grace-period=1"])
+        .await?;
+    east.until_condition("rayservice/word-count", "Serving", "Unknown", "")
+        .await?;
     assert_eq!(ask_directly(east).await?.pod, name(&worker));
     assert_eq!(active(&east.until_settled(NAME).await?), cluster);
     let after = east.get(&format!("pod/{}", name(&worker))).await?;
@@ -104,7 +133,9 @@ pub async fn with_redis_a_killed_head_comes_back_while_the_workers_stay(fleet: &
     assert_eq!(run_in(east, "worker", "pgrep -f ^ray::ServeReplica").await?, replica);
     stop_load(load).await?;
 
-    fleet.rayfleet(&["delete", "service", NAME, "--wait", "--timeout=4m"]).await?;
+    fleet
+        .rayfleet(&["delete", "service", NAME, "--wait", "--timeout=4m"])
+        .await?;
     assert_eq!(redis.keys().await?, [""; 0]);
     Ok(())
 }

@@ -32,8 +32,14 @@ async fn saved_identity(member: &Member) -> Result<Identity> {
 
 pub async fn a_token_admits_only_whom_it_was_made_for(fleet: &mut Fleet) -> Result<()> {
     let refusal = async |token: &str, role| failure(join_with(&MemoryStore::default(), token, role, "a").await);
-    let token = fleet.rayfleet(&["token", "create", "--member", "east", "--label", "tier=gpu"]).await?;
-    let guessed = JoinToken { secret: "0".repeat(64), ..token.parse()? }.reveal();
+    let token = fleet
+        .rayfleet(&["token", "create", "--member", "east", "--label", "tier=gpu"])
+        .await?;
+    let guessed = JoinToken {
+        secret: "0".repeat(64),
+        ..token.parse()?
+    }
+    .reveal();
     assert!(refusal(&guessed, Role::Member).await.contains("unknown or has expired"));
     assert!(refusal(&token, Role::Gateway).await.contains("is for a member"));
     assert!(refusal(&token, Role::Admin).await.contains("must be member or gateway"));
@@ -51,23 +57,38 @@ pub async fn a_token_admits_only_whom_it_was_made_for(fleet: &mut Fleet) -> Resu
 
     let again = fleet.rayfleet(&["token", "create", "--member", "east"]).await?;
     join_with(&MemoryStore::default(), &again, Role::Member, "a").await?;
-    assert_eq!(fleet.json(&["get", "members", "east"]).await?["labels"], json!({"tier": "gpu"}));
+    assert_eq!(
+        fleet.json(&["get", "members", "east"]).await?["labels"],
+        json!({"tier": "gpu"})
+    );
     assert!(failure(first.credentials.renewed().await).contains("not trusted"));
     store.forget_last_save();
     assert!(failure(join_with(&store, &token, Role::Member, "a").await).contains("revoked"));
 
-    let brief = fleet.rayfleet(&["token", "create", "--gateway", "edge", "--ttl", "1ms"]).await?;
+    let brief = fleet
+        .rayfleet(&["token", "create", "--gateway", "edge", "--ttl", "1ms"])
+        .await?;
     assert!(refusal(&brief, Role::Gateway).await.contains("expired"));
     let secret = token.parse::<JoinToken>()?.secret;
-    for file in [fleet.control_plane.data_dir.join("store.redb"), fleet.control_plane.log.clone()] {
+    for file in [
+        fleet.control_plane.data_dir.join("store.redb"),
+        fleet.control_plane.log.clone(),
+    ] {
         assert!(!String::from_utf8_lossy(&fs::read(file)?).contains(&secret));
     }
 
     let mut api = rayfleet_proto::join_api_client::JoinApiClient::new(first.credentials.public().connect().await?);
     for _ in 0..20 {
-        api.join(rayfleet_proto::JoinRequest::default()).await.err().context("it joined")?;
+        api.join(rayfleet_proto::JoinRequest::default())
+            .await
+            .err()
+            .context("it joined")?;
     }
-    let limited = api.join(rayfleet_proto::JoinRequest::default()).await.err().context("it joined")?;
+    let limited = api
+        .join(rayfleet_proto::JoinRequest::default())
+        .await
+        .err()
+        .context("it joined")?;
     assert_eq!(limited.code(), tonic::Code::ResourceExhausted);
     Ok(())
 }
@@ -85,8 +106,11 @@ pub async fn a_name_belongs_to_one_cluster_until_an_admin_resets_it(fleet: &mut 
 
     twin.stop_agent().await?;
     twin.kubectl(&["delete", SECRET]).await?;
-    let token = fleet.rayfleet(&["token", "create", "--member", "east", "--address-range=192.0.2.0/24"]).await?;
-    twin.resume_agent(&["--join", token.trim(), "--allow-namespace=default,kube-*"]).await?;
+    let token = fleet
+        .rayfleet(&["token", "create", "--member", "east", "--address-range=192.0.2.0/24"])
+        .await?;
+    twin.resume_agent(&["--join", token.trim(), "--allow-namespace=default,kube-*"])
+        .await?;
     until("its join has been refused", 60, async || {
         let refused = fleet.refusals().await?;
         ensure!(refused.contains("than its member is bound to"), "{refused}");
@@ -96,29 +120,49 @@ pub async fn a_name_belongs_to_one_cluster_until_an_admin_resets_it(fleet: &mut 
     assert!(failure(saved_identity(&twin).await).contains("it has not joined"));
 
     fleet.rayfleet(&["reset", "member", "east"]).await?;
-    fleet.members["east"].until_agent_logs("the caller has been revoked").await?;
-    fleet.members["east"].until_agent_logs("this key is not trusted").await?;
+    fleet.members["east"]
+        .until_agent_logs("the caller has been revoked")
+        .await?;
+    fleet.members["east"]
+        .until_agent_logs("this key is not trusted")
+        .await?;
     Example::read()?.apply(fleet).await?;
     twin.until_count("rayservices", 1).await?;
     assert!(fleet.members["east"].list("rayservices").await?.is_empty());
 
     let is_refused = |it: &rayfleet_proto::CopyStatus| it.conditions.iter().any(|it| it.reason == "AddressRefused");
-    let status =
-        fleet.until_status(NAME, "its address is refused", |status| status.copies.iter().any(is_refused)).await?;
+    let status = fleet
+        .until_status(NAME, "its address is refused", |status| {
+            status.copies.iter().any(is_refused)
+        })
+        .await?;
     assert_eq!(status.copies[0].address, "");
     for namespace in ["kube-system", "ml"] {
-        fleet.apply_with(&[Example::read()?.service], &["-n", namespace]).await?;
-        assert_eq!(fleet.json(&["explain", NAME, "-n", namespace]).await?["members"][0]["reason"], "NamespaceRefused");
+        fleet
+            .apply_with(&[Example::read()?.service], &["-n", namespace])
+            .await?;
+        assert_eq!(
+            fleet.json(&["explain", NAME, "-n", namespace]).await?["members"][0]["reason"],
+            "NamespaceRefused"
+        );
     }
     Ok(())
 }
 
 async fn until_both_have_saved(fleet: &Fleet, what: &str, test: impl Fn(&Identity) -> bool) -> Result<()> {
-    until(&format!("the agent and the gateway have saved {what}"), 60, async || {
-        let gateway = join::decode(&fs::read(fleet.gateway.data_dir.join("identity.json"))?).context("no identity")?;
-        ensure!(test(&saved_identity(&fleet.members["east"]).await?) && test(&gateway), "they have not");
-        Ok(())
-    })
+    until(
+        &format!("the agent and the gateway have saved {what}"),
+        60,
+        async || {
+            let gateway =
+                join::decode(&fs::read(fleet.gateway.data_dir.join("identity.json"))?).context("no identity")?;
+            ensure!(
+                test(&saved_identity(&fleet.members["east"]).await?) && test(&gateway),
+                "they have not"
+            );
+            Ok(())
+        },
+    )
     .await
 }
 
@@ -128,7 +172,10 @@ pub async fn certificates_are_renewed_and_the_ca_is_replaced_without_a_restart(f
     fleet.start_control_planes().await?;
     with_light_member(fleet).await?;
     let first = saved_identity(&fleet.members["east"]).await?.credentials;
-    until_both_have_saved(fleet, "a new certificate", |it| it.credentials.certificate != first.certificate).await?;
+    until_both_have_saved(fleet, "a new certificate", |it| {
+        it.credentials.certificate != first.certificate
+    })
+    .await?;
 
     fleet.member("east")?.stop_agent().await?;
     let last = saved_identity(&fleet.members["east"]).await?.credentials;
@@ -145,27 +192,63 @@ pub async fn certificates_are_renewed_and_the_ca_is_replaced_without_a_restart(f
     write_certificates(&folder, &["anything"])?;
     let rotate = async |name: &str| {
         let files = [format!("--cert={name}.crt"), format!("--key={name}.key")];
-        fleet.cli().current_dir(&folder).args(["ca", "rotate", "--overlap=15s"]).args(files).run().await
+        fleet
+            .cli()
+            .current_dir(&folder)
+            .args(["ca", "rotate", "--overlap=15s"])
+            .args(files)
+            .run()
+            .await
     };
     assert!(failure(rotate("tls").await).contains("not a CA's"));
     let mut openssl = fleet.lab.command("openssl");
-    openssl.current_dir(&folder).args(["req", "-x509", "-nodes", "-subj", "/DC=com/DC=example", "-keyout", "odd.key"]);
+    openssl.current_dir(&folder).args([
+        "req",
+        "-x509",
+        "-nodes",
+        "-subj",
+        "/DC=com/DC=example",
+        "-keyout",
+        "odd.key",
+    ]);
     openssl.args(["-out", "odd.crt"]).run().await?;
     assert!(failure(rotate("odd").await).contains("would not be accepted"));
     rotate("ca").await?;
     let own = fs::read_to_string(folder.join("ca.crt"))?;
-    until_both_have_saved(fleet, "both CAs", |it| it.credentials.authority == stale.authority.clone() + &own).await?;
-    let token = fleet.rayfleet(&["token", "create", "--user=new", "--role=admin"]).await?;
-    let with_token =
-        async || fleet.lab.command("rayfleet").env("RAYFLEET_TOKEN", token.trim()).args(["get", "members"]).run().await;
+    until_both_have_saved(fleet, "both CAs", |it| {
+        it.credentials.authority == stale.authority.clone() + &own
+    })
+    .await?;
+    let token = fleet
+        .rayfleet(&["token", "create", "--user=new", "--role=admin"])
+        .await?;
+    let with_token = async || {
+        fleet
+            .lab
+            .command("rayfleet")
+            .env("RAYFLEET_TOKEN", token.trim())
+            .args(["get", "members"])
+            .run()
+            .await
+    };
     with_token().await?;
     let copied = fleet.path("copied.yaml");
     config::write(&copied, stale.clone())?;
-    fleet.cli().args(["credentials", "--renew", "--config"]).arg(&copied).run().await?;
+    fleet
+        .cli()
+        .args(["credentials", "--renew", "--config"])
+        .arg(&copied)
+        .run()
+        .await?;
 
     until_both_have_saved(fleet, "only the new CA", |it| it.credentials.authority == own).await?;
     with_token().await?;
-    fleet.cli().args(["get", "members", "--config"]).arg(&copied).run().await?;
+    fleet
+        .cli()
+        .args(["get", "members", "--config"])
+        .arg(&copied)
+        .run()
+        .await?;
     assert!(failure(stale.connect().await).contains("cannot authenticate the control plane"));
     fleet.leader().await?;
     fleet.until_member_is("east", "Ready").await?;
@@ -176,7 +259,10 @@ pub async fn certificates_are_renewed_and_the_ca_is_replaced_without_a_restart(f
     fleet.until_member_is("east", "Silent").await?;
     // Long enough for several attempts to reconnect, which are up to 2 s apart.
     holds_for("it cannot come back", 7, async || {
-        ensure!(fleet.json(&["get", "members", "east"]).await?["state"] == "Silent", "it has");
+        ensure!(
+            fleet.json(&["get", "members", "east"]).await?["state"] == "Silent",
+            "it has"
+        );
         Ok(())
     })
     .await?;
@@ -217,11 +303,18 @@ pub async fn the_control_plane_can_move_and_be_reached_through_a_proxy(fleet: &m
     fleet.control_plane.kill().await?;
     fleet.control_plane.address = old;
     fleet.start_control_planes().await?;
-    let (listener, mut tasks, east) = (TcpListener::bind((HUB, 0)).await?, JoinSet::new(), &fleet.members["east"]);
+    let (listener, mut tasks, east) = (
+        TcpListener::bind((HUB, 0)).await?,
+        JoinSet::new(),
+        &fleet.members["east"],
+    );
     let mut agent = east.command("rayfleet-agent");
-    agent.env("HTTPS_PROXY", format!("http://{}", listener.local_addr()?)).env("NO_PROXY", east.address.to_string());
+    agent
+        .env("HTTPS_PROXY", format!("http://{}", listener.local_addr()?))
+        .env("NO_PROXY", east.address.to_string());
     tasks.spawn(serve_proxy(listener, old));
-    let _agent =
-        agent.args(["--replica-name=agent", "--control-plane=fleet.invalid:7443"]).start(&fleet.path("agent.log"))?;
+    let _agent = agent
+        .args(["--replica-name=agent", "--control-plane=fleet.invalid:7443"])
+        .start(&fleet.path("agent.log"))?;
     fleet.until_member_is("east", "Ready").await
 }

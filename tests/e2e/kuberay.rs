@@ -28,13 +28,24 @@ spec:
 /// its CRD and of Go's encoder, and with none of the agent's own annotations.
 async fn create_as_kuberay(east: &Member, example: &Example) -> Result<()> {
     let create = async |kind: &str, owner: &Value, mut object: Value| {
-        (object["apiVersion"], object["kind"]) =
-            (json!(if kind == "RayCluster" { "ray.io/v1" } else { "v1" }), json!(kind));
+        (object["apiVersion"], object["kind"]) = (
+            json!(if kind == "RayCluster" { "ray.io/v1" } else { "v1" }),
+            json!(kind),
+        );
         let (name, uid) = (&owner["metadata"]["name"], &owner["metadata"]["uid"]);
         object["metadata"]["ownerReferences"] =
             json!([{"apiVersion": "ray.io/v1", "kind": owner["kind"], "name": name, "uid": uid, "controller": true}]);
-        let arguments = ["create", "--field-manager=kuberay-operator", "--filename=-", "--output=json"];
-        let created = east.command("kubectl").args(arguments).run_with_input(&object.to_string()).await?;
+        let arguments = [
+            "create",
+            "--field-manager=kuberay-operator",
+            "--filename=-",
+            "--output=json",
+        ];
+        let created = east
+            .command("kubectl")
+            .args(arguments)
+            .run_with_input(&object.to_string())
+            .await?;
         anyhow::Ok(serde_json::from_str::<Value>(&created)?)
     };
     let mut service = example.as_ray_service();
@@ -77,7 +88,12 @@ async fn create_as_kuberay(east: &Member, example: &Example) -> Result<()> {
         (&service, format!("{NAME}-head-svc"), origin, &to_head),
         (&service, format!("{NAME}-serve-svc"), serve_labels, &to_proxies),
     ] {
-        create("Service", owner, json!({"metadata": {"name": name, "labels": labels}, "spec": spec})).await?;
+        create(
+            "Service",
+            owner,
+            json!({"metadata": {"name": name, "labels": labels}, "spec": spec}),
+        )
+        .await?;
     }
     let status =
         json!({"activeServiceStatus": {"rayClusterName": CLUSTER}, "serviceStatus": "Running", "numServeEndpoints": 2});
@@ -85,13 +101,22 @@ async fn create_as_kuberay(east: &Member, example: &Example) -> Result<()> {
 }
 
 fn copy_condition(status: &ServiceStatus, kind: &str) -> String {
-    let found = status.copies.iter().flat_map(|copy| &copy.conditions).find(|it| it.r#type == kind);
-    found.map(|it| format!("{} {}", it.status, it.reason)).unwrap_or_default()
+    let found = status
+        .copies
+        .iter()
+        .flat_map(|copy| &copy.conditions)
+        .find(|it| it.r#type == kind);
+    found
+        .map(|it| format!("{} {}", it.status, it.reason))
+        .unwrap_or_default()
 }
 
 pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet: &mut Fleet) -> Result<()> {
-    let (east, ray, example) =
-        (Member::start_light(&fleet.lab, "east").await?, FakeRay::start().await?, Example::read()?.without_standby());
+    let (east, ray, example) = (
+        Member::start_light(&fleet.lab, "east").await?,
+        FakeRay::start().await?,
+        Example::read()?.without_standby(),
+    );
     east.install_crds().await?;
     east.apply(&yaml(OPERATOR)?).await?;
     create_as_kuberay(&east, &example).await?;
@@ -102,7 +127,9 @@ pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet
 
     let until_copy = async |fleet: &Fleet, kind: &str, expected: &str| {
         fleet
-            .until_status(NAME, &format!("{kind} is {expected}"), |status| copy_condition(status, kind) == expected)
+            .until_status(NAME, &format!("{kind} is {expected}"), |status| {
+                copy_condition(status, kind) == expected
+            })
             .await
     };
     example.apply(fleet).await?;
@@ -110,7 +137,9 @@ pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet
     example.apply_with(fleet, &["--adopt"]).await?;
     until_copy(fleet, "Settled", "True ConfigRunning").await?;
     fleet
-        .until_status(NAME, "it has an address", |status| status.copy("east").is_some_and(|it| !it.address.is_empty()))
+        .until_status(NAME, "it has an address", |status| {
+            status.copy("east").is_some_and(|it| !it.address.is_empty())
+        })
         .await?;
 
     // KubeRay's status stays green, but the agent asks Ray. It changes nothing, even after KubeRay has gone.
@@ -125,7 +154,10 @@ pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet
     let east = fleet.member("east")?;
     // The agent reviews its role every second.
     holds_for("the agent leaves the service to KubeRay", 3, async || {
-        assert_eq!((&east.get(SERVICE).await?["status"], ray.head(CLUSTER).submissions), (&theirs["status"], 0));
+        assert_eq!(
+            (&east.get(SERVICE).await?["status"], ray.head(CLUSTER).submissions),
+            (&theirs["status"], 0)
+        );
         Ok(())
     })
     .await?;
@@ -133,7 +165,10 @@ pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet
     east.stop_agent().await?;
     east.resume_agent(&["--ray-operator=builtin"]).await?;
     assert_eq!(active(&east.until_settled(NAME).await?), CLUSTER);
-    east.until_object(&format!("raycluster/{CLUSTER}"), "is ready", |it| it["status"]["state"] == "ready").await?;
+    east.until_object(&format!("raycluster/{CLUSTER}"), "is ready", |it| {
+        it["status"]["state"] == "ready"
+    })
+    .await?;
     until("the takeover has come to rest", 30, async || {
         let before = east.api_requests().await?;
         ray.wait_for_checks(CLUSTER, 3).await?;
@@ -141,25 +176,38 @@ pub async fn a_service_is_adopted_watched_and_taken_over_without_a_restart(fleet
         Ok(())
     })
     .await?;
-    assert_eq!((east.list("pods").await?, east.list("rayclusters").await?.len()), (pods, 1));
+    assert_eq!(
+        (east.list("pods").await?, east.list("rayclusters").await?.len()),
+        (pods, 1)
+    );
 
     // A field that kubectl once wrote can be removed through the fleet, and KubeRay's finalizer holds nothing up.
     let mut edited = example.clone();
-    edited.service["spec"]["rayService"].as_object_mut().context("no spec")?.remove("excludeHeadPodFromServeSvc");
+    edited.service["spec"]["rayService"]
+        .as_object_mut()
+        .context("no spec")?
+        .remove("excludeHeadPodFromServeSvc");
     edited.apply(fleet).await?;
     let east = &fleet.members["east"];
-    east.until_object(SERVICE, "has the head as an endpoint too", |it| it["status"]["numServeEndpoints"] == 3).await?;
+    east.until_object(SERVICE, "has the head as an endpoint too", |it| {
+        it["status"]["numServeEndpoints"] == 3
+    })
+    .await?;
     east.kubectl(&["delete", SERVICE, "--wait=false"]).await?;
     let is_another = |it: &Value| it["metadata"]["uid"] != theirs["metadata"]["uid"];
-    east.until_object(SERVICE, "has gone, and been made again", is_another).await.map(drop)
+    east.until_object(SERVICE, "has gone, and been made again", is_another)
+        .await
+        .map(drop)
 }
 
 pub async fn only_one_operator_acts_at_a_time(fleet: &mut Fleet) -> Result<()> {
     let east = with_stand_alone_agent(fleet).await?;
     east.apply(&Example::read()?.as_ray_service()).await?;
     east.until_count("pods", 2).await?;
-    let delete_worker =
-        async |east: &Member| east.kubectl(&["delete", "pods", "--selector=ray.io/node-type=worker"]).await;
+    let delete_worker = async |east: &Member| {
+        east.kubectl(&["delete", "pods", "--selector=ray.io/node-type=worker"])
+            .await
+    };
     let stays_unrepaired = async |east: &Member| {
         delete_worker(east).await?;
         holds_for("nobody replaces the worker", 3, async || {
@@ -170,19 +218,25 @@ pub async fn only_one_operator_acts_at_a_time(fleet: &mut Fleet) -> Result<()> {
     };
 
     east.apply(&yaml(OPERATOR)?).await?;
-    let stood_down =
-        east.until_condition(SERVICE, "StoodDown", "True KubeRayPresent", "--ray-operator=external").await?;
+    let stood_down = east
+        .until_condition(SERVICE, "StoodDown", "True KubeRayPresent", "--ray-operator=external")
+        .await?;
     assert_eq!(condition(&stood_down, "Serving"), "");
     stays_unrepaired(east).await?;
-    east.kubectl(&["scale", "deployment/kuberay-operator", "--replicas=0"]).await?;
+    east.kubectl(&["scale", "deployment/kuberay-operator", "--replicas=0"])
+        .await?;
     east.until_count("pods", 2).await?;
-    east.until_object(SERVICE, "has no notice", |it| condition(it, "StoodDown").is_empty()).await?;
+    east.until_object(SERVICE, "has no notice", |it| condition(it, "StoodDown").is_empty())
+        .await?;
 
     let _second = east.run_agent("second", &[])?;
     east.stop_agent().await?;
     stays_unrepaired(east).await?;
     east.until_count("pods", 2).await?;
-    assert_eq!(east.get("lease/rayfleet-agent").await?["spec"]["holderIdentity"], "second");
+    assert_eq!(
+        east.get("lease/rayfleet-agent").await?["spec"]["holderIdentity"],
+        "second"
+    );
     Ok(())
 }
 
@@ -191,7 +245,8 @@ pub async fn the_real_operator_hands_over_and_takes_back_under_load(fleet: &mut 
     let east = Member::start(&fleet.lab, "east").await?;
     east.install_crds().await?;
     let operator = east.run_kuberay()?;
-    east.until_object("lease/ray-operator-leader", "exists", |_| true).await?;
+    east.until_object("lease/ray-operator-leader", "exists", |_| true)
+        .await?;
     fleet.join(vec![east]).await?;
     // KubeRay sets no token by default, and its probe of a Serve worker needs wget.
     let example = Example::read()?
@@ -199,7 +254,10 @@ pub async fn the_real_operator_hands_over_and_takes_back_under_load(fleet: &mut 
         .with("rayService.rayClusterConfig.authOptions", json!({"mode": "token"}))
         .with("rayService.excludeHeadPodFromServeSvc", json!(false));
     example.deploy(fleet).await?;
-    let (load, pods) = (Load::light(fleet.gateway.address, HOST), ray_pods(&fleet.members["east"]).await?);
+    let (load, pods) = (
+        Load::light(fleet.gateway.address, HOST),
+        ray_pods(&fleet.members["east"]).await?,
+    );
 
     let east = fleet.member("east")?;
     drop(operator);
@@ -210,7 +268,8 @@ pub async fn the_real_operator_hands_over_and_takes_back_under_load(fleet: &mut 
 
     let _operator = east.run_kuberay()?;
     east.until_condition(SERVICE, "StoodDown", "True", "").await?;
-    load.until_answers_from("east", Instant::now(), 10 * MIN_ANSWERS).await?;
+    load.until_answers_from("east", Instant::now(), 10 * MIN_ANSWERS)
+        .await?;
     assert_eq!(ray_pods(east).await?, pods);
     stop_load(load).await.map(drop)
 }

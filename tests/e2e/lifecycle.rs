@@ -19,16 +19,35 @@ pub async fn a_head_that_crashes_without_redis_is_given_the_config_again(fleet: 
     let cluster = active_cluster(east).await?;
     run_in(east, "head", "pkill -KILL gcs_server").await?;
     let crashed = Instant::now();
-    fleet.until_copies(NAME, &["east active Failing 0%", "west standby Serving 100%"]).await?;
+    fleet
+        .until_copies(NAME, &["east active Failing 0%", "west standby Serving 100%"])
+        .await?;
 
     // The fresh head's proxy passes its checks long before there is a replica behind it.
     let deploying = east.until_condition(SERVICE, "Serving", "False Deploying", "").await?;
-    let heads =
-        east.kubectl(&["get", "pods", "--selector=ray.io/node-type=head,ray.io/serve=true", "--output=name"]).await?;
+    let heads = east
+        .kubectl(&[
+            "get",
+            "pods",
+            "--selector=ray.io/node-type=head,ray.io/serve=true",
+            "--output=name",
+        ])
+        .await?;
     assert!(heads.is_empty() && active(&deploying) == cluster, "{heads}");
-    fleet.until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"]).await?;
-    let deletions = east.events(&cluster).await?.remove("DeletedWorkerPod").unwrap_or_default();
-    assert!(deletions.iter().any(|why| why.contains("the head that it had joined is gone")), "{deletions:?}");
+    fleet
+        .until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"])
+        .await?;
+    let deletions = east
+        .events(&cluster)
+        .await?
+        .remove("DeletedWorkerPod")
+        .unwrap_or_default();
+    assert!(
+        deletions
+            .iter()
+            .any(|why| why.contains("the head that it had joined is gone")),
+        "{deletions:?}"
+    );
     print!("[serving again after {:.0} s] ", crashed.elapsed().as_secs_f64());
     load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     stop_load(load).await.map(drop)
@@ -55,10 +74,16 @@ pub async fn an_application_that_stays_unhealthy_gets_a_new_ray_cluster(fleet: &
     example = example.with_code_edit("@serve.deployment", "@serve.deployment(health_check_period_s=1)");
     let (load, east) = (example.deploy_under_load(fleet).await?, &fleet.members["east"]);
     let first = active_cluster(east).await?;
-    let worker = east.kubectl(&["get", "pods", "--selector=ray.io/node-type=worker", "--output=name"]).await?;
-    let touch = async |file| east.kubectl(&["exec", worker.trim(), "--container=ray", "--", "touch", file]).await;
+    let worker = east
+        .kubectl(&["get", "pods", "--selector=ray.io/node-type=worker", "--output=name"])
+        .await?;
+    let touch = async |file| {
+        east.kubectl(&["exec", worker.trim(), "--container=ray", "--", "touch", file])
+            .await
+    };
     touch("/tmp/unhealthy").await?;
-    east.until_condition(SERVICE, "Serving", "False ApplicationFailed", "UNHEALTHY").await?;
+    east.until_condition(SERVICE, "Serving", "False ApplicationFailed", "UNHEALTHY")
+        .await?;
     load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
 
     assert!(east.until_event(NAME, "RotatingRayCluster").await?.contains(&first));

@@ -143,7 +143,10 @@ fn all_tests() -> Vec<Test> {
 }
 
 fn hot_failover_on_ray(version: &'static str) -> Test {
-    let name = format!("e2e::extended::failover::a_hot_failover_loses_no_request_on_ray_{}", version.replace('.', "_"));
+    let name = format!(
+        "e2e::extended::failover::a_hot_failover_loses_no_request_on_ray_{}",
+        version.replace('.', "_")
+    );
     Test::new(name, FleetKind::ThreeClusters, move |fleet| {
         Box::pin(failover::a_hot_failover_loses_no_request_on_ray(fleet, version))
     })
@@ -154,7 +157,10 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<ExitCode> {
-    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let arguments = Arguments {
+        test_threads: Some(1),
+        ..Arguments::from_args()
+    };
     let runtime = Arc::new(Runtime::new()?);
     let runner = Arc::<OnceLock<Mutex<Runner>>>::default();
     let trials: Vec<_> = (all_tests().into_iter())
@@ -162,7 +168,9 @@ fn run() -> Result<ExitCode> {
             let (runtime, runner) = (runtime.clone(), runner.clone());
             Trial::test(test.name.clone(), move || {
                 let mut runner = runner.get().ok_or("the lab is not open")?.lock();
-                runtime.block_on(runner.run(&test)).map_err(|error| format!("{error:#}").into())
+                runtime
+                    .block_on(runner.run(&test))
+                    .map_err(|error| format!("{error:#}").into())
             })
         })
         .collect();
@@ -175,5 +183,9 @@ fn run() -> Result<ExitCode> {
         runner.get_or_init(|| Mutex::new(opened));
     }
     let conclusion = libtest_mimic::run(&arguments, trials);
-    Ok(if conclusion.has_failed() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if conclusion.has_failed() {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
 }

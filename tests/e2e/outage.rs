@@ -16,7 +16,12 @@ async fn workloads(fleet: &Fleet) -> Result<Vec<Vec<String>>> {
     let mut all = Vec::new();
     for member in fleet.members.values() {
         let services = member.list("rayservices").await?;
-        all.push(services.iter().map(|service| service["metadata"]["generation"].to_string()).collect());
+        all.push(
+            services
+                .iter()
+                .map(|service| service["metadata"]["generation"].to_string())
+                .collect(),
+        );
         if member.name == "north" {
             ensure!(services.is_empty(), "north has been given a copy");
         } else {
@@ -47,7 +52,9 @@ pub async fn a_control_plane_restart_disturbs_nothing_even_with_an_agent_cut_off
     let cut_off = ["east active ManagementFault 100%", "west standby Serving 0%"];
 
     restart_control_plane(fleet, &load, &connected).await?;
-    fleet.members["east"].cut_management_link(fleet.control_plane.address).await?;
+    fleet.members["east"]
+        .cut_management_link(fleet.control_plane.address)
+        .await?;
     fleet.until_copies(NAME, &cut_off).await?;
     holds_for("cutting the management link moves nothing", WATCH_SECONDS, async || {
         let copies = Fleet::copies(&fleet.status(NAME).await?);
@@ -67,7 +74,10 @@ pub async fn a_restarted_gateway_fails_over_with_the_control_plane_dead(fleet: &
     Example::read()?.deploy(fleet).await?;
     fleet.until_gateway_has_saved("TIER_STANDBY").await?;
     until("east has the traffic", 30, async || {
-        ensure!(ask(fleet.gateway.address, HOST, 0, Duration::ZERO).await?.member == "east", "west answers");
+        ensure!(
+            ask(fleet.gateway.address, HOST, 0, Duration::ZERO).await?.member == "east",
+            "west answers"
+        );
         Ok(())
     })
     .await?;

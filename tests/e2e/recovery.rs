@@ -18,7 +18,11 @@ use crate::support::{
 async fn until_differences(fleet: &Fleet, expected: &[&str]) -> Result<()> {
     until(&format!("the differences are {expected:?}"), 60, async || {
         let answer = fleet.json(&["differences"]).await?;
-        let describe = |it: &Value| [&it["service"]["name"], &it["member"], &it["reason"]].map(text).join(" ");
+        let describe = |it: &Value| {
+            [&it["service"]["name"], &it["member"], &it["reason"]]
+                .map(text)
+                .join(" ")
+        };
         let found: Vec<_> = items(&answer["differences"])?.iter().map(describe).collect();
         ensure!(found == expected, "{found:?}");
         Ok(())
@@ -32,7 +36,13 @@ async fn copies(fleet: &Fleet) -> Result<Vec<Value>> {
     ensure!(!all.is_empty(), "east has no RayService");
     Ok(all
         .iter()
-        .map(|it| json!([it["metadata"]["uid"], it["metadata"]["generation"], it["metadata"]["deletionTimestamp"]]))
+        .map(|it| {
+            json!([
+                it["metadata"]["uid"],
+                it["metadata"]["generation"],
+                it["metadata"]["deletionTimestamp"]
+            ])
+        })
         .collect())
 }
 
@@ -55,11 +65,15 @@ pub async fn a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing(
     fs::copy(own.join("store.redb"), fleet.path("old.redb"))?;
     fleet.start_control_planes().await?;
 
-    let edited = example.clone().with("rayService.rayClusterDeletionDelaySeconds", json!(7));
+    let edited = example
+        .clone()
+        .with("rayService.rayClusterDeletionDelaySeconds", json!(7));
     edited.apply(fleet).await?;
     example.named("later").apply(fleet).await?;
     fleet.members["east"]
-        .until_object("rayservice/word-count", "has the edit", |it| it["metadata"]["generation"] == 2)
+        .until_object("rayservice/word-count", "has the edit", |it| {
+            it["metadata"]["generation"] == 2
+        })
         .await?;
     fleet.members["east"].until_count("rayservices", 2).await?;
     fleet.until_gateway_has_saved("later").await?;
@@ -68,8 +82,13 @@ pub async fn a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing(
     fleet.control_plane.kill().await?;
     fleet.control_plane.data_dir = fleet.path("empty");
     fleet.start_control_planes().await?;
-    fleet.members["east"].until_agent_logs("cannot authenticate the control plane").await?;
-    fleet.gateway.until_logged("cannot authenticate the control plane").await?;
+    fleet.members["east"]
+        .until_agent_logs("cannot authenticate the control plane")
+        .await?;
+    fleet
+        .gateway
+        .until_logged("cannot authenticate the control plane")
+        .await?;
     assert!(fleet.refusals().await?.contains("another fleet's CA"));
     nothing_changes(fleet, &before).await?;
     fleet.until_gateway_has_saved("later").await?;
@@ -89,7 +108,10 @@ pub async fn a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing(
     assert!(fleet.rayfleet(&["events"]).await?.contains("MemberAhead"));
 
     // With no gateway to say that it was set back, a backup of it is restored.
-    let (set_back, own) = (fleet.backup("set-back.json").await?, fleet.control_plane.data_dir.clone());
+    let (set_back, own) = (
+        fleet.backup("set-back.json").await?,
+        fleet.control_plane.data_dir.clone(),
+    );
     fleet.control_plane.kill().await?;
     fleet.restore(&set_back).await?;
     fleet.start_control_planes().await?;
@@ -126,10 +148,19 @@ pub async fn one_bad_record_affects_one_service_and_a_newer_store_is_refused(fle
     fleet.until_gateway_has_saved("other.default").await?;
     let before = copies(fleet).await?;
     fleet.control_plane.kill().await?;
-    fleet.etcd()?.ctl(&["put", "/rayfleet/records/plans/default/word-count", "{\"copies\": 1}"]).await?;
+    fleet
+        .etcd()?
+        .ctl(&["put", "/rayfleet/records/plans/default/word-count", "{\"copies\": 1}"])
+        .await?;
     fleet.start_control_planes().await?;
-    fleet.until_condition(NAME, "Placed", "False RecordDamaged", "plans/default/word-count").await?;
-    Example::read()?.named("other").with("traffic.hosts", json!(["more.example.com"])).apply(fleet).await?;
+    fleet
+        .until_condition(NAME, "Placed", "False RecordDamaged", "plans/default/word-count")
+        .await?;
+    Example::read()?
+        .named("other")
+        .with("traffic.hosts", json!(["more.example.com"]))
+        .apply(fleet)
+        .await?;
     fleet.until_gateway_has_saved("more.example.com").await?;
     fleet.until_gateway_has_saved("words.example.com").await?;
     until_differences(fleet, &["word-count east UnknownCopy"]).await?;
@@ -138,9 +169,14 @@ pub async fn one_bad_record_affects_one_service_and_a_newer_store_is_refused(fle
     nothing_changes(fleet, &before).await?;
 
     fleet.control_plane.kill().await?;
-    fleet.etcd()?.ctl(&["put", "/rayfleet/records/members/east", "[]"]).await?;
+    fleet
+        .etcd()?
+        .ctl(&["put", "/rayfleet/records/members/east", "[]"])
+        .await?;
     fleet.start_control_planes().await?;
-    fleet.until_condition("other", "Placed", "False RecordDamaged", "record of east").await?;
+    fleet
+        .until_condition("other", "Placed", "False RecordDamaged", "record of east")
+        .await?;
     let token = fleet.rayfleet(&["token", "create", "--member=east"]).await?;
     let east = fleet.member("east")?;
     east.stop_agent().await?;
@@ -155,14 +191,22 @@ pub async fn one_bad_record_affects_one_service_and_a_newer_store_is_refused(fle
     nothing_changes(fleet, &before).await?;
 
     fleet.control_plane.kill().await?;
-    fleet.etcd()?.ctl(&["put", "/rayfleet/records/members/east", "[]"]).await?;
+    fleet
+        .etcd()?
+        .ctl(&["put", "/rayfleet/records/members/east", "[]"])
+        .await?;
     fleet.start_control_planes().await?;
     fleet.rayfleet(&["delete", "member", "east"]).await?;
-    fleet.until_condition("other", "Placed", "False NotEnoughMembers", "").await?;
+    fleet
+        .until_condition("other", "Placed", "False NotEnoughMembers", "")
+        .await?;
     nothing_changes(fleet, &before).await?;
 
     fleet.control_plane.kill().await?;
-    fleet.etcd()?.ctl(&["put", "/rayfleet/records/fleet", "{\"format\": 3}"]).await?;
+    fleet
+        .etcd()?
+        .ctl(&["put", "/rayfleet/records/fleet", "{\"format\": 3}"])
+        .await?;
     let records = fleet.etcd()?.ctl(&["get", "--prefix", "/rayfleet/re"]).await?;
     let listen = format!("--listen={}", fleet.control_plane.address);
     assert!(failure(fleet.control_plane.command(&[&listen]).run().await).contains("it has format 3"));

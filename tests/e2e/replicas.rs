@@ -18,14 +18,22 @@ pub async fn a_paused_or_deposed_leader_changes_nothing_and_without_a_quorum_wri
 ) -> Result<()> {
     with_light_member(fleet).await?;
     let admin = config::read(&fleet.admin_config())?;
-    let only = |address: String| Credentials { addresses: vec![address], ..admin.clone() };
+    let only = |address: String| Credentials {
+        addresses: vec![address],
+        ..admin.clone()
+    };
     for address in &admin.addresses {
         FleetApiClient::new(only(address.clone()).connect().await?)
             .set_frozen(SetFrozenRequest { frozen: false })
             .await?;
     }
     for replica in &fleet.replicas {
-        fleet.cli().args(["get", "members", "--config"]).arg(replica.data_dir.join("admin.yaml")).run().await?;
+        fleet
+            .cli()
+            .args(["get", "members", "--config"])
+            .arg(replica.data_dir.join("admin.yaml"))
+            .run()
+            .await?;
     }
     Example::read()?.apply(fleet).await?;
     fleet.members["east"].until_count("rayservices", 1).await?;
@@ -34,15 +42,31 @@ pub async fn a_paused_or_deposed_leader_changes_nothing_and_without_a_quorum_wri
     let old = fleet.leader().await?.address;
     let endpoint = tonic::transport::Endpoint::from_shared(format!("https://{old}"))?;
     let mut direct = FleetApiClient::new(
-        endpoint.tls_config(admin.client_tls(rayfleet_startup::tls::SERVER_NAME))?.connect().await?,
+        endpoint
+            .tls_config(admin.client_tls(rayfleet_startup::tls::SERVER_NAME))?
+            .connect()
+            .await?,
     );
-    fleet.control_planes().find(|it| it.address == old).context("no such replica")?.signal("STOP").await?;
+    fleet
+        .control_planes()
+        .find(|it| it.address == old)
+        .context("no such replica")?
+        .signal("STOP")
+        .await?;
     let late = tokio::spawn(async move { direct.set_frozen(SetFrozenRequest { frozen: true }).await });
     assert_ne!(fleet.leader().await?.address, old);
-    Example::read()?.with("rayService.rayClusterDeletionDelaySeconds", json!(7)).apply(fleet).await?;
+    Example::read()?
+        .with("rayService.rayClusterDeletionDelaySeconds", json!(7))
+        .apply(fleet)
+        .await?;
     let has_edit = |it: &serde_json::Value| it["spec"]["rayClusterDeletionDelaySeconds"] == 7;
-    let edited = fleet.members["east"].until_object("rayservice/word-count", "has the edit", has_edit).await?;
-    let resumed = fleet.control_planes().find(|it| it.address == old).context("no such replica")?;
+    let edited = fleet.members["east"]
+        .until_object("rayservice/word-count", "has the edit", has_edit)
+        .await?;
+    let resumed = fleet
+        .control_planes()
+        .find(|it| it.address == old)
+        .context("no such replica")?;
     resumed.signal("CONT").await?;
     assert!(late.await?.is_err());
     resumed.until_logged("no longer leads").await?;
@@ -60,9 +84,18 @@ pub async fn a_paused_or_deposed_leader_changes_nothing_and_without_a_quorum_wri
     // The write comes before the leader can notice, so that only etcd's own check stands in the way.
     fleet.leader().await?;
     let mut api = fleet.api().await?;
-    fleet.etcd()?.ctl(&["put", "/rayfleet/leader", "nobody.invalid:1"]).await?;
+    fleet
+        .etcd()?
+        .ctl(&["put", "/rayfleet/leader", "nobody.invalid:1"])
+        .await?;
     assert!(api.set_frozen(SetFrozenRequest { frozen: true }).await.is_err());
-    assert!(fleet.etcd()?.ctl(&["get", "/rayfleet/records/settings/fleet"]).await?.contains("\"frozen\":false"));
+    assert!(
+        fleet
+            .etcd()?
+            .ctl(&["get", "/rayfleet/records/settings/fleet"])
+            .await?
+            .contains("\"frozen\":false")
+    );
     fleet.etcd()?.ctl(&["del", "/rayfleet/leader"]).await?;
     fleet.leader().await?;
 
@@ -77,14 +110,20 @@ pub async fn a_paused_or_deposed_leader_changes_nothing_and_without_a_quorum_wri
     fleet.etcd()?.revive().await?;
     fleet.leader().await?;
     fleet.until_member_is("east", "Ready").await?;
-    assert_eq!(fleet.members["east"].get("rayservice/word-count").await?["metadata"]["uid"], edited["metadata"]["uid"]);
+    assert_eq!(
+        fleet.members["east"].get("rayservice/word-count").await?["metadata"]["uid"],
+        edited["metadata"]["uid"]
+    );
     Ok(())
 }
 
 /// This test leaves the shared fleet on etcd.
 pub async fn a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member(fleet: &mut Fleet) -> Result<()> {
     let load = Example::read()?.deploy_under_load(fleet).await?;
-    let (backup, pods) = (fleet.backup("to-etcd.json").await?, ray_pods(&fleet.members["west"]).await?);
+    let (backup, pods) = (
+        fleet.backup("to-etcd.json").await?,
+        ray_pods(&fleet.members["west"]).await?,
+    );
     fleet.control_plane.kill().await?;
     fleet.use_etcd(3).await?;
     fleet.restore(&backup).await?;
@@ -96,7 +135,9 @@ pub async fn a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member(f
     })
     .await?;
     fleet.rayfleet(&["unfreeze"]).await?;
-    fleet.until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"]).await?;
+    fleet
+        .until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"])
+        .await?;
 
     // As in an upgrade.
     for index in 0..3 {
@@ -105,7 +146,9 @@ pub async fn a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member(f
         replica.start().await?;
         fleet.leader().await?;
     }
-    fleet.until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"]).await?;
+    fleet
+        .until_copies(NAME, &["east active Serving 100%", "west standby Serving 0%"])
+        .await?;
 
     let etcd_leader = fleet.etcd()?.leader().await?;
     fleet.leader().await?.kill().await?;
@@ -117,11 +160,23 @@ pub async fn a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member(f
     print!("[a new leader after {:.1} s] ", killed.elapsed().as_secs_f64());
     fleet.members["north"].until_count("rayservices", 1).await?;
     print!("[a replacement after {:.1} s] ", killed.elapsed().as_secs_f64());
-    fleet.until_copies(NAME, &["east standby Lost 0%", "north standby Serving 0%", "west active Serving 100%"]).await?;
+    fleet
+        .until_copies(
+            NAME,
+            &[
+                "east standby Lost 0%",
+                "north standby Serving 0%",
+                "west active Serving 100%",
+            ],
+        )
+        .await?;
 
     fleet.etcd()?.kill((etcd_leader + 1) % 3).await?;
     until("the quorum is lost", 60, async || {
-        ensure!(failure(fleet.rayfleet(&["get", "members"]).await).contains("quorum"), "it is not");
+        ensure!(
+            failure(fleet.rayfleet(&["get", "members"]).await).contains("quorum"),
+            "it is not"
+        );
         Ok(())
     })
     .await?;

@@ -18,8 +18,10 @@ pub async fn a_service_is_driven_over_rest_and_every_documented_route_keeps_to_i
 ) -> Result<()> {
     with_light_member(fleet).await?;
     let nobody = Curl::anonymous(fleet).await?;
-    let (viewer, editor) =
-        (nobody.as_role("viewer", "ml").await?, nobody.as_role("editor", "ml").await?.with(&["--http1.1"]));
+    let (viewer, editor) = (
+        nobody.as_role("viewer", "ml").await?,
+        nobody.as_role("editor", "ml").await?.with(&["--http1.1"]),
+    );
     let log = fleet.control_plane.log.with_file_name("watch.log");
     let _watch = viewer.command("GET /api/v1/watch/services?brief=true").start(&log)?;
     until_logged(&log, "caughtUp").await?;
@@ -30,42 +32,94 @@ pub async fn a_service_is_driven_over_rest_and_every_documented_route_keeps_to_i
     );
     let mistake = editor
         .with(&as_yaml)
-        .expect(400, "POST /api/v1/services?namespace=ml", example.replace("count: 1", "count: many"))
+        .expect(
+            400,
+            "POST /api/v1/services?namespace=ml",
+            example.replace("count: 1", "count: many"),
+        )
         .await?;
-    assert_eq!(mistake["details"][0]["fieldViolations"][0]["field"], "spec.placement.standby.count");
-    editor.with(&as_yaml).expect(403, "POST /api/v1/services", &example).await?;
+    assert_eq!(
+        mistake["details"][0]["fieldViolations"][0]["field"],
+        "spec.placement.standby.count"
+    );
+    editor
+        .with(&as_yaml)
+        .expect(403, "POST /api/v1/services", &example)
+        .await?;
     let create =
         json!({"manifests": [{"text": example}], "namespace": "ml", "expectedVersions": {"ml/word-count": ""}});
-    assert_eq!(editor.expect(200, "POST /api/v1/services", &create).await?["services"][0]["outcome"], "created");
+    assert_eq!(
+        editor.expect(200, "POST /api/v1/services", &create).await?["services"][0]["outcome"],
+        "created"
+    );
     editor.expect(409, "POST /api/v1/services", &create).await?;
     until_logged(&log, r#""name":"word-count""#).await?;
 
     editor
-        .expect(200, &format!("PUT {SERVICE}/paused"), json!({"paused": true, "service": {"namespace": "other"}}))
+        .expect(
+            200,
+            &format!("PUT {SERVICE}/paused"),
+            json!({"paused": true, "service": {"namespace": "other"}}),
+        )
         .await?;
     let service = viewer.expect(200, &format!("GET {SERVICE}"), "").await?["service"].take();
     assert_eq!(
-        (&service["status"]["rolloutPaused"], &service["spec"]["placement"]["active"]),
+        (
+            &service["status"]["rolloutPaused"],
+            &service["spec"]["placement"]["active"]
+        ),
         (&json!(true), &json!(1))
     );
-    let events =
-        viewer.expect(200, "GET /api/v1/events?service.namespace=ml&service.name=word-count&limit=50", "").await?;
+    let events = viewer
+        .expect(
+            200,
+            "GET /api/v1/events?service.namespace=ml&service.name=word-count&limit=50",
+            "",
+        )
+        .await?;
     assert_eq!(events["events"][0]["actor"], "editor/editor");
-    assert_eq!(viewer.expect(200, "GET /api/v1/summary", "").await?["members"], json!({"Ready": 1}));
-    assert_eq!(viewer.expect(200, "GET /api/v1/what-if?lose=east", "").await?["lostMembers"], json!(["east"]));
-    for query in ["labelSelecter=a", "brief=yes", "pageSize=-1", "phase=Well", "pageToken=x"] {
+    assert_eq!(
+        viewer.expect(200, "GET /api/v1/summary", "").await?["members"],
+        json!({"Ready": 1})
+    );
+    assert_eq!(
+        viewer.expect(200, "GET /api/v1/what-if?lose=east", "").await?["lostMembers"],
+        json!(["east"])
+    );
+    for query in [
+        "labelSelecter=a",
+        "brief=yes",
+        "pageSize=-1",
+        "phase=Well",
+        "pageToken=x",
+    ] {
         viewer.expect(400, &format!("GET /api/v1/services?{query}"), "").await?;
     }
-    let from_a_page = nobody.as_admin().with(&["--header", "origin: https://elsewhere.invalid"]);
+    let from_a_page = nobody
+        .as_admin()
+        .with(&["--header", "origin: https://elsewhere.invalid"]);
     from_a_page.expect(403, "POST /api/v1/authority/rotate", "").await?;
-    editor.expect(409, &format!("DELETE {SERVICE}?resourceVersion=1"), "").await?;
     editor
-        .expect(200, &format!("DELETE {SERVICE}?resourceVersion={}", text(&service["metadata"]["resourceVersion"])), "")
+        .expect(409, &format!("DELETE {SERVICE}?resourceVersion=1"), "")
+        .await?;
+    editor
+        .expect(
+            200,
+            &format!(
+                "DELETE {SERVICE}?resourceVersion={}",
+                text(&service["metadata"]["resourceVersion"])
+            ),
+            "",
+        )
         .await?;
 
     let document = nobody.expect(200, "GET /api/v1/openapi.json", "").await?;
     let paths = document["paths"].as_object().context("no paths")?;
-    assert!(paths.contains_key("/api/v1/services"), "{:?}", paths.keys().collect::<Vec<_>>());
+    assert!(
+        paths.contains_key("/api/v1/services"),
+        "{:?}",
+        paths.keys().collect::<Vec<_>>()
+    );
     for (path, operations) in paths {
         for (method, operation) in operations.as_object().context("no operations")? {
             // A parameter that no route has is refused after the caller is let in, and before anything is done.

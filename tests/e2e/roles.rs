@@ -38,7 +38,10 @@ const OPEN_TO: [(&str, &str); 7] = [
         "GetService ListServices WatchServices GetMember ListMembers ListRevisions ExplainService ListEvents WhatIf \
          GetFleetSummary ListClusters",
     ),
-    ("editor admin", "ApplyServices DeleteService FailOver FailBack SetRolloutPaused UndoRollout"),
+    (
+        "editor admin",
+        "ApplyServices DeleteService FailOver FailBack SetRolloutPaused UndoRollout",
+    ),
     (
         "admin",
         "CreateToken SetMemberUse RemoveMember SetFrozen CreateApiToken ListIdentities Revoke ResetMember \
@@ -51,7 +54,10 @@ const OPEN_TO: [(&str, &str); 7] = [
 
 /// The call has no message, so one that is authorized fails for that, and changes nothing.
 async fn is_authorized(credentials: &Credentials, token: Option<&str>, path: &str) -> Result<bool> {
-    let mut client = Grpc::new(InterceptedService::new(credentials.connect().await?, Bearer::new(token)?));
+    let mut client = Grpc::new(InterceptedService::new(
+        credentials.connect().await?,
+        Bearer::new(token)?,
+    ));
     client.ready().await?;
     let call = client.streaming(
         Request::new(stream::empty::<()>()),
@@ -68,20 +74,50 @@ pub async fn every_call_is_open_only_to_its_roles(fleet: &mut Fleet) -> Result<(
     let (member_token, gateway_token) = (join_token("--member").await?, join_token("--gateway").await?);
     let callers = [
         ("nobody", admin.public(), None),
-        ("viewer", admin.public(), Some(fleet.api_token("v", "viewer", "*").await?)),
-        ("editor", admin.public(), Some(fleet.api_token("e", "editor", "*").await?)),
+        (
+            "viewer",
+            admin.public(),
+            Some(fleet.api_token("v", "viewer", "*").await?),
+        ),
+        (
+            "editor",
+            admin.public(),
+            Some(fleet.api_token("e", "editor", "*").await?),
+        ),
         ("admin", admin.clone(), None),
-        ("member", join_with(&MemoryStore::default(), &member_token, Role::Member, "a").await?.credentials, None),
-        ("gateway", join_with(&MemoryStore::default(), &gateway_token, Role::Gateway, "").await?.credentials, None),
+        (
+            "member",
+            join_with(&MemoryStore::default(), &member_token, Role::Member, "a")
+                .await?
+                .credentials,
+            None,
+        ),
+        (
+            "gateway",
+            join_with(&MemoryStore::default(), &gateway_token, Role::Gateway, "")
+                .await?
+                .credentials,
+            None,
+        ),
     ];
-    let mut expected: BTreeMap<_, _> =
-        OPEN_TO.iter().flat_map(|(who, calls)| calls.split(' ').map(|call| (call, *who))).collect();
-    for service in prost_types::FileDescriptorSet::decode(DESCRIPTORS)?.file.iter().flat_map(|file| &file.service) {
+    let mut expected: BTreeMap<_, _> = OPEN_TO
+        .iter()
+        .flat_map(|(who, calls)| calls.split(' ').map(|call| (call, *who)))
+        .collect();
+    for service in prost_types::FileDescriptorSet::decode(DESCRIPTORS)?
+        .file
+        .iter()
+        .flat_map(|file| &file.service)
+    {
         for call in service.method.iter().map(|method| method.name()) {
             let mut authorized = Vec::new();
             for (name, credentials, token) in &callers {
                 let path = format!("/rayfleet.v1.{}/{call}", service.name());
-                authorized.extend(is_authorized(credentials, token.as_deref(), &path).await?.then_some(*name));
+                authorized.extend(
+                    is_authorized(credentials, token.as_deref(), &path)
+                        .await?
+                        .then_some(*name),
+                );
             }
             assert_eq!(Some(&*authorized.join(" ")), expected.remove(call), "{call}");
         }
@@ -92,9 +128,17 @@ pub async fn every_call_is_open_only_to_its_roles(fleet: &mut Fleet) -> Result<(
     assert!(is_authorized(&admin.public(), None, "/grpc.health.v1.Health/Check").await?);
     assert!(!is_authorized(&admin.public(), Some(&gateway_token), list).await?);
     let foreign = config::read(&Fleet::start(&fleet.lab).await?.admin_config())?;
-    let foreign = Credentials { addresses: admin.addresses, authority: admin.authority, ..foreign };
+    let foreign = Credentials {
+        addresses: admin.addresses,
+        authority: admin.authority,
+        ..foreign
+    };
     let answer = async {
-        anyhow::Ok(FleetApiClient::new(foreign.connect().await?).list_members(Request::new(Default::default())).await?)
+        anyhow::Ok(
+            FleetApiClient::new(foreign.connect().await?)
+                .list_members(Request::new(Default::default()))
+                .await?,
+        )
     };
     assert!(answer.await.is_err());
     Ok(())
@@ -107,10 +151,18 @@ fn in_namespace(namespace: &str) -> Result<String> {
 }
 
 pub async fn editors_and_viewers_keep_to_their_namespaces_until_they_are_revoked(fleet: &mut Fleet) -> Result<()> {
-    let (editor, viewer) =
-        (fleet.api_token("ci", "editor", "ml").await?, fleet.api_token("ann", "viewer", "ml").await?);
+    let (editor, viewer) = (
+        fleet.api_token("ci", "editor", "ml").await?,
+        fleet.api_token("ann", "viewer", "ml").await?,
+    );
     let run = async |token: &str, command: &str, input: &str| {
-        fleet.lab.command("rayfleet").env("RAYFLEET_TOKEN", token).args(command.split(' ')).run_with_input(input).await
+        fleet
+            .lab
+            .command("rayfleet")
+            .env("RAYFLEET_TOKEN", token)
+            .args(command.split(' '))
+            .run_with_input(input)
+            .await
     };
     let (own, other) = (in_namespace("ml")?, in_namespace("payments")?);
     assert!(
@@ -138,11 +190,21 @@ pub async fn editors_and_viewers_keep_to_their_namespaces_until_they_are_revoked
     }
     for command in ["get services -A", "events"] {
         let shown = run(&viewer, command, "").await?;
-        assert!(shown.contains(NAME) && !shown.contains("payments") && !shown.contains("Token"), "{shown}");
+        assert!(
+            shown.contains(NAME) && !shown.contains("payments") && !shown.contains("Token"),
+            "{shown}"
+        );
     }
     let events = fleet.json(&["events"]).await?["events"].take();
-    let applied = events.as_array().into_iter().flatten().filter(|it| it["reason"] == "Applied");
-    assert_eq!(applied.map(|it| text(&it["actor"])).collect::<Vec<_>>(), ["editor/ci", "admin/admin"]);
+    let applied = events
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter(|it| it["reason"] == "Applied");
+    assert_eq!(
+        applied.map(|it| text(&it["actor"])).collect::<Vec<_>>(),
+        ["editor/ci", "admin/admin"]
+    );
 
     let channel = config::read(&fleet.admin_config())?.public().connect().await?;
     let mut client = FleetApiClient::with_interceptor(channel, Bearer::new(Some(&viewer))?);
@@ -169,7 +231,9 @@ pub async fn editors_and_viewers_keep_to_their_namespaces_until_they_are_revoked
     };
     assert_eq!(end.code(), Code::Unauthenticated);
     assert!(failure(run(&viewer, "get members", "").await).contains("was revoked"));
-    let brief = fleet.rayfleet(&["token", "create", "--user=brief", "--role=admin", "--ttl=1ms"]).await?;
+    let brief = fleet
+        .rayfleet(&["token", "create", "--user=brief", "--role=admin", "--ttl=1ms"])
+        .await?;
     assert!(failure(run(brief.trim(), "get members", "").await).contains("has expired"));
 
     let aliases = (1..30).map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}, *a{0}]\n", level - 1));
@@ -186,16 +250,22 @@ async fn serve_provider(fleet: &Fleet, key: Jwk, tasks: &mut JoinSet<Result<()>>
     write_certificates(&folder, &[&HUB.to_string()])?;
     let issuer = format!("https://{}", listener.local_addr()?);
     let document = json!({"issuer": issuer, "jwks_uri": format!("{issuer}/keys"), "keys": [key]}).to_string();
-    let (chain, key) =
-        (CertificateDer::from_pem_file(folder.join("tls.crt"))?, PrivateKeyDer::from_pem_file(folder.join("tls.key"))?);
+    let (chain, key) = (
+        CertificateDer::from_pem_file(folder.join("tls.crt"))?,
+        PrivateKeyDer::from_pem_file(folder.join("tls.key"))?,
+    );
     let builder = rustls::ServerConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
-    let acceptor =
-        tokio_rustls::TlsAcceptor::from(Arc::new(builder.with_no_client_auth().with_single_cert(vec![chain], key)?));
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(
+        builder.with_no_client_auth().with_single_cert(vec![chain], key)?,
+    ));
     tasks.spawn(async move {
         loop {
             let mut stream = acceptor.accept(listener.accept().await?.0).await?;
             let _request = stream.read(&mut [0; 4096]).await?;
-            let head = format!("HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", document.len());
+            let head = format!(
+                "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
+                document.len()
+            );
             stream.write_all((head + &document).as_bytes()).await?;
             stream.shutdown().await?;
         }
@@ -205,8 +275,15 @@ async fn serve_provider(fleet: &Fleet, key: Jwk, tasks: &mut JoinSet<Result<()>>
 
 pub async fn an_oidc_tokens_groups_decide_its_roles(fleet: &mut Fleet) -> Result<()> {
     let new_key = async || {
-        let pem = fleet.lab.command("openssl").args(["genrsa", "-traditional", "2048"]).run().await?;
-        anyhow::Ok(EncodingKey::from_rsa_der(PrivateKeyDer::from_pem_slice(pem.as_bytes())?.secret_der()))
+        let pem = fleet
+            .lab
+            .command("openssl")
+            .args(["genrsa", "-traditional", "2048"])
+            .run()
+            .await?;
+        anyhow::Ok(EncodingKey::from_rsa_der(
+            PrivateKeyDer::from_pem_slice(pem.as_bytes())?.secret_der(),
+        ))
     };
     let (key, other_key, mut tasks) = (new_key().await?, new_key().await?, JoinSet::new());
     let issuer = serve_provider(fleet, Jwk::from_encoding_key(&key, Algorithm::RS256)?, &mut tasks).await?;
@@ -228,11 +305,18 @@ pub async fn an_oidc_tokens_groups_decide_its_roles(fleet: &mut Fleet) -> Result
     let apply = async |claims: &Value, key: &EncodingKey, algorithm, namespace| {
         let token = jsonwebtoken::encode(&Header::new(algorithm), claims, key)?;
         let mut cli = fleet.cli();
-        cli.env("RAYFLEET_CONFIG", &public).env("RAYFLEET_TOKEN", token).args(["apply", "-f", "-"]);
+        cli.env("RAYFLEET_CONFIG", &public)
+            .env("RAYFLEET_TOKEN", token)
+            .args(["apply", "-f", "-"]);
         cli.run_with_input(&in_namespace(namespace)?).await
     };
     apply(&good, &key, Algorithm::RS256, "ml").await?;
-    assert!(fleet.rayfleet(&["events", NAME, "-n", "ml"]).await?.contains("oidc/u-17"));
+    assert!(
+        fleet
+            .rayfleet(&["events", NAME, "-n", "ml"])
+            .await?
+            .contains("oidc/u-17")
+    );
     assert!(failure(apply(&good, &key, Algorithm::RS256, "web").await).contains("no editor of the namespace web"));
     assert!(failure(apply(&good, &other_key, Algorithm::RS256, "ml").await).contains("InvalidSignature"));
     let as_secret = EncodingKey::from_secret(&[7; 64])?;

@@ -29,11 +29,20 @@ use crate::{
 const BATCHES: [(usize, usize); 4] = [(1, 0), (2, 0), (45, 0), (3, 400_000)];
 
 fn batch(name: &str, (services, bytes): (usize, usize)) -> Result<ApplyServicesRequest> {
-    let example = Example::read()?.with("configMaps", json!([{"name": "large", "data": {"text": "x".repeat(bytes)}}]));
+    let example = Example::read()?.with(
+        "configMaps",
+        json!([{"name": "large", "data": {"text": "x".repeat(bytes)}}]),
+    );
     let documents =
         (0..services).map(|index| format!("---\n{}\n", example.clone().named(&format!("{name}-{index}")).service));
-    let manifests = vec![Manifest { name: name.to_owned(), text: documents.collect() }];
-    Ok(ApplyServicesRequest { manifests, ..Default::default() })
+    let manifests = vec![Manifest {
+        name: name.to_owned(),
+        text: documents.collect(),
+    }];
+    Ok(ApplyServicesRequest {
+        manifests,
+        ..Default::default()
+    })
 }
 
 /// How many services there are of each batch.
@@ -42,8 +51,14 @@ async fn stored(fleet: &Fleet) -> Result<BTreeMap<String, usize>> {
     loop {
         let page = api.list_services(request.clone()).await?.into_inner();
         for service in page.services {
-            let name = service.metadata.filter(|_| service.spec.is_some()).context("a service is damaged")?.name;
-            *counts.entry(name.rsplit_once('-').map_or(&*name, |(batch, _)| batch).to_owned()).or_default() += 1;
+            let name = service
+                .metadata
+                .filter(|_| service.spec.is_some())
+                .context("a service is damaged")?
+                .name;
+            *counts
+                .entry(name.rsplit_once('-').map_or(&*name, |(batch, _)| batch).to_owned())
+                .or_default() += 1;
         }
         request.page_token = page.next_page_token;
         if request.page_token.is_empty() {
@@ -75,7 +90,8 @@ pub async fn kill_9_loses_no_acknowledged_write_and_halves_none(fleet: &mut Flee
         tokio::join!(join_all((0..BATCHES.len()).map(write)), kill).1?;
         if let Some(etcd) = &fleet.etcd {
             let now: Value = serde_json::from_str(&etcd.ctl(&["get", "anything", "--write-out=json"]).await?)?;
-            etcd.ctl(&["compaction", &now["header"]["revision"].to_string()]).await?;
+            etcd.ctl(&["compaction", &now["header"]["revision"].to_string()])
+                .await?;
         }
         fleet.start_control_planes().await?;
     }
@@ -92,7 +108,13 @@ pub async fn kill_9_loses_no_acknowledged_write_and_halves_none(fleet: &mut Flee
 pub async fn a_full_disk_is_named_and_loses_nothing(fleet: &mut Fleet) -> Result<()> {
     let small = fleet.path("small-disk");
     let mount = async |fleet: &Fleet, options: &str| {
-        fleet.lab.command("mount").args(["-t", "tmpfs", "-o", options, "none"]).arg(&small).run().await
+        fleet
+            .lab
+            .command("mount")
+            .args(["-t", "tmpfs", "-o", options, "none"])
+            .arg(&small)
+            .run()
+            .await
     };
     fleet.control_plane.kill().await?;
     let cause = if let Some(etcd) = &mut fleet.etcd {
@@ -116,7 +138,10 @@ pub async fn a_full_disk_is_named_and_loses_nothing(fleet: &mut Fleet) -> Result
             Err(status) => break status,
         }
     };
-    assert!(refusal.message().contains(cause) && !acknowledged.is_empty(), "{refusal}");
+    assert!(
+        refusal.message().contains(cause) && !acknowledged.is_empty(),
+        "{refusal}"
+    );
 
     if let Some(etcd) = &mut fleet.etcd {
         etcd.kill(0).await?;
@@ -126,7 +151,10 @@ pub async fn a_full_disk_is_named_and_loses_nothing(fleet: &mut Fleet) -> Result
     } else {
         mount(fleet, "remount,size=64m").await?;
     }
-    until("it takes writes again, without a restart", 60, async || Example::read()?.apply(fleet).await).await?;
+    until("it takes writes again, without a restart", 60, async || {
+        Example::read()?.apply(fleet).await
+    })
+    .await?;
     fleet.leader().await?;
     let stored = stored(fleet).await?;
     assert!(acknowledged.iter().all(|name| stored.contains_key(name)), "{stored:?}");
@@ -144,7 +172,12 @@ async fn contents(fleet: &Fleet) -> Result<Value> {
             .map(|it| fields.iter().map(|path| it.pointer(path).cloned()).collect());
         anyhow::Ok(items.collect::<Vec<Vec<_>>>())
     };
-    let services = ["/metadata/name", "/metadata/generation", "/spec/traffic/hosts", "/status/copies/0/member"];
+    let services = [
+        "/metadata/name",
+        "/metadata/generation",
+        "/spec/traffic/hosts",
+        "/status/copies/0/member",
+    ];
     let mut identities = pick(&["identities"], "items", &["/kind", "/role", "/name", "/namespaces"]).await?;
     identities.retain(|it| it[0] == Some(json!("Key")) && it[1] != Some(json!("admin")));
     // A fixture's CA expires one day, and curl would then refuse it.
@@ -165,13 +198,21 @@ pub async fn a_backup_restores_whole_and_only_into_an_empty_store(fleet: &mut Fl
     with_light_member(fleet).await?;
     let example = Example::read()?.with("traffic.hosts", json!(["words.example.com"]));
     example.apply(fleet).await?;
-    fleet.until_status(NAME, "it is placed", |status| !status.copies.is_empty()).await?;
-    example.with_code_edit("import socket", "import socket, os").apply(fleet).await?;
+    fleet
+        .until_status(NAME, "it is placed", |status| !status.copies.is_empty())
+        .await?;
+    example
+        .with_code_edit("import socket", "import socket, os")
+        .apply(fleet)
+        .await?;
     let curl = Curl::anonymous(fleet).await?.as_admin();
-    curl.expect(200, &format!("POST {V1}/compute_templates"), template()).await?;
+    curl.expect(200, &format!("POST {V1}/compute_templates"), template())
+        .await?;
     curl.expect(200, &format!("POST {V1}/clusters"), body("lab")).await?;
     fleet.rayfleet(&["cordon", "east"]).await?;
-    let token = fleet.rayfleet(&["token", "create", "--user=ci", "--role=editor", "--namespaces=default"]).await?;
+    let token = fleet
+        .rayfleet(&["token", "create", "--user=ci", "--role=editor", "--namespaces=default"])
+        .await?;
     let (before, backup) = (contents(fleet).await?, fleet.backup("backup.json").await?);
     let whole = fs::read_to_string(&backup)?;
     assert_eq!(whole.contains("PRIVATE KEY"), fleet.etcd.is_none());
@@ -180,18 +221,39 @@ pub async fn a_backup_restores_whole_and_only_into_an_empty_store(fleet: &mut Fl
         let folder = Path::new(&folder);
         fs::write(folder.join("backup.json"), &whole)?;
         fs::write(folder.join("contents.json"), format!("{before:#}\n"))?;
-        fs::copy(fleet.control_plane.data_dir.join("store.redb"), folder.join("store.redb"))?;
-        fleet.lab.command("gzip").args(["--force", "--no-name"]).arg(folder.join("store.redb")).run().await?;
+        fs::copy(
+            fleet.control_plane.data_dir.join("store.redb"),
+            folder.join("store.redb"),
+        )?;
+        fleet
+            .lab
+            .command("gzip")
+            .args(["--force", "--no-name"])
+            .arg(folder.join("store.redb"))
+            .run()
+            .await?;
     }
 
-    let onto_itself = fleet.control_plane.command(&["restore"]).arg("--from").arg(&backup).run().await;
+    let onto_itself = fleet
+        .control_plane
+        .command(&["restore"])
+        .arg("--from")
+        .arg(&backup)
+        .run()
+        .await;
     assert!(failure(onto_itself).contains("is not empty"));
     if fleet.etcd.is_some() {
         let flags = fleet.control_plane.store_flags.clone();
-        fleet.control_plane.store_flags.retain(|flag| !flag.starts_with("--key-file"));
+        fleet
+            .control_plane
+            .store_flags
+            .retain(|flag| !flag.starts_with("--key-file"));
         assert!(failure(fleet.restore(&backup).await).contains("pass the --key-file"));
         fleet.control_plane.store_flags = flags;
-        fleet.control_plane.store_flags.push("--etcd-prefix=/rayfleet/restored/".into());
+        fleet
+            .control_plane
+            .store_flags
+            .push("--etcd-prefix=/rayfleet/restored/".into());
     }
     for (edited, cause) in [
         (whole.replace("words.example", "wards.example"), "checksum"),
@@ -203,11 +265,21 @@ pub async fn a_backup_restores_whole_and_only_into_an_empty_store(fleet: &mut Fl
         assert!(refusal.contains(cause) && refusal.contains("edited.json"), "{refusal}");
     }
     let listed = fleet.restore(&backup).await?;
-    assert!(["member/east", "gateway/edge", "editor/ci"].iter().all(|name| listed.contains(name)), "{listed}");
+    assert!(
+        ["member/east", "gateway/edge", "editor/ci"]
+            .iter()
+            .all(|name| listed.contains(name)),
+        "{listed}"
+    );
     fleet.start_control_planes().await?;
     assert_eq!(contents(fleet).await?, before);
     assert!(!fleet.rayfleet(&["identities"]).await?.contains("JoinToken"));
-    fleet.cli().env("RAYFLEET_TOKEN", token.trim()).args(["get", "services"]).run().await?;
+    fleet
+        .cli()
+        .env("RAYFLEET_TOKEN", token.trim())
+        .args(["get", "services"])
+        .run()
+        .await?;
     fleet.until_member_is("east", "Ready").await
 }
 
@@ -221,7 +293,12 @@ pub async fn the_store_and_the_backup_of_every_release_open_whole(fleet: &mut Fl
         fleet.control_plane.data_dir = fleet.path(&name);
         fs::create_dir(fleet.path(&name))?;
         fs::copy(folder.join("store.redb.gz"), fleet.path(&name).join("store.redb.gz"))?;
-        fleet.lab.command("gunzip").arg(fleet.path(&name).join("store.redb.gz")).run().await?;
+        fleet
+            .lab
+            .command("gunzip")
+            .arg(fleet.path(&name).join("store.redb.gz"))
+            .run()
+            .await?;
         fleet.start_control_planes().await?;
         assert_eq!(contents(fleet).await?, expected, "the store of {name}");
 
@@ -238,15 +315,25 @@ async fn recreate(member: &Member, objects: &[Value]) -> Result<()> {
     let mut new_uids = BTreeMap::<String, Value>::new();
     for saved in objects {
         let mut object = saved.clone();
-        let owners = object["metadata"].get_mut("ownerReferences").and_then(Value::as_array_mut);
+        let owners = object["metadata"]
+            .get_mut("ownerReferences")
+            .and_then(Value::as_array_mut);
         for owner in owners.into_iter().flatten() {
-            owner["uid"] = new_uids.get(text(&owner["uid"])).context("an owner was not saved")?.clone();
+            owner["uid"] = new_uids
+                .get(text(&owner["uid"]))
+                .context("an owner was not saved")?
+                .clone();
         }
         let mut create = member.command("kubectl");
-        let created =
-            create.args(["create", "--filename=-", "--output=json"]).run_with_input(&object.to_string()).await?;
+        let created = create
+            .args(["create", "--filename=-", "--output=json"])
+            .run_with_input(&object.to_string())
+            .await?;
         let created: Value = serde_json::from_str(&created)?;
-        new_uids.insert(text(&saved["metadata"]["uid"]).to_owned(), created["metadata"]["uid"].clone());
+        new_uids.insert(
+            text(&saved["metadata"]["uid"]).to_owned(),
+            created["metadata"]["uid"].clone(),
+        );
     }
     Ok(())
 }
@@ -274,40 +361,63 @@ pub async fn an_agent_carries_on_from_the_objects_of_every_release(fleet: &mut F
     fleet.gateway.kill().await?;
     for release in releases::all()? {
         let objects: Vec<Value> = serde_json::from_str(&release.read("member/objects.json")?)?;
-        let saved_cluster = objects.iter().find(|it| it["kind"] == "RayCluster").context("no RayCluster was saved")?;
+        let saved_cluster = objects
+            .iter()
+            .find(|it| it["kind"] == "RayCluster")
+            .context("no RayCluster was saved")?;
         let mut east = Member::start_light(&fleet.lab, "east").await?;
         east.install_crds().await?;
         recreate(&east, &objects).await?;
         // But for the recorded choice of operator, this would make the agent leave Ray to KubeRay.
         let cluster = format!("raycluster/{}", name(saved_cluster));
-        east.kubectl(&["annotate", &cluster, "ray.io/kuberay-version=v1.4.0"]).await?;
+        east.kubectl(&["annotate", &cluster, "ray.io/kuberay-version=v1.4.0"])
+            .await?;
         restore_with_east_in(fleet, &release.read("member/backup.json")?, &east).await?;
 
         let metrics = SocketAddr::from((HUB, fleet.control_plane.address.port() + 10_000));
         let control_plane = format!("--control-plane={}", fleet.control_plane.address);
-        east.resume_agent(&[&control_plane, &format!("--metrics-listen={metrics}")]).await?;
+        east.resume_agent(&[&control_plane, &format!("--metrics-listen={metrics}")])
+            .await?;
         fleet.members.insert("east".to_owned(), east);
         fleet.until_member_is("east", "Ready").await?;
         fleet.rayfleet(&["unfreeze"]).await?;
         let is_applied = |it: &Condition| it.r#type == "Applied" && it.status == "True";
         fleet
             .until_status(NAME, "east holds its assignment", |status| {
-                status.copy("east").is_some_and(|copy| copy.conditions.iter().any(is_applied))
+                status
+                    .copy("east")
+                    .is_some_and(|copy| copy.conditions.iter().any(is_applied))
             })
             .await?;
 
         let east = &fleet.members["east"];
-        let rewritten =
-            east.until_object(&cluster, "has its record written anew", |it| record_of(it)["unwellSince"].is_string());
+        let rewritten = east.until_object(&cluster, "has its record written anew", |it| {
+            record_of(it)["unwellSince"].is_string()
+        });
         let (before, after) = (record_of(saved_cluster), record_of(&rewritten.await?));
         for field in ["build", "config", "proven", "hasServed"] {
-            assert!(!before[field].is_null(), "the record of {} has no {field}", release.version);
-            assert_eq!(after[field], before[field], "{field} in the record of {}", release.version);
+            assert!(
+                !before[field].is_null(),
+                "the record of {} has no {field}",
+                release.version
+            );
+            assert_eq!(
+                after[field], before[field],
+                "{field} in the record of {}",
+                release.version
+            );
         }
-        assert_eq!(east.list("rayclusters").await?.len(), 1, "the RayCluster is being replaced");
+        assert_eq!(
+            east.list("rayclusters").await?.len(),
+            1,
+            "the RayCluster is being replaced"
+        );
         assert_eq!(east.selected(NAME).await?, name(saved_cluster));
         until("the agent has the released metrics", 30, async || {
-            release.ensure_kept("member/metrics.txt", &releases::metric_names(&get(metrics, "/metrics").await?))
+            release.ensure_kept(
+                "member/metrics.txt",
+                &releases::metric_names(&get(metrics, "/metrics").await?),
+            )
         })
         .await?;
         fleet.member("east")?.stop_agent().await?;

@@ -30,7 +30,9 @@ fn in_two_members() -> Result<Example> {
 
 async fn agent_port(member: &Member, name: &str) -> Result<SocketAddr> {
     let path = format!("--output=jsonpath={{.spec.ports[?(@.name=='{name}')].nodePort}}");
-    let port = member.kubectl(&["get", "--namespace=rayfleet", "service/rayfleet-agent", &path]).await?;
+    let port = member
+        .kubectl(&["get", "--namespace=rayfleet", "service/rayfleet-agent", &path])
+        .await?;
     Ok((member.address, port.parse()?).into())
 }
 
@@ -38,7 +40,10 @@ async fn agent_port(member: &Member, name: &str) -> Result<SocketAddr> {
 async fn until_ready_says(agent: SocketAddr, expected: [&str; 2]) -> Result<()> {
     until(&format!("{agent} says {expected:?}"), RAY_TIMEOUT_SECONDS, async || {
         let path = format!("/ready/default/{NAME}");
-        let answers = [get(agent, &path).await?, get(agent, &format!("{path}?role=active")).await?];
+        let answers = [
+            get(agent, &path).await?,
+            get(agent, &format!("{path}?role=active")).await?,
+        ];
         ensure!(answers == expected, "{answers:?}");
         Ok(())
     })
@@ -49,16 +54,30 @@ pub async fn grpc_token_streams_and_websockets_work_and_end_cleanly_when_a_membe
     fleet: &mut Fleet,
 ) -> Result<()> {
     let mut example = in_two_members()?.with_grpc();
-    let config = format!("{}{APPLICATIONS}", text(&example.service["spec"]["rayService"]["serveConfigV2"]));
+    let config = format!(
+        "{}{APPLICATIONS}",
+        text(&example.service["spec"]["rayService"]["serveConfigV2"])
+    );
     example.code["data"]["traffic_app.py"] = include_str!("support/traffic_app.py").into();
-    let load = example.with("rayService.serveConfigV2", config.into()).deploy_under_load(fleet).await?;
+    let load = example
+        .with("rayService.serveConfigV2", config.into())
+        .deploy_under_load(fleet)
+        .await?;
 
     let mut client = fleet.lab.command("python");
-    client.args(["-c", include_str!("support/traffic_client.py"), &fleet.gateway.address.to_string(), HOST]);
+    client.args([
+        "-c",
+        include_str!("support/traffic_client.py"),
+        &fleet.gateway.address.to_string(),
+        HOST,
+    ]);
     let mut client = client.stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
     let mut lines = BufReader::new(client.stdout.take().context("no pipe")?).lines();
-    let mut next_line =
-        async || timeout(Duration::from_secs(RAY_TIMEOUT_SECONDS), lines.next_line()).await??.context("it failed");
+    let mut next_line = async || {
+        timeout(Duration::from_secs(RAY_TIMEOUT_SECONDS), lines.next_line())
+            .await??
+            .context("it failed")
+    };
     assert_eq!(next_line().await?, "under way");
     load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     let gateway = fleet.gateway.address;
@@ -70,15 +89,20 @@ pub async fn grpc_token_streams_and_websockets_work_and_end_cleanly_when_a_membe
     let cut_before = cut_streams().await?;
     fleet.member("east")?.kill().await?;
     print!("[{}] ", next_line().await?);
-    assert!(timeout(Duration::from_secs(RAY_TIMEOUT_SECONDS), client.wait()).await??.success());
+    assert!(
+        timeout(Duration::from_secs(RAY_TIMEOUT_SECONDS), client.wait())
+            .await??
+            .success()
+    );
     assert!(cut_streams().await? > cut_before);
     load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
     stop_load(load).await.map(drop)
 }
 
 pub async fn a_gateway_wakes_a_warm_standby_with_the_control_plane_dead(fleet: &mut Fleet) -> Result<()> {
-    let example =
-        in_two_members()?.with("placement.standby.capacityPercent", json!(0)).with("traffic.hold", json!("2m"));
+    let example = in_two_members()?
+        .with("placement.standby.capacityPercent", json!(0))
+        .with("traffic.hold", json!("2m"));
     let load = example.deploy_under_load(fleet).await?;
     fleet.until_gateway_has_saved("TIER_ASLEEP").await?;
     let west = &fleet.members["west"];
@@ -87,8 +111,14 @@ pub async fn a_gateway_wakes_a_warm_standby_with_the_control_plane_dead(fleet: &
 
     let admin = config::read(&fleet.admin_config())?.client_tls(&tls::agent_name("west"));
     let agent = Endpoint::from_shared(format!("https://{}", agent_port(west, "wake").await?))?.tls_config(admin)?;
-    let request = WakeRequest { service: Some(ServiceRef::new("default", NAME)) };
-    let refusal = WakeApiClient::new(agent.connect().await?).wake(request).await.err().context("an admin woke it")?;
+    let request = WakeRequest {
+        service: Some(ServiceRef::new("default", NAME)),
+    };
+    let refusal = WakeApiClient::new(agent.connect().await?)
+        .wake(request)
+        .await
+        .err()
+        .context("an admin woke it")?;
     assert_eq!(refusal.code(), Code::PermissionDenied);
 
     fleet.control_plane.kill().await?;
@@ -109,10 +139,16 @@ pub async fn a_gateway_wakes_a_warm_standby_with_the_control_plane_dead(fleet: &
 /// The manual's own configuration, with the lab's addresses.
 async fn haproxy_config(fleet: &Fleet, frontend: SocketAddr) -> Result<String> {
     let manual = fs::read_to_string(repository().join("docs/traffic.md"))?;
-    let block = manual.split("```").find_map(|block| block.strip_prefix("haproxy")).context("the manual has none")?;
+    let block = manual
+        .split("```")
+        .find_map(|block| block.strip_prefix("haproxy"))
+        .context("the manual has none")?;
     let mut config = block.replace("bind :8080", &format!("bind {frontend}"));
     for member in ["east", "west"].map(|name| &fleet.members[name]) {
-        let (serve, ready) = (node_port(member, "fleet-svc", "serve").await?, agent_port(member, "ready").await?);
+        let (serve, ready) = (
+            node_port(member, "fleet-svc", "serve").await?,
+            agent_port(member, "ready").await?,
+        );
         let example = format!("{}.example.com:30800 port 30081", member.name);
         config = config.replace(&example, &format!("{serve} port {}", ready.port()));
     }
@@ -127,27 +163,54 @@ pub async fn haproxy_follows_the_agents_also_with_the_control_plane_dead(fleet: 
     let (east, west) = (&fleet.members["east"], &fleet.members["west"]);
     let (east_pod, west_pod) = (pod(east).await?, pod(west).await?);
     let until_only = async |pod: &str| {
-        until(&format!("HAProxy sends all to {pod}"), RAY_TIMEOUT_SECONDS, async || {
-            for id in 0..10 {
-                ensure!(ask(frontend, HOST, id, Duration::ZERO).await?.pod == pod, "it does not");
-            }
-            Ok(())
-        })
+        until(
+            &format!("HAProxy sends all to {pod}"),
+            RAY_TIMEOUT_SECONDS,
+            async || {
+                for id in 0..10 {
+                    ensure!(ask(frontend, HOST, id, Duration::ZERO).await?.pod == pod, "it does not");
+                }
+                Ok(())
+            },
+        )
         .await
     };
     until_only(&east_pod).await?;
 
     // Also on a replica that does not lead.
-    west.kubectl(&["scale", "--namespace=rayfleet", "deployment/rayfleet-agent", "--replicas=2"]).await?;
-    west.kubectl(&["rollout", "status", "--namespace=rayfleet", "deployment/rayfleet-agent"]).await?;
-    let addresses =
-        west.kubectl(&["get", "--namespace=rayfleet", "pods", "--output=jsonpath={..status.podIP}"]).await?;
+    west.kubectl(&[
+        "scale",
+        "--namespace=rayfleet",
+        "deployment/rayfleet-agent",
+        "--replicas=2",
+    ])
+    .await?;
+    west.kubectl(&["rollout", "status", "--namespace=rayfleet", "deployment/rayfleet-agent"])
+        .await?;
+    let addresses = west
+        .kubectl(&[
+            "get",
+            "--namespace=rayfleet",
+            "pods",
+            "--output=jsonpath={..status.podIP}",
+        ])
+        .await?;
     assert_eq!(addresses.split(' ').count(), 2);
     for address in addresses.split(' ') {
         until_ready_says(format!("{address}:8081").parse()?, ["200 ready", "503 not active"]).await?;
     }
-    west.kubectl(&["scale", "--namespace=rayfleet", "deployment/rayfleet-agent", "--replicas=1"]).await?;
-    assert!(get(agent_port(east, "ready").await?, "/ready/default/other").await?.starts_with("404"));
+    west.kubectl(&[
+        "scale",
+        "--namespace=rayfleet",
+        "deployment/rayfleet-agent",
+        "--replicas=1",
+    ])
+    .await?;
+    assert!(
+        get(agent_port(east, "ready").await?, "/ready/default/other")
+            .await?
+            .starts_with("404")
+    );
 
     fleet.rayfleet(&["failover", NAME]).await?;
     until_only(&west_pod).await?;
@@ -162,7 +225,10 @@ pub async fn haproxy_follows_the_agents_also_with_the_control_plane_dead(fleet: 
 
     // Deleted, it drains: for as long as `minDrain` says, it still serves but is not ready.
     fleet.control_plane.start().await?;
-    in_two_members()?.with("traffic.minDrain", json!("10s")).apply(fleet).await?;
+    in_two_members()?
+        .with("traffic.minDrain", json!("10s"))
+        .apply(fleet)
+        .await?;
     fleet.rayfleet(&["delete", "service", NAME]).await?;
     until_ready_says(agent_port(&fleet.members["west"], "ready").await?, ["503 draining"; 2]).await?;
     assert_eq!(pod(&fleet.members["west"]).await?, west_pod);

@@ -16,10 +16,15 @@ impl Member {
         }
         if self.is_light() {
             let join: Vec<_> = token.iter().map(|token| format!("--join={token}")).collect();
-            return self.resume_agent(&join.iter().map(String::as_str).collect::<Vec<_>>()).await;
+            return self
+                .resume_agent(&join.iter().map(String::as_str).collect::<Vec<_>>())
+                .await;
         }
         // No CPU, so that two pods of one core each fit beside it on a machine with two.
-        let (join, resources) = (json!({"token": token.unwrap_or_default()}), json!({"requests": {"cpu": "0"}}));
+        let (join, resources) = (
+            json!({"token": token.unwrap_or_default()}),
+            json!({"requests": {"cpu": "0"}}),
+        );
         let values = json!({"join": join, "expose": {"nodeAddress": self.address}, "resources": resources});
         self.helm("member-agent", values).await.map(drop)
     }
@@ -27,14 +32,25 @@ impl Member {
     /// Installs KubeRay's own CRDs if `$KUBERAY_CRDS` names their folder, and otherwise ours.
     pub async fn install_crds(&self) -> Result<()> {
         let folder = env::var_os("KUBERAY_CRDS").unwrap_or(repository().join("charts/member-agent/definitions").into());
-        self.command("kubectl").args(["apply", "--server-side", "--filename"]).arg(folder).run().await?;
-        self.kubectl(&["wait", "--for=condition=Established", "crds", "--all"]).await.map(drop)
+        self.command("kubectl")
+            .args(["apply", "--server-side", "--filename"])
+            .arg(folder)
+            .run()
+            .await?;
+        self.kubectl(&["wait", "--for=condition=Established", "crds", "--all"])
+            .await
+            .map(drop)
     }
 
     /// Starts one more replica, as a process beside the cluster. It is killed when the result is dropped.
     pub fn run_agent(&self, replica: &str, flags: &[&str]) -> Result<Child> {
         let mut agent = self.command("rayfleet-agent");
-        agent.args([format!("--node-address={}", self.address), format!("--replica-name={replica}")]).args(flags);
+        agent
+            .args([
+                format!("--node-address={}", self.address),
+                format!("--replica-name={replica}"),
+            ])
+            .args(flags);
         agent.start(&self.logs.join(format!("{replica}.log")))
     }
 
@@ -51,8 +67,11 @@ impl Member {
             let mut words = line.split('\0');
             words.next().is_some_and(|program| program.ends_with("rayfleet-agent")) && words.any(|word| word == flag)
         };
-        let mut ids = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        ids.find(is_agent).with_context(|| format!("no agent runs in {}", self.name))
+        let mut ids = fs::read_dir("/proc")?
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        ids.find(is_agent)
+            .with_context(|| format!("no agent runs in {}", self.name))
     }
 
     pub fn agent_usage(&self) -> Result<Usage> {
@@ -61,15 +80,24 @@ impl Member {
 
     /// Kills the agent with SIGKILL. Its kubelet starts it again.
     pub async fn crash_agent(&self) -> Result<()> {
-        self.command("bash").args(["-c", &format!("kill -KILL {}", self.agent_id()?)]).run().await.map(drop)
+        self.command("bash")
+            .args(["-c", &format!("kill -KILL {}", self.agent_id()?)])
+            .run()
+            .await
+            .map(drop)
     }
 
     /// Starts KubeRay's operator, whose binary `$KUBERAY_OPERATOR` names. It is killed when the result is dropped.
     pub fn run_kuberay(&self) -> Result<Child> {
-        ensure!(env::var_os("KUBERAY_CRDS").is_some(), "set KUBERAY_CRDS too: the operator needs all of its own CRDs");
+        ensure!(
+            env::var_os("KUBERAY_CRDS").is_some(),
+            "set KUBERAY_CRDS too: the operator needs all of its own CRDs"
+        );
         // From outside the cluster it can reach a dashboard only through the API server.
         let flags = ["--use-kubernetes-proxy", "--leader-election-namespace=default"];
-        self.command(&env::var("KUBERAY_OPERATOR")?).args(flags).start(&self.logs.join("kuberay.log"))
+        self.command(&env::var("KUBERAY_OPERATOR")?)
+            .args(flags)
+            .start(&self.logs.join("kuberay.log"))
     }
 
     /// Kills a light member's agent, or deletes the agent's pod in a whole cluster.
@@ -77,8 +105,16 @@ impl Member {
         if self.is_light() {
             return Ok(self.agent.take().context("it is not running")?.kill().await?);
         }
-        self.kubectl(&["scale", "--namespace=rayfleet", "deployment/rayfleet-agent", "--replicas=0"]).await?;
-        self.kubectl(&["wait", "--namespace=rayfleet", "--for=delete", "pods", "--all"]).await.map(drop)
+        self.kubectl(&[
+            "scale",
+            "--namespace=rayfleet",
+            "deployment/rayfleet-agent",
+            "--replicas=0",
+        ])
+        .await?;
+        self.kubectl(&["wait", "--namespace=rayfleet", "--for=delete", "pods", "--all"])
+            .await
+            .map(drop)
     }
 
     /// Starts the agent with the identity that it has saved, if any, and with these flags beside its usual ones.
@@ -93,7 +129,14 @@ impl Member {
             {"op": "replace", "path": "/spec/template/spec/containers/0/args", "value": ([&[&*address, "--listen=[::]:8081", "--wake-listen=[::]:8443", "--metrics-listen=[::]:9090"], flags].concat())},
         ]);
         let patch = format!("--patch={patch}");
-        self.kubectl(&["patch", "--namespace=rayfleet", "deployment/rayfleet-agent", "--type=json", &patch]).await?;
+        self.kubectl(&[
+            "patch",
+            "--namespace=rayfleet",
+            "deployment/rayfleet-agent",
+            "--type=json",
+            &patch,
+        ])
+        .await?;
         Ok(())
     }
 }

@@ -23,7 +23,11 @@ impl Browser {
             .command("chromedriver")
             .arg(format!("--port={port}"))
             .start(&lab.log_folder(&name)?.join("driver.log"))?;
-        let mut browser = Self { lab: lab.clone(), url: format!("http://127.0.0.1:{port}/session"), _driver: driver };
+        let mut browser = Self {
+            lab: lab.clone(),
+            url: format!("http://127.0.0.1:{port}/session"),
+            _driver: driver,
+        };
         let profile = format!("--user-data-dir={}", lab.state_folder(&name)?.display());
         // In the lab it is root, as which it does not start with its own sandbox. Over a pipe, it ends with its driver.
         let flags = [
@@ -46,14 +50,21 @@ impl Browser {
 
     async fn send(&self, path: &str, body: &Value) -> Result<Value> {
         let mut curl = self.lab.command("curl");
-        let answer = curl.args(["--silent", "--show-error", "--data-binary", "@-", &format!("{}{path}", self.url)]);
+        let answer = curl.args([
+            "--silent",
+            "--show-error",
+            "--data-binary",
+            "@-",
+            &format!("{}{path}", self.url),
+        ]);
         let value = serde_json::from_str::<Value>(&answer.run_with_input(&body.to_string()).await?)?["value"].take();
         ensure!(value["error"].is_null(), "{}", value["message"]);
         Ok(value)
     }
 
     async fn devtools(&self, command: &str, params: Value) -> Result<Value> {
-        self.send("/goog/cdp/execute", &json!({"cmd": command, "params": params})).await
+        self.send("/goog/cdp/execute", &json!({"cmd": command, "params": params}))
+            .await
     }
 
     pub async fn open(&self, url: &str) -> Result<()> {
@@ -61,15 +72,25 @@ impl Browser {
     }
 
     pub async fn evaluate(&self, expression: &str) -> Result<Value> {
-        self.send("/execute/sync", &json!({"script": format!("return {expression}"), "args": []})).await
+        self.send(
+            "/execute/sync",
+            &json!({"script": format!("return {expression}"), "args": []}),
+        )
+        .await
     }
 
     /// Waits until an element's visible text contains `part`. Any white space counts as one blank.
     pub async fn until_text(&self, selector: &str, part: &str) -> Result<()> {
-        let visible = format!("[...document.querySelectorAll({})].filter(it => it.checkVisibility())", json!(selector));
+        let visible = format!(
+            "[...document.querySelectorAll({})].filter(it => it.checkVisibility())",
+            json!(selector)
+        );
         until(&format!("{selector} shows {part:?}"), 180, async || {
-            let text =
-                self.evaluate(&format!(r"{visible}.map(it => it.innerText).join(' ').replace(/\s+/g, ' ')")).await?;
+            let text = self
+                .evaluate(&format!(
+                    r"{visible}.map(it => it.innerText).join(' ').replace(/\s+/g, ' ')"
+                ))
+                .await?;
             ensure!(text.as_str().is_some_and(|text| text.contains(part)), "it shows {text}");
             Ok(())
         })
@@ -78,7 +99,9 @@ impl Browser {
 
     /// Saves a light and a dark screenshot in the folder `$SCREENSHOTS` if that is set.
     pub async fn screenshot(&self, name: &str, height: u32) -> Result<()> {
-        let Some(folder) = env::var_os("SCREENSHOTS") else { return Ok(()) };
+        let Some(folder) = env::var_os("SCREENSHOTS") else {
+            return Ok(());
+        };
         let screen = json!({"width": 1200, "height": height, "deviceScaleFactor": 1, "mobile": false});
         self.devtools("Emulation.setDeviceMetricsOverride", screen).await?;
         for scheme in ["light", "dark"] {

@@ -41,7 +41,10 @@ pub async fn ask(server: SocketAddr, host: &str, id: u32, handler: Duration) -> 
 /// The status and the body, as in `200 ok`.
 pub async fn get(server: SocketAddr, path: &str) -> Result<String> {
     let request = Request::get(format!("http://{server}{path}")).header(header::USER_AGENT, USER_AGENT);
-    let response = Caller::new(server, "", 0).client.request(request.body(Full::default())?).await?;
+    let response = Caller::new(server, "", 0)
+        .client
+        .request(request.body(Full::default())?)
+        .await?;
     let (status, body) = (response.status().as_u16(), response.collect().await?.to_bytes());
     Ok(format!("{status} {}", String::from_utf8_lossy(&body).trim()))
 }
@@ -52,8 +55,13 @@ pub async fn metric(server: SocketAddr, name: &str, label: &str) -> Result<f64> 
 
 /// The value of the first series that starts with `name` and has all of `labels` in it.
 pub fn metric_in(metrics: &str, name: &str, labels: &[&str]) -> Result<f64> {
-    let series = metrics.lines().find(|line| line.starts_with(name) && labels.iter().all(|label| line.contains(label)));
-    Ok(series.and_then(|line| line.rsplit(' ').next()).with_context(|| format!("there is no {name}"))?.parse()?)
+    let series = metrics
+        .lines()
+        .find(|line| line.starts_with(name) && labels.iter().all(|label| line.contains(label)));
+    Ok(series
+        .and_then(|line| line.rsplit(' ').next())
+        .with_context(|| format!("there is no {name}"))?
+        .parse()?)
 }
 
 /// How often a control plane has written to its store.
@@ -76,26 +84,50 @@ impl Caller {
 
     pub(crate) fn new(server: SocketAddr, host: &str, idle_connections: usize) -> Self {
         let mut builder = Client::builder(TokioExecutor::new());
-        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).pool_max_idle_per_host(idle_connections);
+        builder
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .pool_max_idle_per_host(idle_connections);
         let client = builder.retry_canceled_requests(false).build_http();
-        Self { client, url: format!("http://{server}/").into(), host: host.into() }
+        Self {
+            client,
+            url: format!("http://{server}/").into(),
+            host: host.into(),
+        }
     }
 
     pub async fn ask(&self, id: u32, handler: Duration) -> Result<Answer> {
         let words = id % 7;
         let question = json!({"id": id, "text": "word ".repeat(words as usize), "seconds": handler.as_secs_f64()});
-        let request =
-            Request::post(&*self.url).header(header::HOST, &*self.host).header(header::USER_AGENT, USER_AGENT);
+        let request = Request::post(&*self.url)
+            .header(header::HOST, &*self.host)
+            .header(header::USER_AGENT, USER_AGENT);
         let sent = Instant::now();
-        let (head, body) = self.client.request(request.body(question.to_string().into())?).await?.into_parts();
+        let (head, body) = self
+            .client
+            .request(request.body(question.to_string().into())?)
+            .await?
+            .into_parts();
         let body = body.collect().await.context(CUT)?.to_bytes();
         let received = Instant::now();
 
-        ensure!(head.status.is_success(), "{}: {}", head.status, String::from_utf8_lossy(&body).trim());
+        ensure!(
+            head.status.is_success(),
+            "{}: {}",
+            head.status,
+            String::from_utf8_lossy(&body).trim()
+        );
         let answer: Value = serde_json::from_slice(&body)?;
-        ensure!(answer["id"] == id && answer["words"] == words, "{answer} is no answer to {question}");
+        ensure!(
+            answer["id"] == id && answer["words"] == words,
+            "{answer} is no answer to {question}"
+        );
         Ok(Answer {
-            member: head.headers.get("x-rayfleet-member").map_or(Ok(""), |name| name.to_str())?.to_owned(),
+            member: head
+                .headers
+                .get("x-rayfleet-member")
+                .map_or(Ok(""), |name| name.to_str())?
+                .to_owned(),
             pod: answer["pod"].as_str().context("the answer names no pod")?.to_owned(),
             sent,
             received,

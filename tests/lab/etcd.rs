@@ -34,7 +34,10 @@ impl Etcd {
         };
         write_certificates(&etcd.folder, &[&HUB.to_string()])?;
         fs::write(etcd.folder.join("password"), PASSWORD)?;
-        fs::write(etcd.folder.join("seal.key"), "the secret that seals the key of the lab's fleet")?;
+        fs::write(
+            etcd.folder.join("seal.key"),
+            "the secret that seals the key of the lab's fleet",
+        )?;
         etcd.revive().await?;
         for command in [
             "role add fleet",
@@ -52,15 +55,24 @@ impl Etcd {
     }
 
     fn urls(&self) -> Vec<String> {
-        (0..self.members.len()).map(|index| format!("https://{HUB}:{}", self.first_port + index)).collect()
+        (0..self.members.len())
+            .map(|index| format!("https://{HUB}:{}", self.first_port + index))
+            .collect()
     }
 
     /// Starts the members that are not running.
     pub async fn revive(&mut self) -> Result<()> {
         let peer = |index| format!("http://{HUB}:{}", self.first_port + 5 + index);
-        let peers: Vec<_> = (0..self.members.len()).map(|index| format!("m{index}={}", peer(index))).collect();
+        let peers: Vec<_> = (0..self.members.len())
+            .map(|index| format!("m{index}={}", peer(index)))
+            .collect();
         let urls = self.urls();
-        for (index, member) in self.members.iter_mut().enumerate().filter(|(_, member)| member.is_none()) {
+        for (index, member) in self
+            .members
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, member)| member.is_none())
+        {
             let mut etcd = self.lab.server_command("etcd");
             etcd.current_dir(&self.folder).args([
                 "--name",
@@ -68,7 +80,12 @@ impl Etcd {
                 "--initial-cluster",
                 &peers.join(","),
             ]);
-            etcd.args(["--listen-peer-urls", &peer(index), "--initial-advertise-peer-urls", &peer(index)]);
+            etcd.args([
+                "--listen-peer-urls",
+                &peer(index),
+                "--initial-advertise-peer-urls",
+                &peer(index),
+            ]);
             etcd.args([
                 "--listen-client-urls",
                 &urls[index],
@@ -76,10 +93,18 @@ impl Etcd {
                 &urls[index],
                 "--bcrypt-cost=4",
             ]);
-            etcd.args(["--cert-file=tls.crt", "--key-file=tls.key", "--trusted-ca-file=ca.crt", "--client-cert-auth"]);
+            etcd.args([
+                "--cert-file=tls.crt",
+                "--key-file=tls.key",
+                "--trusted-ca-file=ca.crt",
+                "--client-cert-auth",
+            ]);
             *member = Some(etcd.args(&self.flags).start(&self.logs.join(format!("m{index}.log")))?);
         }
-        until("etcd has a quorum", 60, async || self.ctl(&["get", "anything"]).await.map(drop)).await
+        until("etcd has a quorum", 60, async || {
+            self.ctl(&["get", "anything"]).await.map(drop)
+        })
+        .await
     }
 
     pub async fn kill(&mut self, index: usize) -> Result<()> {
@@ -89,14 +114,21 @@ impl Etcd {
     /// The index of etcd's own leader.
     pub async fn leader(&self) -> Result<usize> {
         let all: Vec<Value> = serde_json::from_str(&self.ctl(&["endpoint", "status", "--write-out=json"]).await?)?;
-        all.iter().position(|it| it["Status"]["leader"] == it["Status"]["header"]["member_id"]).context("none leads")
+        all.iter()
+            .position(|it| it["Status"]["leader"] == it["Status"]["header"]["member_id"])
+            .context("none leads")
     }
 
     /// Runs etcdctl as etcd's root user.
     pub async fn ctl(&self, arguments: &[&str]) -> Result<String> {
         let mut etcdctl = self.lab.command("etcdctl");
-        etcdctl.current_dir(&self.folder).args(["--cacert=ca.crt", "--cert=tls.crt", "--key=tls.key"]);
-        etcdctl.args([format!("--endpoints={}", self.urls().join(",")), format!("--user=root:{PASSWORD}")]);
+        etcdctl
+            .current_dir(&self.folder)
+            .args(["--cacert=ca.crt", "--cert=tls.crt", "--key=tls.key"]);
+        etcdctl.args([
+            format!("--endpoints={}", self.urls().join(",")),
+            format!("--user=root:{PASSWORD}"),
+        ]);
         etcdctl.args(arguments).run().await
     }
 
@@ -109,6 +141,12 @@ impl Etcd {
             ("key-file", "seal.key"),
         ];
         let files = files.map(|(flag, file)| format!("--{flag}={}", self.folder.join(file).display()));
-        [format!("--etcd={}", self.urls().join(",")), "--etcd-user=fleet".to_owned()].into_iter().chain(files).collect()
+        [
+            format!("--etcd={}", self.urls().join(",")),
+            "--etcd-user=fleet".to_owned(),
+        ]
+        .into_iter()
+        .chain(files)
+        .collect()
     }
 }

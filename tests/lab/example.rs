@@ -30,7 +30,10 @@ impl Example {
     pub fn read() -> Result<Self> {
         let text = fs::read_to_string(repository().join("examples/word-count.yaml"))?;
         let documents: Vec<Value> = serde_saphyr::from_multiple(&text)?;
-        let [service, code] = documents.try_into().ok().context("the example should have two documents")?;
+        let [service, code] = documents
+            .try_into()
+            .ok()
+            .context("the example should have two documents")?;
         Ok(Self { service, code }.with("rollout.bake", json!("3s")))
     }
 
@@ -62,7 +65,10 @@ impl Example {
         let image = json!(ray_image(version));
         self.with("rayService.rayClusterConfig.rayVersion", json!(version))
             .with(&format!("{HEAD}.image"), image.clone())
-            .with("rayService.rayClusterConfig.workerGroupSpecs.0.template.spec.containers.0.image", image)
+            .with(
+                "rayService.rayClusterConfig.workerGroupSpecs.0.template.spec.containers.0.image",
+                image,
+            )
     }
 
     /// Adds the gRPC service that comes with Ray for its own tests.
@@ -70,9 +76,15 @@ impl Example {
         let servicer = "ray.serve.generated.serve_pb2_grpc.add_UserDefinedServiceServicer_to_server";
         let config = text(&self.service["spec"]["rayService"]["serveConfigV2"]);
         let config = format!("grpc_options: {{grpc_servicer_functions: [{servicer}]}}\n{config}");
-        let ports = [("gcs", 6379), ("dashboard", 8265), ("serve", 8000), ("serve-grpc", 9000)];
+        let ports = [
+            ("gcs", 6379),
+            ("dashboard", 8265),
+            ("serve", 8000),
+            ("serve-grpc", 9000),
+        ];
         let ports = ports.map(|(name, port)| json!({"name": name, "containerPort": port}));
-        self.with("rayService.serveConfigV2", config.into()).with(&format!("{HEAD}.ports"), json!(ports))
+        self.with("rayService.serveConfigV2", config.into())
+            .with(&format!("{HEAD}.ports"), json!(ports))
     }
 
     /// Ray gives a node a fixed 30 s to register. Heads that start together on few cores overrun that, again and again.
@@ -86,7 +98,10 @@ impl Example {
     /// The FleetService with its ConfigMap inline, as kubectl needs it.
     pub fn as_object(&self) -> Value {
         self.clone()
-            .with("configMaps", json!([{"name": self.code["metadata"]["name"], "data": self.code["data"]}]))
+            .with(
+                "configMaps",
+                json!([{"name": self.code["metadata"]["name"], "data": self.code["data"]}]),
+            )
             .service
     }
 
@@ -96,7 +111,10 @@ impl Example {
     }
 
     pub fn as_ray_cluster(&self) -> Value {
-        let (metadata, spec) = (&self.service["metadata"], &self.service["spec"]["rayService"]["rayClusterConfig"]);
+        let (metadata, spec) = (
+            &self.service["metadata"],
+            &self.service["spec"]["rayService"]["rayClusterConfig"],
+        );
         json!({"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata, "spec": spec})
     }
 
@@ -105,12 +123,17 @@ impl Example {
     }
 
     pub async fn apply_with(&self, fleet: &Fleet, flags: &[&str]) -> Result<String> {
-        fleet.apply_with(&[self.service.clone(), self.code.clone()], flags).await
+        fleet
+            .apply_with(&[self.service.clone(), self.code.clone()], flags)
+            .await
     }
 
     pub async fn deploy(&self, fleet: &Fleet) -> Result<()> {
         self.apply(fleet).await?;
-        fleet.until_status(NAME, "it is healthy", |status| status.phase == "Healthy").await.map(drop)
+        fleet
+            .until_status(NAME, "it is healthy", |status| status.phase == "Healthy")
+            .await
+            .map(drop)
     }
 
     /// Returns once `east` is answering a light load.
@@ -124,10 +147,11 @@ impl Example {
 
 /// The field at a dotted path, in which a number is an index.
 pub fn field<'a>(object: &'a mut Value, path: &str) -> &'a mut Value {
-    path.split('.').fold(object, |parent, step| match step.parse::<usize>() {
-        Ok(index) => &mut parent[index],
-        Err(_) => &mut parent[step],
-    })
+    path.split('.')
+        .fold(object, |parent, step| match step.parse::<usize>() {
+            Ok(index) => &mut parent[index],
+            Err(_) => &mut parent[step],
+        })
 }
 
 pub fn text(value: &Value) -> &str {

@@ -68,17 +68,22 @@ impl Fleet {
     pub async fn join(&mut self, mut members: Vec<Member>) -> Result<()> {
         try_join_all(members.iter_mut().map(async |member| {
             let region = format!("topology.kubernetes.io/region={}", member.name);
-            let token = self.rayfleet(&["token", "create", "--member", &member.name, "--label", &region]).await?;
+            let token = self
+                .rayfleet(&["token", "create", "--member", &member.name, "--label", &region])
+                .await?;
             member.start_agent(Some(token.trim())).await?;
             self.until_member_is(&member.name, "Ready").await
         }))
         .await?;
-        self.members.extend(members.into_iter().map(|member| (member.name.clone(), member)));
+        self.members
+            .extend(members.into_iter().map(|member| (member.name.clone(), member)));
         Ok(())
     }
 
     pub fn member(&mut self, name: &str) -> Result<&mut Member> {
-        self.members.get_mut(name).with_context(|| format!("there is no member {name:?}"))
+        self.members
+            .get_mut(name)
+            .with_context(|| format!("there is no member {name:?}"))
     }
 
     pub fn admin_config(&self) -> PathBuf {
@@ -92,8 +97,18 @@ impl Fleet {
     }
 
     pub async fn api_token(&self, name: &str, role: &str, namespaces: &str) -> Result<String> {
-        let token =
-            self.rayfleet(&["token", "create", "--user", name, "--role", role, "--namespaces", namespaces]).await?;
+        let token = self
+            .rayfleet(&[
+                "token",
+                "create",
+                "--user",
+                name,
+                "--role",
+                role,
+                "--namespaces",
+                namespaces,
+            ])
+            .await?;
         Ok(token.trim().to_owned())
     }
 
@@ -108,8 +123,10 @@ impl Fleet {
     }
 
     pub async fn api(&self) -> Result<FleetApiClient<Channel>> {
-        let channel =
-            self.channel.get_or_try_init(async || config::read(&self.admin_config())?.connect().await).await?;
+        let channel = self
+            .channel
+            .get_or_try_init(async || config::read(&self.admin_config())?.connect().await)
+            .await?;
         Ok(FleetApiClient::new(channel.clone()))
     }
 
@@ -125,7 +142,9 @@ impl Fleet {
 
     /// What a command prints with `--output=json`.
     pub async fn json(&self, arguments: &[&str]) -> Result<Value> {
-        Ok(serde_json::from_str(&self.cli().args(arguments).arg("--output=json").run().await?)?)
+        Ok(serde_json::from_str(
+            &self.cli().args(arguments).arg("--output=json").run().await?,
+        )?)
     }
 
     pub async fn apply(&self, documents: &[Value]) -> Result<String> {
@@ -134,30 +153,48 @@ impl Fleet {
 
     pub async fn apply_with(&self, documents: &[Value], flags: &[&str]) -> Result<String> {
         let text: String = documents.iter().map(|document| format!("---\n{document}\n")).collect();
-        self.cli().args(["apply", "-f", "-"]).args(flags).run_with_input(&text).await
+        self.cli()
+            .args(["apply", "-f", "-"])
+            .args(flags)
+            .run_with_input(&text)
+            .await
     }
 
     /// The status of a service in the namespace `default`.
     pub async fn status(&self, name: &str) -> Result<ServiceStatus> {
-        let request = GetServiceRequest { name: name.to_owned(), namespace: String::new() };
+        let request = GetServiceRequest {
+            name: name.to_owned(),
+            namespace: String::new(),
+        };
         let service = self.api().await?.get_service(request).await?.into_inner().service;
-        service.and_then(|service| service.status).context("the service has no status")
+        service
+            .and_then(|service| service.status)
+            .context("the service has no status")
     }
 
     /// Waits until the copies are exactly these, each as `MEMBER ROLE HEALTH WEIGHT%`, in the members' order.
     pub async fn until_copies(&self, name: &str, expected: &[&str]) -> Result<ServiceStatus> {
-        self.until_status(name, &format!("its copies are {expected:?}"), |status| Self::copies(status) == expected)
-            .await
+        self.until_status(name, &format!("its copies are {expected:?}"), |status| {
+            Self::copies(status) == expected
+        })
+        .await
     }
 
     /// Waits until a condition's `STATUS REASON` starts with `start`, and its message contains `part`.
     pub async fn until_condition(&self, name: &str, kind: &str, start: &str, part: &str) -> Result<ServiceStatus> {
-        until(&format!("{name}: {kind} is {start:?} with {part:?}"), RAY_TIMEOUT_SECONDS, async || {
-            let status = self.status(name).await?;
-            let it = status.condition(kind).context("there is no such condition")?;
-            ensure!(format!("{} {}", it.status, it.reason).starts_with(start) && it.message.contains(part), "{it:?}");
-            Ok(status)
-        })
+        until(
+            &format!("{name}: {kind} is {start:?} with {part:?}"),
+            RAY_TIMEOUT_SECONDS,
+            async || {
+                let status = self.status(name).await?;
+                let it = status.condition(kind).context("there is no such condition")?;
+                ensure!(
+                    format!("{} {}", it.status, it.reason).starts_with(start) && it.message.contains(part),
+                    "{it:?}"
+                );
+                Ok(status)
+            },
+        )
         .await
     }
 
@@ -185,9 +222,17 @@ impl Fleet {
 
     pub async fn until_member_is(&self, name: &str, state: &str) -> Result<()> {
         until(&format!("the member {name} is {state}"), 180, async || {
-            let member =
-                self.api().await?.get_member(GetMemberRequest { name: name.to_owned() }).await?.into_inner().member;
-            ensure!(member.as_ref().is_some_and(|member| member.state == state), "it is {member:?}");
+            let member = self
+                .api()
+                .await?
+                .get_member(GetMemberRequest { name: name.to_owned() })
+                .await?
+                .into_inner()
+                .member;
+            ensure!(
+                member.as_ref().is_some_and(|member| member.state == state),
+                "it is {member:?}"
+            );
             Ok(())
         })
         .await
@@ -195,7 +240,13 @@ impl Fleet {
 
     /// Why callers have lately been refused.
     pub async fn refusals(&self) -> Result<String> {
-        let refused = self.api().await?.list_members(ListMembersRequest {}).await?.into_inner().refused;
+        let refused = self
+            .api()
+            .await?
+            .list_members(ListMembersRequest {})
+            .await?
+            .into_inner()
+            .refused;
         Ok(refused.into_iter().map(|peer| peer.cause + "\n").collect())
     }
 
@@ -206,7 +257,12 @@ impl Fleet {
                 let update: StreamRoutesResponse =
                     serde_json::from_value(serde_json::from_str::<Value>(line)?["table"].take())?;
                 routes.extend(update.removed.into_iter().map(|name| (Some(name), None)));
-                routes.extend(update.routes.into_iter().map(|route| (route.service.clone(), Some(route))));
+                routes.extend(
+                    update
+                        .routes
+                        .into_iter()
+                        .map(|route| (route.service.clone(), Some(route))),
+                );
             }
             let table = serde_json::to_string(&routes.values().collect::<Vec<_>>())?;
             ensure!(table.contains(part), "{table}");
@@ -217,11 +273,15 @@ impl Fleet {
 
     /// Writes the state of the fleet and of each member beside their logs.
     pub async fn save_state(&self) -> Result<()> {
-        let services = self.rayfleet(&["get", "services", "--all-namespaces", "--output=json"]).await;
+        let services = self
+            .rayfleet(&["get", "services", "--all-namespaces", "--output=json"])
+            .await;
         let path = self.control_plane.log.with_file_name("services.json");
         fs::write(path, services.unwrap_or_else(|error| format!("{error:#}")))?;
         let events = self.rayfleet(&["events", "--limit=500"]).await.unwrap_or_default();
         fs::write(self.control_plane.log.with_file_name("events.txt"), events)?;
-        try_join_all(self.members.values().map(Member::save_objects)).await.map(drop)
+        try_join_all(self.members.values().map(Member::save_objects))
+            .await
+            .map(drop)
     }
 }

@@ -26,7 +26,8 @@ impl Member {
             "--create-namespace",
             "--values=-",
         ]);
-        helm.arg(chart.trim_start_matches("member-")).arg(self.charts.join(chart));
+        helm.arg(chart.trim_start_matches("member-"))
+            .arg(self.charts.join(chart));
         helm.run_with_input(&values.to_string()).await
     }
 
@@ -44,7 +45,12 @@ impl Member {
             "--address=/proc/{}/root/run/containerd/containerd.sock",
             self.node_id().context("it is not running")?
         );
-        self.command("ctr").args([&socket, "--namespace=k8s.io", "images", "import"]).arg(archive).run().await.map(drop)
+        self.command("ctr")
+            .args([&socket, "--namespace=k8s.io", "images", "import"])
+            .arg(archive)
+            .run()
+            .await
+            .map(drop)
     }
 
     /// Adds a PersistentVolume for one claim, since there is no provisioner.

@@ -32,7 +32,9 @@ const RAY_SETTINGS: [&str; 8] = [
 /// The versions of Ray that the lab can run beside its main one, from `scripts/ray-versions.txt`.
 pub fn other_ray_versions() -> impl Iterator<Item = &'static str> {
     let lines = include_str!("../../scripts/ray-versions.txt").lines();
-    lines.filter(|line| !line.starts_with('#')).filter_map(|line| line.split_whitespace().next())
+    lines
+        .filter(|line| !line.starts_with('#'))
+        .filter_map(|line| line.split_whitespace().next())
 }
 
 pub(crate) fn ray_image(version: &str) -> String {
@@ -42,7 +44,10 @@ pub(crate) fn ray_image(version: &str) -> String {
 impl Lab {
     /// Fails if one of the [`other_ray_versions`] is not installed, since its pods would wait for their image for ever.
     pub fn require_ray(&self, version: &str) -> Result<()> {
-        ensure!(self.has_ray(version), "Ray {version} is not installed: run this through ./dev e2e");
+        ensure!(
+            self.has_ray(version),
+            "Ray {version} is not installed: run this through ./dev e2e"
+        );
         Ok(())
     }
 
@@ -71,8 +76,10 @@ impl Lab {
                 .await?;
             fs::copy(repository().join("Dockerfile"), folder.join("Dockerfile"))?;
             let context = format!("--build-context=root={}", folder.join("root").display());
-            let (tag, target) =
-                (format!("--tag={name}:{VERSION}"), format!("docker-archive:image.tar:{name}:{VERSION}"));
+            let (tag, target) = (
+                format!("--tag={name}:{VERSION}"),
+                format!("docker-archive:image.tar:{name}:{VERSION}"),
+            );
             for arguments in [
                 &["build", "--isolation=chroot", &context, &tag, "."][..],
                 &["push", &format!("{name}:{VERSION}"), &target],
@@ -120,7 +127,13 @@ pub async fn build(lab: &Lab) -> Result<()> {
 /// Writes the skeleton as `layer.tar`, and returns its digest.
 async fn write_layer(lab: &Lab, folder: &Path) -> Result<String> {
     let root = folder.join("root");
-    for (name, mode) in [("", 0o755), ("etc", 0o755), ("root", 0o755), ("usr", 0o755), ("tmp", 0o1777)] {
+    for (name, mode) in [
+        ("", 0o755),
+        ("etc", 0o755),
+        ("root", 0o755),
+        ("usr", 0o755),
+        ("tmp", 0o1777),
+    ] {
         fs::create_dir_all(root.join(name))?;
         fs::set_permissions(root.join(name), Permissions::from_mode(mode))?;
     }
@@ -128,7 +141,11 @@ async fn write_layer(lab: &Lab, folder: &Path) -> Result<String> {
         symlink(format!("usr/{name}"), root.join(name))?;
     }
     fs::write(root.join("etc/passwd"), "root:x:0:0::/root:/bin/bash\n")?;
-    lab.command("tar").current_dir(&root).args(["-cf", "../layer.tar", "."]).run().await?;
+    lab.command("tar")
+        .current_dir(&root)
+        .args(["-cf", "../layer.tar", "."])
+        .run()
+        .await?;
     Ok(format!("sha256:{}", fingerprint(&fs::read(folder.join("layer.tar"))?)))
 }
 
@@ -153,6 +170,9 @@ fn write_runtime(lab: &Lab, folder: &Path, mounts: &Value) -> Result<()> {
     fs::write(folder.join("runtime.json"), settings.to_string())?;
     fs::copy(repository().join("tests/assets/runtime.py"), folder.join("runtime.py"))?;
     symlink(lab.tools.join("bin/python"), folder.join("python"))?;
-    fs::write(lab.runtime(), "#!/bin/sh\nexec \"${0%/*}/python\" -IS \"$0.py\" \"$0.json\" \"$@\"\n")?;
+    fs::write(
+        lab.runtime(),
+        "#!/bin/sh\nexec \"${0%/*}/python\" -IS \"$0.py\" \"$0.json\" \"$@\"\n",
+    )?;
     Ok(fs::set_permissions(lab.runtime(), Permissions::from_mode(0o755))?)
 }

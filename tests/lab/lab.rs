@@ -21,7 +21,12 @@ use crate::{Run, image, tools};
 pub const HUB: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
 pub(crate) const BRIDGE: &str = "lab";
 
-const PROGRAMS: [&str; 4] = ["rayfleet", "rayfleet-agent", "rayfleet-control-plane", "rayfleet-gateway"];
+const PROGRAMS: [&str; 4] = [
+    "rayfleet",
+    "rayfleet-agent",
+    "rayfleet-control-plane",
+    "rayfleet-gateway",
+];
 
 pub fn repository() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
@@ -35,7 +40,9 @@ pub fn programs_under_test() -> Result<PathBuf> {
     }
     let program = env::current_exe()?;
     let built = program.ancestors().find(|folder| folder.join(PROGRAMS[0]).is_file());
-    built.map(Path::to_owned).context("rayfleet is not built: run this through ./dev")
+    built
+        .map(Path::to_owned)
+        .context("rayfleet is not built: run this through ./dev")
 }
 
 pub struct Lab {
@@ -57,12 +64,28 @@ impl Lab {
         for name in PROGRAMS {
             fs::copy(built.join(name), programs.join(name)).with_context(|| format!("copying {name}"))?;
         }
-        let own = [programs.clone(), cache.join("env/bin"), cache.join("containerd/usr/bin")];
-        let path = env::join_paths(own.into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))?;
-        let lab = Self { folder, tools: cache.join("env"), programs, path, next_number: AtomicU8::new(2) };
+        let own = [
+            programs.clone(),
+            cache.join("env/bin"),
+            cache.join("containerd/usr/bin"),
+        ];
+        let path = env::join_paths(
+            own.into_iter()
+                .chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())),
+        )?;
+        let lab = Self {
+            folder,
+            tools: cache.join("env"),
+            programs,
+            path,
+            next_number: AtomicU8::new(2),
+        };
 
         rlimit::increase_nofile_limit(u64::MAX)?;
-        lab.ip(&format!("link set lo up\nlink add {BRIDGE} up type bridge\naddress add {HUB}/24 dev {BRIDGE}")).await?;
+        lab.ip(&format!(
+            "link set lo up\nlink add {BRIDGE} up type bridge\naddress add {HUB}/24 dev {BRIDGE}"
+        ))
+        .await?;
         // In the lab's own network. An answer to a pod of another cluster comes by way of the hub.
         fs::write("/proc/sys/net/ipv4/ip_forward", "1").context("turning on forwarding")?;
         image::build(&lab).await?;
@@ -95,7 +118,11 @@ impl Lab {
 
     /// Runs `ip` commands, one on each line.
     pub(crate) async fn ip(&self, commands: &str) -> Result<()> {
-        self.command("ip").args(["-batch", "-"]).run_with_input(commands).await.map(drop)
+        self.command("ip")
+            .args(["-batch", "-"])
+            .run_with_input(commands)
+            .await
+            .map(drop)
     }
 
     /// A number for addresses, ports and folders that nothing else in this lab has had.

@@ -62,18 +62,28 @@ impl Load {
         let (stop, mut stopped) = oneshot::channel();
         let results = report.clone();
         let task = tokio::spawn(async move {
-            let (mut ticks, mut random, mut requests) =
-                (interval(Duration::from_secs(1) / rate), StdRng::seed_from_u64(1), JoinSet::new());
+            let (mut ticks, mut random, mut requests) = (
+                interval(Duration::from_secs(1) / rate),
+                StdRng::seed_from_u64(1),
+                JoinSet::new(),
+            );
             for id in 0..MAX_REQUESTS {
                 tokio::select! {
                     _ = ticks.tick() => {}
                     _ = &mut stopped => break,
                 }
-                let (caller, results, handler) =
-                    (caller.clone(), results.clone(), LONGEST_HANDLER.mul_f64(random.random()));
+                let (caller, results, handler) = (
+                    caller.clone(),
+                    results.clone(),
+                    LONGEST_HANDLER.mul_f64(random.random()),
+                );
                 while requests.try_join_next().is_some() {}
                 requests.spawn(async move {
-                    match timeout(REQUEST_TIMEOUT, caller.ask(id, handler)).await.context("no answer").flatten() {
+                    match timeout(REQUEST_TIMEOUT, caller.ask(id, handler))
+                        .await
+                        .context("no answer")
+                        .flatten()
+                    {
                         Ok(answer) => results.lock().answers.push(answer),
                         Err(error) => *results.lock().failures.entry(format!("{error:#}")).or_default() += 1,
                     }
@@ -88,7 +98,10 @@ impl Load {
     pub async fn until_answers_from(&self, member: &str, since: Instant, count: usize) -> Result<Answer> {
         until(&format!("{member} has answered {count} requests"), 300, async || {
             let report = self.report.lock();
-            let mut answers = report.answers.iter().filter(|answer| answer.member == member && answer.received > since);
+            let mut answers = report
+                .answers
+                .iter()
+                .filter(|answer| answer.member == member && answer.received > since);
             let first = answers.next().filter(|_| answers.count() + 1 >= count);
             first.cloned().with_context(|| format!("so far: {report}"))
         })
@@ -119,19 +132,31 @@ impl LoadReport {
     /// The longest delay of the requests that were in flight at `fault`, or were sent in the two seconds after it.
     /// Later ones compete for the machine with a replacement that is starting.
     pub fn slowest_caught_by(&self, fault: Instant) -> Duration {
-        let caught = self.answers.iter().filter(|it| it.received > fault && it.sent < fault + Duration::from_secs(2));
+        let caught = self
+            .answers
+            .iter()
+            .filter(|it| it.received > fault && it.sent < fault + Duration::from_secs(2));
         caught.map(|answer| answer.delay).max().unwrap_or_default()
     }
 
     pub fn ensure_none_failed(&self) -> Result<()> {
-        ensure!(self.failed() == 0 && !self.answers.is_empty(), "{self}: {:#?}", self.failures);
+        ensure!(
+            self.failed() == 0 && !self.answers.is_empty(),
+            "{self}: {:#?}",
+            self.failures
+        );
         Ok(())
     }
 }
 
 impl fmt::Display for LoadReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let cut: usize = self.failures.iter().filter(|(cause, _)| cause.starts_with(CUT)).map(|(_, count)| count).sum();
+        let cut: usize = self
+            .failures
+            .iter()
+            .filter(|(cause, _)| cause.starts_with(CUT))
+            .map(|(_, count)| count)
+            .sum();
         write!(
             f,
             "{} failed requests of {}; {} sent to a second copy, {cut} cut short; the slowest took {:.2} s beyond its handler",

@@ -39,8 +39,10 @@ impl Member {
     pub async fn start_light(lab: &Arc<Lab>, name: &str) -> Result<Self> {
         let member = Self::create(lab, name, false).await?;
         // No controller manager is there to make it, and pods are refused without it.
-        until("pods can be admitted", 30, async || member.kubectl(&["create", "serviceaccount", "default"]).await)
-            .await?;
+        until("pods can be admitted", 30, async || {
+            member.kubectl(&["create", "serviceaccount", "default"]).await
+        })
+        .await?;
         Ok(member)
     }
 
@@ -69,13 +71,31 @@ impl Member {
 
     async fn boot(&mut self) -> Result<()> {
         let mut command = self.lab.server_command("unshare");
-        command.args(["--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child", "bash"]);
-        command.arg(repository().join("tests/assets/node.sh")).current_dir(&self.state);
-        command.envs([("NAME", self.name.clone()), ("ADDRESS", self.address.to_string()), ("HUB", HUB.to_string())]);
+        command.args([
+            "--net",
+            "--mount",
+            "--uts",
+            "--pid",
+            "--fork",
+            "--mount-proc",
+            "--kill-child",
+            "bash",
+        ]);
+        command
+            .arg(repository().join("tests/assets/node.sh"))
+            .current_dir(&self.state);
+        command.envs([
+            ("NAME", self.name.clone()),
+            ("ADDRESS", self.address.to_string()),
+            ("HUB", HUB.to_string()),
+        ]);
         command.env("LOGS", &self.logs).env("IMAGE", self.lab.image_archive());
         command.envs(self.pod_range.iter().map(|range| ("POD_RANGE", range)));
-        let pid =
-            self.node.insert(command.start(&self.logs.join("node.log"))?).id().context("the node ended at once")?;
+        let pid = self
+            .node
+            .insert(command.start(&self.logs.join("node.log"))?)
+            .id()
+            .context("the node ended at once")?;
         until("the node has its own network", 10, async || {
             ensure!(
                 fs::read_link(format!("/proc/{pid}/ns/net"))? != fs::read_link("/proc/self/ns/net")?,
@@ -89,20 +109,33 @@ impl Member {
         let (interface, number, address) = (self.interface(), self.number, self.address);
         let mut commands = format!("link add {interface} master {BRIDGE} up type veth ");
         commands += &format!("peer name eth0 address 02:00:00:00:00:{number:02x} netns {pid}\n");
-        commands.extend(self.pod_range.iter().map(|range| format!("route replace {range} via {address}")));
+        commands.extend(
+            self.pod_range
+                .iter()
+                .map(|range| format!("route replace {range} via {address}")),
+        );
         self.lab.ip(&commands).await?;
 
-        until(&format!("the cluster {} is up (see {})", self.name, self.logs.display()), 180, async || {
-            self.kubectl(&["get", "--raw", "/readyz"]).await?;
-            if self.pod_range.is_some() {
-                self.kubectl(&["wait", "--for=condition=Ready", "--timeout=5s", &format!("node/{}", self.name)])
+        until(
+            &format!("the cluster {} is up (see {})", self.name, self.logs.display()),
+            180,
+            async || {
+                self.kubectl(&["get", "--raw", "/readyz"]).await?;
+                if self.pod_range.is_some() {
+                    self.kubectl(&[
+                        "wait",
+                        "--for=condition=Ready",
+                        "--timeout=5s",
+                        &format!("node/{}", self.name),
+                    ])
                     .await?;
-                // A new node keeps one for a few seconds more, and the fleet would place its copies elsewhere.
-                let taints = self.get(&format!("node/{}", self.name)).await?["spec"]["taints"].take();
-                ensure!(taints.is_null(), "its node has the taints {taints}");
-            }
-            Ok(())
-        })
+                    // A new node keeps one for a few seconds more, and the fleet would place its copies elsewhere.
+                    let taints = self.get(&format!("node/{}", self.name)).await?["spec"]["taints"].take();
+                    ensure!(taints.is_null(), "its node has the taints {taints}");
+                }
+                Ok(())
+            },
+        )
         .await
     }
 
@@ -131,8 +164,15 @@ impl Member {
 
     /// The agent can no longer reach the control plane. Requests and probes still get through.
     pub async fn cut_management_link(&self, control_plane: SocketAddr) -> Result<()> {
-        let pods = self.pod_range.as_ref().context("a light member's agent is not behind its link")?;
-        let rule = format!("ip saddr {{ {}, {pods} }} tcp dport {} drop", self.address, control_plane.port());
+        let pods = self
+            .pod_range
+            .as_ref()
+            .context("a light member's agent is not behind its link")?;
+        let rule = format!(
+            "ip saddr {{ {}, {pods} }} tcp dport {} drop",
+            self.address,
+            control_plane.port()
+        );
         self.nft(&format!(
             "table ip {} {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}",
             self.interface()
@@ -142,15 +182,23 @@ impl Member {
 
     /// Undoes any fault. A cluster that was killed starts again with what it had on disk.
     pub async fn recover(&mut self) -> Result<()> {
-        self.nft(&format!("add table ip {0}\ndelete table ip {0}", self.interface())).await?;
+        self.nft(&format!("add table ip {0}\ndelete table ip {0}", self.interface()))
+            .await?;
         if self.node.is_none() {
             return self.boot().await;
         }
-        self.lab.ip(&format!("link set {} master {BRIDGE}", self.interface())).await
+        self.lab
+            .ip(&format!("link set {} master {BRIDGE}", self.interface()))
+            .await
     }
 
     async fn nft(&self, script: &str) -> Result<()> {
-        self.lab.command("nft").args(["--file", "-"]).run_with_input(&format!("{script}\n")).await.map(drop)
+        self.lab
+            .command("nft")
+            .args(["--file", "-"])
+            .run_with_input(&format!("{script}\n"))
+            .await
+            .map(drop)
     }
 
     pub fn is_light(&self) -> bool {
@@ -173,19 +221,29 @@ impl Member {
     }
 
     pub async fn kubectl(&self, arguments: &[&str]) -> Result<String> {
-        self.command("kubectl").arg("--request-timeout=20s").args(arguments).run().await
+        self.command("kubectl")
+            .arg("--request-timeout=20s")
+            .args(arguments)
+            .run()
+            .await
     }
 
     /// Applies an object with the label `lab=applied`, by which it is deleted after the test.
     pub async fn apply(&self, manifest: &Value) -> Result<()> {
         let mut manifest = manifest.clone();
         manifest["metadata"]["labels"]["lab"] = "applied".into();
-        self.command("kubectl").args(["apply", "--filename=-"]).run_with_input(&manifest.to_string()).await.map(drop)
+        self.command("kubectl")
+            .args(["apply", "--filename=-"])
+            .run_with_input(&manifest.to_string())
+            .await
+            .map(drop)
     }
 
     /// One object, such as `rayservice/chat`, or a list, such as `pods`.
     pub async fn get(&self, what: &str) -> Result<Value> {
-        Ok(serde_json::from_str(&self.kubectl(&["get", what, "--output=json"]).await?)?)
+        Ok(serde_json::from_str(
+            &self.kubectl(&["get", what, "--output=json"]).await?,
+        )?)
     }
 
     pub async fn list(&self, kinds: &str) -> Result<Vec<Value>> {
@@ -195,8 +253,13 @@ impl Member {
     /// Writes its objects beside its logs, for whoever has to understand a failure.
     pub async fn save_objects(&self) -> Result<()> {
         if self.node.is_some() {
-            let objects = self.kubectl(&["get", "all,events,configmaps", "--all-namespaces", "--output=yaml"]).await;
-            fs::write(self.logs.join("objects.yaml"), objects.unwrap_or_else(|error| format!("{error:#}")))?;
+            let objects = self
+                .kubectl(&["get", "all,events,configmaps", "--all-namespaces", "--output=yaml"])
+                .await;
+            fs::write(
+                self.logs.join("objects.yaml"),
+                objects.unwrap_or_else(|error| format!("{error:#}")),
+            )?;
         }
         Ok(())
     }

@@ -13,10 +13,19 @@ pub const API_PORT: u16 = 6443;
 pub fn write_api_files(folder: &Path, address: Ipv4Addr) -> Result<()> {
     write_certificates(
         folder,
-        &[&address.to_string(), "127.0.0.1", "10.96.0.1", "kubernetes.default", "kubernetes.default.svc"],
+        &[
+            &address.to_string(),
+            "127.0.0.1",
+            "10.96.0.1",
+            "kubernetes.default",
+            "kubernetes.default.svc",
+        ],
     )?;
     let token = fingerprint(&rand::random::<[u8; 32]>());
-    fs::write(folder.join("tokens.csv"), format!("{token},admin,admin,system:masters\n"))?;
+    fs::write(
+        folder.join("tokens.csv"),
+        format!("{token},admin,admin,system:masters\n"),
+    )?;
     let cluster =
         json!({"server": format!("https://{address}:{API_PORT}"), "certificate-authority": folder.join("ca.crt")});
     let kubeconfig = json!({

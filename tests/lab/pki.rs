@@ -15,6 +15,9 @@ pub fn write_certificates(folder: &Path, names: &[&str]) -> Result<()> {
     fs::write(folder.join("ca.crt"), authority.self_signed(&authority_key)?.pem())?;
     fs::write(folder.join("ca.key"), authority_key.serialize_pem())?;
     let params = CertificateParams::new(names.iter().map(ToString::to_string).collect::<Vec<_>>())?;
-    fs::write(folder.join("tls.crt"), params.signed_by(&key, &Issuer::new(authority, authority_key))?.pem())?;
+    fs::write(
+        folder.join("tls.crt"),
+        params.signed_by(&key, &Issuer::new(authority, authority_key))?.pem(),
+    )?;
     Ok(fs::write(folder.join("tls.key"), key.serialize_pem())?)
 }

@@ -22,7 +22,10 @@ pub fn all() -> Result<Vec<Release>> {
     let mut releases = Vec::new();
     for entry in fs::read_dir(repository().join("tests/fixtures"))? {
         let entry = entry?;
-        releases.push(Release { version: entry.file_name().display().to_string(), folder: entry.path() });
+        releases.push(Release {
+            version: entry.file_name().display().to_string(),
+            folder: entry.path(),
+        });
     }
     ensure!(!releases.is_empty(), "tests/fixtures holds no release");
     Ok(releases)
@@ -36,7 +39,10 @@ impl Release {
     /// Fails if `today` lacks a fact that the file lists. It may have more.
     pub fn ensure_kept(&self, file: &str, today: &Facts) -> Result<()> {
         let text = self.read(file)?;
-        let released: Vec<_> = text.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
+        let released: Vec<_> = text
+            .lines()
+            .filter(|line| !line.is_empty() && !line.starts_with('#'))
+            .collect();
         ensure!(!released.is_empty(), "{file} of {} lists nothing", self.version);
         let lost: Vec<_> = released.into_iter().filter(|fact| !today.contains(*fact)).collect();
         ensure!(
@@ -50,7 +56,10 @@ impl Release {
 }
 
 pub fn write_facts(path: &Path, facts: &Facts) -> Result<()> {
-    Ok(fs::write(path, facts.iter().map(|fact| format!("{fact}\n")).collect::<String>())?)
+    Ok(fs::write(
+        path,
+        facts.iter().map(|fact| format!("{fact}\n")).collect::<String>(),
+    )?)
 }
 
 /// The type of each metric in a scrape, the name of each series, and each of its labels.
@@ -62,7 +71,11 @@ pub fn metric_names(scrape: &str) -> Facts {
         } else if line.starts_with("rayfleet_") {
             let mut parts = line.split(['{', '}', ' ']);
             let series = parts.next().unwrap_or_default();
-            let labels = parts.next().unwrap_or_default().split(',').filter_map(|label| label.split_once('='));
+            let labels = parts
+                .next()
+                .unwrap_or_default()
+                .split(',')
+                .filter_map(|label| label.split_once('='));
             facts.extend(labels.map(|(label, _)| format!("{series} has the label {label}")));
             facts.insert(series.to_owned());
         }

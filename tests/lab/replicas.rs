@@ -17,10 +17,17 @@ impl Fleet {
         let etcd = Etcd::start(&self.lab, size).await?;
         while self.replicas.len() + 1 < size {
             let number = u16::from(self.lab.take_number()?);
-            self.replicas.push(Server::new(&self.lab, &format!("{number}-replica"), "control-plane", 7000 + number)?);
+            self.replicas.push(Server::new(
+                &self.lab,
+                &format!("{number}-replica"),
+                "control-plane",
+                7000 + number,
+            )?);
         }
-        let addresses: Vec<_> =
-            self.control_planes().map(|replica| format!("--advertise={}", replica.address)).collect();
+        let addresses: Vec<_> = self
+            .control_planes()
+            .map(|replica| format!("--advertise={}", replica.address))
+            .collect();
         for replica in self.control_planes() {
             (replica.flags, replica.store_flags) = (addresses.clone(), etcd.store_flags());
         }
@@ -44,10 +51,18 @@ impl Fleet {
     pub async fn leader(&mut self) -> Result<&mut Server> {
         let address = until("a control plane leads", 90, async || {
             self.channel.take();
-            Ok(self.api().await?.list_members(ListMembersRequest {}).await?.into_inner().leader)
+            Ok(self
+                .api()
+                .await?
+                .list_members(ListMembersRequest {})
+                .await?
+                .into_inner()
+                .leader)
         })
         .await?;
-        self.control_planes().find(|replica| replica.address.to_string() == address).context("an unknown replica leads")
+        self.control_planes()
+            .find(|replica| replica.address.to_string() == address)
+            .context("an unknown replica leads")
     }
 
     /// A path beside the control plane's data folder.
@@ -56,12 +71,22 @@ impl Fleet {
     }
 
     pub async fn backup(&self, name: &str) -> Result<PathBuf> {
-        self.cli().arg("backup").arg(self.path(name)).run().await.map(|_| self.path(name))
+        self.cli()
+            .arg("backup")
+            .arg(self.path(name))
+            .run()
+            .await
+            .map(|_| self.path(name))
     }
 
     /// Restores into a new data folder, and returns what the command prints. The control plane must be stopped.
     pub async fn restore(&mut self, backup: &Path) -> Result<String> {
         self.control_plane.data_dir = self.path(&format!("restored-{:08x}", rand::random::<u32>()));
-        self.control_plane.command(&["restore"]).arg("--from").arg(backup).run().await
+        self.control_plane
+            .command(&["restore"])
+            .arg("--from")
+            .arg(backup)
+            .run()
+            .await
     }
 }

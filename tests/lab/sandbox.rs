@@ -86,7 +86,10 @@ pub async fn run_again_inside(folder: &Path, variables: &[(&str, String)]) -> Re
 async fn map_ids(pid: u32) -> Result<()> {
     let process = PathBuf::from(format!("/proc/{pid}"));
     until("the lab's user namespace exists", 10, async || {
-        ensure!(fs::read_link(process.join("ns/user"))? != fs::read_link("/proc/self/ns/user")?, "it is still ours");
+        ensure!(
+            fs::read_link(process.join("ns/user"))? != fs::read_link("/proc/self/ns/user")?,
+            "it is still ours"
+        );
         Ok(())
     })
     .await?;
@@ -96,14 +99,21 @@ async fn map_ids(pid: u32) -> Result<()> {
         fs::write(process.join("setgroups"), "deny")?;
     }
     for (file, id) in [("uid_map", own.uid()), ("gid_map", own.gid())] {
-        let map = if is_real_root { "0 0 65536".to_owned() } else { format!("0 {id} 1") };
+        let map = if is_real_root {
+            "0 0 65536".to_owned()
+        } else {
+            format!("0 {id} 1")
+        };
         fs::write(process.join(file), map).with_context(|| format!("writing the lab's {file}"))?;
     }
     Ok(())
 }
 
 pub(crate) fn has_one_user() -> Result<bool> {
-    Ok(fs::read_to_string("/proc/self/uid_map")?.split_whitespace().skip(2).eq(["1"]))
+    Ok(fs::read_to_string("/proc/self/uid_map")?
+        .split_whitespace()
+        .skip(2)
+        .eq(["1"]))
 }
 
 async fn remove(folder: &Path) -> Result<()> {

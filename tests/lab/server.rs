@@ -47,7 +47,11 @@ impl Server {
     /// The server's program, with its data folder and its store.
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = self.lab.server_command(&self.program);
-        command.args(arguments).arg("--data-dir").arg(&self.data_dir).args(&self.store_flags);
+        command
+            .args(arguments)
+            .arg("--data-dir")
+            .arg(&self.data_dir)
+            .args(&self.store_flags);
         command.envs(self.kubeconfig.iter().map(|path| ("KUBECONFIG", path)));
         command
     }
@@ -55,11 +59,17 @@ impl Server {
     /// Starts the server unless it is running, and waits until it listens.
     pub async fn start(&mut self) -> Result<()> {
         if self.process.is_none() {
-            self.process =
-                Some(self.command(&[&format!("--listen={}", self.address)]).args(&self.flags).start(&self.log)?);
+            self.process = Some(
+                self.command(&[&format!("--listen={}", self.address)])
+                    .args(&self.flags)
+                    .start(&self.log)?,
+            );
         }
         let what = format!("{} is listening (see {})", self.address, self.log.display());
-        until(&what, 60, async || Ok(TcpStream::connect(self.address).await.map(drop)?)).await
+        until(&what, 60, async || {
+            Ok(TcpStream::connect(self.address).await.map(drop)?)
+        })
+        .await
     }
 
     /// Restarts the server, and returns where it serves its metrics from then on.
@@ -90,7 +100,12 @@ impl Server {
     /// Sends a signal, such as `STOP`.
     pub async fn signal(&self, name: &str) -> Result<()> {
         let id = self.process.as_ref().and_then(Child::id).context("it is not running")?;
-        self.lab.command("bash").args(["-c", &format!("kill -{name} {id}")]).run().await.map(drop)
+        self.lab
+            .command("bash")
+            .args(["-c", &format!("kill -{name} {id}")])
+            .run()
+            .await
+            .map(drop)
     }
 
     pub async fn until_logged(&self, text: &str) -> Result<()> {

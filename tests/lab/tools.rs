@@ -11,16 +11,19 @@ use tokio::process::{Child, Command};
 use crate::{Lab, Run};
 
 pub fn tools_folder() -> Result<PathBuf> {
-    Ok(env::var_os("RAYFLEET_TOOLS").context("run this through ./dev, which installs its tools")?.into())
+    Ok(env::var_os("RAYFLEET_TOOLS")
+        .context("run this through ./dev, which installs its tools")?
+        .into())
 }
 
 /// `program` is its path in the packages that were unpacked into `folder`.
 pub fn unpacked(folder: &str, program: &str) -> Result<Command> {
     let root = tools_folder()?.join(folder);
     let mut command = Command::new(root.join(program));
-    command
-        .env_clear()
-        .env("LD_LIBRARY_PATH", env::join_paths(["usr/lib/x86_64-linux-gnu", "usr/lib"].map(|it| root.join(it)))?);
+    command.env_clear().env(
+        "LD_LIBRARY_PATH",
+        env::join_paths(["usr/lib/x86_64-linux-gnu", "usr/lib"].map(|it| root.join(it)))?,
+    );
     Ok(command)
 }
 
@@ -28,7 +31,10 @@ pub fn unpacked(folder: &str, program: &str) -> Result<Command> {
 pub fn start_haproxy(folder: &Path, config: &str) -> Result<Child> {
     let path = folder.join("haproxy.cfg");
     fs::write(&path, config)?;
-    unpacked("proxies", "usr/sbin/haproxy")?.args(["-db", "-f"]).arg(path).start(&folder.join("haproxy.log"))
+    unpacked("proxies", "usr/sbin/haproxy")?
+        .args(["-db", "-f"])
+        .arg(path)
+        .start(&folder.join("haproxy.log"))
 }
 
 impl Lab {

@@ -32,7 +32,10 @@ impl Usage {
 
     fn memory(&self, field: &str) -> Result<f64> {
         let status = fs::read_to_string(self.0.join("status"))?;
-        let line = status.lines().find_map(|line| line.strip_prefix(field)).context("it has ended")?;
+        let line = status
+            .lines()
+            .find_map(|line| line.strip_prefix(field))
+            .context("it has ended")?;
         Ok(line.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
     }
 

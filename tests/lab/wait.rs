@@ -38,7 +38,9 @@ pub async fn holds_for(what: &str, seconds: u64, mut check: impl AsyncFnMut() ->
     let deadline = Instant::now() + Duration::from_secs(seconds);
     loop {
         let is_last = Instant::now() >= deadline;
-        check().await.with_context(|| format!("expected for {seconds} s that {what}"))?;
+        check()
+            .await
+            .with_context(|| format!("expected for {seconds} s that {what}"))?;
         if is_last {
             return Ok(());
         }

@@ -24,8 +24,14 @@ impl Member {
     /// Starts a watch that gives a line in kubectl's JSONPath for each object that `what` picks, and for each change of one.
     pub fn watch(&self, what: &[&str], line: &str) -> Result<Watch> {
         let mut kubectl = self.command("kubectl");
-        kubectl.args(["get", "--watch", &format!("--output=jsonpath={line}{{'\\n'}}")]).args(what);
-        let mut kubectl = kubectl.stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true).spawn()?;
+        kubectl
+            .args(["get", "--watch", &format!("--output=jsonpath={line}{{'\\n'}}")])
+            .args(what);
+        let mut kubectl = kubectl
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()?;
         let mut output = BufReader::new(kubectl.stdout.take().context("no pipe")?).lines();
         let (sender, lines) = mpsc::channel(MAX_UNREAD);
         tokio::spawn(async move {
@@ -33,7 +39,10 @@ impl Member {
                 && sender.send((line, Instant::now())).await.is_ok()
             {}
         });
-        Ok(Watch { lines, _kubectl: kubectl })
+        Ok(Watch {
+            lines,
+            _kubectl: kubectl,
+        })
     }
 }
 
@@ -48,12 +57,17 @@ impl Watch {
                 }
             }
         };
-        timeout(TIMEOUT, find).await.context("waiting for a change of an object")?
+        timeout(TIMEOUT, find)
+            .await
+            .context("waiting for a change of an object")?
     }
 
     /// Waits for `count` different lines, and returns when the last one came.
     pub async fn until_distinct(&mut self, count: usize) -> Result<Instant> {
         let mut seen = std::collections::BTreeSet::new();
-        Ok(self.until(|line| seen.insert(line.to_owned()) && seen.len() == count).await?.1)
+        Ok(self
+            .until(|line| seen.insert(line.to_owned()) && seen.len() == count)
+            .await?
+            .1)
     }
 }

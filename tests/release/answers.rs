@@ -42,14 +42,19 @@ const QUESTIONS: [&str; 21] = [
 const VOLATILE_FIELDS: [&str; 3] = ["lastTransitionTime", "lastHeartbeatTime", "resumeToken"];
 
 pub async fn ask_all(fleet: &Loopback<'_>) -> Result<Answers> {
-    let of_services = SERVICES.iter().flat_map(|name| [format!("explain {name}"), format!("rollout history {name}")]);
+    let of_services = SERVICES
+        .iter()
+        .flat_map(|name| [format!("explain {name}"), format!("rollout history {name}")]);
     let mut answers = Answers::new();
     for question in QUESTIONS.map(str::to_owned).into_iter().chain(of_services) {
         let mut answer = ask(fleet, &question).await?;
         if question == EVENTS {
             // The stored events end with the freeze. Later ones have the time of this run.
             let events = answer["events"].as_array_mut().context("there are no events")?;
-            let freeze = events.iter().position(|event| event["reason"] == "Frozen").context("nothing froze it")?;
+            let freeze = events
+                .iter()
+                .position(|event| event["reason"] == "Frozen")
+                .context("nothing froze it")?;
             events.truncate(freeze + 1);
         }
         answers.insert(question, answer);
@@ -61,12 +66,16 @@ pub async fn ask(fleet: &Loopback<'_>, question: &str) -> Result<Value> {
     if question == DRY_RUN {
         // The proposed spec shows the default of every field of a manifest.
         let manifests = json!([{"text": manifest("defaults", "first", json!({})).to_string()}]);
-        let mut answer = fleet.rest(question, Some(json!({"manifests": manifests, "dryRun": true}))).await?;
+        let mut answer = fleet
+            .rest(question, Some(json!({"manifests": manifests, "dryRun": true})))
+            .await?;
         Ok(answer["services"][0]["proposed"]["spec"].take())
     } else if question.starts_with("GET ") {
         fleet.rest(question, None).await
     } else {
-        Ok(serde_json::from_str(&fleet.rayfleet(&format!("{question} -o json")).await?)?)
+        Ok(serde_json::from_str(
+            &fleet.rayfleet(&format!("{question} -o json")).await?,
+        )?)
     }
 }
 
@@ -79,7 +88,11 @@ pub fn ensure_contains(path: &str, today: &Value, released: &Value) -> Result<()
             for (name, released) in fields {
                 let path = format!("{path}.{name}");
                 if VOLATILE_FIELDS.contains(&name.as_str()) || (name == "message" && !is_event) {
-                    ensure!(today[name].is_string() == released.is_string(), "{path} is {}", today[name]);
+                    ensure!(
+                        today[name].is_string() == released.is_string(),
+                        "{path} is {}",
+                        today[name]
+                    );
                 } else {
                     ensure_contains(&path, &today[name], released)?;
                 }

@@ -22,11 +22,18 @@ impl Build {
         }
         let test = env::current_exe()?;
         let folder = test.ancestors().find(|folder| folder.join("rayfleet").is_file());
-        Self::in_folder(folder.context("rayfleet is not built: run this through ./dev check")?.to_owned())
+        Self::in_folder(
+            folder
+                .context("rayfleet is not built: run this through ./dev check")?
+                .to_owned(),
+        )
     }
 
     pub fn in_folder(programs: PathBuf) -> Result<Self> {
-        Ok(Self { programs, home: TempDir::new()? })
+        Ok(Self {
+            programs,
+            home: TempDir::new()?,
+        })
     }
 
     /// The programs' home and working folder, which starts empty.
@@ -38,7 +45,11 @@ impl Build {
     pub fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
         let mut command = Command::new(self.programs.join(words.next().unwrap_or_default()));
-        command.args(words).env_clear().env("HOME", self.home()).current_dir(self.home());
+        command
+            .args(words)
+            .env_clear()
+            .env("HOME", self.home())
+            .current_dir(self.home());
         command
     }
 }

@@ -32,7 +32,14 @@ pub struct FakeAgent {
 
 impl FakeAgent {
     pub fn with_key(fleet: &Loopback<'_>, name: &'static str, key: String) -> Result<Self> {
-        Ok(Self { name, credentials: Credentials { key, ..fleet.admin()?.public() }, copies: BTreeMap::new() })
+        Ok(Self {
+            name,
+            credentials: Credentials {
+                key,
+                ..fleet.admin()?.public()
+            },
+            copies: BTreeMap::new(),
+        })
     }
 
     pub async fn join(fleet: &Loopback<'_>, name: &'static str) -> Result<Self> {
@@ -45,17 +52,27 @@ impl FakeAgent {
             role: "member".to_owned(),
             cluster_id: name.to_owned(),
         };
-        JoinApiClient::new(fleet.admin()?.public().connect_directly(CONTROL_PLANE).await?).join(request).await?;
+        JoinApiClient::new(fleet.admin()?.public().connect_directly(CONTROL_PLANE).await?)
+            .join(request)
+            .await?;
         Self::with_key(fleet, name, key.serialize_pem())
     }
 
     async fn connect(&self) -> Result<(mpsc::Sender<SessionRequest>, Streaming<SessionResponse>)> {
         let anonymous = self.credentials.public().connect_directly(CONTROL_PLANE).await?;
-        let channel = self.credentials.renewed_through(anonymous).await?.connect_directly(CONTROL_PLANE).await?;
+        let channel = self
+            .credentials
+            .renewed_through(anonymous)
+            .await?
+            .connect_directly(CONTROL_PLANE)
+            .await?;
         let (reports, outgoing) = mpsc::channel(1);
         let mut request = tonic::Request::new(ReceiverStream::new(outgoing));
         request.metadata_mut().insert(CLUSTER_ID_KEY, self.name.parse()?);
-        Ok((reports, AgentApiClient::new(channel).session(request).await?.into_inner()))
+        Ok((
+            reports,
+            AgentApiClient::new(channel).session(request).await?.into_inner(),
+        ))
     }
 
     /// What it is told to do with each service. It reports nothing, so no plan changes on its account.
@@ -80,11 +97,25 @@ impl FakeAgent {
     async fn session(&mut self) -> Result<Infallible> {
         let (reports, mut responses) = self.connect().await?;
         let free = ["cpu", "memory", "pods"].map(|resource| (resource.to_owned(), 1 << 50));
-        let node = Node { name: "node".to_owned(), free: free.into(), ..Node::default() };
-        let mut inventory = Some(InventoryUpdate { complete: true, nodes: vec![node], ..InventoryUpdate::default() });
+        let node = Node {
+            name: "node".to_owned(),
+            free: free.into(),
+            ..Node::default()
+        };
+        let mut inventory = Some(InventoryUpdate {
+            complete: true,
+            nodes: vec![node],
+            ..InventoryUpdate::default()
+        });
         loop {
             let copies = self.copies.values().cloned().collect();
-            reports.send(SessionRequest { copies, inventory: inventory.take(), ..SessionRequest::default() }).await?;
+            reports
+                .send(SessionRequest {
+                    copies,
+                    inventory: inventory.take(),
+                    ..SessionRequest::default()
+                })
+                .await?;
             if let Ok(response) = timeout(HEARTBEAT, responses.message()).await {
                 for instruction in response?.context("the session has ended")?.instructions {
                     // It never confirms a removal, so tombstones stay.
@@ -118,7 +149,11 @@ impl FakeAgent {
             serving,
             ready_replicas: serving.into(),
             fault: fault.into(),
-            fault_message: if fault == Fault::Unspecified { String::new() } else { "as scripted".to_owned() },
+            fault_message: if fault == Fault::Unspecified {
+                String::new()
+            } else {
+                "as scripted".to_owned()
+            },
             address: format!("http://{address}"),
             grpc_address: format!("http://{address}"),
             wake_address: format!("https://{address}"),

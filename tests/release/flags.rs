@@ -5,7 +5,12 @@ use rayfleet_lab::{Run, releases::Facts};
 
 use crate::build::Build;
 
-const PROGRAMS: [&str; 4] = ["rayfleet", "rayfleet-agent", "rayfleet-control-plane", "rayfleet-gateway"];
+const PROGRAMS: [&str; 4] = [
+    "rayfleet",
+    "rayfleet-agent",
+    "rayfleet-control-plane",
+    "rayfleet-gateway",
+];
 /// Spellings that no help shows. Without a config, none of them connects to anything.
 const ALIASES: [&str; 7] = [
     "rayfleet get svc",
@@ -37,10 +42,20 @@ pub async fn of(build: &Build) -> Result<Facts> {
                     format!("{command} ARGUMENT{position}")
                 }
                 _ => {
-                    format!("{command} {}", entry.split(' ').find(|word| word.starts_with("--")).unwrap_or(first_word))
+                    format!(
+                        "{command} {}",
+                        entry
+                            .split(' ')
+                            .find(|word| word.starts_with("--"))
+                            .unwrap_or(first_word)
+                    )
                 }
             };
-            facts.extend(properties(&entry).into_iter().map(|property| format!("{subject} {property}")));
+            facts.extend(
+                properties(&entry)
+                    .into_iter()
+                    .map(|property| format!("{subject} {property}")),
+            );
             facts.insert(subject);
         }
         facts.insert(command);
@@ -73,7 +88,12 @@ fn entries(help: &str) -> Vec<(&str, String)> {
 
 fn properties(entry: &str) -> Vec<String> {
     let (syntax, description) = entry.split_once("  ").unwrap_or((entry, ""));
-    let tags = |name: &'static str| description.split(name).skip(1).filter_map(|rest| rest.split(']').next());
+    let tags = |name: &'static str| {
+        description
+            .split(name)
+            .skip(1)
+            .filter_map(|rest| rest.split(']').next())
+    };
     let mut properties = Vec::new();
     if let Some((short, _)) = syntax.split_once(", --") {
         properties.push(format!("is short {short}"));
@@ -87,10 +107,21 @@ fn properties(entry: &str) -> Vec<String> {
         properties.push(format!("takes {value}"));
     }
     // A default with a space in it is prose, which may be reworded.
-    properties.extend(tags("[default: ").filter(|it| !it.contains(' ')).map(|it| format!("defaults to {it}")));
-    properties.extend(tags("[possible values: ").flat_map(|list| list.split(", ")).map(|it| format!("may be {it}")));
+    properties.extend(
+        tags("[default: ")
+            .filter(|it| !it.contains(' '))
+            .map(|it| format!("defaults to {it}")),
+    );
+    properties.extend(
+        tags("[possible values: ")
+            .flat_map(|list| list.split(", "))
+            .map(|it| format!("may be {it}")),
+    );
     for variable in tags("[env: ").chain(tags("Also $")) {
-        let name: String = variable.chars().take_while(|it| it.is_ascii_uppercase() || *it == '_').collect();
+        let name: String = variable
+            .chars()
+            .take_while(|it| it.is_ascii_uppercase() || *it == '_')
+            .collect();
         properties.push(format!("reads ${name}"));
     }
     properties

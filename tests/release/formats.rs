@@ -27,7 +27,9 @@ const SETTLING_SECONDS: u64 = 30;
 async fn open<'a>(build: &'a Build, fixtures: &Path) -> Result<Loopback<'a>> {
     let mut fleet = Loopback::open(build).await?;
     fleet.kill_copies("south").await?;
-    FILES.iter().try_for_each(|file| copy_file(&fixtures.join("fleet").join(file), &fleet.path(file)))?;
+    FILES
+        .iter()
+        .try_for_each(|file| copy_file(&fixtures.join("fleet").join(file), &fleet.path(file)))?;
     Ok(fleet)
 }
 
@@ -35,7 +37,11 @@ async fn start_on_store<'a>(build: &'a Build, fixtures: &Path) -> Result<Loopbac
     let mut fleet = open(build, fixtures).await?;
     let store = "control-plane/store.redb.gz";
     copy_file(&fixtures.join("fleet").join(store), &fleet.path(store))?;
-    Command::new("gzip").args(["--decompress", "--force"]).arg(fleet.path(store)).run().await?;
+    Command::new("gzip")
+        .args(["--decompress", "--force"])
+        .arg(fleet.path(store))
+        .run()
+        .await?;
     fleet.start_control_plane("").await?;
     Ok(fleet)
 }
@@ -50,9 +56,17 @@ async fn start_on_backup<'a>(build: &'a Build, fixtures: &Path) -> Result<Loopba
 async fn instructions(fleet: &Loopback<'_>) -> Result<Value> {
     let mut by_member = json!({});
     for name in MEMBERS {
-        let agent = FakeAgent::with_key(fleet, name, fs::read_to_string(fleet.path(&format!("agents/{name}.key")))?)?;
-        by_member[name] =
-            json!(until(&format!("{name} is instructed"), PATIENCE, async || agent.instructions().await).await?);
+        let agent = FakeAgent::with_key(
+            fleet,
+            name,
+            fs::read_to_string(fleet.path(&format!("agents/{name}.key")))?,
+        )?;
+        by_member[name] = json!(
+            until(&format!("{name} is instructed"), PATIENCE, async || agent
+                .instructions()
+                .await)
+            .await?
+        );
     }
     Ok(by_member)
 }
@@ -75,7 +89,11 @@ async fn metrics(fleet: &Loopback<'_>) -> Result<Facts> {
     fleet.member_behind(LATE_HOST).await?;
     let mut facts = Facts::new();
     for (program, address) in [("control-plane", CONTROL_PLANE_METRICS), ("gateway", GATEWAY_METRICS)] {
-        facts.extend(metric_names(&get(address, "/metrics").await?).iter().map(|fact| format!("{program}: {fact}")));
+        facts.extend(
+            metric_names(&get(address, "/metrics").await?)
+                .iter()
+                .map(|fact| format!("{program}: {fact}")),
+        );
     }
     Ok(facts)
 }
@@ -150,7 +168,11 @@ async fn a_store_gives_the_same_json_instructions_and_routes_also_after_a_restar
             &instructions(&fleet).await?,
             &read_json(&release, "fleet/instructions.json")?,
         )?;
-        ensure_contains("routes", &routes(&mut fleet).await?, &read_json(&release, "fleet/routes.json")?)?;
+        ensure_contains(
+            "routes",
+            &routes(&mut fleet).await?,
+            &read_json(&release, "fleet/routes.json")?,
+        )?;
     }
     Ok(())
 }
@@ -197,9 +219,16 @@ async fn the_cli_logs_in_by_its_saved_contexts() -> Result<()> {
         let build = Build::today()?;
         let _fleet = start_on_store(&build, &release.folder).await?;
         let listed = build.command("rayfleet context list").run().await?;
-        let rows: Vec<_> = listed.lines().skip(1).map(|row| row.split_whitespace().collect::<Vec<_>>()).collect();
+        let rows: Vec<_> = listed
+            .lines()
+            .skip(1)
+            .map(|row| row.split_whitespace().collect::<Vec<_>>())
+            .collect();
         assert_eq!(rows.len(), 2, "{listed}");
-        assert!(rows[0].starts_with(&["*", "admin", "-", "control-plane/admin.yaml", "false"]), "{listed}");
+        assert!(
+            rows[0].starts_with(&["*", "admin", "-", "control-plane/admin.yaml", "false"]),
+            "{listed}"
+        );
         assert!(rows[1].starts_with(&["ci", "ml", "-", "true"]), "{listed}");
         let services = build.command("rayfleet get services").run().await?;
         assert!(services.contains("hot-standby"), "{services}");

@@ -42,7 +42,10 @@ pub const PATIENCE: u64 = 60;
 
 /// Where all copies in a member answer.
 pub fn copy_address(member: &str) -> SocketAddr {
-    SocketAddr::new(HOST, 18000 + MEMBERS.iter().take_while(|name| **name != member).count() as u16)
+    SocketAddr::new(
+        HOST,
+        18000 + MEMBERS.iter().take_while(|name| **name != member).count() as u16,
+    )
 }
 
 /// The data folders are `control-plane` and `gateway` in the build's home.
@@ -62,7 +65,10 @@ impl<'a> Loopback<'a> {
         let lock = File::create(&lock_path).or_else(|_| File::open(&lock_path))?;
         lock.lock()?;
         let bind = async |address: SocketAddr| {
-            until(&format!("{address} is free"), 10, async || Ok(TcpListener::bind(address).await?)).await
+            until(&format!("{address} is free"), 10, async || {
+                Ok(TcpListener::bind(address).await?)
+            })
+            .await
         };
         for address in [CONTROL_PLANE, GATEWAY, CONTROL_PLANE_METRICS, GATEWAY_METRICS] {
             bind(address).await?;
@@ -70,13 +76,26 @@ impl<'a> Loopback<'a> {
         let mut copies = BTreeMap::new();
         for member in MEMBERS {
             let listener = bind(copy_address(member)).await?;
-            copies.entry(member).or_insert_with(JoinSet::new).spawn(answer_everything(listener));
+            copies
+                .entry(member)
+                .or_insert_with(JoinSet::new)
+                .spawn(answer_everything(listener));
         }
-        Ok(Self { build, servers: BTreeMap::new(), copies, refusing: Vec::new(), _lock: lock })
+        Ok(Self {
+            build,
+            servers: BTreeMap::new(),
+            copies,
+            refusing: Vec::new(),
+            _lock: lock,
+        })
     }
 
     pub async fn kill_copies(&mut self, member: &str) -> Result<()> {
-        self.copies.remove(member).context("they are dead already")?.shutdown().await;
+        self.copies
+            .remove(member)
+            .context("they are dead already")?
+            .shutdown()
+            .await;
         let socket = TcpSocket::new_v4()?;
         socket.set_reuseaddr(true)?;
         socket.bind(copy_address(member))?;
@@ -91,8 +110,10 @@ impl<'a> Loopback<'a> {
     /// Starts a server, and returns once `check` passes. If it never does, the error has the server's log.
     async fn start(&mut self, name: &'static str, flags: &str, check: impl AsyncFn(&Self) -> Result<()>) -> Result<()> {
         let log = self.path(&format!("{name}.log"));
-        let server =
-            self.build.command(&format!("rayfleet-{name} --data-dir={name} --allow-loopback {flags}")).start(&log)?;
+        let server = self
+            .build
+            .command(&format!("rayfleet-{name} --data-dir={name} --allow-loopback {flags}"))
+            .start(&log)?;
         self.servers.insert(name, server);
         let what = format!("the {name} is up");
         let started = until(&what, PATIENCE, async || {
@@ -101,13 +122,19 @@ impl<'a> Loopback<'a> {
             }
             check(self).await.map(Ok)
         });
-        started.await.flatten().with_context(|| fs::read_to_string(log).unwrap_or_default())
+        started
+            .await
+            .flatten()
+            .with_context(|| fs::read_to_string(log).unwrap_or_default())
     }
 
     pub async fn start_control_plane(&mut self, flags: &str) -> Result<()> {
         let flags =
             format!("--listen={CONTROL_PLANE} --metrics-listen={CONTROL_PLANE_METRICS} --key-file=seal.key {flags}");
-        self.start("control-plane", &flags, async |fleet| fleet.rayfleet("status").await.map(drop)).await
+        self.start("control-plane", &flags, async |fleet| {
+            fleet.rayfleet("status").await.map(drop)
+        })
+        .await
     }
 
     pub async fn start_gateway(&mut self, flags: &str) -> Result<()> {
@@ -143,10 +170,14 @@ impl<'a> Loopback<'a> {
     /// `request` is `METHOD PATH`.
     pub async fn rest(&self, request: &str, body: Option<Value>) -> Result<Value> {
         let (method, path) = request.split_once(' ').context("a request needs a method and a path")?;
-        let body = Body::new(Full::<Bytes>::from(body.map(|body| body.to_string()).unwrap_or_default()));
+        let body = Body::new(Full::<Bytes>::from(
+            body.map(|body| body.to_string()).unwrap_or_default(),
+        ));
         let mut channel = self.admin()?.connect_directly(CONTROL_PLANE).await?;
         poll_fn(|context| channel.poll_ready(context)).await?;
-        let response = channel.call(Request::builder().method(method).uri(path).body(body)?).await?;
+        let response = channel
+            .call(Request::builder().method(method).uri(path).body(body)?)
+            .await?;
         let status = response.status();
         let answer: Value = serde_json::from_slice(&response.into_body().collect().await?.to_bytes())?;
         ensure!(status.is_success(), "{request}: {status} {answer}");
@@ -155,10 +186,20 @@ impl<'a> Loopback<'a> {
 
     /// The member that answers a request through the gateway.
     pub async fn member_behind(&self, host: &str) -> Result<String> {
-        let request = Request::get(format!("http://{GATEWAY}/")).header("host", host).body(Empty::<Bytes>::new())?;
-        let response = Client::builder(TokioExecutor::new()).build_http().request(request).await?;
+        let request = Request::get(format!("http://{GATEWAY}/"))
+            .header("host", host)
+            .body(Empty::<Bytes>::new())?;
+        let response = Client::builder(TokioExecutor::new())
+            .build_http()
+            .request(request)
+            .await?;
         ensure!(response.status().is_success(), "{host}: {}", response.status());
-        Ok(response.headers().get("x-rayfleet-member").context("no member is named")?.to_str()?.to_owned())
+        Ok(response
+            .headers()
+            .get("x-rayfleet-member")
+            .context("no member is named")?
+            .to_str()?
+            .to_owned())
     }
 }
 

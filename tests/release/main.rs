@@ -21,7 +21,9 @@ use rayfleet_lab::{
 use crate::build::Build;
 
 fn ensure_every_release_kept(file: &str, today: &Facts) -> Result<()> {
-    releases::all()?.iter().try_for_each(|release| release.ensure_kept(file, today))
+    releases::all()?
+        .iter()
+        .try_for_each(|release| release.ensure_kept(file, today))
 }
 
 #[tokio::test]
@@ -40,7 +42,9 @@ fn manifest_fields_are_kept() -> Result<()> {
 }
 
 fn documented_reasons(page: &str) -> Facts {
-    page.lines().filter_map(|row| Some(row.strip_prefix("| `")?.split_once("` |")?.0.to_owned())).collect()
+    page.lines()
+        .filter_map(|row| Some(row.strip_prefix("| `")?.split_once("` |")?.0.to_owned()))
+        .collect()
 }
 
 #[test]
@@ -52,13 +56,20 @@ fn reasons_are_kept() -> Result<()> {
 #[tokio::test]
 #[ignore = "./dev write-fixtures runs it"]
 async fn write_fixtures() -> Result<()> {
-    let folder_in = |variable| env::var_os(variable).map(PathBuf::from).context("run ./dev write-fixtures");
+    let folder_in = |variable| {
+        env::var_os(variable)
+            .map(PathBuf::from)
+            .context("run ./dev write-fixtures")
+    };
     let source = folder_in("RELEASE_SOURCE")?;
     let fixtures = folder_in("RELEASE_FIXTURES")?;
     let build = Build::in_folder(source.join("bin"))?;
     write_facts(&fixtures.join("flags.txt"), &flags::of(&build).await?)?;
     write_facts(&fixtures.join("chart-values.txt"), &schemas::chart_values(&source)?)?;
-    write_facts(&fixtures.join("manifest-fields.txt"), &schemas::manifest_fields(&source)?)?;
+    write_facts(
+        &fixtures.join("manifest-fields.txt"),
+        &schemas::manifest_fields(&source)?,
+    )?;
     // Release 0.1.0 has no such page. Its list was read from its source.
     if let Ok(page) = fs::read_to_string(source.join("docs/reasons.md")) {
         write_facts(&fixtures.join("reasons.txt"), &documented_reasons(&page))?;

@@ -71,7 +71,10 @@ struct Scenario<'a> {
 }
 
 pub async fn write(build: &Build, folder: &Path) -> Result<()> {
-    let mut scenario = Scenario { fleet: Loopback::open(build).await?, agents: BTreeMap::new() };
+    let mut scenario = Scenario {
+        fleet: Loopback::open(build).await?,
+        agents: BTreeMap::new(),
+    };
     scenario.start().await?;
     scenario.inherit_a_route().await?;
     scenario.add_services_at_rest().await?;
@@ -87,17 +90,26 @@ pub async fn write(build: &Build, folder: &Path) -> Result<()> {
     fleet.rayfleet("backup backup.json").await?;
     fleet.kill("control-plane").await?;
     fleet.kill("gateway").await?;
-    Command::new("gzip").arg("--no-name").arg(fleet.path("control-plane/store.redb")).run().await?;
+    Command::new("gzip")
+        .arg("--no-name")
+        .arg(fleet.path("control-plane/store.redb"))
+        .run()
+        .await?;
     let mut files = FILES.into_iter().chain(["control-plane/store.redb.gz"]);
     files.try_for_each(|file| copy_file(&fleet.path(file), &folder.join(file)))
 }
 
 impl Scenario<'_> {
     async fn start(&mut self) -> Result<()> {
-        fs::write(self.fleet.path("seal.key"), "a throwaway key, which seals only this fixture\n")?;
+        fs::write(
+            self.fleet.path("seal.key"),
+            "a throwaway key, which seals only this fixture\n",
+        )?;
         // This CA lasts for centuries.
         write_certificates(&self.fleet.path("pki"), &[])?;
-        self.fleet.start_control_plane("--ca-cert=pki/ca.crt --ca-key=pki/ca.key").await?;
+        self.fleet
+            .start_control_plane("--ca-cert=pki/ca.crt --ca-key=pki/ca.key")
+            .await?;
         let token = self.fleet.rayfleet("token create --gateway=edge").await?;
         self.fleet.start_gateway(&format!("--join={token}")).await?;
         fs::create_dir(self.fleet.path("agents"))?;
@@ -111,7 +123,8 @@ impl Scenario<'_> {
         let agent = FakeAgent::join(&self.fleet, name).await?;
         fs::write(self.fleet.path(&format!("agents/{name}.key")), &agent.credentials.key)?;
         self.agents.entry(name).or_default().spawn(agent.run());
-        self.until_shown(&format!("get member {name}"), r#""state":"Ready""#).await
+        self.until_shown(&format!("get member {name}"), r#""state":"Ready""#)
+            .await
     }
 
     /// Until the command's compact JSON has `part` in it.
@@ -146,7 +159,10 @@ impl Scenario<'_> {
     async fn inherit_a_route(&mut self) -> Result<()> {
         self.fleet.rayfleet("backup early.json").await?;
         self.deploy("inherited", &json!({})).await?;
-        until("the gateway routes it", PATIENCE, async || self.fleet.member_behind("inherited.default").await).await?;
+        until("the gateway routes it", PATIENCE, async || {
+            self.fleet.member_behind("inherited.default").await
+        })
+        .await?;
         self.fleet.kill("control-plane").await?;
         fs::remove_file(self.fleet.path("control-plane/store.redb"))?;
         self.fleet.restore("early.json").await?;
@@ -157,8 +173,13 @@ impl Scenario<'_> {
     }
 
     async fn add_services_at_rest(&self) -> Result<()> {
-        self.deploy("hot-standby", &json!({"placement": {"standby": hot()}})).await?;
-        self.deploy("warm-standby", &json!({"placement": {"standby": {"count": 1, "capacityPercent": 0}}})).await?;
+        self.deploy("hot-standby", &json!({"placement": {"standby": hot()}}))
+            .await?;
+        self.deploy(
+            "warm-standby",
+            &json!({"placement": {"standby": {"count": 1, "capacityPercent": 0}}}),
+        )
+        .await?;
         let in_west = json!({"matchLabels": {"topology.kubernetes.io/region": "west"}});
         let patch = json!([{"op": "add", "path": "/rayClusterConfig/rayVersion", "value": "2.61.0"}]);
         let weighted = json!({
@@ -176,14 +197,19 @@ impl Scenario<'_> {
         self.until_shown("get service rolled-back", "RolledBack").await?;
 
         let slowly = json!({"placement": {"standby": hot()}, "rollout": {"bake": LONGEST_WAIT}});
-        self.deploy("baking", &json!({"placement": {"standby": hot()}, "rollout": {"bake": "0s"}})).await?;
+        self.deploy(
+            "baking",
+            &json!({"placement": {"standby": hot()}, "rollout": {"bake": "0s"}}),
+        )
+        .await?;
         self.apply("baking", "second", &slowly).await?;
         self.until_shown("get service baking", "Baking").await?;
 
         // A new import path restarts replicas, so the only copy gets a new RayCluster, and one of two is vacated.
         let new_code = json!({"serveConfigV2": "applications: [{import_path: 'model:second'}]"});
         self.deploy("rebuilding", &json!({})).await?;
-        self.apply("rebuilding", NEVER_SETTLES, &json!({"rayService": new_code})).await?;
+        self.apply("rebuilding", NEVER_SETTLES, &json!({"rayService": new_code}))
+            .await?;
         self.until_event("rebuilding", "RevisionChanged").await?;
 
         let mut vacating =
@@ -199,20 +225,31 @@ impl Scenario<'_> {
         self.apply("paused", "second", &json!({})).await?;
 
         self.deploy("relocating", &json!({})).await?;
-        self.apply("relocating", "second", &json!({"rollout": {"strategy": "Relocate", "bake": LONGEST_WAIT}})).await?;
+        self.apply(
+            "relocating",
+            "second",
+            &json!({"rollout": {"strategy": "Relocate", "bake": LONGEST_WAIT}}),
+        )
+        .await?;
         self.until_shown("get service relocating", r#""weight":10}"#).await
     }
 
     async fn add_moves_and_deletions(&self) -> Result<()> {
-        self.deploy("failed-over", &json!({"placement": {"standby": hot()}})).await?;
+        self.deploy("failed-over", &json!({"placement": {"standby": hot()}}))
+            .await?;
         self.fleet.rayfleet("failover failed-over").await?;
         self.until_shown("get service failed-over", "ManualFailover").await?;
 
-        self.deploy("draining", &json!({"traffic": {"minDrain": LONGEST_WAIT, "drain": LONGEST_WAIT}})).await?;
+        self.deploy(
+            "draining",
+            &json!({"traffic": {"minDrain": LONGEST_WAIT, "drain": LONGEST_WAIT}}),
+        )
+        .await?;
         self.fleet.rayfleet("failover draining").await?;
         self.until_shown("get service draining", r#""role":"draining""#).await?;
 
-        self.apply("evicted", TOO_LARGE, &json!({"failover": {"appAfter": "1s"}})).await?;
+        self.apply("evicted", TOO_LARGE, &json!({"failover": {"appAfter": "1s"}}))
+            .await?;
         self.until_event("evicted", "Unschedulable").await?;
 
         for (name, flags) in [("deleted", ""), ("orphaned", "--orphan")] {
@@ -236,27 +273,41 @@ impl Scenario<'_> {
     async fn add_other_records(&self) -> Result<()> {
         let fleet = &self.fleet;
         let template = json!({"name": "small", "namespace": "default", "cpu": 1, "memory": 1});
-        fleet.rest("POST /apis/v1/namespaces/default/compute_templates", Some(template)).await?;
+        fleet
+            .rest("POST /apis/v1/namespaces/default/compute_templates", Some(template))
+            .await?;
         let spec = json!({"headGroupSpec": {"computeTemplate": "small"}});
         let service = json!({
             "name": "through-kuberay", "namespace": "default", "user": "ci", "version": "2.61.0", "clusterSpec": spec,
             "serveConfigV2": "applications: [{import_path: 'model:app'}]",
         });
-        fleet.rest("POST /apis/v1/namespaces/default/services", Some(service)).await?;
+        fleet
+            .rest("POST /apis/v1/namespaces/default/services", Some(service))
+            .await?;
         self.until_shown("get service through-kuberay", HEALTHY).await?;
         for name in ["pinned", "unpinned"] {
             let body =
                 json!({"name": name, "namespace": "default", "user": "ci", "version": "2.61.0", "clusterSpec": spec});
-            fleet.rest("POST /apis/v1/namespaces/default/clusters?member=east", Some(body)).await?;
+            fleet
+                .rest("POST /apis/v1/namespaces/default/clusters?member=east", Some(body))
+                .await?;
         }
-        fleet.rest("DELETE /apis/v1/namespaces/default/clusters/unpinned", None).await?;
+        fleet
+            .rest("DELETE /apis/v1/namespaces/default/clusters/unpinned", None)
+            .await?;
         fleet.rayfleet("cordon north").await?;
         fleet.rayfleet("drain south").await?;
         fleet.rayfleet("token create --gateway=unused").await?;
 
-        let token = fleet.rayfleet("token create --user=ci --role=editor --namespaces=default --ttl=365d").await?;
+        let token = fleet
+            .rayfleet("token create --user=ci --role=editor --namespaces=default --ttl=365d")
+            .await?;
         let with_token = format!("rayfleet context set ci --namespace=ml --token={token}");
-        fleet.build.command("rayfleet context set admin --config=control-plane/admin.yaml").run().await?;
+        fleet
+            .build
+            .command("rayfleet context set admin --config=control-plane/admin.yaml")
+            .run()
+            .await?;
         fleet.build.command(&with_token).run().await?;
         // A context keeps its config's whole path, and the fixture must work from any folder.
         let contexts = fleet.path(".config/rayfleet/contexts.json");
@@ -273,7 +324,10 @@ impl Scenario<'_> {
         self.deploy("hot-standby", &spec).await?;
         until("the gateway has saved the change", PATIENCE, async || {
             let routes = fs::read_to_string(self.fleet.path("gateway/routes.json"))?;
-            ensure!(routes.lines().position(|line| line.contains(LATE_HOST)) > Some(0), "{routes}");
+            ensure!(
+                routes.lines().position(|line| line.contains(LATE_HOST)) > Some(0),
+                "{routes}"
+            );
             Ok(())
         })
         .await

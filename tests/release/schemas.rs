@@ -14,7 +14,9 @@ const DEFINITIONS: [&str; 3] = [
 ];
 
 fn read_chart_file(source: &Path, file: &str) -> Result<Value> {
-    Ok(serde_saphyr::from_str(&fs::read_to_string(source.join("charts").join(file))?)?)
+    Ok(serde_saphyr::from_str(&fs::read_to_string(
+        source.join("charts").join(file),
+    )?)?)
 }
 
 fn fields(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
@@ -34,7 +36,11 @@ fn one_or_many(value: &Value) -> &[Value] {
 fn add_schema(facts: &mut Facts, path: &str, schema: &Value) {
     facts.insert(path.to_owned());
     for keyword in ["type", "enum", "$ref"] {
-        facts.extend(one_or_many(&schema[keyword]).iter().map(|value| format!("{path} {keyword} {value}")));
+        facts.extend(
+            one_or_many(&schema[keyword])
+                .iter()
+                .map(|value| format!("{path} {keyword} {value}")),
+        );
     }
     if let Some(default) = schema.get("default") {
         add_defaults(facts, path, default);
@@ -60,8 +66,16 @@ fn add_defaults(facts: &mut Facts, path: &str, value: &Value) {
 pub fn chart_values(source: &Path) -> Result<Facts> {
     let mut facts = Facts::new();
     for chart in CHARTS {
-        add_schema(&mut facts, chart, &read_chart_file(source, &format!("{chart}/values.schema.json"))?);
-        add_defaults(&mut facts, chart, &read_chart_file(source, &format!("{chart}/values.yaml"))?);
+        add_schema(
+            &mut facts,
+            chart,
+            &read_chart_file(source, &format!("{chart}/values.schema.json"))?,
+        );
+        add_defaults(
+            &mut facts,
+            chart,
+            &read_chart_file(source, &format!("{chart}/values.yaml"))?,
+        );
     }
     Ok(facts)
 }
@@ -89,7 +103,10 @@ pub fn rest_api(document: &Value) -> Facts {
                 let name = format!("{route} {} {}", text(&parameter["in"]), text(&parameter["name"]));
                 add_schema(&mut facts, &name, &parameter["schema"]);
             }
-            for (verb, body) in [("takes", &operation["requestBody"]), ("returns", &operation["responses"]["200"])] {
+            for (verb, body) in [
+                ("takes", &operation["requestBody"]),
+                ("returns", &operation["responses"]["200"]),
+            ] {
                 for (media_type, content) in fields(&body["content"]) {
                     add_schema(&mut facts, &format!("{route} {verb} {media_type}"), &content["schema"]);
                 }

@@ -24,8 +24,18 @@ const BACKUP_PART_BYTES: usize = 1 << 20;
 #[tonic::async_trait]
 impl AdminApi for Api {
     async fn create_api_token(&self, request: Request<CreateApiTokenRequest>) -> Reply<CreateApiTokenResponse> {
-        let (caller, CreateApiTokenRequest { name, role, namespaces, ttl }) = into_parts(request)?;
-        let role = role.parse().map_err(|()| invalid("role: must be admin, editor or viewer"))?;
+        let (
+            caller,
+            CreateApiTokenRequest {
+                name,
+                role,
+                namespaces,
+                ttl,
+            },
+        ) = into_parts(request)?;
+        let role = role
+            .parse()
+            .map_err(|()| invalid("role: must be admin, editor or viewer"))?;
         let grant = Grant { role, namespaces };
         let mut problems = grant.problems();
         let is_plain = (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic());
@@ -36,14 +46,29 @@ impl AdminApi for Api {
         );
         problems.into_result().map_err(Error::from)?;
         let expires = clock::now() + up_to_a_year("ttl", ttl)?;
-        let record = IdentityRecord { name, grant, created: clock::now(), expires: Some(expires) };
+        let record = IdentityRecord {
+            name,
+            grant,
+            created: clock::now(),
+            expires: Some(expires),
+        };
         let (token, id) = self.new_token();
-        self.fleet.command(&caller.actor, Command::CreateApiToken { id, token: record }).await?;
-        Ok(Response::new(CreateApiTokenResponse { token, expire_time: Some(timestamp(expires)) }))
+        self.fleet
+            .command(&caller.actor, Command::CreateApiToken { id, token: record })
+            .await?;
+        Ok(Response::new(CreateApiTokenResponse {
+            token,
+            expire_time: Some(timestamp(expires)),
+        }))
     }
 
     async fn list_identities(&self, _: Request<ListIdentitiesRequest>) -> Reply<ListIdentitiesResponse> {
-        self.query(|data, now| Ok(ListIdentitiesResponse { identities: data.credentials.list(now) })).await
+        self.query(|data, now| {
+            Ok(ListIdentitiesResponse {
+                identities: data.credentials.list(now),
+            })
+        })
+        .await
     }
 
     async fn revoke(&self, request: Request<RevokeRequest>) -> Reply<RevokeResponse> {
@@ -60,15 +85,32 @@ impl AdminApi for Api {
     }
 
     async fn rotate_authority(&self, request: Request<RotateAuthorityRequest>) -> Reply<RotateAuthorityResponse> {
-        let (caller, RotateAuthorityRequest { certificate, key, overlap }) = into_parts(request)?;
+        let (
+            caller,
+            RotateAuthorityRequest {
+                certificate,
+                key,
+                overlap,
+            },
+        ) = into_parts(request)?;
         let overlap_until = clock::now() + up_to_a_year("overlap", overlap)?;
         let seal = &self.settings.seal;
         let authority = match (&*certificate, &*key) {
             ("", "") => AuthorityRecord::generate(seal).map_err(internal)?,
             _ => AuthorityRecord::supplied(&certificate, &key, seal).map_err(invalid)?,
         };
-        self.fleet.command(&caller.actor, Command::RotateAuthority { authority, overlap_until }).await?;
-        Ok(Response::new(RotateAuthorityResponse { overlap_end_time: Some(timestamp(overlap_until)) }))
+        self.fleet
+            .command(
+                &caller.actor,
+                Command::RotateAuthority {
+                    authority,
+                    overlap_until,
+                },
+            )
+            .await?;
+        Ok(Response::new(RotateAuthorityResponse {
+            overlap_end_time: Some(timestamp(overlap_until)),
+        }))
     }
 
     type BackupStream = Stream<BackupResponse>;
@@ -80,7 +122,10 @@ impl AdminApi for Api {
         let encoded = tokio::task::spawn_blocking(|| backup::encode(stored, clock::now())).await;
         let file = Bytes::from(encoded.map_err(internal)?.map_err(internal)?);
         let parts = stream::iter((0..file.len()).step_by(BACKUP_PART_BYTES)).map(move |start| {
-            Ok(BackupResponse { part: file[start..file.len().min(start + BACKUP_PART_BYTES)].to_vec(), unsealed })
+            Ok(BackupResponse {
+                part: file[start..file.len().min(start + BACKUP_PART_BYTES)].to_vec(),
+                unsealed,
+            })
         });
         Ok(Response::new(parts.boxed()))
     }

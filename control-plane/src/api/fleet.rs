@@ -45,13 +45,21 @@ fn token_record(request: CreateTokenRequest) -> Result<TokenRecord, Status> {
     let mut problems = Problems::default();
     problems.check(role.as_str(), names::dns_label(&name));
     names::check_labels(&mut problems, "labels", &labels);
-    problems.require(role == Role::Member || labels.is_empty(), "labels", "only members have labels");
+    problems.require(
+        role == Role::Member || labels.is_empty(),
+        "labels",
+        "only members have labels",
+    );
     problems.require(
         labels.len() <= MAX_MEMBER_LABELS,
         "labels",
         format_args!("at most {MAX_MEMBER_LABELS} are allowed"),
     );
-    let address_ranges: Vec<_> = request.address_ranges.iter().filter_map(|range| range.parse().ok()).collect();
+    let address_ranges: Vec<_> = request
+        .address_ranges
+        .iter()
+        .filter_map(|range| range.parse().ok())
+        .collect();
     let are_fit = address_ranges.len() == request.address_ranges.len() && address_ranges.len() <= MAX_ADDRESS_RANGES;
     problems.require(
         are_fit,
@@ -59,25 +67,49 @@ fn token_record(request: CreateTokenRequest) -> Result<TokenRecord, Status> {
         format_args!("must be at most {MAX_ADDRESS_RANGES} CIDRs, such as 10.1.0.0/16"),
     );
     problems.into_result().map_err(Error::from)?;
-    Ok(TokenRecord { role, name, labels, address_ranges, expires: clock::now() + ttl, used_by: None })
+    Ok(TokenRecord {
+        role,
+        name,
+        labels,
+        address_ranges,
+        expires: clock::now() + ttl,
+        used_by: None,
+    })
 }
 
 #[tonic::async_trait]
 impl FleetApi for Api {
     async fn apply_services(&self, request: Request<ApplyServicesRequest>) -> Reply<ApplyServicesResponse> {
         let (caller, request) = into_parts(request)?;
-        let ApplyServicesRequest { manifests, namespace, adopt, dry_run, expected_versions, take_over } = request;
+        let ApplyServicesRequest {
+            manifests,
+            namespace,
+            adopt,
+            dry_run,
+            expected_versions,
+            take_over,
+        } = request;
         let parsed = tokio::task::spawn_blocking(move || {
-            let sources: Vec<_> =
-                manifests.iter().map(|Manifest { name, text }| manifest::Source { name, text }).collect();
+            let sources: Vec<_> = manifests
+                .iter()
+                .map(|Manifest { name, text }| manifest::Source { name, text })
+                .collect();
             manifest::read(&sources, or_default(&namespace))
         });
         let input = parsed.await.map_err(internal)?.map_err(Error::from)?;
         for submitted in &input.services {
             caller.require(Role::Editor, &submitted.service.key.namespace)?;
         }
-        let preconditions = Preconditions { takes_over: take_over, expected_versions, ..Preconditions::default() };
-        let apply = Apply { input, preconditions, adopt };
+        let preconditions = Preconditions {
+            takes_over: take_over,
+            expected_versions,
+            ..Preconditions::default()
+        };
+        let apply = Apply {
+            input,
+            preconditions,
+            adopt,
+        };
         if dry_run {
             return self.query(move |data, now| query::dry_run(data, apply, now)).await;
         }
@@ -87,13 +119,25 @@ impl FleetApi for Api {
     async fn get_service(&self, request: Request<GetServiceRequest>) -> Reply<GetServiceResponse> {
         let (caller, GetServiceRequest { namespace, name }) = into_parts(request)?;
         let key = authorize(&caller, Role::Viewer, Some(ServiceRef { namespace, name }))?;
-        let service = self.fleet.published.services.get(&key).ok_or_else(|| Error::no_service(&key))?;
-        Ok(Response::new(GetServiceResponse { service: Some(service.whole()) }))
+        let service = self
+            .fleet
+            .published
+            .services
+            .get(&key)
+            .ok_or_else(|| Error::no_service(&key))?;
+        Ok(Response::new(GetServiceResponse {
+            service: Some(service.whole()),
+        }))
     }
 
     async fn list_services(&self, request: Request<ListServicesRequest>) -> Reply<ListServicesResponse> {
         let (caller, request) = into_parts(request)?;
-        Ok(Response::new(query::services::list(&self.fleet.published.services, caller, request, |_| true)?))
+        Ok(Response::new(query::services::list(
+            &self.fleet.published.services,
+            caller,
+            request,
+            |_| true,
+        )?))
     }
 
     type WatchServicesStream = Stream<WatchServicesResponse>;
@@ -106,7 +150,8 @@ impl FleetApi for Api {
     async fn get_fleet_summary(&self, request: Request<GetFleetSummaryRequest>) -> Reply<GetFleetSummaryResponse> {
         let (caller, _) = into_parts(request)?;
         let published = self.fleet.published.clone();
-        self.query(move |data, _| Ok(query::services::summary(data, &published.services, &caller))).await
+        self.query(move |data, _| Ok(query::services::summary(data, &published.services, &caller)))
+            .await
     }
 
     async fn list_clusters(&self, request: Request<ListClustersRequest>) -> Reply<ListClustersResponse> {
@@ -114,14 +159,22 @@ impl FleetApi for Api {
         let namespaces = NamespaceFilter::new(caller, namespace)?;
         let listed = self.query(move |data, _| {
             let shown = data.clusters.iter().filter(|(key, _)| namespaces.shows(&key.namespace));
-            Ok(ListClustersResponse { clusters: shown.map(|(_, cluster)| cluster.describe(&data.members)).collect() })
+            Ok(ListClustersResponse {
+                clusters: shown.map(|(_, cluster)| cluster.describe(&data.members)).collect(),
+            })
         });
         listed.await
     }
 
     async fn delete_service(&self, request: Request<DeleteServiceRequest>) -> Reply<DeleteServiceResponse> {
         let (caller, request) = into_parts(request)?;
-        let DeleteServiceRequest { namespace, name, orphan, resource_version, take_over } = request;
+        let DeleteServiceRequest {
+            namespace,
+            name,
+            orphan,
+            resource_version,
+            take_over,
+        } = request;
         let service = authorize(&caller, Role::Editor, Some(ServiceRef { namespace, name }))?;
         let mut preconditions = if resource_version.is_empty() {
             Preconditions::default()
@@ -129,19 +182,43 @@ impl FleetApi for Api {
             Preconditions::version(&service, resource_version)
         };
         preconditions.takes_over = take_over;
-        self.command(&caller, Command::Delete { service, preconditions, orphan }).await
+        self.command(
+            &caller,
+            Command::Delete {
+                service,
+                preconditions,
+                orphan,
+            },
+        )
+        .await
     }
 
     async fn get_member(&self, request: Request<GetMemberRequest>) -> Reply<GetMemberResponse> {
         let name = request.into_inner().name;
-        self.query(move |data, _| Ok(GetMemberResponse { member: Some(query::member(data, &name)?) })).await
+        self.query(move |data, _| {
+            Ok(GetMemberResponse {
+                member: Some(query::member(data, &name)?),
+            })
+        })
+        .await
     }
 
     async fn list_members(&self, request: Request<ListMembersRequest>) -> Reply<ListMembersResponse> {
         let (caller, _) = into_parts(request)?;
-        let refused = if caller.is(Role::Admin) { self.refused_peers.list() } else { Vec::new() };
+        let refused = if caller.is(Role::Admin) {
+            self.refused_peers.list()
+        } else {
+            Vec::new()
+        };
         let leader = self.settings.own_address.clone();
-        self.query(|data, _| Ok(ListMembersResponse { leader, refused, ..query::members(data) })).await
+        self.query(|data, _| {
+            Ok(ListMembersResponse {
+                leader,
+                refused,
+                ..query::members(data)
+            })
+        })
+        .await
     }
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
@@ -149,7 +226,9 @@ impl FleetApi for Api {
         let record = token_record(request)?;
         let expire_time = Some(timestamp(record.expires));
         let (token, id) = self.new_token();
-        self.fleet.command(&caller.actor, Command::CreateJoinToken { id, token: record }).await?;
+        self.fleet
+            .command(&caller.actor, Command::CreateJoinToken { id, token: record })
+            .await?;
         Ok(Response::new(CreateTokenResponse { token, expire_time }))
     }
 
@@ -161,12 +240,23 @@ impl FleetApi for Api {
             MemberUse::Draining => records::MemberUse::Draining,
             MemberUse::Unspecified => return Err(invalid("use: must be open, cordoned or draining")),
         };
-        self.command(&caller, Command::SetMemberUse { member: request.name.into(), usage }).await
+        self.command(
+            &caller,
+            Command::SetMemberUse {
+                member: request.name.into(),
+                usage,
+            },
+        )
+        .await
     }
 
     async fn remove_member(&self, request: Request<RemoveMemberRequest>) -> Reply<RemoveMemberResponse> {
         let (caller, RemoveMemberRequest { name }) = into_parts(request)?;
-        match self.fleet.command(&caller.actor, Command::RemoveMember(name.into())).await? {
+        match self
+            .fleet
+            .command(&caller.actor, Command::RemoveMember(name.into()))
+            .await?
+        {
             core::Reply::MemberRemoved(response) => Ok(Response::new(response)),
             other => Err(other.unexpected().into()),
         }
@@ -181,14 +271,24 @@ impl FleetApi for Api {
         let (caller, FailOverRequest { service, from, to }) = into_parts(request)?;
         let service = authorize(&caller, Role::Editor, service)?;
         let named = |name: String| (!name.is_empty()).then(|| name.into());
-        let command = command::Command::FailOver { from: named(from), to: named(to) };
+        let command = command::Command::FailOver {
+            from: named(from),
+            to: named(to),
+        };
         self.command(&caller, Command::MoveTraffic { service, command }).await
     }
 
     async fn fail_back(&self, request: Request<FailBackRequest>) -> Reply<FailBackResponse> {
         let (caller, request) = into_parts(request)?;
         let service = authorize(&caller, Role::Editor, request.service)?;
-        self.command(&caller, Command::MoveTraffic { service, command: command::Command::FailBack }).await
+        self.command(
+            &caller,
+            Command::MoveTraffic {
+                service,
+                command: command::Command::FailBack,
+            },
+        )
+        .await
     }
 
     async fn set_rollout_paused(&self, request: Request<SetRolloutPausedRequest>) -> Reply<SetRolloutPausedResponse> {
@@ -201,7 +301,11 @@ impl FleetApi for Api {
         let (caller, UndoRolloutRequest { service, to_revision }) = into_parts(request)?;
         let service = authorize(&caller, Role::Editor, service)?;
         let to = (to_revision > 0).then_some(RevisionNumber(to_revision));
-        match self.fleet.command(&caller.actor, Command::UndoRollout { service, to }).await? {
+        match self
+            .fleet
+            .command(&caller.actor, Command::UndoRollout { service, to })
+            .await?
+        {
             core::Reply::RolloutUndone(response) => Ok(Response::new(response)),
             other => Err(other.unexpected().into()),
         }
@@ -221,15 +325,23 @@ impl FleetApi for Api {
 
     async fn list_events(&self, request: Request<ListEventsRequest>) -> Reply<ListEventsResponse> {
         let (caller, ListEventsRequest { service, member, limit }) = into_parts(request)?;
-        let service = service.map(|service| authorize(&caller, Role::Viewer, Some(service))).transpose()?;
-        self.query(move |data, _| Ok(query::events(data, &caller, &EventFilter { service, member, limit }))).await
+        let service = service
+            .map(|service| authorize(&caller, Role::Viewer, Some(service)))
+            .transpose()?;
+        self.query(move |data, _| Ok(query::events(data, &caller, &EventFilter { service, member, limit })))
+            .await
     }
 
     async fn what_if(&self, request: Request<WhatIfRequest>) -> Reply<WhatIfResponse> {
         let (caller, WhatIfRequest { lose }) = into_parts(request)?;
-        let mut response = self.fleet.query(move |data, now| query::what_if(data, &lose, now)).await?;
+        let mut response = self
+            .fleet
+            .query(move |data, now| query::what_if(data, &lose, now))
+            .await?;
         let may_see = |service: &ServiceRef| caller.is_in(Role::Viewer, &service.namespace);
-        response.services.retain(|impact| impact.service.as_ref().is_some_and(may_see));
+        response
+            .services
+            .retain(|impact| impact.service.as_ref().is_some_and(may_see));
         Ok(Response::new(response))
     }
 }

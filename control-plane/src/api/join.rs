@@ -13,7 +13,9 @@ const MAX_CLUSTER_ID_BYTES: usize = 128;
 /// This checks the request's signature, which proves that it was made with that key.
 fn key_of(certificate_request: &str) -> Result<rcgen::PublicKey, Status> {
     let parsed = CertificateSigningRequestParams::from_pem(certificate_request);
-    Ok(parsed.map_err(|error| invalid(format!("certificate_request: {error}")))?.public_key)
+    Ok(parsed
+        .map_err(|error| invalid(format!("certificate_request: {error}")))?
+        .public_key)
 }
 
 impl Api {
@@ -22,12 +24,26 @@ impl Api {
         let holder = self.fleet.published.trust.key(&key_id(key.der_bytes()))?;
         let role = holder.grants[0].role;
         // A person's config may lie unused for months.
-        let lifetime = if role == Role::Admin { YEAR } else { self.settings.certificate_lifetime };
-        Ok((self.authority.issue(role, &holder.name, key, lifetime).map_err(internal)?, holder.name))
+        let lifetime = if role == Role::Admin {
+            YEAR
+        } else {
+            self.settings.certificate_lifetime
+        };
+        Ok((
+            self.authority
+                .issue(role, &holder.name, key, lifetime)
+                .map_err(internal)?,
+            holder.name,
+        ))
     }
 
     async fn enroll(&self, request: JoinRequest) -> Result<JoinResponse, Status> {
-        let JoinRequest { secret, certificate_request, role, cluster_id } = request;
+        let JoinRequest {
+            secret,
+            certificate_request,
+            role,
+            cluster_id,
+        } = request;
         let key = key_of(&certificate_request)?;
         let token_id = tls::fingerprint(secret.as_bytes());
         let key_id = key_id(key.der_bytes());
@@ -36,10 +52,22 @@ impl Api {
                 self.fleet.command("", Command::TrustReplica { key_id }).await?;
             }
             Ok(Role::Member) if !(1..=MAX_CLUSTER_ID_BYTES).contains(&cluster_id.len()) => {
-                return Err(invalid(format!("cluster_id: must have 1 to {MAX_CLUSTER_ID_BYTES} bytes")));
+                return Err(invalid(format!(
+                    "cluster_id: must have 1 to {MAX_CLUSTER_ID_BYTES} bytes"
+                )));
             }
             Ok(role @ (Role::Member | Role::Gateway)) => {
-                self.fleet.command("", Command::Join { token_id, role, key_id, cluster_id }).await?;
+                self.fleet
+                    .command(
+                        "",
+                        Command::Join {
+                            token_id,
+                            role,
+                            key_id,
+                            cluster_id,
+                        },
+                    )
+                    .await?;
             }
             _ => return Err(invalid("role: must be member or gateway")),
         }
@@ -58,16 +86,19 @@ impl JoinApi for Api {
     async fn join(&self, request: Request<JoinRequest>) -> Reply<JoinResponse> {
         let address = peer(&request)?.address;
         self.failed_joins.check(address)?;
-        self.enroll(request.into_inner()).await.map(Response::new).inspect_err(|refusal| match refusal.code() {
-            Code::Unauthenticated | Code::InvalidArgument => {
-                self.failed_joins.record(address);
-                self.refused_peers.record(address, "its join token was refused");
-            }
-            Code::FailedPrecondition => {
-                self.refused_peers.record(address, "it is another cluster than its member is bound to")
-            }
-            _ => {}
-        })
+        self.enroll(request.into_inner())
+            .await
+            .map(Response::new)
+            .inspect_err(|refusal| match refusal.code() {
+                Code::Unauthenticated | Code::InvalidArgument => {
+                    self.failed_joins.record(address);
+                    self.refused_peers.record(address, "its join token was refused");
+                }
+                Code::FailedPrecondition => self
+                    .refused_peers
+                    .record(address, "it is another cluster than its member is bound to"),
+                _ => {}
+            })
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Reply<RenewResponse> {
@@ -80,6 +111,10 @@ impl JoinApi for Api {
         }
         let authority = self.authority.bundle.clone();
         let addresses = self.settings.addresses.clone();
-        Ok(Response::new(RenewResponse { certificate, authority, addresses }))
+        Ok(Response::new(RenewResponse {
+            certificate,
+            authority,
+            addresses,
+        }))
     }
 }

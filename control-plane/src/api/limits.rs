@@ -27,9 +27,13 @@ impl Watches {
     pub fn begin(&self, caller: &Principal) -> Result<Arc<()>, Status> {
         let mut open = self.0.lock();
         open.retain(|_, watches| watches.strong_count() > 0);
-        let watches = open.entry(caller.id.as_ref().unwrap_or(&caller.actor).clone()).or_default();
+        let watches = open
+            .entry(caller.id.as_ref().unwrap_or(&caller.actor).clone())
+            .or_default();
         if watches.strong_count() >= MAX_WATCHES {
-            return Err(Status::resource_exhausted(format!("a caller may have {MAX_WATCHES} watches at a time")));
+            return Err(Status::resource_exhausted(format!(
+                "a caller may have {MAX_WATCHES} watches at a time"
+            )));
         }
         let watch = watches.upgrade().unwrap_or_default();
         *watches = Arc::downgrade(&watch);
@@ -58,7 +62,9 @@ impl FailedJoins {
             None => window.counts.len() >= MAX_ADDRESSES,
         };
         if is_limited {
-            return Err(Status::resource_exhausted("too many joins have failed; try again in a minute"));
+            return Err(Status::resource_exhausted(
+                "too many joins have failed; try again in a minute",
+            ));
         }
         Ok(())
     }

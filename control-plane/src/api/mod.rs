@@ -119,15 +119,22 @@ impl Api {
             .add_service(AdminApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(AgentApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
             .add_service(GatewayApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES));
-        Ok(Server { web: web::router(api.clone()), api, routes: routes.prepare() })
+        Ok(Server {
+            web: web::router(api.clone()),
+            api,
+            routes: routes.prepare(),
+        })
     }
 
     /// Returns a new token as its user gets it, and the id under which it is stored: the hash of its secret.
     fn new_token(&self) -> (String, String) {
         let secret = hex::encode(rand::random::<[u8; 32]>());
         let id = tls::fingerprint(secret.as_bytes());
-        let token =
-            JoinToken { addresses: self.settings.addresses.clone(), authority_pin: self.authority.pin(), secret };
+        let token = JoinToken {
+            addresses: self.settings.addresses.clone(),
+            authority_pin: self.authority.pin(),
+            secret,
+        };
         (token.reveal(), id)
     }
 
@@ -180,26 +187,45 @@ fn is_grpc<B>(request: &http::Request<B>) -> bool {
 /// Answers with an error, in gRPC's form or in REST's.
 pub fn refuse<B>(request: &http::Request<B>, error: Error) -> http::Response<Body> {
     let status = Status::from(error);
-    if is_grpc(request) { status.into_http() } else { web::error_response(&status).map(Body::new) }
+    if is_grpc(request) {
+        status.into_http()
+    } else {
+        web::error_response(&status).map(Body::new)
+    }
 }
 
 /// Only the calls that change services are traced, under the caller's own trace if it names one.
 fn span_of(role: Role, call: &str, headers: &http::HeaderMap) -> Span {
-    let parent = headers.get(traces::HEADER).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let parent = headers
+        .get(traces::HEADER)
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default();
     match role {
-        Role::Editor => step!(parent, "call", otel.name = call.trim_start_matches('/'), otel.kind = "server"),
+        Role::Editor => step!(
+            parent,
+            "call",
+            otel.name = call.trim_start_matches('/'),
+            otel.kind = "server"
+        ),
         _ => Span::none(),
     }
 }
 
 /// Splits a request into its caller and its message.
 fn into_parts<T>(mut request: Request<T>) -> Result<(Principal, T), Status> {
-    let caller = request.extensions_mut().remove().ok_or_else(|| Status::internal("the caller was not identified"))?;
+    let caller = request
+        .extensions_mut()
+        .remove()
+        .ok_or_else(|| Status::internal("the caller was not identified"))?;
     Ok((caller, request.into_inner()))
 }
 
 fn peer<T>(request: &Request<T>) -> Result<Peer, Status> {
-    request.extensions().get().cloned().ok_or_else(|| internal("the peer is not known"))
+    request
+        .extensions()
+        .get()
+        .cloned()
+        .ok_or_else(|| internal("the peer is not known"))
 }
 
 /// A duration that is not given is a day.
@@ -208,7 +234,9 @@ fn up_to_a_year(field: &str, given: Option<well_known::Duration>) -> Result<Dura
         Duration::try_from_secs_f64(it.seconds as f64 + f64::from(it.nanos) / 1e9).unwrap_or_default()
     });
     let refusal = || invalid(format!("{field}: must be above 0 and at most 365 days"));
-    (!duration.is_zero() && duration <= YEAR).then_some(duration).ok_or_else(refusal)
+    (!duration.is_zero() && duration <= YEAR)
+        .then_some(duration)
+        .ok_or_else(refusal)
 }
 
 /// A batch is taken only when the client is ready for it, which is what lets a slow client skip ahead.
@@ -217,7 +245,12 @@ fn batches<V: Send + Sync + 'static>(subscriber: Subscriber<V>) -> Stream<Batch<
         let mut subscriber = subscriber?;
         Some(match subscriber.next().await {
             Some(batch) => (Ok(batch), Some(subscriber)),
-            None => (Err(Status::resource_exhausted("the stream fell too far behind; open a new one")), None),
+            None => (
+                Err(Status::resource_exhausted(
+                    "the stream fell too far behind; open a new one",
+                )),
+                None,
+            ),
         })
     };
     futures::stream::unfold(Some(subscriber), next).boxed()

@@ -10,29 +10,33 @@ use crate::{error::Error, identity::Principal};
 /// The role that a call needs, or `None` if anyone may make it. What is not named here is for admins, so that a new call cannot be left open.
 pub fn role_for(path: &str) -> Option<Role> {
     let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
-    Some(match (service.strip_prefix("rayfleet.v1.").unwrap_or(service), method) {
-        ("grpc.health.v1.Health", "Check" | "Watch") | ("JoinApi", "Join" | "Renew") => return None,
-        ("AgentApi", _) => Role::Member,
-        ("GatewayApi", _) => Role::Gateway,
-        ("grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection", _)
-        | (
-            "FleetApi",
-            "GetService" | "ListServices" | "WatchServices" | "ListRevisions" | "ExplainService" | "ListEvents"
-            | "GetMember" | "ListMembers" | "WhatIf" | "GetFleetSummary" | "ListClusters",
-        ) => Role::Viewer,
-        (
-            "FleetApi",
-            "ApplyServices" | "DeleteService" | "FailOver" | "FailBack" | "SetRolloutPaused" | "UndoRollout",
-        ) => Role::Editor,
-        _ => Role::Admin,
-    })
+    Some(
+        match (service.strip_prefix("rayfleet.v1.").unwrap_or(service), method) {
+            ("grpc.health.v1.Health", "Check" | "Watch") | ("JoinApi", "Join" | "Renew") => return None,
+            ("AgentApi", _) => Role::Member,
+            ("GatewayApi", _) => Role::Gateway,
+            ("grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection", _)
+            | (
+                "FleetApi",
+                "GetService" | "ListServices" | "WatchServices" | "ListRevisions" | "ExplainService" | "ListEvents"
+                | "GetMember" | "ListMembers" | "WhatIf" | "GetFleetSummary" | "ListClusters",
+            ) => Role::Viewer,
+            (
+                "FleetApi",
+                "ApplyServices" | "DeleteService" | "FailOver" | "FailBack" | "SetRolloutPaused" | "UndoRollout",
+            ) => Role::Editor,
+            _ => Role::Admin,
+        },
+    )
 }
 
 impl Api {
     pub(super) async fn authenticate(&self, role: Role, headers: &HeaderMap, peer: &Peer) -> Result<Principal, Status> {
         let caller = self.identify(headers, peer).await;
-        let caller = caller
-            .inspect_err(|_| self.refused_peers.record(peer.address, "it has no key or token that is trusted"))?;
+        let caller = caller.inspect_err(|_| {
+            self.refused_peers
+                .record(peer.address, "it has no key or token that is trusted")
+        })?;
         if !caller.is(role) {
             return Err(Status::permission_denied(format!(
                 "this call needs the role {}, which {} lacks",
@@ -46,16 +50,26 @@ impl Api {
     async fn identify(&self, headers: &HeaderMap, peer: &Peer) -> Result<Principal, Error> {
         let unknown = || Error::Unauthenticated("this call needs a client certificate or a bearer token".into());
         let Some(header) = headers.get(AUTHORIZATION) else {
-            return self.fleet.published.trust.key(peer.key_id.as_deref().ok_or_else(unknown)?);
+            return self
+                .fleet
+                .published
+                .trust
+                .key(peer.key_id.as_deref().ok_or_else(unknown)?);
         };
         let words = header.to_str().ok().and_then(|text| text.split_once(' '));
-        let (_, token) = words.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(unknown)?;
+        let (_, token) = words
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+            .ok_or_else(unknown)?;
         match (token.parse::<JoinToken>(), &self.settings.oidc) {
-            (Ok(token), _) => self.fleet.published.trust.token(&tls::fingerprint(token.secret.as_bytes())),
+            (Ok(token), _) => self
+                .fleet
+                .published
+                .trust
+                .token(&tls::fingerprint(token.secret.as_bytes())),
             (Err(_), Some(oidc)) => oidc.verify(token.trim()).await,
-            (Err(_), None) => {
-                Err(Error::Unauthenticated("the bearer token is no API token, and OIDC is not set up".into()))
-            }
+            (Err(_), None) => Err(Error::Unauthenticated(
+                "the bearer token is no API token, and OIDC is not set up".into(),
+            )),
         }
     }
 }

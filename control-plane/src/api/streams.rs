@@ -46,7 +46,9 @@ impl Api {
             }
         });
         let ended = ended.map(|outcome| Err(outcome.unwrap_or_else(internal))).into_stream();
-        Ok(Response::new(stream::select_with_strategy(ended, outgoing, |(): &mut ()| stream::PollNext::Left).boxed()))
+        Ok(Response::new(
+            stream::select_with_strategy(ended, outgoing, |(): &mut ()| stream::PollNext::Left).boxed(),
+        ))
     }
 }
 
@@ -67,7 +69,11 @@ async fn forward(fleet: FleetHandle, observations: Stream<Observation>) -> Resul
 }
 
 fn metadata<'a, T>(request: &'a Request<T>, key: &str) -> &'a str {
-    request.metadata().get(key).and_then(|value| value.to_str().ok()).unwrap_or_default()
+    request
+        .metadata()
+        .get(key)
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default()
 }
 
 fn position<T>(request: &Request<T>) -> Position {
@@ -79,12 +85,16 @@ fn messages<V: Send + Sync + 'static>(
     subscriber: Subscriber<V>,
     message: fn(&[Change<V>]) -> SessionResponse,
 ) -> Stream<(u64, SessionResponse)> {
-    let parts = batches(subscriber).map_ok(move |Batch { generation, changes, .. }| {
-        stream::iter((0..changes.len()).step_by(INSTRUCTIONS_IN_A_MESSAGE)).map(move |start| {
-            let end = changes.len().min(start + INSTRUCTIONS_IN_A_MESSAGE);
-            Ok((generation, message(&changes[start..end])))
-        })
-    });
+    let parts = batches(subscriber).map_ok(
+        move |Batch {
+                  generation, changes, ..
+              }| {
+            stream::iter((0..changes.len()).step_by(INSTRUCTIONS_IN_A_MESSAGE)).map(move |start| {
+                let end = changes.len().min(start + INSTRUCTIONS_IN_A_MESSAGE);
+                Ok((generation, message(&changes[start..end])))
+            })
+        },
+    );
     parts.try_flatten().boxed()
 }
 
@@ -93,12 +103,20 @@ fn service_instructions(changes: &[Change<Traced<Instruction>>]) -> SessionRespo
         Some(traced) => traced.value.to_message(key, &traced.traceparent),
         None => Instruction::default().to_message(key, ""),
     });
-    SessionResponse { instructions: instructions.collect(), ..SessionResponse::default() }
+    SessionResponse {
+        instructions: instructions.collect(),
+        ..SessionResponse::default()
+    }
 }
 
 fn cluster_instructions(changes: &[Change<ClusterInstruction>]) -> SessionResponse {
-    let clusters = changes.iter().filter_map(|(_, instruction)| instruction.as_deref().cloned());
-    SessionResponse { clusters: clusters.collect(), ..SessionResponse::default() }
+    let clusters = changes
+        .iter()
+        .filter_map(|(_, instruction)| instruction.as_deref().cloned());
+    SessionResponse {
+        clusters: clusters.collect(),
+        ..SessionResponse::default()
+    }
 }
 
 #[tonic::async_trait]
@@ -112,7 +130,12 @@ impl AgentApi for Api {
         let (caller, incoming) = into_parts(request)?;
         let member = MemberName::from(caller.name.as_str());
         let session = self.fleet.new_session();
-        let connect = Command::ConnectAgent { member: member.clone(), session, cluster_id, position };
+        let connect = Command::ConnectAgent {
+            member: member.clone(),
+            session,
+            cluster_id,
+            position,
+        };
         self.fleet.command(&caller.actor, connect).await.inspect_err(|error| {
             if matches!(error, Error::Precondition(_)) {
                 let cause = "its agent is in another cluster than its member, or is ahead of the store";
@@ -125,18 +148,32 @@ impl AgentApi for Api {
         let services = messages(instructions.services.subscribe(), service_instructions);
         let clusters = messages(instructions.clusters.subscribe(), cluster_instructions);
         // The two maps are not published in step, and an agent refuses a fence that goes back.
-        let mut newest = if position.epoch == published.fence(0).epoch { position.generation } else { 0 };
+        let mut newest = if position.epoch == published.fence(0).epoch {
+            position.generation
+        } else {
+            0
+        };
         let outgoing = stream::select(services, clusters).map_ok(move |(generation, response)| {
             newest = newest.max(generation);
-            SessionResponse { fence: Some(published.fence(newest)), ..response }
+            SessionResponse {
+                fence: Some(published.fence(newest)),
+                ..response
+            }
         });
-        let incoming = incoming.map_ok(move |message| Observation::Agent { member: member.clone(), session, message });
+        let incoming = incoming.map_ok(move |message| Observation::Agent {
+            member: member.clone(),
+            session,
+            message,
+        });
         self.duplex(&caller, outgoing, incoming.boxed())
     }
 }
 
 fn route_update(batch: Batch<Traced<Route>>) -> StreamRoutesResponse {
-    let mut update = StreamRoutesResponse { complete: batch.complete, ..Default::default() };
+    let mut update = StreamRoutesResponse {
+        complete: batch.complete,
+        ..Default::default()
+    };
     for (key, route) in batch.changes {
         let Some(route) = route else {
             update.removed.push(ServiceRef::new(key.namespace, key.name));
@@ -159,7 +196,12 @@ impl GatewayApi for Api {
         let (caller, incoming) = into_parts(request)?;
         let id: Arc<str> = caller.id.as_deref().unwrap_or_default().into();
         let session = self.fleet.new_session();
-        let connect = Command::ConnectGateway { id: id.clone(), name: caller.name.clone(), session, position };
+        let connect = Command::ConnectGateway {
+            id: id.clone(),
+            name: caller.name.clone(),
+            session,
+            position,
+        };
         self.fleet.command(&caller.actor, connect).await?;
 
         let published = self.fleet.published.clone();
@@ -167,14 +209,20 @@ impl GatewayApi for Api {
             fence: Some(published.fence(batch.generation)),
             ..route_update(batch)
         });
-        let incoming = incoming.map_ok(move |message| Observation::Gateway { id: id.clone(), session, message });
+        let incoming = incoming.map_ok(move |message| Observation::Gateway {
+            id: id.clone(),
+            session,
+            message,
+        });
         self.duplex(&caller, outgoing, incoming.boxed())
     }
 
     async fn offer_routes(&self, request: Request<OfferRoutesRequest>) -> Reply<OfferRoutesResponse> {
         let (caller, OfferRoutesRequest { fence, routes }) = into_parts(request)?;
         let position = fence.map(|fence| fence.position()).unwrap_or_default();
-        self.fleet.command(&caller.actor, Command::OfferRoutes { position, routes }).await?;
+        self.fleet
+            .command(&caller.actor, Command::OfferRoutes { position, routes })
+            .await?;
         Ok(Response::new(OfferRoutesResponse {}))
     }
 }

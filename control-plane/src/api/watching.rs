@@ -57,8 +57,11 @@ impl Watch {
             }
         }
         let reset = batch.complete.then_some(Event::Reset(Reset {}));
-        let caught_up = (is_first || !changes.is_empty())
-            .then(|| Event::CaughtUp(CaughtUp { resume_token: batch.bookmark.to_string() }));
+        let caught_up = (is_first || !changes.is_empty()).then(|| {
+            Event::CaughtUp(CaughtUp {
+                resume_token: batch.bookmark.to_string(),
+            })
+        });
         let is_brief = self.is_brief;
         let changes = changes.into_iter().map(move |(key, service)| match service {
             Some(service) => Event::Changed(Box::new(render(&service, is_brief))),
@@ -74,10 +77,22 @@ impl Api {
         caller: Principal,
         request: WatchServicesRequest,
     ) -> Result<Stream<WatchServicesResponse>, Status> {
-        let WatchServicesRequest { namespace, name, label_selector, member, phase, brief, resume_token } = request;
+        let WatchServicesRequest {
+            namespace,
+            name,
+            label_selector,
+            member,
+            phase,
+            brief,
+            resume_token,
+        } = request;
         let since = match resume_token.as_str() {
             "" => None,
-            token => Some(token.parse().map_err(|()| invalid("resume_token: must be one from a list or a watch"))?),
+            token => Some(
+                token
+                    .parse()
+                    .map_err(|()| invalid("resume_token: must be one from a list or a watch"))?,
+            ),
         };
         let published = &self.fleet.published;
         let permit = self.watches.begin(&caller)?;

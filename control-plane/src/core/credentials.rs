@@ -26,7 +26,10 @@ pub struct Credentials {
 
 impl Credentials {
     pub(super) fn new(identities: BTreeMap<String, IdentityRecord>, tokens: BTreeMap<String, TokenRecord>) -> Self {
-        Self { identities: identities.into_iter().collect(), join_tokens: tokens.into_iter().collect() }
+        Self {
+            identities: identities.into_iter().collect(),
+            join_tokens: tokens.into_iter().collect(),
+        }
     }
 
     pub fn identity(&self, id: &str) -> Option<&IdentityRecord> {
@@ -39,7 +42,10 @@ impl Credentials {
 
     /// The ids of the keys and API tokens that have this role and name.
     pub(super) fn identities_of(&self, role: Role, name: &str) -> Vec<String> {
-        let own = self.identities.iter().filter(|(_, record)| record.grant.role == role && record.name == name);
+        let own = self
+            .identities
+            .iter()
+            .filter(|(_, record)| record.grant.role == role && record.name == name);
         own.map(|(id, _)| id.clone()).collect()
     }
 
@@ -74,13 +80,20 @@ impl Credentials {
             ..TrustedIdentity::default()
         });
         let mut all: Vec<_> = identities.chain(join_tokens).collect();
-        all.retain(|identity| identity.expire_time.is_none_or(|at| at.seconds >= timestamp(now).seconds));
+        all.retain(|identity| {
+            identity
+                .expire_time
+                .is_none_or(|at| at.seconds >= timestamp(now).seconds)
+        });
         all.sort_by(|a, b| (&a.role, &a.name).cmp(&(&b.role, &b.name)));
         all
     }
 
     pub(super) fn publish_all(&self, step: &mut Step) {
-        let all = self.identities.iter().map(|(id, record)| (id.clone(), Some(record.clone())));
+        let all = self
+            .identities
+            .iter()
+            .map(|(id, record)| (id.clone(), Some(record.clone())));
         step.effects.identities.extend(all);
     }
 
@@ -108,12 +121,18 @@ impl Credentials {
 
     /// Expired tokens are deleted only here, so that an idle fleet writes nothing.
     pub(super) fn make_room_for_token(&mut self, step: &mut Step) -> Result<()> {
-        let api_tokens = self.identities.iter().filter_map(|(id, record)| Some((id, record.expires?)));
+        let api_tokens = self
+            .identities
+            .iter()
+            .filter_map(|(id, record)| Some((id, record.expires?)));
         let join_tokens = self.join_tokens.iter().map(|(id, token)| (id, token.expires));
-        let (expired, valid): (Vec<_>, Vec<_>) =
-            api_tokens.chain(join_tokens).partition(|(_, expires)| *expires <= step.now);
+        let (expired, valid): (Vec<_>, Vec<_>) = api_tokens
+            .chain(join_tokens)
+            .partition(|(_, expires)| *expires <= step.now);
         if valid.len() >= MAX_TOKENS {
-            return Err(Error::LimitReached(format!("there are {MAX_TOKENS} tokens: revoke some first")));
+            return Err(Error::LimitReached(format!(
+                "there are {MAX_TOKENS} tokens: revoke some first"
+            )));
         }
         let expired: Vec<_> = expired.into_iter().map(|(id, _)| id.clone()).collect();
         self.revoke(expired, step);

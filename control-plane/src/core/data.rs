@@ -47,8 +47,11 @@ impl FleetData {
             Some((_, Err(_))) => SettingsRecord::after_restore(Position::default()),
         };
         let mut recovery = Recovery::new(&settings, stored.take());
-        let mut fleet =
-            planner::Fleet { is_frozen: settings.frozen, control_plane_in: hosted_in, ..Default::default() };
+        let mut fleet = planner::Fleet {
+            is_frozen: settings.frozen,
+            control_plane_in: hosted_in,
+            ..Default::default()
+        };
         let mut members = Members::default();
         for (name, record) in stored.take_each::<MemberRecord>() {
             match record {
@@ -85,12 +88,17 @@ impl FleetData {
         step.outdated_routes.extend(self.recovery.inherited.keys().cloned());
         for (key, cause) in &self.recovery.damaged {
             step.outdated_routes.push(key.clone());
-            step.effects.services.push((key.clone(), Some(Arc::new(ServiceView::damaged(key, cause)))));
+            step.effects
+                .services
+                .push((key.clone(), Some(Arc::new(ServiceView::damaged(key, cause)))));
         }
     }
 
     pub fn position(&self) -> Position {
-        Position { epoch: self.root.epoch, generation: self.generation }
+        Position {
+            epoch: self.root.epoch,
+            generation: self.generation,
+        }
     }
 
     /// What the planner is told of a service's copies.
@@ -99,7 +107,10 @@ impl FleetData {
         let is_replaced =
             self.recovery.inherited.contains_key(key) && self.traffic.get(key) != self.route(key).as_ref();
         let route_acknowledged = !is_replaced && self.gateways.is_in_force(self.route_generation(key));
-        Observed { route_acknowledged, ..service.observations.for_planner(key, &service.plan, &self.gateways) }
+        Observed {
+            route_acknowledged,
+            ..service.observations.for_planner(key, &service.plan, &self.gateways)
+        }
     }
 
     /// A gateway may hold any older route for a service whose route this term has not published yet.
@@ -111,12 +122,17 @@ impl FleetData {
         let service = self.services.get(key);
         let planned = service.map(|service| service.route(key, &self.fleet.members));
         let value = self.recovery.amend_route(key, planned, &self.services)?;
-        Some(Traced { value, traceparent: service.map(|service| service.trace.latest.clone()).unwrap_or_default() })
+        Some(Traced {
+            value,
+            traceparent: service.map(|service| service.trace.latest.clone()).unwrap_or_default(),
+        })
     }
 
     /// Stores a plan that did not come from planning, and reserves its capacity.
     pub(super) fn replace_plan(&mut self, key: &ObjectKey, plan: Plan, step: &mut Step) {
-        let Some(service) = self.services.get_mut(key) else { return };
+        let Some(service) = self.services.get_mut(key) else {
+            return;
+        };
         step.put(key, &plan);
         self.fleet.reserve(service.desired(key), &service.plan, &plan);
         service.plan = plan;
@@ -129,13 +145,18 @@ impl FleetData {
     }
 
     pub(super) fn store_settings(&self, step: &mut Step) {
-        let settings = SettingsRecord { frozen: self.fleet.is_frozen, restore_mode: self.recovery.mode.position() };
+        let settings = SettingsRecord {
+            frozen: self.fleet.is_frozen,
+            restore_mode: self.recovery.mode.position(),
+        };
         step.put(SettingsRecord::ID, &settings);
     }
 
     /// Reserves a pinned cluster's capacity, and instructs its member.
     pub(super) fn publish_cluster(&mut self, key: &ObjectKey, step: &mut Step) {
-        let Ok(cluster) = self.clusters.require(key) else { return };
+        let Ok(cluster) = self.clusters.require(key) else {
+            return;
+        };
         let member = &cluster.record.member;
         self.fleet.reserve_for_pinned(member, key, cluster.requirements());
         step.changes.push(Change::Reservation(member.clone()));

@@ -179,7 +179,10 @@ pub struct Preconditions {
 impl Preconditions {
     /// The service must have this version. An empty one means that it must not exist.
     pub fn version(service: &ObjectKey, version: String) -> Self {
-        Self { expected_versions: [(service.to_string(), version)].into(), ..Self::default() }
+        Self {
+            expected_versions: [(service.to_string(), version)].into(),
+            ..Self::default()
+        }
     }
 }
 

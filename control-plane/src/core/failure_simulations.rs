@@ -32,7 +32,8 @@ impl SimulationQueue {
     /// A member's capacity has changed, or a service that has a copy there.
     pub fn member_changed(&mut self, member: &MemberName) {
         self.next_round.insert(member.clone());
-        self.next_round.extend(self.dependents.remove(member).into_iter().flatten());
+        self.next_round
+            .extend(self.dependents.remove(member).into_iter().flatten());
         self.next_round.extend(mem::take(&mut self.lacking));
     }
 
@@ -75,7 +76,11 @@ pub fn simulate<'a>(
         }
     }
     let simulations = planner::simulate_failure(&inputs, &data.fleet, lost, now);
-    inputs.iter().map(|(desired, ..)| desired.key.clone()).zip(simulations).collect()
+    inputs
+        .iter()
+        .map(|(desired, ..)| desired.key.clone())
+        .zip(simulations)
+        .collect()
 }
 
 /// Simulates the loss of the next member in the queue that needs it.
@@ -103,7 +108,10 @@ pub fn run_next(data: &mut FleetData, queue: &mut SimulationQueue, now: Time) ->
 fn competes_for_capacity(service: &Service, members: &planner::Members) -> bool {
     let is_autoscaled = |(name, copy): (&MemberName, &planner::PlannedCopy)| {
         let Some(member) = members.get(name) else { return false };
-        service.catalog.requirements(copy.revision, &member.labels).is_ok_and(|needed| needed.is_autoscaled)
+        service
+            .catalog
+            .requirements(copy.revision, &member.labels)
+            .is_ok_and(|needed| needed.is_autoscaled)
     };
     service.observations.has_simulation()
         || service.record.spec.placement.wanted_copies() == 1
@@ -119,11 +127,18 @@ fn record_outcome(
 ) -> bool {
     let placement = &service.record.spec.placement;
     let is_active = service.is_active_in(lost);
-    let replacement = if placement.wanted_copies() == 1 { simulation.replacement } else { None };
+    let replacement = if placement.wanted_copies() == 1 {
+        simulation.replacement
+    } else {
+        None
+    };
     let is_lacking = is_active && (simulation.growth_refusal.is_some() || matches!(replacement, Some(Err(_))));
     let preferred = placement.prefer.iter().map(|name| MemberName::from(name.as_str()));
     queue.record(lost, simulation.plan.copies.into_keys().chain(preferred), is_lacking);
-    is_active && service.observations.record_simulation(lost, replacement, simulation.growth_refusal)
+    is_active
+        && service
+            .observations
+            .record_simulation(lost, replacement, simulation.growth_refusal)
 }
 
 #[cfg(test)]
@@ -135,7 +150,9 @@ mod tests {
         let all = ["a", "b", "c", "d"].map(MemberName::from);
         let [a, b, c, d] = &all;
         let repeated = |queue: &mut SimulationQueue| {
-            std::iter::from_fn(|| queue.pop(all.iter())).map(String::from).collect::<String>()
+            std::iter::from_fn(|| queue.pop(all.iter()))
+                .map(String::from)
+                .collect::<String>()
         };
         let mut queue = SimulationQueue::default();
         queue.membership_changed();

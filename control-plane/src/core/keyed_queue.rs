@@ -12,7 +12,10 @@ pub struct KeyedQueue<P> {
 
 impl<P> Default for KeyedQueue<P> {
     fn default() -> Self {
-        Self { order: BTreeSet::new(), places: BTreeMap::new() }
+        Self {
+            order: BTreeSet::new(),
+            places: BTreeMap::new(),
+        }
     }
 }
 

@@ -32,8 +32,16 @@ pub struct Liveness {
 
 impl Liveness {
     pub fn awaited(now: Time) -> Self {
-        let state = LivenessState { presence: Presence::Awaited, is_late: false };
-        Self { state, last_heartbeat: None, listening_since: now, grace: GRACE }
+        let state = LivenessState {
+            presence: Presence::Awaited,
+            is_late: false,
+        };
+        Self {
+            state,
+            last_heartbeat: None,
+            listening_since: now,
+            grace: GRACE,
+        }
     }
 
     pub fn is_silent(&self) -> bool {
@@ -47,7 +55,11 @@ impl Liveness {
         };
         let silent_at = since + limit;
         LivenessState {
-            presence: if now >= silent_at { Presence::Silent { since } } else { presence },
+            presence: if now >= silent_at {
+                Presence::Silent { since }
+            } else {
+                presence
+            },
             is_late: now + (SILENT_AFTER - LATE_AFTER) >= silent_at,
         }
     }

@@ -90,13 +90,18 @@ impl Member {
         self.unmanaged = UnmanagedCopies::default();
         self.agent_version = message.agent_version.escape_default().take(MAX_VERSION_CHARS).collect();
         let policy = message.namespaces.clone().unwrap_or_default();
-        self.namespaces = NamespacePolicy { allowed: bounded(policy.allowed), reserved: bounded(policy.reserved) };
+        self.namespaces = NamespacePolicy {
+            allowed: bounded(policy.allowed),
+            reserved: bounded(policy.reserved),
+        };
         true
     }
 }
 
 fn bounded(patterns: Vec<String>) -> Vec<String> {
-    let short = patterns.into_iter().filter(|pattern| pattern.len() <= MAX_NAMESPACE_PATTERN_BYTES);
+    let short = patterns
+        .into_iter()
+        .filter(|pattern| pattern.len() <= MAX_NAMESPACE_PATTERN_BYTES);
     short.take(MAX_NAMESPACE_PATTERNS).collect()
 }
 
@@ -126,7 +131,9 @@ impl Members {
     }
 
     pub(super) fn services_in(&self, name: &str) -> Vec<ObjectKey> {
-        self.get(name).map(|member| member.services.iter().cloned().collect()).unwrap_or_default()
+        self.get(name)
+            .map(|member| member.services.iter().cloned().collect())
+            .unwrap_or_default()
     }
 
     pub(super) fn set_has_copy(&mut self, name: &str, key: &ObjectKey, has_copy: bool) {
@@ -186,7 +193,11 @@ impl Members {
         if let Some(member) = self.get(name) {
             planned.insert(name.clone(), member.for_planner());
         }
-        if planned.mostly_silent() == was_mostly_silent { Change::Member(name.clone()) } else { Change::Fleet }
+        if planned.mostly_silent() == was_mostly_silent {
+            Change::Member(name.clone())
+        } else {
+            Change::Fleet
+        }
     }
 
     pub(super) fn reset_grace_periods(&mut self, now: Time) {
@@ -202,7 +213,10 @@ impl Members {
             .filter(|(_, member)| member.liveness.state_at(now) != member.liveness.state)
             .map(|(name, _)| name.clone())
             .collect();
-        changed.iter().filter_map(|name| self.check(name, now, planned)).collect()
+        changed
+            .iter()
+            .filter_map(|name| self.check(name, now, planned))
+            .collect()
     }
 
     /// Brings one member's liveness up to date.
@@ -214,7 +228,11 @@ impl Members {
         if after.presence == before.presence {
             return (after != before).then(|| Change::Lateness(name.clone()));
         }
-        tracing::info!(member = name.as_str(), state = member.state().name(), "a member's state changed");
+        tracing::info!(
+            member = name.as_str(),
+            state = member.state().name(),
+            "a member's state changed"
+        );
         let was_mostly_silent = planned.mostly_silent();
         let change = self.sync(name, planned);
         if after.presence == Presence::Live && was_mostly_silent && !planned.mostly_silent() {

@@ -56,7 +56,10 @@ pub struct FleetState {
 impl FleetState {
     /// `hosted_in` is the member that the control plane runs in, if any. The first event must be [`Event::Start`].
     pub fn load(stored: Contents, root: Root, hosted_in: Option<MemberName>, now: Time) -> Self {
-        Self { data: FleetData::load(stored, root, hosted_in, now), queue: WorkQueue::default() }
+        Self {
+            data: FleetData::load(stored, root, hosted_in, now),
+            queue: WorkQueue::default(),
+        }
     }
 
     /// A clone of this is a snapshot for queries. It shares its services with the state, and so is cheap.
@@ -79,7 +82,11 @@ impl FleetState {
         match event {
             Event::Observation(observation) => {
                 let reply = self.observe(observation, now).map(|()| Reply::Done);
-                return Effects { reply, generation: self.data.generation, ..Effects::default() };
+                return Effects {
+                    reply,
+                    generation: self.data.generation,
+                    ..Effects::default()
+                };
             }
             Event::Start => {
                 self.data.start(&mut step);
@@ -138,7 +145,12 @@ impl FleetState {
 
     /// Closes the transaction. Routes come last, since each is stamped with the generation that it is published at.
     fn finish(&mut self, step: Step) -> Effects {
-        let Step { mut effects, mut changes, outdated_routes, .. } = step;
+        let Step {
+            mut effects,
+            mut changes,
+            outdated_routes,
+            ..
+        } = step;
         for event in &mut effects.events {
             self.data.events.append(event, &mut effects.transaction);
         }

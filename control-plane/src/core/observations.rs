@@ -24,10 +24,21 @@ pub fn record(observation: Observation, data: &mut FleetData, now: Time) -> Resu
             data.gateways.reset_grace_periods(now);
             Ok(Vec::new())
         }
-        Observation::Agent { member, session, message } => agent_message(data, &member, session, message, now),
+        Observation::Agent {
+            member,
+            session,
+            message,
+        } => agent_message(data, &member, session, message, now),
         Observation::Gateway { id, session, message } => gateway_message(data, &id, session, message, now),
-        Observation::Probe { service: key, member, answers, ever_answered } => {
-            let Some(service) = data.services.get_mut(&key) else { return Ok(Vec::new()) };
+        Observation::Probe {
+            service: key,
+            member,
+            answers,
+            ever_answered,
+        } => {
+            let Some(service) = data.services.get_mut(&key) else {
+                return Ok(Vec::new());
+            };
             service.observations.record_own_probe(&member, answers, ever_answered);
             Ok(vec![Change::Service(key)])
         }
@@ -81,7 +92,9 @@ fn agent_message(
         }
     }
     if let Some(update) = message.inventory {
-        data.fleet.capacity.update_inventory(member, |inventory| update_inventory(inventory, update));
+        data.fleet
+            .capacity
+            .update_inventory(member, |inventory| update_inventory(inventory, update));
         changes.push(Change::Inventory(member.clone()));
     }
     if !message.kubernetes_unreachable {
@@ -99,7 +112,10 @@ fn copy_report(data: &mut FleetData, name: &MemberName, mut report: proto::CopyR
         Some(service) if service.is_confirmed_gone_from(name) => None,
         Some(service) if service.plan.copies.contains_key(name) => {
             member.unmanaged.remove(&key);
-            service.observations.reports.insert(name.clone(), Arc::new(report.into()));
+            service
+                .observations
+                .reports
+                .insert(name.clone(), Arc::new(report.into()));
             Some(Change::Service(key))
         }
         _ => {
@@ -117,13 +133,31 @@ fn update_inventory(inventory: &mut Inventory, update: InventoryUpdate) {
     for name in &update.removed_nodes {
         inventory.nodes.remove(name);
     }
-    for proto::Node { name, labels, taints, free } in update.nodes {
-        let taints = taints.into_iter().map(|proto::Taint { key, value, effect }| Taint { key, value, effect });
+    for proto::Node {
+        name,
+        labels,
+        taints,
+        free,
+    } in update.nodes
+    {
+        let taints = taints
+            .into_iter()
+            .map(|proto::Taint { key, value, effect }| Taint { key, value, effect });
         if inventory.nodes.len() < MAX_NODES || inventory.nodes.contains_key(&name) {
-            inventory.nodes.insert(name, Node { labels, taints: taints.collect(), free });
+            inventory.nodes.insert(
+                name,
+                Node {
+                    labels,
+                    taints: taints.collect(),
+                    free,
+                },
+            );
         }
     }
-    let bound = update.bound.into_iter().filter_map(|pods| Some((service_key(pods.service.as_ref())?, pods.groups)));
+    let bound = update
+        .bound
+        .into_iter()
+        .filter_map(|pods| Some((service_key(pods.service.as_ref())?, pods.groups)));
     inventory.bound = bound.collect();
 }
 
@@ -139,12 +173,17 @@ fn gateway_message(
     message: StreamRoutesRequest,
     now: Time,
 ) -> Result<Vec<Change>> {
-    data.gateways.heartbeat(id, session.0, message.generation, message.hosted_in, now)?;
+    data.gateways
+        .heartbeat(id, session.0, message.generation, message.hosted_in, now)?;
     let mut changes = vec![Change::Acknowledgement];
     for result in message.probes {
         if let Some((key, member)) = copy_key(result.copy.as_ref())
             && let Some(service) = data.services.get_mut(&key)
-            && service.plan.copies.get(&member).is_some_and(|copy| copy.route().is_some())
+            && service
+                .plan
+                .copies
+                .get(&member)
+                .is_some_and(|copy| copy.route().is_some())
         {
             service.observations.record_gateway_probe(id, member, result);
             changes.push(Change::Service(key));
@@ -154,11 +193,23 @@ fn gateway_message(
         .draining
         .iter()
         .filter_map(|copy| copy_key(Some(copy)))
-        .filter(|(key, member)| data.services.get(key).is_some_and(|service| service.plan.copies.contains_key(member)))
+        .filter(|(key, member)| {
+            data.services
+                .get(key)
+                .is_some_and(|service| service.plan.copies.contains_key(member))
+        })
         .collect();
-    changes.extend(data.gateways.set_draining(id, draining).into_iter().map(Change::Service));
+    changes.extend(
+        data.gateways
+            .set_draining(id, draining)
+            .into_iter()
+            .map(Change::Service),
+    );
     for count in message.answers {
-        let counts = ResponseCounts { total: count.answers, errors: count.errors };
+        let counts = ResponseCounts {
+            total: count.answers,
+            errors: count.errors,
+        };
         if let Some((key, member)) = copy_key(count.copy.as_ref())
             && let Some(service) = data.services.get_mut(&key)
         {

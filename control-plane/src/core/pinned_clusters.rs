@@ -21,12 +21,18 @@ pub struct PinnedCluster {
 
 impl PinnedCluster {
     fn new(record: ClusterRecord) -> Self {
-        Self { record, report: ClusterReport::default() }
+        Self {
+            record,
+            report: ClusterReport::default(),
+        }
     }
 
     /// `None` once it is being deleted.
     pub(super) fn requirements(&self) -> Option<Requirements> {
-        self.record.deleted.is_none().then(|| Requirements::of_cluster(&self.record.ray_cluster.spec, iter::empty()))
+        self.record
+            .deleted
+            .is_none()
+            .then(|| Requirements::of_cluster(&self.record.ray_cluster.spec, iter::empty()))
     }
 
     pub(super) fn instruction(&self, key: &ObjectKey) -> Arc<ClusterInstruction> {
@@ -35,7 +41,11 @@ impl PinnedCluster {
             None => Action::Run(serde_json::json!(self.record.ray_cluster).to_string()),
         };
         let id = self.record.created.0.to_string();
-        Arc::new(ClusterInstruction { cluster: service_ref(key), action: Some(action), id })
+        Arc::new(ClusterInstruction {
+            cluster: service_ref(key),
+            action: Some(action),
+            id,
+        })
     }
 
     pub fn describe(&self, members: &Members) -> proto::PinnedCluster {
@@ -68,13 +78,23 @@ impl PinnedClusters {
     pub(super) fn new(stored: BTreeMap<String, ClusterRecord>) -> Self {
         let by_key = stored
             .into_values()
-            .map(|record| (ObjectKey::new(&record.body.namespace, &record.body.name), PinnedCluster::new(record)))
+            .map(|record| {
+                (
+                    ObjectKey::new(&record.body.namespace, &record.body.name),
+                    PinnedCluster::new(record),
+                )
+            })
             .collect();
-        Self { by_key, has_gone_reports: false }
+        Self {
+            by_key,
+            has_gone_reports: false,
+        }
     }
 
     pub fn require(&self, key: &ObjectKey) -> Result<&PinnedCluster> {
-        self.by_key.get(key).ok_or_else(|| Error::NotFound(format!("there is no cluster {key}")))
+        self.by_key
+            .get(key)
+            .ok_or_else(|| Error::NotFound(format!("there is no cluster {key}")))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&ObjectKey, &PinnedCluster)> {
@@ -91,7 +111,9 @@ impl PinnedClusters {
     }
 
     pub(super) fn record_report(&mut self, member: &str, report: ClusterReport) {
-        let Some(key) = service_key(report.cluster.as_ref()) else { return };
+        let Some(key) = service_key(report.cluster.as_ref()) else {
+            return;
+        };
         if let Some(cluster) = self.by_key.get_mut(&key)
             && cluster.record.member.as_str() == member
         {
@@ -121,7 +143,11 @@ impl PinnedClusters {
             if is_removed(cluster) {
                 self.by_key.remove_mut(key);
                 step.delete::<ClusterRecord>(key);
-                let updates = step.effects.cluster_instructions.entry(cluster.record.member.clone()).or_default();
+                let updates = step
+                    .effects
+                    .cluster_instructions
+                    .entry(cluster.record.member.clone())
+                    .or_default();
                 updates.push((key.clone(), None));
             }
         }

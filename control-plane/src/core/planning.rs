@@ -46,12 +46,15 @@ fn plan_service(data: &mut FleetData, key: &ObjectKey, step: &mut Step) -> Optio
     let mut members = service.members();
     let have_reservations_changed = data.fleet.record_outcome(service.desired(key), &service.plan, &outcome);
     let events = events(key, &service.plan, &outcome, &observed, &data.fleet, step.now);
-    step.effects.spans.extend(service.trace.record(key, &events, outcome.summary.phase, step.now));
+    step.effects
+        .spans
+        .extend(service.trace.record(key, &events, outcome.summary.phase, step.now));
     step.effects.events.extend(events);
     let has_plan_changed = store_plan(key, service, &outcome, step);
     members.extend(service.members());
     if have_reservations_changed {
-        step.changes.extend(members.iter().chain(&outcome.awaited).cloned().map(Change::Reservation));
+        step.changes
+            .extend(members.iter().chain(&outcome.awaited).cloned().map(Change::Reservation));
     } else if has_plan_changed {
         step.changes.extend(members.iter().cloned().map(Change::Copy));
     }
@@ -80,7 +83,10 @@ fn plan_service(data: &mut FleetData, key: &ObjectKey, step: &mut Step) -> Optio
 fn aim_probes(data: &mut FleetData, key: &ObjectKey, step: &mut Step) -> Option<()> {
     let service = data.services.get_mut(key)?;
     let targets = service.plan.copies.iter().filter_map(|(member, copy)| {
-        let is_late = data.members.get(member).is_some_and(|member| member.liveness.state.is_late);
+        let is_late = data
+            .members
+            .get(member)
+            .is_some_and(|member| member.liveness.state.is_late);
         let address = copy.serving_address()?;
         (is_late || !copy.health.reached).then(|| (member.clone(), address.to_owned()))
     });
@@ -108,7 +114,10 @@ fn events(
         evidence: event.evidence,
         actor: String::new(),
     };
-    planner::events(before, outcome, observed, fleet, now).into_iter().map(record).collect()
+    planner::events(before, outcome, observed, fleet, now)
+        .into_iter()
+        .map(record)
+        .collect()
 }
 
 /// Returns whether the plan has changed.
@@ -131,13 +140,28 @@ fn store_plan(key: &ObjectKey, service: &mut Service, outcome: &Outcome, step: &
 fn instruct(data: &mut FleetData, key: &ObjectKey, members: BTreeSet<MemberName>, step: &mut Step) {
     let Some(service) = data.services.get(key) else { return };
     for name in members {
-        data.members.set_has_copy(&name, key, service.plan.copies.contains_key(&name));
-        let Some(member) = data.members.get(&name) else { continue };
+        data.members
+            .set_has_copy(&name, key, service.plan.copies.contains_key(&name));
+        let Some(member) = data.members.get(&name) else {
+            continue;
+        };
         // What a restored store would order may long have been overtaken.
-        let instruction =
-            if data.recovery.is_restoring() { None } else { service.instruction(&name, &member.record.labels) };
-        let traced = instruction.map(|value| Arc::new(Traced { value, traceparent: service.trace.latest.clone() }));
-        step.effects.instructions.entry(name).or_default().push((key.clone(), traced));
+        let instruction = if data.recovery.is_restoring() {
+            None
+        } else {
+            service.instruction(&name, &member.record.labels)
+        };
+        let traced = instruction.map(|value| {
+            Arc::new(Traced {
+                value,
+                traceparent: service.trace.latest.clone(),
+            })
+        });
+        step.effects
+            .instructions
+            .entry(name)
+            .or_default()
+            .push((key.clone(), traced));
     }
 }
 

@@ -33,7 +33,13 @@ pub enum Subject<'a> {
 
 impl Step {
     pub fn new(now: Time, origin: Origin) -> Self {
-        Self { now, origin, effects: Effects::default(), changes: Vec::new(), outdated_routes: Vec::new() }
+        Self {
+            now,
+            origin,
+            effects: Effects::default(),
+            changes: Vec::new(),
+            outdated_routes: Vec::new(),
+        }
     }
 
     pub fn put<R: Record>(&mut self, id: impl Display, record: &R) {

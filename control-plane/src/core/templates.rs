@@ -34,13 +34,17 @@ impl ComputeTemplates {
     }
 
     pub fn require(&self, key: &ObjectKey) -> Result<&ComputeTemplate> {
-        self.0.get(&key.to_string()).ok_or_else(|| Error::NotFound(format!("there is no compute template {key}")))
+        self.0
+            .get(&key.to_string())
+            .ok_or_else(|| Error::NotFound(format!("there is no compute template {key}")))
     }
 
     pub(super) fn create(&mut self, template: ComputeTemplate, step: &mut Step) -> Result<()> {
         let key = ObjectKey::new(&template.namespace, &template.name);
         if self.require(&key).is_ok() {
-            return Err(Error::AlreadyExists(format!("the compute template {key} exists already")));
+            return Err(Error::AlreadyExists(format!(
+                "the compute template {key} exists already"
+            )));
         }
         if self.0.size() >= MAX_TEMPLATES || serde_json::json!(template).to_string().len() > MAX_TEMPLATE_BYTES {
             let limit = format!("there can be {MAX_TEMPLATES} compute templates, of {MAX_TEMPLATE_BYTES} bytes each");

@@ -25,7 +25,11 @@ pub struct Trace {
 impl Trace {
     /// Starts a trace under the call that is being served.
     pub fn begin(&mut self, traceparent: &str, now: Time) {
-        *self = Self { root: traceparent.to_owned(), lapses_at: now + LAPSES_AFTER, latest: traceparent.to_owned() };
+        *self = Self {
+            root: traceparent.to_owned(),
+            lapses_at: now + LAPSES_AFTER,
+            latest: traceparent.to_owned(),
+        };
     }
 
     /// Returns a span for the decisions, if there are any.
@@ -36,7 +40,11 @@ impl Trace {
         let reason = &decisions.first()?.reason;
         // The evidence is left out, since it may quote a Serve config.
         let changes = || {
-            decisions.iter().map(|event| format!("{} {}", event.member, event.message)).collect::<Vec<_>>().join("; ")
+            decisions
+                .iter()
+                .map(|event| format!("{} {}", event.member, event.message))
+                .collect::<Vec<_>>()
+                .join("; ")
         };
         let span = step!(&self.root, "decide", service = %key, reason, changes = changes());
         self.latest = traces::traceparent(&span);

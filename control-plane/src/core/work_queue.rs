@@ -85,7 +85,11 @@ impl WorkQueue {
             Change::Service(key) => vec![key],
             Change::Commanded(key) | Change::Dependencies(key) => {
                 if let Some(service) = data.services.get(&key) {
-                    service.plan.copies.keys().for_each(|member| self.simulations.member_changed(member));
+                    service
+                        .plan
+                        .copies
+                        .keys()
+                        .for_each(|member| self.simulations.member_changed(member));
                 }
                 vec![key]
             }
@@ -111,9 +115,9 @@ impl WorkQueue {
             }
             Change::Joined(member) => data.services.find(|service| service.plan.copies.contains_key(&member)),
             Change::Gateway(id) => data.services.find(|service| service.observations.is_probed_by(&id)),
-            Change::Acknowledgement => {
-                self.waiting_for_gateways.pop_due(|generation| data.gateways.is_in_force(generation))
-            }
+            Change::Acknowledgement => self
+                .waiting_for_gateways
+                .pop_due(|generation| data.gateways.is_in_force(generation)),
             Change::Clock(now) => {
                 self.is_housekeeping_due = housekeeping::is_due(data, now);
                 self.timers.pop_due(|at| at <= now)
@@ -132,8 +136,13 @@ impl WorkQueue {
         }
         let Some(service) = data.services.get(key) else { return };
         self.arrivals += 1;
-        let arrival = if is_awaited { Arrival::Awaited } else { Arrival::Number(self.arrivals) };
-        self.ready.set(key, Some((PlanningOrder::of(&service.record.spec), arrival)));
+        let arrival = if is_awaited {
+            Arrival::Awaited
+        } else {
+            Arrival::Number(self.arrivals)
+        };
+        self.ready
+            .set(key, Some((PlanningOrder::of(&service.record.spec), arrival)));
     }
 
     pub fn begin_round(&mut self, data: &FleetData) {

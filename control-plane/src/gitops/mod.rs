@@ -69,10 +69,17 @@ impl GitOpsOptions {
         if !self.gitops {
             return Ok(None);
         }
-        let mut config = kube::Config::infer().await.context("--gitops: finding the Kubernetes API")?;
-        config.headers.push((header::USER_AGENT, HeaderValue::from_static(USER_AGENT)));
+        let mut config = kube::Config::infer()
+            .await
+            .context("--gitops: finding the Kubernetes API")?;
+        config
+            .headers
+            .push((header::USER_AGENT, HeaderValue::from_static(USER_AGENT)));
         let client = Client::try_from(config).context("--gitops: connecting to the Kubernetes API")?;
-        Ok(Some(GitOps { client, namespaces: self.gitops_namespace.into_iter().collect() }))
+        Ok(Some(GitOps {
+            client,
+            namespaces: self.gitops_namespace.into_iter().collect(),
+        }))
     }
 }
 
@@ -140,7 +147,10 @@ fn changed_services(fleet: FleetHandle) -> impl Stream<Item = ObjectKey> + Send 
 }
 
 async fn reconcile(object: Arc<DynamicObject>, reconciler: Arc<Reconciler>) -> Result<Action, Infallible> {
-    let outcome = timeout(RECONCILE_TIMEOUT, reconciler.reconcile(&object)).await.context("no answer").flatten();
+    let outcome = timeout(RECONCILE_TIMEOUT, reconciler.reconcile(&object))
+        .await
+        .context("no answer")
+        .flatten();
     Ok(outcome.unwrap_or_else(|error| {
         let code = match error.downcast_ref() {
             Some(kube::Error::Api(status)) => Some(status.code),

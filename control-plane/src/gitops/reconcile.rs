@@ -76,12 +76,19 @@ fn as_manifest(key: &ObjectKey, object: &DynamicObject) -> Value {
 }
 
 fn comes_from_an_object(service: &ServiceView) -> bool {
-    service.record().is_some_and(|record| matches!(record.source, Source::Kubernetes(_)))
+    service
+        .record()
+        .is_some_and(|record| matches!(record.source, Source::Kubernetes(_)))
 }
 
 impl Reconciler {
     pub fn new(client: Client, fleet: FleetHandle, objects: Store<DynamicObject>) -> Self {
-        Self { client, fleet, objects, applied: Mutex::default() }
+        Self {
+            client,
+            fleet,
+            objects,
+            applied: Mutex::default(),
+        }
     }
 
     pub async fn reconcile(&self, object: &DynamicObject) -> Result<Action> {
@@ -122,20 +129,42 @@ impl Reconciler {
             Ok(input) => input,
             Err(invalid) => return Ok(Verdict::Malformed(invalid.to_string())),
         };
-        let is_set = |annotation| object.annotations().get(annotation).is_some_and(|value| value == "true");
+        let is_set = |annotation| {
+            object
+                .annotations()
+                .get(annotation)
+                .is_some_and(|value| value == "true")
+        };
         let preconditions = Preconditions {
             source: Source::Kubernetes(object.uid().unwrap_or_default()),
             takes_over: is_set(TAKE_OVER),
             ..Preconditions::default()
         };
-        let apply = self.fleet.apply(ACTOR, Apply { input, preconditions, adopt: is_set(ADOPT) });
-        Ok(match apply.instrument(step!("", "apply object", service = %key)).await {
-            Ok(response) => {
-                self.remember(key, Applied { digest, warnings: response.warnings.clone() });
-                Verdict::Accepted { warnings: response.warnings }
-            }
-            Err(error) => Verdict::Refused(error),
-        })
+        let apply = self.fleet.apply(
+            ACTOR,
+            Apply {
+                input,
+                preconditions,
+                adopt: is_set(ADOPT),
+            },
+        );
+        Ok(
+            match apply.instrument(step!("", "apply object", service = %key)).await {
+                Ok(response) => {
+                    self.remember(
+                        key,
+                        Applied {
+                            digest,
+                            warnings: response.warnings.clone(),
+                        },
+                    );
+                    Verdict::Accepted {
+                        warnings: response.warnings,
+                    }
+                }
+                Err(error) => Verdict::Refused(error),
+            },
+        )
     }
 
     /// An unchanged object is not applied again. It may be that of a cluster which is lost, and must not undo what an
@@ -146,7 +175,9 @@ impl Reconciler {
         if service.is_some_and(|service| comes_from_an_object(&service) && !is_deleted(&service)) {
             return Verdict::Accepted { warnings };
         }
-        Verdict::Refused(Error::Precondition(format!("{key} has been taken over or deleted through the rayfleet API")))
+        Verdict::Refused(Error::Precondition(format!(
+            "{key} has been taken over or deleted through the rayfleet API"
+        )))
     }
 
     /// The controller does not tell of objects that are gone, so they are dropped once they are half of the entries.
@@ -163,33 +194,59 @@ impl Reconciler {
     async fn release_service(&self, object: &DynamicObject) -> Result<Option<Error>> {
         let service = key_of(object);
         let namespaces = Api::<Namespace>::all(self.client.clone());
-        let namespace = namespaces.get_metadata(&service.namespace).await.context("reading its namespace")?;
+        let namespace = namespaces
+            .get_metadata(&service.namespace)
+            .await
+            .context("reading its namespace")?;
         let definitions = Api::<CustomResourceDefinition>::all(self.client.clone());
         let name = format!("{}.{}", resource().plural, resource().group);
         let definition = definitions.get_metadata(&name).await.context("reading its CRD")?;
         let keep_running =
             namespace.metadata.deletion_timestamp.is_some() || definition.metadata.deletion_timestamp.is_some();
-        let command = Command::ObjectDeleted { service, uid: object.uid().unwrap_or_default(), keep_running };
+        let command = Command::ObjectDeleted {
+            service,
+            uid: object.uid().unwrap_or_default(),
+            keep_running,
+        };
         Ok(self.fleet.command(ACTOR, command).await.err())
     }
 
     fn api(&self, object: &DynamicObject) -> Api<DynamicObject> {
-        Api::namespaced_with(self.client.clone(), &object.namespace().unwrap_or_default(), &resource())
+        Api::namespaced_with(
+            self.client.clone(),
+            &object.namespace().unwrap_or_default(),
+            &resource(),
+        )
     }
 
     /// kube's `finalizer` helper is no fit, since a refused deletion must still write the object's status.
     async fn set_finalizer(&self, object: &DynamicObject, is_wanted: bool) -> Result<DynamicObject> {
-        let others = object.finalizers().iter().map(String::as_str).filter(|name| *name != FINALIZER);
+        let others = object
+            .finalizers()
+            .iter()
+            .map(String::as_str)
+            .filter(|name| *name != FINALIZER);
         let finalizers: Vec<_> = others.chain(is_wanted.then_some(FINALIZER)).collect();
         let patch = json!({"metadata": {"finalizers": finalizers, "resourceVersion": object.resource_version()}});
-        let patched = self.api(object).patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await;
+        let patched = self
+            .api(object)
+            .patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch))
+            .await;
         patched.context("setting the finalizer")
     }
 
     async fn write_status(&self, object: &DynamicObject, verdict: &Verdict) -> Result<()> {
-        let service =
-            self.fleet.published.services.get(&key_of(object)).filter(|service| comes_from_an_object(service));
-        let status = status::of(object, verdict, service.as_ref().and_then(|service| service.status.as_ref()));
+        let service = self
+            .fleet
+            .published
+            .services
+            .get(&key_of(object))
+            .filter(|service| comes_from_an_object(service));
+        let status = status::of(
+            object,
+            verdict,
+            service.as_ref().and_then(|service| service.status.as_ref()),
+        );
         if status == object.data["status"] {
             return Ok(());
         }
@@ -198,7 +255,10 @@ impl Reconciler {
             {"op": "add", "path": "/status", "value": status},
         ]);
         let patch = Patch::<()>::Json(serde_json::from_value(operations)?);
-        let patched = self.api(object).patch_status(&object.name_any(), &PatchParams::default(), &patch).await;
+        let patched = self
+            .api(object)
+            .patch_status(&object.name_any(), &PatchParams::default(), &patch)
+            .await;
         patched.map(drop).context("writing the status")
     }
 }

@@ -53,9 +53,15 @@ fn accepted(verdict: &Verdict) -> Condition {
 
 /// `Ready`, and while that is false also `Stalled` or `Reconciling`. They take the reason of the condition behind them.
 fn readiness(accepted: &Condition, service: &ServiceStatus) -> Vec<Condition> {
-    let stall = if accepted.status == "True" { service.failure() } else { Some(accepted) };
+    let stall = if accepted.status == "True" {
+        service.failure()
+    } else {
+        Some(accepted)
+    };
     let unmet = |kind| service.condition(kind).filter(|condition| condition.status != "True");
-    let progressing = service.condition("Progressing").filter(|condition| condition.status == "True");
+    let progressing = service
+        .condition("Progressing")
+        .filter(|condition| condition.status == "True");
     let (reason, message) = match stall.or(unmet("Placed")).or(progressing).or(unmet("Available")) {
         Some(cause) => (cause.reason.as_str(), cause.message.as_str()),
         None => (service.phase.as_str(), ""),
@@ -64,7 +70,10 @@ fn readiness(accepted: &Condition, service: &ServiceStatus) -> Vec<Condition> {
         return vec![condition("Ready", true, reason, message)];
     }
     let kind = if stall.is_some() { "Stalled" } else { "Reconciling" };
-    vec![condition("Ready", false, reason, message), condition(kind, true, reason, message)]
+    vec![
+        condition("Ready", false, reason, message),
+        condition(kind, true, reason, message),
+    ]
 }
 
 /// The transition time is the object's own, so that a restart of the control plane writes nothing.
@@ -72,7 +81,11 @@ fn for_object(object: &DynamicObject, condition: &Condition) -> Value {
     let mut before = object.data["status"]["conditions"].as_array().into_iter().flatten();
     let since = match before.find(|old| old["type"] == condition.r#type && old["status"] == condition.status) {
         Some(old) => old["lastTransitionTime"].clone(),
-        None => json!(jiff::Timestamp::from_second(timestamp(clock::now()).seconds).unwrap_or_default().to_string()),
+        None => json!(
+            jiff::Timestamp::from_second(timestamp(clock::now()).seconds)
+                .unwrap_or_default()
+                .to_string()
+        ),
     };
     json!({
         "type": condition.r#type,

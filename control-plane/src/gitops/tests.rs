@@ -39,10 +39,17 @@ struct Kubernetes {
 impl Kubernetes {
     fn answer(&mut self, method: &Method, path: &str, body: &[u8]) -> (StatusCode, Value) {
         if self.refuses.as_ref() == Some(method) {
-            return (StatusCode::FORBIDDEN, json!({"kind": "Status", "status": "Failure", "code": 403}));
+            return (
+                StatusCode::FORBIDDEN,
+                json!({"kind": "Status", "status": "Failure", "code": 403}),
+            );
         }
         if method == Method::GET {
-            let deleted = if path.starts_with("/api/v1/namespaces/") { self.namespace_deleted } else { None };
+            let deleted = if path.starts_with("/api/v1/namespaces/") {
+                self.namespace_deleted
+            } else {
+                None
+            };
             return (StatusCode::OK, json!({"metadata": {"deletionTimestamp": deleted}}));
         }
         let patch: Value = serde_json::from_slice(body).unwrap();
@@ -66,7 +73,10 @@ impl Hub {
     async fn new() -> Self {
         let mut object = manifest("chat", json!({}));
         object["metadata"]["uid"] = json!("uid");
-        let kubernetes = Arc::new(Mutex::new(Kubernetes { object, ..Kubernetes::default() }));
+        let kubernetes = Arc::new(Mutex::new(Kubernetes {
+            object,
+            ..Kubernetes::default()
+        }));
         let shared = kubernetes.clone();
         let api = tower::service_fn(move |request: Request<Body>| {
             let kubernetes = shared.clone();
@@ -81,7 +91,11 @@ impl Hub {
         let runtime = TestRuntime::start().await;
         let objects = Writer::new(resource()).as_reader();
         let reconciler = Reconciler::new(Client::new(api, "default"), runtime.fleet.clone(), objects);
-        Self { kubernetes, reconciler, runtime }
+        Self {
+            kubernetes,
+            reconciler,
+            runtime,
+        }
     }
 
     async fn reconcile(&self) -> anyhow::Result<Action> {
@@ -97,7 +111,16 @@ impl Hub {
     }
 
     fn source(&self) -> Option<Source> {
-        Some(self.runtime.fleet.published.services.get(&key("chat"))?.record()?.source.clone())
+        Some(
+            self.runtime
+                .fleet
+                .published
+                .services
+                .get(&key("chat"))?
+                .record()?
+                .source
+                .clone(),
+        )
     }
 
     fn finalizers(&self) -> Value {
@@ -139,7 +162,11 @@ async fn a_malformed_object_waits_for_a_change_and_a_refused_one_is_tried_again(
     assert_eq!(hub.acceptance(), "Invalid");
 
     hub.kubernetes.lock().object["spec"]["placement"] = json!({});
-    hub.runtime.fleet.command("", apply(manifest("chat", json!({})))).await.unwrap();
+    hub.runtime
+        .fleet
+        .command("", apply(manifest("chat", json!({}))))
+        .await
+        .unwrap();
     assert_eq!(hub.reconcile().await.unwrap(), Action::requeue(RETRY_PERIOD));
     assert_eq!(hub.acceptance(), "Refused");
     assert_eq!(hub.source(), Some(Source::Api));
@@ -149,8 +176,15 @@ async fn a_malformed_object_waits_for_a_change_and_a_refused_one_is_tried_again(
 async fn an_unchanged_object_does_not_bring_back_a_service_that_an_operator_deleted() {
     let hub = Hub::new().await;
     hub.reconcile().await.unwrap();
-    let preconditions = Preconditions { takes_over: true, ..Preconditions::default() };
-    let delete = Command::Delete { service: key("chat"), preconditions, orphan: false };
+    let preconditions = Preconditions {
+        takes_over: true,
+        ..Preconditions::default()
+    };
+    let delete = Command::Delete {
+        service: key("chat"),
+        preconditions,
+        orphan: false,
+    };
     hub.runtime.fleet.command("", delete).await.unwrap();
     hub.reconcile().await.unwrap();
     assert_eq!(hub.source(), None);
@@ -161,7 +195,10 @@ async fn an_unchanged_object_does_not_bring_back_a_service_that_an_operator_dele
 async fn a_deleted_object_waits_until_its_service_can_be_deleted() {
     let hub = Hub::with_deleted_object().await;
     hub.kubernetes.lock().refuses = Some(Method::GET);
-    assert!(hub.reconcile().await.is_err(), "it cannot tell why the object is being deleted");
+    assert!(
+        hub.reconcile().await.is_err(),
+        "it cannot tell why the object is being deleted"
+    );
     hub.kubernetes.lock().refuses = None;
     hub.runtime.fleet.command("", Command::SetFrozen(true)).await.unwrap();
     assert_eq!(hub.reconcile().await.unwrap(), Action::requeue(RETRY_PERIOD));

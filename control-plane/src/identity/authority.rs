@@ -50,26 +50,46 @@ fn params(name: &str, hosts: Vec<String>, lifetime: Duration) -> Result<Certific
 
 impl Signer {
     fn new(certificate: &str, key: &str) -> Result<Self> {
-        let key =
-            KeyPair::from_pem(key).ok().context("the CA's key is not an ECDSA, Ed25519 or RSA key in PKCS #8 PEM")?;
+        let key = KeyPair::from_pem(key)
+            .ok()
+            .context("the CA's key is not an ECDSA, Ed25519 or RSA key in PKCS #8 PEM")?;
         let (_, pem) = x509_parser::pem::parse_x509_pem(certificate.as_bytes()).context("the CA's certificate")?;
         let parsed = pem.parse_x509().context("the CA's certificate")?;
         ensure!(parsed.is_ca(), "the certificate is not a CA's");
-        ensure!(*parsed.public_key().subject_public_key.data == *key.der_bytes(), "the key is not that certificate's");
-        Ok(Self { issuer: Issuer::from_ca_cert_pem(certificate, key)?, certificate: pem.contents.into() })
+        ensure!(
+            *parsed.public_key().subject_public_key.data == *key.der_bytes(),
+            "the key is not that certificate's"
+        );
+        Ok(Self {
+            issuer: Issuer::from_ca_cert_pem(certificate, key)?,
+            certificate: pem.contents.into(),
+        })
     }
 
     /// Name constraints, or a subject that repeats a field, would otherwise lock everyone out.
     fn check_issued_certificate(&self) -> Result<()> {
-        ensure!(x509_parser::parse_x509_certificate(&self.certificate)?.1.validity().is_valid(), "it is not valid now");
+        ensure!(
+            x509_parser::parse_x509_certificate(&self.certificate)?
+                .1
+                .validity()
+                .is_valid(),
+            "it is not valid now"
+        );
         let (names, mut roots) = (
-            vec![tls::SERVER_NAME.to_owned(), tls::agent_name("any"), "localhost".into(), "127.0.0.1".into()],
+            vec![
+                tls::SERVER_NAME.to_owned(),
+                tls::agent_name("any"),
+                "localhost".into(),
+                "127.0.0.1".into(),
+            ],
             RootCertStore::empty(),
         );
         roots.add(self.certificate.clone())?;
         let trial = params("trial", names, YEAR)?.signed_by(&KeyPair::generate()?, &self.issuer)?;
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider()).build()?;
-        Ok(verifier.verify_client_cert(trial.der(), &[], UnixTime::now()).map(drop)?)
+        Ok(verifier
+            .verify_client_cert(trial.der(), &[], UnixTime::now())
+            .map(drop)?)
     }
 }
 
@@ -77,7 +97,11 @@ impl AuthorityRecord {
     pub fn generate(seal: &Seal) -> Result<Self> {
         let key = KeyPair::generate()?;
         // Each has a name of its own, since some clients look no further to tell two apart.
-        let mut params = params(&format!("rayfleet CA {:08x}", rand::random::<u32>()), Vec::new(), 10 * YEAR)?;
+        let mut params = params(
+            &format!("rayfleet CA {:08x}", rand::random::<u32>()),
+            Vec::new(),
+            10 * YEAR,
+        )?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages.push(KeyUsagePurpose::KeyCertSign);
         Self::supplied(&params.self_signed(&key)?.pem(), &key.serialize_pem(), seal)
@@ -85,22 +109,37 @@ impl AuthorityRecord {
 
     pub fn supplied(certificate: &str, key: &str, seal: &Seal) -> Result<Self> {
         // It is sent to everyone, so it must not bring along a key that was in the same file.
-        ensure!(certificate.matches("-----BEGIN").count() == 1, "the CA's certificate must be exactly one PEM block");
+        ensure!(
+            certificate.matches("-----BEGIN").count() == 1,
+            "the CA's certificate must be exactly one PEM block"
+        );
         Signer::new(certificate, key)?
             .check_issued_certificate()
             .context("certificates from this CA would not be accepted")?;
-        Ok(Self { certificate: format!("{}\n", certificate.trim()), key: seal.seal(key)? })
+        Ok(Self {
+            certificate: format!("{}\n", certificate.trim()),
+            key: seal.seal(key)?,
+        })
     }
 }
 
 impl Root {
     pub fn open_authority(&self, seal: &Seal) -> Result<Authority> {
-        Authority::load(&self.authority, self.outgoing.as_ref().map(|outgoing| &outgoing.authority), seal)
+        Authority::load(
+            &self.authority,
+            self.outgoing.as_ref().map(|outgoing| &outgoing.authority),
+            seal,
+        )
     }
 
     /// Seals the keys that were stored before there was a key file.
     pub fn seal(&mut self, seal: &Seal) -> Result<()> {
-        for record in self.outgoing.iter_mut().map(|it| &mut it.authority).chain([&mut self.authority]) {
+        for record in self
+            .outgoing
+            .iter_mut()
+            .map(|it| &mut it.authority)
+            .chain([&mut self.authority])
+        {
             if let StoredKey::Plain(pem) = &record.key {
                 record.key = seal.seal(pem)?;
             }
@@ -115,7 +154,11 @@ impl Authority {
         Ok(Self {
             newest: signer(newest)?,
             outgoing: outgoing.map(signer).transpose()?,
-            bundle: outgoing.into_iter().chain([newest]).map(|record| record.certificate.as_str()).collect(),
+            bundle: outgoing
+                .into_iter()
+                .chain([newest])
+                .map(|record| record.certificate.as_str())
+                .collect(),
             replica_secret: tls::fingerprint(format!("replica {}", seal.unseal(&newest.key)?).as_bytes()),
         })
     }
@@ -128,10 +171,16 @@ impl Authority {
     pub fn issue(&self, role: Role, name: &str, key: &impl PublicKeyData, lifetime: Duration) -> Result<String> {
         // Gateways call a member's agent too.
         let is_server = role == Role::Member;
-        let mut params = params(name, is_server.then(|| tls::agent_name(name)).into_iter().collect(), lifetime)?;
+        let mut params = params(
+            name,
+            is_server.then(|| tls::agent_name(name)).into_iter().collect(),
+            lifetime,
+        )?;
         params.distinguished_name.push(DnType::OrganizationName, role.as_str());
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        params.extended_key_usages.extend(is_server.then_some(ExtendedKeyUsagePurpose::ServerAuth));
+        params
+            .extended_key_usages
+            .extend(is_server.then_some(ExtendedKeyUsagePurpose::ServerAuth));
         Ok(params.signed_by(key, &self.newest.issuer)?.pem())
     }
 
@@ -144,13 +193,18 @@ impl Authority {
         // The outgoing CA's comes first, since everyone trusts that. A client with only a pin finds its own in the rest.
         let (mut chain, mut roots) = (Vec::new(), RootCertStore::empty());
         for signer in self.outgoing.iter().chain([&self.newest]) {
-            chain.extend([params.signed_by(&key, &signer.issuer)?.into(), signer.certificate.clone()]);
+            chain.extend([
+                params.signed_by(&key, &signer.issuer)?.into(),
+                signer.certificate.clone(),
+            ]);
             roots.add(signer.certificate.clone())?;
         }
         let clients =
             WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider()).allow_unauthenticated();
         let builder = ServerConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
-        let mut config = builder.with_client_cert_verifier(clients.build()?).with_single_cert(chain, key.into())?;
+        let mut config = builder
+            .with_client_cert_verifier(clients.build()?)
+            .with_single_cert(chain, key.into())?;
         config.alpn_protocols = vec!["h2".into(), "http/1.1".into()];
         Ok(Arc::new(config).into())
     }
@@ -169,12 +223,23 @@ mod tests {
         let (seal, listener) = (Seal::read(None)?, TcpListener::bind("127.0.0.1:0").await?);
         let authority = Authority::load(&AuthorityRecord::generate(&seal)?, None, &seal)?;
         let (addresses, bundle) = (vec![listener.local_addr()?.to_string()], authority.bundle.clone());
-        let credentials = Credentials { addresses, authority: bundle, ..Credentials::default() };
+        let credentials = Credentials {
+            addresses,
+            authority: bundle,
+            ..Credentials::default()
+        };
         let accept = async { Ok(authority.acceptor(&[])?.accept(listener.accept().await?.0).await?) };
         let (stream, _channel) = tokio::try_join!(accept, credentials.connect())?;
         let (_, session) = stream.get_ref();
-        assert_eq!(session.negotiated_key_exchange_group().map(|it| it.name()), Some(NamedGroup::X25519MLKEM768));
-        assert_eq!(session.handshake_kind(), Some(HandshakeKind::Full), "the client has guessed another group");
+        assert_eq!(
+            session.negotiated_key_exchange_group().map(|it| it.name()),
+            Some(NamedGroup::X25519MLKEM768)
+        );
+        assert_eq!(
+            session.handshake_kind(),
+            Some(HandshakeKind::Full),
+            "the client has guessed another group"
+        );
         Ok(())
     }
 }

@@ -36,7 +36,12 @@ impl Grant {
             }
             Role::Member | Role::Gateway => problems.require(false, "role", "must be admin, editor or viewer"),
         }
-        for namespace in self.namespaces.iter().take(MAX_NAMESPACES).filter(|it| *it != EVERY_NAMESPACE) {
+        for namespace in self
+            .namespaces
+            .iter()
+            .take(MAX_NAMESPACES)
+            .filter(|it| *it != EVERY_NAMESPACE)
+        {
             problems.check("namespaces", names::dns_label(namespace));
         }
         problems
@@ -44,7 +49,10 @@ impl Grant {
 
     fn includes(&self, role: Role) -> bool {
         self.role == role
-            || matches!((self.role, role), (Role::Admin, Role::Editor) | (Role::Admin | Role::Editor, Role::Viewer))
+            || matches!(
+                (self.role, role),
+                (Role::Admin, Role::Editor) | (Role::Admin | Role::Editor, Role::Viewer)
+            )
     }
 }
 
@@ -68,7 +76,11 @@ impl Principal {
 
     pub fn is_in(&self, role: Role, namespace: &str) -> bool {
         let covers = |grant: &Grant| {
-            grant.role == Role::Admin || grant.namespaces.iter().any(|own| own == namespace || own == EVERY_NAMESPACE)
+            grant.role == Role::Admin
+                || grant
+                    .namespaces
+                    .iter()
+                    .any(|own| own == namespace || own == EVERY_NAMESPACE)
         };
         self.grants.iter().any(|grant| grant.includes(role) && covers(grant))
     }
@@ -77,6 +89,10 @@ impl Principal {
         if self.is_in(role, namespace) {
             return Ok(());
         }
-        Err(Error::Forbidden(format!("{} is no {} of the namespace {namespace:.64}", self.actor, role.as_str())))
+        Err(Error::Forbidden(format!(
+            "{} is no {} of the namespace {namespace:.64}",
+            self.actor,
+            role.as_str()
+        )))
     }
 }

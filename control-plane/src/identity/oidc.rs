@@ -63,36 +63,72 @@ impl Oidc {
     pub fn read(path: &Path) -> Result<Arc<Self>> {
         let read = || {
             let config: Config = serde_saphyr::from_str(&fs::read_to_string(path)?)?;
-            ensure!(config.issuer.starts_with("https://"), "issuer: must start with https://");
+            ensure!(
+                config.issuer.starts_with("https://"),
+                "issuer: must start with https://"
+            );
             for (name, grant) in &config.groups {
-                grant.problems().into_result().with_context(|| format!("groups.{name}"))?;
+                grant
+                    .problems()
+                    .into_result()
+                    .with_context(|| format!("groups.{name}"))?;
             }
             let tls = tls::external_client_config(config.ca_file.as_deref()).context("caFile")?;
-            anyhow::Ok(Arc::new(Self { config, tls, keys: RwLock::default(), last_attempt: Mutex::default() }))
+            anyhow::Ok(Arc::new(Self {
+                config,
+                tls,
+                keys: RwLock::default(),
+                last_attempt: Mutex::default(),
+            }))
         };
         read().with_context(|| format!("--oidc {}", path.display()))
     }
 
     pub async fn verify(self: &Arc<Self>, token: &str) -> Result<Principal, Error> {
-        let claims =
-            self.claims(token).await.map_err(|error| Error::Unauthenticated(format!("the bearer token: {error}")))?;
-        let Config { username_claim, groups_claim, groups, .. } = &self.config;
+        let claims = self
+            .claims(token)
+            .await
+            .map_err(|error| Error::Unauthenticated(format!("the bearer token: {error}")))?;
+        let Config {
+            username_claim,
+            groups_claim,
+            groups,
+            ..
+        } = &self.config;
         let name = claims[username_claim.as_deref().unwrap_or("sub")].as_str();
         let name = name.ok_or_else(|| Error::Unauthenticated("the bearer token names no user".into()))?;
         let name: String = name.escape_debug().take(MAX_NAME_CHARS).collect();
         let listed = &claims[groups_claim.as_deref().unwrap_or("groups")];
         let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
-        let grants = listed.iter().filter_map(|group| groups.get(group.as_str()?)).cloned().collect();
+        let grants = listed
+            .iter()
+            .filter_map(|group| groups.get(group.as_str()?))
+            .cloned()
+            .collect();
         let expires = Some(Time((claims["exp"].as_f64().unwrap_or(0.0) * 1e3) as u64));
-        Ok(Principal { actor: format!("oidc/{name}"), name, id: None, grants, expires })
+        Ok(Principal {
+            actor: format!("oidc/{name}"),
+            name,
+            id: None,
+            grants,
+            expires,
+        })
     }
 
     async fn claims(self: &Arc<Self>, token: &str) -> Result<Value> {
-        let header = jsonwebtoken::decode_header(token).ok().context("it is neither an API token nor a JWT")?;
+        let header = jsonwebtoken::decode_header(token)
+            .ok()
+            .context("it is neither an API token nor a JWT")?;
         let find = || {
             let keys = self.keys.read();
-            let key = keys.all.iter().find(|(id, _)| *id == header.kid || header.kid.is_none());
-            (key.map(|(_, key)| key.clone()), keys.fetched.is_some_and(|at| at.elapsed() < KEYS_KEPT_FOR))
+            let key = keys
+                .all
+                .iter()
+                .find(|(id, _)| *id == header.kid || header.kid.is_none());
+            (
+                key.map(|(_, key)| key.clone()),
+                keys.fetched.is_some_and(|at| at.elapsed() < KEYS_KEPT_FOR),
+            )
         };
         match find() {
             (Some(_), true) => {}
@@ -100,7 +136,9 @@ impl Oidc {
             (Some(_), false) => drop(tokio::spawn(self.clone().refresh())),
             (None, _) => self.clone().refresh().await,
         }
-        let key = find().0.context("its key is not one of the provider's, or those cannot be fetched")?;
+        let key = find()
+            .0
+            .context("its key is not one of the provider's, or those cannot be fetched")?;
         // The key decides which algorithms are possible, and never the token.
         let mut validation = Validation::new_for_family(key.family());
         validation.set_issuer(&[&self.config.issuer]);
@@ -117,7 +155,11 @@ impl Oidc {
         }
         // Also now, since the caller may give up.
         *last_attempt = Some(Instant::now());
-        match timeout(FETCH_TIMEOUT, self.fetch_keys()).await.context("no answer").flatten() {
+        match timeout(FETCH_TIMEOUT, self.fetch_keys())
+            .await
+            .context("no answer")
+            .flatten()
+        {
             Ok(keys) => *self.keys.write() = keys,
             Err(error) => tracing::warn!(cause = describe(&error), "cannot fetch the OIDC provider's keys"),
         }
@@ -126,26 +168,51 @@ impl Oidc {
 
     async fn fetch_keys(&self) -> Result<Keys> {
         let issuer = &self.config.issuer;
-        let discovery =
-            self.fetch(&format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'))).await?;
-        ensure!(discovery["issuer"] == **issuer, "it calls itself {}", discovery["issuer"]);
-        let set = self.fetch(discovery["jwks_uri"].as_str().context("it names no jwks_uri")?).await?;
-        let usable = set["keys"].as_array().into_iter().flatten().filter(|key| key["use"] != "enc").filter_map(|key| {
-            let key = Jwk::deserialize(key).ok()?;
-            Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?))
-        });
-        let all = usable.filter(|(_, key)| key.family() != AlgorithmFamily::Hmac).collect();
-        Ok(Keys { all, fetched: Some(Instant::now()) })
+        let discovery = self
+            .fetch(&format!(
+                "{}/.well-known/openid-configuration",
+                issuer.trim_end_matches('/')
+            ))
+            .await?;
+        ensure!(
+            discovery["issuer"] == **issuer,
+            "it calls itself {}",
+            discovery["issuer"]
+        );
+        let set = self
+            .fetch(discovery["jwks_uri"].as_str().context("it names no jwks_uri")?)
+            .await?;
+        let usable = set["keys"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|key| key["use"] != "enc")
+            .filter_map(|key| {
+                let key = Jwk::deserialize(key).ok()?;
+                Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?))
+            });
+        let all = usable
+            .filter(|(_, key)| key.family() != AlgorithmFamily::Hmac)
+            .collect();
+        Ok(Keys {
+            all,
+            fetched: Some(Instant::now()),
+        })
     }
 
     async fn fetch(&self, url: &str) -> Result<Value> {
-        let connector = HttpsConnectorBuilder::new().with_tls_config(self.tls.clone()).https_only().enable_http1();
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(self.tls.clone())
+            .https_only()
+            .enable_http1();
         let connector = connector.wrap_connector(tower::service_fn(|target| Box::pin(connect::dial(target))));
         let request = http::Request::get(url).header(http::header::USER_AGENT, rayfleet_startup::USER_AGENT);
         let client = Client::builder(TokioExecutor::new()).build(connector);
         let response = client.request(request.body(Empty::<Bytes>::new())?).await?;
         ensure!(response.status().is_success(), "{url}: {}", response.status());
         let body = Limited::new(response.into_body(), MAX_DOCUMENT_BYTES).collect().await;
-        Ok(serde_json::from_slice(&body.map_err(|error| anyhow!(error))?.to_bytes())?)
+        Ok(serde_json::from_slice(
+            &body.map_err(|error| anyhow!(error))?.to_bytes(),
+        )?)
     }
 }

@@ -32,7 +32,10 @@ impl RefusedPeers {
         let all = self.0.lock();
         all.iter()
             .filter(|(_, at)| **at + SHOWN_FOR > clock::now())
-            .map(|((address, cause), _)| RefusedPeer { address: address.to_string(), cause: (*cause).to_owned() })
+            .map(|((address, cause), _)| RefusedPeer {
+                address: address.to_string(),
+                cause: (*cause).to_owned(),
+            })
             .collect()
     }
 }

@@ -35,7 +35,8 @@ impl TrustStore {
     pub fn key(&self, id: &str) -> Result<Principal> {
         let refusal = "this key is not trusted: it was revoked or replaced, or the store is older than it. Delete the \
             saved identity, and join with a new token";
-        self.find(id, |expires| expires.is_none()).ok_or_else(|| Error::Unauthenticated(refusal.into()))
+        self.find(id, |expires| expires.is_none())
+            .ok_or_else(|| Error::Unauthenticated(refusal.into()))
     }
 
     /// Finds an API token by the hash of its secret. A key's id must not pass: it is the hash of something public.
@@ -45,9 +46,17 @@ impl TrustStore {
     }
 
     fn find(&self, id: &str, is_valid: impl Fn(Option<Time>) -> bool) -> Option<Principal> {
-        let IdentityRecord { name, grant, expires, .. } = self.0.borrow().get(id)?.clone();
+        let IdentityRecord {
+            name, grant, expires, ..
+        } = self.0.borrow().get(id)?.clone();
         let actor = format!("{}/{name}", grant.role.as_str());
-        is_valid(expires).then(|| Principal { name, actor, id: Some(id.to_owned()), grants: vec![grant], expires })
+        is_valid(expires).then(|| Principal {
+            name,
+            actor,
+            id: Some(id.to_owned()),
+            grants: vec![grant],
+            expires,
+        })
     }
 
     /// Resolves when a stream that `caller` has opened must end.

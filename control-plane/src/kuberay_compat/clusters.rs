@@ -15,7 +15,14 @@ use crate::{
 const MAX_PAGE_SIZE: u32 = 100;
 
 fn describe(body: &Cluster, pinned: PinnedCluster) -> Value {
-    let PinnedCluster { member, state, message, endpoints, create_time, .. } = pinned;
+    let PinnedCluster {
+        member,
+        state,
+        message,
+        endpoints,
+        create_time,
+        ..
+    } = pinned;
     let events = (!message.is_empty())
         .then(|| [json!({"name": body.name, "type": "Warning", "reason": state, "message": message})]);
     let status = json!({
@@ -31,8 +38,21 @@ fn describe(body: &Cluster, pinned: PinnedCluster) -> Value {
 pub async fn create(call: Call) -> Result<Answer> {
     let (body, warnings) = call.parse_body(|cluster: &Cluster| &cluster.namespace)?;
     let member = call.parameter(&["member"]).map(Into::into);
-    match call.fleet.command(&call.caller.actor, Command::CreateCluster { body: body.clone().into(), member }).await? {
-        Reply::ClusterCreated(pinned) => Ok(Answer { body: describe(&body, *pinned), warnings }),
+    match call
+        .fleet
+        .command(
+            &call.caller.actor,
+            Command::CreateCluster {
+                body: body.clone().into(),
+                member,
+            },
+        )
+        .await?
+    {
+        Reply::ClusterCreated(pinned) => Ok(Answer {
+            body: describe(&body, *pinned),
+            warnings,
+        }),
         other => Err(other.unexpected()),
     }
 }
@@ -47,7 +67,9 @@ pub async fn get(Call { fleet, key, .. }: Call) -> Result<Answer> {
 
 /// The token is the last cluster of the page before, as `NAMESPACE/NAME`.
 fn parse_continue(token: String) -> Result<ObjectKey> {
-    let key = token.split_once('/').map(|(namespace, name)| ObjectKey::new(namespace, name));
+    let key = token
+        .split_once('/')
+        .map(|(namespace, name)| ObjectKey::new(namespace, name));
     key.ok_or_else(|| Error::invalid_field("continue: must be that of the page before"))
 }
 
@@ -59,11 +81,15 @@ pub async fn list(call: Call) -> Result<Answer> {
     let after = call.parameter(&["continue"]).map(parse_continue).transpose()?;
     let namespaces = NamespaceFilter::new(call.caller, call.key.namespace)?;
     let listed = call.fleet.query(move |data, _| {
-        let mut rest =
-            data.clusters.iter().filter(|(key, _)| namespaces.shows(&key.namespace) && Some(*key) > after.as_ref());
+        let mut rest = data
+            .clusters
+            .iter()
+            .filter(|(key, _)| namespaces.shows(&key.namespace) && Some(*key) > after.as_ref());
         let page: Vec<_> = rest.by_ref().take(size as usize).collect();
         let token = rest.next().and(page.last()).map(|(key, _)| key.to_string());
-        let clusters = page.iter().map(|(_, cluster)| describe(&cluster.record.body, cluster.describe(&data.members)));
+        let clusters = page
+            .iter()
+            .map(|(_, cluster)| describe(&cluster.record.body, cluster.describe(&data.members)));
         Ok(without_empty(json!({"clusters": clusters.collect::<Vec<_>>(), "continue": token})).into())
     });
     listed.await

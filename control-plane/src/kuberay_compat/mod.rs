@@ -34,7 +34,10 @@ pub struct Answer {
 
 impl From<Value> for Answer {
     fn from(body: Value) -> Self {
-        Self { body, warnings: Vec::new() }
+        Self {
+            body,
+            warnings: Vec::new(),
+        }
     }
 }
 
@@ -45,25 +48,43 @@ impl Call {
         if *namespace(&body) != self.key.namespace {
             return Err(Error::invalid_field("namespace: must be the one in the URL"));
         }
-        Ok((body, ignored.into_iter().map(|field| format!("{field}: is unknown, and was ignored")).collect()))
+        Ok((
+            body,
+            ignored
+                .into_iter()
+                .map(|field| format!("{field}: is unknown, and was ignored"))
+                .collect(),
+        ))
     }
 
     /// The query parameter that has any of these spellings. `None` if it is missing or empty.
     fn parameter(&self, names: &[&str]) -> Option<String> {
-        names.iter().find_map(|name| self.query.get(*name)).filter(|value| !value.is_empty()).cloned()
+        names
+            .iter()
+            .find_map(|name| self.query.get(*name))
+            .filter(|value| !value.is_empty())
+            .cloned()
     }
 
     /// 0 if the parameter is missing.
     fn number(&self, names: &[&str]) -> Result<u32> {
-        let Some(text) = self.parameter(names) else { return Ok(0) };
-        text.parse().map_err(|_| Error::invalid_field(format!("{}: must be a number", names[0])))
+        let Some(text) = self.parameter(names) else {
+            return Ok(0);
+        };
+        text.parse()
+            .map_err(|_| Error::invalid_field(format!("{}: must be a number", names[0])))
     }
 }
 
 /// Adds the fields of `more` to `object`. KubeRay's API server leaves out what is empty, and so does this.
 fn merged(mut object: Value, more: Value) -> Value {
     let empty = [Value::Null, json!(""), json!([]), json!({})];
-    for (name, value) in more.as_object().into_iter().flatten().filter(|(_, value)| !empty.contains(value)) {
+    for (name, value) in more
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(_, value)| !empty.contains(value))
+    {
         object[name] = value.clone();
     }
     object

@@ -22,7 +22,9 @@ fn saved_body(service: &FleetService) -> Option<&String> {
 fn find(fleet: &FleetHandle, key: &ObjectKey) -> Result<FleetService> {
     match fleet.published.services.get(key) {
         Some(service) if saved_body(&service).is_some() => Ok(service.whole()),
-        _ => Err(Error::NotFound(format!("there is no service {key} that was made through these routes"))),
+        _ => Err(Error::NotFound(format!(
+            "there is no service {key} that was made through these routes"
+        ))),
     }
 }
 
@@ -45,7 +47,10 @@ fn application_status(name: &str, application: &ApplicationStatus) -> Value {
 }
 
 fn copy_status(copy: &CopyStatus) -> Value {
-    let applications = copy.applications.iter().map(|(name, application)| application_status(name, application));
+    let applications = copy
+        .applications
+        .iter()
+        .map(|(name, application)| application_status(name, application));
     without_empty(json!({
         "rayClusterState": copy.ready.then_some("ready"),
         "serviceEndpoint": without_empty(json!({"serve": copy.address})),
@@ -65,7 +70,14 @@ fn describe(service: &FleetService) -> Value {
     });
     let body =
         saved_body(service).and_then(|saved| Service::from_annotation(saved, json!(service.spec)["rayService"].take()));
-    merged(json!(Service { name: metadata.name, namespace: metadata.namespace, ..body.unwrap_or_default() }), status)
+    merged(
+        json!(Service {
+            name: metadata.name,
+            namespace: metadata.namespace,
+            ..body.unwrap_or_default()
+        }),
+        status,
+    )
 }
 
 async fn apply(call: &Call, body: Service, mut warnings: Vec<String>, preconditions: Preconditions) -> Result<Answer> {
@@ -74,9 +86,16 @@ async fn apply(call: &Call, body: Service, mut warnings: Vec<String>, preconditi
         let manifest = body.ray_service(&data.templates.in_namespace(&body.namespace))?;
         Ok(manifest::read_object("body", &manifest)?)
     });
-    let request = Apply { input: parsed.await?, preconditions, adopt: false };
+    let request = Apply {
+        input: parsed.await?,
+        preconditions,
+        adopt: false,
+    };
     warnings.extend(call.fleet.apply(&call.caller.actor, request).await?.warnings);
-    Ok(Answer { body: describe(&find(&call.fleet, &key)?), warnings })
+    Ok(Answer {
+        body: describe(&find(&call.fleet, &key)?),
+        warnings,
+    })
 }
 
 pub async fn create(call: Call) -> Result<Answer> {
@@ -112,6 +131,15 @@ pub async fn list(call: Call) -> Result<Answer> {
 
 pub async fn delete(Call { fleet, caller, key, .. }: Call) -> Result<Answer> {
     let preconditions = unchanged(&fleet, &key)?;
-    fleet.command(&caller.actor, Command::Delete { service: key, preconditions, orphan: false }).await?;
+    fleet
+        .command(
+            &caller.actor,
+            Command::Delete {
+                service: key,
+                preconditions,
+                orphan: false,
+            },
+        )
+        .await?;
     Ok(json!({}).into())
 }

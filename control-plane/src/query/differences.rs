@@ -23,7 +23,13 @@ pub fn differences(data: &FleetData) -> ListDifferencesResponse {
             continue;
         }
         for (key, copy) in member.unmanaged.iter() {
-            add(Some(key), name, Difference::UnknownCopy { revision: copy.revision });
+            add(
+                Some(key),
+                name,
+                Difference::UnknownCopy {
+                    revision: copy.revision,
+                },
+            );
         }
         for key in &member.services {
             if let Some(service) = data.services.get(key)
@@ -38,13 +44,19 @@ pub fn differences(data: &FleetData) -> ListDifferencesResponse {
     if in_review {
         for (key, cluster) in data.clusters.iter() {
             let is_deleted = cluster.record.deleted.is_some();
-            add(Some(&key.pinned_cluster_key()), &cluster.record.member, Difference::PinnedCluster { is_deleted });
+            add(
+                Some(&key.pinned_cluster_key()),
+                &cluster.record.member,
+                Difference::PinnedCluster { is_deleted },
+            );
         }
     }
     for (key, route) in &data.recovery.inherited {
         for backend in &route.backends {
-            let difference =
-                Difference::InheritedRoute { address: backend.address.clone(), hosts: route.hosts.clone() };
+            let difference = Difference::InheritedRoute {
+                address: backend.address.clone(),
+                hosts: route.hosts.clone(),
+            };
             add(Some(key), &backend.member, difference);
         }
     }
@@ -58,9 +70,15 @@ fn compare(planned: &PlannedCopy, report: Option<&Report>) -> Option<Difference>
     if planned.is_draining() {
         Some(Difference::ToBeRemoved)
     } else if running.revision != planned.revision {
-        Some(Difference::OtherRevision { running: running.revision, planned: planned.revision })
+        Some(Difference::OtherRevision {
+            running: running.revision,
+            planned: planned.revision,
+        })
     } else if running.capacity_percent != planned.capacity_percent {
-        Some(Difference::OtherCapacity { running: running.capacity_percent, planned: planned.capacity_percent })
+        Some(Difference::OtherCapacity {
+            running: running.capacity_percent,
+            planned: planned.capacity_percent,
+        })
     } else {
         None
     }

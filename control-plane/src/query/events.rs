@@ -36,15 +36,38 @@ fn may_see(caller: &Principal, event: &EventRecord) -> bool {
 
 /// Oldest first.
 pub fn events(data: &FleetData, caller: &Principal, filter: &EventFilter) -> ListEventsResponse {
-    let limit = if filter.limit == 0 { usize::MAX } else { filter.limit as usize };
-    let newest = data.events.newest_first().filter(|event| filter.matches(event) && may_see(caller, event));
+    let limit = if filter.limit == 0 {
+        usize::MAX
+    } else {
+        filter.limit as usize
+    };
+    let newest = data
+        .events
+        .newest_first()
+        .filter(|event| filter.matches(event) && may_see(caller, event));
     let mut events: Vec<_> = newest.take(limit).cloned().map(describe).collect();
     events.reverse();
     ListEventsResponse { events }
 }
 
 fn describe(event: EventRecord) -> Event {
-    let EventRecord { time, service, member, reason, message, evidence, actor } = event;
+    let EventRecord {
+        time,
+        service,
+        member,
+        reason,
+        message,
+        evidence,
+        actor,
+    } = event;
     let service = service.as_ref().and_then(service_ref);
-    Event { time: Some(timestamp(time)), service, member, reason, message, evidence, actor }
+    Event {
+        time: Some(timestamp(time)),
+        service,
+        member,
+        reason,
+        message,
+        evidence,
+        actor,
+    }
 }

@@ -14,7 +14,9 @@ use crate::{
 
 pub fn revisions(data: &FleetData, key: &ObjectKey) -> Result<ListRevisionsResponse> {
     let service = data.services.require(key)?;
-    let Service { record, plan, catalog, .. } = service;
+    let Service {
+        record, plan, catalog, ..
+    } = service;
     let revisions = catalog.revisions().iter().map(|(&number, stored)| {
         let failure = if number == record.revision {
             plan.revisions.failure(service.desired(key))
@@ -36,7 +38,9 @@ pub fn revisions(data: &FleetData, key: &ObjectKey) -> Result<ListRevisionsRespo
             members: copies.map(|(member, _)| member.to_string()).collect(),
         }
     });
-    Ok(ListRevisionsResponse { revisions: revisions.collect() })
+    Ok(ListRevisionsResponse {
+        revisions: revisions.collect(),
+    })
 }
 
 pub fn explain(data: &FleetData, key: &ObjectKey, now: Time) -> Result<ExplainServiceResponse> {
@@ -72,7 +76,14 @@ pub fn explain(data: &FleetData, key: &ObjectKey, now: Time) -> Result<ExplainSe
 }
 
 fn rank(service: &Service, member: &str) -> String {
-    match service.record.spec.placement.prefer.iter().position(|name| name == member) {
+    match service
+        .record
+        .spec
+        .placement
+        .prefer
+        .iter()
+        .position(|name| name == member)
+    {
         Some(index) => format!("it is number {} in prefer", index + 1),
         None => "it is ranked by spread and load".to_owned(),
     }

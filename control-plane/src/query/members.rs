@@ -16,8 +16,16 @@ pub fn member(data: &FleetData, name: &str) -> Result<proto::Member> {
 }
 
 pub fn members(data: &FleetData) -> ListMembersResponse {
-    let members = data.members.iter().map(|(name, member)| describe(data, name, member)).collect();
-    ListMembersResponse { members, frozen: data.fleet.is_frozen, ..Default::default() }
+    let members = data
+        .members
+        .iter()
+        .map(|(name, member)| describe(data, name, member))
+        .collect();
+    ListMembersResponse {
+        members,
+        frozen: data.fleet.is_frozen,
+        ..Default::default()
+    }
 }
 
 fn describe(data: &FleetData, name: &str, member: &Member) -> proto::Member {

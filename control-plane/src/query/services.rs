@@ -56,15 +56,26 @@ impl ServiceFilter {
         if selector.len() > MAX_SELECTOR_BYTES {
             return Err(Error::invalid_field("label_selector: is too long"));
         }
-        let selector = selector.parse().map_err(|cause| Error::invalid_field(format!("label_selector: {cause}")))?;
+        let selector = selector
+            .parse()
+            .map_err(|cause| Error::invalid_field(format!("label_selector: {cause}")))?;
         if !phase.is_empty() && !phases().contains(&phase.as_str()) {
-            return Err(Error::invalid_field(format!("phase: must be one of {}", phases().join(", "))));
+            return Err(Error::invalid_field(format!(
+                "phase: must be one of {}",
+                phases().join(", ")
+            )));
         }
-        Ok(Self { selector, member, phase })
+        Ok(Self {
+            selector,
+            member,
+            phase,
+        })
     }
 
     pub fn matches(&self, service: &FleetService) -> bool {
-        let (Some(metadata), Some(status)) = (&service.metadata, &service.status) else { return false };
+        let (Some(metadata), Some(status)) = (&service.metadata, &service.status) else {
+            return false;
+        };
         self.selector.matches(&metadata.labels)
             && matches(&self.phase, &status.phase)
             && (self.member.is_empty() || status.copy(&self.member).is_some())
@@ -88,7 +99,9 @@ fn parse_page_token(token: &str) -> Result<Option<(&str, ObjectKey)>> {
     match token.split('/').collect::<Vec<_>>()[..] {
         [""] => Ok(None),
         [bookmark, namespace, name] => Ok(Some((bookmark, ObjectKey::new(namespace, name)))),
-        _ => Err(Error::invalid_field("page_token: must be the next_page_token of the page before")),
+        _ => Err(Error::invalid_field(
+            "page_token: must be the next_page_token of the page before",
+        )),
     }
 }
 
@@ -98,11 +111,23 @@ pub fn list(
     request: ListServicesRequest,
     is_wanted: impl Fn(&FleetService) -> bool,
 ) -> Result<ListServicesResponse> {
-    let ListServicesRequest { namespace, label_selector, member, phase, brief, page_size, page_token } = request;
+    let ListServicesRequest {
+        namespace,
+        label_selector,
+        member,
+        phase,
+        brief,
+        page_size,
+        page_token,
+    } = request;
     let namespaces = NamespaceFilter::new(caller, namespace)?;
     let filter = ServiceFilter::new(&label_selector, member, phase)?;
     let (first_bookmark, after) = parse_page_token(&page_token)?.unzip();
-    let size = if page_size == 0 { DEFAULT_PAGE_SIZE } else { page_size.min(MAX_PAGE_SIZE) } as usize;
+    let size = if page_size == 0 {
+        DEFAULT_PAGE_SIZE
+    } else {
+        page_size.min(MAX_PAGE_SIZE)
+    } as usize;
     // One more than a page, to know whether another page follows.
     let mut found = Vec::new();
     let bookmark = views.scan(after.as_ref(), |key, service| {
@@ -126,7 +151,11 @@ pub fn list(
         Some(last) if services.len() < found.len() => format!("{resume_token}/{}", last.reference()),
         _ => String::new(),
     };
-    Ok(ListServicesResponse { services, next_page_token, resume_token })
+    Ok(ListServicesResponse {
+        services,
+        next_page_token,
+        resume_token,
+    })
 }
 
 pub fn summary(data: &FleetData, views: &WatchMap<ServiceView>, caller: &Principal) -> GetFleetSummaryResponse {

@@ -23,26 +23,39 @@ pub fn what_if(data: &FleetData, lose: &[String], now: Time) -> Result<WhatIfRes
         lost.extend(chosen);
     }
     let loses_gateways = data.fleet.gateways_in.as_ref().is_some_and(|host| lost.contains(host));
-    let affected =
-        data.services.find(|service| loses_gateways || service.plan.copies.keys().any(|member| lost.contains(member)));
+    let affected = data
+        .services
+        .find(|service| loses_gateways || service.plan.copies.keys().any(|member| lost.contains(member)));
     let simulations = simulate_failure(data, &lost, affected.iter(), now);
     Ok(WhatIfResponse {
-        services: simulations.into_iter().map(|(key, simulation)| describe(data, &key, simulation)).collect(),
+        services: simulations
+            .into_iter()
+            .map(|(key, simulation)| describe(data, &key, simulation))
+            .collect(),
         lost_members: lost.into_iter().map(String::from).collect(),
     })
 }
 
 fn matching_members(data: &FleetData, choice: &str) -> Vec<MemberName> {
-    let matching = data.members.iter().filter(|(name, member)| match choice.split_once('=') {
-        Some((label, value)) => member.record.labels.get(label).is_some_and(|own| own == value),
-        None => name.as_str() == choice,
-    });
+    let matching = data
+        .members
+        .iter()
+        .filter(|(name, member)| match choice.split_once('=') {
+            Some((label, value)) => member.record.labels.get(label).is_some_and(|own| own == value),
+            None => name.as_str() == choice,
+        });
     matching.map(|(name, _)| name.clone()).collect()
 }
 
 fn describe(data: &FleetData, key: &ObjectKey, simulation: FailureSimulation) -> ServiceFate {
-    let FailureSimulation { impact, plan, unplaced, .. } = simulation;
-    let is_new = |member: &MemberName| data.services.get(key).is_none_or(|it| !it.plan.copies.contains_key(member));
+    let FailureSimulation {
+        impact, plan, unplaced, ..
+    } = simulation;
+    let is_new = |member: &MemberName| {
+        data.services
+            .get(key)
+            .is_none_or(|it| !it.plan.copies.contains_key(member))
+    };
     ServiceFate {
         service: service_ref(key),
         survives: impact.survives(),

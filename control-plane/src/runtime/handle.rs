@@ -57,14 +57,26 @@ impl FleetHandle {
         published: Arc<Published>,
         store: Arc<dyn Store>,
     ) -> Self {
-        Self { requests, observations, published, store, query_slots: Semaphore::new(MAX_QUERIES_AT_ONCE).into() }
+        Self {
+            requests,
+            observations,
+            published,
+            store,
+            query_slots: Semaphore::new(MAX_QUERIES_AT_ONCE).into(),
+        }
     }
 
     /// Returns once the command's effects are committed and published. Its events name `actor`.
     pub async fn command(&self, actor: &str, command: Command) -> Result<Reply> {
-        let origin = Origin { actor: actor.to_owned(), traceparent: traces::traceparent(&Span::current()) };
+        let origin = Origin {
+            actor: actor.to_owned(),
+            traceparent: traces::traceparent(&Span::current()),
+        };
         let (reply, answer) = oneshot::channel();
-        self.requests.send(Request::Command(command.into(), origin, reply)).await.map_err(term_ended)?;
+        self.requests
+            .send(Request::Command(command.into(), origin, reply))
+            .await
+            .map_err(term_ended)?;
         answer.await.map_err(term_ended)?
     }
 
@@ -94,7 +106,10 @@ impl FleetHandle {
 
     pub async fn observe(&self, observations: Vec<Observation>) -> Result<()> {
         let (reply, answer) = oneshot::channel();
-        self.observations.send(Batch { observations, reply }).await.map_err(term_ended)?;
+        self.observations
+            .send(Batch { observations, reply })
+            .await
+            .map_err(term_ended)?;
         answer.await.map_err(term_ended)?
     }
 

@@ -62,7 +62,14 @@ impl Runtime {
         let (observation_sender, observations) = mpsc::channel(QUEUE_LENGTH);
         let handle = FleetHandle::new(request_sender, observation_sender, published.clone(), store);
         let observer = Observer::new(observations, dialer);
-        let mut runtime = Self { state, requests, observer, writer, published, has_term_ended: false };
+        let mut runtime = Self {
+            state,
+            requests,
+            observer,
+            writer,
+            published,
+            has_term_ended: false,
+        };
         let _ = runtime.step(Event::Start).await?;
         Ok((runtime, handle))
     }
@@ -87,7 +94,11 @@ impl Runtime {
             }
             if !self.has_term_ended && self.state.has_work() {
                 let started = Instant::now();
-                let _ = self.step(Event::Plan { has_time: Box::new(move || started.elapsed() < ROUND) }).await?;
+                let _ = self
+                    .step(Event::Plan {
+                        has_time: Box::new(move || started.elapsed() < ROUND),
+                    })
+                    .await?;
             }
         }
         Ok(())

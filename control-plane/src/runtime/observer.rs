@@ -42,14 +42,22 @@ pub struct Observer {
 }
 
 fn observe(state: &mut FleetState, observation: Observation) -> Result<()> {
-    state.handle(Event::Observation(observation), clock::now()).reply.map(drop)
+    state
+        .handle(Event::Observation(observation), clock::now())
+        .reply
+        .map(drop)
 }
 
 impl Observer {
     pub fn new(batches: mpsc::Receiver<Batch>, dialer: Dialer) -> Self {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Self { batches, probes: Probes::new(dialer), ticks, last_tick: None }
+        Self {
+            batches,
+            probes: Probes::new(dialer),
+            ticks,
+            last_tick: None,
+        }
     }
 
     /// Nobody could connect while the store was being read, so the grace periods start now.
@@ -99,7 +107,10 @@ impl Observer {
 
 impl Batch {
     fn deliver(self, state: &mut FleetState) {
-        let outcome = self.observations.into_iter().try_for_each(|observation| observe(state, observation));
+        let outcome = self
+            .observations
+            .into_iter()
+            .try_for_each(|observation| observe(state, observation));
         let _ = self.reply.send(outcome);
     }
 }

@@ -31,7 +31,12 @@ struct ChangedCopies {
 
 impl Probes {
     pub fn new(dialer: Dialer) -> Self {
-        Self { dialer, running: BTreeMap::new(), groups: BTreeMap::new(), changed: Arc::default() }
+        Self {
+            dialer,
+            running: BTreeMap::new(),
+            groups: BTreeMap::new(),
+            changed: Arc::default(),
+        }
     }
 
     /// Starts and stops probers, so that each service named has exactly these.
@@ -78,7 +83,12 @@ impl Probes {
         let result = |(service, member): (ObjectKey, MemberName)| {
             let (_, prober) = self.running.get(&service)?.get(&member)?;
             let status = prober.status();
-            Some(Observation::Probe { service, member, answers: status.answers(), ever_answered: status.ever_answered })
+            Some(Observation::Probe {
+                service,
+                member,
+                answers: status.answers(),
+                ever_answered: status.ever_answered,
+            })
         };
         copies.into_iter().filter_map(result).collect()
     }

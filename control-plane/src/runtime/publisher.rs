@@ -53,11 +53,18 @@ impl Published {
     }
 
     pub fn fence(&self, generation: Generation) -> Fence {
-        Fence { fleet_id: self.fleet_id.clone(), epoch: self.epoch, generation }
+        Fence {
+            fleet_id: self.fleet_id.clone(),
+            epoch: self.epoch,
+            generation,
+        }
     }
 
     pub fn instructions(&self, member: &MemberName) -> MemberInstructions {
-        let empty = || MemberInstructions { services: WatchMap::new(0), clusters: WatchMap::new(0) };
+        let empty = || MemberInstructions {
+            services: WatchMap::new(0),
+            clusters: WatchMap::new(0),
+        };
         self.members.lock().entry(member.clone()).or_insert_with(empty).clone()
     }
 
@@ -82,7 +89,13 @@ impl Published {
 
 /// The evidence stays out of the log, since it may quote Ray, and so a Serve config.
 fn announce(event: &EventRecord) {
-    let EventRecord { member, reason, actor, message, .. } = event;
+    let EventRecord {
+        member,
+        reason,
+        actor,
+        message,
+        ..
+    } = event;
     let service = event.service.as_ref().map(ToString::to_string);
     tracing::info!(service, member, reason, actor, "{message}");
     DECISIONS.get_or_create(&[("reason", reason.clone())]).inc();

@@ -72,14 +72,24 @@ impl TestRuntime {
     pub async fn start() -> Self {
         let store = Arc::<MemoryStore>::default();
         let dialer = Dialer::new(&DialOptions::default()).unwrap();
-        let (runtime, fleet) = Runtime::start(store.clone(), Contents::default(), root(), dialer, None).await.unwrap();
-        Self { fleet, store, task: AbortOnDropHandle::new(tokio::spawn(runtime.run())) }
+        let (runtime, fleet) = Runtime::start(store.clone(), Contents::default(), root(), dialer, None)
+            .await
+            .unwrap();
+        Self {
+            fleet,
+            store,
+            task: AbortOnDropHandle::new(tokio::spawn(runtime.run())),
+        }
     }
 }
 
 #[tokio::test]
 async fn heartbeats_are_heard_during_a_slow_commit_and_nothing_is_published_before_it_ends() {
-    let TestRuntime { fleet, store, task: _task } = TestRuntime::start().await;
+    let TestRuntime {
+        fleet,
+        store,
+        task: _task,
+    } = TestRuntime::start().await;
     for command in join("east") {
         fleet.command("", command).await.unwrap();
     }
@@ -96,8 +106,15 @@ async fn heartbeats_are_heard_during_a_slow_commit_and_nothing_is_published_befo
     let caller = fleet.clone();
     let applied = tokio::spawn(async move { caller.command("", apply(manifest("chat", json!({})))).await });
     store.commit_is_waiting.notified().await;
-    let heartbeat = Observation::Agent { member: "east".into(), session, message: SessionRequest::default() };
-    timeout(STUCK_AFTER, fleet.observe(vec![heartbeat])).await.expect("the commit holds up heartbeats").unwrap();
+    let heartbeat = Observation::Agent {
+        member: "east".into(),
+        session,
+        message: SessionRequest::default(),
+    };
+    timeout(STUCK_AFTER, fleet.observe(vec![heartbeat]))
+        .await
+        .expect("the commit holds up heartbeats")
+        .unwrap();
     assert!(fleet.published.services.get(&key("chat")).is_none());
     assert!(fleet.published.routes.get(&key("chat")).is_none());
 
@@ -112,7 +129,10 @@ async fn a_failed_commit_publishes_nothing_and_ends_the_term() {
     let TestRuntime { fleet, store, task } = TestRuntime::start().await;
     store.is_failing.store(true, Ordering::Relaxed);
     let refusal = fleet.command("", apply(manifest("chat", json!({})))).await.unwrap_err();
-    assert!(matches!(&refusal, Error::Unavailable(message) if message.contains("the disk is full")), "{refusal}");
+    assert!(
+        matches!(&refusal, Error::Unavailable(message) if message.contains("the disk is full")),
+        "{refusal}"
+    );
     assert!(task.await.unwrap().is_err());
     assert!(fleet.published.services.get(&key("chat")).is_none());
 }
@@ -133,7 +153,10 @@ async fn a_slow_query_holds_up_no_command_and_keeps_its_snapshot() {
     });
     has_started.await.unwrap();
     let applied = runtime.fleet.command("", apply(manifest("chat", json!({}))));
-    timeout(STUCK_AFTER, applied).await.expect("the query holds up commands").unwrap();
+    timeout(STUCK_AFTER, applied)
+        .await
+        .expect("the query holds up commands")
+        .unwrap();
     release.send(()).unwrap();
     assert_eq!(query.await.unwrap(), Ok(0));
 }

@@ -38,7 +38,10 @@ impl FromStr for Bookmark {
     fn from_str(text: &str) -> Result<Self, ()> {
         let (map, changes) = text.split_once('-').ok_or(())?;
         let [map, changes] = [map, changes].map(|digits| u64::from_str_radix(digits, 16).map_err(drop));
-        Ok(Self { map: map?, changes: changes? })
+        Ok(Self {
+            map: map?,
+            changes: changes?,
+        })
     }
 }
 
@@ -80,7 +83,10 @@ pub type Change<V> = (ObjectKey, Option<Arc<V>>);
 
 impl<V: PartialEq> WatchMap<V> {
     pub fn new(generation: u64) -> Arc<Self> {
-        let bookmark = Bookmark { map: rand::random(), changes: 0 };
+        let bookmark = Bookmark {
+            map: rand::random(),
+            changes: 0,
+        };
         Arc::new(Self(Mutex::new(Inner {
             entries: BTreeMap::new(),
             generation,
@@ -116,7 +122,9 @@ impl<V: PartialEq> WatchMap<V> {
             history.drain(..history.len().saturating_sub(MAX_HISTORY));
         }
         if !changed.is_empty() {
-            inner.subscribers.retain(|dirty| dirty.upgrade().is_some_and(|dirty| dirty.mark_dirty(&changed)));
+            inner
+                .subscribers
+                .retain(|dirty| dirty.upgrade().is_some_and(|dirty| dirty.mark_dirty(&changed)));
         }
     }
 
@@ -131,7 +139,10 @@ impl<V: PartialEq> WatchMap<V> {
     /// Shows `visit` the entries after a key, in order, until it returns false. The map is locked meanwhile.
     pub fn scan(&self, after: Option<&ObjectKey>, mut visit: impl FnMut(&ObjectKey, &Arc<V>) -> bool) -> Bookmark {
         let (inner, start) = (self.0.lock(), after.map_or(Bound::Unbounded, Bound::Excluded));
-        inner.entries.range((start, Bound::Unbounded)).all(|(key, value)| visit(key, value));
+        inner
+            .entries
+            .range((start, Bound::Unbounded))
+            .all(|(key, value)| visit(key, value));
         inner.bookmark
     }
 
@@ -146,11 +157,19 @@ impl<V: PartialEq> WatchMap<V> {
         inner.subscribers.retain(|dirty| dirty.strong_count() > 0);
         inner.subscribers.push(Arc::downgrade(&dirty));
         let missed = since.filter(|since| since.map == inner.bookmark.map).and_then(|since| {
-            let (history, count) = (inner.history.as_ref()?, inner.bookmark.changes.checked_sub(since.changes)?);
+            let (history, count) = (
+                inner.history.as_ref()?,
+                inner.bookmark.changes.checked_sub(since.changes)?,
+            );
             Some(history.range(history.len().checked_sub(count.try_into().ok()?)?..))
         });
         let is_resumed = missed.map(|keys| dirty.keys.lock().extend(keys.cloned())).is_some();
-        Subscriber { map: self.clone(), dirty, has_started: false, is_resumed }
+        Subscriber {
+            map: self.clone(),
+            dirty,
+            has_started: false,
+            is_resumed,
+        }
     }
 }
 
@@ -177,8 +196,14 @@ impl<V> Subscriber<V> {
                 let is_first = !mem::replace(&mut self.has_started, true);
                 let complete = is_first && !self.is_resumed;
                 if is_first || !keys.is_empty() {
-                    let keys = if complete { inner.entries.keys().cloned().collect() } else { keys };
-                    let changes = keys.into_iter().map(|key| (key.clone(), inner.entries.get(&key).cloned()));
+                    let keys = if complete {
+                        inner.entries.keys().cloned().collect()
+                    } else {
+                        keys
+                    };
+                    let changes = keys
+                        .into_iter()
+                        .map(|key| (key.clone(), inner.entries.get(&key).cloned()));
                     return Some(Batch {
                         generation: inner.generation,
                         bookmark: inner.bookmark,
@@ -225,12 +250,27 @@ mod tests {
         let map = WatchMap::with_history(1);
         map.publish(1, [(key("a"), Some(Arc::new(1))), (key("b"), Some(Arc::new(1)))]);
         let since = map.subscribe().next().await.unwrap().bookmark.to_string().parse().ok();
-        assert!(map.resume(since).next().await.is_some_and(|batch| !batch.complete && batch.changes.is_empty()));
+        assert!(
+            map.resume(since)
+                .next()
+                .await
+                .is_some_and(|batch| !batch.complete && batch.changes.is_empty())
+        );
         map.publish(2, [(key("b"), None)]);
         assert_eq!(map.resume(since).next().await.unwrap().changes, [(key("b"), None)]);
 
-        assert!(WatchMap::<()>::with_history(1).resume(since).next().await.unwrap().complete);
-        map.publish(3, (0..MAX_HISTORY).map(|index| (key(index.to_string()), Some(Arc::new(0)))));
+        assert!(
+            WatchMap::<()>::with_history(1)
+                .resume(since)
+                .next()
+                .await
+                .unwrap()
+                .complete
+        );
+        map.publish(
+            3,
+            (0..MAX_HISTORY).map(|index| (key(index.to_string()), Some(Arc::new(0)))),
+        );
         assert!(map.resume(since).next().await.unwrap().complete);
     }
 
@@ -239,7 +279,10 @@ mod tests {
         let map = WatchMap::new(1);
         let mut subscriber = map.subscribe();
         subscriber.next().await.unwrap();
-        map.publish(2, (0..=MAX_DIRTY_KEYS).map(|index| (key(index.to_string()), Some(Arc::new(())))));
+        map.publish(
+            2,
+            (0..=MAX_DIRTY_KEYS).map(|index| (key(index.to_string()), Some(Arc::new(())))),
+        );
         assert!(subscriber.next().await.is_none());
     }
 }

@@ -26,13 +26,36 @@ fn checksum(revision: Generation, records: &BTreeMap<String, String>) -> Result<
 }
 
 pub fn encode(Contents { revision, entries }: Contents, created: Time) -> Result<Vec<u8>> {
-    let records = entries.into_iter().map(|(key, value)| (key, String::from_utf8_lossy(&value).into_owned())).collect();
-    let backup = Backup { format: FORMAT, created, revision, sha256: checksum(revision, &records)?, records };
+    let records = entries
+        .into_iter()
+        .map(|(key, value)| (key, String::from_utf8_lossy(&value).into_owned()))
+        .collect();
+    let backup = Backup {
+        format: FORMAT,
+        created,
+        revision,
+        sha256: checksum(revision, &records)?,
+        records,
+    };
     Ok(serde_json::to_vec_pretty(&backup)?)
 }
 
 pub fn decode(file: &[u8]) -> Result<Contents> {
-    let Backup { revision, sha256, records, .. } = files::decode_versioned(file, FORMAT)?;
-    ensure!(checksum(revision, &records)? == sha256, "it is damaged: its checksum does not match");
-    Ok(Contents { revision, entries: records.into_iter().map(|(key, value)| (key, value.into_bytes())).collect() })
+    let Backup {
+        revision,
+        sha256,
+        records,
+        ..
+    } = files::decode_versioned(file, FORMAT)?;
+    ensure!(
+        checksum(revision, &records)? == sha256,
+        "it is damaged: its checksum does not match"
+    );
+    Ok(Contents {
+        revision,
+        entries: records
+            .into_iter()
+            .map(|(key, value)| (key, value.into_bytes()))
+            .collect(),
+    })
 }

@@ -29,7 +29,13 @@ pub struct EmbeddedStore {
 }
 
 fn open_private(path: &Path) -> std::io::Result<File> {
-    OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
+    OpenOptions::new()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(0o600)
+        .open(path)
 }
 
 fn read(database: &Database, is_wanted: fn(&str) -> bool) -> Result<Contents, redb::Error> {
@@ -37,11 +43,19 @@ fn read(database: &Database, is_wanted: fn(&str) -> bool) -> Result<Contents, re
     if read.list_tables()?.next().is_none() {
         return Ok(Contents::default());
     }
-    let revision = read.open_table(COUNTERS)?.get(REVISION)?.map_or(0, |counter| counter.value());
-    let mut snapshot = Contents { revision, ..Contents::default() };
+    let revision = read
+        .open_table(COUNTERS)?
+        .get(REVISION)?
+        .map_or(0, |counter| counter.value());
+    let mut snapshot = Contents {
+        revision,
+        ..Contents::default()
+    };
     for row in read.open_table(ENTRIES)?.iter()? {
         let (key, value) = row?;
-        snapshot.entries.extend(is_wanted(key.value()).then(|| (key.value().to_owned(), value.value().to_vec())));
+        snapshot
+            .entries
+            .extend(is_wanted(key.value()).then(|| (key.value().to_owned(), value.value().to_vec())));
     }
     Ok(snapshot)
 }
@@ -51,7 +65,8 @@ impl EmbeddedStore {
     pub fn open(path: &Path, accept: impl FnOnce(&Contents) -> Result<()>) -> Result<Self> {
         let open = || {
             let lock = open_private(&path.with_extension("lock"))?;
-            lock.try_lock().map_err(|_| anyhow!("another control plane is using it"))?;
+            lock.try_lock()
+                .map_err(|_| anyhow!("another control plane is using it"))?;
             let (mut file, copy, mut part) = (open_private(path)?, InMemoryBackend::new(), vec![0; 1 << 20]);
             copy.set_len(file.metadata()?.len())?;
             let mut offset = 0;
@@ -60,10 +75,19 @@ impl EmbeddedStore {
                 offset += length as u64;
             }
             let mut builder = Database::builder();
-            let copy = builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).create_with_backend(copy);
-            let verified = copy.map_err(redb::Error::from).and_then(|copy| read(&copy, |key| key == Root::KEY));
+            let copy = builder
+                .set_cache_size(CACHE_BYTES)
+                .set_check_integrity_on_open(true)
+                .create_with_backend(copy);
+            let verified = copy
+                .map_err(redb::Error::from)
+                .and_then(|copy| read(&copy, |key| key == Root::KEY));
             accept(&verified.context("it is damaged: move it away, and restore a backup")?)?;
-            anyhow::Ok(Self { path: path.to_owned(), database: Arc::default(), _lock: lock })
+            anyhow::Ok(Self {
+                path: path.to_owned(),
+                database: Arc::default(),
+                _lock: lock,
+            })
         };
         open().with_context(|| format!("cannot use the store {}, which is left as it is", path.display()))
     }
@@ -82,7 +106,10 @@ impl EmbeddedStore {
             };
             attempt().map_err(|error: redb::Error| format!("{}: {error}", path.display()))
         });
-        finished.await.unwrap_or_else(|error| Err(error.to_string())).map_err(Error::Failed)
+        finished
+            .await
+            .unwrap_or_else(|error| Err(error.to_string()))
+            .map_err(Error::Failed)
     }
 }
 
@@ -99,7 +126,11 @@ impl Store for EmbeddedStore {
             write.set_two_phase_commit(true);
             {
                 let (mut counters, mut entries) = (write.open_table(COUNTERS)?, write.open_table(ENTRIES)?);
-                if counters.insert(REVISION, after + 1)?.map_or(0, |counter| counter.value()) != after {
+                if counters
+                    .insert(REVISION, after + 1)?
+                    .map_or(0, |counter| counter.value())
+                    != after
+                {
                     return Ok(Err(Error::Deposed));
                 }
                 for (key, value) in &writes {
@@ -124,7 +155,10 @@ mod tests {
     use super::*;
 
     fn writes(writes: &[(&str, Option<&str>)]) -> Writes {
-        writes.iter().map(|(key, value)| ((*key).into(), value.map(Into::into))).collect()
+        writes
+            .iter()
+            .map(|(key, value)| ((*key).into(), value.map(Into::into)))
+            .collect()
     }
 
     #[tokio::test]
@@ -133,13 +167,22 @@ mod tests {
         let open = || EmbeddedStore::open(&folder.path().join("store"), |_| Ok(()));
         let store = open().unwrap();
         assert!(format!("{:#}", open().err().unwrap()).contains("another control plane"));
-        store.commit(0, writes(&[("a", Some("x")), ("b", Some("y"))])).await.unwrap();
-        assert!(matches!(store.commit(0, writes(&[("b", None)])).await, Err(Error::Deposed)));
+        store
+            .commit(0, writes(&[("a", Some("x")), ("b", Some("y"))]))
+            .await
+            .unwrap();
+        assert!(matches!(
+            store.commit(0, writes(&[("b", None)])).await,
+            Err(Error::Deposed)
+        ));
         store.commit(1, writes(&[("a", None)])).await.unwrap();
         drop(store);
         assert_eq!(
             open().unwrap().read().await.unwrap(),
-            Contents { revision: 2, entries: [("b".into(), "y".into())].into() }
+            Contents {
+                revision: 2,
+                entries: [("b".into(), "y".into())].into()
+            }
         );
     }
 
@@ -147,14 +190,26 @@ mod tests {
     async fn a_file_that_is_damaged_or_not_accepted_is_left_alone() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("store");
-        EmbeddedStore::open(&path, |_| Ok(())).unwrap().commit(0, writes(&[("a", Some("precious"))])).await.unwrap();
+        EmbeddedStore::open(&path, |_| Ok(()))
+            .unwrap()
+            .commit(0, writes(&[("a", Some("precious"))]))
+            .await
+            .unwrap();
         let whole = fs::read(&path).unwrap();
         let mut flipped = whole.clone();
         flipped[whole.windows(8).position(|bytes| bytes == b"precious").unwrap()] ^= 1;
         let (halved, foreign) = (whole[..whole.len() / 2].to_vec(), b"not a store\n".repeat(1000));
-        for (contents, cause) in [(flipped, "damaged"), (halved, "damaged"), (foreign, "damaged"), (whole, "too new")] {
+        for (contents, cause) in [
+            (flipped, "damaged"),
+            (halved, "damaged"),
+            (foreign, "damaged"),
+            (whole, "too new"),
+        ] {
             fs::write(&path, &contents).unwrap();
-            let error = format!("{:#}", EmbeddedStore::open(&path, |_| Err(anyhow!("too new"))).err().unwrap());
+            let error = format!(
+                "{:#}",
+                EmbeddedStore::open(&path, |_| Err(anyhow!("too new"))).err().unwrap()
+            );
             assert!(error.contains(cause) && fs::read(&path).unwrap() == contents, "{error}");
         }
     }

@@ -56,7 +56,11 @@ pub struct ServiceRecord {
 impl ServiceRecord {
     /// A service that is being deleted gives up its hosts at once, so that another can claim them.
     pub fn hosts(&self, key: &ObjectKey) -> Vec<String> {
-        if self.deleted.is_some() { Vec::new() } else { self.spec.hosts(key) }
+        if self.deleted.is_some() {
+            Vec::new()
+        } else {
+            self.spec.hosts(key)
+        }
     }
 }
 
@@ -116,8 +120,22 @@ struct FlatRevision {
 }
 
 impl From<FlatRevision> for RevisionRecord {
-    fn from(FlatRevision { ray_service, config_maps, overrides, created }: FlatRevision) -> Self {
-        Self { contents: Revision { ray_service, config_maps, overrides }, created }
+    fn from(
+        FlatRevision {
+            ray_service,
+            config_maps,
+            overrides,
+            created,
+        }: FlatRevision,
+    ) -> Self {
+        Self {
+            contents: Revision {
+                ray_service,
+                config_maps,
+                overrides,
+            },
+            created,
+        }
     }
 }
 
@@ -134,7 +152,10 @@ impl SettingsRecord {
     pub const ID: &str = "fleet";
 
     pub fn after_restore(position: Position) -> Self {
-        Self { frozen: true, restore_mode: Some(position) }
+        Self {
+            frozen: true,
+            restore_mode: Some(position),
+        }
     }
 }
 
@@ -265,19 +286,29 @@ impl Record for Route {
 impl Contents {
     /// Takes out every record of one kind, by id, or what is wrong with it. So a large store is never in memory twice.
     pub fn take_each<R: Record>(&mut self) -> impl Iterator<Item = (String, Result<R, String>)> {
-        let own = self.entries.extract_if(R::PREFIX.to_owned().., |key, _| key.starts_with(R::PREFIX));
+        let own = self
+            .entries
+            .extract_if(R::PREFIX.to_owned().., |key, _| key.starts_with(R::PREFIX));
         own.map(|(key, value)| {
             // Not serde's own words, which may quote a Serve config.
             let damaged =
                 |error: serde_json::Error| format!("the store's record {key} is damaged, at byte {}", error.column());
-            (key[R::PREFIX.len()..].to_owned(), serde_json::from_slice(&value).map_err(damaged))
+            (
+                key[R::PREFIX.len()..].to_owned(),
+                serde_json::from_slice(&value).map_err(damaged),
+            )
         })
     }
 
     /// Takes out the records of one kind that can be read, and logs the others.
     pub fn take<R: Record>(&mut self) -> BTreeMap<String, R> {
         let whole = |(id, attempt): (_, Result<R, String>)| {
-            Some((id, attempt.inspect_err(|cause| tracing::error!(cause, "ignoring a record")).ok()?))
+            Some((
+                id,
+                attempt
+                    .inspect_err(|cause| tracing::error!(cause, "ignoring a record"))
+                    .ok()?,
+            ))
         };
         self.take_each().filter_map(whole).collect()
     }

@@ -52,7 +52,14 @@ impl Root {
     pub const KEY: &str = "fleet";
 
     pub fn new(id: String, authority: AuthorityRecord, now: Time) -> Self {
-        Self { format: FORMAT, id, epoch: 1, epoch_began: now, authority, outgoing: None }
+        Self {
+            format: FORMAT,
+            id,
+            epoch: 1,
+            epoch_began: now,
+            authority,
+            outgoing: None,
+        }
     }
 
     pub fn decode(json: &[u8]) -> Result<Self> {
@@ -65,7 +72,10 @@ impl Root {
     /// `None` if the store is empty.
     pub fn of(stored: &Contents) -> Result<Option<Self>> {
         let json = stored.entries.get(Self::KEY);
-        ensure!(json.is_some() || *stored == Contents::default(), "the store has been written to, but holds no fleet");
+        ensure!(
+            json.is_some() || *stored == Contents::default(),
+            "the store has been written to, but holds no fleet"
+        );
         json.map(|json| Self::decode(json)).transpose()
     }
 

@@ -23,7 +23,8 @@ pub struct Transaction(Vec<(String, Option<serde_json::Result<Vec<u8>>>)>);
 
 impl Transaction {
     pub fn put<R: Record>(&mut self, id: impl Display, record: &R) {
-        self.0.push((format!("{}{id}", R::PREFIX), Some(serde_json::to_vec(record))));
+        self.0
+            .push((format!("{}{id}", R::PREFIX), Some(serde_json::to_vec(record))));
     }
 
     pub fn delete<R: Record>(&mut self, id: impl Display) {

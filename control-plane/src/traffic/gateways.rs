@@ -44,8 +44,17 @@ impl Gateway {
 
 impl Gateways {
     pub fn new(records: BTreeMap<String, GatewayRecord>, now: Time) -> Self {
-        let stored = |GatewayRecord { name }| Gateway { name, last_heartbeat: now, ..Gateway::default() };
-        Self(records.into_iter().map(|(id, record)| (id.into(), stored(record))).collect())
+        let stored = |GatewayRecord { name }| Gateway {
+            name,
+            last_heartbeat: now,
+            ..Gateway::default()
+        };
+        Self(
+            records
+                .into_iter()
+                .map(|(id, record)| (id.into(), stored(record)))
+                .collect(),
+        )
     }
 
     pub fn contains(&self, id: &str) -> bool {
@@ -70,7 +79,11 @@ impl Gateways {
     }
 
     pub fn have_requests_on(&self, key: &ObjectKey, member: &MemberName) -> bool {
-        let mut draining = self.0.values().map(|gateway| &gateway.draining).filter(|copies| !copies.is_empty());
+        let mut draining = self
+            .0
+            .values()
+            .map(|gateway| &gateway.draining)
+            .filter(|copies| !copies.is_empty());
         draining.any(|copies| copies.contains(&(key.clone(), member.clone())))
     }
 
@@ -96,14 +109,22 @@ impl Gateways {
                 gateway.hosted_in = hosted_in;
                 Ok(())
             }
-            _ => Err(Error::Conflict("a newer stream of this gateway replica has begun".into())),
+            _ => Err(Error::Conflict(
+                "a newer stream of this gateway replica has begun".into(),
+            )),
         }
     }
 
     /// Returns the services for which this changes anything.
     pub fn set_draining(&mut self, id: &str, draining: BTreeSet<(ObjectKey, MemberName)>) -> Vec<ObjectKey> {
-        let Some(gateway) = self.0.get_mut(id) else { return Vec::new() };
-        let changed = gateway.draining.symmetric_difference(&draining).map(|(key, _)| key.clone()).collect();
+        let Some(gateway) = self.0.get_mut(id) else {
+            return Vec::new();
+        };
+        let changed = gateway
+            .draining
+            .symmetric_difference(&draining)
+            .map(|(key, _)| key.clone())
+            .collect();
         gateway.draining = draining;
         changed
     }
@@ -137,7 +158,10 @@ impl Gateways {
     pub fn remove_expired(&mut self, now: Time) -> Vec<Arc<str>> {
         let mut ids = Vec::new();
         for (id, gateway) in self.0.extract_if(.., |_, gateway| gateway.has_expired(now)) {
-            tracing::warn!(gateway = gateway.name, "forgetting a replica that has been away for {FORGET_AFTER:?}");
+            tracing::warn!(
+                gateway = gateway.name,
+                "forgetting a replica that has been away for {FORGET_AFTER:?}"
+            );
             ids.push(id);
         }
         ids

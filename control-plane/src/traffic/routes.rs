@@ -30,7 +30,11 @@ pub fn planned_route(key: &ObjectKey, record: &ServiceRecord, plan: &Plan, membe
     let is_shifting = plan.copies.values().any(|copy| copy.is_relocating() && copy.weight > 0);
     proto::Route {
         hosts: record.hosts(key),
-        backends: plan.copies.iter().filter_map(|(member, copy)| backend(member, copy, members)).collect(),
+        backends: plan
+            .copies
+            .iter()
+            .filter_map(|(member, copy)| backend(member, copy, members))
+            .collect(),
         binding_weights: is_shifting || !spec.placement.weights.is_empty(),
         ..route_without_backends(key, &spec.traffic, &spec.failover)
     }

@@ -45,14 +45,20 @@ enum News {
 
 impl Agent {
     pub fn new() -> Self {
-        Self { fence: first_fence(), session: None }
+        Self {
+            fence: first_fence(),
+            session: None,
+        }
     }
 }
 
 impl Session {
     /// Returns the first message too, which holds everything and is never late.
     fn open(id: SessionId, member: &str, cluster: &Cluster, now: Time) -> (Self, SessionRequest) {
-        let reports = cluster.copies.keys().map(|service| (*service, cluster.report(member, *service, now)));
+        let reports = cluster
+            .copies
+            .keys()
+            .map(|service| (*service, cluster.report(member, *service, now)));
         let session = Self {
             id,
             in_flight: VecDeque::new(),
@@ -102,30 +108,52 @@ impl Session {
 
     /// Late at times, and at times again although nothing has changed.
     fn report_copies(&mut self, member: &str, cluster: &Cluster, now: Time, random: &mut StdRng) {
-        let known = cluster.copies.keys().chain(&self.removals).chain(self.last_reports.keys());
+        let known = cluster
+            .copies
+            .keys()
+            .chain(&self.removals)
+            .chain(self.last_reports.keys());
         for service in known.copied().collect::<BTreeSet<_>>() {
-            let report = CopyReport { gone: self.removals.contains(&service), ..cluster.report(member, service, now) };
+            let report = CopyReport {
+                gone: self.removals.contains(&service),
+                ..cluster.report(member, service, now)
+            };
             if self.last_reports.get(&service) != Some(&report) || random.random_bool(0.01) {
-                let delay = Duration::from_secs(if random.random_bool(0.1) { random.random_range(1..5) } else { 0 });
-                self.in_flight.push_back((now + delay, News::Copy(report.clone().into())));
+                let delay = Duration::from_secs(if random.random_bool(0.1) {
+                    random.random_range(1..5)
+                } else {
+                    0
+                });
+                self.in_flight
+                    .push_back((now + delay, News::Copy(report.clone().into())));
                 self.last_reports.insert(service, report);
             }
         }
-        self.last_reports.retain(|service, report| report.gone || cluster.copies.contains_key(service));
+        self.last_reports
+            .retain(|service, report| report.gone || cluster.copies.contains_key(service));
     }
 
     fn report_surroundings(&mut self, cluster: &Cluster, now: Time) {
         let is_present = !cluster.lacks_secret;
         for (service, (asked, last_answer)) in &mut self.checks {
             if !asked.is_empty() && last_answer.replace(is_present) != Some(is_present) {
-                let (present, missing) = if is_present { (asked.clone(), vec![]) } else { (vec![], asked.clone()) };
-                let report = DependencyReport { service: reference(*service), present, missing };
+                let (present, missing) = if is_present {
+                    (asked.clone(), vec![])
+                } else {
+                    (vec![], asked.clone())
+                };
+                let report = DependencyReport {
+                    service: reference(*service),
+                    present,
+                    missing,
+                };
                 self.in_flight.push_back((now, News::Dependencies(report)));
             }
         }
         if self.last_scheduled != cluster.scheduled() {
             self.last_scheduled = cluster.scheduled();
-            self.in_flight.push_back((now, News::Inventory(cluster.inventory(false))));
+            self.in_flight
+                .push_back((now, News::Inventory(cluster.inventory(false))));
         }
     }
 
@@ -157,11 +185,16 @@ impl World {
             agent.session = None;
             return;
         }
-        let Some(session) = &mut agent.session else { return self.connect_agent(member) };
+        let Some(session) = &mut agent.session else {
+            return self.connect_agent(member);
+        };
         if self.random.random_bool(0.9)
             && let Some(response) = term.take_instructions(member, agent.fence.position())
         {
-            agent.fence.advance(response.fence.as_ref()).expect("a fence never goes back");
+            agent
+                .fence
+                .advance(response.fence.as_ref())
+                .expect("a fence never goes back");
             for instruction in response.instructions {
                 session.obey(instruction, cluster, &self.services, self.now, &mut self.random);
             }
@@ -170,18 +203,31 @@ impl World {
         session.report_surroundings(cluster, self.now);
         let message = session.next_message(self.now);
         let session = session.id;
-        self.observe(Observation::Agent { member: member.into(), session, message });
+        self.observe(Observation::Agent {
+            member: member.into(),
+            session,
+            message,
+        });
     }
 
     fn connect_agent(&mut self, member: &'static str) {
         let id = self.new_session();
         let position = self.agents[member].fence.position();
-        let connect = Command::ConnectAgent { member: member.into(), session: id, cluster_id: member.into(), position };
+        let connect = Command::ConnectAgent {
+            member: member.into(),
+            session: id,
+            cluster_id: member.into(),
+            position,
+        };
         self.insist(connect);
         let Some(term) = &mut self.term else { return };
         term.subscribe_agent(member);
         let (session, message) = Session::open(id, member, &self.clusters[member], self.now);
         self.agents.get_mut(member).expect("a known member").session = Some(session);
-        self.observe(Observation::Agent { member: member.into(), session: id, message });
+        self.observe(Observation::Agent {
+            member: member.into(),
+            session: id,
+            message,
+        });
     }
 }

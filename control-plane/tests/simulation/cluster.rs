@@ -57,7 +57,10 @@ pub fn address_of(member: &str) -> String {
 
 impl Cluster {
     pub fn with_gpus(gpus: u64) -> Self {
-        Self { gpus, ..Self::default() }
+        Self {
+            gpus,
+            ..Self::default()
+        }
     }
 
     pub fn is_connected(&self) -> bool {
@@ -86,15 +89,23 @@ impl Cluster {
         self.copies.values_mut().for_each(|copy| copy.is_broken = false);
         if self.is_dead {
             let ready_at = now + self.start_time(random);
-            self.copies.values_mut().for_each(|copy| (copy.running, copy.ready_at) = (None, ready_at));
+            self.copies
+                .values_mut()
+                .for_each(|copy| (copy.running, copy.ready_at) = (None, ready_at));
             self.is_dead = false;
         }
     }
 
     pub fn assign(&mut self, service: usize, assigned: Config, now: Time, random: &mut StdRng) {
         let ready_at = now + self.start_time(random);
-        let new =
-            Copy { assigned, running: None, is_broken: false, predates_restore: false, is_scheduled: false, ready_at };
+        let new = Copy {
+            assigned,
+            running: None,
+            is_broken: false,
+            predates_restore: false,
+            is_scheduled: false,
+            ready_at,
+        };
         let copy = self.copies.entry(service).or_insert(new);
         copy.predates_restore = false;
         if copy.assigned == assigned {
@@ -127,8 +138,13 @@ impl Cluster {
 
     /// An empty report if there is no copy.
     pub fn report(&self, member: &str, service: usize, now: Time) -> CopyReport {
-        let empty = CopyReport { service: reference(service), ..CopyReport::default() };
-        let Some(copy) = self.copies.get(&service) else { return empty };
+        let empty = CopyReport {
+            service: reference(service),
+            ..CopyReport::default()
+        };
+        let Some(copy) = self.copies.get(&service) else {
+            return empty;
+        };
         let settled = copy.running == Some(copy.assigned) && !copy.is_broken;
         let fault = match copy.assigned.build.quality {
             _ if !copy.is_scheduled => Fault::Unschedulable,
@@ -153,17 +169,31 @@ impl Cluster {
 
     /// The services whose pods have a node.
     pub fn scheduled(&self) -> Vec<usize> {
-        self.copies.iter().filter(|(_, copy)| copy.is_scheduled).map(|(service, _)| *service).collect()
+        self.copies
+            .iter()
+            .filter(|(_, copy)| copy.is_scheduled)
+            .map(|(service, _)| *service)
+            .collect()
     }
 
     pub fn inventory(&self, complete: bool) -> InventoryUpdate {
         let scheduled = self.scheduled();
         let pods = scheduled.len() as u64;
-        let free = [(GPU.into(), self.gpus.saturating_sub(pods) * 1000), ("pods".into(), (MAX_PODS - pods) * 1000)];
-        let bound = |service| BoundPods { service: reference(service), groups: [(HEAD_GROUP.into(), 1)].into() };
+        let free = [
+            (GPU.into(), self.gpus.saturating_sub(pods) * 1000),
+            ("pods".into(), (MAX_PODS - pods) * 1000),
+        ];
+        let bound = |service| BoundPods {
+            service: reference(service),
+            groups: [(HEAD_GROUP.into(), 1)].into(),
+        };
         InventoryUpdate {
             complete,
-            nodes: vec![Node { name: "node".into(), free: free.into(), ..Node::default() }],
+            nodes: vec![Node {
+                name: "node".into(),
+                free: free.into(),
+                ..Node::default()
+            }],
             removed_nodes: Vec::new(),
             bound: scheduled.into_iter().map(bound).collect(),
         }

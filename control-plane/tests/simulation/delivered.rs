@@ -36,7 +36,10 @@ pub struct Delivered {
 }
 
 fn copy_key(service: Option<&ServiceRef>, member: &str) -> CopyKey {
-    (index_of(&service.expect("a message names its service").name), member.to_owned())
+    (
+        index_of(&service.expect("a message names its service").name),
+        member.to_owned(),
+    )
 }
 
 fn key_of(copy: Option<&CopyRef>) -> CopyKey {
@@ -50,33 +53,56 @@ fn is_routed(plan: &Plan, member: &str) -> bool {
 
 impl Delivered {
     pub fn new(now: Time) -> Self {
-        Self { last_arrival: now, ..Self::default() }
+        Self {
+            last_arrival: now,
+            ..Self::default()
+        }
     }
 
     pub fn record(&mut self, observation: &Observation, store: &Store, now: Time) {
         match observation {
-            Observation::Agent { member, session, message } => self.record_agent(member, session.0, message, now),
+            Observation::Agent {
+                member,
+                session,
+                message,
+            } => self.record_agent(member, session.0, message, now),
             Observation::Gateway { message, .. } => self.record_gateway(message, store, now),
-            Observation::Probe { service, member, answers, ever_answered } => {
-                let probe = Probe { by_gateway: false, answers: *answers, ever_answered: *ever_answered };
-                self.own_probes.insert((index_of(&service.name), member.to_string()), probe);
+            Observation::Probe {
+                service,
+                member,
+                answers,
+                ever_answered,
+            } => {
+                let probe = Probe {
+                    by_gateway: false,
+                    answers: *answers,
+                    ever_answered: *ever_answered,
+                };
+                self.own_probes
+                    .insert((index_of(&service.name), member.to_string()), probe);
             }
             Observation::Tick | Observation::Stalled => {}
         }
     }
 
     fn record_agent(&mut self, member: &str, session: u64, message: &SessionRequest, now: Time) {
-        if self.heartbeats.insert(member.to_owned(), now).is_none_or(|last| last + MEMBER_SILENT_AFTER <= now) {
+        if self
+            .heartbeats
+            .insert(member.to_owned(), now)
+            .is_none_or(|last| last + MEMBER_SILENT_AFTER <= now)
+        {
             self.last_arrival = now;
         }
         if self.sessions.insert(member.to_owned(), session) != Some(session) {
             self.reports.retain(|(_, reporter), _| reporter != member);
         }
         for report in &message.copies {
-            self.reports.insert(copy_key(report.service.as_ref(), member), report.clone());
+            self.reports
+                .insert(copy_key(report.service.as_ref(), member), report.clone());
         }
         for report in &message.dependencies {
-            self.dependencies.insert(copy_key(report.service.as_ref(), member), report.missing.is_empty());
+            self.dependencies
+                .insert(copy_key(report.service.as_ref(), member), report.missing.is_empty());
         }
     }
 
@@ -85,8 +111,11 @@ impl Delivered {
         for result in &message.probes {
             let (service, member) = key_of(result.copy.as_ref());
             if is_routed(&store.services[service].plan, &member) {
-                let probe =
-                    Probe { by_gateway: true, answers: Some(result.answering), ever_answered: result.ever_answered };
+                let probe = Probe {
+                    by_gateway: true,
+                    answers: Some(result.answering),
+                    ever_answered: result.ever_answered,
+                };
                 self.gateway_probes.insert((service, member), probe);
             }
         }
@@ -96,7 +125,8 @@ impl Delivered {
 
     /// A gateway's probe says nothing once its copy has left the table, and nor do the errors of an earlier revision.
     pub fn drop_outdated(&mut self, service: usize, before: &Plan, after: &Plan) {
-        self.gateway_probes.retain(|(other, member), _| *other != service || is_routed(after, member));
+        self.gateway_probes
+            .retain(|(other, member), _| *other != service || is_routed(after, member));
         let revision_in = |plan: &Plan, member: &str| plan.copies.get(member).map(|copy| copy.revision);
         self.errors
             .retain(|(other, member)| *other != service || revision_in(before, member) == revision_in(after, member));

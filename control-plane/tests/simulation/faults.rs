@@ -72,7 +72,9 @@ const EVENTS: [(Event, usize); 26] = [
 
 /// Panics if a rule is broken.
 pub fn run(seed: u64, is_telling: bool) {
-    let mut world = World::new(seed, is_telling, |random| (0..SERVICES).map(|_| Service::random(random)).collect());
+    let mut world = World::new(seed, is_telling, |random| {
+        (0..SERVICES).map(|_| Service::random(random)).collect()
+    });
     let fault_rate = pick(&mut world.random, &[0.02, 0.05, 0.15]);
     // Few seeds have restores, since a frozen fleet does little else.
     let has_restores = world.random.random_bool(0.25);
@@ -109,7 +111,10 @@ impl World {
                 self.cluster(member).is_cut_from_gateway = true;
             }
             Event::CutMostMembers => {
-                self.clusters.values_mut().take(4).for_each(|cluster| cluster.is_cut_from_control_plane = true);
+                self.clusters
+                    .values_mut()
+                    .take(4)
+                    .for_each(|cluster| cluster.is_cut_from_control_plane = true);
                 self.gateway.is_cut_off = self.random.random();
             }
             Event::BreakApplication => self.break_application(member, service),
@@ -154,11 +159,17 @@ impl World {
     }
 
     pub fn break_application(&mut self, member: &str, service: usize) {
-        self.cluster(member).copies.entry(service).and_modify(|copy| copy.is_broken = true);
+        self.cluster(member)
+            .copies
+            .entry(service)
+            .and_modify(|copy| copy.is_broken = true);
     }
 
     pub fn mend(&mut self, member: &str) {
-        self.clusters.get_mut(member).expect("a known member").mend(self.now, &mut self.random);
+        self.clusters
+            .get_mut(member)
+            .expect("a known member")
+            .mend(self.now, &mut self.random);
         self.set_use(member, MemberUse::Open);
     }
 
@@ -189,7 +200,10 @@ impl World {
             self.apply(service);
             self.set_paused(service, false);
             let stored = &self.store.services[service];
-            let rolls_back = stored.record.as_ref().is_some_and(|record| record.spec.rollout.auto_rollback);
+            let rolls_back = stored
+                .record
+                .as_ref()
+                .is_some_and(|record| record.spec.rollout.auto_rollback);
             if stored.plan.revisions.good.is_none() || !rolls_back {
                 self.revise(service, Quality::Good, false);
             }

@@ -47,12 +47,19 @@ pub struct Entry {
 }
 
 fn copy_ref(service: usize, member: &str) -> Option<CopyRef> {
-    Some(CopyRef { service: reference(service), member: member.to_owned() })
+    Some(CopyRef {
+        service: reference(service),
+        member: member.to_owned(),
+    })
 }
 
 /// Weights count only among the primary backends.
 fn share_of(backend: &Backend) -> u32 {
-    if backend.tier() == Tier::Primary { backend.weight } else { 0 }
+    if backend.tier() == Tier::Primary {
+        backend.weight
+    } else {
+        0
+    }
 }
 
 impl Entry {
@@ -65,7 +72,10 @@ impl Entry {
     }
 
     pub fn weight(&self, member: &str) -> u32 {
-        self.backends().iter().find(|backend| backend.member == member).map_or(0, share_of)
+        self.backends()
+            .iter()
+            .find(|backend| backend.member == member)
+            .map_or(0, share_of)
     }
 
     pub fn has_requests(&self, member: &str, now: Time) -> bool {
@@ -75,14 +85,16 @@ impl Entry {
     /// A backend that stays keeps what its probes have found, and that is reported again.
     fn set_route(&mut self, route: Option<Route>) {
         let backends = || route.iter().flat_map(|route| &route.backends);
-        self.ever_answered.retain(|member| backends().any(|backend| backend.member == *member));
+        self.ever_answered
+            .retain(|member| backends().any(|backend| backend.member == *member));
         self.reported.clear();
         self.route = route;
     }
 
     /// One second's requests, of which some outlast the drain limit.
     fn serve(&mut self, service: usize, clusters: &Clusters, now: Time, random: &mut StdRng) {
-        self.requests.retain(|member, _| clusters[member.as_str()].answers(service));
+        self.requests
+            .retain(|member, _| clusters[member.as_str()].answers(service));
         for backend @ Backend { member, .. } in self.route.iter().flat_map(|route| &route.backends) {
             let cluster = &clusters[member.as_str()];
             if share_of(backend) > 0 && cluster.answers(service) {
@@ -90,7 +102,11 @@ impl Entry {
                 let (last, all_ended) = self.requests.entry(member.clone()).or_default();
                 *last = now;
                 *all_ended = end.max(*all_ended);
-                let errors = if cluster.answers_with_errors(service) { ANSWERS_EACH_SECOND } else { 0 };
+                let errors = if cluster.answers_with_errors(service) {
+                    ANSWERS_EACH_SECOND
+                } else {
+                    0
+                };
                 self.answers.push(AnswerCount {
                     copy: copy_ref(service, member),
                     answers: ANSWERS_EACH_SECOND,
@@ -120,8 +136,13 @@ impl Entry {
                 });
             }
         }
-        let draining = self.requests.keys().filter(|member| self.weight(member) == 0 && self.has_requests(member, now));
-        message.draining.extend(draining.filter_map(|member| copy_ref(service, member)));
+        let draining = self
+            .requests
+            .keys()
+            .filter(|member| self.weight(member) == 0 && self.has_requests(member, now));
+        message
+            .draining
+            .extend(draining.filter_map(|member| copy_ref(service, member)));
         message.answers.append(&mut self.answers);
     }
 }
@@ -129,17 +150,33 @@ impl Entry {
 impl Gateway {
     pub fn new(services: usize) -> Self {
         let entries = (0..services).map(|_| Entry::default()).collect();
-        Self { is_cut_off: false, is_idle: false, entries, fence: first_fence(), session: None, offered_in: 0 }
+        Self {
+            is_cut_off: false,
+            is_idle: false,
+            entries,
+            fence: first_fence(),
+            session: None,
+            offered_in: 0,
+        }
     }
 
     fn take(&mut self, update: StreamRoutesResponse) {
-        self.fence.advance(update.fence.as_ref()).expect("a fence never goes back");
-        let mut routes: BTreeMap<_, _> = update.removed.iter().map(|service| (index_of(&service.name), None)).collect();
+        self.fence
+            .advance(update.fence.as_ref())
+            .expect("a fence never goes back");
+        let mut routes: BTreeMap<_, _> = update
+            .removed
+            .iter()
+            .map(|service| (index_of(&service.name), None))
+            .collect();
         if update.complete {
             routes.extend((0..self.entries.len()).map(|service| (service, None)));
         }
         for route in update.routes {
-            routes.insert(index_of(&route.service.as_ref().expect("a route names its service").name), Some(route));
+            routes.insert(
+                index_of(&route.service.as_ref().expect("a route names its service").name),
+                Some(route),
+            );
         }
         for (service, route) in routes {
             self.entries[service].set_route(route);
@@ -167,23 +204,42 @@ impl World {
             }
         }
         let Some(session) = self.gateway.session else { return };
-        let mut message = StreamRoutesRequest { generation: self.gateway.fence.generation, ..Default::default() };
+        let mut message = StreamRoutesRequest {
+            generation: self.gateway.fence.generation,
+            ..Default::default()
+        };
         for (service, entry) in self.gateway.entries.iter_mut().enumerate() {
             entry.report(service, &self.clusters, self.now, &mut message);
         }
-        self.observe(Observation::Gateway { id: GATEWAY.into(), session, message });
+        self.observe(Observation::Gateway {
+            id: GATEWAY.into(),
+            session,
+            message,
+        });
     }
 
     /// Before it takes the table of a newer epoch, the gateway offers its own, and connects again.
     fn connect_gateway(&mut self) {
         let session = self.new_session();
         let position = self.gateway.fence.position();
-        self.insist(Command::ConnectGateway { id: GATEWAY.into(), name: GATEWAY.into(), session, position });
-        let Some(table) = self.term.as_mut().and_then(|term| term.take_routes(true)) else { return };
+        self.insist(Command::ConnectGateway {
+            id: GATEWAY.into(),
+            name: GATEWAY.into(),
+            session,
+            position,
+        });
+        let Some(table) = self.term.as_mut().and_then(|term| term.take_routes(true)) else {
+            return;
+        };
         let epoch = table.fence.as_ref().map_or(0, |fence| fence.epoch);
         let has_table = position.epoch > 0;
         if has_table && epoch > position.epoch.max(self.gateway.offered_in) {
-            let routes = self.gateway.entries.iter().filter_map(|entry| entry.route.clone()).collect();
+            let routes = self
+                .gateway
+                .entries
+                .iter()
+                .filter_map(|entry| entry.route.clone())
+                .collect();
             if self.command(Command::OfferRoutes { position, routes }).is_ok() {
                 self.gateway.offered_in = epoch;
             }

@@ -28,7 +28,9 @@ const SEEDS_IN_CI: u64 = 100;
 const FAILURES_FOR_EACH_CORE: usize = 4;
 
 fn setting(name: &str) -> Option<u64> {
-    env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
+    env::var(name)
+        .ok()
+        .map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }
 
 #[test]
@@ -37,7 +39,9 @@ fn seeded_faults_keep_the_rules_and_end_in_rest() {
         return faults::run(seed, true);
     }
     let deadline = setting("SIM_SECONDS").map(|seconds| Instant::now() + Duration::from_secs(seconds));
-    let first = deadline.and(SystemTime::UNIX_EPOCH.elapsed().ok()).map_or(0, |now| now.as_secs() * 1_000_000);
+    let first = deadline
+        .and(SystemTime::UNIX_EPOCH.elapsed().ok())
+        .map_or(0, |now| now.as_secs() * 1_000_000);
     let (next, passed) = (AtomicU64::new(first), AtomicU64::new(0));
     let is_wanted = |seed: &u64| deadline.map_or(*seed < SEEDS_IN_CI, |deadline| Instant::now() < deadline);
     let fails = |seed: &u64| {
@@ -55,5 +59,8 @@ fn seeded_faults_keep_the_rules_and_end_in_rest() {
         workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
     });
     println!("{passed:?} seeds passed, from {first} on");
-    assert!(failures.is_empty(), "these seeds failed: {failures:?}. Replay one with: ./dev sim SEED");
+    assert!(
+        failures.is_empty(),
+        "these seeds failed: {failures:?}. Replay one with: ./dev sim SEED"
+    );
 }

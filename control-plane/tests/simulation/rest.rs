@@ -36,7 +36,9 @@ impl World {
     }
 
     fn running_term(&self) -> &Term {
-        self.term.as_ref().expect("the control plane runs once the faults have ended")
+        self.term
+            .as_ref()
+            .expect("the control plane runs once the faults have ended")
     }
 
     fn skip_to(&mut self, time: Time) {
@@ -48,57 +50,108 @@ impl World {
     fn check_that_idle_is_free(&mut self) {
         let generation = self.store.contents.revision;
         self.skip_to(self.now + DAY);
-        self.agents.values_mut().flat_map(|agent| &mut agent.session).for_each(|session| session.repeat_reports());
+        self.agents
+            .values_mut()
+            .flat_map(|agent| &mut agent.session)
+            .for_each(|session| session.repeat_reports());
         (0..IDLE_TICKS).for_each(|_| self.tick());
-        self.require(self.store.contents.revision == generation, "an idle fleet writes nothing");
+        self.require(
+            self.store.contents.revision == generation,
+            "an idle fleet writes nothing",
+        );
     }
 
     fn check_rest(&self, index: usize) {
         let stored = &self.store.services[index];
         let plan = &stored.plan;
-        let status = self.running_term().views.get(&index).and_then(|view| view.status.as_ref());
+        let status = self
+            .running_term()
+            .views
+            .get(&index)
+            .and_then(|view| view.status.as_ref());
         let require = |holds: bool, what: &str| {
-            self.require(holds, format_args!("service {index} at rest: {what}\n{status:?}\n{plan:?}"));
+            self.require(
+                holds,
+                format_args!("service {index} at rest: {what}\n{status:?}\n{plan:?}"),
+            );
         };
 
         let service = &self.services[index];
         let entry = &self.gateway.entries[index];
         for (name, cluster) in &self.clusters {
-            let real = cluster.copies.get(&index).map(|copy| (copy.assigned.build, copy.assigned.capacity_percent));
+            let real = cluster
+                .copies
+                .get(&index)
+                .map(|copy| (copy.assigned.build, copy.assigned.capacity_percent));
             let copy = plan.copies.get(*name);
             let planned = copy.map(|copy| (service.build(stored.builds[&copy.revision]), copy.capacity_percent));
             require(real == planned, "the members run the plan, and nothing else");
             let routed = copy.filter(|copy| copy.route().is_some()).map(|copy| copy.weight);
-            require(entry.is_routed(name).then(|| entry.weight(name)) == routed, "the gateway routes by the plan");
+            require(
+                entry.is_routed(name).then(|| entry.weight(name)) == routed,
+                "the gateway routes by the plan",
+            );
         }
         if service.is_deleted {
-            return require(stored.record.is_none() && plan.copies.is_empty(), "nothing is left of a deleted service");
+            return require(
+                stored.record.is_none() && plan.copies.is_empty(),
+                "nothing is left of a deleted service",
+            );
         }
         let record = stored.record.as_ref().expect("an applied service is stored");
         let status = status.expect("an applied service is shown");
-        require(service.build(stored.builds[&record.revision]) == service.newest_build(), "the newest build is stored");
+        require(
+            service.build(stored.builds[&record.revision]) == service.newest_build(),
+            "the newest build is stored",
+        );
 
         let has_room = |member: &&str| {
-            let taken = self.store.services.iter().filter(|other| other.plan.copies.contains_key(*member)).count();
+            let taken = self
+                .store
+                .services
+                .iter()
+                .filter(|other| other.plan.copies.contains_key(*member))
+                .count();
             !plan.copies.contains_key(*member) && (taken as u64) < self.clusters[member].gpus
         };
-        let blames_room =
-            |kind| status.condition(kind).is_some_and(|it| matches!(it.reason.as_str(), "NoRoom" | "NotEnoughMembers"));
+        let blames_room = |kind| {
+            status
+                .condition(kind)
+                .is_some_and(|it| matches!(it.reason.as_str(), "NoRoom" | "NotEnoughMembers"))
+        };
         if blames_room("Placed") || blames_room("Progressing") {
             return require(!MEMBERS.iter().any(has_room), "room is blamed only when there is none");
         }
 
         let failure = plan.revisions.failures.get(&record.revision);
         let has_failed = failure.is_some_and(|failure| failure.generation == record.generation);
-        let revision = if has_failed { plan.revisions.good } else { Some(record.revision) };
-        require(status.phase == if has_failed { "Degraded" } else { "Healthy" }, "the phase says so");
-        require(plan.copies.values().all(|copy| Some(copy.revision) == revision), "all run the right revision");
+        let revision = if has_failed {
+            plan.revisions.good
+        } else {
+            Some(record.revision)
+        };
+        require(
+            status.phase == if has_failed { "Degraded" } else { "Healthy" },
+            "the phase says so",
+        );
+        require(
+            plan.copies.values().all(|copy| Some(copy.revision) == revision),
+            "all run the right revision",
+        );
 
         let placement = &record.spec.placement;
-        let share = if placement.capacity == Capacity::Shared { 100u32.div_ceil(placement.active.into()) } else { 100 };
+        let share = if placement.capacity == Capacity::Shared {
+            100u32.div_ceil(placement.active.into())
+        } else {
+            100
+        };
         let mut shape: Vec<_> = (plan.copies.iter())
             .map(|(member, copy)| {
-                (copy.role(), copy.capacity_percent, copy.weight > 0 && self.clusters[&**member].answers(index))
+                (
+                    copy.role(),
+                    copy.capacity_percent,
+                    copy.weight > 0 && self.clusters[&**member].answers(index),
+                )
             })
             .collect();
         shape.sort();
@@ -106,9 +159,14 @@ impl World {
         // Those that wait for an operator's failback may be there on top.
         let is_manual = record.spec.failover.failback == Failback::Manual;
         let waiting = plan.copies.values().filter(|copy| copy.is_displaced() && is_manual);
-        let on_top = waiting.count().min(plan.copies.len().saturating_sub(placement.wanted_copies()));
+        let on_top = waiting
+            .count()
+            .min(plan.copies.len().saturating_sub(placement.wanted_copies()));
         let standby = (CopyRole::Standby, placement.standby.capacity_percent, false);
         let standbys = vec![standby; usize::from(placement.standby.count) + on_top];
-        require(shape == [actives, standbys].concat(), "it has the copies that it asks for");
+        require(
+            shape == [actives, standbys].concat(),
+            "it has the copies that it asks for",
+        );
     }
 }

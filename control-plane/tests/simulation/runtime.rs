@@ -57,7 +57,11 @@ struct Feed<V> {
 
 impl<V: PartialEq> Feed<V> {
     fn new(generation: u64) -> Self {
-        Self { values: BTreeMap::new(), unsent: BTreeSet::new(), generation }
+        Self {
+            values: BTreeMap::new(),
+            unsent: BTreeSet::new(),
+            generation,
+        }
     }
 
     fn publish(&mut self, generation: u64, updates: Updates<V>) {
@@ -77,13 +81,20 @@ impl<V: PartialEq> Feed<V> {
     }
 
     fn take_changes(&mut self) -> Vec<(usize, Option<Arc<V>>)> {
-        mem::take(&mut self.unsent).into_iter().map(|service| (service, self.values.get(&service).cloned())).collect()
+        mem::take(&mut self.unsent)
+            .into_iter()
+            .map(|service| (service, self.values.get(&service).cloned()))
+            .collect()
     }
 }
 
 /// That of a peer which has joined, and has been told nothing yet.
 pub fn first_fence() -> Fence {
-    Fence { fleet_id: FLEET_ID.into(), epoch: 0, generation: 0 }
+    Fence {
+        fleet_id: FLEET_ID.into(),
+        epoch: 0,
+        generation: 0,
+    }
 }
 
 pub fn load(store: &Store, now: Time) -> FleetState {
@@ -92,11 +103,17 @@ pub fn load(store: &Store, now: Time) -> FleetState {
 
 impl Term {
     fn fence(&self, generation: u64) -> Option<Fence> {
-        Some(Fence { epoch: self.epoch, generation, ..first_fence() })
+        Some(Fence {
+            epoch: self.epoch,
+            generation,
+            ..first_fence()
+        })
     }
 
     fn instructions_of(&mut self, member: &str) -> &mut Feed<Traced<Instruction>> {
-        self.instructions.entry(member.to_owned()).or_insert_with(|| Feed::new(0))
+        self.instructions
+            .entry(member.to_owned())
+            .or_insert_with(|| Feed::new(0))
     }
 
     pub fn subscribe_agent(&mut self, member: &str) {
@@ -116,8 +133,16 @@ impl Term {
         if instructions.is_empty() {
             return None;
         }
-        let generation = feed.generation.max(if position.epoch == self.epoch { position.generation } else { 0 });
-        Some(SessionResponse { fence: self.fence(generation), instructions, clusters: Vec::new() })
+        let generation = feed.generation.max(if position.epoch == self.epoch {
+            position.generation
+        } else {
+            0
+        });
+        Some(SessionResponse {
+            fence: self.fence(generation),
+            instructions,
+            clusters: Vec::new(),
+        })
     }
 
     /// The whole table if `complete` is set. Otherwise what has changed, or `None` if nothing has.
@@ -127,8 +152,11 @@ impl Term {
         } else if self.routes.unsent.is_empty() {
             return None;
         }
-        let mut update =
-            StreamRoutesResponse { fence: self.fence(self.routes.generation), complete, ..Default::default() };
+        let mut update = StreamRoutesResponse {
+            fence: self.fence(self.routes.generation),
+            complete,
+            ..Default::default()
+        };
         for (service, route) in self.routes.take_changes() {
             match route {
                 Some(route) => update.routes.push(route.value.clone()),
@@ -142,7 +170,8 @@ impl Term {
         for (key, targets) in &effects.probes {
             let service = index_of(&key.name);
             self.probed.retain(|(other, _)| *other != service);
-            self.probed.extend(targets.keys().map(|member| (service, member.to_string())));
+            self.probed
+                .extend(targets.keys().map(|member| (service, member.to_string())));
             self.delivered.own_probes.retain(|copy, _| self.probed.contains(copy));
         }
     }
@@ -212,7 +241,10 @@ impl World {
     #[track_caller]
     pub fn insist(&mut self, command: Command) {
         if let Err(error) = self.command(command) {
-            self.require(error == unavailable(), format_args!("a valid command is refused: {error}"));
+            self.require(
+                error == unavailable(),
+                format_args!("a valid command is refused: {error}"),
+            );
         }
     }
 
@@ -223,7 +255,9 @@ impl World {
         let mut effects = term.state.handle(event, self.now);
         term.aim_probes(&effects);
 
-        let writes = mem::take(&mut effects.transaction).encode().expect("a transaction can be encoded");
+        let writes = mem::take(&mut effects.transaction)
+            .encode()
+            .expect("a transaction can be encoded");
         let crash = if writes.is_empty() { None } else { self.crash.take() };
         if !writes.is_empty() && crash != Some(Crash::BeforeCommit) {
             if unfreezes {
@@ -268,9 +302,14 @@ impl World {
         let mut rounds = 0;
         while self.term.as_ref().is_some_and(|term| term.state.has_work()) {
             rounds += 1;
-            self.require(rounds <= MAX_PLANS_OF_A_SERVICE_AT_ONCE * self.services.len(), "planning comes to an end");
+            self.require(
+                rounds <= MAX_PLANS_OF_A_SERVICE_AT_ONCE * self.services.len(),
+                "planning comes to an end",
+            );
             let has_time = self.random.random_bool(0.2);
-            let _ = self.step(Event::Plan { has_time: Box::new(move || has_time) });
+            let _ = self.step(Event::Plan {
+                has_time: Box::new(move || has_time),
+            });
         }
     }
 }

@@ -92,7 +92,10 @@ impl World {
             }
             self.tick();
         }
-        self.require(false, format_args!("the scenario reaches this state: {state}\n{:?}", self.plan()));
+        self.require(
+            false,
+            format_args!("the scenario reaches this state: {state}\n{:?}", self.plan()),
+        );
     }
 
     /// Gives `member` a revision that never starts, while `other` is out of contact and so cannot get it first.
@@ -108,9 +111,18 @@ impl World {
     /// Applies a revision that works, and requires that `first` gets it before `second`.
     fn require_fix_in_order(&mut self, first: &str, second: &str) {
         self.revise(SERVICE, Quality::Good, RESTARTS);
-        let fix = self.store.services[SERVICE].record.as_ref().expect("it was applied").revision;
-        self.until("a copy gets the fix", |plan| plan.copies.values().any(|copy| copy.revision == fix));
-        assert_eq!([self.copy(first).revision == fix, self.copy(second).revision == fix], [true, false]);
+        let fix = self.store.services[SERVICE]
+            .record
+            .as_ref()
+            .expect("it was applied")
+            .revision;
+        self.until("a copy gets the fix", |plan| {
+            plan.copies.values().any(|copy| copy.revision == fix)
+        });
+        assert_eq!(
+            [self.copy(first).revision == fix, self.copy(second).revision == fix],
+            [true, false]
+        );
         self.until("the fix is rolled out", |plan| plan.revisions.good == Some(fix));
     }
 }
@@ -167,10 +179,16 @@ fn a_rollback_does_not_wait_for_another_copy_of_the_failed_revision_to_take_the_
         // Without requests, no error shows until both have the bad revision.
         world.gateway.is_idle = true;
         world.revise(SERVICE, Quality::AnswersWithErrors, KEEPS_REPLICAS);
-        world.until("both serve it", |plan| plan.copies.values().all(|it| it.revision.0 == 3 && it.weight > 0));
+        world.until("both serve it", |plan| {
+            plan.copies.values().all(|it| it.revision.0 == 3 && it.weight > 0)
+        });
         world.gateway.is_idle = false;
-        world.until("a copy gets a new RayCluster", |plan| plan.copies.values().any(|copy| copy.rebuild == 1));
-        world.until("both are back", |plan| plan.copies.values().all(|copy| copy.revision.0 == 1));
+        world.until("a copy gets a new RayCluster", |plan| {
+            plan.copies.values().any(|copy| copy.rebuild == 1)
+        });
+        world.until("both are back", |plan| {
+            plan.copies.values().all(|copy| copy.revision.0 == 1)
+        });
     });
 }
 
@@ -190,11 +208,15 @@ fn a_draining_copy_does_not_keep_the_standby_from_growing_to_stand_in() {
     play(settings(1, 1, 30), |world| {
         world.cluster("a").is_cut_from_control_plane = true;
         world.cluster("a").is_cut_from_gateway = true;
-        world.until("c is the new standby", |plan| plan.copies.get("c").is_some_and(|copy| copy.health.can_serve));
+        world.until("c is the new standby", |plan| {
+            plan.copies.get("c").is_some_and(|copy| copy.health.can_serve)
+        });
         world.gateway.is_cut_off = true;
         world.wait(NOTICE_SECONDS);
         world.mend("a");
-        world.until("a serves, and drains", |plan| plan.copies["a"].is_draining() && plan.copies["a"].health.can_serve);
+        world.until("a serves, and drains", |plan| {
+            plan.copies["a"].is_draining() && plan.copies["a"].health.can_serve
+        });
         world.break_application("b", SERVICE);
         world.until("b fails", |plan| !plan.copies["b"].health.can_serve);
         assert_eq!(world.copy("c").capacity_percent, 100);
@@ -208,7 +230,9 @@ fn a_copy_that_was_placed_before_any_revision_was_good_must_still_prove_its_own(
         world.cluster("a").is_cut_from_control_plane = true;
         world.wait(NOTICE_SECONDS);
         world.revise(SERVICE, Quality::CrashLoops, RESTARTS);
-        world.until("b replaces a", |plan| plan.copies.get("b").is_some_and(|copy| copy.revision.0 == 2));
+        world.until("b replaces a", |plan| {
+            plan.copies.get("b").is_some_and(|copy| copy.revision.0 == 2)
+        });
         // The freeze keeps a on its revision until the probes have shown that it works.
         world.insist(Command::SetFrozen(true));
         world.mend("a");
@@ -242,7 +266,9 @@ fn a_revision_that_is_applied_in_restore_mode_must_prove_itself() {
     play(settings(1, 0, 0), |world| {
         world.take_backup();
         world.revise(SERVICE, Quality::Good, KEEPS_REPLICAS);
-        world.until("a is ahead of the backup", |plan| plan.revisions.good == Some(RevisionNumber(2)));
+        world.until("a is ahead of the backup", |plan| {
+            plan.revisions.good == Some(RevisionNumber(2))
+        });
         world.restore();
         world.wait(NOTICE_SECONDS);
         world.revise(SERVICE, Quality::Rejected, KEEPS_REPLICAS);
@@ -273,7 +299,9 @@ fn a_copy_that_is_adopted_in_restore_mode_counts_as_serving() {
     play(settings(1, 0, 0), |world| {
         world.take_backup();
         world.cluster("a").is_dead = true;
-        world.until("b has taken over", |plan| plan.copies.get("b").is_some_and(|copy| copy.weight > 0));
+        world.until("b has taken over", |plan| {
+            plan.copies.get("b").is_some_and(|copy| copy.weight > 0)
+        });
         world.restore();
         world.wait(10);
         world.revise(SERVICE, Quality::Good, KEEPS_REPLICAS);
@@ -286,7 +314,9 @@ fn a_backup_that_holds_an_inherited_route_keeps_the_planned_copies_routed_too() 
     play(settings(1, 0, 0), |world| {
         world.take_backup();
         world.resize(SERVICE, 2, 0);
-        world.until("b has traffic", |plan| plan.copies.get("b").is_some_and(|copy| copy.weight > 0));
+        world.until("b has traffic", |plan| {
+            plan.copies.get("b").is_some_and(|copy| copy.weight > 0)
+        });
         world.wait(NOTICE_SECONDS);
         // Nobody applies the service again, so b stays unknown.
         world.restore();

@@ -61,7 +61,11 @@ pub fn index_of(name: &str) -> usize {
 /// The number of the build that a RayService spec names.
 pub fn build_number(ray_service: &str) -> usize {
     let (_, rest) = ray_service.split_once(BUILD_PREFIX).expect("a spec names its build");
-    rest.chars().take_while(char::is_ascii_digit).collect::<String>().parse().expect("a number")
+    rest.chars()
+        .take_while(char::is_ascii_digit)
+        .collect::<String>()
+        .parse()
+        .expect("a number")
 }
 
 impl Service {
@@ -70,7 +74,16 @@ impl Service {
         settings["failover"]["failbackAfter"] = "20s".into();
         settings["rollout"]["bake"] = "5s".into();
         settings["traffic"]["drain"] = "10s".into();
-        Self { settings, needs_secret: false, is_deleted: false, builds: vec![Build { number: 0, quality, code: 0 }] }
+        Self {
+            settings,
+            needs_secret: false,
+            is_deleted: false,
+            builds: vec![Build {
+                number: 0,
+                quality,
+                code: 0,
+            }],
+        }
     }
 
     pub fn random(random: &mut StdRng) -> Self {
@@ -88,8 +101,15 @@ impl Service {
                 "autoRollback": random.random_bool(0.8),
             },
         });
-        let quality = if random.random_bool(0.9) { Quality::Good } else { Quality::Rejected };
-        Self { needs_secret: random.random_bool(0.5), ..Self::new(settings, quality) }
+        let quality = if random.random_bool(0.9) {
+            Quality::Good
+        } else {
+            Quality::Rejected
+        };
+        Self {
+            needs_secret: random.random_bool(0.5),
+            ..Self::new(settings, quality)
+        }
     }
 
     pub fn build(&self, number: usize) -> Build {
@@ -102,7 +122,11 @@ impl Service {
 
     pub fn add_build(&mut self, quality: Quality, restarts_replicas: bool) {
         let number = self.builds.len();
-        let code = if restarts_replicas { number } else { self.newest_build().code };
+        let code = if restarts_replicas {
+            number
+        } else {
+            self.newest_build().code
+        };
         self.builds.push(Build { number, quality, code });
     }
 

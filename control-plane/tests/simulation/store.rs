@@ -40,7 +40,12 @@ fn decode<T: DeserializeOwned>(json: &[u8]) -> T {
 impl Store {
     pub fn new(services: usize, first_writes: &Writes) -> Self {
         let services = (0..services).map(|_| StoredService::default()).collect();
-        let mut store = Self { contents: Contents::default(), services, members: BTreeMap::new(), is_frozen: false };
+        let mut store = Self {
+            contents: Contents::default(),
+            services,
+            members: BTreeMap::new(),
+            is_frozen: false,
+        };
         store.commit(first_writes);
         store
     }
@@ -63,10 +68,13 @@ impl Store {
                 }
                 (["revisions", _, name, number], Some(json)) => {
                     let revision = RevisionNumber(number.parse().expect("a number"));
-                    self.services[index_of(name)].builds.insert(revision, build_number(&String::from_utf8_lossy(json)));
+                    self.services[index_of(name)]
+                        .builds
+                        .insert(revision, build_number(&String::from_utf8_lossy(json)));
                 }
                 (["members", name], Some(json)) => {
-                    self.members.insert((*name).to_owned(), decode::<MemberRecord>(json).usage);
+                    self.members
+                        .insert((*name).to_owned(), decode::<MemberRecord>(json).usage);
                 }
                 (["settings", _], Some(json)) => self.is_frozen = decode::<SettingsRecord>(json).frozen,
                 _ => {}

@@ -26,7 +26,12 @@ impl World {
             used_by: None,
         };
         self.insist(Command::CreateJoinToken { id: name.into(), token });
-        self.insist(Command::Join { token_id: name.into(), role, key_id: name.into(), cluster_id: name.into() });
+        self.insist(Command::Join {
+            token_id: name.into(),
+            role,
+            key_id: name.into(),
+            cluster_id: name.into(),
+        });
     }
 
     /// Does nothing for a service that its user has deleted.
@@ -35,7 +40,11 @@ impl World {
             return;
         }
         let input = read_object("service.json", &self.services[service].manifest(service)).expect("a valid manifest");
-        self.insist(Command::Apply(Apply { input, preconditions: Preconditions::default(), adopt: false }));
+        self.insist(Command::Apply(Apply {
+            input,
+            preconditions: Preconditions::default(),
+            adopt: false,
+        }));
     }
 
     pub fn revise(&mut self, service: usize, quality: Quality, restarts_replicas: bool) {
@@ -52,26 +61,42 @@ impl World {
     }
 
     pub fn delete(&mut self, service: usize) {
-        let delete = Command::Delete { service: key(service), preconditions: Preconditions::default(), orphan: false };
+        let delete = Command::Delete {
+            service: key(service),
+            preconditions: Preconditions::default(),
+            orphan: false,
+        };
         self.services[service].is_deleted |= !self.store.is_frozen;
         let _ = self.command(delete);
     }
 
     pub fn is_paused(&self, service: usize) -> bool {
-        self.store.services[service].record.as_ref().is_some_and(|record| record.paused)
+        self.store.services[service]
+            .record
+            .as_ref()
+            .is_some_and(|record| record.paused)
     }
 
     pub fn set_paused(&mut self, service: usize, paused: bool) {
-        let _ = self.command(Command::SetPaused { service: key(service), paused });
+        let _ = self.command(Command::SetPaused {
+            service: key(service),
+            paused,
+        });
     }
 
     pub fn move_traffic(&mut self, service: usize, command: command::Command) {
-        let _ = self.command(Command::MoveTraffic { service: key(service), command });
+        let _ = self.command(Command::MoveTraffic {
+            service: key(service),
+            command,
+        });
     }
 
     pub fn set_use(&mut self, member: &str, usage: MemberUse) {
         if self.store.members[member] != usage {
-            self.insist(Command::SetMemberUse { member: member.into(), usage });
+            self.insist(Command::SetMemberUse {
+                member: member.into(),
+                usage,
+            });
         }
     }
 }

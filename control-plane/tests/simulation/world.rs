@@ -55,14 +55,23 @@ pub struct World {
 
 /// What is new in `after`, for telling a seed's story.
 fn changes(before: &Value, after: &Value) -> Value {
-    let Some(fields) = after.as_object() else { return after.clone() };
+    let Some(fields) = after.as_object() else {
+        return after.clone();
+    };
     let is_news =
         |(name, value): &(&String, &Value)| before[name] != **value && (before.is_object() || **value != false);
-    fields.iter().filter(is_news).map(|(name, value)| (name.clone(), changes(&before[name], value))).collect()
+    fields
+        .iter()
+        .filter(is_news)
+        .map(|(name, value)| (name.clone(), changes(&before[name], value)))
+        .collect()
 }
 
 fn new_store(services: usize, now: Time) -> Store {
-    let authority = AuthorityRecord { certificate: String::new(), key: StoredKey::Plain(String::new()) };
+    let authority = AuthorityRecord {
+        certificate: String::new(),
+        key: StoredKey::Plain(String::new()),
+    };
     let mut transaction = Transaction::default();
     transaction.put("", &Root::new(FLEET_ID.into(), authority, now));
     Store::new(services, &transaction.encode().expect("a root can be encoded"))
@@ -76,7 +85,9 @@ impl World {
         let services = services(&mut random);
         let mut world = Self {
             now,
-            clusters: MEMBERS.map(|name| (name, Cluster::with_gpus(pick(&mut random, &[1, 2, 2])))).into(),
+            clusters: MEMBERS
+                .map(|name| (name, Cluster::with_gpus(pick(&mut random, &[1, 2, 2]))))
+                .into(),
             random,
             agents: MEMBERS.map(|name| (name, Agent::new())).into(),
             gateway: Gateway::new(services.len()),
@@ -138,7 +149,11 @@ impl World {
     pub fn note_plan(&mut self, service: usize, before: &Plan, is_command: bool) {
         let after = &self.store.services[service].plan;
         self.tell(|| {
-            format!("service {service}: {:?} {}", after.copies.keys(), changes(&json!(before), &json!(after)))
+            format!(
+                "service {service}: {:?} {}",
+                after.copies.keys(),
+                changes(&json!(before), &json!(after))
+            )
         });
         PlanCheck::run(self, service, before, is_command);
         if let Some(term) = &mut self.term {

@@ -82,6 +82,7 @@ impl Load {
 
     /// The part of its share that the copy should get now, from 0 to 1.
     pub(super) fn ramp(&self) -> f64 {
-        self.since_recovery.map_or(1.0, |time| time.div_duration_f64(RAMP_UP_TIME).min(1.0))
+        self.since_recovery
+            .map_or(1.0, |time| time.div_duration_f64(RAMP_UP_TIME).min(1.0))
     }
 }

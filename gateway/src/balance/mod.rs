@@ -80,7 +80,10 @@ impl Balancer<'_> {
             if eligibility == Eligibility::Excluded || !has_port(candidate, request) {
                 return None;
             }
-            Some(Rank { confidence: self.confidence(candidate.state)?, eligibility })
+            Some(Rank {
+                confidence: self.confidence(candidate.state)?,
+                eligibility,
+            })
         };
         let best = self.candidates.iter().filter_map(rank).min()?;
         let is_best = |candidate: &Candidate<'_>| rank(candidate) == Some(best);
@@ -112,7 +115,11 @@ impl Balancer<'_> {
     }
 
     fn choose_by_tier(&self, is_allowed: impl Fn(&Candidate<'_>) -> bool, rng: &mut impl Rng) -> Option<usize> {
-        let allowed = self.candidates.iter().enumerate().filter(|(_, candidate)| is_allowed(candidate));
+        let allowed = self
+            .candidates
+            .iter()
+            .enumerate()
+            .filter(|(_, candidate)| is_allowed(candidate));
         let best_tier = allowed.clone().map(|(_, candidate)| tier_order(candidate)).min()?;
         let in_tier = allowed.filter(|(_, candidate)| tier_order(candidate) == best_tier);
         match self.locality {
@@ -127,7 +134,9 @@ fn choose_by_region<'a>(
     locality: Locality<'_>,
     rng: &mut impl Rng,
 ) -> Option<usize> {
-    let local = candidates.clone().filter(|(_, candidate)| candidate.region == locality.region);
+    let local = candidates
+        .clone()
+        .filter(|(_, candidate)| candidate.region == locality.region);
     if local.clone().next().is_none() {
         return choose_by_weight(candidates, rng);
     }

@@ -12,8 +12,11 @@ use super::{
 use crate::{message::RequestKind, routing::RequestAttributes};
 
 pub static MEMBERS: LazyLock<[Arc<str>; 3]> = LazyLock::new(|| ["a", "b", "c"].map(Arc::from));
-pub const GET: RequestAttributes =
-    RequestAttributes { kind: RequestKind::Http, is_replayable: true, is_retryable: true };
+pub const GET: RequestAttributes = RequestAttributes {
+    kind: RequestKind::Http,
+    is_replayable: true,
+    is_retryable: true,
+};
 
 /// Idle copies of equal weight, each in a region with its member's name.
 pub fn candidates(copies: impl IntoIterator<Item = (Tier, CopyState)>) -> Vec<Candidate<'static>> {
@@ -30,9 +33,18 @@ pub fn candidates(copies: impl IntoIterator<Item = (Tier, CopyState)>) -> Vec<Ca
 }
 
 fn choose(candidates: &[Candidate<'_>], request: RequestAttributes, first: Eligibility) -> Option<usize> {
-    let eligibility =
-        |candidate: &Candidate<'_>| if *candidate.member == MEMBERS[0] { first } else { Eligibility::Preferred };
-    Balancer { candidates, locality: None }.choose(&request, eligibility, &mut StdRng::seed_from_u64(1))
+    let eligibility = |candidate: &Candidate<'_>| {
+        if *candidate.member == MEMBERS[0] {
+            first
+        } else {
+            Eligibility::Preferred
+        }
+    };
+    Balancer {
+        candidates,
+        locality: None,
+    }
+    .choose(&request, eligibility, &mut StdRng::seed_from_u64(1))
 }
 
 /// Each candidate's share of many choices, rounded to a multiple of 5%.
@@ -48,19 +60,69 @@ fn shares(candidates: &[Candidate<'_>], locality: Option<Locality<'_>>) -> Vec<u
 
 #[test]
 fn the_worst_signal_decides_the_state() {
-    let answering = || Signals { probe: Health::Healthy, ..Signals::default() };
-    let suspect = || Signals { is_ejected: true, is_doubted: true, ..answering() };
+    let answering = || Signals {
+        probe: Health::Healthy,
+        ..Signals::default()
+    };
+    let suspect = || Signals {
+        is_ejected: true,
+        is_doubted: true,
+        ..answering()
+    };
     for (signals, state) in [
         (answering(), Healthy),
         (Signals::default(), Unprobed),
-        (Signals { is_doubted: true, ..answering() }, Doubted),
+        (
+            Signals {
+                is_doubted: true,
+                ..answering()
+            },
+            Doubted,
+        ),
         (suspect(), Ejected),
-        (Signals { probe: Health::Unknown, ..suspect() }, Ejected),
-        (Signals { probe: Health::Degraded, ..suspect() }, Slow),
-        (Signals { probe: Health::Degraded, probe_got_error: true, ..suspect() }, Erroring),
-        (Signals { probe: Health::Refusing, ..suspect() }, Down),
-        (Signals { probe: Health::Unreachable, ..suspect() }, Down),
-        (Signals { is_asleep: true, ..answering() }, Asleep),
+        (
+            Signals {
+                probe: Health::Unknown,
+                ..suspect()
+            },
+            Ejected,
+        ),
+        (
+            Signals {
+                probe: Health::Degraded,
+                ..suspect()
+            },
+            Slow,
+        ),
+        (
+            Signals {
+                probe: Health::Degraded,
+                probe_got_error: true,
+                ..suspect()
+            },
+            Erroring,
+        ),
+        (
+            Signals {
+                probe: Health::Refusing,
+                ..suspect()
+            },
+            Down,
+        ),
+        (
+            Signals {
+                probe: Health::Unreachable,
+                ..suspect()
+            },
+            Down,
+        ),
+        (
+            Signals {
+                is_asleep: true,
+                ..answering()
+            },
+            Asleep,
+        ),
     ] {
         assert_eq!(CopyState::from(signals), state);
     }
@@ -80,7 +142,11 @@ fn the_state_decides_before_the_tier() {
         ([(Primary, Erroring), (Tier::Asleep, Asleep)], None),
         ([(Primary, Down), (Standby, Down)], None),
     ] {
-        assert_eq!(choose(&candidates(copies), GET, Eligibility::Preferred), chosen, "{copies:?}");
+        assert_eq!(
+            choose(&candidates(copies), GET, Eligibility::Preferred),
+            chosen,
+            "{copies:?}"
+        );
     }
 }
 
@@ -94,7 +160,10 @@ fn an_avoided_copy_still_beats_one_in_a_worse_state() {
 
 #[test]
 fn a_grpc_call_goes_only_to_a_copy_with_a_grpc_port() {
-    let call = RequestAttributes { kind: RequestKind::Grpc, ..GET };
+    let call = RequestAttributes {
+        kind: RequestKind::Grpc,
+        ..GET
+    };
     let mut copies = candidates([(Primary, Healthy), (Standby, Healthy)]);
     assert_eq!(choose(&copies, call, Eligibility::Preferred), None);
     copies[1].has_grpc_port = true;

@@ -36,7 +36,13 @@ impl Link {
     pub fn restore(table: Arc<RouteTable>, data: &DataDir, mut fence: Fence, hosted_in: String) -> Result<Self> {
         let saved = data.routes();
         saved.restore(&table, &mut fence)?;
-        Ok(Self { table, fence, saved, hosted_in, offered_epoch: 0 })
+        Ok(Self {
+            table,
+            fence,
+            saved,
+            hosted_in,
+            offered_epoch: 0,
+        })
     }
 
     /// Stays linked, and renews the gateway's certificate, for ever.
@@ -54,11 +60,17 @@ impl Link {
     async fn stream(&mut self, renewer: &CertificateRenewer<DataDir>) -> Result<Infallible> {
         let mut client = GatewayApiClient::new(renewer.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (reports, outgoing) = mpsc::channel(1);
-        let mut updates = client.stream_routes(self.fence.request(ReceiverStream::new(outgoing))).await?.into_inner();
+        let mut updates = client
+            .stream_routes(self.fence.request(ReceiverStream::new(outgoing)))
+            .await?
+            .into_inner();
         let first = updates.message().await?.context(STREAM_ENDED)?;
         let epoch = first.fence.as_ref().map_or(0, |fence| fence.epoch);
         if self.table.is_loaded() && epoch > self.fence.epoch.max(self.offered_epoch) {
-            let offer = OfferRoutesRequest { fence: Some(self.fence.clone()), routes: self.table.routes() };
+            let offer = OfferRoutesRequest {
+                fence: Some(self.fence.clone()),
+                routes: self.table.routes(),
+            };
             client.offer_routes(offer).await?;
             self.offered_epoch = epoch;
             bail!("its store has been restored, so it was first told the routes that are in use");
@@ -80,11 +92,17 @@ impl Link {
                         saved_generation = self.fence.generation;
                     }
                     Err(error) => {
-                        tracing::error!(cause = describe(&error), "cannot save the route table; drains will wait");
+                        tracing::error!(
+                            cause = describe(&error),
+                            "cannot save the route table; drains will wait"
+                        );
                     }
                 }
             }
-            reports.send(self.take_report(saved_generation)).await.context(STREAM_ENDED)?;
+            reports
+                .send(self.take_report(saved_generation))
+                .await
+                .context(STREAM_ENDED)?;
             tokio::select! {
                 update = updates.message() => unsaved = Some(self.apply(update?.context(STREAM_ENDED)?)?),
                 () = self.table.changes.until_dirty() => {}
@@ -95,8 +113,14 @@ impl Link {
 
     /// Returns the update as it is to be saved.
     fn apply(&mut self, mut update: StreamRoutesResponse) -> Result<StreamRoutesResponse> {
-        self.fence.advance(update.fence.as_ref()).map_err(|cause| anyhow!("refused a route table: {cause}"))?;
-        let _spans: Vec<_> = update.traceparents.drain(..).map(|parent| step!(&parent, "take routes")).collect();
+        self.fence
+            .advance(update.fence.as_ref())
+            .map_err(|cause| anyhow!("refused a route table: {cause}"))?;
+        let _spans: Vec<_> = update
+            .traceparents
+            .drain(..)
+            .map(|parent| step!(&parent, "take routes"))
+            .collect();
         self.table.apply(update.clone());
         Ok(update)
     }
@@ -104,6 +128,12 @@ impl Link {
     fn take_report(&self, generation: u64) -> StreamRoutesRequest {
         let probes = report::take_probe_results(&self.table.changes);
         let Usage { answers, draining } = report::take_usage(&self.table.changes);
-        StreamRoutesRequest { generation, probes, draining, answers, hosted_in: self.hosted_in.clone() }
+        StreamRoutesRequest {
+            generation,
+            probes,
+            draining,
+            answers,
+            hosted_in: self.hosted_in.clone(),
+        }
     }
 }

@@ -18,7 +18,12 @@ pub struct Usage {
 pub fn take_probe_results(changes: &Changes) -> Vec<ProbeResult> {
     let mut results = Vec::new();
     for service in changes.take_dirty() {
-        for backend in service.route().backends.iter().filter(|backend| backend.tier != Tier::Asleep) {
+        for backend in service
+            .route()
+            .backends
+            .iter()
+            .filter(|backend| backend.tier != Tier::Asleep)
+        {
             let status = backend.upstream.prober.status();
             let Some(answering) = status.answers() else { continue };
             results.push(ProbeResult {
@@ -63,7 +68,11 @@ impl Usage {
             let counts = upstream.outcomes.lock().take_counts();
             if counts.responses > 0 {
                 let copy = Some(service.copy_ref(upstream));
-                self.answers.push(AnswerCount { copy, answers: counts.responses, errors: counts.errors });
+                self.answers.push(AnswerCount {
+                    copy,
+                    answers: counts.responses,
+                    errors: counts.errors,
+                });
             }
         }
         is_any_in_use
@@ -74,8 +83,10 @@ impl Usage {
 fn needs_standbys(route: &Route) -> bool {
     let primaries = route.backends.iter().filter(|backend| backend.tier == Tier::Primary);
     let primaries: Vec<_> = primaries.map(|backend| backend.upstream.prober.status()).collect();
-    let is_ramping_up =
-        primaries.iter().filter_map(|primary| primary.recovered_at).any(|at| at.elapsed() < RAMP_UP_TIME);
+    let is_ramping_up = primaries
+        .iter()
+        .filter_map(|primary| primary.recovered_at)
+        .any(|at| at.elapsed() < RAMP_UP_TIME);
     let all_are_failing = !primaries.is_empty() && primaries.iter().all(|primary| primary.failing);
     is_ramping_up || all_are_failing
 }

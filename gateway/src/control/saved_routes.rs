@@ -44,7 +44,10 @@ fn append_and_sync(path: &Path, line: &[u8]) -> io::Result<()> {
 
 impl SavedRoutes {
     pub(super) fn new(path: PathBuf) -> Self {
-        Self { path, appendable_bytes: 0 }
+        Self {
+            path,
+            appendable_bytes: 0,
+        }
     }
 
     /// Applies the saved updates to `table`, and advances `fence` to theirs.
@@ -61,7 +64,9 @@ impl SavedRoutes {
 
     /// The saved updates, oldest first.
     fn load(&self) -> Result<Vec<StreamRoutesResponse>> {
-        let Some(contents) = files::read_if_present(&self.path)? else { return Ok(Vec::new()) };
+        let Some(contents) = files::read_if_present(&self.path)? else {
+            return Ok(Vec::new());
+        };
         let mut lines = contents.split_inclusive(|byte| *byte == b'\n').peekable();
         let mut updates = Vec::new();
         while let Some(line) = lines.next() {
@@ -118,15 +123,30 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let mut saved = SavedRoutes::new(folder.path().join("routes.json"));
         let all = || vec![Route::default(); 3];
-        let change = StreamRoutesResponse { removed: vec![ServiceRef::new("ml", "chat")], ..Default::default() };
+        let change = StreamRoutesResponse {
+            removed: vec![ServiceRef::new("ml", "chat")],
+            ..Default::default()
+        };
         let mut lengths = Vec::new();
         for _ in 0..20 {
             saved.save(&change, all).await.unwrap();
             lengths.push(saved.load().unwrap().len());
         }
-        assert!(lengths.starts_with(&[1, 2, 3]) && lengths[1..].contains(&1), "{lengths:?}");
+        assert!(
+            lengths.starts_with(&[1, 2, 3]) && lengths[1..].contains(&1),
+            "{lengths:?}"
+        );
 
-        saved.save(&StreamRoutesResponse { complete: true, ..Default::default() }, all).await.unwrap();
+        saved
+            .save(
+                &StreamRoutesResponse {
+                    complete: true,
+                    ..Default::default()
+                },
+                all,
+            )
+            .await
+            .unwrap();
         saved.save(&change, all).await.unwrap();
         let (whole, updates) = (fs::read(&saved.path).unwrap(), saved.load().unwrap());
         assert_eq!((&updates[0].routes, &updates[1]), (&all(), &change));

@@ -52,7 +52,9 @@ pub fn acceptor(folder: PathBuf) -> Result<TlsAcceptor> {
 fn reload_forever(resolver: &Weak<Resolver>, folder: &Path, mut in_use: Vec<PemFiles>) {
     let mut last_error = None;
     while let Some(resolver) = resolver.upgrade() {
-        let cause = reload(&resolver, folder, &mut in_use).err().map(|error| format!("{error:#}"));
+        let cause = reload(&resolver, folder, &mut in_use)
+            .err()
+            .map(|error| format!("{error:#}"));
         if cause.is_some() && cause != last_error {
             tracing::error!(cause, "keeping the certificates that are in use");
         }
@@ -74,29 +76,46 @@ fn reload(resolver: &Resolver, folder: &Path, in_use: &mut Vec<PemFiles>) -> Res
 
 fn read_all(folder: &Path) -> Result<Vec<PemFiles>> {
     let entries = fs::read_dir(folder).with_context(|| format!("reading {}", folder.display()))?;
-    let visible = entries.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let visible = entries
+        .flatten()
+        .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
     let mut folders: Vec<_> = visible.map(|entry| entry.path()).chain([folder.to_owned()]).collect();
     folders.retain(|folder| folder.join(CERTIFICATE).exists());
     folders.sort();
-    ensure!(!folders.is_empty(), "there is no {CERTIFICATE} in {}, or in a folder in it", folder.display());
+    ensure!(
+        !folders.is_empty(),
+        "there is no {CERTIFICATE} in {}, or in a folder in it",
+        folder.display()
+    );
     folders.into_iter().map(PemFiles::read).collect()
 }
 
 fn parse_all(files: &[PemFiles]) -> Result<Vec<Arc<CertifiedKey>>> {
     let provider = tls::provider();
-    files.iter().map(|pair| pair.parse(&provider).with_context(|| pair.folder.display().to_string())).collect()
+    files
+        .iter()
+        .map(|pair| pair.parse(&provider).with_context(|| pair.folder.display().to_string()))
+        .collect()
 }
 
 impl PemFiles {
     fn read(folder: PathBuf) -> Result<Self> {
         let read = |path: PathBuf| fs::read(&path).with_context(|| format!("reading {}", path.display()));
-        Ok(Self { chain: read(folder.join(CERTIFICATE))?, key: read(folder.join(KEY))?, folder })
+        Ok(Self {
+            chain: read(folder.join(CERTIFICATE))?,
+            key: read(folder.join(KEY))?,
+            folder,
+        })
     }
 
     fn parse(&self, provider: &CryptoProvider) -> Result<Arc<CertifiedKey>> {
-        let chain = CertificateDer::pem_slice_iter(&self.chain).collect::<Result<_, _>>().context(CERTIFICATE)?;
+        let chain = CertificateDer::pem_slice_iter(&self.chain)
+            .collect::<Result<_, _>>()
+            .context(CERTIFICATE)?;
         // The parser's own error may quote the key.
-        let key = PrivateKeyDer::from_pem_slice(&self.key).ok().with_context(|| format!("{KEY} holds no PEM key"))?;
+        let key = PrivateKeyDer::from_pem_slice(&self.key)
+            .ok()
+            .with_context(|| format!("{KEY} holds no PEM key"))?;
         Ok(Arc::new(CertifiedKey::from_der(chain, key, provider)?))
     }
 }

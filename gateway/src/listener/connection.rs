@@ -38,7 +38,11 @@ const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 /// timeout also covers a client that sends nothing. The preface's 24 bytes must arrive together.
 pub fn builder() -> auto::Builder<TokioExecutor> {
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD_BYTES as usize);
+    builder
+        .http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_TIMEOUT)
+        .max_buf_size(MAX_HEAD_BYTES as usize);
     builder
         .http2()
         .timer(TokioTimer::new())
@@ -96,7 +100,10 @@ impl<H: Handler> Connection<H> {
                 Ok::<_, Infallible>(handler.handle(request, client).await)
             })
         });
-        let mut connection = pin!(self.builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+        let mut connection = pin!(
+            self.builder
+                .serve_connection_with_upgrades(TokioIo::new(stream), service)
+        );
         let shutting_down = async {
             self.shutdown.cancelled().await;
             if activity.requests() == 0 {
@@ -166,6 +173,8 @@ fn has_oversized_head(request: &Request<Incoming>) -> bool {
 fn head_too_large() -> Response<Body> {
     let mut response = Response::new(full_body(""));
     *response.status_mut() = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
-    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    response
+        .headers_mut()
+        .insert(header::CONNECTION, HeaderValue::from_static("close"));
     response
 }

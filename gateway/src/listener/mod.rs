@@ -75,7 +75,12 @@ pub async fn serve(
     let shutdown = CancellationToken::new();
     let accept = async |Listener { socket, tls }| {
         let spawn_connection = |stream, peer: SocketAddr, slot| {
-            let client = Client { address: peer.ip(), is_tls: tls.is_some(), _slot: slot, _open: open.token() };
+            let client = Client {
+                address: peer.ip(),
+                is_tls: tls.is_some(),
+                _slot: slot,
+                _open: open.token(),
+            };
             let connection = Connection {
                 builder: builder.clone(),
                 handler: handler.clone(),
@@ -102,6 +107,9 @@ pub async fn serve(
     shutdown.cancel();
     open.close();
     if timeout(options.shutdown_limit, open.wait()).await.is_err() {
-        tracing::warn!(connections = open.len(), "cutting what is still in flight after --shutdown-limit");
+        tracing::warn!(
+            connections = open.len(),
+            "cutting what is still in flight after --shutdown-limit"
+        );
     }
 }

@@ -32,7 +32,11 @@ impl FirstMessage {
 
     pub fn progress(&self) -> Progress {
         let [_compressed, a, b, c, d] = self.prefix[..] else {
-            return if self.bytes == 0 { Progress::NotStarted } else { Progress::Partial };
+            return if self.bytes == 0 {
+                Progress::NotStarted
+            } else {
+                Progress::Partial
+            };
         };
         let length = u64::from(u32::from_be_bytes([a, b, c, d])) + PREFIX_BYTES as u64;
         match self.bytes.cmp(&length) {
@@ -45,5 +49,7 @@ impl FirstMessage {
 
 /// Whether the status is UNKNOWN, INTERNAL, UNAVAILABLE or DATA_LOSS, which are gRPC's 5xx.
 pub fn is_server_error(trailers: &HeaderMap) -> bool {
-    trailers.get("grpc-status").is_some_and(|status| matches!(status.as_bytes(), b"2" | b"13" | b"14" | b"15"))
+    trailers
+        .get("grpc-status")
+        .is_some_and(|status| matches!(status.as_bytes(), b"2" | b"13" | b"14" | b"15"))
 }

@@ -30,22 +30,39 @@ pub fn content_type(headers: &HeaderMap) -> &[u8] {
 
 /// Ignores case.
 pub fn equals(headers: &HeaderMap, name: HeaderName, value: &str) -> bool {
-    headers.get(name).is_some_and(|actual| actual.as_bytes().eq_ignore_ascii_case(value.as_bytes()))
+    headers
+        .get(name)
+        .is_some_and(|actual| actual.as_bytes().eq_ignore_ascii_case(value.as_bytes()))
 }
 
 /// Whether the client wants each part of this response as soon as it arrives.
 pub fn is_stream(headers: &HeaderMap) -> bool {
-    ["text/event-stream", "application/x-ndjson"].iter().any(|kind| content_type(headers).starts_with(kind.as_bytes()))
+    ["text/event-stream", "application/x-ndjson"]
+        .iter()
+        .any(|kind| content_type(headers).starts_with(kind.as_bytes()))
 }
 
 /// Removes the headers that describe one connection rather than the message (RFC 9110, section 7.6.1).
 pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     let is_standard = |name: &&HeaderName| {
-        [CONNECTION, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE].contains(name)
+        [
+            CONNECTION,
+            PROXY_AUTHENTICATE,
+            PROXY_AUTHORIZATION,
+            TE,
+            TRANSFER_ENCODING,
+            UPGRADE,
+        ]
+        .contains(name)
             || matches!(name.as_str(), "keep-alive" | "proxy-connection")
     };
-    let lists = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    let listed = lists.flat_map(|list| list.split(',')).filter_map(|name| HeaderName::try_from(name.trim()).ok());
+    let lists = headers
+        .get_all(CONNECTION)
+        .iter()
+        .filter_map(|value| value.to_str().ok());
+    let listed = lists
+        .flat_map(|list| list.split(','))
+        .filter_map(|name| HeaderName::try_from(name.trim()).ok());
     let mut names: Vec<_> = headers.keys().filter(is_standard).cloned().chain(listed).collect();
     // Beside a transfer coding, Content-Length is not the body's length.
     if names.contains(&TRANSFER_ENCODING) {
@@ -63,13 +80,21 @@ pub fn set_websocket_upgrade(headers: &mut HeaderMap) {
 
 /// The bytes in all names and values.
 pub fn size(headers: &HeaderMap) -> usize {
-    headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum()
+    headers
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len())
+        .sum()
 }
 
 /// Joins all the values of a header into one, with `last` at the end.
 fn join(headers: &mut HeaderMap, name: HeaderName, separator: &str, last: Option<&str>) {
     let mut joined = Vec::new();
-    for value in headers.get_all(&name).iter().map(HeaderValue::as_bytes).chain(last.map(str::as_bytes)) {
+    for value in headers
+        .get_all(&name)
+        .iter()
+        .map(HeaderValue::as_bytes)
+        .chain(last.map(str::as_bytes))
+    {
         if !joined.is_empty() {
             joined.extend_from_slice(separator.as_bytes());
         }
@@ -115,7 +140,18 @@ fn add_forwarding_headers(headers: &mut HeaderMap, version: Version, hop: &Hop<'
     let client = hop.client.to_canonical();
     let client_text = client.to_string();
     let (open, close) = if client.is_ipv6() { ("\"[", "]\"") } else { ("", "") };
-    let forwarded = ["for=", open, &client_text, close, ";proto=", scheme, ";host=\"", authority, "\""].concat();
+    let forwarded = [
+        "for=",
+        open,
+        &client_text,
+        close,
+        ";proto=",
+        scheme,
+        ";host=\"",
+        authority,
+        "\"",
+    ]
+    .concat();
     join(headers, FORWARDED, ", ", Some(&forwarded));
     join(headers, FORWARDED_FOR, ", ", Some(&client_text));
     let via = match version {
@@ -124,8 +160,13 @@ fn add_forwarding_headers(headers: &mut HeaderMap, version: Version, hop: &Hop<'
         _ => "1.1 rayfleet",
     };
     headers.append(VIA, HeaderValue::from_static(via));
-    let Ok(host) = HeaderValue::from_str(authority) else { return };
-    for (name, value) in [(FORWARDED_HOST, host.clone()), (FORWARDED_PROTO, HeaderValue::from_static(scheme))] {
+    let Ok(host) = HeaderValue::from_str(authority) else {
+        return;
+    };
+    for (name, value) in [
+        (FORWARDED_HOST, host.clone()),
+        (FORWARDED_PROTO, HeaderValue::from_static(scheme)),
+    ] {
         if !hop.is_trusted || !headers.contains_key(&name) {
             headers.insert(name, value);
         }

@@ -79,7 +79,9 @@ impl RequestBody {
             if kind == RequestKind::Grpc {
                 first_message.add(&data);
             }
-            let Ok(permit) = memory.clone().try_acquire_many_owned(data.len().try_into()?) else { break };
+            let Ok(permit) = memory.clone().try_acquire_many_owned(data.len().try_into()?) else {
+                break;
+            };
             match &mut reserved {
                 Some(reserved) => reserved.merge(permit),
                 None => reserved = Some(permit),
@@ -88,14 +90,30 @@ impl RequestBody {
         }
         // A buffer that has doubled would take more memory than was reserved for it.
         let is_oversized = buffer.capacity() > buffer.len() + 64;
-        let buffered = if is_oversized { Bytes::copy_from_slice(&buffer) } else { buffer.freeze() };
+        let buffered = if is_oversized {
+            Bytes::copy_from_slice(&buffer)
+        } else {
+            buffer.freeze()
+        };
         let remainder = if is_complete {
             None
         } else {
-            Some(Arc::new(Remainder { unread: Mutex::new(Some(body)), has_failed: AtomicBool::new(false) }))
+            Some(Arc::new(Remainder {
+                unread: Mutex::new(Some(body)),
+                has_failed: AtomicBool::new(false),
+            }))
         };
-        let idle_timeout = if kind == RequestKind::Grpc { Duration::MAX } else { IDLE_TIMEOUT };
-        Ok(Self { buffered, remainder, idle_timeout, _memory: reserved })
+        let idle_timeout = if kind == RequestKind::Grpc {
+            Duration::MAX
+        } else {
+            IDLE_TIMEOUT
+        };
+        Ok(Self {
+            buffered,
+            remainder,
+            idle_timeout,
+            _memory: reserved,
+        })
     }
 
     pub fn is_replayable(&self) -> bool {
@@ -104,13 +122,17 @@ impl RequestBody {
 
     /// Whether the client has failed to send the remainder, which is not a copy's fault.
     pub fn has_failed(&self) -> bool {
-        self.remainder.as_ref().is_some_and(|remainder| remainder.has_failed.load(Ordering::Relaxed))
+        self.remainder
+            .as_ref()
+            .is_some_and(|remainder| remainder.has_failed.load(Ordering::Relaxed))
     }
 
     /// The body for one attempt. The remainder is taken only when it is first read, so an attempt that cannot
     /// connect leaves it for the next.
     pub fn for_attempt(&self) -> Body {
-        let Some(remainder) = self.remainder.clone() else { return full_body(self.buffered.clone()) };
+        let Some(remainder) = self.remainder.clone() else {
+            return full_body(self.buffered.clone());
+        };
         let idle_timeout = self.idle_timeout;
         let next_frame = move |body: Option<Incoming>| async move {
             let mut body = body?;

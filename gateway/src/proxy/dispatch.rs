@@ -50,7 +50,11 @@ pub async fn dispatch(
     let mut hedge_slot = None;
     let mut event = Event::Arrived;
     loop {
-        let Step { attempt, wait_for, _probes } = dispatch.step(event, &route.borrow_and_update())?;
+        let Step {
+            attempt,
+            wait_for,
+            _probes,
+        } = dispatch.step(event, &route.borrow_and_update())?;
         if !dispatch.retry.has_hedge_slot() {
             drop(hedge_slot.take());
         }
@@ -119,7 +123,11 @@ impl<'a> Dispatch<'a> {
             Action::Wait(wait_for) => (None, wait_for),
             Action::Fail(error) => return Err(error),
         };
-        Ok(Step { attempt, wait_for, _probes: probe_missed_copies(route, wait_for) })
+        Ok(Step {
+            attempt,
+            wait_for,
+            _probes: probe_missed_copies(route, wait_for),
+        })
     }
 
     fn decide(&mut self, event: Event, route: &Route) -> Action {
@@ -164,7 +172,9 @@ fn finish(mut response: Response<ResponseBody>, retry: &Retry, ticket: &Ticket<'
         ticket.record_success();
     }
     if retry.deliveries() > 1 {
-        response.headers_mut().insert(headers::DELIVERIES, retry.deliveries().into());
+        response
+            .headers_mut()
+            .insert(headers::DELIVERIES, retry.deliveries().into());
     }
     response
 }

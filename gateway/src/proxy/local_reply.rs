@@ -13,7 +13,11 @@ struct Description {
 }
 
 fn describe(error: GatewayError) -> Description {
-    let new = |status, grpc_code, message| Description { status, grpc_code, message };
+    let new = |status, grpc_code, message| Description {
+        status,
+        grpc_code,
+        message,
+    };
     let invalid = |message| new(StatusCode::BAD_REQUEST, Code::InvalidArgument, message);
     let not_found = |message| new(StatusCode::NOT_FOUND, Code::Unimplemented, message);
     let unavailable = |message| new(StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable, message);
@@ -41,9 +45,15 @@ pub fn status(error: GatewayError) -> StatusCode {
 }
 
 pub fn error(error: GatewayError, kind: RequestKind) -> Response<Body> {
-    let Description { status, grpc_code, message } = describe(error);
+    let Description {
+        status,
+        grpc_code,
+        message,
+    } = describe(error);
     let mut response = if kind == RequestKind::Grpc {
-        tonic::Status::new(grpc_code, message).into_http::<()>().map(|()| full_body(""))
+        tonic::Status::new(grpc_code, message)
+            .into_http::<()>()
+            .map(|()| full_body(""))
     } else {
         text(status, "text/plain", message)
     };
@@ -60,7 +70,11 @@ pub fn error(error: GatewayError, kind: RequestKind) -> Response<Body> {
 }
 
 pub fn readiness(is_ready: bool, cut_streams: u64) -> Response<Body> {
-    let status = if is_ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    let status = if is_ready {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    };
     let state = serde_json::json!({"ready": is_ready, "cutStreams": cut_streams});
     text(status, "application/json", &state.to_string())
 }
@@ -68,6 +82,8 @@ pub fn readiness(is_ready: bool, cut_streams: u64) -> Response<Body> {
 fn text(status: StatusCode, content_type: &'static str, line: &str) -> Response<Body> {
     let mut response = Response::new(full_body(format!("{line}\n")));
     *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }

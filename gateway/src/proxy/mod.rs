@@ -60,7 +60,10 @@ impl ProxyOptions {
         if route.config.binding_weights {
             return None;
         }
-        Some(Locality { region: self.region.as_deref()?, spill_above: self.spill_above })
+        Some(Locality {
+            region: self.region.as_deref()?,
+            spill_above: self.spill_above,
+        })
     }
 }
 
@@ -143,7 +146,12 @@ impl Proxy {
             && let Some(client_upgrade) = request.head.extensions.remove::<OnUpgrade>()
         {
             let silence_limit = service.route().silence_limit();
-            let tunnel = Tunnel { client, client_upgrade, silence_limit, cut_streams: self.cut_streams.clone() };
+            let tunnel = Tunnel {
+                client,
+                client_upgrade,
+                silence_limit,
+                cut_streams: self.cut_streams.clone(),
+            };
             return Ok(tunnel.start(response));
         }
         Ok(response.map(BodyExt::boxed_unsync))

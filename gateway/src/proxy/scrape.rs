@@ -19,7 +19,9 @@ struct Histograms(Vec<(Labels, Histogram)>);
 
 impl EncodeMetric for Histograms {
     fn encode(&self, mut encoder: MetricEncoder<'_>) -> std::fmt::Result {
-        self.0.iter().try_for_each(|(labels, histogram)| histogram.encode(encoder.encode_family(labels)?))
+        self.0
+            .iter()
+            .try_for_each(|(labels, histogram)| histogram.encode(encoder.encode_family(labels)?))
     }
 
     fn metric_type(&self) -> MetricType {
@@ -42,15 +44,22 @@ impl Samples {
         let name = ("fleet_service", service.name.to_string());
         for backend in &service.route().backends {
             let labels = vec![name.clone(), ("member", backend.upstream.member.to_string())];
-            self.answering.push((labels.clone(), backend.upstream.health() == Health::Healthy));
+            self.answering
+                .push((labels.clone(), backend.upstream.health() == Health::Healthy));
             self.in_flight.push((labels, backend.upstream.in_flight() as f64));
         }
         let Some(metrics) = service.metrics.get() else { return };
         for (class, count) in (1..).zip(&metrics.responses) {
-            self.responses.push((vec![name.clone(), ("code", format!("{class}xx"))], count.load(Ordering::Relaxed)));
+            self.responses.push((
+                vec![name.clone(), ("code", format!("{class}xx"))],
+                count.load(Ordering::Relaxed),
+            ));
         }
-        self.resent.push((vec![name.clone()], metrics.resent.load(Ordering::Relaxed)));
-        self.response_start.0.push((vec![name], metrics.response_start_seconds.clone()));
+        self.resent
+            .push((vec![name.clone()], metrics.resent.load(Ordering::Relaxed)));
+        self.response_start
+            .0
+            .push((vec![name], metrics.response_start_seconds.clone()));
     }
 }
 
@@ -64,16 +73,39 @@ impl MetricsSource for Proxy {
         for service in self.table.services() {
             samples.add(&service);
         }
-        let Samples { responses, resent, response_start, answering, in_flight } = samples;
-        let errors =
-            GatewayError::ALL.iter().map(|error| (vec![("reason", error.name().to_owned())], self.errors.get(*error)));
+        let Samples {
+            responses,
+            resent,
+            response_start,
+            answering,
+            in_flight,
+        } = samples;
+        let errors = GatewayError::ALL
+            .iter()
+            .map(|error| (vec![("reason", error.name().to_owned())], self.errors.get(*error)));
         let cut = [(Labels::new(), self.cut_streams.load(Ordering::Relaxed))];
         registry.counters("gateway_requests", "By the status that the client got", responses);
-        registry.counters("gateway_resent_requests", "Those that were answered after going to a second copy", resent);
+        registry.counters(
+            "gateway_resent_requests",
+            "Those that were answered after going to a second copy",
+            resent,
+        );
         registry.counters("gateway_refusals", "The answers that the gateway gave itself", errors);
-        registry.counters("gateway_cut_streams", "Responses that broke off after they had begun", cut);
-        registry.add("gateway_response_start_seconds", "From a request's head to its response's", response_start);
-        registry.gauges("gateway_copy_answering", "1 while a copy passes this gateway's probes", answering);
+        registry.counters(
+            "gateway_cut_streams",
+            "Responses that broke off after they had begun",
+            cut,
+        );
+        registry.add(
+            "gateway_response_start_seconds",
+            "From a request's head to its response's",
+            response_start,
+        );
+        registry.gauges(
+            "gateway_copy_answering",
+            "1 while a copy passes this gateway's probes",
+            answering,
+        );
         registry.gauges("gateway_requests_in_flight", "Those that a copy has now", in_flight);
     }
 }

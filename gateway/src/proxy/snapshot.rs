@@ -54,14 +54,21 @@ impl Recipients {
     }
 
     pub fn outlooks(&self, route: &Route) -> Vec<(&str, Outlook)> {
-        self.0.iter().map(|(member, upstream)| (&**member, outlook(upstream, route))).collect()
+        self.0
+            .iter()
+            .map(|(member, upstream)| (&**member, outlook(upstream, route)))
+            .collect()
     }
 }
 
 fn outlook(upstream: &Weak<Upstream>, route: &Route) -> Outlook {
-    let Some(upstream) = upstream.upgrade() else { return Outlook::Down };
-    let is_doubted =
-        route.backends.iter().any(|backend| backend.is_doubted && backend.upstream.member == upstream.member);
+    let Some(upstream) = upstream.upgrade() else {
+        return Outlook::Down;
+    };
+    let is_doubted = route
+        .backends
+        .iter()
+        .any(|backend| backend.is_doubted && backend.upstream.member == upstream.member);
     match upstream.health() {
         Health::Refusing | Health::Unreachable => Outlook::Down,
         Health::Degraded => Outlook::Degraded,

@@ -38,7 +38,9 @@ impl Tunnel {
     async fn run(self, copy_upgrade: OnUpgrade, guard: InFlightGuard) {
         // A shutdown waits for the tunnel as long as this is held.
         let _client = self.client;
-        let Ok((client, copy)) = tokio::try_join!(self.client_upgrade, copy_upgrade) else { return };
+        let Ok((client, copy)) = tokio::try_join!(self.client_upgrade, copy_upgrade) else {
+            return;
+        };
         let mut client = TokioIo::new(client);
         let mut copy = TokioIo::new(copy);
         tokio::select! {

@@ -41,14 +41,23 @@ pub struct Ticket<'a> {
 
 impl<'a> Ticket<'a> {
     pub fn new(queue: &'a Queue, memory: &'a Semaphore) -> Self {
-        Self { queue, memory, reserved: None, slow_start: None }
+        Self {
+            queue,
+            memory,
+            reserved: None,
+            slow_start: None,
+        }
     }
 
     /// Enters the queue, unless the request is already in it.
     pub fn enter(&mut self, header_bytes: usize) -> Result<(), GatewayError> {
         if self.reserved.is_none() {
             let cost = (HELD_REQUEST_BYTES + header_bytes).try_into().unwrap_or(u32::MAX);
-            self.reserved = Some(self.memory.try_acquire_many(cost).map_err(|_| GatewayError::TooManyHeld)?);
+            self.reserved = Some(
+                self.memory
+                    .try_acquire_many(cost)
+                    .map_err(|_| GatewayError::TooManyHeld)?,
+            );
             self.slow_start = Some(self.queue.slow_start());
         }
         Ok(())

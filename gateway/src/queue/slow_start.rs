@@ -21,7 +21,10 @@ pub struct SlowStart {
 
 impl Default for SlowStart {
     fn default() -> Self {
-        Self { turns: Semaphore::new(INITIAL_WINDOW), last_timed_turn: Mutex::default() }
+        Self {
+            turns: Semaphore::new(INITIAL_WINDOW),
+            last_timed_turn: Mutex::default(),
+        }
     }
 }
 

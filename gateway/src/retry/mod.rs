@@ -158,8 +158,17 @@ impl Retry {
 
     /// When [`Event::TimerFired`] is due, or `None` if only another event can change anything.
     pub fn timer(&self) -> Option<Duration> {
-        let hold_deadline = if self.in_flight.is_empty() { self.hold_deadline } else { None };
-        self.cooldowns.iter().map(|cooldown| cooldown.until).chain(self.next_budget_poll).chain(hold_deadline).min()
+        let hold_deadline = if self.in_flight.is_empty() {
+            self.hold_deadline
+        } else {
+            None
+        };
+        self.cooldowns
+            .iter()
+            .map(|cooldown| cooldown.until)
+            .chain(self.next_budget_poll)
+            .chain(hold_deadline)
+            .min()
     }
 
     /// How many copies may have acted on the request.
@@ -191,13 +200,18 @@ impl Retry {
             self.hold_deadline = None;
         }
         self.in_flight.retain(|other| *other != member);
-        self.cooldowns.push(Cooldown { member, until: snapshot.now + COOLDOWN });
+        self.cooldowns.push(Cooldown {
+            member,
+            until: snapshot.now + COOLDOWN,
+        });
 
         if self.lost.len() >= self.max_deliveries() {
             return Err(GatewayError::CopyLost);
         }
         // Copies that look healthy but refuse connections must not keep the request going for ever.
-        let deadline = *self.hold_deadline.get_or_insert(snapshot.now + snapshot.hold.max(COOLDOWN));
+        let deadline = *self
+            .hold_deadline
+            .get_or_insert(snapshot.now + snapshot.hold.max(COOLDOWN));
         if self.in_flight.is_empty() && deadline <= snapshot.now {
             return Err(GatewayError::NoCopyServing);
         }
@@ -216,13 +230,22 @@ impl Retry {
             return Action::Fail(GatewayError::NoGrpcPort);
         }
 
-        let choice = if is_hedge { self.choose_hedge(snapshot, rng) } else { self.choose(snapshot, rng) };
-        let Some(index) = choice else { return self.wait(snapshot) };
+        let choice = if is_hedge {
+            self.choose_hedge(snapshot, rng)
+        } else {
+            self.choose(snapshot, rng)
+        };
+        let Some(index) = choice else {
+            return self.wait(snapshot);
+        };
         if !self.pay_for_retry(snapshot) {
             self.next_budget_poll = Some(snapshot.now + BUDGET_POLL_INTERVAL);
             return self.wait(snapshot);
         }
-        let needs_hedge_slot = self.in_flight.iter().any(|member| snapshot.outlook(member) == Outlook::Degraded);
+        let needs_hedge_slot = self
+            .in_flight
+            .iter()
+            .any(|member| snapshot.outlook(member) == Outlook::Degraded);
         if needs_hedge_slot && !self.has_hedge_slot {
             return Action::Wait(WaitFor::HedgeSlot);
         }
@@ -230,7 +253,11 @@ impl Retry {
             return Action::Wait(WaitFor::Turn);
         }
         self.in_flight.push(snapshot.balancer.candidates[index].member.clone());
-        if is_hedge { Action::Hedge(index) } else { Action::Send(index) }
+        if is_hedge {
+            Action::Hedge(index)
+        } else {
+            Action::Send(index)
+        }
     }
 
     fn choose(&self, snapshot: &Snapshot<'_>, rng: &mut impl Rng) -> Option<usize> {

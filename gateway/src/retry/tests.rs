@@ -23,8 +23,14 @@ use crate::{
     routing::RequestAttributes,
 };
 
-const POST: RequestAttributes = RequestAttributes { is_retryable: false, ..GET };
-const UPLOAD: RequestAttributes = RequestAttributes { is_replayable: false, ..POST };
+const POST: RequestAttributes = RequestAttributes {
+    is_retryable: false,
+    ..GET
+};
+const UPLOAD: RequestAttributes = RequestAttributes {
+    is_replayable: false,
+    ..POST
+};
 /// Different tiers, so that the first usable copy is always the one chosen.
 const TIERS: [Tier; 3] = [Tier::Primary, Tier::Standby, Tier::LastResort];
 
@@ -37,11 +43,18 @@ struct Table {
 }
 
 fn table(request: RequestAttributes) -> Table {
-    Table { retry: Retry::new(request), hold: Duration::from_secs(5), budget: Cell::new(10) }
+    Table {
+        retry: Retry::new(request),
+        hold: Duration::from_secs(5),
+        budget: Cell::new(10),
+    }
 }
 
 fn failed(copy: usize, failure: Failure) -> Event {
-    AttemptFailed { member: MEMBERS[copy].clone(), failure }
+    AttemptFailed {
+        member: MEMBERS[copy].clone(),
+        failure,
+    }
 }
 
 fn outlook(state: CopyState) -> Outlook {
@@ -58,18 +71,30 @@ impl Table {
     fn check(&mut self, rows: &[Row]) -> &mut Self {
         for (millis, event, states, action, timer) in rows {
             let candidates = candidates(TIERS.into_iter().zip(states.iter().copied()));
-            let outlooks: Vec<_> = candidates.iter().map(|copy| (&**copy.member, outlook(copy.state))).collect();
+            let outlooks: Vec<_> = candidates
+                .iter()
+                .map(|copy| (&**copy.member, outlook(copy.state)))
+                .collect();
             let snapshot = Snapshot {
                 now: Duration::from_millis(*millis),
                 hold: self.hold,
-                balancer: Balancer { candidates: &candidates, locality: None },
+                balancer: Balancer {
+                    candidates: &candidates,
+                    locality: None,
+                },
                 outlooks: &outlooks,
                 withdraw_retry: &|| self.budget.replace(self.budget.get().saturating_sub(1)) > 0,
             };
-            let actual = self.retry.handle(event.clone(), &snapshot, &mut StdRng::seed_from_u64(1));
+            let actual = self
+                .retry
+                .handle(event.clone(), &snapshot, &mut StdRng::seed_from_u64(1));
             assert_eq!(actual, *action, "{event:?} at {millis} ms");
             if !matches!(actual, Fail(_)) {
-                assert_eq!(self.retry.timer(), timer.map(Duration::from_millis), "{event:?} at {millis} ms");
+                assert_eq!(
+                    self.retry.timer(),
+                    timer.map(Duration::from_millis),
+                    "{event:?} at {millis} ms"
+                );
             }
         }
         self
@@ -126,7 +151,11 @@ fn a_request_is_held_until_the_hold_ends() {
         (3000, RouteChanged, &[Down, Asleep], Wait(WaitFor::Copy), Some(5000)),
         (5000, TimerFired, &[Down, Asleep], Fail(NoCopyServing), None),
     ]);
-    Table { hold: Duration::ZERO, ..table(POST) }.check(&[(0, Arrived, &[Down], Fail(NoCopyServing), None)]);
+    Table {
+        hold: Duration::ZERO,
+        ..table(POST)
+    }
+    .check(&[(0, Arrived, &[Down], Fail(NoCopyServing), None)]);
 }
 
 #[test]
@@ -154,7 +183,11 @@ fn a_loss_starts_a_new_hold_which_ends_as_copy_lost() {
 
 #[test]
 fn copies_that_look_healthy_but_take_no_connection_do_not_keep_a_request_for_ever() {
-    Table { hold: Duration::ZERO, ..table(POST) }.check(&[
+    Table {
+        hold: Duration::ZERO,
+        ..table(POST)
+    }
+    .check(&[
         (0, Arrived, &[Healthy, Healthy], Send(0), None),
         (1500, failed(0, NotSent), &[Healthy, Healthy], Send(1), Some(2500)),
         (3000, failed(1, NotSent), &[Healthy, Healthy], Fail(NoCopyServing), None),
@@ -176,8 +209,10 @@ fn a_request_is_hedged_only_if_it_is_retryable_and_another_copy_looks_better() {
         (POST, &[Down, Healthy], wait),
     ];
     for (request, states, action) in rows {
-        table(request)
-            .check(&[(0, Arrived, &[Healthy, Healthy], Send(0), None), (10, RouteChanged, states, action, None)]);
+        table(request).check(&[
+            (0, Arrived, &[Healthy, Healthy], Send(0), None),
+            (10, RouteChanged, states, action, None),
+        ]);
     }
 }
 
@@ -208,7 +243,10 @@ fn hedges_count_as_deliveries() {
 #[test]
 fn a_retry_waits_for_the_budget_unless_its_copy_is_down() {
     let until_denied = || {
-        let mut table = Table { budget: Cell::new(0), ..table(GET) };
+        let mut table = Table {
+            budget: Cell::new(0),
+            ..table(GET)
+        };
         table.check(&[
             (0, Arrived, &[Healthy, Healthy], Send(0), None),
             (10, failed(0, Lost), &[Healthy, Healthy], Wait(WaitFor::Copy), Some(210)),
@@ -233,7 +271,10 @@ fn a_retry_waits_for_the_budget_unless_its_copy_is_down() {
 
 #[test]
 fn a_grpc_call_fails_at_once_if_there_are_copies_and_none_has_the_port() {
-    table(RequestAttributes { kind: RequestKind::Grpc, ..POST })
-        .check(&[(0, Arrived, &[], Wait(WaitFor::Copy), Some(5000))])
-        .check(&[(10, RouteChanged, &[Healthy], Fail(NoGrpcPort), None)]);
+    table(RequestAttributes {
+        kind: RequestKind::Grpc,
+        ..POST
+    })
+    .check(&[(0, Arrived, &[], Wait(WaitFor::Copy), Some(5000))])
+    .check(&[(10, RouteChanged, &[Healthy], Fail(NoGrpcPort), None)]);
 }

@@ -63,7 +63,9 @@ impl Changes {
     /// Call this once no request can choose the copy any more.
     pub(super) fn mark_removed(&self, service: &Service, upstream: &Arc<Upstream>) {
         if upstream.in_flight() > 0 {
-            self.removed.lock().push((service.copy_ref(upstream), Arc::downgrade(upstream)));
+            self.removed
+                .lock()
+                .push((service.copy_ref(upstream), Arc::downgrade(upstream)));
         }
     }
 

@@ -31,7 +31,11 @@ pub fn resolve(table: &RouteTable, head: &Parts) -> Result<Destination, GatewayE
     {
         return Ok(Destination { service, authority });
     }
-    Err(if table.is_loaded() { GatewayError::UnknownHost } else { GatewayError::NoRouteTable })
+    Err(if table.is_loaded() {
+        GatewayError::UnknownHost
+    } else {
+        GatewayError::NoRouteTable
+    })
 }
 
 /// Whether a copy might read the request differently from the gateway (RFC 9112, sections 3.2 and 6.1).
@@ -51,13 +55,21 @@ fn authority(head: &Parts) -> Option<Authority> {
         Some(authority) => authority.clone(),
         None => Authority::try_from(head.headers.get(HOST)?.as_bytes()).ok()?,
     };
-    if authority.as_str().contains('@') { None } else { Some(authority) }
+    if authority.as_str().contains('@') {
+        None
+    } else {
+        Some(authority)
+    }
 }
 
 /// The host as the route table has it: in lower case, with no port or final dot.
 fn normalized_host(authority: &Authority) -> Cow<'_, str> {
     let host = authority.host().trim_end_matches('.');
-    if host.bytes().any(|byte| byte.is_ascii_uppercase()) { host.to_ascii_lowercase().into() } else { host.into() }
+    if host.bytes().any(|byte| byte.is_ascii_uppercase()) {
+        host.to_ascii_lowercase().into()
+    } else {
+        host.into()
+    }
 }
 
 /// All that the balancer and the retry state machine see of a request.
@@ -76,6 +88,10 @@ impl RequestAttributes {
         let is_replayable = body.is_replayable();
         let is_safe_to_repeat =
             route.config.retry_always || head.method.is_idempotent() || head.headers.contains_key(IDEMPOTENCY_KEY);
-        Self { kind: *kind, is_replayable, is_retryable: is_replayable && is_safe_to_repeat }
+        Self {
+            kind: *kind,
+            is_replayable,
+            is_retryable: is_replayable && is_safe_to_repeat,
+        }
     }
 }

@@ -37,6 +37,8 @@ impl Route {
 
     /// Each warm standby, with the address of its member's agent.
     pub fn warm_standbys(&self) -> impl Iterator<Item = (&Upstream, &Address)> {
-        self.backends.iter().filter_map(|backend| Some((&*backend.upstream, backend.upstream.addresses.wake.as_ref()?)))
+        self.backends
+            .iter()
+            .filter_map(|backend| Some((&*backend.upstream, backend.upstream.addresses.wake.as_ref()?)))
     }
 }

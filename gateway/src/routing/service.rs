@@ -49,7 +49,10 @@ impl Service {
     }
 
     pub fn copy_ref(&self, upstream: &Upstream) -> CopyRef {
-        CopyRef { service: Some(self.name.clone()), member: upstream.member.to_string() }
+        CopyRef {
+            service: Some(self.name.clone()),
+            member: upstream.member.to_string(),
+        }
     }
 
     pub fn route(&self) -> Arc<Route> {

@@ -37,7 +37,11 @@ impl Index {
         }
         for route in update.routes {
             let Some(name) = route.service.clone() else { continue };
-            let has_certain_route = || self.by_name.get(&name).is_some_and(|service| !service.route().config.uncertain);
+            let has_certain_route = || {
+                self.by_name
+                    .get(&name)
+                    .is_some_and(|service| !service.route().config.uncertain)
+            };
             if route.uncertain && has_certain_route() {
                 changed.remove(&name);
             } else {
@@ -50,13 +54,26 @@ impl Index {
 
 /// `None` if an address that the copy needs is not valid.
 fn parse_addresses(backend: &proto::Backend) -> Option<Addresses> {
-    let wake = if backend.tier() == Tier::Asleep { Some(backend.wake_address.parse().ok()?) } else { None };
-    Some(Addresses { http: backend.address.parse().ok()?, grpc: backend.grpc_address.parse().ok(), wake })
+    let wake = if backend.tier() == Tier::Asleep {
+        Some(backend.wake_address.parse().ok()?)
+    } else {
+        None
+    };
+    Some(Addresses {
+        http: backend.address.parse().ok()?,
+        grpc: backend.grpc_address.parse().ok(),
+        wake,
+    })
 }
 
 impl RouteTable {
     pub fn new(dialer: Dialer) -> Self {
-        Self { changes: Arc::default(), dialer, index: RwLock::default(), probe_groups: Mutex::default() }
+        Self {
+            changes: Arc::default(),
+            dialer,
+            index: RwLock::default(),
+            probe_groups: Mutex::default(),
+        }
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -69,12 +86,20 @@ impl RouteTable {
 
     /// All services, in the order of their names.
     pub fn services(&self) -> Vec<Arc<Service>> {
-        self.index.read().iter().flat_map(|index| index.by_name.values()).cloned().collect()
+        self.index
+            .read()
+            .iter()
+            .flat_map(|index| index.by_name.values())
+            .cloned()
+            .collect()
     }
 
     /// All routes, as the control plane sent them.
     pub fn routes(&self) -> Vec<proto::Route> {
-        self.services().iter().map(|service| service.route().config.clone()).collect()
+        self.services()
+            .iter()
+            .map(|service| service.route().config.clone())
+            .collect()
     }
 
     pub fn apply(&self, update: StreamRoutesResponse) {
@@ -89,9 +114,14 @@ impl RouteTable {
             }
         }
         for (name, config) in changed {
-            let service = index.by_name.remove(&name).unwrap_or_else(|| Arc::new(Service::new(name.clone())));
+            let service = index
+                .by_name
+                .remove(&name)
+                .unwrap_or_else(|| Arc::new(Service::new(name.clone())));
             if let Some(config) = &config {
-                index.by_host.extend(config.hosts.iter().map(|host| (host.clone(), service.clone())));
+                index
+                    .by_host
+                    .extend(config.hosts.iter().map(|host| (host.clone(), service.clone())));
                 index.by_name.insert(name, service.clone());
             }
             self.replace_route(&service, config.unwrap_or_default());
@@ -100,14 +130,21 @@ impl RouteTable {
 
     /// A copy that stays keeps its connections and its probe results.
     fn replace_route(&self, service: &Arc<Service>, config: proto::Route) {
-        let mut previous: Vec<_> = service.route().backends.iter().map(|backend| backend.upstream.clone()).collect();
+        let mut previous: Vec<_> = service
+            .route()
+            .backends
+            .iter()
+            .map(|backend| backend.upstream.clone())
+            .collect();
         let mut backends = Vec::new();
         for backend in &config.backends {
             let Some(addresses) = parse_addresses(backend) else {
                 tracing::warn!(service = %service.name, member = backend.member, "ignoring a copy whose address is not valid");
                 continue;
             };
-            let same = previous.iter().position(|old| *old.member == backend.member && old.addresses == addresses);
+            let same = previous
+                .iter()
+                .position(|old| *old.member == backend.member && old.addresses == addresses);
             let upstream = match same {
                 Some(position) => previous.swap_remove(position),
                 None => self.start_upstream(service, &backend.member, addresses),
@@ -130,12 +167,18 @@ impl RouteTable {
     fn start_upstream(&self, service: &Arc<Service>, member: &str, addresses: Addresses) -> Arc<Upstream> {
         let service = Arc::downgrade(service);
         let changes = self.changes.clone();
-        Upstream::start(member, addresses, self.dialer.clone(), self.probe_group_of(member), move || {
-            if let Some(service) = service.upgrade() {
-                service.notify_subscribers();
-                changes.mark_dirty(&service);
-            }
-        })
+        Upstream::start(
+            member,
+            addresses,
+            self.dialer.clone(),
+            self.probe_group_of(member),
+            move || {
+                if let Some(service) = service.upgrade() {
+                    service.notify_subscribers();
+                    changes.mark_dirty(&service);
+                }
+            },
+        )
     }
 
     fn probe_group_of(&self, member: &str) -> Arc<ProbeGroup> {

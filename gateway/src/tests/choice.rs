@@ -31,7 +31,10 @@ fn two_regions(copies: [&MockCopy; 2], weights: [u32; 2]) -> Route {
 fn first_share(gateway: &Gateway) -> usize {
     let route = gateway.table.find("chat.ml").unwrap().route();
     let candidates = snapshot::candidates(&route, Instant::now());
-    let balancer = Balancer { candidates: &candidates, locality: gateway.proxy.options.locality(&route) };
+    let balancer = Balancer {
+        candidates: &candidates,
+        locality: gateway.proxy.options.locality(&route),
+    };
     let mut rng = StdRng::seed_from_u64(1);
     let mut choose = || balancer.choose(&GET, |_| Eligibility::Preferred, &mut rng).unwrap();
     let count = (0..20_000).filter(|_| choose() == 0).count();
@@ -88,7 +91,10 @@ async fn a_copy_that_has_recovered_is_ramped_up_and_its_standby_counts_as_in_use
     let ramp_percent = || (recovered_at.elapsed().div_duration_f64(RAMP_UP_TIME) * 100.0) as usize;
     let lowest = ramp_percent() - 2;
     let share = first_share(&gateway);
-    assert!((lowest..=ramp_percent() + 2).contains(&share), "{share}% is not near {lowest}% and a little more");
+    assert!(
+        (lowest..=ramp_percent() + 2).contains(&share),
+        "{share}% is not near {lowest}% and a little more"
+    );
     assert_eq!(gateway.draining().len(), 1);
     advance_time(RAMP_UP_TIME).await;
     assert_eq!((first_share(&gateway), gateway.draining().len()), (100, 0));
@@ -102,16 +108,29 @@ async fn a_connection_to_a_copy_is_used_again_until_it_is_old() {
         advance_time(pause).await;
         assert_eq!(gateway.outcome_of(request("POST", &[], "a")).await, "200 0");
         let received = copy.received.borrow();
-        assert_eq!(received.iter().map(|head| head.lines().last()).collect::<BTreeSet<_>>().len(), connections);
+        assert_eq!(
+            received
+                .iter()
+                .map(|head| head.lines().last())
+                .collect::<BTreeSet<_>>()
+                .len(),
+            connections
+        );
     }
 }
 
 #[tokio::test]
 async fn a_copy_that_is_asleep_gets_no_request_although_it_passes_its_probes() {
     let copy = MockCopy::start(Echo).await;
-    let mut route = Route { hold_millis: 50, ..route(&[&copy]) };
+    let mut route = Route {
+        hold_millis: 50,
+        ..route(&[&copy])
+    };
     (route.backends[0].tier, route.backends[0].wake_address) = (Tier::Asleep.into(), "https://agent.invalid:1".into());
-    assert_eq!(Gateway::start(route).await.outcome_of(request("GET", &[], "")).await, "503 NoCopyServing");
+    assert_eq!(
+        Gateway::start(route).await.outcome_of(request("GET", &[], "")).await,
+        "503 NoCopyServing"
+    );
 }
 
 #[tokio::test]
@@ -166,7 +185,10 @@ async fn each_answer_is_reported_once_even_after_the_service_was_idle() {
     let gateway = Gateway::start(route(&[&copy])).await;
     let take_counts = || {
         let answers = report::take_usage(&gateway.table.changes).answers;
-        answers.iter().map(|count| (count.answers, count.errors)).collect::<Vec<_>>()
+        answers
+            .iter()
+            .map(|count| (count.answers, count.errors))
+            .collect::<Vec<_>>()
     };
     assert_eq!(take_counts(), []);
     assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 0");

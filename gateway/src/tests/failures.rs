@@ -29,7 +29,10 @@ async fn a_lost_request_is_sent_again_only_if_that_is_safe() {
 
         assert_eq!(gateway.outcome_of(request("PUT", &[], "set")).await, "200 1");
         assert_eq!(gateway.outcome_of(request("POST", &KEY, "pay")).await, "200 1");
-        gateway.set(Route { retry_always: true, ..route(&[&first, &second]) });
+        gateway.set(Route {
+            retry_always: true,
+            ..route(&[&first, &second])
+        });
         assert_eq!(gateway.outcome_of(request("POST", &[], "infer")).await, "200 1");
         assert_eq!((first.count(), second.count()), (4, 3));
     }
@@ -50,21 +53,38 @@ async fn a_request_that_could_not_connect_is_always_sent_again_however_large() {
 async fn a_body_that_is_too_large_to_keep_is_sent_once() {
     let (first, second) = (MockCopy::start(Reset).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(route(&[&first, &second])).await;
-    assert_eq!(gateway.outcome_of(request("PUT", &[], vec![7; MAX_REPLAY_BYTES])).await, "200 1");
-    assert_eq!(gateway.outcome_of(request("PUT", &[], vec![7; MAX_REPLAY_BYTES + 1])).await, "502 CopyLost");
+    assert_eq!(
+        gateway.outcome_of(request("PUT", &[], vec![7; MAX_REPLAY_BYTES])).await,
+        "200 1"
+    );
+    assert_eq!(
+        gateway
+            .outcome_of(request("PUT", &[], vec![7; MAX_REPLAY_BYTES + 1]))
+            .await,
+        "502 CopyLost"
+    );
 }
 
 #[tokio::test]
 async fn an_applications_own_error_is_passed_on() {
     let (first, second) = (MockCopy::start(Fail).await, MockCopy::start(Echo).await);
-    assert_eq!(Gateway::start(route(&[&first, &second])).await.outcome_of(request("GET", &[], "")).await, "500 0");
+    assert_eq!(
+        Gateway::start(route(&[&first, &second]))
+            .await
+            .outcome_of(request("GET", &[], ""))
+            .await,
+        "500 0"
+    );
 }
 
 #[tokio::test]
 async fn a_request_that_breaks_every_copy_is_delivered_three_times_at_most() {
     let (first, second) = (MockCopy::start(Reset).await, MockCopy::start(Reset).await);
     assert_eq!(
-        Gateway::start(route(&[&first, &second])).await.outcome_of(request("GET", &[], "")).await,
+        Gateway::start(route(&[&first, &second]))
+            .await
+            .outcome_of(request("GET", &[], ""))
+            .await,
         "502 CopyLost"
     );
     assert_eq!(first.count() + second.count(), 3);
@@ -73,13 +93,26 @@ async fn a_request_that_breaks_every_copy_is_delivered_three_times_at_most() {
 #[tokio::test]
 async fn on_a_frozen_copy_a_retryable_request_moves_on_and_another_waits_for_its_answer() {
     let (first, second) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
-    let gateway = Gateway::start(Route { silence_millis: 1, ..route(&[&first, &second]) }).await;
-    let (retryable, other) = (gateway.send(request("POST", &KEY, "a")), gateway.send(request("POST", &[], "b")));
+    let gateway = Gateway::start(Route {
+        silence_millis: 1,
+        ..route(&[&first, &second])
+    })
+    .await;
+    let (retryable, other) = (
+        gateway.send(request("POST", &KEY, "a")),
+        gateway.send(request("POST", &[], "b")),
+    );
     until(|| first.count() == 2).await;
     first.switch_to(Freeze);
     assert_eq!(outcome(retryable).await, "200 1");
     assert_eq!(gateway.outcome_of(request("POST", &[], "c")).await, "200 1");
-    until(|| gateway.probe_results().iter().any(|result| !result.answering && result.ever_answered)).await;
+    until(|| {
+        gateway
+            .probe_results()
+            .iter()
+            .any(|result| !result.answering && result.ever_answered)
+    })
+    .await;
 
     first.switch_to(Echo);
     assert_eq!(outcome(other).await, "200 0");
@@ -89,7 +122,11 @@ async fn on_a_frozen_copy_a_retryable_request_moves_on_and_another_waits_for_its
 #[tokio::test]
 async fn a_request_on_a_copy_that_stays_silent_is_given_up() {
     let copy = MockCopy::start(Hang).await;
-    let gateway = Gateway::start(Route { silence_millis: 500, ..route(&[&copy]) }).await;
+    let gateway = Gateway::start(Route {
+        silence_millis: 500,
+        ..route(&[&copy])
+    })
+    .await;
     let sent = gateway.send(request("POST", &[], "pay"));
     until(|| copy.count() == 1).await;
     copy.switch_to(DropConnections);
@@ -118,7 +155,10 @@ async fn a_retryable_request_leaves_a_copy_that_passes_its_probes_but_that_the_p
     route.backends[0].set_tier(Tier::LastResort);
     gateway.set(route.clone());
     // One that is only being vacated keeps its requests.
-    assert_eq!((gateway.outcome_of(request("GET", &[], "")).await, second.count()), ("200 1".into(), 1));
+    assert_eq!(
+        (gateway.outcome_of(request("GET", &[], "")).await, second.count()),
+        ("200 1".into(), 1)
+    );
     route.backends[0].doubted = true;
     gateway.set(route);
     assert_eq!(outcome(sent).await, "200 1");
@@ -127,7 +167,11 @@ async fn a_retryable_request_leaves_a_copy_that_passes_its_probes_but_that_the_p
 #[tokio::test]
 async fn a_copy_that_refuses_new_connections_may_finish_what_it_has() {
     let copy = MockCopy::start(Hang).await;
-    let gateway = Gateway::start(Route { silence_millis: 1, ..route(&[&copy]) }).await;
+    let gateway = Gateway::start(Route {
+        silence_millis: 1,
+        ..route(&[&copy])
+    })
+    .await;
     let sent = gateway.send(request("POST", &[], "pay"));
     until(|| copy.count() == 1).await;
     copy.listening.abort();
@@ -139,7 +183,10 @@ async fn a_copy_that_refuses_new_connections_may_finish_what_it_has() {
 #[tokio::test]
 async fn a_request_that_was_held_and_then_outlived_its_hold_is_still_sent_again() {
     let (first, second) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
-    let with_short_hold = |copies| Route { hold_millis: 2000, ..route(copies) };
+    let with_short_hold = |copies| Route {
+        hold_millis: 2000,
+        ..route(copies)
+    };
     let gateway = Gateway::start(with_short_hold(&[])).await;
     let sent = gateway.send_until_held(request("GET", &[], "")).await;
     let both = [&first, &second];
@@ -155,7 +202,9 @@ async fn a_request_that_was_held_and_then_outlived_its_hold_is_still_sent_again(
 async fn requests_leave_a_copy_that_is_only_slow_a_few_at_a_time() {
     let (slow, other) = (MockCopy::start(Hang).await, MockCopy::start(Hang).await);
     let gateway = Gateway::start(route(&[&slow, &other])).await;
-    let sent: Vec<_> = (0..3 * MAX_HEDGES).map(|_| gateway.send(request("GET", &[], ""))).collect();
+    let sent: Vec<_> = (0..3 * MAX_HEDGES)
+        .map(|_| gateway.send(request("GET", &[], "")))
+        .collect();
     until(|| slow.count() == sent.len()).await;
     slow.switch_to(Freeze);
     until(|| other.count() >= MAX_HEDGES).await;
@@ -173,8 +222,15 @@ async fn requests_leave_a_copy_that_is_only_slow_a_few_at_a_time() {
 #[tokio::test]
 async fn a_black_hole_loses_only_the_request_that_must_not_be_sent_twice() {
     let (first, second) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
-    let gateway = Gateway::start(Route { silence_millis: 1000, ..route(&[&first, &second]) }).await;
-    let (retryable, payment) = (gateway.send(request("POST", &KEY, "a")), gateway.send(request("POST", &[], "b")));
+    let gateway = Gateway::start(Route {
+        silence_millis: 1000,
+        ..route(&[&first, &second])
+    })
+    .await;
+    let (retryable, payment) = (
+        gateway.send(request("POST", &KEY, "a")),
+        gateway.send(request("POST", &[], "b")),
+    );
     until(|| first.count() == 2).await;
     first.become_black_hole();
     let never_arrives = gateway.send(request("POST", &[], "c"));
@@ -186,9 +242,14 @@ async fn a_black_hole_loses_only_the_request_that_must_not_be_sent_twice() {
 #[tokio::test]
 async fn an_answer_that_stalls_in_its_body_is_replaced_if_the_client_has_none_of_it_and_else_is_cut() {
     let (first, second) = (MockCopy::start(Stall).await, MockCopy::start(Echo).await);
-    let gateway = Gateway::start(Route { silence_millis: 500, ..route(&[&first, &second]) }).await;
-    let mut begun =
-        gateway.send_bytes("POST / HTTP/1.1\r\nhost: chat.ml\r\ncontent-length: 10\r\n\r\nhalf\nrest\n").await;
+    let gateway = Gateway::start(Route {
+        silence_millis: 500,
+        ..route(&[&first, &second])
+    })
+    .await;
+    let mut begun = gateway
+        .send_bytes("POST / HTTP/1.1\r\nhost: chat.ml\r\ncontent-length: 10\r\n\r\nhalf\nrest\n")
+        .await;
     read_through(&mut begun, "half").await;
     first.switch_to(Hang);
     let retryable = gateway.send(request("PUT", &[], "whole"));
@@ -198,13 +259,20 @@ async fn an_answer_that_stalls_in_its_body_is_replaced_if_the_client_has_none_of
 
     assert_eq!(retryable.await.unwrap().unwrap().body(), "whole");
     assert_eq!(read_rest(begun).await, "");
-    assert_eq!((second.count(), gateway.proxy.cut_streams.load(Ordering::Relaxed)), (1, 1));
+    assert_eq!(
+        (second.count(), gateway.proxy.cut_streams.load(Ordering::Relaxed)),
+        (1, 1)
+    );
 }
 
 #[tokio::test]
 async fn a_stream_is_passed_on_as_it_comes_and_is_cut_when_its_copy_dies() {
     let (first, second) = (MockCopy::start(Stream).await, MockCopy::start(Echo).await);
-    let gateway = Gateway::start(Route { silence_millis: 500, ..route(&[&first, &second]) }).await;
+    let gateway = Gateway::start(Route {
+        silence_millis: 500,
+        ..route(&[&first, &second])
+    })
+    .await;
     let mut client = gateway.send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await;
     read_through(&mut client, "data: first").await;
     first.switch_to(DropConnections);
@@ -242,9 +310,17 @@ async fn past_the_retry_budget_only_a_dead_copys_requests_are_sent_again() {
     use tower::retry::budget::Budget;
 
     let (first, second) = (MockCopy::start(Reset).await, MockCopy::start(Echo).await);
-    let gateway = Gateway::start(Route { hold_millis: 1, silence_millis: 1, ..route(&[&first, &second]) }).await;
+    let gateway = Gateway::start(Route {
+        hold_millis: 1,
+        silence_millis: 1,
+        ..route(&[&first, &second])
+    })
+    .await;
     let service = gateway.table.find("chat.ml").unwrap();
-    assert_eq!((0..).take_while(|_| service.retry_budget.withdraw()).count(), MIN_RETRIES_PER_MINUTE as usize);
+    assert_eq!(
+        (0..).take_while(|_| service.retry_budget.withdraw()).count(),
+        MIN_RETRIES_PER_MINUTE as usize
+    );
     assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "502 CopyLost");
 
     first.switch_to(Hang);
@@ -258,10 +334,21 @@ async fn past_the_retry_budget_only_a_dead_copys_requests_are_sent_again() {
 async fn idle_copies_in_one_member_take_turns_and_all_are_probed_once_one_is_gone() {
     const COPIES: usize = 100;
     let (copy, gateway) = (MockCopy::start(Echo).await, Gateway::start_empty(&[], None).await);
-    let named = |index| Route { service: Some(ServiceRef::new("ml", format!("{index}"))), ..route(&[&copy]) };
-    gateway.table.apply(StreamRoutesResponse { routes: (0..COPIES).map(named).collect(), ..Default::default() });
-    let all_are =
-        |health| gateway.table.services().iter().all(|service| service.route().backends[0].upstream.health() == health);
+    let named = |index| Route {
+        service: Some(ServiceRef::new("ml", format!("{index}"))),
+        ..route(&[&copy])
+    };
+    gateway.table.apply(StreamRoutesResponse {
+        routes: (0..COPIES).map(named).collect(),
+        ..Default::default()
+    });
+    let all_are = |health| {
+        gateway
+            .table
+            .services()
+            .iter()
+            .all(|service| service.route().backends[0].upstream.health() == health)
+    };
     until(|| all_are(Health::Healthy)).await;
     advance_time(Duration::from_secs(10)).await;
     assert!(copy.connections.load(Ordering::Relaxed) < 2 * COPIES);
@@ -273,8 +360,11 @@ async fn idle_copies_in_one_member_take_turns_and_all_are_probed_once_one_is_gon
 
 #[tokio::test]
 async fn a_request_is_not_sent_back_to_a_copy_that_broke_it_while_another_is_untried() {
-    let (first, second, third) =
-        (MockCopy::start(Reset).await, MockCopy::start(Hang).await, MockCopy::start(Echo).await);
+    let (first, second, third) = (
+        MockCopy::start(Reset).await,
+        MockCopy::start(Hang).await,
+        MockCopy::start(Echo).await,
+    );
     let mut route = route(&[&first, &second, &third]);
     route.backends[2].set_tier(Tier::LastResort);
     let gateway = Gateway::start(route).await;
@@ -287,15 +377,27 @@ async fn a_request_is_not_sent_back_to_a_copy_that_broke_it_while_another_is_unt
 
 #[tokio::test]
 async fn a_held_request_has_its_copy_probed_however_many_neighbours_are_failing_too() {
-    let (copy, neighbour) = (MockCopy::start(DropConnections).await, MockCopy::start(DropConnections).await);
+    let (copy, neighbour) = (
+        MockCopy::start(DropConnections).await,
+        MockCopy::start(DropConnections).await,
+    );
     let gateway = Gateway::start_empty(&[], None).await;
     let named = |index| Route {
         service: Some(ServiceRef::new("ml", format!("{index}"))),
         hosts: vec![],
         ..route(&[&neighbour])
     };
-    let routes = (0..100).map(named).chain([Route { hold_millis: 20_000, ..route(&[&copy]) }]).collect();
-    gateway.table.apply(StreamRoutesResponse { routes, ..Default::default() });
+    let routes = (0..100)
+        .map(named)
+        .chain([Route {
+            hold_millis: 20_000,
+            ..route(&[&copy])
+        }])
+        .collect();
+    gateway.table.apply(StreamRoutesResponse {
+        routes,
+        ..Default::default()
+    });
     until(|| gateway.upstream(0).prober.status().failing).await;
     let sent = gateway.send_until_held(request("GET", &[], "")).await;
     advance_time(Duration::from_secs(5)).await;

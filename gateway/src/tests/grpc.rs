@@ -29,7 +29,11 @@ async fn start_server(is_broken: bool) -> String {
         assert_eq!(request.headers()["te"], "trailers");
         let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
         let frames = BodyStream::new(request.into_body()).chain(stream::iter([Ok(Frame::trailers(trailers))]));
-        if is_broken { Err("broken") } else { Ok(Response::new(StreamBody::new(frames))) }
+        if is_broken {
+            Err("broken")
+        } else {
+            Ok(Response::new(StreamBody::new(frames)))
+        }
     };
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
@@ -44,7 +48,9 @@ async fn start_server(is_broken: bool) -> String {
 /// With one message sent, and a way to send more unless that is all.
 async fn call(gateway: &Gateway, is_unary: bool) -> (Response<Incoming>, Upload) {
     let stream = TokioIo::new(TcpStream::connect(gateway.address).await.unwrap());
-    let (mut sender, connection) = hyper::client::conn::http2::handshake(TokioExecutor::new(), stream).await.unwrap();
+    let (mut sender, connection) = hyper::client::conn::http2::handshake(TokioExecutor::new(), stream)
+        .await
+        .unwrap();
     tokio::spawn(connection);
     let (upload, frames): (Upload, _) = mpsc::unbounded();
     upload.unbounded_send(Ok(Frame::data(MESSAGE))).unwrap();
@@ -52,7 +58,13 @@ async fn call(gateway: &Gateway, is_unary: bool) -> (Response<Incoming>, Upload)
         upload.close_channel();
     }
     let request = Request::post("http://chat.ml/Chat/Talk").header("content-type", "application/grpc");
-    (sender.send_request(request.body(StreamBody::new(frames)).unwrap()).await.unwrap(), upload)
+    (
+        sender
+            .send_request(request.body(StreamBody::new(frames)).unwrap())
+            .await
+            .unwrap(),
+        upload,
+    )
 }
 
 #[tokio::test]
@@ -70,7 +82,10 @@ async fn messages_flow_both_ways_as_they_come_and_trailers_follow() {
         upload.unbounded_send(Ok(Frame::data(MESSAGE))).unwrap();
     }
     drop(upload);
-    assert_eq!(response.collect().await.unwrap().trailers().unwrap()["grpc-status"], "0");
+    assert_eq!(
+        response.collect().await.unwrap().trailers().unwrap()["grpc-status"],
+        "0"
+    );
 }
 
 #[tokio::test]
@@ -82,7 +97,10 @@ async fn a_lost_call_is_sent_again_only_if_it_is_whole_and_the_service_allows_it
     let gateway = Gateway::start(route.clone()).await;
     assert_eq!(call(&gateway, true).await.0.headers()["grpc-status"], "2");
 
-    gateway.set(Route { retry_always: true, ..route });
+    gateway.set(Route {
+        retry_always: true,
+        ..route
+    });
     assert_eq!(call(&gateway, false).await.0.headers()["x-rayfleet-error"], "CopyLost");
     let response = call(&gateway, true).await.0;
     assert_eq!(response.headers()["x-rayfleet-member"], "1");

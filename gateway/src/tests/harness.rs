@@ -82,9 +82,18 @@ impl Gateway {
         let table = Arc::new(RouteTable::new(Dialer::new(&flags.dial).unwrap()));
         let proxy = Arc::new(Proxy::new(table.clone(), flags.proxy, waker));
         let terminate = Arc::new(Notify::new());
-        let serve =
-            proxy.clone().serve(vec![Listener { socket, tls }], flags.shutdown, terminate.clone().notified_owned());
-        Self { address, table, proxy, terminate, serving: tokio::spawn(serve) }
+        let serve = proxy.clone().serve(
+            vec![Listener { socket, tls }],
+            flags.shutdown,
+            terminate.clone().notified_owned(),
+        );
+        Self {
+            address,
+            table,
+            proxy,
+            terminate,
+            serving: tokio::spawn(serve),
+        }
     }
 
     pub async fn start(route: Route) -> Self {
@@ -118,7 +127,9 @@ impl Gateway {
     }
 
     pub fn upstream(&self, index: usize) -> Arc<Upstream> {
-        self.table.find("chat.ml").unwrap().route().backends[index].upstream.clone()
+        self.table.find("chat.ml").unwrap().route().backends[index]
+            .upstream
+            .clone()
     }
 
     /// For what no HTTP library would send.
@@ -129,7 +140,11 @@ impl Gateway {
     }
 
     pub fn set(&self, route: Route) {
-        self.table.apply(StreamRoutesResponse { complete: true, routes: vec![route], ..Default::default() });
+        self.table.apply(StreamRoutesResponse {
+            complete: true,
+            routes: vec![route],
+            ..Default::default()
+        });
     }
 
     /// Fails if the response is cut short.
@@ -160,16 +175,25 @@ impl Gateway {
 
 /// The status, and the member that answered or the gateway's own reason.
 pub async fn outcome(sent: JoinHandle<hyper::Result<Response<Bytes>>>) -> String {
-    let Ok(response) = sent.await.unwrap() else { return "cut".into() };
-    let source = ["x-rayfleet-member", "x-rayfleet-error"].iter().find_map(|name| response.headers().get(*name));
+    let Ok(response) = sent.await.unwrap() else {
+        return "cut".into();
+    };
+    let source = ["x-rayfleet-member", "x-rayfleet-error"]
+        .iter()
+        .find_map(|name| response.headers().get(*name));
     format!("{} {}", response.status().as_u16(), source.unwrap().to_str().unwrap())
 }
 
 pub fn request(method: &str, headers: &[(&'static str, &'static str)], body: impl Into<Bytes>) -> Request<Full<Bytes>> {
-    let mut request =
-        Request::builder().method(method).header(header::HOST, "chat.ml").body(Full::new(body.into())).unwrap();
+    let mut request = Request::builder()
+        .method(method)
+        .header(header::HOST, "chat.ml")
+        .body(Full::new(body.into()))
+        .unwrap();
     for (name, value) in headers {
-        request.headers_mut().insert(*name, header::HeaderValue::from_static(value));
+        request
+            .headers_mut()
+            .insert(*name, header::HeaderValue::from_static(value));
     }
     request
 }

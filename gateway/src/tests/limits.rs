@@ -23,9 +23,16 @@ const HTTP2_PREFACE: &str = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 #[tokio::test]
 async fn requests_are_held_until_a_copy_serves_or_the_hold_ends() {
     let copy = MockCopy::start(Echo).await;
-    let gateway = Gateway::start(Route { hold_millis: 50, ..route(&[]) }).await;
+    let gateway = Gateway::start(Route {
+        hold_millis: 50,
+        ..route(&[])
+    })
+    .await;
     let refused = gateway.send(request("POST", &[], "late")).await.unwrap().unwrap();
-    assert_eq!((refused.status().as_u16(), refused.headers().contains_key("retry-after")), (503, true));
+    assert_eq!(
+        (refused.status().as_u16(), refused.headers().contains_key("retry-after")),
+        (503, true)
+    );
 
     gateway.set(route(&[]));
     let held = gateway.send_until_held(request("POST", &[], "patient")).await;
@@ -47,13 +54,21 @@ async fn waiting_requests_and_kept_bodies_share_the_memory_limit() {
     assert!(refused.headers()["x-rayfleet-error"] == "TooManyHeld" && refused.headers().contains_key("retry-after"));
 
     gateway.set(route(&[&second]));
-    assert!(join_all(held.into_iter().map(outcome)).await.iter().all(|outcome| outcome == "200 0"));
+    assert!(
+        join_all(held.into_iter().map(outcome))
+            .await
+            .iter()
+            .all(|outcome| outcome == "200 0")
+    );
     until(|| gateway.proxy.memory.available_permits() == MIB).await;
 
     // A body for which there is no room streams through once.
     gateway.set(route(&[&first, &second]));
     assert_eq!(gateway.outcome_of(request("PUT", &[], vec![7; MIB / 2])).await, "200 1");
-    assert_eq!(gateway.outcome_of(request("PUT", &[], vec![7; 2 * MIB])).await, "502 CopyLost");
+    assert_eq!(
+        gateway.outcome_of(request("PUT", &[], vec![7; 2 * MIB])).await,
+        "502 CopyLost"
+    );
 }
 
 #[tokio::test]
@@ -62,8 +77,14 @@ async fn oversized_headers_are_refused() {
     let gateway = Gateway::start(route(&[&copy])).await;
     let large = |bytes| format!("x-large: {}\r\n", "a".repeat(bytes));
     let limit = MAX_HEAD_BYTES as usize;
-    for (headers, status) in [(large(limit / 2), "200"), (large(limit), "431"), (large(1).repeat(200), "431")] {
-        let mut client = gateway.send_bytes(&format!("GET / HTTP/1.1\r\nhost: chat.ml\r\n{headers}\r\n")).await;
+    for (headers, status) in [
+        (large(limit / 2), "200"),
+        (large(limit), "431"),
+        (large(1).repeat(200), "431"),
+    ] {
+        let mut client = gateway
+            .send_bytes(&format!("GET / HTTP/1.1\r\nhost: chat.ml\r\n{headers}\r\n"))
+            .await;
         assert_eq!(&read_through(&mut client, "\r\n").await[9..12], status);
     }
     assert_eq!(copy.count(), 1);
@@ -86,7 +107,9 @@ async fn a_message_of_ambiguous_length_smuggles_nothing() {
         "transfer-encoding: chunked\r\ncontent-length: 46",
     ] {
         let client = gateway
-            .send_bytes(&format!("POST / HTTP/1.1\r\nhost: chat.ml\r\n{lengths}\r\n\r\n0\r\n\r\n{hidden}"))
+            .send_bytes(&format!(
+                "POST / HTTP/1.1\r\nhost: chat.ml\r\n{lengths}\r\n\r\n0\r\n\r\n{hidden}"
+            ))
             .await;
         let answers = read_rest(client).await;
         // RFC 9112 lets the transfer coding win, if the connection is then closed.
@@ -96,7 +119,9 @@ async fn a_message_of_ambiguous_length_smuggles_nothing() {
     }
     let received = copy.received.borrow();
     assert!(
-        !received.iter().any(|head| ["hidden", "chunked", "length: 46"].iter().any(|it| head.contains(it))),
+        !received
+            .iter()
+            .any(|head| ["hidden", "chunked", "length: 46"].iter().any(|it| head.contains(it))),
         "{received:?}"
     );
 }
@@ -116,7 +141,10 @@ async fn slow_and_silent_clients_time_out() {
     let clients = join_all(starts.map(|start| gateway.send_bytes(start))).await;
     advance_time(HEAD_TIMEOUT + Duration::from_secs(1)).await;
     let answers = join_all(clients.into_iter().map(read_rest)).await;
-    assert!(answers[2..4].iter().all(|answer| answer.contains("IncompleteBody")), "{answers:?}");
+    assert!(
+        answers[2..4].iter().all(|answer| answer.contains("IncompleteBody")),
+        "{answers:?}"
+    );
     assert_eq!((copy.count(), gateway.proxy.memory.available_permits()), (0, 256 * MIB));
 }
 
@@ -124,8 +152,13 @@ async fn slow_and_silent_clients_time_out() {
 async fn on_termination_it_turns_unready_then_stops_listening_and_lets_requests_finish() {
     let copy = MockCopy::start(Hang).await;
     let gateway = Gateway::start_with(&["--shutdown-delay=1m"], route(&[&copy])).await;
-    let ready =
-        async || read_through(&mut gateway.send_bytes("GET /-/rayfleet/ready HTTP/1.1\r\n\r\n").await, "\n").await;
+    let ready = async || {
+        read_through(
+            &mut gateway.send_bytes("GET /-/rayfleet/ready HTTP/1.1\r\n\r\n").await,
+            "\n",
+        )
+        .await
+    };
     let mut client = gateway.send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await;
     assert!(ready().await.contains("200"));
     gateway.terminate.notify_one();
@@ -141,7 +174,12 @@ async fn on_termination_it_turns_unready_then_stops_listening_and_lets_requests_
 #[tokio::test]
 async fn the_limit_on_a_head_is_exact() {
     let gateway = Gateway::start(route(&[])).await;
-    let head = |padding| format!("GET /-/rayfleet/ready HTTP/1.1\r\nx-large: {}\r\n\r\n", "a".repeat(padding));
+    let head = |padding| {
+        format!(
+            "GET /-/rayfleet/ready HTTP/1.1\r\nx-large: {}\r\n\r\n",
+            "a".repeat(padding)
+        )
+    };
     let largest = MAX_HEAD_BYTES as usize - head(0).len();
     for (padding, status) in [(largest, "200"), (largest + 1, "431")] {
         let mut client = gateway.send_bytes(&head(padding)).await;

@@ -80,13 +80,22 @@ impl MockCopy {
                 }
             }
         });
-        Self { address, behaviour, received, connections, listening, listener: handle }
+        Self {
+            address,
+            behaviour,
+            received,
+            connections,
+            listening,
+            listener: handle,
+        }
     }
 
     /// From now on the kernel drops each packet that would open a connection, silently.
     pub fn become_black_hole(&self) {
         const RETURN: u16 = 6;
-        SockRef::from(&*self.listener.upgrade().unwrap()).attach_filter(&[SockFilter::new(RETURN, 0, 0, 0)]).unwrap();
+        SockRef::from(&*self.listener.upgrade().unwrap())
+            .attach_filter(&[SockFilter::new(RETURN, 0, 0, 0)])
+            .unwrap();
     }
 
     pub fn switch_to(&self, behaviour: Behaviour) {
@@ -110,19 +119,33 @@ async fn respond(
         let probes_hang = |behaviour: &Behaviour| matches!(behaviour, Behaviour::Freeze | Behaviour::HangProbes);
         let current = *behaviour.wait_for(|behaviour| !probes_hang(behaviour)).await.ok()?;
         let status = if current == Behaviour::EmptyIngress { 503 } else { 200 };
-        return stream.write_all(format!("HTTP/1.1 {status} Done\r\ncontent-length: 0\r\n\r\n").as_bytes()).await.ok();
+        return stream
+            .write_all(format!("HTTP/1.1 {status} Done\r\ncontent-length: 0\r\n\r\n").as_bytes())
+            .await
+            .ok();
     }
-    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
+    let length = head
+        .lines()
+        .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok())
+        .unwrap_or(0);
     let mut body = vec![0; length];
     stream.read_exact(&mut body).await.ok()?;
     let peer = stream.get_ref().peer_addr().ok()?;
     log.send_modify(|log| log.push(format!("{head}from {peer}")));
 
-    let is_waiting =
-        |behaviour: &Behaviour| matches!(behaviour, Behaviour::Hang | Behaviour::Freeze | Behaviour::DropConnections);
+    let is_waiting = |behaviour: &Behaviour| {
+        matches!(
+            behaviour,
+            Behaviour::Hang | Behaviour::Freeze | Behaviour::DropConnections
+        )
+    };
     let chosen = *behaviour.wait_for(|behaviour| !is_waiting(behaviour)).await.ok()?;
     let answer = |status: u16, sent: usize| {
-        let connection = if chosen == Behaviour::EchoKeepAlive { "keep-alive" } else { "close" };
+        let connection = if chosen == Behaviour::EchoKeepAlive {
+            "keep-alive"
+        } else {
+            "close"
+        };
         let head = format!("HTTP/1.1 {status} Done\r\ncontent-length: {length}\r\nconnection: {connection}\r\n\r\n");
         [head.as_bytes(), &body[..sent]].concat()
     };

@@ -37,19 +37,33 @@ async fn connect(
     let mut roots = RootCertStore::empty();
     roots.add(trusted.clone()).unwrap();
     let builder = ClientConfig::builder_with_provider(rayfleet_startup::tls::provider());
-    let mut config =
-        builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth();
+    let mut config = builder
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
     config.alpn_protocols = vec!["h2".into()];
     let stream = TcpStream::connect(gateway.address).await?;
-    TlsConnector::from(Arc::new(config)).connect(name.to_owned().try_into().unwrap(), stream).await
+    TlsConnector::from(Arc::new(config))
+        .connect(name.to_owned().try_into().unwrap(), stream)
+        .await
 }
 
 #[tokio::test]
 async fn requests_are_routed_by_host_and_their_headers_follow_the_rfcs() {
-    assert_eq!(Gateway::start_empty(&[], None).await.outcome_of(request("GET", &[], "")).await, "503 NoRouteTable");
+    assert_eq!(
+        Gateway::start_empty(&[], None)
+            .await
+            .outcome_of(request("GET", &[], ""))
+            .await,
+        "503 NoRouteTable"
+    );
     let copy = MockCopy::start(Echo).await;
     let gateway = Gateway::start(route(&[&copy])).await;
-    assert_eq!(gateway.outcome_of(request("GET", &[("host", "other.ml")], "")).await, "404 UnknownHost");
+    assert_eq!(
+        gateway.outcome_of(request("GET", &[("host", "other.ml")], "")).await,
+        "404 UnknownHost"
+    );
 
     let headers = [
         ("host", "Chat.ML.:8080"),
@@ -60,7 +74,15 @@ async fn requests_are_routed_by_host_and_their_headers_follow_the_rfcs() {
         ("x-forwarded-proto", "https"),
         ("traceparent", TRACE),
     ];
-    assert_eq!(gateway.send(request("POST", &headers, "question")).await.unwrap().unwrap().body(), "question");
+    assert_eq!(
+        gateway
+            .send(request("POST", &headers, "question"))
+            .await
+            .unwrap()
+            .unwrap()
+            .body(),
+        "question"
+    );
     let head = copy.received.borrow()[0].clone();
     for line in [
         "host: Chat.ML.:8080",
@@ -82,7 +104,11 @@ async fn requests_are_routed_by_host_and_their_headers_follow_the_rfcs() {
 #[tokio::test]
 async fn a_websocket_counts_as_in_flight_and_is_closed_when_its_copy_dies() {
     let copy = MockCopy::start(Tunnel).await;
-    let gateway = Gateway::start(Route { silence_millis: 500, ..route(&[&copy]) }).await;
+    let gateway = Gateway::start(Route {
+        silence_millis: 500,
+        ..route(&[&copy])
+    })
+    .await;
     let upgrade = "GET / HTTP/1.1\r\nhost: chat.ml\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n";
     let mut client = gateway.send_bytes(upgrade).await;
     assert!(read_through(&mut client, "\r\n\r\n").await.starts_with("HTTP/1.1 101"));
@@ -97,12 +123,17 @@ async fn a_websocket_counts_as_in_flight_and_is_closed_when_its_copy_dies() {
 #[tokio::test]
 async fn certificates_are_chosen_by_name_and_reloaded_and_tls_carries_http_2() {
     let (folder, copy) = (tempfile::tempdir().unwrap(), MockCopy::start(Echo).await);
-    let (other, first) = (issue(&folder.path().join("a"), "other.ml"), issue(&folder.path().join("b"), "chat.ml"));
+    let (other, first) = (
+        issue(&folder.path().join("a"), "other.ml"),
+        issue(&folder.path().join("b"), "chat.ml"),
+    );
     let gateway = Gateway::start_empty(&[], Some(certificates::acceptor(folder.path().into()).unwrap())).await;
     gateway.set(route(&[&copy]));
     connect(&gateway, "other.ml", &other).await.unwrap();
     let stream = TokioIo::new(connect(&gateway, "chat.ml", &first).await.unwrap());
-    let (mut sender, connection) = hyper::client::conn::http2::handshake(TokioExecutor::new(), stream).await.unwrap();
+    let (mut sender, connection) = hyper::client::conn::http2::handshake(TokioExecutor::new(), stream)
+        .await
+        .unwrap();
     tokio::spawn(connection);
 
     let second = issue(&folder.path().join("b"), "chat.ml");
@@ -113,11 +144,19 @@ async fn certificates_are_chosen_by_name_and_reloaded_and_tls_carries_http_2() {
     };
     tokio::time::timeout(Duration::from_secs(30), renewed).await.unwrap();
 
-    let request = Request::post("https://chat.ml/").header("cookie", "a=1").header("cookie", "b=2");
-    let response = sender.send_request(request.body(Full::new(Bytes::from("question"))).unwrap()).await.unwrap();
+    let request = Request::post("https://chat.ml/")
+        .header("cookie", "a=1")
+        .header("cookie", "b=2");
+    let response = sender
+        .send_request(request.body(Full::new(Bytes::from("question"))).unwrap())
+        .await
+        .unwrap();
     assert_eq!(response.collect().await.unwrap().to_bytes(), "question");
     let head = copy.received.borrow()[0].clone();
-    assert!(head.contains("cookie: a=1; b=2") && head.contains("x-forwarded-proto: https"), "{head}");
+    assert!(
+        head.contains("cookie: a=1; b=2") && head.contains("x-forwarded-proto: https"),
+        "{head}"
+    );
 
     fs::write(folder.path().join("a/tls.key"), "half written").unwrap();
     let error = format!("{:#}", certificates::acceptor(folder.path().into()).err().unwrap());
@@ -129,7 +168,10 @@ async fn a_copy_behind_tls_is_used_only_if_its_certificate_is_trusted() {
     let (folder, copy) = (tempfile::tempdir().unwrap(), MockCopy::start(Echo).await);
     issue(folder.path(), "localhost");
     let ingress = Gateway::start_empty(&[], Some(certificates::acceptor(folder.path().into()).unwrap())).await;
-    ingress.set(Route { hosts: vec!["localhost".into()], ..route(&[&copy]) });
+    ingress.set(Route {
+        hosts: vec!["localhost".into()],
+        ..route(&[&copy])
+    });
     let at = |host: &str| {
         let mut route = route(&[&copy]);
         route.backends[0].address = format!("https://{host}:{}", ingress.address.port());
@@ -137,13 +179,19 @@ async fn a_copy_behind_tls_is_used_only_if_its_certificate_is_trusted() {
     };
     let trust = format!("--copy-ca={}", folder.path().join("tls.crt").display());
     assert_eq!(
-        Gateway::start_with(&[&trust], at("localhost")).await.outcome_of(request("GET", &[], "")).await,
+        Gateway::start_with(&[&trust], at("localhost"))
+            .await
+            .outcome_of(request("GET", &[], ""))
+            .await,
         "200 0"
     );
 
     for (flags, host) in [(&[&*trust][..], "127.0.0.1"), (&[], "localhost")] {
         let gateway = Gateway::start_empty(flags, None).await;
-        gateway.set(Route { hold_millis: 50, ..at(host) });
+        gateway.set(Route {
+            hold_millis: 50,
+            ..at(host)
+        });
         until(|| gateway.upstream(0).health() == Health::Unreachable).await;
         assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "503 NoCopyServing");
     }

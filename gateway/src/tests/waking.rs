@@ -46,13 +46,25 @@ impl Authority {
         params.distinguished_name.push(DnType::CommonName, "fleet");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let pem = params.self_signed(&key).unwrap().pem();
-        Self { issuer: Issuer::new(params, key), pem }
+        Self {
+            issuer: Issuer::new(params, key),
+            pem,
+        }
     }
 
     fn issue(&self, name: String) -> Credentials {
         let key = KeyPair::generate().unwrap();
-        let certificate = CertificateParams::new([name]).unwrap().signed_by(&key, &self.issuer).unwrap().pem();
-        Credentials { addresses: Vec::new(), authority: self.pem.clone(), certificate, key: key.serialize_pem() }
+        let certificate = CertificateParams::new([name])
+            .unwrap()
+            .signed_by(&key, &self.issuer)
+            .unwrap()
+            .pem();
+        Credentials {
+            addresses: Vec::new(),
+            authority: self.pem.clone(),
+            certificate,
+            key: key.serialize_pem(),
+        }
     }
 }
 
@@ -74,7 +86,9 @@ impl WakeApi for MockAgent {
         if self.is_failing.load(Ordering::Relaxed) {
             return Err(Status::unavailable("no Kubernetes API"));
         }
-        Ok(Response::new(WakeResponse { serving: self.is_serving.load(Ordering::Relaxed) }))
+        Ok(Response::new(WakeResponse {
+            serving: self.is_serving.load(Ordering::Relaxed),
+        }))
     }
 }
 
@@ -82,9 +96,13 @@ impl MockAgent {
     /// Serves over mTLS, with the certificate of `member`.
     async fn start(authority: &Authority, member: &str) -> Arc<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let agent =
-            Arc::new(Self { address: format!("https://{}", listener.local_addr().unwrap()), ..Self::default() });
-        let mut server = Server::builder().tls_config(authority.issue(agent_name(member)).server_tls()).unwrap();
+        let agent = Arc::new(Self {
+            address: format!("https://{}", listener.local_addr().unwrap()),
+            ..Self::default()
+        });
+        let mut server = Server::builder()
+            .tls_config(authority.issue(agent_name(member)).server_tls())
+            .unwrap();
         let router = server.add_service(WakeApiServer::from_arc(agent.clone()));
         // A delayed packet would outlast the call timeout on a clock that a test advances.
         tokio::spawn(router.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))));
@@ -115,20 +133,46 @@ impl Fleet {
 
     async fn start_with_agents_named([first, second]: [&str; 2]) -> Self {
         let authority = Authority::new();
-        let agents = [MockAgent::start(&authority, first).await, MockAgent::start(&authority, second).await];
+        let agents = [
+            MockAgent::start(&authority, first).await,
+            MockAgent::start(&authority, second).await,
+        ];
         let primary = MockCopy::start(Echo).await;
         let standby = MockCopy::start(Echo).await;
-        let mut route = Route { hold_millis: 600_000, ..route(&[&primary, &standby, &standby]) };
+        let mut route = Route {
+            hold_millis: 600_000,
+            ..route(&[&primary, &standby, &standby])
+        };
         for (backend, agent) in route.backends[1..].iter_mut().zip(&agents) {
             backend.set_tier(Tier::Asleep);
             backend.wake_address = agent.address.clone();
         }
-        let identity =
-            Identity { name: "edge".into(), fleet_id: "fleet".into(), credentials: authority.issue("edge".into()) };
-        let dialer = Dialer::new(&DialOptions { allow_loopback: true, copy_ca: None }).unwrap();
-        let gateway = Gateway::launch(&[], None, Some(Waker { identity: watch::channel(identity).1, dialer })).await;
+        let identity = Identity {
+            name: "edge".into(),
+            fleet_id: "fleet".into(),
+            credentials: authority.issue("edge".into()),
+        };
+        let dialer = Dialer::new(&DialOptions {
+            allow_loopback: true,
+            copy_ca: None,
+        })
+        .unwrap();
+        let gateway = Gateway::launch(
+            &[],
+            None,
+            Some(Waker {
+                identity: watch::channel(identity).1,
+                dialer,
+            }),
+        )
+        .await;
         gateway.set_until_probed(route).await;
-        Self { gateway, primary, standby, agents }
+        Self {
+            gateway,
+            primary,
+            standby,
+            agents,
+        }
     }
 
     async fn fail_primary(&self) {
@@ -140,7 +184,12 @@ impl Fleet {
     }
 
     fn is_waking(&self) -> bool {
-        self.gateway.table.find("chat.ml").unwrap().is_waking.load(Ordering::Relaxed)
+        self.gateway
+            .table
+            .find("chat.ml")
+            .unwrap()
+            .is_waking
+            .load(Ordering::Relaxed)
     }
 }
 
@@ -194,7 +243,10 @@ async fn the_next_standby_is_woken_too_if_the_first_takes_too_long() {
     let fleet = Fleet::start().await;
     fleet.agents[1].set_serving(true);
     fleet.fail_primary().await;
-    let _client = fleet.gateway.send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await;
+    let _client = fleet
+        .gateway
+        .send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n")
+        .await;
     until(|| fleet.agents[0].calls() > 0).await;
     advance_time(NEXT_STANDBY_AFTER - MARGIN).await;
     assert_eq!(fleet.agents[1].calls(), 0);

@@ -53,7 +53,13 @@ impl Attempt<'_> {
         if is_upgrade || !self.request.body.is_replayable() {
             connection = None;
         }
-        let mut body = ResponseBody::new(body, connection, self.guard, self.silence_limit, self.cut_streams.clone());
+        let mut body = ResponseBody::new(
+            body,
+            connection,
+            self.guard,
+            self.silence_limit,
+            self.cut_streams.clone(),
+        );
         if self.reads_ahead {
             body.read_ahead(kind, &head.headers).await.map_err(SendError::Lost)?;
         }
@@ -71,9 +77,13 @@ async fn send(
     let outgoing = build_request(request, address).map_err(SendError::Lost)?;
     let outcome = if request.kind == RequestKind::Grpc {
         // Boxed, so that the other requests do not take its memory.
-        Box::pin(pool.send_http2(address, prober, outgoing)).await.map(|response| (response, None))
+        Box::pin(pool.send_http2(address, prober, outgoing))
+            .await
+            .map(|response| (response, None))
     } else {
-        pool.send_http1(address, prober, outgoing).await.map(|(response, connection)| (response, Some(connection)))
+        pool.send_http1(address, prober, outgoing)
+            .await
+            .map(|(response, connection)| (response, Some(connection)))
     };
     match &outcome {
         Ok((response, _)) => record_response(upstream, request.kind, response),
@@ -104,10 +114,19 @@ fn build_request(source: &ForwardedRequest, address: &Address) -> Result<Request
     if address.is_tls() {
         headers.insert(header::HOST, address.authority().as_str().try_into()?);
     }
-    let path = source.head.uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"));
+    let path = source
+        .head
+        .uri
+        .path_and_query()
+        .cloned()
+        .unwrap_or(PathAndQuery::from_static("/"));
     let uri = if source.kind == RequestKind::Grpc {
         let host = headers.remove(header::HOST).ok_or("it has no host")?;
-        Uri::builder().scheme(address.scheme()).authority(host.as_bytes()).path_and_query(path).build()?
+        Uri::builder()
+            .scheme(address.scheme())
+            .authority(host.as_bytes())
+            .path_and_query(path)
+            .build()?
     } else {
         // hyper would otherwise take a GET of unknown length to have no body.
         if !source.body.is_replayable() && !headers.contains_key(header::CONTENT_LENGTH) {

@@ -117,7 +117,10 @@ impl Upstream {
         loop {
             let unreachable_since = status.borrow_and_update().unreachable_since;
             let has_changed = match unreachable_since {
-                Some(since) => matches!(timeout_at(since.max(started) + limit, status.changed()).await, Ok(Ok(()))),
+                Some(since) => matches!(
+                    timeout_at(since.max(started) + limit, status.changed()).await,
+                    Ok(Ok(()))
+                ),
                 None => status.changed().await.is_ok(),
             };
             if !has_changed {

@@ -45,7 +45,11 @@ struct Connections {
 
 impl Connections {
     fn new() -> Self {
-        Self { idle: Vec::new(), http2: None, valid_from: Instant::now() }
+        Self {
+            idle: Vec::new(),
+            http2: None,
+            valid_from: Instant::now(),
+        }
     }
 }
 
@@ -65,8 +69,14 @@ pub type Http1Connection = Connection<http1::SendRequest<Body>>;
 
 /// RFC 9113, section 8.7.
 fn is_refused_stream(error: &hyper::Error) -> bool {
-    let Some(cause) = error.source().and_then(|cause| cause.downcast_ref::<h2::Error>()) else { return false };
-    let harmless = if cause.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
+    let Some(cause) = error.source().and_then(|cause| cause.downcast_ref::<h2::Error>()) else {
+        return false;
+    };
+    let harmless = if cause.is_go_away() {
+        h2::Reason::NO_ERROR
+    } else {
+        h2::Reason::REFUSED_STREAM
+    };
     cause.is_remote() && cause.reason() == Some(harmless)
 }
 
@@ -85,7 +95,10 @@ async fn while_reachable<T>(
 
 impl Pool {
     pub fn new(dialer: Dialer) -> Self {
-        Self { dialer, connections: Mutex::new(Connections::new()) }
+        Self {
+            dialer,
+            connections: Mutex::new(Connections::new()),
+        }
     }
 
     /// After an outage an open connection may lead nowhere, and would swallow a request that is not retryable.
@@ -153,11 +166,14 @@ impl Pool {
         request: Request<Body>,
     ) -> Result<Response<Incoming>, SendError> {
         let mut sender = while_reachable(prober, self.http2_sender(address)).await?;
-        sender.try_send_request(request).await.map_err(|mut error| match error.take_message() {
-            Some(_) => SendError::NotSent,
-            None if is_refused_stream(error.error()) => SendError::Refused(error.into_error().into()),
-            None => SendError::Lost(error.into_error().into()),
-        })
+        sender
+            .try_send_request(request)
+            .await
+            .map_err(|mut error| match error.take_message() {
+                Some(_) => SendError::NotSent,
+                None if is_refused_stream(error.error()) => SendError::Refused(error.into_error().into()),
+                None => SendError::Lost(error.into_error().into()),
+            })
     }
 
     async fn http2_sender(&self, address: &Address) -> Result<http2::SendRequest<Body>, BoxError> {
@@ -171,10 +187,15 @@ impl Pool {
         let opened = Instant::now();
         let stream = self.dialer.connect(address, Protocol::Http2).await?;
         let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        builder
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW);
         let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        self.connections.lock().http2 = Some(Connection { sender: sender.clone(), opened });
+        self.connections.lock().http2 = Some(Connection {
+            sender: sender.clone(),
+            opened,
+        });
         Ok(sender)
     }
 }

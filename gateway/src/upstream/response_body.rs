@@ -121,10 +121,16 @@ impl ResponseBody {
     }
 
     fn poll_unread(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Some(unread) = &mut self.unread else { return Poll::Ready(None) };
+        let Some(unread) = &mut self.unread else {
+            return Poll::Ready(None);
+        };
         let Poll::Ready(frame) = Pin::new(unread).poll_frame(context) else {
             let until_silent = || self.guard.upstream().clone().until_silent(self.silence_limit).boxed();
-            return self.silence.get_or_insert_with(until_silent).poll_unpin(context).map(|error| Some(Err(error)));
+            return self
+                .silence
+                .get_or_insert_with(until_silent)
+                .poll_unpin(context)
+                .map(|error| Some(Err(error)));
         };
         self.silence = None;
         if !matches!(frame, Some(Err(_))) {

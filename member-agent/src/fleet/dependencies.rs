@@ -28,7 +28,11 @@ pub struct Dependencies {
 
 impl Dependencies {
     pub fn new(client: Client, reports_ready: Arc<Notify>) -> Self {
-        Self { client, reports_ready, tracker: ReportTracker::new().into() }
+        Self {
+            client,
+            reports_ready,
+            tracker: ReportTracker::new().into(),
+        }
     }
 
     /// A new session asks for everything again.
@@ -38,7 +42,11 @@ impl Dependencies {
 
     pub fn ask(&self, key: &ObjectKey, checks: Vec<Dependency>) {
         let mut tracker = self.tracker.lock();
-        if checks.is_empty() { tracker.remove(key) } else { tracker.insert(key.clone(), checks) }
+        if checks.is_empty() {
+            tracker.remove(key)
+        } else {
+            tracker.insert(key.clone(), checks)
+        }
     }
 
     pub fn take_reports(&self) -> Vec<DependencyReport> {
@@ -48,7 +56,10 @@ impl Dependencies {
 
 async fn exists(client: &Client, namespace: &str, dependency: &Dependency) -> Result<bool> {
     async fn of<K: Object>(client: &Client, namespace: &str, name: &str) -> Result<bool> {
-        match Api::<K>::namespaced(client.clone(), namespace).get_metadata_opt(name).await {
+        match Api::<K>::namespaced(client.clone(), namespace)
+            .get_metadata_opt(name)
+            .await
+        {
             // What cannot be checked cannot be relied on, and must not keep the control plane waiting.
             Err(kube::Error::Api(status)) if status.is_forbidden() => Ok(false),
             found => Ok(found?.is_some_and(|found| found.metadata.deletion_timestamp.is_none())),
@@ -75,9 +86,14 @@ impl Reconcile for Dependencies {
     }
 
     async fn reconcile(&self, key: &ObjectKey, failures: &mut u32) -> Result<Next> {
-        let Some(checks) = self.tracker.lock().instruction(key) else { return Ok(Next::Forget) };
+        let Some(checks) = self.tracker.lock().instruction(key) else {
+            return Ok(Next::Forget);
+        };
         let service = Some(ServiceRef::new(&key.namespace, &key.name));
-        let mut report = DependencyReport { service, ..DependencyReport::default() };
+        let mut report = DependencyReport {
+            service,
+            ..DependencyReport::default()
+        };
         let failures_before = mem::take(failures);
         for dependency in &checks {
             let lookup = timeout(LOOKUP_TIMEOUT, exists(&self.client, &key.namespace, dependency));
@@ -85,10 +101,23 @@ impl Reconcile for Dependencies {
             if found.is_err() {
                 *failures = failures_before.saturating_add(1);
             }
-            let is_there = if *failures < FAILURES_UNTIL_MISSING { found? } else { found.unwrap_or(false) };
-            if is_there { &mut report.present } else { &mut report.missing }.push(dependency.clone());
+            let is_there = if *failures < FAILURES_UNTIL_MISSING {
+                found?
+            } else {
+                found.unwrap_or(false)
+            };
+            if is_there {
+                &mut report.present
+            } else {
+                &mut report.missing
+            }
+            .push(dependency.clone());
         }
-        let pause = if report.missing.is_empty() { PERIOD } else { PERIOD_WHILE_MISSING };
+        let pause = if report.missing.is_empty() {
+            PERIOD
+        } else {
+            PERIOD_WHILE_MISSING
+        };
         if self.tracker.lock().report(key, &checks, report) {
             self.reports_ready.notify_one();
         }

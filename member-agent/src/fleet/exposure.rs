@@ -53,11 +53,15 @@ pub struct Addresses {
 
 fn host(text: &str) -> Result<String, &'static str> {
     let is_host = text.parse::<IpAddr>().is_ok() || names::dns_subdomain(text).is_ok();
-    is_host.then(|| text.to_owned()).ok_or("expected an IP address or a DNS name, without a port")
+    is_host
+        .then(|| text.to_owned())
+        .ok_or("expected an IP address or a DNS name, without a port")
 }
 
 fn fill(template: &str, copy: &ObjectKey) -> String {
-    template.replace("{name}", &copy.name).replace("{namespace}", &copy.namespace)
+    template
+        .replace("{name}", &copy.name)
+        .replace("{namespace}", &copy.namespace)
 }
 
 fn template(text: &str) -> Result<String, &'static str> {
@@ -71,7 +75,13 @@ fn template(text: &str) -> Result<String, &'static str> {
 }
 
 fn port(service: &Service, is_wanted: impl Fn(&str) -> bool) -> Option<&ServicePort> {
-    service.spec.as_ref()?.ports.as_ref()?.iter().find(|port| is_wanted(port.name.as_deref().unwrap_or_default()))
+    service
+        .spec
+        .as_ref()?
+        .ports
+        .as_ref()?
+        .iter()
+        .find(|port| is_wanted(port.name.as_deref().unwrap_or_default()))
 }
 
 impl Exposure {
@@ -95,9 +105,15 @@ impl Exposure {
             Some(json!({"name": name, "port": number, "targetPort": own?.target_port, "protocol": "TCP"}))
         });
         let kind = match self {
-            Self { load_balancer: true, .. } => "LoadBalancer",
-            Self { node_address: Some(_), .. } => "NodePort",
-            Self { url_template: Some(_), .. } => "ClusterIP",
+            Self {
+                load_balancer: true, ..
+            } => "LoadBalancer",
+            Self {
+                node_address: Some(_), ..
+            } => "NodePort",
+            Self {
+                url_template: Some(_), ..
+            } => "ClusterIP",
             _ => return None,
         };
         let spec = json!({
@@ -111,13 +127,23 @@ impl Exposure {
     }
 
     pub fn addresses(&self, caches: &Caches, copy: &ObjectKey) -> Addresses {
-        let Some(exposed) = caches.services.get(&Self::key(copy)) else { return Addresses::default() };
+        let Some(exposed) = caches.services.get(&Self::key(copy)) else {
+            return Addresses::default();
+        };
         let address = |name, template: Option<&String>| match template {
             Some(template) => port(&exposed, |it| it == name).map(|_| fill(template, copy)),
-            None => self.reach(&exposed, name).map(|authority| format!("http://{authority}")),
+            None => self
+                .reach(&exposed, name)
+                .map(|authority| format!("http://{authority}")),
         };
-        let own = caches.services.get(&ObjectKey::new(caches.client.default_namespace(), AGENT_SERVICE));
-        let wake = self.wake_address.as_ref().map(Authority::to_string).or_else(|| self.reach(&*own?, "wake"));
+        let own = caches
+            .services
+            .get(&ObjectKey::new(caches.client.default_namespace(), AGENT_SERVICE));
+        let wake = self
+            .wake_address
+            .as_ref()
+            .map(Authority::to_string)
+            .or_else(|| self.reach(&*own?, "wake"));
         Addresses {
             http: address("serve", self.url_template.as_ref()).unwrap_or_default(),
             grpc: address("grpc", self.grpc_url_template.as_ref().or(self.url_template.as_ref())).unwrap_or_default(),
@@ -131,11 +157,22 @@ impl Exposure {
         let (host, port) = match &self.node_address {
             Some(host) => (host, port.node_port?),
             None => {
-                let ingress = service.status.as_ref()?.load_balancer.as_ref()?.ingress.as_ref()?.first()?;
+                let ingress = service
+                    .status
+                    .as_ref()?
+                    .load_balancer
+                    .as_ref()?
+                    .ingress
+                    .as_ref()?
+                    .first()?;
                 (ingress.ip.as_ref().or(ingress.hostname.as_ref())?, port.port)
             }
         };
-        Some(if host.parse::<Ipv6Addr>().is_ok() { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
+        Some(if host.parse::<Ipv6Addr>().is_ok() {
+            format!("[{host}]:{port}")
+        } else {
+            format!("{host}:{port}")
+        })
     }
 }
 
@@ -145,12 +182,18 @@ mod tests {
 
     #[test]
     fn a_url_template_has_a_host_for_each_copy_and_no_path() {
-        for good in ["https://{name}.{namespace}.example.com", "http://{name}.example.com:8080"] {
+        for good in [
+            "https://{name}.{namespace}.example.com",
+            "http://{name}.example.com:8080",
+        ] {
             assert!(template(good).is_ok(), "{good}");
         }
-        for bad in
-            ["https://example.com", "https://example.com/{name}", "http://{name}.example.com", "https://{name}.{x}"]
-        {
+        for bad in [
+            "https://example.com",
+            "https://example.com/{name}",
+            "http://{name}.example.com",
+            "https://{name}.{x}",
+        ] {
             assert!(template(bad).is_err(), "{bad}");
         }
     }

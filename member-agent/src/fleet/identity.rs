@@ -39,14 +39,21 @@ impl IdentitySecret {
 pub async fn of_cluster(client: &Client) -> Result<String> {
     let namespaces = Api::<Namespace>::all(client.clone());
     let namespace = with_retries(|| namespaces.get_metadata("kube-system")).await;
-    namespace.context("reading the namespace kube-system")?.metadata.uid.context("kube-system has no UID")
+    namespace
+        .context("reading the namespace kube-system")?
+        .metadata
+        .uid
+        .context("kube-system has no UID")
 }
 
 /// The agent would end at a failure here, and take its Ray operator with it. Only a refusal is worth that at once.
 async fn with_retries<T, F: Future<Output = kube::Result<T>>>(request: impl FnMut() -> F) -> Result<T> {
     let is_transient =
         |error: &_| !matches!(error, kube::Error::Api(status) if status.code < 500 && status.code != 429);
-    let outcome = request.retry(ExponentialBuilder::new().with_max_times(5)).when(is_transient).await;
+    let outcome = request
+        .retry(ExponentialBuilder::new().with_max_times(5))
+        .when(is_transient)
+        .await;
     outcome.map_err(|error| anyhow::Error::msg(explain(&error.into())))
 }
 
@@ -56,7 +63,9 @@ impl IdentityStore for IdentitySecret {
     }
 
     async fn load(&self) -> Result<Option<Vec<u8>>> {
-        Ok(with_retries(|| self.0.get_opt(NAME)).await?.and_then(|secret| Some(secret.data?.remove(KEY)?.0)))
+        Ok(with_retries(|| self.0.get_opt(NAME))
+            .await?
+            .and_then(|secret| Some(secret.data?.remove(KEY)?.0)))
     }
 
     async fn save(&self, contents: Vec<u8>) -> Result<()> {
@@ -78,9 +87,21 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_struggling_api_server_is_asked_again_and_a_refusing_one_is_not() {
         for (codes, is_answered) in [(vec![503, 429], true), (vec![403], false), (vec![500; 6], false)] {
-            let mut failures =
-                codes.into_iter().map(|code| kube::Error::Api(Status { code, ..Status::default() }.into()));
-            assert_eq!(with_retries(|| ready(failures.next().map_or(Ok(()), Err))).await.is_ok(), is_answered);
+            let mut failures = codes.into_iter().map(|code| {
+                kube::Error::Api(
+                    Status {
+                        code,
+                        ..Status::default()
+                    }
+                    .into(),
+                )
+            });
+            assert_eq!(
+                with_retries(|| ready(failures.next().map_or(Ok(()), Err)))
+                    .await
+                    .is_ok(),
+                is_answered
+            );
         }
     }
 }

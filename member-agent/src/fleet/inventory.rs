@@ -51,7 +51,9 @@ pub struct NodePool {
 pub fn node_pool(text: &str) -> Result<NodePool, String> {
     let pool =
         NodePool::deserialize(yaml::documents(text)?.pop().unwrap_or_default()).map_err(|error| error.to_string())?;
-    (pool.max_nodes <= MAX_POOL_NODES).then_some(pool).ok_or(format!("maxNodes must be at most {MAX_POOL_NODES}"))
+    (pool.max_nodes <= MAX_POOL_NODES)
+        .then_some(pool)
+        .ok_or(format!("maxNodes must be at most {MAX_POOL_NODES}"))
 }
 
 /// All that is kept of any pod that has a node.
@@ -79,18 +81,42 @@ impl From<Value> for NodeAndRequests {
 }
 
 fn trim_pod(mut pod: ScheduledPod) -> Option<ScheduledPod> {
-    pod.labels_mut().retain(|name, _| [labels::CLUSTER, labels::GROUP].contains(&name.as_str()));
-    let ObjectMeta { name, namespace, labels, deletion_timestamp, .. } = pod.metadata;
+    pod.labels_mut()
+        .retain(|name, _| [labels::CLUSTER, labels::GROUP].contains(&name.as_str()));
+    let ObjectMeta {
+        name,
+        namespace,
+        labels,
+        deletion_timestamp,
+        ..
+    } = pod.metadata;
     Some(ScheduledPod {
-        metadata: ObjectMeta { name, namespace, labels, deletion_timestamp, ..ObjectMeta::default() },
+        metadata: ObjectMeta {
+            name,
+            namespace,
+            labels,
+            deletion_timestamp,
+            ..ObjectMeta::default()
+        },
         ..pod
     })
 }
 
 fn trim_node(node: core::Node) -> Option<core::Node> {
-    let metadata = ObjectMeta { name: node.metadata.name, labels: node.metadata.labels, ..ObjectMeta::default() };
-    let status = node.status.map(|status| core::NodeStatus { allocatable: status.allocatable, ..Default::default() });
-    Some(core::Node { metadata, spec: node.spec, status })
+    let metadata = ObjectMeta {
+        name: node.metadata.name,
+        labels: node.metadata.labels,
+        ..ObjectMeta::default()
+    };
+    let status = node.status.map(|status| core::NodeStatus {
+        allocatable: status.allocatable,
+        ..Default::default()
+    });
+    Some(core::Node {
+        metadata,
+        spec: node.spec,
+        status,
+    })
 }
 
 struct Watched {
@@ -116,7 +142,12 @@ pub struct LastSent {
 impl Inventory {
     /// Returns once the nodes and pods have been listed, or that has timed out.
     pub async fn start(caches: Arc<Caches>, pools: Vec<NodePool>) -> Arc<Self> {
-        let inventory = Arc::new(Self { caches, pools, watched: OnceCell::new(), has_changed: AtomicBool::new(false) });
+        let inventory = Arc::new(Self {
+            caches,
+            pools,
+            watched: OnceCell::new(),
+            has_changed: AtomicBool::new(false),
+        });
         if !inventory.caches.scope.is_whole_cluster() {
             return inventory;
         }
@@ -128,7 +159,10 @@ impl Inventory {
                 Cache::start(client, Config::default(), trim_node),
                 Cache::start(client, placed, trim_pod)
             );
-            let _ = filled.watched.set(Watched { nodes: nodes.clone(), pods: pods.clone() });
+            let _ = filled.watched.set(Watched {
+                nodes: nodes.clone(),
+                pods: pods.clone(),
+            });
             let for_nodes = filled.clone();
             let for_pods = filled.clone();
             nodes.listen(move |_| for_nodes.has_changed.store(true, Ordering::Relaxed));
@@ -146,18 +180,43 @@ impl Inventory {
         if !is_due || !(self.has_changed.swap(false, Ordering::Relaxed) || complete) {
             return None;
         }
-        let (nodes, bound) = self.watched.get().map(|watched| self.summarize(watched)).unwrap_or_default();
-        let changed: Vec<_> =
-            nodes.values().filter(|node| last_sent.nodes.get(&node.name) != Some(node)).cloned().collect();
-        let removed_nodes: Vec<_> = last_sent.nodes.keys().filter(|name| !nodes.contains_key(*name)).cloned().collect();
+        let (nodes, bound) = self
+            .watched
+            .get()
+            .map(|watched| self.summarize(watched))
+            .unwrap_or_default();
+        let changed: Vec<_> = nodes
+            .values()
+            .filter(|node| last_sent.nodes.get(&node.name) != Some(node))
+            .cloned()
+            .collect();
+        let removed_nodes: Vec<_> = last_sent
+            .nodes
+            .keys()
+            .filter(|name| !nodes.contains_key(*name))
+            .cloned()
+            .collect();
         let has_update = complete || !changed.is_empty() || !removed_nodes.is_empty() || bound != last_sent.bound;
-        *last_sent = LastSent { at: Some(Instant::now()), nodes, bound: bound.clone() };
-        has_update.then_some(InventoryUpdate { complete, nodes: changed, removed_nodes, bound })
+        *last_sent = LastSent {
+            at: Some(Instant::now()),
+            nodes,
+            bound: bound.clone(),
+        };
+        has_update.then_some(InventoryUpdate {
+            complete,
+            nodes: changed,
+            removed_nodes,
+            bound,
+        })
     }
 
     fn summarize(&self, watched: &Watched) -> (BTreeMap<String, proto::Node>, Vec<BoundPods>) {
-        let mut nodes: BTreeMap<_, _> =
-            watched.nodes.all().iter().map(|node| (node.name_any(), describe(node))).collect();
+        let mut nodes: BTreeMap<_, _> = watched
+            .nodes
+            .all()
+            .iter()
+            .map(|node| (node.name_any(), describe(node)))
+            .collect();
         let mut bound = BTreeMap::<ObjectKey, BTreeMap<String, u64>>::new();
         for pod in watched.pods.all() {
             if let Some(node) = nodes.get_mut(&pod.spec.node) {
@@ -167,12 +226,17 @@ impl Inventory {
                 *bound.entry(service).or_default().entry(group).or_default() += 1;
             }
         }
-        let spare: Vec<_> =
-            self.pools.iter().enumerate().flat_map(|(index, pool)| pool.spare_nodes(index, &nodes)).collect();
+        let spare: Vec<_> = self
+            .pools
+            .iter()
+            .enumerate()
+            .flat_map(|(index, pool)| pool.spare_nodes(index, &nodes))
+            .collect();
         nodes.extend(spare.into_iter().map(|node| (node.name.clone(), node)));
-        let bound = bound
-            .into_iter()
-            .map(|(key, groups)| BoundPods { service: Some(ServiceRef::new(key.namespace, key.name)), groups });
+        let bound = bound.into_iter().map(|(key, groups)| BoundPods {
+            service: Some(ServiceRef::new(key.namespace, key.name)),
+            groups,
+        });
         (nodes, bound.collect())
     }
 
@@ -184,23 +248,44 @@ impl Inventory {
         let name = pod.labels().get(labels::CLUSTER)?.clone();
         let cluster = self.caches.ray_clusters.get(&ObjectKey { name, ..key_of(pod) })?;
         let pinned = super::pinned_clusters::is_pinned(&cluster).then(|| key_of(&*cluster).pinned_cluster_key());
-        Some((pinned.or_else(|| owner_key::<RayService>(&*cluster))?, pod.labels().get(labels::GROUP)?.clone()))
+        Some((
+            pinned.or_else(|| owner_key::<RayService>(&*cluster))?,
+            pod.labels().get(labels::GROUP)?.clone(),
+        ))
     }
 }
 
 fn describe(node: &core::Node) -> proto::Node {
     let taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten()).cloned();
-    let taints = taints.map(|it| proto::Taint { key: it.key, value: it.value.unwrap_or_default(), effect: it.effect });
-    let free = scheduling::amounts(&serde_json::json!(node.status.as_ref().map(|status| &status.allocatable)));
-    proto::Node { name: node.name_any(), labels: node.labels().clone(), taints: taints.collect(), free }
+    let taints = taints.map(|it| proto::Taint {
+        key: it.key,
+        value: it.value.unwrap_or_default(),
+        effect: it.effect,
+    });
+    let free = scheduling::amounts(&serde_json::json!(
+        node.status.as_ref().map(|status| &status.allocatable)
+    ));
+    proto::Node {
+        name: node.name_any(),
+        labels: node.labels().clone(),
+        taints: taints.collect(),
+        free,
+    }
 }
 
 impl NodePool {
     fn spare_nodes(&self, index: usize, real: &BTreeMap<String, proto::Node>) -> Vec<proto::Node> {
-        let is_in_pool =
-            |node: &&proto::Node| self.labels.iter().all(|(name, value)| node.labels.get(name) == Some(value));
+        let is_in_pool = |node: &&proto::Node| {
+            self.labels
+                .iter()
+                .all(|(name, value)| node.labels.get(name) == Some(value))
+        };
         let mut free = Amounts::from([("pods".to_owned(), PODS_PER_NODE)]);
-        free.extend(self.allocatable.iter().map(|(name, amount)| (name.clone(), amount.millis())));
+        free.extend(
+            self.allocatable
+                .iter()
+                .map(|(name, amount)| (name.clone(), amount.millis())),
+        );
         let taints: Vec<_> = self
             .taints
             .iter()
@@ -214,6 +299,8 @@ impl NodePool {
             taints: taints.clone(),
             free: free.clone(),
         };
-        (real.values().filter(is_in_pool).count()..self.max_nodes).map(spare).collect()
+        (real.values().filter(is_in_pool).count()..self.max_nodes)
+            .map(spare)
+            .collect()
     }
 }

@@ -27,15 +27,25 @@ impl Membership {
     }
 
     pub fn copy(&self, key: &ObjectKey) -> Option<Arc<RayService>> {
-        self.caches.ray_services.get(key).filter(|service| self.is_ours(&**service))
+        self.caches
+            .ray_services
+            .get(key)
+            .filter(|service| self.is_ours(&**service))
     }
 
     pub fn copies(&self) -> impl Iterator<Item = Arc<RayService>> {
-        self.caches.ray_services.all().into_iter().filter(|service| self.is_ours(&**service))
+        self.caches
+            .ray_services
+            .all()
+            .into_iter()
+            .filter(|service| self.is_ours(&**service))
     }
 
     pub fn require_namespace(&self, namespace: &str) -> Result<()> {
-        ensure!(self.namespaces.allows(namespace), "this member does not let the fleet use the namespace {namespace}");
+        ensure!(
+            self.namespaces.allows(namespace),
+            "this member does not let the fleet use the namespace {namespace}"
+        );
         Ok(())
     }
 }

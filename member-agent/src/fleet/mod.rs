@@ -49,7 +49,14 @@ async fn lead(
     election: &LeaderElection,
     options: Options,
 ) -> Result<()> {
-    let Options { join: token, exposure, node_pool, addresses, allow_namespace, .. } = options;
+    let Options {
+        join: token,
+        exposure,
+        node_pool,
+        addresses,
+        allow_namespace,
+        ..
+    } = options;
     let caches = monitors.caches.clone();
     let mut leading = modes.permit(&[Mode::Operating, Mode::StoodDown, Mode::BesideKubeRay]);
     leading.wait_for(|is_leading| *is_leading).await?;
@@ -72,10 +79,19 @@ async fn lead(
     });
 
     let reports_ready = Arc::new(Notify::new());
-    let copies = Copies::start(&membership, monitors, exposure, modes, leading.clone(), reports_ready.clone());
+    let copies = Copies::start(
+        &membership,
+        monitors,
+        exposure,
+        modes,
+        leading.clone(),
+        reports_ready.clone(),
+    );
     let clusters = PinnedClusters::new(membership.clone(), reports_ready.clone());
     let clusters = Workers::start(Arc::new(clusters), leading.clone());
-    caches.ray_clusters.listen(clusters.waker(|cluster| controller(cluster).is_none().then(|| key_of(cluster))));
+    caches
+        .ray_clusters
+        .listen(clusters.waker(|cluster| controller(cluster).is_none().then(|| key_of(cluster))));
     let dependencies = Dependencies::new(caches.client.clone(), reports_ready.clone());
     let dependencies = Workers::start(Arc::new(dependencies), leading.clone());
     let session = Session {

@@ -39,8 +39,12 @@ pub struct Options {
 }
 
 fn pattern(text: &str) -> Result<String, String> {
-    names::dns_label(&text.strip_suffix('*').map_or(text.to_owned(), |start| format!("{start}x")))
-        .map(|()| text.to_owned())
+    names::dns_label(
+        &text
+            .strip_suffix('*')
+            .map_or(text.to_owned(), |start| format!("{start}x")),
+    )
+    .map(|()| text.to_owned())
 }
 
 pub fn namespace_policy(allowed: Vec<String>, own: &str) -> NamespacePolicy {
@@ -48,6 +52,12 @@ pub fn namespace_policy(allowed: Vec<String>, own: &str) -> NamespacePolicy {
     if own == "default" {
         tracing::warn!("the agent keeps its identity in the namespace default, where the fleet's pods can read it");
     }
-    let reserved = ["kube-*", "rayfleet", own].into_iter().filter(|name| *name != "default").map(str::to_owned);
-    NamespacePolicy { allowed, reserved: reserved.collect() }
+    let reserved = ["kube-*", "rayfleet", own]
+        .into_iter()
+        .filter(|name| *name != "default")
+        .map(str::to_owned);
+    NamespacePolicy {
+        allowed,
+        reserved: reserved.collect(),
+    }
 }

@@ -28,12 +28,20 @@ pub struct PinnedClusters {
 /// A copy's RayCluster has the fleet's label too, but belongs to its RayService.
 pub fn is_pinned(cluster: &RayCluster) -> bool {
     controller(cluster).is_none()
-        && cluster.metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(FLEET_LABEL))
+        && cluster
+            .metadata
+            .labels
+            .as_ref()
+            .is_some_and(|labels| labels.contains_key(FLEET_LABEL))
 }
 
 impl PinnedClusters {
     pub fn new(membership: Arc<Membership>, reports_ready: Arc<Notify>) -> Self {
-        Self { membership, reports_ready, tracker: ReportTracker::new().into() }
+        Self {
+            membership,
+            reports_ready,
+            tracker: ReportTracker::new().into(),
+        }
     }
 
     /// The clusters stay as they are, but are no longer made again.
@@ -59,8 +67,9 @@ impl PinnedClusters {
         let caches = &self.membership.caches;
         self.membership.require_namespace(&key.namespace)?;
         let Some(live) = ensure::find(&caches.client, Some(&caches.ray_clusters), key).await? else {
-            let mut wanted =
-                serde_json::from_str::<RayCluster>(json).ok().context("the assigned RayCluster cannot be read")?;
+            let mut wanted = serde_json::from_str::<RayCluster>(json)
+                .ok()
+                .context("the assigned RayCluster cannot be read")?;
             (wanted.metadata.namespace, wanted.metadata.name) = (Some(key.namespace.clone()), Some(key.name.clone()));
             wanted
                 .metadata
@@ -92,7 +101,10 @@ impl PinnedClusters {
         if let Some(cluster) = live.as_ref().filter(|cluster| !is_deleting(*cluster)) {
             write::delete(client, cluster, DeleteParams::foreground()).await?;
         }
-        Ok(ClusterReport { gone: live.is_none(), ..ClusterReport::default() })
+        Ok(ClusterReport {
+            gone: live.is_none(),
+            ..ClusterReport::default()
+        })
     }
 }
 
@@ -105,7 +117,9 @@ impl Reconcile for PinnedClusters {
     }
 
     async fn reconcile(&self, key: &ObjectKey, (): &mut ()) -> Result<Next> {
-        let Some(instruction) = self.tracker.lock().instruction(key) else { return Ok(Next::Forget) };
+        let Some(instruction) = self.tracker.lock().instruction(key) else {
+            return Ok(Next::Forget);
+        };
         let outcome = match &instruction {
             (Action::Run(json), id) => self.run(key, json, id).await,
             (Action::Remove(_), id) => self.remove(key, id).await,

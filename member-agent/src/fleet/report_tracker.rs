@@ -12,7 +12,10 @@ pub struct ReportTracker<Instruction, Report> {
 
 impl<Instruction: Clone + PartialEq, Report: Clone + PartialEq> ReportTracker<Instruction, Report> {
     pub fn new() -> Self {
-        Self { instructions: BTreeMap::new(), unsent: BTreeMap::new() }
+        Self {
+            instructions: BTreeMap::new(),
+            unsent: BTreeMap::new(),
+        }
     }
 
     pub fn keys(&self) -> Vec<ObjectKey> {
@@ -39,7 +42,9 @@ impl<Instruction: Clone + PartialEq, Report: Clone + PartialEq> ReportTracker<In
         let is_new = |(newest, latest): &&mut (Instruction, Option<Report>)| {
             newest == instruction && latest.as_ref() != Some(&report)
         };
-        let Some((_, latest)) = self.instructions.get_mut(key).filter(is_new) else { return false };
+        let Some((_, latest)) = self.instructions.get_mut(key).filter(is_new) else {
+            return false;
+        };
         self.unsent.insert(key.clone(), latest.insert(report).clone());
         true
     }
@@ -58,7 +63,10 @@ mod tests {
         let mut tracker = ReportTracker::new();
         let key = ObjectKey::new("ml", "chat");
         tracker.insert(key.clone(), 1);
-        assert_eq!([tracker.report(&key, &1, "up"), tracker.report(&key, &1, "up")], [true, false]);
+        assert_eq!(
+            [tracker.report(&key, &1, "up"), tracker.report(&key, &1, "up")],
+            [true, false]
+        );
         tracker.insert(key.clone(), 2);
         assert!(!tracker.report(&key, &1, "down") && tracker.take_reports().is_empty());
         assert!(tracker.report(&key, &2, "up"));

@@ -47,9 +47,17 @@ impl Session {
     /// Keeps a session open only while this replica leads: a member's new session ends its previous one.
     pub async fn keep_connected(&self, mut leading: Permit) -> Result<()> {
         // A restarted agent must still refuse instructions that are older than those it has carried out.
-        let newest = self.membership.copies().filter_map(|service| assignment::position(&service)).max();
+        let newest = self
+            .membership
+            .copies()
+            .filter_map(|service| assignment::position(&service))
+            .max();
         let rayfleet_proto::Position { epoch, generation } = newest.unwrap_or_default();
-        let mut fence = Fence { epoch, generation, ..self.renewer.identity.borrow().initial_fence() };
+        let mut fence = Fence {
+            epoch,
+            generation,
+            ..self.renewer.identity.borrow().initial_fence()
+        };
         let mut reconnect = Reconnect::default();
         let mut is_new_leader = true;
         loop {
@@ -62,7 +70,10 @@ impl Session {
                 _ = leading.wait_for(|is_leading| !is_leading) => anyhow!("the agent's lease has run out"),
             };
             is_new_leader = !*leading.borrow();
-            if error.downcast_ref::<Status>().is_some_and(|status| status.code() == Code::Unauthenticated) {
+            if error
+                .downcast_ref::<Status>()
+                .is_some_and(|status| status.code() == Code::Unauthenticated)
+            {
                 self.copies.table.forget_instructions();
                 self.clusters.reconciler.forget_instructions();
             }
@@ -82,7 +93,10 @@ impl Session {
         // They may be those of a store that has been set back since. This session repeats those that hold.
         self.copies.table.forget_instructions();
         self.clusters.reconciler.forget_instructions();
-        tracing::info!(member = self.renewer.identity.borrow().name, "linked to the control plane");
+        tracing::info!(
+            member = self.renewer.identity.borrow().name,
+            "linked to the control plane"
+        );
         metrics::set_control_plane_linked(true);
         copies.report_everything();
         dependencies.forget_all();
@@ -100,7 +114,10 @@ impl Session {
                 dependencies: dependencies.take_reports(),
                 namespaces: namespaces.take(),
             };
-            reports.send(report).await.context("the control plane ended the session")?;
+            reports
+                .send(report)
+                .await
+                .context("the control plane ended the session")?;
             tokio::select! {
                 message = incoming.message() => {
                     let message = message?.context("the control plane ended the session")?;
@@ -121,14 +138,29 @@ impl Session {
         }
     }
 
-    fn instruct_copy(&self, Instruction { service, action, checks, traceparent }: Instruction, fence: &Fence) {
-        let Some(key) = service.map(|service| ObjectKey::new(service.namespace, service.name)) else { return };
+    fn instruct_copy(
+        &self,
+        Instruction {
+            service,
+            action,
+            checks,
+            traceparent,
+        }: Instruction,
+        fence: &Fence,
+    ) {
+        let Some(key) = service.map(|service| ObjectKey::new(service.namespace, service.name)) else {
+            return;
+        };
         // Not even whether a Secret exists is told of a namespace that is closed to the fleet.
         let is_open = self.membership.namespaces.allows(&key.namespace);
-        self.dependencies.reconciler.ask(&key, if is_open { checks } else { Vec::new() });
+        self.dependencies
+            .reconciler
+            .ask(&key, if is_open { checks } else { Vec::new() });
         self.dependencies.wake(key.clone());
         if let Some(action) = action {
-            self.copies.table.instruct(key.clone(), action, fence.position(), traceparent);
+            self.copies
+                .table
+                .instruct(key.clone(), action, fence.position(), traceparent);
             self.copies.workers.wake(key);
         }
     }

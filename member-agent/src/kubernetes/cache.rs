@@ -37,7 +37,13 @@ impl Scope {
     }
 
     pub fn and(&self, namespace: &str) -> Self {
-        Self(self.0.iter().cloned().chain((!self.is_whole_cluster()).then(|| namespace.to_owned())).collect())
+        Self(
+            self.0
+                .iter()
+                .cloned()
+                .chain((!self.is_whole_cluster()).then(|| namespace.to_owned()))
+                .collect(),
+        )
     }
 }
 
@@ -55,7 +61,10 @@ struct Contents<K> {
 }
 
 pub fn controller(object: &impl Resource) -> Option<&OwnerReference> {
-    object.owner_references().iter().find(|owner| owner.controller == Some(true))
+    object
+        .owner_references()
+        .iter()
+        .find(|owner| owner.controller == Some(true))
 }
 
 impl<K: Resource> Contents<K> {
@@ -89,14 +98,33 @@ where
         if scope.is_whole_cluster() {
             return Self::start(client, config, keep).await;
         }
-        Self::following(scope.0.iter().map(|name| Api::namespaced(client.clone(), name)).collect(), config, keep).await
+        Self::following(
+            scope
+                .0
+                .iter()
+                .map(|name| Api::namespaced(client.clone(), name))
+                .collect(),
+            config,
+            keep,
+        )
+        .await
     }
 
     async fn following(apis: Vec<Api<Stripped<K>>>, config: watcher::Config, keep: fn(K) -> Option<K>) -> Arc<Self> {
-        let contents = Contents { objects: BTreeMap::new(), by_owner: BTreeSet::new() };
-        let cache = Arc::new(Self { contents: RwLock::new(contents), listeners: RwLock::default() });
+        let contents = Contents {
+            objects: BTreeMap::new(),
+            by_owner: BTreeSet::new(),
+        };
+        let cache = Arc::new(Self {
+            contents: RwLock::new(contents),
+            listeners: RwLock::default(),
+        });
         let config = config.timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
-        join_all(apis.into_iter().map(|api| cache.clone().follow(api, config.clone(), keep))).await;
+        join_all(
+            apis.into_iter()
+                .map(|api| cache.clone().follow(api, config.clone(), keep)),
+        )
+        .await;
         cache
     }
 
@@ -106,8 +134,9 @@ where
         let events = watcher(api, config).default_backoff();
         let entry = move |object: Stripped<K>| {
             let key = key_of(&object);
-            let valid =
-                object.0.inspect_err(|_| tracing::warn!(kind = %K::kind(&()), %key, "ignoring a malformed object"));
+            let valid = object
+                .0
+                .inspect_err(|_| tracing::warn!(kind = %K::kind(&()), %key, "ignoring a malformed object"));
             (key, valid.ok().and_then(keep))
         };
         let (filled, is_filled) = oneshot::channel();
@@ -144,7 +173,10 @@ where
 
     fn change(&self, changes: impl IntoIterator<Item = (ObjectKey, Option<K>)>) {
         let mut contents = self.contents.write();
-        let affected: Vec<_> = changes.into_iter().flat_map(|(key, object)| contents.set(&key, object)).collect();
+        let affected: Vec<_> = changes
+            .into_iter()
+            .flat_map(|(key, object)| contents.set(&key, object))
+            .collect();
         drop(contents);
         for listener in self.listeners.read().iter() {
             affected.iter().for_each(|object| listener(object));

@@ -16,7 +16,11 @@ pub struct Conditions<'a> {
 
 impl<'a> Conditions<'a> {
     pub fn after(before: &'a [Condition], now: Timestamp) -> Self {
-        Self { before, now, list: Vec::new() }
+        Self {
+            before,
+            now,
+            list: Vec::new(),
+        }
     }
 
     pub fn set(&mut self, kind: &str, holds: bool, reason: impl Reason, message: &str) {

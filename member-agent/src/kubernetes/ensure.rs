@@ -36,12 +36,18 @@ pub async fn find<K: Object>(client: &Client, cache: Option<&Cache<K>>, key: &Ob
     if let Some(cached) = cache.and_then(|cache| cache.get(key)) {
         return Ok(Some(K::clone(&cached)));
     }
-    let live = Api::<K>::namespaced(client.clone(), &key.namespace).get_opt(&key.name).await;
+    let live = Api::<K>::namespaced(client.clone(), &key.namespace)
+        .get_opt(&key.name)
+        .await;
     live.with_context(|| format!("reading {} {key}", K::kind(&())))
 }
 
 pub fn require_ours<K: Object>(key: &ObjectKey, is_ours: bool) -> Result<()> {
-    ensure!(is_ours, "{} {key} already exists and belongs to something else, so it is left alone", K::kind(&()));
+    ensure!(
+        is_ours,
+        "{} {key} already exists and belongs to something else, so it is left alone",
+        K::kind(&())
+    );
     Ok(())
 }
 
@@ -151,9 +157,18 @@ mod tests {
     #[test]
     fn defaults_are_no_drift_but_changed_and_missing_values_are() {
         let wanted = json!({"ports": [{"port": 80}], "selector": {"a": "1"}, "ranges": []});
-        assert!(contains(&json!({"ports": [{"port": 80, "nodePort": 1}], "selector": {"a": "1"}}), &wanted));
-        assert!(!contains(&json!({"ports": [{"port": 81}], "selector": {"a": "1"}}), &wanted));
-        assert!(!contains(&json!({"ports": [{"port": 80}, {"port": 1}], "selector": {"a": "1"}}), &wanted));
+        assert!(contains(
+            &json!({"ports": [{"port": 80, "nodePort": 1}], "selector": {"a": "1"}}),
+            &wanted
+        ));
+        assert!(!contains(
+            &json!({"ports": [{"port": 81}], "selector": {"a": "1"}}),
+            &wanted
+        ));
+        assert!(!contains(
+            &json!({"ports": [{"port": 80}, {"port": 1}], "selector": {"a": "1"}}),
+            &wanted
+        ));
         assert!(!contains(&json!({"ports": [{"port": 80}]}), &wanted));
     }
 }

@@ -51,7 +51,9 @@ impl Caches {
         let (ray_services, ray_clusters, pods, services, ingresses) = tokio::join!(
             Cache::within(&scope, client, Config::default(), Some),
             Cache::within(&scope, client, Config::default(), Some),
-            Cache::within(&scope, client, Config::default().labels(labels::NODE_TYPE), |pod| Some(pods::trim(pod))),
+            Cache::within(&scope, client, Config::default().labels(labels::NODE_TYPE), |pod| Some(
+                pods::trim(pod)
+            )),
             // No one label is on all of these, so the others are dropped as they arrive.
             Cache::within(&with_own, client, Config::default(), |service: Service| {
                 let is_owned = controller(&service).is_some_and(|owner| owner.api_version.starts_with("ray.io/"));
@@ -61,13 +63,25 @@ impl Caches {
             Cache::within(&scope, client, Config::default().labels(labels::CLUSTER), Some),
         );
         let (client, events) = (client.clone(), Events::start(client.clone()));
-        Arc::new(Self { client, scope, events, ray_services, ray_clusters, pods, services, ingresses })
+        Arc::new(Self {
+            client,
+            scope,
+            events,
+            ray_services,
+            ray_clusters,
+            pods,
+            services,
+            ingresses,
+        })
     }
 }
 
 pub fn key_of(object: &impl Resource) -> ObjectKey {
     let meta = object.meta();
-    ObjectKey::new(meta.namespace.clone().unwrap_or_default(), meta.name.clone().unwrap_or_default())
+    ObjectKey::new(
+        meta.namespace.clone().unwrap_or_default(),
+        meta.name.clone().unwrap_or_default(),
+    )
 }
 
 /// The key of the object's controller, if that is an `Owner`.
@@ -86,7 +100,13 @@ pub fn is_deleting(object: &impl Resource) -> bool {
 
 /// The name of the RayCluster whose pods it selects.
 pub fn selected_cluster(service: &Service) -> Option<&str> {
-    service.spec.as_ref()?.selector.as_ref()?.get(labels::CLUSTER).map(String::as_str)
+    service
+        .spec
+        .as_ref()?
+        .selector
+        .as_ref()?
+        .get(labels::CLUSTER)
+        .map(String::as_str)
 }
 
 /// Negative times, which come of clocks that disagree, count as none.

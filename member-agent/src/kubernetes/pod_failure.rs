@@ -24,7 +24,10 @@ pub struct PodFailure {
 }
 
 pub fn early_deaths(pod: &Pod) -> u32 {
-    pod.annotations().get(EARLY_DEATHS).and_then(|count| count.parse().ok()).unwrap_or(0)
+    pod.annotations()
+        .get(EARLY_DEATHS)
+        .and_then(|count| count.parse().ok())
+        .unwrap_or(0)
 }
 
 fn of_container(status: &ContainerStatus, is_ray: bool, now: Timestamp) -> Option<(PodFailureReason, String)> {
@@ -34,22 +37,37 @@ fn of_container(status: &ContainerStatus, is_ray: bool, now: Timestamp) -> Optio
     let name = &status.name;
     let state = status.state.as_ref()?;
     let waiting = state.waiting.as_ref();
-    let detail = waiting.and_then(|waiting| waiting.message.as_deref()).unwrap_or_default();
-    let stable_after = if status.ready { SIDECAR_STABLE_AFTER } else { STABLE_AFTER };
+    let detail = waiting
+        .and_then(|waiting| waiting.message.as_deref())
+        .unwrap_or_default();
+    let stable_after = if status.ready {
+        SIDECAR_STABLE_AFTER
+    } else {
+        STABLE_AFTER
+    };
     // An init container that has done its work is both terminated and ready.
     let has_just_crashed = (state.terminated.is_some() && !status.ready)
         || (state.running.as_ref().and_then(|running| running.started_at.as_ref()))
             .is_some_and(|started| elapsed(started.0, now) < stable_after);
-    let crash_loop = || (PodFailureReason::CrashLoopBackOff, format!("its container {name} keeps crashing"));
+    let crash_loop = || {
+        (
+            PodFailureReason::CrashLoopBackOff,
+            format!("its container {name} keeps crashing"),
+        )
+    };
     match waiting.and_then(|waiting| waiting.reason.as_deref()) {
         Some("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull") => {
             // A back-off's message is the failure's, with a lead-in.
             let cause = detail.rsplit("ErrImagePull: ").next().unwrap_or(detail);
-            Some((PodFailureReason::ImagePullBackOff, format!("its container {name} cannot pull its image: {cause}")))
+            Some((
+                PodFailureReason::ImagePullBackOff,
+                format!("its container {name} cannot pull its image: {cause}"),
+            ))
         }
-        Some("CreateContainerConfigError" | "CreateContainerError") => {
-            Some((PodFailureReason::CreateContainerError, format!("its container {name} cannot be made: {detail}")))
-        }
+        Some("CreateContainerConfigError" | "CreateContainerError") => Some((
+            PodFailureReason::CreateContainerError,
+            format!("its container {name} cannot be made: {detail}"),
+        )),
         Some("CrashLoopBackOff" | "RunContainerError") => Some(crash_loop()),
         _ => (status.restart_count.unsigned_abs() >= CRASHES_IN_A_LOOP && has_just_crashed).then(crash_loop),
     }
@@ -68,21 +86,33 @@ pub fn of(pod: &Pod, now: Timestamp) -> Option<PodFailure> {
     let (reason, what) = (pods::container_statuses(pod).find_map(|status| of_container(status, is_ray(status), now)))
         .or_else(|| {
             let cause = unscheduled?.message.as_deref().unwrap_or_default();
-            Some((PodFailureReason::Unschedulable, format!("it cannot be scheduled: {cause}")))
+            Some((
+                PodFailureReason::Unschedulable,
+                format!("it cannot be scheduled: {cause}"),
+            ))
         })
         .or_else(|| {
             let cause = pod.status.as_ref().and_then(|status| status.message.as_deref());
             let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
-            keeps_dying
-                .then(|| (PodFailureReason::CrashLoopBackOff, format!("the pods of its group keep dying{cause}")))
+            keeps_dying.then(|| {
+                (
+                    PodFailureReason::CrashLoopBackOff,
+                    format!("the pods of its group keep dying{cause}"),
+                )
+            })
         })?;
-    Some(PodFailure { reason, message: format!("{}: pod {}: {what}", reason.name(), pod.name_any()) })
+    Some(PodFailure {
+        reason,
+        message: format!("{}: pod {}: {what}", reason.name(), pod.name_any()),
+    })
 }
 
 /// The head's, since the others may follow from it, or else the worst.
 pub fn worst(all: &[Arc<Pod>], now: Timestamp) -> Option<PodFailure> {
     let failures = all.iter().filter_map(|pod| Some((!pods::is_head(pod), of(pod, now)?)));
-    failures.min_by_key(|(is_worker, failure)| (*is_worker, failure.reason)).map(|(_, failure)| failure)
+    failures
+        .min_by_key(|(is_worker, failure)| (*is_worker, failure.reason))
+        .map(|(_, failure)| failure)
 }
 
 #[cfg(test)]

@@ -11,15 +11,29 @@ use super::is_deleting;
 /// Keeps what the agent reads, which is a small part of a pod.
 pub fn trim(mut pod: Pod) -> Pod {
     let is_head = is_head(&pod);
-    pod.annotations_mut().retain(|name, _| name.starts_with("rayfleet.dev/") || name == FAULT_TOLERANCE);
+    pod.annotations_mut()
+        .retain(|name, _| name.starts_with("rayfleet.dev/") || name == FAULT_TOLERANCE);
     pod.spec = pod.spec.map(|spec| {
         let ray = spec.containers.into_iter().take(1).map(|ray| {
-            let mut env = if is_head { ray.env.unwrap_or_default() } else { Vec::new() };
+            let mut env = if is_head {
+                ray.env.unwrap_or_default()
+            } else {
+                Vec::new()
+            };
             env.retain(|variable| variable.name.starts_with("RAY_AUTH_"));
             env.shrink_to_fit();
-            Container { name: ray.name, env: Some(env), ports: ray.ports, ..Container::default() }
+            Container {
+                name: ray.name,
+                env: Some(env),
+                ports: ray.ports,
+                ..Container::default()
+            }
         });
-        PodSpec { containers: ray.collect(), restart_policy: spec.restart_policy, ..PodSpec::default() }
+        PodSpec {
+            containers: ray.collect(),
+            restart_policy: spec.restart_policy,
+            ..PodSpec::default()
+        }
     });
     let containers = |statuses: Option<Vec<ContainerStatus>>| {
         let trimmed = statuses.into_iter().flatten().map(|status| ContainerStatus {
@@ -34,7 +48,11 @@ pub fn trim(mut pod: Pod) -> Pod {
     pod.status = pod.status.map(|status| {
         let conditions = status.conditions.into_iter().flatten();
         PodStatus {
-            conditions: Some(conditions.filter(|it| matches!(&*it.type_, "Ready" | "PodScheduled")).collect()),
+            conditions: Some(
+                conditions
+                    .filter(|it| matches!(&*it.type_, "Ready" | "PodScheduled"))
+                    .collect(),
+            ),
             container_statuses: containers(status.container_statuses),
             init_container_statuses: containers(status.init_container_statuses),
             phase: status.phase,
@@ -78,16 +96,28 @@ pub fn ray_container(pod: &Pod) -> Option<&Container> {
 }
 
 pub fn port(pod: &Pod, name: &str) -> Option<u16> {
-    let port = ray_container(pod)?.ports.as_ref()?.iter().find(|port| port.name.as_deref() == Some(name))?;
+    let port = ray_container(pod)?
+        .ports
+        .as_ref()?
+        .iter()
+        .find(|port| port.name.as_deref() == Some(name))?;
     port.container_port.try_into().ok()
 }
 
 pub fn phase(pod: &Pod) -> &str {
-    pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
+    pod.status
+        .as_ref()
+        .and_then(|status| status.phase.as_deref())
+        .unwrap_or("Pending")
 }
 
 pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
-    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
+    pod.status
+        .as_ref()?
+        .conditions
+        .as_ref()?
+        .iter()
+        .find(|condition| condition.type_ == kind)
 }
 
 pub fn is_running(pod: &Pod) -> bool {
@@ -137,12 +167,17 @@ pub fn is_dead(pod: &Pod) -> bool {
 pub fn why_not_ready(pod: &Pod) -> (&str, &str) {
     let of_container = container_statuses(pod).find_map(|status| {
         let state = status.state.as_ref()?;
-        let waiting = state.waiting.as_ref().map(|waiting| (&waiting.reason, &waiting.message));
+        let waiting = state
+            .waiting
+            .as_ref()
+            .map(|waiting| (&waiting.reason, &waiting.message));
         let failed = state.terminated.as_ref().filter(|ended| ended.exit_code != 0);
         waiting.or(failed.map(|ended| (&ended.reason, &ended.message)))
     });
     let unmet = |kind| condition(pod, kind).filter(|condition| condition.status != "True");
-    let of_pod = unmet("PodScheduled").or(unmet("Ready")).map(|condition| (&condition.reason, &condition.message));
+    let of_pod = unmet("PodScheduled")
+        .or(unmet("Ready"))
+        .map(|condition| (&condition.reason, &condition.message));
     match of_container.or(of_pod) {
         _ if is_deleting(pod) => (RayClusterReason::Terminating.name(), ""),
         Some((Some(reason), message)) => (reason, message.as_deref().unwrap_or_default()),

@@ -19,7 +19,9 @@ impl<'de, K: DeserializeOwned> Deserialize<'de> for Stripped<K> {
         let object = Without(&["metadata", "managedFields"]).deserialize(from)?;
         match K::deserialize(&object) {
             Ok(valid) => Ok(Self(Ok(valid))),
-            Err(_) => Ok(Self(Err(Box::deserialize(&object["metadata"]).map_err(D::Error::custom)?))),
+            Err(_) => Ok(Self(Err(
+                Box::deserialize(&object["metadata"]).map_err(D::Error::custom)?
+            ))),
         }
     }
 }

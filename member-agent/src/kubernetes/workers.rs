@@ -62,7 +62,11 @@ pub struct Workers<R> {
 
 impl<R: Reconcile> Workers<R> {
     pub fn start(reconciler: Arc<R>, mut permit: Permit) -> Arc<Self> {
-        let workers = Arc::new(Self { reconciler, permit: permit.clone(), running: Mutex::default() });
+        let workers = Arc::new(Self {
+            reconciler,
+            permit: permit.clone(),
+            running: Mutex::default(),
+        });
         let resumed = workers.clone();
         tokio::spawn(async move {
             loop {
@@ -125,8 +129,12 @@ impl<R: Reconcile> Workers<R> {
                 Err(_) => Err(anyhow!("it panicked")),
             };
             let has_failed = outcome.as_ref().is_err_and(|error| !super::write::is_conflict(error));
-            PASS_SECONDS.get_or_create(&[("kind", R::KIND)]).observe(started.elapsed().as_secs_f64());
-            FAILED_PASSES.get_or_create(&[("kind", R::KIND)]).inc_by(has_failed.into());
+            PASS_SECONDS
+                .get_or_create(&[("kind", R::KIND)])
+                .observe(started.elapsed().as_secs_f64());
+            FAILED_PASSES
+                .get_or_create(&[("kind", R::KIND)])
+                .inc_by(has_failed.into());
             let next = match outcome {
                 Ok(next) => {
                     backoff = Backoff::default();

@@ -50,7 +50,10 @@ fn describe<K: Object>(object: &K) -> String {
 }
 
 fn patch_params() -> PatchParams {
-    PatchParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PatchParams::default() }
+    PatchParams {
+        field_manager: Some(FIELD_MANAGER.to_owned()),
+        ..PatchParams::default()
+    }
 }
 
 /// The JSON of a `K` that `owner` controls, with `fields` beside its metadata.
@@ -69,7 +72,10 @@ pub fn child<K: Object>(owner: &impl Object, mut metadata: Value, mut fields: Va
 /// no answer, so it is left as text.
 pub async fn post<K: Object>(client: &Client, object: &Value) -> kube::Result<String> {
     let path = K::url_path(&(), object["metadata"]["namespace"].as_str());
-    let params = PostParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PostParams::default() };
+    let params = PostParams {
+        field_manager: Some(FIELD_MANAGER.to_owned()),
+        ..PostParams::default()
+    };
     let request = Request::new(path).create(&params, object.to_string().into_bytes());
     client.request_text(request.map_err(kube::Error::BuildRequest)?).await
 }
@@ -83,14 +89,16 @@ pub async fn create<K: Object>(client: &Client, object: &Value) -> Result<K> {
 pub async fn create_if_absent<K: Object>(client: &Client, object: &Value) -> Result<bool> {
     match post::<K>(client, object).await {
         Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(false),
-        result => {
-            result.map(|_| true).with_context(|| format!("creating {} {}", K::kind(&()), object["metadata"]["name"]))
-        }
+        result => result
+            .map(|_| true)
+            .with_context(|| format!("creating {} {}", K::kind(&()), object["metadata"]["name"])),
     }
 }
 
 pub async fn merge<K: Object>(client: &Client, object: &K, patch: Value) -> Result<K> {
-    let patched = api::<K>(client, object).patch(&object.name_any(), &patch_params(), &Patch::Merge(patch)).await;
+    let patched = api::<K>(client, object)
+        .patch(&object.name_any(), &patch_params(), &Patch::Merge(patch))
+        .await;
     patched.with_context(|| format!("changing {}", describe(object)))
 }
 
@@ -102,12 +110,16 @@ pub async fn merge_if_unchanged<K: Object>(client: &Client, object: &K, mut patc
 /// A JSON patch that puts `value` in the place of whatever is at `path`.
 fn replacement(object: &impl ResourceExt, path: &str, value: impl Serialize) -> Result<Patch<()>> {
     let guard = json!({"op": "replace", "path": "/metadata/resourceVersion", "value": object.resource_version()});
-    Ok(Patch::Json(serde_json::from_value(json!([guard, {"op": "add", "path": path, "value": value}]))?))
+    Ok(Patch::Json(serde_json::from_value(
+        json!([guard, {"op": "add", "path": path, "value": value}]),
+    )?))
 }
 
 pub async fn replace_field<K: Object>(client: &Client, object: &K, path: &str, value: impl Serialize) -> Result<K> {
     let patch = replacement(object, path, value)?;
-    let patched = api::<K>(client, object).patch(&object.name_any(), &patch_params(), &patch).await;
+    let patched = api::<K>(client, object)
+        .patch(&object.name_any(), &patch_params(), &patch)
+        .await;
     patched.with_context(|| format!("changing {}", describe(object)))
 }
 
@@ -131,15 +143,22 @@ pub async fn set_finalizer<K: Object>(client: &Client, object: &K, name: &str, i
     }
     finalizers.retain(|present| present != name);
     finalizers.extend(is_wanted.then(|| name.to_owned()));
-    merge_if_unchanged(client, object, json!({"metadata": {"finalizers": finalizers}})).await.map(|_| true)
+    merge_if_unchanged(client, object, json!({"metadata": {"finalizers": finalizers}}))
+        .await
+        .map(|_| true)
 }
 
 /// Deletes this very object, and never a newer one of the same name. False if it was already gone.
 pub async fn delete<K: Object>(client: &Client, object: &K, params: DeleteParams) -> Result<bool> {
-    let params = params.preconditions(Preconditions { uid: object.uid(), resource_version: None });
+    let params = params.preconditions(Preconditions {
+        uid: object.uid(),
+        resource_version: None,
+    });
     match api::<K>(client, object).delete(&object.name_any(), &params).await {
         Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(false),
-        result => result.map(|_| true).with_context(|| format!("deleting {}", describe(object))),
+        result => result
+            .map(|_| true)
+            .with_context(|| format!("deleting {}", describe(object))),
     }
 }
 

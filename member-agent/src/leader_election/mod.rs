@@ -51,15 +51,27 @@ struct Candidate {
 type LastSeen = Option<(Option<String>, Instant)>;
 
 fn holder(lease: &Lease) -> Option<&str> {
-    lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+    lease
+        .spec
+        .as_ref()?
+        .holder_identity
+        .as_deref()
+        .filter(|holder| !holder.is_empty())
 }
 
 impl LeaderElection {
     /// A replica that comes back under the same `name` has its lease again at once.
     pub fn start(client: &Client, name: String) -> Self {
-        let candidate = Candidate { api: Api::default_namespaced(client.clone()), name };
+        let candidate = Candidate {
+            api: Api::default_namespaced(client.clone()),
+            name,
+        };
         let (sender, states) = watch::channel(LeadershipState::default());
-        Self { task: tokio::spawn(candidate.clone().run(sender)), candidate, states }
+        Self {
+            task: tokio::spawn(candidate.clone().run(sender)),
+            candidate,
+            states,
+        }
     }
 
     pub fn states(&self) -> watch::Receiver<LeadershipState> {
@@ -89,8 +101,10 @@ impl Candidate {
             let no_later_than =
                 |at: Instant, leads_until: Option<Instant>| leads_until.map_or(at, |until| at.min(until));
             let deadline = no_later_than(started + REQUEST_TIMEOUT, leads_until);
-            let outcome =
-                timeout_at(deadline, self.acquire_or_renew(&mut last_seen)).await.context("no answer").flatten();
+            let outcome = timeout_at(deadline, self.acquire_or_renew(&mut last_seen))
+                .await
+                .context("no answer")
+                .flatten();
             match &outcome {
                 Ok(holds) => leads_until = holds.then(|| started + RENEW_DEADLINE),
                 Err(error) if write::is_conflict(error) => {}
@@ -102,7 +116,11 @@ impl Candidate {
             for at in [started, no_later_than(started + RETRY_PERIOD, leads_until)] {
                 sleep_until(at).await;
                 leads_until = leads_until.filter(|until| Instant::now() < *until);
-                let state = LeadershipState { is_leading: leads_until.is_some(), was_replaced, is_api_unreachable };
+                let state = LeadershipState {
+                    is_leading: leads_until.is_some(),
+                    was_replaced,
+                    is_api_unreachable,
+                };
                 has_led |= state.is_leading;
                 states.send_if_modified(|before| std::mem::replace(before, state) != state);
             }

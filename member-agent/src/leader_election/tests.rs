@@ -29,7 +29,10 @@ impl Stored {
             return Reply::Never;
         }
         if method == Method::GET {
-            return self.lease.clone().map_or(Reply::Error(StatusCode::NOT_FOUND), Reply::Object);
+            return self
+                .lease
+                .clone()
+                .map_or(Reply::Error(StatusCode::NOT_FOUND), Reply::Object);
         }
         let version = self.lease.as_ref().map(|lease| &lease["metadata"]["resourceVersion"]);
         if self.is_contended || version != body["metadata"].get("resourceVersion") {
@@ -44,7 +47,10 @@ impl Stored {
 impl Cluster {
     fn start(&self, replica: &'static str) -> LeaderElection {
         let stored = self.0.clone();
-        LeaderElection::start(&fakes::client(move |call| stored.lock().answer(replica, call)), replica.to_owned())
+        LeaderElection::start(
+            &fakes::client(move |call| stored.lock().answer(replica, call)),
+            replica.to_owned(),
+        )
     }
 
     async fn start_leader(&self, replica: &'static str) -> LeaderElection {
@@ -57,7 +63,12 @@ impl Cluster {
 /// `None` if that does not happen in five minutes.
 async fn until(election: &LeaderElection, test: impl Fn(&LeadershipState) -> bool) -> Option<LeadershipState> {
     let mut states = election.states();
-    Some(*timeout(Duration::from_secs(300), states.wait_for(test)).await.ok()?.unwrap())
+    Some(
+        *timeout(Duration::from_secs(300), states.wait_for(test))
+            .await
+            .ok()?
+            .unwrap(),
+    )
 }
 
 #[tokio::test(start_paused = true)]
@@ -107,5 +118,8 @@ async fn nobody_waits_for_a_released_lease_or_for_its_own() {
     assert!(started.elapsed() < RETRY_PERIOD);
 
     cluster.start("third").release().await;
-    assert_eq!(cluster.0.lock().lease.as_ref().unwrap()["spec"]["holderIdentity"], "second");
+    assert_eq!(
+        cluster.0.lock().lease.as_ref().unwrap()["spec"]["holderIdentity"],
+        "second"
+    );
 }

@@ -33,17 +33,26 @@ pub enum RayOperator {
 /// The choice is recorded, so that a restart while KubeRay is briefly away does not take its objects.
 pub async fn choose(caches: &Caches, asked: RayOperator, kuberay_runs: bool) -> Result<RayOperator> {
     let api = Api::<ConfigMap>::default_namespaced(caches.client.clone());
-    let record = api.get_opt(RECORD).await.with_context(|| format!("reading the ConfigMap {RECORD}"))?;
+    let record = api
+        .get_opt(RECORD)
+        .await
+        .with_context(|| format!("reading the ConfigMap {RECORD}"))?;
     let record = record.and_then(|record| record.data).unwrap_or_default();
     if let Some(format) = record.get("format").filter(|format| *format != RECORD_FORMAT) {
         bail!("the ConfigMap {RECORD} has the format {format:?}, and this version knows only {RECORD_FORMAT}");
     }
-    let recorded = record.get(RECORD_KEY).and_then(|name| RayOperator::from_str(name, true).ok());
+    let recorded = record
+        .get(RECORD_KEY)
+        .and_then(|name| RayOperator::from_str(name, true).ok());
     let has_left_objects = || {
         let clusters = caches.ray_clusters.all();
         let pods = caches.pods.all();
-        clusters.iter().any(|cluster| cluster.annotations().contains_key(KUBERAY_VERSION))
-            || pods.iter().any(|pod| !pod.annotations().contains_key(TEMPLATE_ANNOTATION))
+        clusters
+            .iter()
+            .any(|cluster| cluster.annotations().contains_key(KUBERAY_VERSION))
+            || pods
+                .iter()
+                .any(|pod| !pod.annotations().contains_key(TEMPLATE_ANNOTATION))
     };
     let chosen = match (asked, recorded) {
         (RayOperator::Auto, Some(recorded @ (RayOperator::Builtin | RayOperator::External))) => recorded,
@@ -52,10 +61,20 @@ pub async fn choose(caches: &Caches, asked: RayOperator, kuberay_runs: bool) -> 
         (explicit, _) => explicit,
     };
     if recorded != Some(chosen) {
-        let name = if chosen == RayOperator::External { "external" } else { "builtin" };
+        let name = if chosen == RayOperator::External {
+            "external"
+        } else {
+            "builtin"
+        };
         let data = json!({"format": RECORD_FORMAT, RECORD_KEY: name});
         let record = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": RECORD}, "data": data});
-        let written = api.patch(RECORD, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(record)).await;
+        let written = api
+            .patch(
+                RECORD,
+                &PatchParams::apply(FIELD_MANAGER).force(),
+                &Patch::Apply(record),
+            )
+            .await;
         written.with_context(|| format!("writing the ConfigMap {RECORD}"))?;
     }
     Ok(chosen)

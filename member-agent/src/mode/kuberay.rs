@@ -21,9 +21,17 @@ pub struct KubeRay {
 
 /// KubeRay's Helm chart marks the operator with the name label, and its kustomization with the component label.
 fn keep_operator(deployment: Deployment) -> Option<Deployment> {
-    let label = |name| deployment.labels().get(name).is_some_and(|value| value == "kuberay-operator");
+    let label = |name| {
+        deployment
+            .labels()
+            .get(name)
+            .is_some_and(|value| value == "kuberay-operator")
+    };
     (label("app.kubernetes.io/name") || label("app.kubernetes.io/component")).then(|| {
-        let spec = deployment.spec.map(|spec| DeploymentSpec { replicas: spec.replicas, ..DeploymentSpec::default() });
+        let spec = deployment.spec.map(|spec| DeploymentSpec {
+            replicas: spec.replicas,
+            ..DeploymentSpec::default()
+        });
         Deployment { spec, ..deployment }
     })
 }
@@ -43,7 +51,12 @@ impl KubeRay {
     pub fn evidence(&self, now: Timestamp) -> Option<String> {
         let has_pods = |deployment: &Arc<Deployment>| {
             deployment.spec.as_ref().and_then(|spec| spec.replicas) != Some(0)
-                || deployment.status.as_ref().and_then(|status| status.replicas).unwrap_or(0) > 0
+                || deployment
+                    .status
+                    .as_ref()
+                    .and_then(|status| status.replicas)
+                    .unwrap_or(0)
+                    > 0
         };
         let is_held = |lease: &Arc<Lease>| {
             let renewed = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
@@ -51,6 +64,12 @@ impl KubeRay {
         };
         let deployment = self.deployments.all().into_iter().find(has_pods);
         let deployment = deployment.map(|deployment| format!("Deployment {}", key_of(&*deployment)));
-        deployment.or_else(|| self.leases.all().into_iter().find(is_held).map(|it| format!("Lease {}", key_of(&*it))))
+        deployment.or_else(|| {
+            self.leases
+                .all()
+                .into_iter()
+                .find(is_held)
+                .map(|it| format!("Lease {}", key_of(&*it)))
+        })
     }
 }

@@ -20,7 +20,11 @@ pub fn start(
     stood_down: Permit,
 ) {
     let caches = &monitors.caches;
-    let clusters = ray_cluster::Reconciler { caches: caches.clone(), domain, gates };
+    let clusters = ray_cluster::Reconciler {
+        caches: caches.clone(),
+        domain,
+        gates,
+    };
     ray_cluster::watch_objects(caches, &Workers::start(Arc::new(clusters), operating.clone()));
 
     let services = Workers::start(Arc::new(ray_service::Reconciler::new(monitors.clone())), operating);

@@ -44,7 +44,10 @@ impl<'a> ParsedCluster<'a> {
         let name = cluster.name_any();
         let spec = &cluster.spec;
         let mut problems = Problems::default();
-        problems.check("metadata.name", names::service_name(&name, RayClusterSpec::LONGEST_NAME));
+        problems.check(
+            "metadata.name",
+            names::service_name(&name, RayClusterSpec::LONGEST_NAME),
+        );
         problems.nest("spec", spec.problems(cluster.annotations()));
         problems.into_result()?;
 
@@ -53,7 +56,9 @@ impl<'a> ParsedCluster<'a> {
             cluster,
             name,
             head: Group::head(cluster),
-            workers: workers.map(|group| Group::new(&group.group_name, &group.node, Some(group))).collect(),
+            workers: workers
+                .map(|group| Group::new(&group.group_name, &group.node, Some(group)))
+                .collect(),
         })
     }
 
@@ -63,7 +68,10 @@ impl<'a> ParsedCluster<'a> {
 
     /// Whether a RayService made it.
     pub fn is_for_serve(&self) -> bool {
-        self.cluster.labels().get(labels::ORIGIN_KIND).is_some_and(|kind| kind == "RayService")
+        self.cluster
+            .labels()
+            .get(labels::ORIGIN_KIND)
+            .is_some_and(|kind| kind == "RayService")
     }
 
     /// The labels of most of the RayCluster's children.
@@ -81,7 +89,12 @@ impl<'a> ParsedCluster<'a> {
 }
 
 pub fn head_service_name(cluster: &RayCluster) -> String {
-    let chosen = cluster.spec.head_group_spec.head_service.as_ref().and_then(Embedded::name);
+    let chosen = cluster
+        .spec
+        .head_group_spec
+        .head_service
+        .as_ref()
+        .and_then(Embedded::name);
     chosen.map_or_else(|| format!("{}-head-svc", cluster.name_any()), str::to_owned)
 }
 
@@ -94,8 +107,18 @@ impl<'a> Group<'a> {
     fn new(name: &'a str, node: &'a NodeSpec, scaling: Option<&'a WorkerGroupSpec>) -> Self {
         let mut template = node.template.parse().unwrap_or_default();
         let containers = &mut template.spec.containers;
-        let ray = if containers.is_empty() { Container::default() } else { containers.remove(0) };
-        Self { name, node, ray, template, scaling }
+        let ray = if containers.is_empty() {
+            Container::default()
+        } else {
+            containers.remove(0)
+        };
+        Self {
+            name,
+            node,
+            ray,
+            template,
+            scaling,
+        }
     }
 
     pub fn is_head(&self) -> bool {
@@ -108,11 +131,16 @@ impl<'a> Group<'a> {
 
     /// Pods in each replica.
     pub fn hosts(&self) -> usize {
-        self.scaling.map_or(1, |scaling| scaling.num_of_hosts.unsigned_abs() as usize)
+        self.scaling
+            .map_or(1, |scaling| scaling.num_of_hosts.unsigned_abs() as usize)
     }
 
     pub fn port_param(&self, name: &str, default: u16) -> u16 {
-        self.node.ray_start_params.get(name).and_then(|value| value.parse().ok()).unwrap_or(default)
+        self.node
+            .ray_start_params
+            .get(name)
+            .and_then(|value| value.parse().ok())
+            .unwrap_or(default)
     }
 
     pub fn serve_port(&self) -> u16 {
@@ -120,6 +148,8 @@ impl<'a> Group<'a> {
     }
 
     pub fn dashboard_port(&self) -> u16 {
-        self.ray.port("dashboard").unwrap_or_else(|| self.port_param("dashboard-port", DASHBOARD_PORT))
+        self.ray
+            .port("dashboard")
+            .unwrap_or_else(|| self.port_param("dashboard-port", DASHBOARD_PORT))
     }
 }

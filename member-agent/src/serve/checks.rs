@@ -49,7 +49,11 @@ impl HeadChecks {
     /// The time from one check to the next.
     pub fn period(&self, healing: &Healing) -> Duration {
         let is_deploying = self.failures == 0 && self.accepted().is_some_and(ServeState::is_deploying);
-        if is_deploying { healing.period.min(DEPLOYING_PERIOD) } else { healing.period }
+        if is_deploying {
+            healing.period.min(DEPLOYING_PERIOD)
+        } else {
+            healing.period
+        }
     }
 
     pub fn record(&mut self, answer: Result<ServeState>, threshold: u32) {

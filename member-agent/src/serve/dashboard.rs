@@ -45,7 +45,10 @@ pub struct Target {
 impl Target {
     pub fn new(pod: &Pod, port: u16, token: Option<&str>) -> Result<Self> {
         let address = SocketAddr::new(pods::ip(pod).context("the pod has no address")?.parse()?, port);
-        Ok(Self { address, token: token.map(|token| token.trim().to_owned()) })
+        Ok(Self {
+            address,
+            token: token.map(|token| token.trim().to_owned()),
+        })
     }
 }
 
@@ -54,7 +57,12 @@ impl Default for Dashboard {
         let mut connector = HttpConnector::new();
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         let mut builder = Client::builder(TokioExecutor::new());
-        Self(builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector))
+        Self(
+            builder
+                .pool_timer(TokioTimer::new())
+                .pool_idle_timeout(IDLE_TIMEOUT)
+                .build(connector),
+        )
     }
 }
 
@@ -66,11 +74,21 @@ impl Dashboard {
 
     /// Success means that Ray has accepted the config, not that it runs.
     pub async fn submit(&self, head: &Target, config: &Value) -> Result<()> {
-        self.call(head, Method::PUT, APPLICATIONS, config.to_string().into(), SUBMIT_TIMEOUT).await.map(drop)
+        self.call(
+            head,
+            Method::PUT,
+            APPLICATIONS,
+            config.to_string().into(),
+            SUBMIT_TIMEOUT,
+        )
+        .await
+        .map(drop)
     }
 
     pub async fn proxy_answers(&self, pod: &Pod) -> bool {
-        let Ok(proxy) = Target::new(pod, pods::port(pod, "serve").unwrap_or(SERVE_PORT), None) else { return false };
+        let Ok(proxy) = Target::new(pod, pods::port(pod, "serve").unwrap_or(SERVE_PORT), None) else {
+            return false;
+        };
         self.get(&proxy, "/-/healthz").await.is_ok()
     }
 
@@ -90,8 +108,17 @@ impl Dashboard {
         }
         let exchange = async {
             let (head, body) = self.0.request(request.body(Full::new(body))?).await?.into_parts();
-            let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|error| anyhow!(error))?.to_bytes();
-            ensure!(head.status.is_success(), "Ray answered {}: {}", head.status, String::from_utf8_lossy(&body));
+            let body = Limited::new(body, MAX_ANSWER_BYTES)
+                .collect()
+                .await
+                .map_err(|error| anyhow!(error))?
+                .to_bytes();
+            ensure!(
+                head.status.is_success(),
+                "Ray answered {}: {}",
+                head.status,
+                String::from_utf8_lossy(&body)
+            );
             Ok(body)
         };
         timeout(limit, exchange).await.map_err(|_| AnswerTimeout(limit))?
@@ -106,9 +133,14 @@ mod tests {
     #[tokio::test]
     async fn a_dashboard_that_needs_a_user_agent_can_be_read_and_given_a_config() {
         let ray = FakeDashboard::start(2).await;
-        let head = Target { address: ([127, 0, 0, 1], ray.port).into(), token: None };
+        let head = Target {
+            address: ([127, 0, 0, 1], ray.port).into(),
+            token: None,
+        };
         let dashboard = Dashboard::default();
-        let anonymous = Request::get(format!("http://{}/", head.address)).body(Full::default()).unwrap();
+        let anonymous = Request::get(format!("http://{}/", head.address))
+            .body(Full::default())
+            .unwrap();
         assert_eq!(dashboard.0.request(anonymous).await.unwrap().status(), 500);
 
         assert_eq!(dashboard.read(&head).await.unwrap().running_replicas(), 2);

@@ -51,14 +51,21 @@ impl Drain {
     }
 
     pub fn record(&mut self, traffic: Option<Traffic>, now: Instant) {
-        let finished = traffic.filter(|traffic| traffic.ongoing == 0.0).map(|traffic| traffic.finished);
-        self.idle =
-            finished.map(|finished| self.idle.filter(|(_, before)| *before == finished).unwrap_or((now, finished)));
+        let finished = traffic
+            .filter(|traffic| traffic.ongoing == 0.0)
+            .map(|traffic| traffic.finished);
+        self.idle = finished.map(|finished| {
+            self.idle
+                .filter(|(_, before)| *before == finished)
+                .unwrap_or((now, finished))
+        });
         self.sampled = Some(now);
     }
 
     pub fn has_been_idle(&self) -> bool {
-        self.idle.zip(self.sampled).is_some_and(|((since, _), sampled)| sampled - since >= IDLE_NEEDED)
+        self.idle
+            .zip(self.sampled)
+            .is_some_and(|((since, _), sampled)| sampled - since >= IDLE_NEEDED)
     }
 
     async fn sample(
@@ -77,7 +84,10 @@ impl Drain {
             read_traffic(&String::from_utf8_lossy(&dashboard.get(&target, "/metrics").await?)).context("no metrics")
         };
         let scrapes: Vec<_> = proxies.into_iter().map(scrape).collect();
-        let each: Vec<_> = stream::iter(scrapes).buffer_unordered(PARALLEL_SCRAPES).try_collect().await?;
+        let each: Vec<_> = stream::iter(scrapes)
+            .buffer_unordered(PARALLEL_SCRAPES)
+            .try_collect()
+            .await?;
         Ok(Traffic {
             ongoing: each.iter().map(|it| it.ongoing).sum(),
             finished: each.iter().map(|it| it.finished).sum(),
@@ -88,7 +98,10 @@ impl Drain {
 /// `None` if the page holds none of Ray's metrics.
 pub fn read_traffic(page: &str) -> Option<Traffic> {
     let mut traffic = None;
-    for (series, value) in page.lines().filter(|line| line.starts_with("ray_")).filter_map(|line| line.rsplit_once(' '))
+    for (series, value) in page
+        .lines()
+        .filter(|line| line.starts_with("ray_"))
+        .filter_map(|line| line.rsplit_once(' '))
     {
         let traffic: &mut Traffic = traffic.get_or_insert_default();
         let is_check = series.contains("route=\"/-/") || series.contains("RayServeAPIService");

@@ -37,7 +37,11 @@ pub enum IssueKind {
 
 impl HealthIssue {
     pub fn starting(reason: UnhealthyReason, message: impl Into<String>) -> Self {
-        Self { kind: IssueKind::Starting, reason, message: message.into() }
+        Self {
+            kind: IssueKind::Starting,
+            reason,
+            message: message.into(),
+        }
     }
 }
 
@@ -71,7 +75,11 @@ impl ServeHealth {
         let unable = || applications().filter(|application| !application.can_answer());
         let can_answer = state.target_capacity != Some(0.0) && unable().count() < applications().count();
         Self {
-            applications: state.applications.iter().map(|(name, it)| (name.clone(), describe(it))).collect(),
+            applications: state
+                .applications
+                .iter()
+                .map(|(name, it)| (name.clone(), describe(it)))
+                .collect(),
             can_answer,
             all_answer: can_answer && unable().count() == 0,
             has_outage: unable().any(|application| !matches!(&*application.status, "NOT_STARTED" | "DEPLOYING")),
@@ -82,7 +90,13 @@ impl ServeHealth {
 
 fn describe(application: &Application) -> ApplicationStatus {
     let deployments = application.deployments.iter().map(|(name, deployment)| {
-        (name.clone(), DeploymentStatus { status: deployment.status.clone(), message: shorten(&deployment.message) })
+        (
+            name.clone(),
+            DeploymentStatus {
+                status: deployment.status.clone(),
+                message: shorten(&deployment.message),
+            },
+        )
     });
     ApplicationStatus {
         status: application.status.clone(),
@@ -97,37 +111,59 @@ pub fn serve_issue(state: &ServeState, loading_after: Duration, now: Timestamp) 
     let is_loading = |replica: &Replica| {
         replica.state == "STARTING" && now.as_second() as f64 - replica.start_time_s > loading_after.as_secs_f64()
     };
-    let issues = state.live_applications().filter(|(_, it)| it.status != "RUNNING").map(|(name, application)| {
-        let deployments = application.deployments.values().map(|deployment| &deployment.message);
-        // The last line of a traceback names the cause.
-        let lines = [&application.message].into_iter().chain(deployments).flat_map(|message| message.lines());
-        let cause = lines.rev().find(|line| !line.trim().is_empty());
-        let cause = cause.map(|cause| format!(": {}", cause.trim())).unwrap_or_default();
-        let (kind, reason) = match application.status.as_str() {
-            "UNHEALTHY" if application.replicas().any(is_loading) => {
-                (IssueKind::Starting, UnhealthyReason::ApplicationFailed)
+    let issues = state
+        .live_applications()
+        .filter(|(_, it)| it.status != "RUNNING")
+        .map(|(name, application)| {
+            let deployments = application.deployments.values().map(|deployment| &deployment.message);
+            // The last line of a traceback names the cause.
+            let lines = [&application.message]
+                .into_iter()
+                .chain(deployments)
+                .flat_map(|message| message.lines());
+            let cause = lines.rev().find(|line| !line.trim().is_empty());
+            let cause = cause.map(|cause| format!(": {}", cause.trim())).unwrap_or_default();
+            let (kind, reason) = match application.status.as_str() {
+                "UNHEALTHY" if application.replicas().any(is_loading) => {
+                    (IssueKind::Starting, UnhealthyReason::ApplicationFailed)
+                }
+                "UNHEALTHY" | "DEPLOY_FAILED" => (IssueKind::ApplicationFailing, UnhealthyReason::ApplicationFailed),
+                _ => (IssueKind::Starting, UnhealthyReason::Deploying),
+            };
+            HealthIssue {
+                kind,
+                reason,
+                message: format!("application {name} is {}{cause}", application.status),
             }
-            "UNHEALTHY" | "DEPLOY_FAILED" => (IssueKind::ApplicationFailing, UnhealthyReason::ApplicationFailed),
-            _ => (IssueKind::Starting, UnhealthyReason::Deploying),
-        };
-        HealthIssue { kind, reason, message: format!("application {name} is {}{cause}", application.status) }
-    });
-    issues.min_by_key(|issue| issue.kind == IssueKind::Starting).or_else(|| {
-        let lacks_replicas = state.target_capacity != Some(0.0) && !ServeHealth::of(state).all_answer;
-        let is_empty = state.live_applications().next().is_none();
-        let message = if is_empty { "Ray lists no application" } else { "waiting for replicas" };
-        (is_empty || lacks_replicas).then(|| HealthIssue::starting(UnhealthyReason::Deploying, message))
-    })
+        });
+    issues
+        .min_by_key(|issue| issue.kind == IssueKind::Starting)
+        .or_else(|| {
+            let lacks_replicas = state.target_capacity != Some(0.0) && !ServeHealth::of(state).all_answer;
+            let is_empty = state.live_applications().next().is_none();
+            let message = if is_empty {
+                "Ray lists no application"
+            } else {
+                "waiting for replicas"
+            };
+            (is_empty || lacks_replicas).then(|| HealthIssue::starting(UnhealthyReason::Deploying, message))
+        })
 }
 
 /// The issue of a RayCluster with no ready head.
 pub fn head_issue(head: Option<&Pod>, now: Timestamp) -> HealthIssue {
-    let Some(head) = head else { return HealthIssue::starting(UnhealthyReason::HeadNotReady, "there is no head pod") };
+    let Some(head) = head else {
+        return HealthIssue::starting(UnhealthyReason::HeadNotReady, "there is no head pod");
+    };
     let running = pods::ray_status(head).and_then(|ray| ray.state.as_ref()?.running.as_ref()?.started_at.as_ref());
     let is_failing = running.is_some_and(|since| elapsed(since.0, now) > HEAD_STARTS_WITHIN)
         || pod_failure::of(head, now).is_some_and(|failure| failure.reason != PodFailureReason::Unschedulable);
     HealthIssue {
-        kind: if is_failing { IssueKind::HeadFailing } else { IssueKind::Starting },
+        kind: if is_failing {
+            IssueKind::HeadFailing
+        } else {
+            IssueKind::Starting
+        },
         reason: UnhealthyReason::HeadNotReady,
         message: format!("the head is not ready: {}", pods::why_not_ready(head).0),
     }
@@ -165,8 +201,9 @@ impl Health {
     ) -> Self {
         let cluster_status = cluster.status.clone().unwrap_or_default();
         let refusal = conditions::find(&cluster_status.conditions, REPLICA_FAILURE);
-        let refusal =
-            refusal.filter(|it| !is_about_ingress(it)).map(|it| (UnhealthyReason::PodsRefused, it.message.clone()));
+        let refusal = refusal
+            .filter(|it| !is_about_ingress(it))
+            .map(|it| (UnhealthyReason::PodsRefused, it.message.clone()));
         let of_pods = pod_failure::worst(all, now).map(|failure| (unhealthy_reason(failure.reason), failure.message));
         if let Some((issue, cause)) = issue.as_mut().zip(refusal.or(of_pods))
             && matches!(issue.reason, UnhealthyReason::HeadNotReady | UnhealthyReason::Deploying)
@@ -174,7 +211,13 @@ impl Health {
             (issue.reason, issue.message) = cause;
         }
         let endpoints = all.iter().filter(|pod| is_endpoint(pod)).count();
-        Self { cluster: cluster.name_any(), cluster_status, serve, endpoints, issue }
+        Self {
+            cluster: cluster.name_any(),
+            cluster_status,
+            serve,
+            endpoints,
+            issue,
+        }
     }
 
     pub fn can_answer(&self) -> bool {

@@ -141,13 +141,22 @@ impl ServeMonitor {
         let all = caches.pods.owned_by(cluster);
         let Some(pod) = pods::head(&all).filter(|pod| poller.can_ask(pod)) else {
             *poller = Poller::default();
-            return HeadReport { pods: all, reading: None, checked_at: None };
+            return HeadReport {
+                pods: all,
+                reading: None,
+                checked_at: None,
+            };
         };
         if poller.run != pods::run(pod) {
-            *poller = Poller { run: pods::run(pod), ..Poller::default() };
+            *poller = Poller {
+                run: pods::run(pod),
+                ..Poller::default()
+            };
         }
         if poller.is_due(healing, asked_at) {
-            poller.check(&caches.client, dashboard, cluster, pod, healing.failure_threshold).await;
+            poller
+                .check(&caches.client, dashboard, cluster, pod, healing.failure_threshold)
+                .await;
             self.count_replicas(&head, &poller.checks);
             if trigger != Trigger::Pass {
                 self.monitors.on_request_check.notify(&self.key);
@@ -170,7 +179,11 @@ impl ServeMonitor {
                 (None, _) => Reading::Undecided,
             };
         }
-        HeadReport { pods: all, reading: Some(reading), checked_at }
+        HeadReport {
+            pods: all,
+            reading: Some(reading),
+            checked_at,
+        }
     }
 
     /// Takes in the state that Ray gave just after a submission, unless the head has been replaced since `run`.
@@ -197,7 +210,9 @@ impl ServeMonitor {
     }
 
     fn count_replicas(&self, head: &Head, checks: &HeadChecks) {
-        let Some(count) = checks.accepted().map(ServeState::running_replicas) else { return };
+        let Some(count) = checks.accepted().map(ServeState::running_replicas) else {
+            return;
+        };
         let before = head.running_replicas.lock().replace(count);
         // A fall to 0 changes the condition `Serving`, and must be reported with that rather than before it.
         if before != Some(count) && count > 0 {
@@ -235,14 +250,18 @@ impl Poller {
 
     fn is_due(&self, healing: &Healing, asked_at: Instant) -> bool {
         let has_waited_for_one = self.finished_at.is_some_and(|at| at > asked_at);
-        !has_waited_for_one && self.started_at.is_none_or(|at| at.elapsed() >= self.checks.period(healing))
+        !has_waited_for_one
+            && self
+                .started_at
+                .is_none_or(|at| at.elapsed() >= self.checks.period(healing))
     }
 
     async fn check(&mut self, client: &Client, dashboard: &Dashboard, cluster: &RayCluster, pod: &Pod, threshold: u32) {
         self.started_at = Some(Instant::now());
         let answer = async { dashboard.read(&self.target(client, cluster, pod).await?).await }.await;
         let has_failed = answer.is_err();
-        self.checks.record(answer.context("asking the head's dashboard"), threshold);
+        self.checks
+            .record(answer.context("asking the head's dashboard"), threshold);
         if has_failed && self.checks.has_failures() {
             // The cause may be a wrong token.
             self.token = None;
@@ -279,7 +298,10 @@ mod tests {
     }
 
     async fn replicas(monitor: &ServeMonitor, cluster: &RayCluster, period_seconds: u64, trigger: Trigger) -> u32 {
-        let healing = Healing { period: Duration::from_secs(period_seconds), ..Healing::default() };
+        let healing = Healing {
+            period: Duration::from_secs(period_seconds),
+            ..Healing::default()
+        };
         match monitor.check(cluster, &healing, trigger).await.reading {
             Some(Reading::State(state)) => state.running_replicas(),
             _ => panic!("Ray's state is not known"),
@@ -291,7 +313,10 @@ mod tests {
         let Setup { ray, objects, monitors } = setup().await;
         let [one, other] = [(); 2].map(|()| monitors.of(&objects.service));
         let ask = |monitor, trigger| replicas(monitor, &objects.cluster, 3600, trigger);
-        assert_eq!(tokio::join!(ask(&one, Trigger::Pass), ask(&other, Trigger::Request)), (3, 3));
+        assert_eq!(
+            tokio::join!(ask(&one, Trigger::Pass), ask(&other, Trigger::Request)),
+            (3, 3)
+        );
         assert_eq!(ask(&other, Trigger::Pass).await, 3);
         assert_eq!(ray.state.lock().requests, 1);
     }
@@ -324,8 +349,18 @@ mod tests {
         tokio::time::pause();
         tokio::time::advance(MAX_ANSWER_AGE * 2).await;
         tokio::time::resume();
-        assert_eq!([ask(3600, Trigger::FirstRequest).await, ask(3600, Trigger::Pass).await], [0, 3]);
+        assert_eq!(
+            [ask(3600, Trigger::FirstRequest).await, ask(3600, Trigger::Pass).await],
+            [0, 3]
+        );
         // That extra look was none of the three checks of the threshold.
-        assert_eq!([ask(0, Trigger::Pass).await, ask(0, Trigger::Pass).await, ask(0, Trigger::Pass).await], [3, 3, 0]);
+        assert_eq!(
+            [
+                ask(0, Trigger::Pass).await,
+                ask(0, Trigger::Pass).await,
+                ask(0, Trigger::Pass).await
+            ],
+            [3, 3, 0]
+        );
     }
 }

@@ -75,7 +75,9 @@ impl Application {
 
 impl ServeState {
     pub fn live_applications(&self) -> impl Iterator<Item = (&String, &Application)> {
-        self.applications.iter().filter(|(_, application)| application.status != "DELETING")
+        self.applications
+            .iter()
+            .filter(|(_, application)| application.status != "DELETING")
     }
 
     /// A Ray with no application counts, since it is about to be given one.
@@ -84,14 +86,22 @@ impl ServeState {
     }
 
     pub fn running_replicas(&self) -> u32 {
-        let replicas = self.live_applications().flat_map(|(_, application)| application.replicas());
-        replicas.filter(|replica| replica.is_running()).count().try_into().unwrap_or(u32::MAX)
+        let replicas = self
+            .live_applications()
+            .flat_map(|(_, application)| application.replicas());
+        replicas
+            .filter(|replica| replica.is_running())
+            .count()
+            .try_into()
+            .unwrap_or(u32::MAX)
     }
 
     /// Changes whenever Ray is given another config, by anyone, or loses the one that it had.
     pub fn fingerprint(&self) -> String {
-        let configs: BTreeMap<_, _> =
-            self.live_applications().map(|(name, it)| (name, &it.deployed_app_config)).collect();
+        let configs: BTreeMap<_, _> = self
+            .live_applications()
+            .map(|(name, it)| (name, &it.deployed_app_config))
+            .collect();
         digest(&json!([configs, self.target_capacity, self.applied_config_id]))
     }
 
@@ -103,7 +113,11 @@ impl ServeState {
         };
         self.target_capacity.unwrap_or(100.0) == config.target_capacity()
             && self.live_applications().count() == config.applications().len()
-            && config.json()["applications"].as_array().into_iter().flatten().all(is_held)
+            && config.json()["applications"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .all(is_held)
     }
 }
 
@@ -133,7 +147,11 @@ fn agrees(held: &Value, wanted: &Value, is_whole: bool) -> bool {
             agrees(&held[key], &wanted[key], is_whole)
         }),
         (Value::Array(held), Value::Array(wanted)) => {
-            held.len() == wanted.len() && held.iter().zip(wanted).all(|(held, wanted)| agrees(held, wanted, is_whole))
+            held.len() == wanted.len()
+                && held
+                    .iter()
+                    .zip(wanted)
+                    .all(|(held, wanted)| agrees(held, wanted, is_whole))
         }
         (Value::Number(held), Value::Number(wanted)) => held.as_f64() == wanted.as_f64(),
         (Value::String(_), Value::String(_)) | (Value::Bool(_), Value::Bool(_)) => held == wanted,

@@ -14,7 +14,10 @@ pub struct Submission {
 
 impl Submission {
     pub fn new(config: ServeConfig) -> Self {
-        Self { id: digest(config.json()), config }
+        Self {
+            id: digest(config.json()),
+            config,
+        }
     }
 
     /// A user's own `config_id` is left as it is.

@@ -19,8 +19,10 @@ use crate::samples::{SERVE_CONFIG, at};
 
 /// One application with one deployment, whose replicas started at second 0.
 fn state(status: &str, target: u32, replicas: &[&str]) -> ServeState {
-    let replicas: Vec<_> =
-        replicas.iter().map(|state| json!({"state": state, "start_time_s": at(0).as_second()})).collect();
+    let replicas: Vec<_> = replicas
+        .iter()
+        .map(|state| json!({"state": state, "start_time_s": at(0).as_second()}))
+        .collect();
     let deployment = json!({"target_num_replicas": target, "replicas": replicas, "message": "Traceback\nKeyError\n"});
     let config = json!({"name": "chat", "import_path": "chat:app"});
     let application =
@@ -30,23 +32,54 @@ fn state(status: &str, target: u32, replicas: &[&str]) -> ServeState {
 
 #[test]
 fn health_means_replicas() {
-    let at_capacity_zero = ServeState { target_capacity: Some(0.0), ..state("RUNNING", 0, &[]) };
+    let at_capacity_zero = ServeState {
+        target_capacity: Some(0.0),
+        ..state("RUNNING", 0, &[])
+    };
     for (state, second, can_answer, issue) in [
         (state("RUNNING", 1, &["RUNNING"]), 0, true, None),
         (state("RUNNING", 0, &[]), 0, true, None),
         (at_capacity_zero, 0, false, None),
         (state("RUNNING", 1, &[]), 0, false, Some(IssueKind::Starting)),
-        (state("DEPLOYING", 1, &["STARTING"]), 0, false, Some(IssueKind::Starting)),
-        (state("DEPLOY_FAILED", 1, &[]), 0, false, Some(IssueKind::ApplicationFailing)),
-        (state("UNHEALTHY", 2, &["RUNNING", "STARTING"]), 29, true, Some(IssueKind::ApplicationFailing)),
-        (state("UNHEALTHY", 1, &["STARTING"]), 31, false, Some(IssueKind::Starting)),
+        (
+            state("DEPLOYING", 1, &["STARTING"]),
+            0,
+            false,
+            Some(IssueKind::Starting),
+        ),
+        (
+            state("DEPLOY_FAILED", 1, &[]),
+            0,
+            false,
+            Some(IssueKind::ApplicationFailing),
+        ),
+        (
+            state("UNHEALTHY", 2, &["RUNNING", "STARTING"]),
+            29,
+            true,
+            Some(IssueKind::ApplicationFailing),
+        ),
+        (
+            state("UNHEALTHY", 1, &["STARTING"]),
+            31,
+            false,
+            Some(IssueKind::Starting),
+        ),
     ] {
         let found = serve_issue(&state, Duration::from_secs(30), at(second));
-        assert_eq!((ServeHealth::of(&state).can_answer, found.map(|found| found.kind)), (can_answer, issue));
+        assert_eq!(
+            (ServeHealth::of(&state).can_answer, found.map(|found| found.kind)),
+            (can_answer, issue)
+        );
     }
     let mut partly_resting = state("DEPLOYING", 2, &["RUNNING", "STARTING"]);
     let resting = state("RUNNING", 0, &[]).applications["chat"].deployments["Model"].clone();
-    partly_resting.applications.get_mut("chat").unwrap().deployments.insert("Resting".into(), resting);
+    partly_resting
+        .applications
+        .get_mut("chat")
+        .unwrap()
+        .deployments
+        .insert("Resting".into(), resting);
     assert!(ServeHealth::of(&partly_resting).all_answer);
     let failed = serve_issue(&state("DEPLOY_FAILED", 1, &[]), Duration::ZERO, at(0)).unwrap();
     assert_eq!(failed.message, "application chat is DEPLOY_FAILED: KeyError");
@@ -85,15 +118,26 @@ fn a_failure_counts_after_the_threshold_but_a_lost_config_at_once() {
         }
     };
     let cases = ["wxx", "wxxwxx", "wxxx", "wuu", "wuxu", "wuuuw", "we", "xx", "xxx"];
-    let expected =
-        ["serving", "serving", "unreachable", "serving", "down", "serving", "down", "undecided", "unreachable"];
+    let expected = [
+        "serving",
+        "serving",
+        "unreachable",
+        "serving",
+        "down",
+        "serving",
+        "down",
+        "undecided",
+        "unreachable",
+    ];
     assert_eq!(cases.map(outcome), expected);
 }
 
 #[test]
 fn a_receipt_holds_until_ray_has_lost_or_changed_the_config() {
-    let (submission, accepted) =
-        (Submission::new(ServeConfig::parse(SERVE_CONFIG).unwrap()), state("DEPLOYING", 1, &[]));
+    let (submission, accepted) = (
+        Submission::new(ServeConfig::parse(SERVE_CONFIG).unwrap()),
+        state("DEPLOYING", 1, &[]),
+    );
     let receipt = submission.receipt(&accepted);
     assert_eq!(submission.receipt(&state("RUNNING", 4, &["RUNNING"])), receipt);
     assert!(accepted.seems_to_hold(&submission.config));
@@ -101,9 +145,15 @@ fn a_receipt_holds_until_ray_has_lost_or_changed_the_config() {
     other_code.applications.get_mut("chat").unwrap().deployed_app_config["import_path"] = "other:app".into();
     let mut with_arguments = accepted.clone();
     with_arguments.applications.get_mut("chat").unwrap().deployed_app_config["args"] = json!({"old": 1});
-    for changed in
-        [ServeState::default(), other_code, with_arguments, ServeState { target_capacity: Some(5.0), ..accepted }]
-    {
+    for changed in [
+        ServeState::default(),
+        other_code,
+        with_arguments,
+        ServeState {
+            target_capacity: Some(5.0),
+            ..accepted
+        },
+    ] {
         assert_ne!(submission.receipt(&changed), receipt);
         assert!(!changed.seems_to_hold(&submission.config));
     }
@@ -119,12 +169,32 @@ fn a_drain_ends_only_after_a_stretch_with_no_request_in_flight_or_arriving() {
              ray_serve_num_http_requests_total{{route=\"/-/healthz\"}} {checks}\n"
         ))
     };
-    assert_eq!((page(1, 2, 3), read_traffic("<html>")), (Some(Traffic { ongoing: 1.0, finished: 2.0 }), None));
+    assert_eq!(
+        (page(1, 2, 3), read_traffic("<html>")),
+        (
+            Some(Traffic {
+                ongoing: 1.0,
+                finished: 2.0
+            }),
+            None
+        )
+    );
     let (mut drain, start) = (Drain::default(), Instant::now());
-    let samples = [page(1, 5, 1), page(1, 5, 2), page(0, 6, 3), page(0, 7, 4), None, page(0, 7, 5), page(0, 7, 6)];
+    let samples = [
+        page(1, 5, 1),
+        page(1, 5, 2),
+        page(0, 6, 3),
+        page(0, 7, 4),
+        None,
+        page(0, 7, 5),
+        page(0, 7, 6),
+    ];
     let idle = (0..).zip(samples).map(|(step, sample)| {
         drain.record(sample, start + IDLE_NEEDED * step);
         drain.has_been_idle()
     });
-    assert_eq!(idle.collect::<Vec<_>>(), [false, false, false, false, false, false, true]);
+    assert_eq!(
+        idle.collect::<Vec<_>>(),
+        [false, false, false, false, false, false, true]
+    );
 }

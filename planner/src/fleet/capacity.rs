@@ -25,7 +25,11 @@ pub struct Inventory {
 
 impl Inventory {
     fn bound_pods(&self, key: &ObjectKey, group: &str) -> u64 {
-        self.bound.get(key).and_then(|groups| groups.get(group)).copied().unwrap_or(0)
+        self.bound
+            .get(key)
+            .and_then(|groups| groups.get(group))
+            .copied()
+            .unwrap_or(0)
     }
 }
 
@@ -67,7 +71,10 @@ impl Capacity {
     /// What is left in all of a member's nodes together. `None` if that is not known.
     pub fn free_in(&self, member: &str) -> Option<Amounts> {
         let capacity = self.0.get(member)?;
-        let inventory = capacity.inventory.as_ref().filter(|inventory| !inventory.nodes.is_empty())?;
+        let inventory = capacity
+            .inventory
+            .as_ref()
+            .filter(|inventory| !inventory.nodes.is_empty())?;
         let mut total = Amounts::new();
         for free in capacity.unreserved(inventory) {
             scheduling::combine(&mut total, free, u64::saturating_add);
@@ -78,9 +85,16 @@ impl Capacity {
     /// What a copy's pods take of their nodes.
     pub fn held_by(&self, member: &str, key: &ObjectKey) -> Amounts {
         let mut total = Amounts::new();
-        for group in self.reservation(member, key).iter().flat_map(|requirements| &requirements.groups) {
+        for group in self
+            .reservation(member, key)
+            .iter()
+            .flat_map(|requirements| &requirements.groups)
+        {
             let pods = self.bound_pods(member, key, &group.name);
-            let all = group.requests.iter().map(|(name, amount)| (name.clone(), amount.saturating_mul(pods)));
+            let all = group
+                .requests
+                .iter()
+                .map(|(name, amount)| (name.clone(), amount.saturating_mul(pods)));
             scheduling::combine(&mut total, &all.collect(), u64::saturating_add);
         }
         total
@@ -102,7 +116,10 @@ impl Capacity {
     /// How many of a copy's pods have a node.
     pub(crate) fn total_bound_pods(&self, member: &str, key: &ObjectKey) -> u64 {
         let groups = self.inventory(member).and_then(|inventory| inventory.bound.get(key));
-        groups.into_iter().flatten().fold(0, |sum, (_, pods)| sum.saturating_add(*pods))
+        groups
+            .into_iter()
+            .flatten()
+            .fold(0, |sum, (_, pods)| sum.saturating_add(*pods))
     }
 
     /// Why a copy's pods do not fit. Those that already run there, as an adopted RayService's do, need no more.
@@ -141,14 +158,25 @@ impl Capacity {
         let growth = |group: &GroupRequirements| {
             let reserved = if is_reserved { group.pods } else { 0 };
             let present = self.bound_pods(member, key, &group.name).max(reserved);
-            self.bound_pods(reference, key, &group.name).max(group.pods).saturating_sub(present)
+            self.bound_pods(reference, key, &group.name)
+                .max(group.pods)
+                .saturating_sub(present)
         };
-        let pending = requirements.groups.iter().map(|group| PendingPods { group, pods: growth(group) });
-        self.obstacle_to(member, pending.collect()).filter(|obstacle| !obstacle.is_transient())
+        let pending = requirements.groups.iter().map(|group| PendingPods {
+            group,
+            pods: growth(group),
+        });
+        self.obstacle_to(member, pending.collect())
+            .filter(|obstacle| !obstacle.is_transient())
     }
 
     fn obstacle_to(&self, member: &str, pending: Vec<PendingPods<'_>>) -> Option<Obstacle> {
-        let Some(capacity @ MemberCapacity { inventory: Some(inventory), .. }) = self.0.get(member).map(Arc::as_ref)
+        let Some(
+            capacity @ MemberCapacity {
+                inventory: Some(inventory),
+                ..
+            },
+        ) = self.0.get(member).map(Arc::as_ref)
         else {
             return Some(Obstacle::waiting(AgentWait::Inventory));
         };
@@ -164,7 +192,8 @@ impl Capacity {
     }
 
     fn bound_pods(&self, member: &str, key: &ObjectKey, group: &str) -> u64 {
-        self.inventory(member).map_or(0, |inventory| inventory.bound_pods(key, group))
+        self.inventory(member)
+            .map_or(0, |inventory| inventory.bound_pods(key, group))
     }
 
     fn member_mut(&mut self, member: &MemberName) -> &mut MemberCapacity {

@@ -60,11 +60,19 @@ impl Members {
         }
         self.live += usize::from(member.presence == Presence::Live);
         self.by_load.insert((load, name.clone()));
-        self.by_name.insert(name, Entry { member: member.into(), load });
+        self.by_name.insert(
+            name,
+            Entry {
+                member: member.into(),
+                load,
+            },
+        );
     }
 
     pub fn remove(&mut self, name: &str) {
-        let Some((name, Entry { member, load })) = self.by_name.remove_entry(name) else { return };
+        let Some((name, Entry { member, load })) = self.by_name.remove_entry(name) else {
+            return;
+        };
         if let Presence::Silent { since } = member.presence {
             self.silent.remove(&(since, name.clone()));
         }
@@ -83,8 +91,14 @@ impl Members {
     /// Whether over half went silent together, so that the control plane may be the one that is cut off. Members
     /// that had been gone for a while before count neither way.
     pub fn mostly_silent(&self) -> bool {
-        let Some((latest, _)) = self.silent.last() else { return false };
-        let long_gone = self.silent.iter().take_while(|(since, _)| *since + SILENT_TOGETHER_WITHIN < *latest).count();
+        let Some((latest, _)) = self.silent.last() else {
+            return false;
+        };
+        let long_gone = self
+            .silent
+            .iter()
+            .take_while(|(since, _)| *since + SILENT_TOGETHER_WITHIN < *latest)
+            .count();
         (self.silent.len() - long_gone) * 2 > self.by_name.len() - long_gone
     }
 
@@ -107,7 +121,9 @@ impl Members {
     }
 
     pub(crate) fn add_load(&mut self, name: &MemberName, more: isize) {
-        let Some(entry) = self.by_name.get_mut(name) else { return };
+        let Some(entry) = self.by_name.get_mut(name) else {
+            return;
+        };
         self.by_load.remove(&(entry.load, name.clone()));
         entry.load = entry.load.saturating_add_signed(more);
         self.by_load.insert((entry.load, name.clone()));

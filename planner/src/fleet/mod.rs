@@ -34,6 +34,8 @@ pub struct PendingPlacement {
 impl Fleet {
     /// Whether a service with a priority above `priority` waits for this member.
     pub(crate) fn has_pending_above(&self, member: &MemberName, priority: i32) -> bool {
-        self.pending.values().any(|pending| pending.priority > priority && pending.member == *member)
+        self.pending
+            .values()
+            .any(|pending| pending.priority > priority && pending.member == *member)
     }
 }

@@ -37,11 +37,21 @@ pub(super) fn shortage(nodes: &Nodes, free: &[Amounts], pending: Vec<PendingPods
         if unplaced == 0 {
             continue;
         }
-        if !nodes.values().any(|node| group.constraints.admit(node, &group.requests)) {
-            return Some(Shortage::NoMatchingNode { group: group.name.clone() });
+        if !nodes
+            .values()
+            .any(|node| group.constraints.admit(node, &group.requests))
+        {
+            return Some(Shortage::NoMatchingNode {
+                group: group.name.clone(),
+            });
         }
         let requests = scheduling::describe(&group.requests);
-        return Some(Shortage::TooFewFit { group: group.name.clone(), fitting: pods - unplaced, pods, requests });
+        return Some(Shortage::TooFewFit {
+            group: group.name.clone(),
+            fitting: pods - unplaced,
+            pods,
+            requests,
+        });
     }
     None
 }
@@ -56,7 +66,11 @@ fn largest_first(mut pending: Vec<PendingPods<'_>>) -> Vec<PendingPods<'_>> {
     pending.retain(|pending| pending.pods > 0);
     pending.sort_by_key(|pending| {
         let requests = &pending.group.requests;
-        let accelerators = requests.iter().filter(|(name, _)| is_accelerator(name)).map(|(_, amount)| amount).max();
+        let accelerators = requests
+            .iter()
+            .filter(|(name, _)| is_accelerator(name))
+            .map(|(_, amount)| amount)
+            .max();
         Reverse((accelerators, requests.get("cpu"), requests.get("memory")))
     });
     pending
@@ -74,13 +88,22 @@ struct NodeRank {
 fn pack(nodes: &Nodes, free: &mut [Amounts], group: &GroupRequirements, mut pods: u64) -> u64 {
     let mut candidates = Vec::new();
     for (node, free) in nodes.values().zip(free) {
-        let fitting = group.requests.iter().map(|(name, amount)| free.get(name).unwrap_or(&0) / amount.max(&1));
+        let fitting = group
+            .requests
+            .iter()
+            .map(|(name, amount)| free.get(name).unwrap_or(&0) / amount.max(&1));
         let pods_that_fit = fitting.min().unwrap_or(u64::MAX);
         if pods_that_fit > 0 && group.constraints.admit(node, &group.requests) {
             let strands_accelerators = free
                 .iter()
                 .any(|(name, amount)| is_accelerator(name) && *amount > 0 && !group.requests.contains_key(name));
-            candidates.push((NodeRank { strands_accelerators, pods_that_fit }, free));
+            candidates.push((
+                NodeRank {
+                    strands_accelerators,
+                    pods_that_fit,
+                },
+                free,
+            ));
         }
     }
     candidates.sort_by_key(|(rank, _)| *rank);

@@ -36,7 +36,11 @@ pub(crate) fn record_reports<'a>(view: &View<'a>) -> Decisions<'a> {
             let endpoints = Endpoints {
                 address: report.address.clone(),
                 grpc_address: report.grpc_address.clone(),
-                wake_address: report.wake_address.as_ref().or(copy.endpoints.wake_address.as_ref()).cloned(),
+                wake_address: report
+                    .wake_address
+                    .as_ref()
+                    .or(copy.endpoints.wake_address.as_ref())
+                    .cloned(),
                 wakes: report.wakes,
             };
             if endpoints != copy.endpoints {
@@ -59,7 +63,11 @@ pub(crate) fn judge_copies<'a>(view: &View<'a>) -> Decisions<'a> {
             verdict = Verdict::Unknown;
         }
         let given_up = is_given_up(view, copy, verdict, &mut decisions);
-        let can_serve = if verdict.is_inconclusive() && !given_up { copy.health.can_serve } else { verdict.answers() };
+        let can_serve = if verdict.is_inconclusive() && !given_up {
+            copy.health.can_serve
+        } else {
+            verdict.answers()
+        };
         let health = CopyHealth {
             reached,
             has_served: copy.health.has_served,
@@ -79,7 +87,9 @@ pub(crate) fn judge_copies<'a>(view: &View<'a>) -> Decisions<'a> {
 
 /// Without a gateway's probe, the control plane first waits to see whether it is the one that is cut off.
 fn is_loss_confirmed(view: &View<'_>, copy: &CopyView<'_>, decisions: &mut Decisions<'_>) -> bool {
-    let Presence::Silent { since } = copy.presence else { return false };
+    let Presence::Silent { since } = copy.presence else {
+        return false;
+    };
     copy.observed.probes.iter().any(|probe| probe.by_gateway)
         || decisions.wait_until(since + LOSS_WITHOUT_GATEWAY_AFTER, view.now)
 }
@@ -123,5 +133,9 @@ fn backoff_until(view: &View<'_>, copy: &CopyView<'_>, can_serve: bool, decision
     } else {
         copy.health.backoff_until?
     };
-    if decisions.wait_until(until, view.now) { None } else { Some(until) }
+    if decisions.wait_until(until, view.now) {
+        None
+    } else {
+        Some(until)
+    }
 }

@@ -14,7 +14,9 @@ impl ProbeResult {
     pub fn of(copy: &CopyView<'_>) -> Self {
         let probes = &copy.observed.probes;
         // The probes are of the address in the previous plan.
-        let has_moved = copy.before.is_some_and(|before| before.endpoints.address != copy.endpoints.address);
+        let has_moved = copy
+            .before
+            .is_some_and(|before| before.endpoints.address != copy.endpoints.address);
         if probes.is_empty() || has_moved || copy.serving_address().is_none() {
             return Self::Inconclusive;
         }
@@ -25,7 +27,9 @@ impl ProbeResult {
         let has_any_reached = probes.iter().any(|probe| probe.ever_answered);
         let witnesses = || probes.iter().filter(|probe| probe.ever_answered || !has_any_reached);
         if witnesses().all(|probe| probe.answers == Some(false)) {
-            Self::Failed { seen_by_gateway: witnesses().any(|probe| probe.by_gateway) }
+            Self::Failed {
+                seen_by_gateway: witnesses().any(|probe| probe.by_gateway),
+            }
         } else {
             Self::Inconclusive
         }

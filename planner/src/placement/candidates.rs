@@ -37,14 +37,18 @@ pub fn obstacle(view: &View<'_>, name: &MemberName, revision: RevisionNumber) ->
     } else {
         capacity.obstacle(name, key, &requirements)
     };
-    shortage.or_else(|| dependencies::obstacle(view, name, &requirements)).or_else(|| {
-        let must_wait = view.fleet.has_pending_above(name, view.desired.spec.placement.priority);
-        must_wait.then_some(Obstacle::waiting(AgentWait::HigherPriority))
-    })
+    shortage
+        .or_else(|| dependencies::obstacle(view, name, &requirements))
+        .or_else(|| {
+            let must_wait = view.fleet.has_pending_above(name, view.desired.spec.placement.priority);
+            must_wait.then_some(Obstacle::waiting(AgentWait::HigherPriority))
+        })
 }
 
 fn obstacle_to_any_revision(view: &View<'_>, name: &MemberName) -> Option<Obstacle> {
-    let Some(member) = view.fleet.members.get(name) else { return Some(Obstacle::MemberSilent) };
+    let Some(member) = view.fleet.members.get(name) else {
+        return Some(Obstacle::MemberSilent);
+    };
     if !view.desired.spec.placement.member_selector.matches(&member.labels) {
         Some(Obstacle::NotSelected)
     } else if member.is_cordoned || member.is_draining {
@@ -73,7 +77,11 @@ fn can_grow_in(view: &View<'_>, member: &MemberName, revision: RevisionNumber) -
         && requirements.is_autoscaled
         && let Some(largest) = largest_copy(view)
     {
-        return view.fleet.capacity.obstacle_to_growth(member, largest, view.desired.key, &requirements).is_none();
+        return view
+            .fleet
+            .capacity
+            .obstacle_to_growth(member, largest, view.desired.key, &requirements)
+            .is_none();
     }
     true
 }
@@ -91,7 +99,10 @@ pub fn destination<'a>(view: &View<'a>, revision: RevisionNumber) -> Result<Dest
             None => too_small_to_grow = too_small_to_grow.or(Some(member)),
             Some(obstacle) if obstacle.is_transient() => return Err(Refusal::by(member, obstacle)),
             Some(Obstacle::NotSelected) => {}
-            Some(obstacle) => blocked.push(Blocked { member: member.clone(), obstacle }),
+            Some(obstacle) => blocked.push(Blocked {
+                member: member.clone(),
+                obstacle,
+            }),
         }
     }
     match too_small_to_grow {
@@ -115,7 +126,9 @@ fn refusal(mut blocked: Vec<Blocked>) -> Refusal {
     next.extend(named);
     let members = Box::new(BlockedMembers { best, next, unnamed });
     if is_unavailable(&members.best) {
-        Refusal::Service(ServiceObstacle::NotEnoughMembers { unavailable: Some(members) })
+        Refusal::Service(ServiceObstacle::NotEnoughMembers {
+            unavailable: Some(members),
+        })
     } else {
         Refusal::Members(members)
     }

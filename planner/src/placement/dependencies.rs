@@ -17,7 +17,11 @@ const SHORTLIST: usize = 2;
 pub fn obstacle(view: &View<'_>, member: &str, requirements: &Requirements) -> Option<Obstacle> {
     let exists = |dependency: &Dependency| view.observed.dependencies.get(member)?.get(dependency).copied();
     let dependencies = &requirements.dependencies;
-    let missing: Vec<_> = dependencies.iter().filter(|dependency| exists(dependency) == Some(false)).cloned().collect();
+    let missing: Vec<_> = dependencies
+        .iter()
+        .filter(|dependency| exists(dependency) == Some(false))
+        .cloned()
+        .collect();
     if !missing.is_empty() {
         Some(Obstacle::MissingDependency { missing })
     } else if dependencies.iter().any(|dependency| exists(dependency).is_none()) {
@@ -34,7 +38,10 @@ pub fn checks(view: &View<'_>) -> BTreeMap<MemberName, BTreeSet<Dependency>> {
         if let Ok(requirements) = view.requirements(member, revision)
             && !requirements.dependencies.is_empty()
         {
-            checks.entry(member.clone()).or_default().extend(requirements.dependencies.iter().cloned());
+            checks
+                .entry(member.clone())
+                .or_default()
+                .extend(requirements.dependencies.iter().cloned());
         }
     };
     let revisions = BTreeSet::from([view.safe_revision(), view.target_revision()]);
@@ -58,13 +65,21 @@ pub fn checks(view: &View<'_>) -> BTreeMap<MemberName, BTreeSet<Dependency>> {
 
 fn likely_destinations<'v>(view: &'v View<'_>, revision: RevisionNumber) -> Vec<&'v MemberName> {
     let is_promising = |obstacle: &Obstacle| {
-        matches!(obstacle, Obstacle::WaitingForAgent { wait: AgentWait::Dependencies | AgentWait::HigherPriority })
+        matches!(
+            obstacle,
+            Obstacle::WaitingForAgent {
+                wait: AgentWait::Dependencies | AgentWait::HigherPriority
+            }
+        )
     };
     let mut members = Vec::new();
     // Before any agent has connected, every service would look through the whole fleet in vain.
     if view.fleet.members.has_live() {
-        let promising = ranking::free_members(view)
-            .filter(|member| candidates::obstacle(view, member, revision).as_ref().is_none_or(is_promising));
+        let promising = ranking::free_members(view).filter(|member| {
+            candidates::obstacle(view, member, revision)
+                .as_ref()
+                .is_none_or(is_promising)
+        });
         members.extend(promising.take(SHORTLIST));
     }
     // What is known to be missing must stay known, or each failure simulation would ask for it again.

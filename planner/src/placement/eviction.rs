@@ -26,18 +26,34 @@ pub fn expire_avoided_members<'a>(view: &View<'a>) -> Decisions<'a> {
 }
 
 fn is_evicted_as_unhealthy(copy: &CopyView<'_>) -> bool {
-    matches!(copy.lifecycle(), Lifecycle::Evicted { cause: Eviction::ApplicationFailing | Eviction::Unschedulable, .. })
+    matches!(
+        copy.lifecycle(),
+        Lifecycle::Evicted {
+            cause: Eviction::ApplicationFailing | Eviction::Unschedulable,
+            ..
+        }
+    )
 }
 
 fn is_evicted_by_command(copy: &CopyView<'_>) -> bool {
-    matches!(copy.lifecycle(), Lifecycle::Evicted { cause: Eviction::ManualFailover | Eviction::FailedBack, .. })
+    matches!(
+        copy.lifecycle(),
+        Lifecycle::Evicted {
+            cause: Eviction::ManualFailover | Eviction::FailedBack,
+            ..
+        }
+    )
 }
 
 /// Keeps an evicted copy that has recovered before its replacement is ready.
 pub fn keep_recovered<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
     if view.count(|copy| copy.is_counted() && copy.verdict.is_ready()) < view.wanted_copies() {
-        for copy in view.copies.iter().filter(|copy| is_evicted_as_unhealthy(copy) && copy.verdict.is_ready()) {
+        for copy in view
+            .copies
+            .iter()
+            .filter(|copy| is_evicted_as_unhealthy(copy) && copy.verdict.is_ready())
+        {
             decisions.change(copy, CopyChange::CancelEviction);
         }
     }
@@ -47,7 +63,9 @@ pub fn keep_recovered<'a>(view: &View<'a>) -> Decisions<'a> {
 /// Calls off an operator's failover or failback when its new copy does not start, or has no member to go to.
 pub fn cancel_failed_command<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
-    let Some(evicted) = view.copies.iter().find(|copy| is_evicted_by_command(copy)) else { return decisions };
+    let Some(evicted) = view.copies.iter().find(|copy| is_evicted_by_command(copy)) else {
+        return decisions;
+    };
     let app_after = view.desired.spec.failover.app_after.duration();
     let counted = view.copies.iter().filter(|copy| copy.is_counted());
     let unhealthy_since = counted.filter_map(|copy| copy.health.unhealthy_since).min();
@@ -76,18 +94,26 @@ pub fn evict_if_overdue<'a>(view: &View<'a>, copy: &CopyView<'a>) -> Decisions<'
     }
     let already_evicted = view.copies.iter().find(|other| is_evicted_as_unhealthy(other));
     if let (Eviction::ApplicationFailing, Some(other)) = (cause, already_evicted) {
-        let obstacle =
-            ServiceObstacle::ReplacementFailed { failing: copy.member.clone(), unreplaced: other.member.clone() };
+        let obstacle = ServiceObstacle::ReplacementFailed {
+            failing: copy.member.clone(),
+            unreplaced: other.member.clone(),
+        };
         return Decision::ReportUnplaced(Refusal::Service(obstacle)).into();
     }
     if let Err(refusal) = candidates::replacement(view) {
-        let refusal = Refusal::CannotEvict { member: copy.member.clone(), cause: refusal.into() };
+        let refusal = Refusal::CannotEvict {
+            member: copy.member.clone(),
+            cause: refusal.into(),
+        };
         return Decision::ReportUnplaced(refusal).into();
     }
 
     decisions.change(copy, CopyChange::Evict(cause));
     if cause == Eviction::Unschedulable {
-        decisions.push(Decision::AvoidMember { member: copy.member, until: view.now + AVOID_FOR });
+        decisions.push(Decision::AvoidMember {
+            member: copy.member,
+            until: view.now + AVOID_FOR,
+        });
         // The copy never ran, and half-scheduled copies must not pile up in every member.
         if already_evicted.is_some() || copy.is_relocating() {
             decisions.change(copy, CopyChange::Drain(cause.into()));

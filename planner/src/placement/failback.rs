@@ -14,12 +14,17 @@ pub fn target<'v, 'a>(view: &'v View<'a>, copy: &CopyView<'_>) -> Option<&'v Cop
     if !has_claim || view.desired.spec.failover.failback == Failback::Never {
         return None;
     }
-    view.least_preferred_active().filter(|active| copy.preference < active.preference)
+    view.least_preferred_active()
+        .filter(|active| copy.preference < active.preference)
 }
 
 /// Like [`target`], but `None` if the failback needs an operator.
 pub fn automatic_target<'v, 'a>(view: &'v View<'a>, copy: &CopyView<'_>) -> Option<&'v CopyView<'a>> {
-    if view.desired.spec.failover.failback == Failback::Automatic { target(view, copy) } else { None }
+    if view.desired.spec.failover.failback == Failback::Automatic {
+        target(view, copy)
+    } else {
+        None
+    }
 }
 
 /// The members of the copies that may fail back, or whose timer runs. The most preferred comes first.

@@ -28,10 +28,27 @@ pub fn place_one<'a>(view: &View<'a>) -> Decisions<'a> {
     // A lost copy keeps its role until `memberAfter`, even if this copy happens to be placed sooner.
     let is_active = view.count(|copy| copy.is_active() && copy.is_counted()) < view.wanted_actives();
     // An active copy's capacity depends on the others, and a later step sets it.
-    let capacity_percent = if is_active { 0 } else { view.desired.spec.placement.standby.capacity_percent };
-    let update =
-        if revision == view.safe_revision() { Update::Proven } else { Update::Deploying { is_vacating: false } };
-    let reason = if is_replacement { CopyReason::Replacement } else { CopyReason::Placed };
-    let copy = PlannedCopy::new(Lifecycle::in_service(is_active), update, reason, revision, capacity_percent);
+    let capacity_percent = if is_active {
+        0
+    } else {
+        view.desired.spec.placement.standby.capacity_percent
+    };
+    let update = if revision == view.safe_revision() {
+        Update::Proven
+    } else {
+        Update::Deploying { is_vacating: false }
+    };
+    let reason = if is_replacement {
+        CopyReason::Replacement
+    } else {
+        CopyReason::Placed
+    };
+    let copy = PlannedCopy::new(
+        Lifecycle::in_service(is_active),
+        update,
+        reason,
+        revision,
+        capacity_percent,
+    );
     Decision::Place(member, copy.into()).into()
 }

@@ -27,7 +27,11 @@ struct MemberRank<'a> {
 pub fn free_members<'a>(view: &View<'a>) -> impl Iterator<Item = &'a MemberName> {
     let members = &view.fleet.members;
     let placement = &view.desired.spec.placement;
-    let awaited = view.fleet.pending.get(view.desired.key).and_then(|pending| members.name(&pending.member));
+    let awaited = view
+        .fleet
+        .pending
+        .get(view.desired.key)
+        .and_then(|pending| members.name(&pending.member));
     let domain = move |name: &str| members.get(name)?.labels.get(&placement.spread_by);
     let counted = view.copies.iter().filter(|copy| copy.is_counted());
     let used_domains: Vec<_> = counted.filter_map(|copy| domain(copy.member)).collect();
@@ -43,12 +47,20 @@ pub fn free_members<'a>(view: &View<'a>) -> impl Iterator<Item = &'a MemberName>
     };
 
     let with_load = |name: &'a MemberName| (name, members.load(name));
-    let first_mentions = placement.prefer.iter().enumerate().filter(|(place, name)| view.preference(name) == *place);
+    let first_mentions = placement
+        .prefer
+        .iter()
+        .enumerate()
+        .filter(|(place, name)| view.preference(name) == *place);
     let preferred = first_mentions.filter_map(|(_, name)| members.name(name)).map(with_load);
     let not_awaited = members.by_load().filter(move |(name, _)| Some(*name) != awaited);
     let others = awaited.map(with_load).into_iter().chain(not_awaited);
     let others = others.filter(|(name, _)| view.preference(name) == NOT_PREFERRED);
-    let mut unvisited = preferred.chain(others).filter(|(name, _)| view.copy_in(name).is_none()).map(rank).fuse();
+    let mut unvisited = preferred
+        .chain(others)
+        .filter(|(name, _)| view.copy_in(name).is_none())
+        .map(rank)
+        .fuse();
 
     let mut held_back = BinaryHeap::new();
     iter::from_fn(move || {

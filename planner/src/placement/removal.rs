@@ -21,7 +21,11 @@ pub fn drain_all<'a>(view: &View<'a>) -> Decisions<'a> {
 pub fn recall_if_nothing_else_serves<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
     if !view.any(|copy| copy.health.can_serve && !copy.is_draining()) {
-        for copy in view.copies.iter().filter(|copy| copy.health.can_serve && !copy.is_removing()) {
+        for copy in view
+            .copies
+            .iter()
+            .filter(|copy| copy.health.can_serve && !copy.is_removing())
+        {
             decisions.change(copy, CopyChange::MakeStandby(CopyReason::MoveCancelled));
         }
     }
@@ -70,7 +74,10 @@ pub fn drain_surplus<'a>(view: &View<'a>) -> Decisions<'a> {
         // A copy in a silent member stays as it is: what it is worth shows only when the member is back.
         let is_out_of_contact = !copy.is_live() && !copy.is_orphan;
         if !is_kept && !is_out_of_contact && !copy.is_relocating() && !awaits_failback(copy) {
-            decisions.change(copy, CopyChange::Drain(roles::why_unwanted(copy).unwrap_or(CopyReason::Surplus)));
+            decisions.change(
+                copy,
+                CopyChange::Drain(roles::why_unwanted(copy).unwrap_or(CopyReason::Surplus)),
+            );
         }
     }
     decisions
@@ -78,8 +85,14 @@ pub fn drain_surplus<'a>(view: &View<'a>) -> Decisions<'a> {
 
 /// Whether it is safe to let another copy go on this one's account. A standby that was just promoted is not.
 fn is_reliable(copy: &CopyView<'_>) -> bool {
-    let can_play_its_role = if copy.is_active() { copy.verdict.answers() } else { copy.verdict.is_ready() };
-    let has_its_capacity = copy.report().is_some_and(|report| report.capacity_percent >= copy.capacity_percent);
+    let can_play_its_role = if copy.is_active() {
+        copy.verdict.answers()
+    } else {
+        copy.verdict.is_ready()
+    };
+    let has_its_capacity = copy
+        .report()
+        .is_some_and(|report| report.capacity_percent >= copy.capacity_percent);
     copy.is_live() && copy.is_proven() && can_play_its_role && has_its_capacity
 }
 
@@ -105,7 +118,11 @@ pub fn remove_drained<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
     let actives = || view.copies.iter().filter(|copy| copy.is_active());
     let is_safe = view.desired.deleting || (actives().next().is_some() && actives().all(is_reliable));
-    for copy in view.copies.iter().filter(|copy| copy.is_draining() && !copy.is_removing()) {
+    for copy in view
+        .copies
+        .iter()
+        .filter(|copy| copy.is_draining() && !copy.is_removing())
+    {
         let gateways_know = view.observed.route_acknowledged && copy.before.is_some_and(PlannedCopy::is_draining);
         let has_drained = gateways_know && drain::wait_for_requests(view, copy, &mut decisions);
         let never_ran = copy.reason == CopyReason::Unschedulable && !copy.health.has_served;

@@ -9,7 +9,9 @@ use crate::{
 /// Fills each vacant active role with the standby that can take over soonest.
 pub fn promote_standbys<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
-    let vacancies = view.wanted_actives().saturating_sub(view.count(CopyView::holds_active_role));
+    let vacancies = view
+        .wanted_actives()
+        .saturating_sub(view.count(CopyView::holds_active_role));
     if vacancies > 0 {
         for standby in view.ranked(CopyView::takeover_readiness).into_iter().take(vacancies) {
             decisions.change(standby, CopyChange::Promote(CopyReason::Promoted));
@@ -42,7 +44,10 @@ struct ActiveRank {
 pub fn demote_excess_actives<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
     let actives = view.ranked(|copy| {
-        let rank = ActiveRank { is_lost_or_leaving: !copy.holds_active_role(), cannot_serve: !copy.health.can_serve };
+        let rank = ActiveRank {
+            is_lost_or_leaving: !copy.holds_active_role(),
+            cannot_serve: !copy.health.can_serve,
+        };
         copy.is_active().then_some(rank)
     });
     for copy in actives.into_iter().skip(view.wanted_actives()) {

@@ -128,9 +128,21 @@ impl PlannedCopy {
         let lifecycle = Lifecycle::in_service(running.is_active);
         Self {
             rebuild: running.rebuild,
-            health: CopyHealth { has_served: running.serving_address.is_some(), ..CopyHealth::default() },
-            endpoints: Endpoints { address: running.serving_address, ..Endpoints::default() },
-            ..Self::new(lifecycle, Update::Proven, CopyReason::Placed, running.revision, running.capacity_percent)
+            health: CopyHealth {
+                has_served: running.serving_address.is_some(),
+                ..CopyHealth::default()
+            },
+            endpoints: Endpoints {
+                address: running.serving_address,
+                ..Endpoints::default()
+            },
+            ..Self::new(
+                lifecycle,
+                Update::Proven,
+                CopyReason::Placed,
+                running.revision,
+                running.capacity_percent,
+            )
         }
     }
 
@@ -197,7 +209,11 @@ impl PlannedCopy {
 
     /// The address at which the copy should answer. `None` until it has run replicas.
     pub fn serving_address(&self) -> Option<&str> {
-        if self.health.has_served { self.endpoints.address.as_deref() } else { None }
+        if self.health.has_served {
+            self.endpoints.address.as_deref()
+        } else {
+            None
+        }
     }
 
     /// The copy's address and its wake address, if it has no replicas yet and a gateway may wake it.
@@ -205,7 +221,10 @@ impl PlannedCopy {
         if self.health.has_served || self.health.given_up || !self.is_proven() || self.is_draining() {
             return None;
         }
-        self.endpoints.address.as_deref().zip(self.endpoints.wake_address.as_deref())
+        self.endpoints
+            .address
+            .as_deref()
+            .zip(self.endpoints.wake_address.as_deref())
     }
 
     /// The copy's address and tier in the route table. `None` if it is not routed.

@@ -110,7 +110,10 @@ impl Lifecycle {
 
     pub(super) fn evict(&mut self, cause: Eviction) {
         if let Self::Relocating(_) | Self::Standby | Self::Active = self {
-            *self = Self::Evicted { cause, is_active: *self == Self::Active };
+            *self = Self::Evicted {
+                cause,
+                is_active: *self == Self::Active,
+            };
         }
     }
 
@@ -122,7 +125,9 @@ impl Lifecycle {
 
     pub(super) fn drain(&mut self) {
         if self.role() != CopyRole::Draining {
-            *self = Self::Draining { eviction: self.eviction() };
+            *self = Self::Draining {
+                eviction: self.eviction(),
+            };
         }
     }
 
@@ -172,6 +177,12 @@ mod tests {
         state.evict(CAUSE);
         state.drain();
         state.assign(false);
-        assert_eq!(state, Lifecycle::Evicted { cause: CAUSE, is_active: false });
+        assert_eq!(
+            state,
+            Lifecycle::Evicted {
+                cause: CAUSE,
+                is_active: false
+            }
+        );
     }
 }

@@ -75,7 +75,9 @@ pub struct Failure {
 impl Revisions {
     /// The failure of the newest revision. `None` if it has not failed, or the spec has changed since.
     pub fn failure(&self, desired: Desired<'_>) -> Option<&Failure> {
-        self.failures.get(&desired.revision).filter(|failure| failure.generation == desired.generation)
+        self.failures
+            .get(&desired.revision)
+            .filter(|failure| failure.generation == desired.generation)
     }
 
     pub(crate) fn mark_good(&mut self, revision: RevisionNumber) {
@@ -84,7 +86,9 @@ impl Revisions {
     }
 
     pub(crate) fn mark_failed(&mut self, revision: RevisionNumber, mut failure: Failure) {
-        failure.cause.truncate(failure.cause.floor_char_boundary(MAX_CAUSE_BYTES));
+        failure
+            .cause
+            .truncate(failure.cause.floor_char_boundary(MAX_CAUSE_BYTES));
         self.failures.insert(revision, failure);
         if self.failures.len() > MAX_FAILURES {
             self.failures.pop_first();

@@ -42,12 +42,17 @@ impl Update {
 
     /// The copy must prove its revision from the start.
     pub(super) fn deploy(&mut self) {
-        *self = Self::Deploying { is_vacating: self.is_vacating() };
+        *self = Self::Deploying {
+            is_vacating: self.is_vacating(),
+        };
     }
 
     pub(super) fn bake_from(&mut self, since: Time) {
         if !self.is_proven() {
-            *self = Self::Baking { since, is_vacating: self.is_vacating() };
+            *self = Self::Baking {
+                since,
+                is_vacating: self.is_vacating(),
+            };
         }
     }
 

@@ -98,7 +98,10 @@ pub enum AgentEvidence {
     MemberRemoved,
     SilentFor(Duration),
     NoReport,
-    Reported { serving_replicas: u32, fault: Option<String> },
+    Reported {
+        serving_replicas: u32,
+        fault: Option<String>,
+    },
 }
 
 /// Why a revision has failed. The plan stores the text.

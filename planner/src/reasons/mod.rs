@@ -28,7 +28,11 @@ pub use refusal::{
 
 /// The planner's tables in the reference page.
 pub const SECTIONS: &[Section] = &[
-    Section { title: "A service's phase", introduction: "`status.phase` sums up the conditions.", rows: Phase::ROWS },
+    Section {
+        title: "A service's phase",
+        introduction: "`status.phase` sums up the conditions.",
+        rows: Phase::ROWS,
+    },
     Section {
         title: "The condition `Available`",
         introduction: "`Available` is true while a copy that can answer has the traffic.",
@@ -85,7 +89,11 @@ pub const SECTIONS: &[Section] = &[
             obstacle. The error describes the reason in words.",
         rows: CommandObstacle::ROWS,
     },
-    Section { title: "A copy's role", introduction: "This is `role` in a copy's status.", rows: CopyRole::ROWS },
+    Section {
+        title: "A copy's role",
+        introduction: "This is `role` in a copy's status.",
+        rows: CopyRole::ROWS,
+    },
     Section {
         title: "A copy's health",
         introduction: "`health` in a copy's status combines its agent's report with the probes of its address.",

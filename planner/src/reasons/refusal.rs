@@ -91,7 +91,9 @@ pub struct Candidate {
 
 impl Candidate {
     pub fn name(&self) -> &'static str {
-        self.obstacle.as_ref().map_or(NoObstacle::Candidate.name(), Obstacle::name)
+        self.obstacle
+            .as_ref()
+            .map_or(NoObstacle::Candidate.name(), Obstacle::name)
     }
 }
 
@@ -148,8 +150,15 @@ pub enum Refusal {
 
 impl Refusal {
     pub(crate) fn by(member: &MemberName, obstacle: Obstacle) -> Self {
-        let best = Blocked { member: member.clone(), obstacle };
-        Self::Members(Box::new(BlockedMembers { best, next: Vec::new(), unnamed: 0 }))
+        let best = Blocked {
+            member: member.clone(),
+            obstacle,
+        };
+        Self::Members(Box::new(BlockedMembers {
+            best,
+            next: Vec::new(),
+            unnamed: 0,
+        }))
     }
 
     pub fn name(&self) -> &'static str {

@@ -49,11 +49,19 @@ impl Display for Obstacle {
 impl Display for Shortage {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         match self {
-            Self::TooFewFit { group, fitting, pods, requests } => {
+            Self::TooFewFit {
+                group,
+                fitting,
+                pods,
+                requests,
+            } => {
                 write!(f, "{fitting} of the {pods} pods of {group} fit, with {requests} each")
             }
             Self::NoMatchingNode { group } => {
-                write!(f, "no node matches the node selector, affinity and tolerations of {group}")
+                write!(
+                    f,
+                    "no node matches the node selector, affinity and tolerations of {group}"
+                )
             }
         }
     }
@@ -83,7 +91,9 @@ impl Display for ServiceObstacle {
         match self {
             Self::Frozen => f.write_str("the fleet is frozen"),
             Self::NotEnoughMembers { unavailable: None } => f.write_str("no other member matches memberSelector"),
-            Self::NotEnoughMembers { unavailable: Some(members) } => members.fmt(f),
+            Self::NotEnoughMembers {
+                unavailable: Some(members),
+            } => members.fmt(f),
             Self::ReplacementFailed { failing, unreplaced } => write!(
                 f,
                 "{failing} is failing while {unreplaced} has not been replaced either, so no more copies are started"
@@ -159,11 +169,17 @@ impl Display for Weakness {
         match self {
             Self::NoCopyServing => f.write_str("no copy can answer requests even now"),
             Self::GatewaysInOneMember { host } => write!(f, "every gateway lives in {host}"),
-            Self::ControlPlaneInMember { host, standby: Some(standby) } => {
+            Self::ControlPlaneInMember {
+                host,
+                standby: Some(standby),
+            } => {
                 write!(f, "the control plane lives in {host}, and would have to wake {standby}")
             }
             Self::ControlPlaneInMember { host, standby: None } => {
-                write!(f, "the control plane lives in {host}, and would have to place a new copy")
+                write!(
+                    f,
+                    "the control plane lives in {host}, and would have to place a new copy"
+                )
             }
             Self::NoSecondCopyReady { has_one_copy: false } => f.write_str("no other copy is ready"),
             Self::NoSecondCopyReady { has_one_copy: true } => {
@@ -180,11 +196,18 @@ impl Display for Condition {
         match self {
             Self::Available(reason) => reason.fmt(f),
             Self::Placed(reason) => reason.fmt(f),
-            Self::Unplaced { placed, wanted, refusal } => write!(f, "{placed} of {wanted} copies: {refusal}"),
+            Self::Unplaced {
+                placed,
+                wanted,
+                refusal,
+            } => write!(f, "{placed} of {wanted} copies: {refusal}"),
             Self::Progressing(reason) => reason.fmt(f),
             Self::Stalled { revision, refusal } => write!(f, "revision {revision} waits: {refusal}"),
             Self::Protected(reason) => reason.fmt(f),
-            Self::Unprotected { outage: Outage::Weakness(weakness @ Weakness::NoCopyServing), .. } => weakness.fmt(f),
+            Self::Unprotected {
+                outage: Outage::Weakness(weakness @ Weakness::NoCopyServing),
+                ..
+            } => weakness.fmt(f),
             Self::Unprotected { lost, outage } => write!(f, "if {lost} were lost: {outage}"),
         }
     }
@@ -210,7 +233,11 @@ impl Display for Placement {
         match self {
             Self::AllCopiesPlaced { wanted } => write!(f, "{wanted} of {wanted} copies"),
             Self::MostMembersSilent { members } => {
-                write!(f, "not replacing {}: most members are silent, and no gateway confirms a loss", List(members))
+                write!(
+                    f,
+                    "not replacing {}: most members are silent, and no gateway confirms a loss",
+                    List(members)
+                )
             }
             Self::Deleting => f.write_str("the service is being deleted"),
         }
@@ -229,30 +256,65 @@ impl Display for Progress {
                 write!(f, "revision {revision} runs in {}, and is being watched", List(members))
             }
             Self::Paused { revision, members } => {
-                write!(f, "the rollout is paused, and {} does not run revision {revision}", List(members))
+                write!(
+                    f,
+                    "the rollout is paused, and {} does not run revision {revision}",
+                    List(members)
+                )
             }
             Self::Frozen { revision, members } => {
-                write!(f, "the fleet is frozen, and {} does not run revision {revision}", List(members))
+                write!(
+                    f,
+                    "the fleet is frozen, and {} does not run revision {revision}",
+                    List(members)
+                )
             }
-            Self::RollingBack { failed, cause, good, members } => {
-                write!(f, "revision {failed} failed {cause}. {} is going back to revision {good}", List(members))
+            Self::RollingBack {
+                failed,
+                cause,
+                good,
+                members,
+            } => {
+                write!(
+                    f,
+                    "revision {failed} failed {cause}. {} is going back to revision {good}",
+                    List(members)
+                )
             }
             Self::RolledBack { failed, cause, good } => {
-                write!(f, "revision {failed} failed {cause}. Every copy runs revision {good} until the spec changes")
+                write!(
+                    f,
+                    "revision {failed} failed {cause}. Every copy runs revision {good} until the spec changes"
+                )
             }
             Self::RolloutFailed { failed, cause } => {
-                write!(f, "revision {failed} failed {cause}. autoRollback is off, so it stays where it is")
+                write!(
+                    f,
+                    "revision {failed} failed {cause}. autoRollback is off, so it stays where it is"
+                )
             }
             Self::Moving { members } => {
-                write!(f, "the copy in {} stays until the others can be relied on", List(members))
+                write!(
+                    f,
+                    "the copy in {} stays until the others can be relied on",
+                    List(members)
+                )
             }
-            Self::Draining { members, is_frozen, is_acknowledged } => {
+            Self::Draining {
+                members,
+                is_frozen,
+                is_acknowledged,
+            } => {
                 let awaited = match (is_frozen, is_acknowledged) {
                     (true, _) => "the fleet to be unfrozen",
                     (false, true) => "its requests to end",
                     (false, false) => "every gateway to confirm",
                 };
-                write!(f, "the copy in {} has left the route table; waiting for {awaited}", List(members))
+                write!(
+                    f,
+                    "the copy in {} has left the route table; waiting for {awaited}",
+                    List(members)
+                )
             }
             Self::Removing { members } => write!(f, "waiting for {} to confirm that the copy is gone", List(members)),
         }
@@ -287,8 +349,17 @@ impl Display for Event {
 impl Display for PlanChange {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         match self {
-            Self::Placed { role, revision, capacity_percent, .. } => {
-                write!(f, "placed as {}, with revision {revision} at {capacity_percent}%", role.name())
+            Self::Placed {
+                role,
+                revision,
+                capacity_percent,
+                ..
+            } => {
+                write!(
+                    f,
+                    "placed as {}, with revision {revision} at {capacity_percent}%",
+                    role.name()
+                )
             }
             Self::RoleChanged { from, to, .. } => write!(f, "{} -> {}", from.name(), to.name()),
             Self::Evicted(_) => f.write_str("to be replaced"),
@@ -305,7 +376,11 @@ impl Display for EventReason {
             Self::RevisionGood { revision } => write!(f, "revision {revision} is now the last good one"),
             Self::GivenUp => f.write_str("no longer counted"),
             Self::Drained => f.write_str("to be removed"),
-            Self::RevisionChanged { from, to, in_another_cluster: false } => write!(f, "revision {from} -> {to}"),
+            Self::RevisionChanged {
+                from,
+                to,
+                in_another_cluster: false,
+            } => write!(f, "revision {from} -> {to}"),
             Self::RevisionChanged { from, to, .. } if from == to => f.write_str("in another RayCluster"),
             Self::RevisionChanged { from, to, .. } => write!(f, "revision {from} -> {to}, in another RayCluster"),
             Self::TrafficMoved { from, to } => write!(f, "traffic {from}% -> {to}%"),
@@ -324,10 +399,16 @@ impl Display for Evidence {
             AgentEvidence::MemberRemoved => f.write_str("its member has been removed"),
             AgentEvidence::SilentFor(time) => write!(f, "its agent has been silent for {}", Period::from(*time)),
             AgentEvidence::NoReport => f.write_str("its agent has not reported it"),
-            AgentEvidence::Reported { serving_replicas, fault: None } => {
+            AgentEvidence::Reported {
+                serving_replicas,
+                fault: None,
+            } => {
                 write!(f, "its agent reports {serving_replicas} replicas serving")
             }
-            AgentEvidence::Reported { serving_replicas, fault: Some(fault) } => {
+            AgentEvidence::Reported {
+                serving_replicas,
+                fault: Some(fault),
+            } => {
                 write!(f, "its agent reports {serving_replicas} replicas serving ({fault})")
             }
         }
@@ -337,12 +418,23 @@ impl Display for Evidence {
 impl Display for FailureCause<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         match self {
-            Self::Errors { member, responses: ResponseCounts { total, errors }, baseline_percent } => {
-                write!(f, "in {member}, {errors} of {total} answers were errors, against {baseline_percent}% before")
+            Self::Errors {
+                member,
+                responses: ResponseCounts { total, errors },
+                baseline_percent,
+            } => {
+                write!(
+                    f,
+                    "in {member}, {errors} of {total} answers were errors, against {baseline_percent}% before"
+                )
             }
             Self::Rejected { member, fault } => write!(f, "in {member}: {fault}"),
             Self::Unhealthy { member, period, fault } => {
-                write!(f, "in {member}, for {period}: {}", fault.unwrap_or("it does not answer"))
+                write!(
+                    f,
+                    "in {member}, for {period}: {}",
+                    fault.unwrap_or("it does not answer")
+                )
             }
         }
     }

@@ -11,9 +11,15 @@ use crate::{
 pub(super) fn start<'a>(view: &View<'a>, source: &CopyView<'a>) -> Decision<'a> {
     match candidates::destination(view, view.target_revision()) {
         Ok(Destination { member, revision }) => {
-            let lifecycle = Lifecycle::Relocating(Relocation { from: source.member.clone(), step: 0 });
+            let lifecycle = Lifecycle::Relocating(Relocation {
+                from: source.member.clone(),
+                step: 0,
+            });
             let update = Update::Deploying { is_vacating: false };
-            Decision::Place(member, PlannedCopy::new(lifecycle, update, CopyReason::Relocating, revision, 100).into())
+            Decision::Place(
+                member,
+                PlannedCopy::new(lifecycle, update, CopyReason::Relocating, revision, 100).into(),
+            )
         }
         Err(refusal) => Decision::ReportStalled(Refusal::CannotRelocate { cause: refusal.into() }),
     }
@@ -27,7 +33,9 @@ pub fn current<'v, 'a>(view: &'v View<'a>) -> Option<(&'v CopyView<'a>, &'v Relo
 /// Ends a relocation that has passed its last step, or has lost its point.
 pub fn finish<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
-    let Some((copy, relocation)) = current(view) else { return decisions };
+    let Some((copy, relocation)) = current(view) else {
+        return decisions;
+    };
     if copy.revision != view.target_revision() || copy.health.given_up || !copy.is_eligible {
         decisions.change(copy, CopyChange::Evict(Eviction::RelocationAbandoned));
         return decisions;
@@ -39,7 +47,11 @@ pub fn finish<'a>(view: &View<'a>) -> Decisions<'a> {
         return decisions;
     };
     if copy.is_proven() && copy.verdict == Verdict::Serving {
-        let take_role = if source.is_active() { CopyChange::Promote } else { CopyChange::MakeStandby };
+        let take_role = if source.is_active() {
+            CopyChange::Promote
+        } else {
+            CopyChange::MakeStandby
+        };
         decisions.change(source, CopyChange::Evict(Eviction::Relocated));
         decisions.change(copy, take_role(CopyReason::Relocated));
     }

@@ -18,10 +18,16 @@ pub fn find_first_good_revision<'a>(view: &View<'a>) -> Decisions<'a> {
         return Decisions::none();
     }
     let working = view.copies.iter().filter(|copy| copy.shows_revision_works());
-    let Some(good) = working.map(|copy| copy.revision).max() else { return Decisions::none() };
+    let Some(good) = working.map(|copy| copy.revision).max() else {
+        return Decisions::none();
+    };
     let mut decisions = Decisions::from(Decision::SetFirstGoodRevision(good));
     // These counted as proven only because no revision was good yet.
-    for copy in view.copies.iter().filter(|copy| copy.revision > good && copy.is_proven()) {
+    for copy in view
+        .copies
+        .iter()
+        .filter(|copy| copy.revision > good && copy.is_proven())
+    {
         decisions.change(copy, CopyChange::ResetBake);
     }
     decisions
@@ -39,9 +45,15 @@ pub fn record_baseline<'a>(view: &View<'a>) -> Decisions<'a> {
 /// Fails the newest revision as soon as one copy shows that it is bad.
 pub fn detect_failure<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
-    let mut on_trial = view.copies.iter().filter(|copy| copy.is_live() && view.is_on_trial(copy));
+    let mut on_trial = view
+        .copies
+        .iter()
+        .filter(|copy| copy.is_live() && view.is_on_trial(copy));
     if let Some(cause) = on_trial.find_map(|copy| cause_of_failure(view, copy, &mut decisions)) {
-        let failure = Failure { generation: view.desired.generation, cause: cause.to_string() };
+        let failure = Failure {
+            generation: view.desired.generation,
+            cause: cause.to_string(),
+        };
         decisions.push(Decision::FailRevision(view.desired.revision, failure));
     }
     decisions
@@ -57,11 +69,20 @@ fn cause_of_failure<'a>(
     let stored_baseline = view.revisions.baseline_error_percent.unwrap_or(0);
     let baseline_percent = view.observed.baseline.error_percent().max(stored_baseline);
     if responses.errors >= MIN_ERRORS && responses.error_percent() > 2 * baseline_percent + ERROR_MARGIN_PERCENT {
-        return Some(FailureCause::Errors { member, responses, baseline_percent });
+        return Some(FailureCause::Errors {
+            member,
+            responses,
+            baseline_percent,
+        });
     }
     if let Some(fault) = copy.fault() {
         match fault.kind {
-            FaultKind::Rejected => return Some(FailureCause::Rejected { member, fault: &fault.message }),
+            FaultKind::Rejected => {
+                return Some(FailureCause::Rejected {
+                    member,
+                    fault: &fault.message,
+                });
+            }
             FaultKind::Unschedulable => return None,
             FaultKind::Unhealthy => {}
         }
@@ -71,13 +92,21 @@ fn cause_of_failure<'a>(
     if view.revision_works_elsewhere(copy) || !decisions.wait_until(since + period.duration(), view.now) {
         return None;
     }
-    Some(FailureCause::Unhealthy { member, period, fault: copy.fault().map(|fault| fault.message.as_str()) })
+    Some(FailureCause::Unhealthy {
+        member,
+        period,
+        fault: copy.fault().map(|fault| fault.message.as_str()),
+    })
 }
 
 /// A copy proves its revision by running it for `bake` without a break. In a relocation, it does so for each step.
 pub fn bake<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
-    for copy in view.copies.iter().filter(|copy| !copy.is_proven() && !copy.verdict.is_inconclusive()) {
+    for copy in view
+        .copies
+        .iter()
+        .filter(|copy| !copy.is_proven() && !copy.verdict.is_inconclusive())
+    {
         if !runs_well(view, copy) {
             decisions.change(copy, CopyChange::ResetBake);
             continue;
@@ -107,7 +136,9 @@ fn runs_well(view: &View<'_>, copy: &CopyView<'_>) -> bool {
 
 /// `None` while a freeze or a pause holds a relocation at its step.
 fn after_bake(view: &View<'_>, copy: &CopyView<'_>) -> Option<CopyChange> {
-    let Some(relocation) = copy.relocation() else { return Some(CopyChange::Prove) };
+    let Some(relocation) = copy.relocation() else {
+        return Some(CopyChange::Prove);
+    };
     let is_on_trial = view.is_on_trial(copy);
     if view.fleet.is_frozen || (view.desired.paused && is_on_trial) {
         return None;

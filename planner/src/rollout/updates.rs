@@ -106,7 +106,12 @@ fn update_rank(view: &View<'_>, copy: &CopyView<'_>) -> UpdateRank {
         Strategy::MemberByMember | Strategy::AllAtOnce => copy.weight > 0 && copy.health.can_serve,
     };
     let is_failing = copy.verdict == Verdict::Failing;
-    UpdateRank { urgency, is_not_vacating: !copy.is_vacating(), strategy_puts_it_later, is_failing }
+    UpdateRank {
+        urgency,
+        is_not_vacating: !copy.is_vacating(),
+        strategy_puts_it_later,
+        is_failing,
+    }
 }
 
 fn next_to_update<'v, 'a>(view: &'v View<'a>) -> Option<&'v CopyView<'a>> {
@@ -114,7 +119,11 @@ fn next_to_update<'v, 'a>(view: &'v View<'a>) -> Option<&'v CopyView<'a>> {
     // It may be starting the good revision for a failover, which an untried revision must not put at risk.
     let is_starting_safely =
         view.revisions.good == Some(next.revision) && next.verdict == Verdict::Starting && next.fault().is_none();
-    if is_starting_safely || view.any(|copy| blocks_next_update(view, copy)) { None } else { Some(next) }
+    if is_starting_safely || view.any(|copy| blocks_next_update(view, copy)) {
+        None
+    } else {
+        Some(next)
+    }
 }
 
 fn blocks_next_update(view: &View<'_>, copy: &CopyView<'_>) -> bool {
@@ -152,7 +161,10 @@ fn goes_back(view: &View<'_>, copy: &CopyView<'_>) -> bool {
 
 /// Whether going from the revision `from` to the target would restart replicas in the copy's member.
 fn restarts_replicas(view: &View<'_>, copy: &CopyView<'_>, from: RevisionNumber) -> bool {
-    match (view.requirements(copy.member, from), view.requirements(copy.member, view.target_revision())) {
+    match (
+        view.requirements(copy.member, from),
+        view.requirements(copy.member, view.target_revision()),
+    ) {
         (Ok(old), Ok(new)) => old.restarts_replicas_for(&new),
         _ => true,
     }
@@ -176,10 +188,15 @@ fn update_with_care<'a>(view: &View<'a>, copy: &CopyView<'a>, decisions: &mut De
         decisions.push(update(view, copy, Method::InPlace));
     } else if copy.weight > 0 && !view.any(|other| other.member != copy.member && can_stand_in(view, other)) {
         decisions.change(copy, CopyChange::SetVacating(false));
-        if view.requirements(copy.member, view.target_revision()).is_ok_and(|new| new.can_rebuild) {
+        if view
+            .requirements(copy.member, view.target_revision())
+            .is_ok_and(|new| new.can_rebuild)
+        {
             decisions.push(update(view, copy, Method::NewRayCluster));
         } else {
-            decisions.push(Decision::ReportStalled(Refusal::Service(ServiceObstacle::WouldRestartOnlyCopy)));
+            decisions.push(Decision::ReportStalled(Refusal::Service(
+                ServiceObstacle::WouldRestartOnlyCopy,
+            )));
         }
     } else {
         vacate_then_update(view, copy, decisions);
@@ -219,8 +236,15 @@ fn update<'a>(view: &View<'a>, copy: &CopyView<'a>, method: Method) -> Decision<
     };
     let previous = match copy.previous {
         Some(previous) if view.revisions.good != Some(copy.revision) => previous,
-        _ => Previous { revision: copy.revision, rebuild: copy.rebuild },
+        _ => Previous {
+            revision: copy.revision,
+            rebuild: copy.rebuild,
+        },
     };
-    let new = NewRevision { revision: view.target_revision(), rebuild, previous };
+    let new = NewRevision {
+        revision: view.target_revision(),
+        rebuild,
+        previous,
+    };
     Decision::Change(copy.member, CopyChange::Deploy(new))
 }

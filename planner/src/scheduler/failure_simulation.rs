@@ -35,11 +35,22 @@ pub fn simulate_failure(
     lost: &BTreeSet<MemberName>,
     now: Time,
 ) -> Vec<FailureSimulation> {
-    let mut after = Fleet { pending: BTreeMap::new(), ..fleet.clone() };
+    let mut after = Fleet {
+        pending: BTreeMap::new(),
+        ..fleet.clone()
+    };
     for name in lost {
         if let Some(member) = fleet.members.get(name) {
-            let presence = Presence::Silent { since: now - SIMULATED_SILENCE };
-            after.members.insert(name.clone(), Member { presence, ..member.clone() });
+            let presence = Presence::Silent {
+                since: now - SIMULATED_SILENCE,
+            };
+            after.members.insert(
+                name.clone(),
+                Member {
+                    presence,
+                    ..member.clone()
+                },
+            );
         }
     }
     let mut ordered: Vec<_> = services.iter().enumerate().collect();
@@ -67,7 +78,16 @@ pub fn simulate_failure(
         };
         let today = steps::assess(desired, before, fleet, &informed, now);
         let impact = status::impact(today.view(), |member| lost.contains(member));
-        results.push((index, FailureSimulation { impact, plan, unplaced, replacement, growth_refusal }));
+        results.push((
+            index,
+            FailureSimulation {
+                impact,
+                plan,
+                unplaced,
+                replacement,
+                growth_refusal,
+            },
+        ));
     }
     results.sort_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
@@ -76,7 +96,11 @@ pub fn simulate_failure(
 fn with_failing_probes(observed: &Observed, plan: &Plan, lost: &BTreeSet<MemberName>) -> Observed {
     let mut observed = observed.clone();
     for member in lost.iter().filter(|member| plan.copies.contains_key(*member)) {
-        let failing = Probe { by_gateway: true, answers: Some(false), ever_answered: true };
+        let failing = Probe {
+            by_gateway: true,
+            answers: Some(false),
+            ever_answered: true,
+        };
         observed.copies.entry(member.clone()).or_default().probes = vec![failing];
     }
     observed
@@ -91,16 +115,27 @@ fn reserve_growth(
     lost: &BTreeSet<MemberName>,
 ) -> Result<(), Refusal> {
     let was_active = |member: &MemberName| before.copies.get(member).is_some_and(PlannedCopy::is_active);
-    let promoted = plan.copies.iter().filter(|(member, copy)| copy.is_active() && !was_active(member));
+    let promoted = plan
+        .copies
+        .iter()
+        .filter(|(member, copy)| copy.is_active() && !was_active(member));
     let lost_actives = lost.iter().filter(|member| was_active(member));
     for ((name, copy), reference) in promoted.zip(lost_actives) {
-        let Some(member) = fleet.members.get(name) else { continue };
-        let Ok(requirements) = desired.catalog.requirements(copy.revision, &member.labels) else { continue };
+        let Some(member) = fleet.members.get(name) else {
+            continue;
+        };
+        let Ok(requirements) = desired.catalog.requirements(copy.revision, &member.labels) else {
+            continue;
+        };
         if !requirements.is_autoscaled {
             continue;
         }
-        let obstacle = fleet.capacity.obstacle_to_growth(name, reference, desired.key, &requirements);
-        let grown = fleet.capacity.scaled_like(&requirements, reference, desired.key, u64::MAX);
+        let obstacle = fleet
+            .capacity
+            .obstacle_to_growth(name, reference, desired.key, &requirements);
+        let grown = fleet
+            .capacity
+            .scaled_like(&requirements, reference, desired.key, u64::MAX);
         fleet.set_reservation(name, desired.key, Some(grown.into()));
         if let Some(obstacle) = obstacle {
             return Err(Refusal::by(name, obstacle));

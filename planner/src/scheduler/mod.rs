@@ -22,6 +22,9 @@ pub struct PlanningOrder {
 
 impl PlanningOrder {
     pub fn of(spec: &FleetServiceSpec) -> Self {
-        Self { priority: Reverse(spec.placement.priority), has_several_copies: spec.placement.wanted_copies() > 1 }
+        Self {
+            priority: Reverse(spec.placement.priority),
+            has_several_copies: spec.placement.wanted_copies() > 1,
+        }
     }
 }

@@ -41,12 +41,17 @@ pub fn place_pinned_cluster(
             Presence::Live => fleet.capacity.obstacle(name, &key.pinned_cluster_key(), requirements),
         }
     };
-    let members = fleet.members.iter().filter(|(name, _)| requested.is_none_or(|requested| requested == name.as_str()));
-    let best = members.map(|(name, member)| (name, obstacle(name, member))).min_by_key(|(name, obstacle)| PinnedRank {
-        has_obstacle: obstacle.is_some(),
-        has_other_obstacle_than_capacity: !matches!(obstacle, None | Some(Obstacle::NoRoom { .. })),
-        load: fleet.members.load(name),
-    });
+    let members = fleet
+        .members
+        .iter()
+        .filter(|(name, _)| requested.is_none_or(|requested| requested == name.as_str()));
+    let best = members
+        .map(|(name, member)| (name, obstacle(name, member)))
+        .min_by_key(|(name, obstacle)| PinnedRank {
+            has_obstacle: obstacle.is_some(),
+            has_other_obstacle_than_capacity: !matches!(obstacle, None | Some(Obstacle::NoRoom { .. })),
+            load: fleet.members.load(name),
+        });
     match best {
         Some((name, None)) => Ok(name.clone()),
         Some((name, Some(obstacle))) => Err(Refusal::by(name, obstacle)),

@@ -14,7 +14,10 @@ impl Fleet {
     /// anything changed.
     pub fn record_outcome(&mut self, desired: Desired<'_>, previous: &Plan, outcome: &Outcome) -> bool {
         let priority = desired.spec.placement.priority;
-        let pending = outcome.awaited.clone().map(|member| PendingPlacement { member, priority });
+        let pending = outcome
+            .awaited
+            .clone()
+            .map(|member| PendingPlacement { member, priority });
         let has_pending_changed = self.set_pending(desired.key, pending);
         let have_reservations_changed = self.reserve(desired, previous, &outcome.plan);
         has_pending_changed || have_reservations_changed
@@ -24,7 +27,11 @@ impl Fleet {
     /// anything changed.
     pub fn reserve(&mut self, desired: Desired<'_>, previous: &Plan, plan: &Plan) -> bool {
         let mut has_changed = false;
-        for member in previous.copies.keys().filter(|member| !plan.copies.contains_key(*member)) {
+        for member in previous
+            .copies
+            .keys()
+            .filter(|member| !plan.copies.contains_key(*member))
+        {
             has_changed |= self.set_reservation(member, desired.key, None);
         }
         for (name, copy) in &plan.copies {

@@ -10,7 +10,12 @@ use crate::{
 
 /// The members of the copies that pass the test. `None` if no copy does.
 fn members_with(view: &View<'_>, test: impl Fn(&CopyView<'_>) -> bool) -> Option<Vec<MemberName>> {
-    let members: Vec<_> = view.copies.iter().filter(|copy| test(copy)).map(|copy| copy.member.clone()).collect();
+    let members: Vec<_> = view
+        .copies
+        .iter()
+        .filter(|copy| test(copy))
+        .map(|copy| copy.member.clone())
+        .collect();
     if members.is_empty() { None } else { Some(members) }
 }
 
@@ -30,7 +35,11 @@ pub(super) fn placed(view: &View<'_>) -> Condition {
     if view.desired.deleting {
         Condition::Placed(Placement::Deleting)
     } else if let Some(refusal) = view.unplaced.clone() {
-        Condition::Unplaced { placed: view.count(CopyView::in_service), wanted, refusal }
+        Condition::Unplaced {
+            placed: view.count(CopyView::in_service),
+            wanted,
+            refusal,
+        }
     } else if let Some(members) = members_with(view, |copy| copy.verdict == Verdict::Held) {
         Condition::Placed(Placement::MostMembersSilent { members })
     } else {
@@ -43,7 +52,10 @@ pub(super) fn progressing(view: &View<'_>) -> Condition {
     if revision == view.desired.revision
         && let Some(failure) = view.revisions.failure(view.desired)
     {
-        Condition::Progressing(Progress::RolloutFailed { failed: revision, cause: failure.cause.clone() })
+        Condition::Progressing(Progress::RolloutFailed {
+            failed: revision,
+            cause: failure.cause.clone(),
+        })
     } else if let Some(refusal) = view.stalled.clone() {
         Condition::Stalled { revision, refusal }
     } else {
@@ -68,8 +80,17 @@ fn rollout_progress(view: &View<'_>) -> Option<Progress> {
         let failed = view.desired.revision;
         let cause = failure.cause.clone();
         return Some(match behind.or(unsettled) {
-            Some(members) => Progress::RollingBack { failed, cause, good: revision, members },
-            None => Progress::RolledBack { failed, cause, good: revision },
+            Some(members) => Progress::RollingBack {
+                failed,
+                cause,
+                good: revision,
+                members,
+            },
+            None => Progress::RolledBack {
+                failed,
+                cause,
+                good: revision,
+            },
         });
     }
     if view.desired.paused
@@ -83,7 +104,9 @@ fn rollout_progress(view: &View<'_>) -> Option<Progress> {
     if let Some(members) = members_with(view, |copy| copy.baking_since().is_some()) {
         return Some(Progress::Baking { revision, members });
     }
-    unsettled.or(behind).map(|members| Progress::RollingOut { revision, members })
+    unsettled
+        .or(behind)
+        .map(|members| Progress::RollingOut { revision, members })
 }
 
 fn removal_progress(view: &View<'_>) -> Option<Progress> {
@@ -95,7 +118,11 @@ fn removal_progress(view: &View<'_>) -> Option<Progress> {
     }
     if let Some(members) = members_with(view, |copy| copy.is_draining() && !copy.is_removing()) {
         let is_acknowledged = view.observed.route_acknowledged;
-        return Some(Progress::Draining { members, is_frozen: view.fleet.is_frozen, is_acknowledged });
+        return Some(Progress::Draining {
+            members,
+            is_frozen: view.fleet.is_frozen,
+            is_acknowledged,
+        });
     }
     members_with(view, |copy| copy.is_removing()).map(|members| Progress::Removing { members })
 }

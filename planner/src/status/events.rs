@@ -15,43 +15,80 @@ pub fn events(before: &Plan, outcome: &Outcome, observed: &Observed, fleet: &Fle
     let mut events = Vec::new();
     for (&revision, failure) in &after.revisions.failures {
         if before.revisions.failures.get(&revision) != Some(failure) {
-            events.push(simple_event(None, EventReason::RevisionFailed { revision }, failure.cause.clone()));
+            events.push(simple_event(
+                None,
+                EventReason::RevisionFailed { revision },
+                failure.cause.clone(),
+            ));
         }
     }
     if let Some(revision) = after.revisions.good
         && before.revisions.good != Some(revision)
     {
-        events.push(simple_event(None, EventReason::RevisionGood { revision }, String::new()));
+        events.push(simple_event(
+            None,
+            EventReason::RevisionGood { revision },
+            String::new(),
+        ));
     }
     for ((member, copy), verdict) in after.copies.iter().zip(outcome.verdicts.values()) {
         let mut changes = changes(before.copies.get(member), copy).into_iter();
         if let Some(change) = changes.next() {
             let evidence = format!("{}: {}", verdict.name(), evidence(member, observed, fleet, now));
-            events.push(Event { member: Some(member.clone()), change, other_changes: changes.collect(), evidence });
+            events.push(Event {
+                member: Some(member.clone()),
+                change,
+                other_changes: changes.collect(),
+                evidence,
+            });
         }
     }
-    for member in before.copies.keys().filter(|member| !after.copies.contains_key(*member)) {
+    for member in before
+        .copies
+        .keys()
+        .filter(|member| !after.copies.contains_key(*member))
+    {
         events.push(simple_event(Some(member.clone()), EventReason::CopyGone, String::new()));
     }
     events
 }
 
 fn simple_event(member: Option<MemberName>, reason: EventReason, evidence: String) -> Event {
-    Event { member, change: PlanChange::Other(reason), other_changes: Vec::new(), evidence }
+    Event {
+        member,
+        change: PlanChange::Other(reason),
+        other_changes: Vec::new(),
+        evidence,
+    }
 }
 
 /// The most important first.
 fn changes(before: Option<&PlannedCopy>, after: &PlannedCopy) -> Vec<PlanChange> {
-    let &PlannedCopy { reason, revision, capacity_percent, weight, .. } = after;
+    let &PlannedCopy {
+        reason,
+        revision,
+        capacity_percent,
+        weight,
+        ..
+    } = after;
     let Some(before) = before else {
-        return vec![PlanChange::Placed { reason, role: after.role(), revision, capacity_percent }];
+        return vec![PlanChange::Placed {
+            reason,
+            role: after.role(),
+            revision,
+            capacity_percent,
+        }];
     };
     let mut changes = Vec::new();
     if let (None, Some(cause)) = (before.eviction(), after.eviction()) {
         changes.push(PlanChange::Evicted(cause));
     }
     if before.role() != after.role() {
-        changes.push(PlanChange::RoleChanged { reason, from: before.role(), to: after.role() });
+        changes.push(PlanChange::RoleChanged {
+            reason,
+            from: before.role(),
+            to: after.role(),
+        });
     }
     if after.health.given_up && !before.health.given_up {
         changes.push(PlanChange::Other(EventReason::GivenUp));
@@ -64,14 +101,24 @@ fn changes(before: Option<&PlannedCopy>, after: &PlannedCopy) -> Vec<PlanChange>
     }
     let in_another_cluster = before.rebuild != after.rebuild;
     if before.revision != revision || in_another_cluster {
-        let change = EventReason::RevisionChanged { from: before.revision, to: revision, in_another_cluster };
+        let change = EventReason::RevisionChanged {
+            from: before.revision,
+            to: revision,
+            in_another_cluster,
+        };
         changes.push(PlanChange::Other(change));
     }
     if before.weight != weight {
-        changes.push(PlanChange::Other(EventReason::TrafficMoved { from: before.weight, to: weight }));
+        changes.push(PlanChange::Other(EventReason::TrafficMoved {
+            from: before.weight,
+            to: weight,
+        }));
     }
     if before.capacity_percent != capacity_percent {
-        let change = EventReason::CapacityChanged { from: before.capacity_percent, to: capacity_percent };
+        let change = EventReason::CapacityChanged {
+            from: before.capacity_percent,
+            to: capacity_percent,
+        };
         changes.push(PlanChange::Other(change));
     }
     changes
@@ -95,5 +142,9 @@ pub fn evidence(member: &str, observed: &Observed, fleet: &Fleet, now: Time) -> 
     };
     let probes = copy.map_or(&[][..], |copy| &copy.probes);
     let answered = probes.iter().filter(|probe| probe.answers == Some(true)).count();
-    Evidence { probers: probes.len(), answered, agent }
+    Evidence {
+        probers: probes.len(),
+        answered,
+        agent,
+    }
 }

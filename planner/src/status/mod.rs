@@ -37,11 +37,21 @@ pub(crate) fn summarize(view: &View<'_>) -> Summary {
     let phase = if view.desired.deleting {
         Phase::Updating
     } else if has_problem {
-        if available.is_true() { Phase::Degraded } else { Phase::Unhealthy }
+        if available.is_true() {
+            Phase::Degraded
+        } else {
+            Phase::Unhealthy
+        }
     } else if available.is_true() && !progressing.is_true() {
         Phase::Healthy
     } else {
         Phase::Updating
     };
-    Summary { phase, available, placed, progressing, protected: protection::protected(view) }
+    Summary {
+        phase,
+        available,
+        placed,
+        progressing,
+        protected: protection::protected(view),
+    }
 }

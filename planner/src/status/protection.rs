@@ -11,7 +11,11 @@ use crate::{
 
 /// The worst that the loss of any one member would do.
 pub(super) fn protected(view: &View<'_>) -> Condition {
-    let members = view.copies.iter().map(|copy| copy.member).chain(&view.fleet.gateways_in);
+    let members = view
+        .copies
+        .iter()
+        .map(|copy| copy.member)
+        .chain(&view.fleet.gateways_in);
     let impacts = members.map(|lost| (lost, impact(view, |member| member == lost)));
     let Some((lost, worst)) = impacts.max_by_key(|(_, impact)| severity(impact)) else {
         return Condition::Protected(Protection::NoCopyServing);
@@ -19,7 +23,10 @@ pub(super) fn protected(view: &View<'_>) -> Condition {
     let lost = lost.clone();
     let protection = match worst {
         Impact::Down(outage) => return Condition::Unprotected { lost, outage },
-        Impact::Survives(Survival::Restarted { member }) => Protection::ColdFailover { lost, destination: member },
+        Impact::Survives(Survival::Restarted { member }) => Protection::ColdFailover {
+            lost,
+            destination: member,
+        },
         Impact::Survives(Survival::Woken { standby }) => Protection::WarmStandby { lost, standby },
         Impact::Survives(Survival::TakenOver { by }) => Protection::SecondCopyServing { lost, survivor: by },
         Impact::Survives(Survival::Unaffected) => Protection::NoCopyServing,
@@ -45,7 +52,11 @@ pub(crate) fn impact(view: &View<'_>, is_lost: impl Fn(&MemberName) -> bool) -> 
     if let Some(host) = view.fleet.gateways_in.as_ref().filter(|host| is_lost(host)) {
         return Weakness::GatewaysInOneMember { host: host.clone() }.into();
     }
-    let Some(lost) = view.copies.iter().find(|copy| has_traffic(copy) && is_lost(copy.member)) else {
+    let Some(lost) = view
+        .copies
+        .iter()
+        .find(|copy| has_traffic(copy) && is_lost(copy.member))
+    else {
         return Impact::Survives(Survival::Unaffected);
     };
     if let Some(refusal) = view.observed.growth_refusals.get(lost.member) {
@@ -58,7 +69,9 @@ pub(crate) fn impact(view: &View<'_>, is_lost: impl Fn(&MemberName) -> bool) -> 
         (can_take_over && !copy.is_draining() && !is_lost(copy.member)).then_some(must_be_woken)
     });
     let lost_control_plane = view.fleet.control_plane_in.as_ref().filter(|host| is_lost(host));
-    let takeovers = survivors.into_iter().map(|survivor| takeover(view, survivor, lost_control_plane));
+    let takeovers = survivors
+        .into_iter()
+        .map(|survivor| takeover(view, survivor, lost_control_plane));
     let best = takeovers.min_by_key(|impact| !impact.survives());
     best.unwrap_or_else(|| without_survivor(view, lost_control_plane))
 }
@@ -71,7 +84,11 @@ fn takeover(view: &View<'_>, survivor: &CopyView<'_>, lost_control_plane: Option
     } else if survivor.verdict.answers() {
         Impact::Survives(Survival::TakenOver { by: member })
     } else if let (Some(host), None) = (lost_control_plane, survivor.warm_standby()) {
-        Weakness::ControlPlaneInMember { host: host.clone(), standby: Some(member) }.into()
+        Weakness::ControlPlaneInMember {
+            host: host.clone(),
+            standby: Some(member),
+        }
+        .into()
     } else {
         Impact::Survives(Survival::Woken { standby: member })
     }
@@ -89,7 +106,10 @@ fn obstacle_to_takeover(view: &View<'_>, survivor: &CopyView<'_>) -> Option<Outa
         return Some(Outage::Weakness(Weakness::SurvivorSilent { member: member.clone() }));
     }
     let ignored = survivor.report()?.ignored.clone()?;
-    Some(Outage::Weakness(Weakness::IgnoredByKubeRay { member: member.clone(), ignored }))
+    Some(Outage::Weakness(Weakness::IgnoredByKubeRay {
+        member: member.clone(),
+        ignored,
+    }))
 }
 
 fn without_survivor(view: &View<'_>, lost_control_plane: Option<&MemberName>) -> Impact {
@@ -100,7 +120,11 @@ fn without_survivor(view: &View<'_>, lost_control_plane: Option<&MemberName>) ->
         };
     }
     if let Some(host) = lost_control_plane {
-        return Weakness::ControlPlaneInMember { host: host.clone(), standby: None }.into();
+        return Weakness::ControlPlaneInMember {
+            host: host.clone(),
+            standby: None,
+        }
+        .into();
     }
     match &view.observed.simulated_replacement {
         Some(Ok(member)) => Impact::Survives(Survival::Restarted { member: member.clone() }),

@@ -62,21 +62,32 @@ fn needs_stand_in(view: &View<'_>, copy: &CopyView<'_>) -> bool {
 
 /// One standby for each active copy that needs one.
 fn stand_ins<'v, 'a>(view: &'v View<'a>) -> Vec<&'v CopyView<'a>> {
-    let mut standbys =
-        view.ranked(|copy| if copy.in_service() && !is_avoided(view, copy) { copy.takeover_readiness() } else { None });
+    let mut standbys = view.ranked(|copy| {
+        if copy.in_service() && !is_avoided(view, copy) {
+            copy.takeover_readiness()
+        } else {
+            None
+        }
+    });
     standbys.truncate(view.count(|copy| needs_stand_in(view, copy)));
     standbys
 }
 
 fn lacks_capacity(copy: &CopyView<'_>, share: u32) -> bool {
-    let is_growing = copy.report().is_some_and(|report| report.capacity_percent < copy.capacity_percent);
+    let is_growing = copy
+        .report()
+        .is_some_and(|report| report.capacity_percent < copy.capacity_percent);
     !copy.verdict.answers() || copy.capacity_percent < share || is_growing
 }
 
 fn wanted_percent(view: &View<'_>, copy: &CopyView<'_>, share: u32, stands_in: bool) -> u32 {
     let placement = &view.desired.spec.placement;
     // Explicit weights may give a copy more than an equal part of the traffic.
-    let as_active = if placement.weights.is_empty() { share } else { share.max(copy.weight) };
+    let as_active = if placement.weights.is_empty() {
+        share
+    } else {
+        share.max(copy.weight)
+    };
     let awaits_failback = failback::automatic_target(view, copy).is_some();
     if copy.is_relocating() {
         100

@@ -25,10 +25,15 @@ pub fn share_traffic<'a>(view: &View<'a>) -> Decisions<'a> {
     let primaries = primaries(view);
     let weights = weights(view, &primaries);
     let weight_of = |copy: &CopyView<'_>| {
-        primaries.iter().position(|primary| primary.member == copy.member).map_or(0, |index| weights[index])
+        primaries
+            .iter()
+            .position(|primary| primary.member == copy.member)
+            .map_or(0, |index| weights[index])
     };
     let shift = shift(view);
-    let shifted = shift.as_ref().map_or(0, |shift| (weight_of(shift.from) * shift.percent).div_ceil(100));
+    let shifted = shift
+        .as_ref()
+        .map_or(0, |shift| (weight_of(shift.from) * shift.percent).div_ceil(100));
 
     let mut decisions = Decisions::none();
     for copy in &view.copies {
@@ -57,12 +62,21 @@ fn shift<'v, 'a>(view: &'v View<'a>) -> Option<Shift<'v, 'a>> {
     }
     let steps = &view.desired.spec.rollout.steps;
     let percent = *steps.get(relocation.step).or(steps.last())?;
-    Some(Shift { from: view.copy_in(&relocation.from)?, to, percent })
+    Some(Shift {
+        from: view.copy_in(&relocation.from)?,
+        to,
+        percent,
+    })
 }
 
 /// Whether a relocation is taking the copy's traffic, perhaps all of it.
 fn is_being_shifted_from(view: &View<'_>, copy: &CopyView<'_>) -> bool {
-    view.any(|other| other.weight > 0 && other.relocation().is_some_and(|relocation| relocation.from == *copy.member))
+    view.any(|other| {
+        other.weight > 0
+            && other
+                .relocation()
+                .is_some_and(|relocation| relocation.from == *copy.member)
+    })
 }
 
 fn can_take_traffic(view: &View<'_>, copy: &CopyView<'_>) -> bool {
@@ -142,20 +156,33 @@ fn weights(view: &View<'_>, primaries: &[&CopyView<'_>]) -> Vec<u32> {
     let new = percentages(replicas.clone());
     let old: Vec<_> = primaries.iter().map(|copy| copy.weight).collect();
     let are_same_copies = !old.contains(&0) && old.iter().sum::<u32>() == 100;
-    let is_close = old.iter().zip(&new).all(|(old, new)| old.abs_diff(*new) <= WEIGHT_TOLERANCE);
+    let is_close = old
+        .iter()
+        .zip(&new)
+        .all(|(old, new)| old.abs_diff(*new) <= WEIGHT_TOLERANCE);
     let is_any_unknown = replicas.clone().any(|replicas| replicas.is_none());
-    if are_same_copies && (is_close || is_any_unknown) { old } else { new }
+    if are_same_copies && (is_close || is_any_unknown) {
+        old
+    } else {
+        new
+    }
 }
 
 /// Each is at least 1, and up to a hundred of them add up to 100. A score of `None` stands for the average.
 fn percentages(scores: impl Iterator<Item = Option<u32>> + Clone) -> Vec<u32> {
     let scores = scores.map(|score| score.map(|score| u64::from(score.max(1))));
     let known = scores.clone().flatten();
-    let average = known.clone().sum::<u64>().checked_div(known.count() as u64).unwrap_or(1);
+    let average = known
+        .clone()
+        .sum::<u64>()
+        .checked_div(known.count() as u64)
+        .unwrap_or(1);
     let scores = scores.map(|score| score.unwrap_or(average));
     let total = scores.clone().sum::<u64>().max(1);
 
-    let mut weights: Vec<u32> = scores.map(|score| u32::try_from(score * 100 / total).unwrap_or(100).max(1)).collect();
+    let mut weights: Vec<u32> = scores
+        .map(|score| u32::try_from(score * 100 / total).unwrap_or(100).max(1))
+        .collect();
     let missing = 100usize.saturating_sub(weights.iter().sum::<u32>() as usize);
     for weight in weights.iter_mut().take(missing) {
         *weight += 1;

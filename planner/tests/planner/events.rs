@@ -9,7 +9,12 @@ use crate::{hot, world::World};
 fn events_since(before: &Plan, world: &World) -> Vec<String> {
     let events = events(before, world.outcome(), &world.observed, &world.fleet, world.now);
     let lines = events.iter().map(|event| {
-        format!("{} {}: {event} ({})", event.member.as_deref().unwrap_or("-"), event.name(), event.evidence)
+        format!(
+            "{} {}: {event} ({})",
+            event.member.as_deref().unwrap_or("-"),
+            event.name(),
+            event.evidence
+        )
     });
     lines.collect()
 }

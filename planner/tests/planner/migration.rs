@@ -17,13 +17,17 @@ struct Case {
 
 impl Case {
     fn migrate(&self) -> Plan {
-        serde_json::from_str::<format1::Plan>(&self.plan.to_string()).expect("format 1 can be read").into()
+        serde_json::from_str::<format1::Plan>(&self.plan.to_string())
+            .expect("format 1 can be read")
+            .into()
     }
 }
 
 fn cases() -> Vec<Case> {
-    let cases: Vec<_> =
-        include_str!("format1.jsonl").lines().map(|line| serde_json::from_str(line).expect("a valid case")).collect();
+    let cases: Vec<_> = include_str!("format1.jsonl")
+        .lines()
+        .map(|line| serde_json::from_str(line).expect("a valid case"))
+        .collect();
     assert!(!cases.is_empty());
     cases
 }
@@ -72,7 +76,11 @@ fn a_migrated_plan_gives_the_same_roles_instructions_and_routes() {
                 "backend": backend(copy),
             })
         };
-        let actual: Value = plan.copies.iter().map(|(member, copy)| (member.to_string(), describe(copy))).collect();
+        let actual: Value = plan
+            .copies
+            .iter()
+            .map(|(member, copy)| (member.to_string(), describe(copy)))
+            .collect();
         assert_eq!(actual, case.expected, "for {}", case.plan);
     }
 }
@@ -104,7 +112,11 @@ fn a_migrated_plan_keeps_its_timers_and_its_history() {
     let compare = |old: &Value, new: &Value, fields: &[(&str, &str)]| {
         for (old_path, new_path) in fields {
             let old_value = old.pointer(old_path).unwrap_or(&Value::Null);
-            assert_eq!(new.pointer(new_path).unwrap_or(&Value::Null), old_value, "{old_path} of {old}");
+            assert_eq!(
+                new.pointer(new_path).unwrap_or(&Value::Null),
+                old_value,
+                "{old_path} of {old}"
+            );
         }
     };
     for case in cases() {

@@ -9,24 +9,39 @@ use crate::{hot, warm, world::World};
 #[test]
 fn a_cold_failover_without_capacity_is_known_beforehand_and_the_answer_is_what_then_happens() {
     let mut world = World::running(json!({}));
-    assert!(matches!(world.set_nodes("b", &[0]).set_nodes("c", &[0]).simulate_loss(&["a"]), Impact::Down(_)));
-    world.expect_condition("Protected", "false NoRoom: if a were lost: no member could take a new copy: b: 0 of the 1");
+    assert!(matches!(
+        world.set_nodes("b", &[0]).set_nodes("c", &[0]).simulate_loss(&["a"]),
+        Impact::Down(_)
+    ));
+    world.expect_condition(
+        "Protected",
+        "false NoRoom: if a were lost: no member could take a new copy: b: 0 of the 1",
+    );
     assert_eq!(
         world.set_nodes("c", &[1]).simulate_loss(&["a"]),
         Impact::Survives(Survival::Restarted { member: "c".into() })
     );
     world.expect_condition("Protected", "true ColdFailover");
-    world.kill("a").wait(5).expect(&["a standby Lost 100/0", "c active Starting 100/0"]);
+    world
+        .kill("a")
+        .wait(5)
+        .expect(&["a standby Lost 100/0", "c active Starting 100/0"]);
 }
 
 #[test]
 fn a_standby_whose_secret_has_gone_is_no_protection() {
     let mut world = World::running(warm());
     world.expect_condition("Protected", "true WarmStandby");
-    let secret = Dependency { kind: "Secret".into(), name: "token".into() };
+    let secret = Dependency {
+        kind: "Secret".into(),
+        name: "token".into(),
+    };
     world.requirements().dependencies.insert(secret.clone());
     world.observed.dependencies.insert("b".into(), [(secret, false)].into());
-    world.settle().expect_condition("Protected", "false MissingDependency: if a were lost: b: it lacks Secret token");
+    world.settle().expect_condition(
+        "Protected",
+        "false MissingDependency: if a were lost: b: it lacks Secret token",
+    );
 }
 
 #[test]
@@ -37,9 +52,20 @@ fn standbys_that_the_autoscaler_could_not_all_grow_do_not_all_protect() {
     world.bind("a", &key, 4).set_nodes("b", &[3]).simulate_loss(&["a"]);
     world.expect_condition("Protected", "false NoRoom: if a were lost: b: 2 of the 3");
     world.set_nodes("b", &[7]).simulate_loss(&["a"]);
-    world.expect_condition("Protected", "true WarmStandby").bind("a", &other, 4);
+    world
+        .expect_condition("Protected", "true WarmStandby")
+        .bind("a", &other, 4);
 
-    let (desired, mut fleet) = ([world.desired(), Desired { key: &other, ..world.desired() }], world.fleet.clone());
+    let (desired, mut fleet) = (
+        [
+            world.desired(),
+            Desired {
+                key: &other,
+                ..world.desired()
+            },
+        ],
+        world.fleet.clone(),
+    );
     fleet.reserve(desired[1], &world.plan, &world.plan);
     let services = desired.map(|desired| (desired, &world.plan, world.observed.clone()));
     let results = simulate_failure(&services, &fleet, &["a".into()].into(), world.now);
@@ -53,21 +79,38 @@ fn an_autoscaled_copy_is_replaced_where_it_can_grow_or_at_least_run() {
     let key = world.key.clone();
     (world.requirements().is_autoscaled, world.requirements().groups[0].pods) = (true, 0);
     world.bind("a", &key, 4).set_nodes("b", &[2]).set_nodes("c", &[4]);
-    assert_eq!(world.simulate_loss(&["a"]), Impact::Survives(Survival::Restarted { member: "c".into() }));
-    assert!(matches!(world.set_nodes("b", &[0]).set_nodes("c", &[2]).simulate_loss(&["a"]), Impact::Down(_)));
-    world.kill("a").wait(5).expect(&["a standby Lost 100/0", "c active Starting 100/0"]);
+    assert_eq!(
+        world.simulate_loss(&["a"]),
+        Impact::Survives(Survival::Restarted { member: "c".into() })
+    );
+    assert!(matches!(
+        world.set_nodes("b", &[0]).set_nodes("c", &[2]).simulate_loss(&["a"]),
+        Impact::Down(_)
+    ));
+    world
+        .kill("a")
+        .wait(5)
+        .expect(&["a standby Lost 100/0", "c active Starting 100/0"]);
 }
 
 #[test]
 fn a_control_plane_or_gateways_in_only_one_member_count_against_protection() {
     let mut world = World::running(warm());
     world.fleet.control_plane_in = Some("a".into());
-    world.settle().expect_condition("Protected", "false ControlPlaneInMember");
+    world
+        .settle()
+        .expect_condition("Protected", "false ControlPlaneInMember");
 
     let mut world = World::running(hot());
     world.fleet.control_plane_in = Some("a".into());
-    world.settle().expect_condition("Protected", "true SecondCopyServing").fleet.gateways_in = Some("c".into());
-    world.settle().expect_condition("Protected", "false GatewaysInOneMember");
+    world
+        .settle()
+        .expect_condition("Protected", "true SecondCopyServing")
+        .fleet
+        .gateways_in = Some("c".into());
+    world
+        .settle()
+        .expect_condition("Protected", "false GatewaysInOneMember");
 }
 
 #[test]

@@ -57,7 +57,11 @@ pub fn workers(pods: u64, gpus_each: u64) -> GroupRequirements {
 }
 
 pub fn probe(by_gateway: bool, answers: Option<bool>, ever_answered: bool) -> Probe {
-    Probe { by_gateway, answers, ever_answered }
+    Probe {
+        by_gateway,
+        answers,
+        ever_answered,
+    }
 }
 
 impl World {
@@ -80,7 +84,10 @@ impl World {
             deleting: false,
             paused: false,
             fleet: Fleet::default(),
-            observed: Observed { route_acknowledged: true, ..Observed::default() },
+            observed: Observed {
+                route_acknowledged: true,
+                ..Observed::default()
+            },
             plan: Plan::default(),
             now: Time(1_000_000),
             outcome: None,
@@ -127,17 +134,26 @@ impl World {
 
     /// The free GPUs of each node.
     pub fn set_nodes(&mut self, member: &str, gpus: &[u64]) -> &mut Self {
-        let node = |gpus: &u64| Node { free: [(GPU.into(), gpus * 1000)].into(), ..Node::default() };
-        let nodes = gpus.iter().enumerate().map(|(index, gpus)| (index.to_string(), node(gpus))).collect();
-        self.fleet.capacity.update_inventory(&member.into(), |inventory| inventory.nodes = nodes);
+        let node = |gpus: &u64| Node {
+            free: [(GPU.into(), gpus * 1000)].into(),
+            ..Node::default()
+        };
+        let nodes = gpus
+            .iter()
+            .enumerate()
+            .map(|(index, gpus)| (index.to_string(), node(gpus)))
+            .collect();
+        self.fleet
+            .capacity
+            .update_inventory(&member.into(), |inventory| inventory.nodes = nodes);
         self
     }
 
     /// Reports that this many of the service's pods have a node in the member.
     pub fn bind(&mut self, member: &str, key: &ObjectKey, pods: u64) -> &mut Self {
-        self.fleet
-            .capacity
-            .update_inventory(&member.into(), |it| drop(it.bound.insert(key.clone(), [("gpu".into(), pods)].into())));
+        self.fleet.capacity.update_inventory(&member.into(), |it| {
+            drop(it.bound.insert(key.clone(), [("gpu".into(), pods)].into()))
+        });
         self
     }
 
@@ -155,25 +171,46 @@ impl World {
     }
 
     pub fn add_restarting_revision(&mut self) -> &mut Self {
-        self.add_revision().requirements().replica_digests.values_mut().for_each(|shape| shape.push('+'));
+        self.add_revision()
+            .requirements()
+            .replica_digests
+            .values_mut()
+            .for_each(|shape| shape.push('+'));
         self
     }
 
     pub fn desired(&self) -> Desired<'_> {
-        let &Self { generation, deleting, paused, .. } = self;
+        let &Self {
+            generation,
+            deleting,
+            paused,
+            ..
+        } = self;
         let revision = RevisionNumber(self.revisions.0.len().try_into().expect("they are few"));
-        Desired { key: &self.key, spec: &self.spec, generation, revision, deleting, paused, catalog: &self.revisions }
+        Desired {
+            key: &self.key,
+            spec: &self.spec,
+            generation,
+            revision,
+            deleting,
+            paused,
+            catalog: &self.revisions,
+        }
     }
 
     /// Plans until nothing changes, as the control plane does.
     pub fn settle(&mut self) -> &mut Self {
         for _ in 0..8 {
-            let (outcome, mut fleet) =
-                (plan(self.desired(), &self.plan, &self.fleet, &self.observed, self.now), self.fleet.clone());
+            let (outcome, mut fleet) = (
+                plan(self.desired(), &self.plan, &self.fleet, &self.observed, self.now),
+                self.fleet.clone(),
+            );
             fleet.record_outcome(self.desired(), &self.plan, &outcome);
             let is_stable = outcome.plan == self.plan;
             (self.plan, self.fleet) = (outcome.plan.clone(), fleet);
-            self.observed.copies.retain(|member, _| outcome.plan.copies.contains_key(member));
+            self.observed
+                .copies
+                .retain(|member, _| outcome.plan.copies.contains_key(member));
             self.outcome = Some(outcome);
             if is_stable {
                 return self;
@@ -184,7 +221,14 @@ impl World {
 
     /// Fails with the reason of the refusal.
     pub fn execute(&mut self, command: &Command) -> Result<&mut Self, &'static str> {
-        let plan = command::execute(command, self.desired(), &self.plan, &self.fleet, &self.observed, self.now);
+        let plan = command::execute(
+            command,
+            self.desired(),
+            &self.plan,
+            &self.fleet,
+            &self.observed,
+            self.now,
+        );
         self.plan = plan.map_err(|refusal| refusal.name())?;
         Ok(self.settle())
     }
@@ -206,20 +250,41 @@ impl World {
 
     /// Ray has come to run what the plan says.
     pub fn start(&mut self, member: &str) -> &mut Self {
-        let PlannedCopy { revision, capacity_percent, .. } = self.plan.copies[member];
+        let PlannedCopy {
+            revision,
+            capacity_percent,
+            ..
+        } = self.plan.copies[member];
         let (serving, address) = (capacity_percent > 0, Some(format!("http://{member}:1")));
-        self.observed_in(member).report =
-            Some(Report { revision, capacity_percent, settled: true, serving, address, ..Report::default() });
-        self.observed_in(member).probes = if serving { vec![probe(true, Some(true), true)] } else { Vec::new() };
+        self.observed_in(member).report = Some(Report {
+            revision,
+            capacity_percent,
+            settled: true,
+            serving,
+            address,
+            ..Report::default()
+        });
+        self.observed_in(member).probes = if serving {
+            vec![probe(true, Some(true), true)]
+        } else {
+            Vec::new()
+        };
         self.settle()
     }
 
     /// The agent has the plan's revision, but Ray does not come to run it.
     pub fn report_fault(&mut self, member: &str, kind: FaultKind) -> &mut Self {
-        let PlannedCopy { revision, capacity_percent, .. } = self.plan.copies[member];
+        let PlannedCopy {
+            revision,
+            capacity_percent,
+            ..
+        } = self.plan.copies[member];
         let report = self.observed_in(member).report.get_or_insert_default();
         (report.revision, report.capacity_percent, report.settled) = (revision, capacity_percent, false);
-        report.fault = Some(Fault { kind, message: "no weights".to_owned() });
+        report.fault = Some(Fault {
+            kind,
+            message: "no weights".to_owned(),
+        });
         self.settle()
     }
 
@@ -233,7 +298,10 @@ impl World {
     }
 
     fn set_answers(&mut self, member: &str, answers: bool) {
-        self.observed_in(member).probes.iter_mut().for_each(|probe| probe.answers = Some(answers));
+        self.observed_in(member)
+            .probes
+            .iter_mut()
+            .for_each(|probe| probe.answers = Some(answers));
     }
 
     pub fn fail_probes(&mut self, member: &str) -> &mut Self {
@@ -252,7 +320,10 @@ impl World {
     }
 
     pub fn confirm_removal(&mut self, member: &str) -> &mut Self {
-        self.observed_in(member).report = Some(Report { gone: true, ..Report::default() });
+        self.observed_in(member).report = Some(Report {
+            gone: true,
+            ..Report::default()
+        });
         self.settle()
     }
 
@@ -273,15 +344,31 @@ impl World {
 
     #[track_caller]
     pub fn expect_revisions(&mut self, expected: &[u32]) -> &mut Self {
-        assert_eq!(self.plan.copies.values().map(|copy| copy.revision.0).collect::<Vec<_>>(), expected);
+        assert_eq!(
+            self.plan
+                .copies
+                .values()
+                .map(|copy| copy.revision.0)
+                .collect::<Vec<_>>(),
+            expected
+        );
         self
     }
 
     /// `expected` is the start of `STATUS REASON: MESSAGE`.
     #[track_caller]
     pub fn expect_condition(&mut self, kind: &str, expected: &str) -> &mut Self {
-        let Summary { placed, progressing, protected, .. } = &self.outcome().summary;
-        let conditions = BTreeMap::from([("Placed", placed), ("Progressing", progressing), ("Protected", protected)]);
+        let Summary {
+            placed,
+            progressing,
+            protected,
+            ..
+        } = &self.outcome().summary;
+        let conditions = BTreeMap::from([
+            ("Placed", placed),
+            ("Progressing", progressing),
+            ("Protected", protected),
+        ]);
         let condition = conditions[kind];
         let actual = format!("{} {}: {condition}", condition.is_true(), condition.name());
         assert!(actual.starts_with(expected), "{actual}");
@@ -292,7 +379,11 @@ impl World {
     #[track_caller]
     pub fn expect(&mut self, expected: &[&str]) -> &mut Self {
         let describe = |(member, copy): (&MemberName, &PlannedCopy)| {
-            let role = if copy.is_removing() { "removing" } else { copy.role().name() };
+            let role = if copy.is_removing() {
+                "removing"
+            } else {
+                copy.role().name()
+            };
             let verdict = self.outcome().verdicts[member].name();
             format!("{member} {role} {verdict} {}/{}", copy.capacity_percent, copy.weight)
         };

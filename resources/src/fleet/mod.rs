@@ -50,15 +50,21 @@ impl FleetServiceSpec {
             ]
         };
         let defaults = settings(&Health::default(), &Traffic::default());
-        let changed = settings(&self.health, &self.traffic).into_iter().filter(|setting| !defaults.contains(setting));
+        let changed = settings(&self.health, &self.traffic)
+            .into_iter()
+            .filter(|setting| !defaults.contains(setting));
         let own = own.clone().into_iter().filter(|(name, _)| name != API_SERVER_BODY);
-        own.chain(changed.map(|(name, value)| (name.to_owned(), value))).collect()
+        own.chain(changed.map(|(name, value)| (name.to_owned(), value)))
+            .collect()
     }
 
     /// The ConfigMaps that `rayService` or an override's patch refers to.
     pub fn named_config_maps(&self) -> BTreeSet<String> {
         let patches = self.overrides.iter().flat_map(|entry| &entry.patch);
-        patches.chain([&self.ray_service.tree()]).flat_map(references::config_maps).collect()
+        patches
+            .chain([&self.ray_service.tree()])
+            .flat_map(references::config_maps)
+            .collect()
     }
 
     /// Every host that the service answers to, `NAME.NAMESPACE` first.

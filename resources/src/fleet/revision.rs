@@ -59,14 +59,21 @@ impl FleetServiceSpec {
 impl Revision {
     /// The indices of the overrides for a member with these labels.
     pub fn overrides_for(&self, labels: &BTreeMap<String, String>) -> Vec<usize> {
-        (0..self.overrides.len()).filter(|index| self.overrides[*index].member_selector.matches(labels)).collect()
+        (0..self.overrides.len())
+            .filter(|index| self.overrides[*index].member_selector.matches(labels))
+            .collect()
     }
 
     /// Applies the overrides with these indices in order, and validates the result. Field paths in errors are relative
     /// to the service's `spec`.
     pub fn variant(&self, overrides: &[usize], annotations: &Annotations) -> Result<Variant, Problems> {
         let mut ray_service = self.ray_service.tree();
-        for (index, entry) in self.overrides.iter().enumerate().filter(|(index, _)| overrides.contains(index)) {
+        for (index, entry) in self
+            .overrides
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| overrides.contains(index))
+        {
             for (step, operation) in entry.patch.iter().enumerate() {
                 let field = format!("overrides[{index}].patch[{step}]");
                 apply(&mut ray_service, operation).map_err(|problem| Problems(vec![problem.under(&field)]))?;
@@ -77,23 +84,45 @@ impl Revision {
         let spec: Option<RayServiceSpec> = problems.keep("", problem::parse(&ray_service));
         if let Some(spec) = &spec {
             problems.nest("", spec.problems(annotations));
-            let managers =
-                [("managedBy", &spec.managed_by), ("rayClusterConfig.managedBy", &spec.ray_cluster_config.managed_by)];
+            let managers = [
+                ("managedBy", &spec.managed_by),
+                ("rayClusterConfig.managedBy", &spec.ray_cluster_config.managed_by),
+            ];
             for (field, manager) in managers {
-                problems.require(!is_managed_elsewhere(manager.as_deref()), field, "would leave no member running it");
+                problems.require(
+                    !is_managed_elsewhere(manager.as_deref()),
+                    field,
+                    "would leave no member running it",
+                );
             }
         }
         match spec {
             Some(spec) if problems.0.is_empty() => {
                 let mut requirements = Requirements::of(&spec, self.config_maps.iter().map(|map| map.name.as_str()));
                 requirements.can_rebuild &= spec.ray_cluster_config.pinned_storage_namespace(annotations).is_none();
-                let ray_service = if overrides.is_empty() { self.ray_service.clone() } else { ray_service.into() };
-                Ok(Variant { ray_service, requirements })
+                let ray_service = if overrides.is_empty() {
+                    self.ray_service.clone()
+                } else {
+                    ray_service.into()
+                };
+                Ok(Variant {
+                    ray_service,
+                    requirements,
+                })
             }
             _ => {
-                let after =
-                    if overrides.is_empty() { String::new() } else { format!(" (after overrides{overrides:?})") };
-                let name = |it: Problem| Problem { cause: format!("{}{after}", it.cause), ..it }.under("rayService");
+                let after = if overrides.is_empty() {
+                    String::new()
+                } else {
+                    format!(" (after overrides{overrides:?})")
+                };
+                let name = |it: Problem| {
+                    Problem {
+                        cause: format!("{}{after}", it.cause),
+                        ..it
+                    }
+                    .under("rayService")
+                };
                 Err(Problems(problems.0.into_iter().map(name).collect()))
             }
         }
@@ -106,7 +135,10 @@ fn apply(document: &mut Value, operation: &Value) -> Result<(), Problem> {
         .map_err(|error| Problem::new("", format_args!("{}: {}", error.path, error.kind)))?;
     crate::yaml::check_depth(document).map_err(|cause| Problem::new("", format_args!("after it, {cause}")))?;
     if operation["op"] == "copy" && document.to_string().len() > MAX_PATCHED_BYTES {
-        return Err(Problem::new("", format_args!("makes the spec larger than {MAX_PATCHED_BYTES} bytes")));
+        return Err(Problem::new(
+            "",
+            format_args!("makes the spec larger than {MAX_PATCHED_BYTES} bytes"),
+        ));
     }
     Ok(())
 }

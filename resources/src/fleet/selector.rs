@@ -36,7 +36,9 @@ pub enum Operator {
 
 impl Selector {
     pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
-        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+        self.match_labels
+            .iter()
+            .all(|(key, value)| labels.get(key) == Some(value))
             && self.match_expressions.iter().all(|expression| {
                 let value = labels.get(&expression.key);
                 let listed = value.is_some_and(|value| expression.values.contains(value));
@@ -53,7 +55,10 @@ impl Selector {
         let mut problems = Problems::default();
         names::check_labels(&mut problems, "matchLabels", &self.match_labels);
         for (index, expression) in self.match_expressions.iter().enumerate() {
-            problems.check(format!("matchExpressions[{index}].key"), names::label_key(&expression.key));
+            problems.check(
+                format!("matchExpressions[{index}].key"),
+                names::label_key(&expression.key),
+            );
             problems.require(
                 matches!(expression.operator, Operator::In | Operator::NotIn) != expression.values.is_empty(),
                 format!("matchExpressions[{index}].values"),
@@ -75,7 +80,10 @@ impl FromStr for Selector {
             c == ',' && !is_in_list
         });
         let terms = terms.map(str::trim).filter(|term| !term.is_empty());
-        Ok(Self { match_labels: BTreeMap::new(), match_expressions: terms.map(expression).collect::<Result<_, _>>()? })
+        Ok(Self {
+            match_labels: BTreeMap::new(),
+            match_expressions: terms.map(expression).collect::<Result<_, _>>()?,
+        })
     }
 }
 
@@ -95,10 +103,18 @@ fn expression(term: &str) -> Result<Expression, String> {
     } else {
         (term, Operator::Exists, None)
     };
-    let values: Vec<_> = values.iter().flat_map(|list| list.split(',')).map(|value| value.trim().to_owned()).collect();
+    let values: Vec<_> = values
+        .iter()
+        .flat_map(|list| list.split(','))
+        .map(|value| value.trim().to_owned())
+        .collect();
     names::label_key(key.trim())?;
     values.iter().try_for_each(|value| names::label_value(value))?;
-    Ok(Expression { key: key.trim().to_owned(), operator, values })
+    Ok(Expression {
+        key: key.trim().to_owned(),
+        operator,
+        values,
+    })
 }
 
 #[cfg(test)]
@@ -107,9 +123,17 @@ mod tests {
 
     #[test]
     fn text_selects_as_in_kubectl() {
-        let labels = [("tier", "gpu"), ("zone", "a")].map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        let labels = [("tier", "gpu"), ("zone", "a")]
+            .map(|(key, value)| (key.to_owned(), value.to_owned()))
+            .into();
         let matches = |text: &str| text.parse::<Selector>().ok().map(|selector| selector.matches(&labels));
-        for text in ["", "tier=gpu", "tier == gpu, env!=dev", "zone in (a, b),tier,!old", "zone notin (b)"] {
+        for text in [
+            "",
+            "tier=gpu",
+            "tier == gpu, env!=dev",
+            "zone in (a, b),tier,!old",
+            "zone notin (b)",
+        ] {
             assert_eq!(matches(text), Some(true), "{text}");
         }
         for text in ["tier=cpu", "tier=gpu,tier=cpu", "zone notin (a,b)", "!tier", "env"] {

@@ -89,7 +89,13 @@ pub struct Health {
 
 impl Default for Health {
     fn default() -> Self {
-        let Healing { period, failure_threshold, startup_deadline, rotate_after, .. } = Healing::default();
+        let Healing {
+            period,
+            failure_threshold,
+            startup_deadline,
+            rotate_after,
+            ..
+        } = Healing::default();
         Self {
             period: period.into(),
             failure_threshold,

@@ -22,7 +22,10 @@ impl FleetService {
     /// Validates the service. Field paths are those of a `FleetService` manifest.
     pub fn problems(&self) -> Problems {
         let mut problems = Problems::default();
-        problems.check("metadata.name", names::service_name(&self.key.name, RayServiceSpec::LONGEST_NAME));
+        problems.check(
+            "metadata.name",
+            names::service_name(&self.key.name, RayServiceSpec::LONGEST_NAME),
+        );
         problems.check("metadata.namespace", names::dns_label(&self.key.namespace));
         names::check_labels(&mut problems, "metadata.labels", &self.labels);
         problems.nest("", Healing::read(&self.annotations).1);
@@ -35,11 +38,16 @@ impl FleetService {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        let FleetServiceSpec { placement, ray_service, .. } = &self.spec;
+        let FleetServiceSpec {
+            placement, ray_service, ..
+        } = &self.spec;
         let of_ray_service = crate::parse::<RayServiceSpec>(&ray_service.tree())
             .map(|spec| spec.warnings(&self.annotations))
             .unwrap_or_default();
-        let mut warnings: Vec<_> = of_ray_service.iter().map(|warning| format!("{}: {warning}", self.key)).collect();
+        let mut warnings: Vec<_> = of_ray_service
+            .iter()
+            .map(|warning| format!("{}: {warning}", self.key))
+            .collect();
         if placement.wanted_copies() == 1 {
             warnings.push(format!(
                 "{} has no standby: if its member dies, it is down until a new copy has started. \
@@ -58,15 +66,27 @@ impl FleetServiceSpec {
         self.check_health(&mut problems);
         self.check_config_maps(&mut problems);
         let member_after = self.failover.member_after;
-        problems.require(member_after >= Period::seconds(1), "failover.memberAfter", "must be at least 1s");
+        problems.require(
+            member_after >= Period::seconds(1),
+            "failover.memberAfter",
+            "must be at least 1s",
+        );
         let hosts = &self.traffic.hosts;
-        problems.require(hosts.len() <= MAX_HOSTS, "traffic.hosts", format_args!("takes at most {MAX_HOSTS} hosts"));
+        problems.require(
+            hosts.len() <= MAX_HOSTS,
+            "traffic.hosts",
+            format_args!("takes at most {MAX_HOSTS} hosts"),
+        );
         for (index, host) in hosts.iter().enumerate() {
             problems.check(format!("traffic.hosts[{index}]"), names::dns_subdomain(host));
         }
         let steps = &self.rollout.steps;
         let are_steps = steps.is_sorted_by(|a, b| a < b) && steps.iter().all(|step| (1..=100).contains(step));
-        problems.require(are_steps && !steps.is_empty(), "rollout.steps", "must be rising percentages, from 1 to 100");
+        problems.require(
+            are_steps && !steps.is_empty(),
+            "rollout.steps",
+            "must be rising percentages, from 1 to 100",
+        );
         match self.revision().variant(&[], annotations) {
             Ok(_) => self.check_overrides(&mut problems, annotations),
             Err(found) => problems.nest("", found),
@@ -85,7 +105,10 @@ impl FleetServiceSpec {
         }
         let revision = self.revision();
         for (index, entry) in self.overrides.iter().enumerate() {
-            problems.nest(&format!("overrides[{index}].memberSelector"), entry.member_selector.problems());
+            problems.nest(
+                &format!("overrides[{index}].memberSelector"),
+                entry.member_selector.problems(),
+            );
             if let Err(alone) = revision.variant(&[index], annotations)
                 && revision.variant(&(0..=index).collect::<Vec<_>>(), annotations).is_err()
             {
@@ -96,7 +119,11 @@ impl FleetServiceSpec {
 
     fn check_health(&self, problems: &mut Problems) {
         let health = &self.health;
-        problems.require(health.failure_threshold >= 1, "health.failureThreshold", "must be at least 1");
+        problems.require(
+            health.failure_threshold >= 1,
+            "health.failureThreshold",
+            "must be at least 1",
+        );
         for (field, period, shortest) in [
             ("health.period", health.period, SHORTEST_PERIOD.into()),
             ("health.startupDeadline", health.startup_deadline, Period::seconds(1)),
@@ -111,7 +138,11 @@ impl FleetServiceSpec {
         problems.nest("placement.memberSelector", placement.member_selector.problems());
         problems.require(placement.active >= 1, "placement.active", "must be at least 1");
         let percent = placement.standby.capacity_percent;
-        problems.require(percent <= 100, "placement.standby.capacityPercent", "must be from 0 to 100");
+        problems.require(
+            percent <= 100,
+            "placement.standby.capacityPercent",
+            "must be from 0 to 100",
+        );
         if !placement.spread_by.is_empty() {
             problems.check("placement.spreadBy", names::label_key(&placement.spread_by));
         }
@@ -128,7 +159,11 @@ impl FleetServiceSpec {
         for (index, map) in self.config_maps.iter().enumerate() {
             let field = |name| format!("configMaps[{index}].{name}");
             problems.check(field("name"), names::dns_subdomain(&map.name));
-            problems.require(taken.insert(&map.name), field("name"), format_args!("{:?} is used twice", map.name));
+            problems.require(
+                taken.insert(&map.name),
+                field("name"),
+                format_args!("{:?} is used twice", map.name),
+            );
             for key in map.data.keys() {
                 let is_file_name = (1..=253).contains(&key.len())
                     && key != "."

@@ -13,8 +13,11 @@ use crate::{
     problem, yaml,
 };
 
-const KINDS: [(&str, &[&str]); 3] =
-    [(fleet::KIND, &[fleet::API_VERSION]), ("RayService", &["ray.io/v1", "ray.io/v1alpha1"]), ("ConfigMap", &["v1"])];
+const KINDS: [(&str, &[&str]); 3] = [
+    (fleet::KIND, &[fleet::API_VERSION]),
+    ("RayService", &["ray.io/v1", "ray.io/v1alpha1"]),
+    ("ConfigMap", &["v1"]),
+];
 
 pub enum Body {
     Service(Box<Submitted>),
@@ -56,7 +59,10 @@ pub fn unwrap_list(path: String, mut value: Value) -> Vec<(String, Value)> {
 
 pub fn key(value: &Value, default_namespace: &str) -> ObjectKey {
     let field = |name| value["metadata"][name].as_str().filter(|text| !text.is_empty());
-    ObjectKey::new(field("namespace").unwrap_or(default_namespace), field("name").unwrap_or_default())
+    ObjectKey::new(
+        field("namespace").unwrap_or(default_namespace),
+        field("name").unwrap_or_default(),
+    )
 }
 
 pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
@@ -68,7 +74,9 @@ pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
     }
     yaml::normalize(&mut value);
     let Header { api_version, kind } = problem::parse(&value)?;
-    let Value::Object(mut fields) = value else { return Err(Problem::new("", "must be an object").into()) };
+    let Value::Object(mut fields) = value else {
+        return Err(Problem::new("", "must be an object").into());
+    };
     let Some((_, versions)) = KINDS.iter().find(|(known, _)| *known == kind) else {
         let of_this_version = KINDS.iter().filter(|(_, versions)| versions.contains(&&*api_version));
         let suggestion = closest_match(&kind, of_this_version.map(|(known, _)| *known));
@@ -80,7 +88,11 @@ pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
         };
     };
     let mut problems = Problems::default();
-    problems.require(versions.contains(&&*api_version), "apiVersion", format_args!("must be {}", versions[0]));
+    problems.require(
+        versions.contains(&&*api_version),
+        "apiVersion",
+        format_args!("must be {}", versions[0]),
+    );
     fields.retain(|name, _| !["apiVersion", "kind", "status"].contains(&name.as_str()));
     let mut take = |name| fields.remove(name).unwrap_or_else(|| json!({}));
     let mut metadata = take("metadata");
@@ -101,14 +113,34 @@ pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
         return Ok(Body::ConfigMap(key, problems.into_result().map(|()| data)));
     }
     let is_plain_ray_service = kind == "RayService";
-    let spec = if is_plain_ray_service { json!({"rayService": take("spec")}) } else { take("spec") };
+    let spec = if is_plain_ray_service {
+        json!({"rayService": take("spec")})
+    } else {
+        take("spec")
+    };
     let spec = problems.keep("spec", problem::parse(&spec));
     problems.refuse_unknown("", &fields);
-    let (Some(metadata), Some(spec)) = (known_metadata, spec) else { return Err(problems) };
+    let (Some(metadata), Some(spec)) = (known_metadata, spec) else {
+        return Err(problems);
+    };
     problems.into_result()?;
-    let Metadata { name, mut labels, mut annotations, .. } = metadata;
+    let Metadata {
+        name,
+        mut labels,
+        mut annotations,
+        ..
+    } = metadata;
     exports::drop_tracking_keys(&mut labels);
     exports::drop_tracking_keys(&mut annotations);
-    let service = FleetService { key: ObjectKey { name, ..key }, labels, annotations, spec };
-    Ok(Body::Service(Box::new(Submitted { service, resource_version, is_plain_ray_service })))
+    let service = FleetService {
+        key: ObjectKey { name, ..key },
+        labels,
+        annotations,
+        spec,
+    };
+    Ok(Body::Service(Box::new(Submitted {
+        service,
+        resource_version,
+        is_plain_ray_service,
+    })))
 }

@@ -18,9 +18,17 @@ pub struct ManifestError {
 /// Writes `FILE:LINE: OBJECT: FIELD: CAUSE`, without the parts that are not known.
 impl fmt::Display for ManifestError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let place = self.line.map_or_else(|| self.file.clone(), |line| format!("{}:{line}", self.file));
-        let parts: Vec<&str> = [&place, &self.object, &self.field, &self.cause].map(String::as_str).into();
-        let text = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ");
+        let place = self
+            .line
+            .map_or_else(|| self.file.clone(), |line| format!("{}:{line}", self.file));
+        let parts: Vec<&str> = [&place, &self.object, &self.field, &self.cause]
+            .map(String::as_str)
+            .into();
+        let text = parts
+            .into_iter()
+            .filter(|part| !part.is_empty())
+            .collect::<Vec<_>>()
+            .join(": ");
         f.write_str(&text.replace(char::is_control, " "))
     }
 }
@@ -39,8 +47,13 @@ pub(crate) fn closest_match<'a>(written: &str, known: impl IntoIterator<Item = &
         return None;
     }
     let max_distance = if written.len() < 8 { 1 } else { 2 };
-    let distances = known.into_iter().map(|name| (strsim::osa_distance(&written, &normalize(name)), name));
-    distances.min().filter(|(distance, _)| *distance <= max_distance).map(|(_, name)| name)
+    let distances = known
+        .into_iter()
+        .map(|name| (strsim::osa_distance(&written, &normalize(name)), name));
+    distances
+        .min()
+        .filter(|(distance, _)| *distance <= max_distance)
+        .map(|(_, name)| name)
 }
 
 /// Adds the likely fix to one of serde's messages.
@@ -48,10 +61,17 @@ pub(super) fn with_suggestion(cause: &str) -> String {
     let mut quoted = cause.split('`').skip(1).step_by(2);
     let is_choice = cause.starts_with("unknown field") || cause.starts_with("unknown variant");
     let written = quoted.next().unwrap_or_default();
-    let closest = if is_choice { closest_match(written, quoted) } else { None };
+    let closest = if is_choice {
+        closest_match(written, quoted)
+    } else {
+        None
+    };
     match closest {
         Some(suggestion) => {
-            format!("{}; did you mean {suggestion}?", cause.split(", expected").next().unwrap_or(cause))
+            format!(
+                "{}; did you mean {suggestion}?",
+                cause.split(", expected").next().unwrap_or(cause)
+            )
         }
         None if cause.ends_with("expected a string") && !written.is_empty() => format!("{cause}; put it in quotes"),
         None => cause.to_owned(),

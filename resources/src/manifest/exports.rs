@@ -47,9 +47,17 @@ const RAYFLEET_KEYS: [&str; 12] = [
 
 pub fn drop_tracking_keys(entries: &mut BTreeMap<String, String>) {
     entries.retain(|name, _| {
-        let is_tool = |it: &&str| if it.ends_with('/') { name.starts_with(it) } else { name == it };
+        let is_tool = |it: &&str| {
+            if it.ends_with('/') {
+                name.starts_with(it)
+            } else {
+                name == it
+            }
+        };
         !TOOL_KEYS.iter().any(is_tool)
-            && name.strip_prefix("rayfleet.dev/").is_none_or(|rest| !RAYFLEET_KEYS.contains(&rest))
+            && name
+                .strip_prefix("rayfleet.dev/")
+                .is_none_or(|rest| !RAYFLEET_KEYS.contains(&rest))
     });
 }
 
@@ -62,7 +70,9 @@ fn without_defaults(value: &Value) -> Value {
     match value {
         Value::Array(items) => items.iter().map(without_defaults).collect(),
         Value::Object(fields) => {
-            let fields = fields.iter().map(|(name, field)| (name.clone(), without_defaults(field)));
+            let fields = fields
+                .iter()
+                .map(|(name, field)| (name.clone(), without_defaults(field)));
             fields.filter(|(name, field)| !is_default(name, field)).collect()
         }
         _ => value.clone(),

@@ -32,7 +32,9 @@ impl LineIndex {
         let (line, child, rest) = match self {
             Self::Items(items) => {
                 let (index, rest) = path.strip_prefix('[')?.split_once(']')?;
-                items.get(index.parse::<usize>().ok()?).map(|(line, item)| (*line, item, rest))?
+                items
+                    .get(index.parse::<usize>().ok()?)
+                    .map(|(line, item)| (*line, item, rest))?
             }
             // A key may itself have dots in it.
             Self::Fields(fields) => (fields.iter())
@@ -43,9 +45,9 @@ impl LineIndex {
         };
         let inner = match child {
             // YAML inside a block of text, which starts on the next line.
-            Self::Text(text) if !rest.is_empty() && starts_block(source, line) => {
-                Self::of(text).line(text, &format!("[0]{rest}")).map(|inner| line + inner)
-            }
+            Self::Text(text) if !rest.is_empty() && starts_block(source, line) => Self::of(text)
+                .line(text, &format!("[0]{rest}"))
+                .map(|inner| line + inner),
             _ => child.line(source, rest),
         };
         inner.or(Some(line)).filter(|line| *line > 0)

@@ -63,12 +63,26 @@ impl Submitted {
             service.spec.ray_service = existing.ray_service.clone();
         }
         if self.is_plain_ray_service {
-            let FleetServiceSpec { ray_service, config_maps, .. } = service.spec;
-            service.spec = FleetServiceSpec { ray_service, config_maps, ..existing.clone() };
+            let FleetServiceSpec {
+                ray_service,
+                config_maps,
+                ..
+            } = service.spec;
+            service.spec = FleetServiceSpec {
+                ray_service,
+                config_maps,
+                ..existing.clone()
+            };
             let mut missing = service.spec.named_config_maps();
             let config_maps = &mut service.spec.config_maps;
             missing.retain(|name| config_maps.iter().all(|map| map.name != *name));
-            config_maps.extend(existing.config_maps.iter().filter(|map| missing.contains(&map.name)).cloned());
+            config_maps.extend(
+                existing
+                    .config_maps
+                    .iter()
+                    .filter(|map| missing.contains(&map.name))
+                    .cloned(),
+            );
             config_maps.sort_by(|a, b| a.name.cmp(&b.name));
         }
         service
@@ -95,14 +109,28 @@ struct Reader<'a> {
 /// Reads and validates every document. `namespace` is the default for documents that have none.
 pub fn read(sources: &[Source<'_>], namespace: &str) -> Result<Input, Invalid> {
     let input_error = |cause: String| {
-        let file = sources.iter().take(MAX_REPORTED).map(|source| source.name).collect::<Vec<_>>().join(", ");
-        Invalid(vec![ManifestError { file, cause, ..ManifestError::default() }])
+        let file = sources
+            .iter()
+            .take(MAX_REPORTED)
+            .map(|source| source.name)
+            .collect::<Vec<_>>()
+            .join(", ");
+        Invalid(vec![ManifestError {
+            file,
+            cause,
+            ..ManifestError::default()
+        }])
     };
     if sources.iter().map(|source| source.text.len()).sum::<usize>() > MAX_INPUT_BYTES {
         return Err(input_error(format!("the input is larger than {MAX_INPUT_BYTES} bytes")));
     }
     let line_indexes = sources.iter().map(|_| OnceCell::new()).collect();
-    let mut reader = Reader { sources, line_indexes, errors: Vec::new(), notices: Vec::new() };
+    let mut reader = Reader {
+        sources,
+        line_indexes,
+        errors: Vec::new(),
+        notices: Vec::new(),
+    };
     let documents = reader.read_documents(namespace);
     let services = reader.assemble(documents);
     if !reader.errors.is_empty() {
@@ -111,13 +139,21 @@ pub fn read(sources: &[Source<'_>], namespace: &str) -> Result<Input, Invalid> {
     if services.is_empty() {
         return Err(input_error("there is no FleetService or RayService".to_owned()));
     }
-    Ok(Input { services, notices: reader.notices })
+    Ok(Input {
+        services,
+        notices: reader.notices,
+    })
 }
 
 /// Like [`read`], for an object that did not come from a file. Its errors have no file or line.
 pub fn read_object(name: &str, object: &serde_json::Value) -> Result<Input, Invalid> {
     let text = object.to_string();
-    let without_location = |error| ManifestError { file: String::new(), line: None, object: String::new(), ..error };
+    let without_location = |error| ManifestError {
+        file: String::new(),
+        line: None,
+        object: String::new(),
+        ..error
+    };
     read(&[Source { name, text: &text }], "default")
         .map_err(|it| Invalid(it.0.into_iter().map(without_location).collect()))
 }
@@ -125,7 +161,11 @@ pub fn read_object(name: &str, object: &serde_json::Value) -> Result<Input, Inva
 impl Reader<'_> {
     fn locate(&self, origin: &Origin, Problem { field, cause }: Problem) -> ManifestError {
         let Source { name, text } = self.sources[origin.source];
-        let field = if origin.is_plain_ray_service { field.replacen("spec.rayService", "spec", 1) } else { field };
+        let field = if origin.is_plain_ray_service {
+            field.replacen("spec.rayService", "spec", 1)
+        } else {
+            field
+        };
         let line_index = self.line_indexes[origin.source].get_or_init(|| LineIndex::of(text));
         let line = line_index.line(text, &format!("{}.{field}", origin.path));
         ManifestError {
@@ -138,13 +178,23 @@ impl Reader<'_> {
     }
 
     fn add_errors(&mut self, origin: &Origin, problems: impl Into<Problems>) {
-        for problem in problems.into().0.into_iter().take(MAX_REPORTED.saturating_sub(self.errors.len())) {
+        for problem in problems
+            .into()
+            .0
+            .into_iter()
+            .take(MAX_REPORTED.saturating_sub(self.errors.len()))
+        {
             self.errors.push(self.locate(origin, problem));
         }
     }
 
     fn add_notices(&mut self, origin: &Origin, problems: impl Into<Problems>) {
-        for problem in problems.into().0.into_iter().take(MAX_NOTICES.saturating_sub(self.notices.len())) {
+        for problem in problems
+            .into()
+            .0
+            .into_iter()
+            .take(MAX_NOTICES.saturating_sub(self.notices.len()))
+        {
             self.notices.push(self.locate(origin, problem).to_string());
         }
     }
@@ -154,12 +204,17 @@ impl Reader<'_> {
         for (source, Source { name, text }) in self.sources.iter().enumerate() {
             let values = yaml::documents(text).unwrap_or_else(|cause| {
                 if self.errors.len() < MAX_REPORTED {
-                    self.errors.push(ManifestError { file: (*name).to_owned(), cause, ..ManifestError::default() });
+                    self.errors.push(ManifestError {
+                        file: (*name).to_owned(),
+                        cause,
+                        ..ManifestError::default()
+                    });
                 }
                 Vec::new()
             });
-            for (path, value) in
-                (0..).zip(values).flat_map(|(index, it)| document::unwrap_list(format!("[{index}]"), it))
+            for (path, value) in (0..)
+                .zip(values)
+                .flat_map(|(index, it)| document::unwrap_list(format!("[{index}]"), it))
             {
                 let key = document::key(&value, namespace);
                 let kind = value["kind"].as_str().unwrap_or_default();
@@ -168,7 +223,12 @@ impl Reader<'_> {
                 } else {
                     format!("{kind:.64} {:.128}", key.to_string())
                 };
-                let origin = Origin { source, path, object, is_plain_ray_service: kind == "RayService" };
+                let origin = Origin {
+                    source,
+                    path,
+                    object,
+                    is_plain_ray_service: kind == "RayService",
+                };
                 match document::read(value, key) {
                     Ok(body) => documents.push((origin, body)),
                     Err(problems) => self.add_errors(&origin, problems),
@@ -208,7 +268,10 @@ impl Reader<'_> {
                 let key = ObjectKey::new(&service.key.namespace, &name);
                 if let Some((_, Ok(data))) = config_maps.get(&key) {
                     service.spec.config_maps.retain(|map| map.name != name);
-                    service.spec.config_maps.push(ConfigMap { name, data: data.clone() });
+                    service.spec.config_maps.push(ConfigMap {
+                        name,
+                        data: data.clone(),
+                    });
                 }
                 referenced.insert(key);
             }
@@ -237,7 +300,12 @@ impl Reader<'_> {
             schema_errors = override_schema_errors(service);
         }
         // Validation finds some of the same errors as the schema check, but describes them less well.
-        other_errors.0.retain(|other| !schema_errors.0.iter().any(|known| known.field.starts_with(&other.field)));
+        other_errors.0.retain(|other| {
+            !schema_errors
+                .0
+                .iter()
+                .any(|known| known.field.starts_with(&other.field))
+        });
         self.add_errors(origin, schema_errors);
         self.add_errors(origin, other_errors);
         self.add_notices(origin, warnings);
@@ -252,9 +320,14 @@ fn override_schema_errors(service: &FleetService) -> Problems {
     }
     let revision = service.spec.revision();
     for index in 0..revision.overrides.len() {
-        let Ok(variant) = revision.variant(&[index], &service.annotations) else { continue };
+        let Ok(variant) = revision.variant(&[index], &service.annotations) else {
+            continue;
+        };
         for problem in schema::check_ray_service(&variant.ray_service.tree()).errors.0 {
-            errors.add(format!("spec.overrides[{index}]"), format_args!("after it, rayService.{problem}"));
+            errors.add(
+                format!("spec.overrides[{index}]"),
+                format_args!("after it, rayService.{problem}"),
+            );
         }
     }
     errors

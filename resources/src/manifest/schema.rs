@@ -32,7 +32,10 @@ pub struct Diagnostics {
 pub fn check_ray_service(ray_service: &Value) -> Diagnostics {
     let mut diagnostics = Diagnostics::default();
     diagnostics.check(ray_service, &RAY_SERVICE, "", false);
-    if let Some(config) = ray_service["serveConfigV2"].as_str().and_then(|text| ServeConfig::parse(text).ok()) {
+    if let Some(config) = ray_service["serveConfigV2"]
+        .as_str()
+        .and_then(|text| ServeConfig::parse(text).ok())
+    {
         let Diagnostics { errors, warnings } = super::serve_config::check(config.json());
         diagnostics.errors.nest("serveConfigV2", errors);
         diagnostics.warnings.nest("serveConfigV2", warnings);
@@ -41,13 +44,19 @@ pub fn check_ray_service(ray_service: &Value) -> Diagnostics {
 }
 
 pub(super) fn child(path: &str, name: &str) -> String {
-    if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") }
+    if path.is_empty() {
+        name.to_owned()
+    } else {
+        format!("{path}.{name}")
+    }
 }
 
 /// The error for a value whose type does not match its schema. `None` if it matches.
 fn type_error(value: &Value, schema: &Value, path: &str) -> Option<&'static str> {
     // The schemas say that a quantity is a string, but Kubernetes also accepts a number.
-    let is_quantity = schema["description"].as_str().is_some_and(|it| it.starts_with("Quantity is"))
+    let is_quantity = schema["description"]
+        .as_str()
+        .is_some_and(|it| it.starts_with("Quantity is"))
         || [".sizeLimit", ".divisor"].iter().any(|field| path.ends_with(field));
     match (schema["type"].as_str()?, value) {
         ("string", Value::String(_)) | ("boolean", Value::Bool(_)) => None,
@@ -99,11 +108,17 @@ impl Diagnostics {
         is_kubernetes: bool,
     ) {
         match closest_match(name, known) {
-            _ if path == "serveConfig" => self.errors.add(path, "is Serve's old format; write it as serveConfigV2"),
-            Some(suggestion) => self.errors.add(path, format_args!("is unknown; did you mean {suggestion}?")),
+            _ if path == "serveConfig" => self
+                .errors
+                .add(path, "is Serve's old format; write it as serveConfigV2"),
+            Some(suggestion) => self
+                .errors
+                .add(path, format_args!("is unknown; did you mean {suggestion}?")),
             None if is_kubernetes => {
-                self.warnings
-                    .add(path, "is passed on, but only a recent Kubernetes can know it. Check its indentation");
+                self.warnings.add(
+                    path,
+                    "is passed on, but only a recent Kubernetes can know it. Check its indentation",
+                );
             }
             // `RayServiceSpec::problems` reports the other unknown fields of Ray's kinds.
             None => {}

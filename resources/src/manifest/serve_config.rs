@@ -31,14 +31,22 @@ pub fn check(config: &Value) -> Diagnostics {
         if !route_prefix.is_some_and(Value::is_null) {
             match route_prefix.map_or(Some("/"), Value::as_str) {
                 Some(prefix) if prefix.starts_with('/') && (prefix == "/" || !prefix.ends_with('/')) => {
-                    errors.require(prefixes.insert(prefix), field, "is another application's too; give each its own");
+                    errors.require(
+                        prefixes.insert(prefix),
+                        field,
+                        "is another application's too; give each its own",
+                    );
                 }
                 _ => errors.add(field, "must start with / and not end with one"),
             }
         }
         let deployments = &application["deployments"];
         let is_list = deployments.is_null() || deployments.is_array();
-        errors.require(is_list, child(&path, "deployments"), "must be a list; start each item with '- '");
+        errors.require(
+            is_list,
+            child(&path, "deployments"),
+            "must be a list; start each item with '- '",
+        );
         for (index, deployment) in deployments.as_array().into_iter().flatten().enumerate() {
             check_deployment(&mut diagnostics, deployment, &format!("{path}.deployments[{index}]"));
         }
@@ -50,7 +58,11 @@ fn check_deployment(diagnostics: &mut Diagnostics, deployment: &Value, path: &st
     check_keys(diagnostics, deployment, path, DEPLOYMENT_KEYS);
     let errors = &mut diagnostics.errors;
     let replicas = &deployment["num_replicas"];
-    errors.require(deployment["name"].is_string(), child(path, "name"), "must be the name of a deployment in the code");
+    errors.require(
+        deployment["name"].is_string(),
+        child(path, "name"),
+        "must be the name of a deployment in the code",
+    );
     let is_count = replicas.is_null() || replicas == "auto" || replicas.is_u64();
     errors.require(is_count, child(path, "num_replicas"), "must be a whole number, or auto");
     let has_no_conflict = !replicas.is_u64() || deployment["autoscaling_config"].is_null();

@@ -20,7 +20,9 @@ pub const TRACEPARENT: &str = "rayfleet.dev/traceparent";
 pub type Annotations = BTreeMap<String, String>;
 
 pub fn is_on(annotations: &Annotations, name: &str) -> bool {
-    annotations.get(name).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+    annotations
+        .get(name)
+        .is_some_and(|value| value.eq_ignore_ascii_case("true"))
 }
 
 /// The annotations that a child object inherits: all but those of rayfleet and kubectl.

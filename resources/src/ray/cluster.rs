@@ -16,10 +16,17 @@ pub const OPERATOR: &str = "ray.io/kuberay-operator";
 /// A Ray head and its groups of workers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[cfg_attr(feature = "kube", derive(kube::CustomResource))]
-#[cfg_attr(feature = "kube", kube(group = "ray.io", version = "v1", kind = "RayCluster", namespaced, category = "all"))]
 #[cfg_attr(
     feature = "kube",
-    kube(status = "super::RayClusterStatus", derive = "PartialEq", doc = "A Ray head and its groups of workers.")
+    kube(group = "ray.io", version = "v1", kind = "RayCluster", namespaced, category = "all")
+)]
+#[cfg_attr(
+    feature = "kube",
+    kube(
+        status = "super::RayClusterStatus",
+        derive = "PartialEq",
+        doc = "A Ray head and its groups of workers."
+    )
 )]
 #[cfg_attr(
     feature = "kube",
@@ -163,7 +170,11 @@ fn one() -> i32 {
 
 impl WorkerGroupSpec {
     pub fn wanted_replicas(&self) -> i32 {
-        if self.suspend { 0 } else { self.replicas.min(self.max_replicas).max(self.min_replicas).max(0) }
+        if self.suspend {
+            0
+        } else {
+            self.replicas.min(self.max_replicas).max(self.min_replicas).max(0)
+        }
     }
 
     /// The number of pods in this many replicas.
@@ -190,12 +201,20 @@ pub fn is_managed_elsewhere(managed_by: Option<&str>) -> bool {
 impl RayClusterSpec {
     /// Whether `rayVersion` is at least `major.minor`. `None` if it is missing or is free text, such as `nightly`.
     pub fn ray_is_at_least(&self, major: u32, minor: u32) -> Option<bool> {
-        let mut parts = self.ray_version.as_deref()?.split('.').map(|part| part.parse::<u32>().ok());
+        let mut parts = self
+            .ray_version
+            .as_deref()?
+            .split('.')
+            .map(|part| part.parse::<u32>().ok());
         Some((parts.next()??, parts.next()??) >= (major, minor))
     }
 
     pub fn auth_mode(&self) -> Option<&str> {
-        self.auth_options.as_ref()?.mode.as_deref().filter(|mode| !mode.is_empty())
+        self.auth_options
+            .as_ref()?
+            .mode
+            .as_deref()
+            .filter(|mode| !mode.is_empty())
     }
 
     pub fn autoscaler_version(&self) -> Option<&str> {

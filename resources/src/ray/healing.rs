@@ -49,9 +49,17 @@ impl Healing {
         let mut duration = |name, shortest: Duration| {
             let text = annotations.get(name)?;
             let is_seconds = name == INITIALIZING_TIMEOUT && text.bytes().all(|byte| byte.is_ascii_digit());
-            let parsed = if is_seconds { format!("{text}s").parse() } else { text.parse() };
+            let parsed = if is_seconds {
+                format!("{text}s").parse()
+            } else {
+                text.parse()
+            };
             let checked = parsed.map(Period::duration).and_then(|duration| {
-                if duration >= shortest { Ok(duration) } else { Err(format!("must be at least {shortest:?}")) }
+                if duration >= shortest {
+                    Ok(duration)
+                } else {
+                    Err(format!("must be at least {shortest:?}"))
+                }
             });
             checked.map_err(|cause| problems.add(field(name), cause)).ok()
         };

@@ -94,7 +94,12 @@ pub struct Credential {
 impl Credential {
     pub fn as_variable(&self, name: &str) -> EnvVar {
         let value_from = self.value_from.as_ref().map(|source| source.json.clone());
-        EnvVar { name: name.to_owned(), value: self.value.clone(), value_from, ..EnvVar::default() }
+        EnvVar {
+            name: name.to_owned(),
+            value: self.value.clone(),
+            value_from,
+            ..EnvVar::default()
+        }
     }
 }
 

@@ -64,7 +64,9 @@ impl PodSpec {
     /// Mounts `volume` at `path` in one of the pod's containers, unless something is already mounted there.
     pub fn mount_unless_taken(&mut self, container: &mut Container, path: &str, volume: Named) {
         if container.mount_at(path).is_none() {
-            container.volume_mounts.push(Named::new(&volume.name, "mountPath", path));
+            container
+                .volume_mounts
+                .push(Named::new(&volume.name, "mountPath", path));
             if self.volumes.iter().all(|present| present.name != volume.name) {
                 self.volumes.push(volume);
             }
@@ -88,11 +90,16 @@ impl Container {
 
     pub fn mount_at(&self, path: &str) -> Option<&Named> {
         let path_of = |mount: &Named| Some(mount.other.get("mountPath")?.as_str()?.trim_end_matches('/').to_owned());
-        self.volume_mounts.iter().find(|mount| path_of(mount).as_deref() == Some(path))
+        self.volume_mounts
+            .iter()
+            .find(|mount| path_of(mount).as_deref() == Some(path))
     }
 
     pub fn port(&self, name: &str) -> Option<u16> {
-        self.ports.iter().find(|port| port.name == name).map(|port| port.container_port)
+        self.ports
+            .iter()
+            .find(|port| port.name == name)
+            .map(|port| port.container_port)
     }
 }
 
@@ -106,7 +113,10 @@ pub struct Named {
 
 impl Named {
     pub fn new(name: &str, field: &str, value: impl Into<Value>) -> Self {
-        Self { name: name.to_owned(), other: Unknown::from_iter([(field.to_owned(), value.into())]) }
+        Self {
+            name: name.to_owned(),
+            other: Unknown::from_iter([(field.to_owned(), value.into())]),
+        }
     }
 }
 
@@ -124,7 +134,11 @@ pub struct EnvVar {
 
 impl EnvVar {
     pub fn literal(name: &str, value: impl Into<String>) -> Self {
-        Self { name: name.to_owned(), value: Some(value.into()), ..Self::default() }
+        Self {
+            name: name.to_owned(),
+            value: Some(value.into()),
+            ..Self::default()
+        }
     }
 
     pub fn from_field(name: &str, path: &str) -> Self {
@@ -136,7 +150,11 @@ impl EnvVar {
     }
 
     pub fn from_source(name: &str, source: Value) -> Self {
-        Self { name: name.to_owned(), value_from: Some(source), ..Self::default() }
+        Self {
+            name: name.to_owned(),
+            value_from: Some(source),
+            ..Self::default()
+        }
     }
 }
 

@@ -61,11 +61,19 @@ impl Requirements {
         let group = |name: &str, node: &NodeSpec, pods| {
             let pod = &node.template.json["spec"];
             let (requests, constraints) = (scheduling::pod_requests(pod), Constraints::of(pod));
-            GroupRequirements { name: name.to_owned(), pods, requests, constraints }
+            GroupRequirements {
+                name: name.to_owned(),
+                pods,
+                requests,
+                constraints,
+            }
         };
         let mut head = group(labels::HEAD_GROUP, &cluster.head_group_spec.node, 1);
         if cluster.enable_in_tree_autoscaling {
-            let resources = cluster.autoscaler_options.as_ref().and_then(|options| options.resources.as_ref());
+            let resources = cluster
+                .autoscaler_options
+                .as_ref()
+                .and_then(|options| options.resources.as_ref());
             let resources = resources.map_or_else(super::autoscaler_resources, |own| own.json.clone());
             let mut sidecar = scheduling::pod_requests(&json!({"containers": [{"resources": resources}]}));
             sidecar.remove("pods");
@@ -94,7 +102,10 @@ impl Requirements {
     /// Whether changing the Serve config from this spec's to that of `next` would restart replicas.
     pub fn restarts_replicas_for(&self, next: &Self) -> bool {
         // If one application is removed while another is added, it may have been renamed, which restarts it.
-        let adds_one = next.replica_digests.keys().any(|name| !self.replica_digests.contains_key(name));
+        let adds_one = next
+            .replica_digests
+            .keys()
+            .any(|name| !self.replica_digests.contains_key(name));
         self.replica_digests
             .iter()
             .any(|(name, shape)| next.replica_digests.get(name).map_or(adds_one, |it| it != shape))
@@ -117,13 +128,22 @@ fn collect(value: &Value, found: &mut BTreeSet<Dependency>) {
     match value {
         Value::Array(items) => items.iter().for_each(|item| collect(item, found)),
         Value::Object(fields) => {
-            let required = REFERENCES.iter().filter(|(_, parent, _)| value[parent]["optional"] != true);
+            let required = REFERENCES
+                .iter()
+                .filter(|(_, parent, _)| value[parent]["optional"] != true);
             let pull_secrets = value["imagePullSecrets"].as_array().into_iter().flatten();
             let names = (required.map(|(kind, parent, field)| (*kind, &value[parent][field])))
                 .chain(pull_secrets.map(|secret| ("Secret", &secret["name"])))
-                .chain(fields.contains_key("containers").then(|| ("ServiceAccount", &value["serviceAccountName"])));
+                .chain(
+                    fields
+                        .contains_key("containers")
+                        .then(|| ("ServiceAccount", &value["serviceAccountName"])),
+                );
             found.extend(names.filter_map(|(kind, name)| {
-                Some(Dependency { kind: kind.to_owned(), name: name.as_str().filter(|it| !it.is_empty())?.to_owned() })
+                Some(Dependency {
+                    kind: kind.to_owned(),
+                    name: name.as_str().filter(|it| !it.is_empty())?.to_owned(),
+                })
             }));
             fields.values().for_each(|field| collect(field, found));
         }

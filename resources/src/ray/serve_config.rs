@@ -35,17 +35,26 @@ impl ServeConfig {
             return Err(Problem::new("", "must be one YAML document with `applications`"));
         };
         let fields: CheckedFields = problem::parse(&json).map_err(without_value)?;
-        if fields.target_capacity.is_some_and(|capacity| !(0.0..=100.0).contains(&capacity)) {
+        if fields
+            .target_capacity
+            .is_some_and(|capacity| !(0.0..=100.0).contains(&capacity))
+        {
             return Err(Problem::new("target_capacity", "must be from 0 to 100"));
         }
         let mut applications = BTreeSet::new();
         for (index, application) in fields.applications.into_iter().enumerate() {
             let name = application.name.unwrap_or_else(|| "default".to_owned());
             if application.import_path.is_empty() {
-                return Err(Problem::new(format!("applications[{index}].import_path"), "must not be empty"));
+                return Err(Problem::new(
+                    format!("applications[{index}].import_path"),
+                    "must not be empty",
+                ));
             }
             if let Some(name) = applications.replace(name) {
-                return Err(Problem::new(format!("applications[{index}].name"), format!("{name:?} is used twice")));
+                return Err(Problem::new(
+                    format!("applications[{index}].name"),
+                    format!("{name:?} is used twice"),
+                ));
             }
         }
         if applications.is_empty() {
@@ -68,7 +77,13 @@ impl ServeConfig {
 
     /// The options that Ray fixes when Serve starts, so that changing them takes a new RayCluster.
     pub fn startup_options(&self) -> Value {
-        let names = ["proxy_location", "http_options", "grpc_options", "controller_options", "tracing_config"];
+        let names = [
+            "proxy_location",
+            "http_options",
+            "grpc_options",
+            "controller_options",
+            "tracing_config",
+        ];
         names.into_iter().map(|name| (name, self.json[name].clone())).collect()
     }
 
@@ -99,9 +114,18 @@ impl ServeConfig {
             deployments.retain(|deployment| deployment.keys().any(|key| key != "name"));
             shape["deployments"] = deployments.into();
             shape["route_prefix"] = Value::Null;
-            (application["name"].as_str().unwrap_or("default").to_owned(), digest(&shape))
+            (
+                application["name"].as_str().unwrap_or("default").to_owned(),
+                digest(&shape),
+            )
         };
-        self.json["applications"].as_array().into_iter().flatten().filter(|it| it.is_object()).map(shape).collect()
+        self.json["applications"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|it| it.is_object())
+            .map(shape)
+            .collect()
     }
 
     /// Raises `target_capacity` to `capacity`, if it is lower.
@@ -157,10 +181,16 @@ mod tests {
     fn errors_name_the_field_but_never_quote_the_config() {
         let cases = [
             ("applications: hunter2", "applications: must be a sequence"),
-            ("applications: [{name: hunter2}]", "applications[0]: missing field `import_path`"),
+            (
+                "applications: [{name: hunter2}]",
+                "applications[0]: missing field `import_path`",
+            ),
             ("applications: [hunter2", "line 1"),
             ("hunter2", "must be one YAML document"),
-            ("applications: [{import_path: a}, {import_path: b}]", "applications[1].name: \"default\" is used twice"),
+            (
+                "applications: [{import_path: a}, {import_path: b}]",
+                "applications[1].name: \"default\" is used twice",
+            ),
         ];
         for (text, expected) in cases {
             let error = ServeConfig::parse(text).err().unwrap().to_string();

@@ -31,7 +31,10 @@ pub const NO_UPGRADE: &str = "None";
 /// Serve applications, and the RayCluster that runs them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[cfg_attr(feature = "kube", derive(kube::CustomResource))]
-#[cfg_attr(feature = "kube", kube(group = "ray.io", version = "v1", kind = "RayService", namespaced, category = "all"))]
+#[cfg_attr(
+    feature = "kube",
+    kube(group = "ray.io", version = "v1", kind = "RayService", namespaced, category = "all")
+)]
 #[cfg_attr(
     feature = "kube",
     kube(
@@ -96,7 +99,10 @@ pub struct UpgradeStrategy {
 
 impl RayServiceSpec {
     pub fn upgrade_kind(&self) -> &str {
-        self.upgrade_strategy.as_ref().and_then(|strategy| strategy.kind.as_deref()).unwrap_or(NEW_CLUSTER)
+        self.upgrade_strategy
+            .as_ref()
+            .and_then(|strategy| strategy.kind.as_deref())
+            .unwrap_or(NEW_CLUSTER)
     }
 }
 

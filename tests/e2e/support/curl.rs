@@ -16,12 +16,21 @@ pub struct Curl<'a> {
 
 impl<'a> Curl<'a> {
     pub async fn anonymous(fleet: &'a Fleet) -> Result<Self> {
-        Ok(Self { fleet, certificates: fleet.certificates().await?, flags: Vec::new() })
+        Ok(Self {
+            fleet,
+            certificates: fleet.certificates().await?,
+            flags: Vec::new(),
+        })
     }
 
     pub fn with(&self, flags: &[&str]) -> Self {
         Self {
-            flags: self.flags.iter().cloned().chain(flags.iter().map(ToString::to_string)).collect(),
+            flags: self
+                .flags
+                .iter()
+                .cloned()
+                .chain(flags.iter().map(ToString::to_string))
+                .collect(),
             ..self.clone()
         }
     }
@@ -36,11 +45,18 @@ impl<'a> Curl<'a> {
 
     /// `request` is `METHOD PATH`.
     pub fn command(&self, request: &str) -> Command {
-        let ((method, path), mut curl) = (request.split_once(' ').unwrap_or_default(), self.fleet.lab.command("curl"));
+        let ((method, path), mut curl) = (
+            request.split_once(' ').unwrap_or_default(),
+            self.fleet.lab.command("curl"),
+        );
         curl.current_dir(&self.certificates)
             .args(["--silent", "--show-error", "--no-buffer", "--cacert", "ca.crt"])
             .args(&self.flags);
-        curl.args(["--request", method, &format!("https://{}{path}", self.fleet.control_plane.address)]);
+        curl.args([
+            "--request",
+            method,
+            &format!("https://{}{path}", self.fleet.control_plane.address),
+        ]);
         curl
     }
 
@@ -53,7 +69,9 @@ impl<'a> Curl<'a> {
             &["--data-binary", "@-"]
         });
         let output = curl.run_with_input(&body).await?;
-        let (answer, code) = output.rsplit_once('\n').with_context(|| format!("{request}: {output}"))?;
+        let (answer, code) = output
+            .rsplit_once('\n')
+            .with_context(|| format!("{request}: {output}"))?;
         Ok((code.parse()?, serde_json::from_str(answer)?))
     }
 

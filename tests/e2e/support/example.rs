@@ -38,8 +38,18 @@ pub async fn active_cluster(member: &Member) -> Result<String> {
 /// The node port of one of the example's Services. `service` is the end of its name.
 pub async fn node_port(member: &Member, service: &str, port: &str) -> Result<SocketAddr> {
     let service = member.get(&format!("service/{NAME}-{service}")).await?;
-    let port = service["spec"]["ports"].as_array().into_iter().flatten().find(|it| it["name"] == port);
-    Ok((member.address, port.and_then(|port| port["nodePort"].as_u64()).context("no node port")?.try_into()?).into())
+    let port = service["spec"]["ports"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .find(|it| it["name"] == port);
+    Ok((
+        member.address,
+        port.and_then(|port| port["nodePort"].as_u64())
+            .context("no node port")?
+            .try_into()?,
+    )
+        .into())
 }
 
 /// Sends one request to a member's copy, without the gateway.
@@ -51,7 +61,11 @@ pub async fn ask_directly(member: &Member) -> Result<Answer> {
 pub async fn run_in(member: &Member, node_type: &str, command: &str) -> Result<String> {
     let selector = format!("--selector=ray.io/node-type={node_type}");
     let pod = member.kubectl(&["get", "pods", &selector, "--output=name"]).await?;
-    member.command("kubectl").args(["exec", pod.trim(), "--container=ray", "--", "bash", "-c", command]).run().await
+    member
+        .command("kubectl")
+        .args(["exec", pod.trim(), "--container=ray", "--", "bash", "-c", command])
+        .run()
+        .await
 }
 
 /// Applies `count` small services, called `s0000` and on. Every tenth has the label `tier=gpu`.
@@ -63,7 +77,9 @@ pub async fn apply_many(fleet: &Fleet, count: usize) -> Result<()> {
         service
     });
     for batch in services.collect::<Vec<_>>().chunks(500) {
-        fleet.apply(&[batch, std::slice::from_ref(&example.code)].concat()).await?;
+        fleet
+            .apply(&[batch, std::slice::from_ref(&example.code)].concat())
+            .await?;
     }
     Ok(())
 }

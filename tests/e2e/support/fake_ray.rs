@@ -53,7 +53,10 @@ impl FakeRay {
             let bind = async || Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await?);
             servers.spawn(serve(until("the port is free", 10, bind).await?, heads.clone()));
         }
-        Ok(Self { heads, _servers: servers })
+        Ok(Self {
+            heads,
+            _servers: servers,
+        })
     }
 
     /// Waits for a RayCluster that has not been started yet, makes its `count` pods ready, and returns its name.
@@ -64,7 +67,9 @@ impl FakeRay {
             let is_new = |cluster: &String| self.heads.lock().values().all(|head| head.cluster != *cluster);
             let cluster = pods.iter().map(cluster_of).find(is_new).context("there is none")?;
             pods.retain(|pod| cluster_of(pod) == cluster);
-            (pods.len() == count).then_some((cluster, pods)).context("it has too few")
+            (pods.len() == count)
+                .then_some((cluster, pods))
+                .context("it has too few")
         })
         .await?;
         let address = {
@@ -89,26 +94,34 @@ impl FakeRay {
         for pod in pods {
             let status =
                 json!({"phase": "Running", "podIP": address, "conditions": [{"type": "Ready", "status": "True"}]});
-            member.patch(&format!("pod/{}", name(&pod)), json!({"status": status})).await?;
+            member
+                .patch(&format!("pod/{}", name(&pod)), json!({"status": status}))
+                .await?;
         }
         Ok(cluster)
     }
 
     pub fn head(&self, cluster: &str) -> MappedMutexGuard<'_, Head> {
         MutexGuard::map(self.heads.lock(), |heads| {
-            heads.values_mut().find(|head| head.cluster == cluster).expect("that RayCluster was never started")
+            heads
+                .values_mut()
+                .find(|head| head.cluster == cluster)
+                .expect("that RayCluster was never started")
         })
     }
 
     pub async fn until(&self, cluster: &str, what: &str, test: impl Fn(&Head) -> bool) -> Result<()> {
-        until(&format!("{cluster} {what}"), 60, async || test(&self.head(cluster)).then_some(()).context("not yet"))
-            .await
+        until(&format!("{cluster} {what}"), 60, async || {
+            test(&self.head(cluster)).then_some(()).context("not yet")
+        })
+        .await
     }
 
     /// Waits until the agent has read the dashboard `count` more times.
     pub async fn wait_for_checks(&self, cluster: &str, count: usize) -> Result<()> {
         let before = self.head(cluster).checks;
-        self.until(cluster, "has been checked", |head| head.checks >= before + count).await
+        self.until(cluster, "has been checked", |head| head.checks >= before + count)
+            .await
     }
 }
 
@@ -124,13 +137,22 @@ async fn serve(listener: TcpListener, heads: Heads) {
                 let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
                 // As the dashboard of Ray 2.46 does.
                 if address.port() == DASHBOARD_PORT && !request.headers.contains_key(header::USER_AGENT) {
-                    return Response::builder().status(StatusCode::INTERNAL_SERVER_ERROR).body(Full::default());
+                    return Response::builder()
+                        .status(StatusCode::INTERNAL_SERVER_ERROR)
+                        .body(Full::default());
                 }
                 let mut heads = heads.lock();
-                let answer =
-                    heads.get_mut(&address.ip()).and_then(|it| it.answer(&request.method, request.uri.path(), &body));
-                let status = if answer.is_some() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-                Response::builder().status(status).body(Full::new(Bytes::from(answer.unwrap_or_default())))
+                let answer = heads
+                    .get_mut(&address.ip())
+                    .and_then(|it| it.answer(&request.method, request.uri.path(), &body));
+                let status = if answer.is_some() {
+                    StatusCode::OK
+                } else {
+                    StatusCode::SERVICE_UNAVAILABLE
+                };
+                Response::builder()
+                    .status(status)
+                    .body(Full::new(Bytes::from(answer.unwrap_or_default())))
             }
         });
         connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
@@ -139,13 +161,18 @@ async fn serve(listener: TcpListener, heads: Heads) {
 
 impl Head {
     pub fn import_path(&self) -> &str {
-        self.config.as_ref().map_or("", |config| text(&config["applications"][0]["import_path"]))
+        self.config
+            .as_ref()
+            .map_or("", |config| text(&config["applications"][0]["import_path"]))
     }
 
     fn answer(&mut self, method: &Method, path: &str, body: &[u8]) -> Option<String> {
         match path {
             "/-/healthz" => self.proxy_is_up.then(String::new),
-            "/metrics" => Some(format!("ray_serve_num_ongoing_http_requests{{}} {}\n", self.ongoing_requests)),
+            "/metrics" => Some(format!(
+                "ray_serve_num_ongoing_http_requests{{}} {}\n",
+                self.ongoing_requests
+            )),
             _ if method == Method::PUT => {
                 self.config = Some(serde_json::from_slice(body).ok().filter(|_| self.dashboard_is_up)?);
                 self.submissions += 1;
@@ -160,19 +187,30 @@ impl Head {
     }
 
     fn describe(&self) -> Value {
-        let config = self.config.clone().filter(|_| self.status != "ABSENT").unwrap_or_default();
+        let config = self
+            .config
+            .clone()
+            .filter(|_| self.status != "ABSENT")
+            .unwrap_or_default();
         let is_running = self.status == "RUNNING";
-        let replicas =
-            if is_running && config["target_capacity"] != 0.0 { json!([{"state": "RUNNING"}]) } else { json!([]) };
-        let applications = config["applications"].as_array().into_iter().flatten().map(|application| {
-            let details = json!({
-                "status": self.status,
-                "message": if is_running { "" } else { "Traceback:\nImportError: no weights" },
-                "deployed_app_config": application,
-                "deployments": {"Model": {"status": "HEALTHY", "target_num_replicas": 1, "replicas": replicas}},
+        let replicas = if is_running && config["target_capacity"] != 0.0 {
+            json!([{"state": "RUNNING"}])
+        } else {
+            json!([])
+        };
+        let applications = config["applications"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|application| {
+                let details = json!({
+                    "status": self.status,
+                    "message": if is_running { "" } else { "Traceback:\nImportError: no weights" },
+                    "deployed_app_config": application,
+                    "deployments": {"Model": {"status": "HEALTHY", "target_num_replicas": 1, "replicas": replicas}},
+                });
+                (text(&application["name"]).to_owned(), details)
             });
-            (text(&application["name"]).to_owned(), details)
-        });
         let applications: serde_json::Map<_, _> = applications.collect();
         json!({"applications": applications, "target_capacity": config["target_capacity"]})
     }

@@ -31,5 +31,7 @@ impl IdentityStore for MemoryStore {
 }
 
 pub async fn join_with(store: &MemoryStore, token: &str, role: Role, cluster: &str) -> Result<Identity> {
-    join::load_or_join(store, Some(token), role, cluster).await?.context("no identity")
+    join::load_or_join(store, Some(token), role, cluster)
+        .await?
+        .context("no identity")
 }

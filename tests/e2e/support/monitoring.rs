@@ -33,11 +33,21 @@ impl TraceService for Spans {
         request: Request<ExportTraceServiceRequest>,
     ) -> Result<Response<ExportTraceServiceResponse>, Status> {
         for batch in request.into_inner().resource_spans {
-            let name = batch.resource.iter().flat_map(|it| &it.attributes).find(|it| it.key == "service.name");
-            let Some(StringValue(program)) = name.and_then(|it| it.value.clone()?.value) else { continue };
-            self.0
-                .lock()
-                .extend(batch.scope_spans.into_iter().flat_map(|it| it.spans).map(|span| (program.clone(), span)));
+            let name = batch
+                .resource
+                .iter()
+                .flat_map(|it| &it.attributes)
+                .find(|it| it.key == "service.name");
+            let Some(StringValue(program)) = name.and_then(|it| it.value.clone()?.value) else {
+                continue;
+            };
+            self.0.lock().extend(
+                batch
+                    .scope_spans
+                    .into_iter()
+                    .flat_map(|it| it.spans)
+                    .map(|span| (program.clone(), span)),
+            );
         }
         Ok(Response::new(ExportTraceServiceResponse::default()))
     }
@@ -54,7 +64,11 @@ impl Collector {
         let (incoming, spans, mut server) = (TcpIncoming::bind((HUB, 0).into())?, Spans::default(), JoinSet::new());
         let url = format!("http://{}", incoming.local_addr()?);
         server.spawn(Server::builder().serve_with_incoming(TraceServiceServer::new(spans.clone()), incoming));
-        Ok(Self { url, spans, _server: server })
+        Ok(Self {
+            url,
+            spans,
+            _server: server,
+        })
     }
 
     /// Waits until the trace that mentions `part` has a path from its root to a span that ends in `expected`.
@@ -62,14 +76,23 @@ impl Collector {
         let expected: Vec<_> = expected.iter().map(ToString::to_string).collect();
         until(&format!("the trace with {part:?} has {expected:?}"), 60, async || {
             let spans = self.spans.0.lock();
-            ensure!(!format!("{spans:?}").contains("import_path"), "a span holds a Serve config");
-            let (_, named) =
-                spans.iter().find(|span| format!("{span:?}").contains(part)).context("there is no such trace")?;
+            ensure!(
+                !format!("{spans:?}").contains("import_path"),
+                "a span holds a Serve config"
+            );
+            let (_, named) = spans
+                .iter()
+                .find(|span| format!("{span:?}").contains(part))
+                .context("there is no such trace")?;
             let trace = || spans.iter().filter(|(_, span)| span.trace_id == named.trace_id);
             let parent = |(_, child): &&(String, Span)| trace().find(|(_, span)| span.span_id == child.parent_span_id);
             let paths = trace().map(|span| std::iter::successors(Some(span), parent).collect::<Vec<_>>());
-            let names = paths
-                .map(|line| line.iter().rev().map(|(program, span)| format!("{program}: {}", span.name)).collect());
+            let names = paths.map(|line| {
+                line.iter()
+                    .rev()
+                    .map(|(program, span)| format!("{program}: {}", span.name))
+                    .collect()
+            });
             let names: BTreeSet<Vec<_>> = names.collect();
             ensure!(names.iter().any(|line| line.ends_with(&expected)), "it has {names:#?}");
             Ok(())
@@ -89,10 +112,19 @@ async fn ask(prometheus: SocketAddr, route: &str, expression: &str) -> Result<Va
 pub async fn prometheus_finds_every_metric(fleet: &Fleet, clusters: &[&Member]) -> Result<()> {
     let mut targets = Vec::new();
     for cluster in clusters {
-        let addresses = cluster.kubectl(&["get", "endpointslices", "--namespace=rayfleet", "--output=json"]).await?;
-        for slice in serde_json::from_str::<Value>(&addresses)?["items"].as_array().into_iter().flatten() {
-            let pods =
-                slice["endpoints"].as_array().into_iter().flatten().filter(|_| slice["ports"][0]["name"] == "metrics");
+        let addresses = cluster
+            .kubectl(&["get", "endpointslices", "--namespace=rayfleet", "--output=json"])
+            .await?;
+        for slice in serde_json::from_str::<Value>(&addresses)?["items"]
+            .as_array()
+            .into_iter()
+            .flatten()
+        {
+            let pods = slice["endpoints"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter(|_| slice["ports"][0]["name"] == "metrics");
             targets.extend(pods.map(|pod| format!("{}:{}", text(&pod["addresses"][0]), slice["ports"][0]["port"])));
         }
     }
@@ -104,7 +136,9 @@ pub async fn prometheus_finds_every_metric(fleet: &Fleet, clusters: &[&Member]) 
         json!({"rule_files": [shipped.join("alerts.yaml")], "scrape_configs": scrapes}).to_string(),
     )?;
     let mut prometheus = fleet.lab.tool("prometheus/usr/bin/prometheus");
-    prometheus.current_dir(folder).args(["--config.file=prometheus.yml", "--storage.tsdb.path=data"]);
+    prometheus
+        .current_dir(folder)
+        .args(["--config.file=prometheus.yml", "--storage.tsdb.path=data"]);
     let _prometheus = prometheus
         .arg(format!("--web.listen-address={address}"))
         .start(&fleet.control_plane.log.with_file_name("prometheus.log"))?;
@@ -113,7 +147,9 @@ pub async fn prometheus_finds_every_metric(fleet: &Fleet, clusters: &[&Member]) 
     let panels = serde_json::from_str::<Value>(&fs::read_to_string(shipped.join("dashboard.json"))?)?["panels"].take();
     let rules: Vec<_> = items(&rules)?.iter().map(|rule| text(&rule["expr"])).collect();
     let graphs = items(&panels)?.iter().map(|panel| text(&panel["targets"][0]["expr"]));
-    let graphs: Vec<_> = graphs.map(|it| it.replace("$service", ".+").replace("$__rate_interval", "1m")).collect();
+    let graphs: Vec<_> = graphs
+        .map(|it| it.replace("$service", ".+").replace("$__rate_interval", "1m"))
+        .collect();
     assert!(!rules.is_empty() && !graphs.is_empty());
     let all = rules.iter().copied().chain(graphs.iter().map(String::as_str));
     let words = all.flat_map(|it| it.split(|c: char| c != '_' && !c.is_ascii_alphanumeric()));
@@ -125,7 +161,11 @@ pub async fn prometheus_finds_every_metric(fleet: &Fleet, clusters: &[&Member]) 
         r#"rayfleet_copy_traffic_percent{fleet_service="default/word-count", member="east"} == 100"#,
         r#"sum(rayfleet_gateway_requests_total{code="2xx"}) > 0"#,
     ];
-    for expression in facts.into_iter().chain(metrics).chain(graphs.iter().map(String::as_str)) {
+    for expression in facts
+        .into_iter()
+        .chain(metrics)
+        .chain(graphs.iter().map(String::as_str))
+    {
         until(&format!("{expression} has a result"), 60, async || {
             ensure!(
                 !items(&ask(address, "query", expression).await?["result"])?.is_empty(),
@@ -137,7 +177,11 @@ pub async fn prometheus_finds_every_metric(fleet: &Fleet, clusters: &[&Member]) 
         .await?;
     }
     for rule in rules {
-        assert_eq!(ask(address, "query", rule).await?["result"], json!([]), "{rule} holds in a healthy fleet");
+        assert_eq!(
+            ask(address, "query", rule).await?["result"],
+            json!([]),
+            "{rule} holds in a healthy fleet"
+        );
     }
     Ok(())
 }

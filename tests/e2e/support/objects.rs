@@ -28,7 +28,9 @@ pub fn yaml(text: &str) -> Result<Value> {
 
 /// The elements of a JSON array. A missing field is an error, so that it cannot pass for an empty list.
 pub fn items(list: &Value) -> Result<&[Value]> {
-    list.as_array().map(Vec::as_slice).with_context(|| format!("{list} is not a list"))
+    list.as_array()
+        .map(Vec::as_slice)
+        .with_context(|| format!("{list} is not a list"))
 }
 
 pub fn name(object: &Value) -> &str {
@@ -37,9 +39,20 @@ pub fn name(object: &Value) -> &str {
 
 /// An object's condition as `STATUS REASON: MESSAGE`, or an empty string if it has none of that type.
 pub fn condition(object: &Value, kind: &str) -> String {
-    let found = object["status"]["conditions"].as_array().into_iter().flatten().find(|it| it["type"] == kind);
+    let found = object["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .find(|it| it["type"] == kind);
     found
-        .map(|it| format!("{} {}: {}", text(&it["status"]), text(&it["reason"]), text(&it["message"])))
+        .map(|it| {
+            format!(
+                "{} {}: {}",
+                text(&it["status"]),
+                text(&it["reason"]),
+                text(&it["message"])
+            )
+        })
         .unwrap_or_default()
 }
 
@@ -65,25 +78,37 @@ pub trait Objects {
     async fn selected(&self, service: &str) -> Result<String>;
 
     async fn until_settled(&self, service: &str) -> Result<Value> {
-        self.until_condition(&format!("rayservice/{service}"), "Settled", "True", "").await
+        self.until_condition(&format!("rayservice/{service}"), "Settled", "True", "")
+            .await
     }
 
     async fn until_event(&self, object: &str, reason: &str) -> Result<String> {
-        until(&format!("{object} has the event {reason}"), RAY_TIMEOUT_SECONDS, async || {
-            let mut events = self.events(object).await?;
-            events.remove(reason).map(|all| all.join("\n")).ok_or_else(|| anyhow::anyhow!("it has {events:?}"))
-        })
+        until(
+            &format!("{object} has the event {reason}"),
+            RAY_TIMEOUT_SECONDS,
+            async || {
+                let mut events = self.events(object).await?;
+                events
+                    .remove(reason)
+                    .map(|all| all.join("\n"))
+                    .ok_or_else(|| anyhow::anyhow!("it has {events:?}"))
+            },
+        )
         .await
     }
 }
 
 impl Objects for Member {
     async fn until_object(&self, what: &str, how: &str, test: impl Fn(&Value) -> bool) -> Result<Value> {
-        until(&format!("{what} {how}"), if self.is_light() { 60 } else { RAY_TIMEOUT_SECONDS }, async || {
-            let object = self.get(what).await?;
-            ensure!(test(&object), "its status is {}", object["status"]);
-            Ok(object)
-        })
+        until(
+            &format!("{what} {how}"),
+            if self.is_light() { 60 } else { RAY_TIMEOUT_SECONDS },
+            async || {
+                let object = self.get(what).await?;
+                ensure!(test(&object), "its status is {}", object["status"]);
+                Ok(object)
+            },
+        )
         .await
     }
 
@@ -93,7 +118,11 @@ impl Objects for Member {
             if self.is_light() { 60 } else { RAY_TIMEOUT_SECONDS },
             async || {
                 let all = self.list(kinds).await?;
-                ensure!(all.len() == count, "there are {:?}", all.iter().map(name).collect::<Vec<_>>());
+                ensure!(
+                    all.len() == count,
+                    "there are {:?}",
+                    all.iter().map(name).collect::<Vec<_>>()
+                );
                 Ok(all)
             },
         )
@@ -111,16 +140,33 @@ impl Objects for Member {
     }
 
     async fn patch(&self, what: &str, patch: Value) -> Result<()> {
-        let kind = if patch.is_array() { "--type=json" } else { "--type=merge" };
-        let part = if patch.get("status").is_some() { "--subresource=status" } else { "--subresource=" };
-        self.kubectl(&["patch", what, kind, part, &format!("--patch={patch}")]).await.map(drop)
+        let kind = if patch.is_array() {
+            "--type=json"
+        } else {
+            "--type=merge"
+        };
+        let part = if patch.get("status").is_some() {
+            "--subresource=status"
+        } else {
+            "--subresource="
+        };
+        self.kubectl(&["patch", what, kind, part, &format!("--patch={patch}")])
+            .await
+            .map(drop)
     }
 
     async fn events(&self, object: &str) -> Result<BTreeMap<String, Vec<String>>> {
         let mut events = BTreeMap::<_, Vec<_>>::new();
-        for event in self.list("events").await?.iter().filter(|event| event["involvedObject"]["name"] == json!(object))
+        for event in self
+            .list("events")
+            .await?
+            .iter()
+            .filter(|event| event["involvedObject"]["name"] == json!(object))
         {
-            events.entry(text(&event["reason"]).to_owned()).or_default().push(text(&event["message"]).to_owned());
+            events
+                .entry(text(&event["reason"]).to_owned())
+                .or_default()
+                .push(text(&event["message"]).to_owned());
         }
         Ok(events)
     }

@@ -36,7 +36,11 @@ impl Test {
         fleet_kind: FleetKind,
         function: impl for<'a> Fn(&'a mut Fleet) -> LocalBoxFuture<'a, Result<()>> + Send + Sync + 'static,
     ) -> Self {
-        Self { name: name.into(), fleet_kind, function: Arc::new(function) }
+        Self {
+            name: name.into(),
+            fleet_kind,
+            function: Arc::new(function),
+        }
     }
 
     async fn run_in(&self, fleet: &mut Fleet) -> Result<()> {
@@ -58,7 +62,10 @@ pub struct Runner {
 
 impl Runner {
     pub async fn open(folder: PathBuf) -> Result<Self> {
-        Ok(Self { lab: Lab::open(folder).await?, shared_fleet: None })
+        Ok(Self {
+            lab: Lab::open(folder).await?,
+            shared_fleet: None,
+        })
     }
 
     /// Runs one test. A fleet in which a test has failed is not used again.
@@ -69,7 +76,10 @@ impl Runner {
         print!("({:.0} s) ", started.elapsed().as_secs_f64());
         if let Err(error) = outcome.unwrap_or_else(|_| Err(anyhow!("an assertion failed"))) {
             fleet.save_state().await?;
-            return Err(anyhow!("{error:#}\nThe logs are in {}", self.lab.folder.join("logs").display()));
+            return Err(anyhow!(
+                "{error:#}\nThe logs are in {}",
+                self.lab.folder.join("logs").display()
+            ));
         }
         if test.fleet_kind == FleetKind::ThreeClusters {
             self.shared_fleet = Some(fleet);
@@ -97,20 +107,41 @@ async fn clean_up(fleet: &mut Fleet) -> Result<()> {
     for member in fleet.members.values_mut() {
         member.recover().await?;
     }
-    let services = fleet.api().await?.list_services(ListServicesRequest::default()).await?.into_inner().services;
+    let services = fleet
+        .api()
+        .await?
+        .list_services(ListServicesRequest::default())
+        .await?
+        .into_inner()
+        .services;
     for service in services.into_iter().filter_map(|service| service.metadata) {
         fleet
-            .rayfleet(&["delete", "service", &service.name, "-n", &service.namespace, "--wait", "--timeout=4m"])
+            .rayfleet(&[
+                "delete",
+                "service",
+                &service.name,
+                "-n",
+                &service.namespace,
+                "--wait",
+                "--timeout=4m",
+            ])
             .await?;
     }
     for member in fleet.members.values() {
         let kinds = "rayservices,rayclusters,configmaps,secrets,persistentvolumes";
-        member.kubectl(&["delete", kinds, "--selector=lab=applied", "--wait=false"]).await?;
+        member
+            .kubectl(&["delete", kinds, "--selector=lab=applied", "--wait=false"])
+            .await?;
         fleet.rayfleet(&["uncordon", &member.name]).await?;
         fleet.until_member_is(&member.name, "Ready").await?;
         until(&format!("nothing is left in {}", member.name), 60, async || {
-            let left = member.kubectl(&["get", "all,configmaps,secrets", "--output=name"]).await?;
-            ensure!(left == "service/kubernetes\nconfigmap/kube-root-ca.crt\n", "there is {left}");
+            let left = member
+                .kubectl(&["get", "all,configmaps,secrets", "--output=name"])
+                .await?;
+            ensure!(
+                left == "service/kubernetes\nconfigmap/kube-root-ca.crt\n",
+                "there is {left}"
+            );
             Ok(())
         })
         .await?;

@@ -27,7 +27,10 @@ const IDLE: Duration = Duration::from_secs(10);
 pub async fn run(lab: &Arc<Lab>, runs: u8, without_ray: bool) -> Result<()> {
     let mut figures = Figures::default();
     for _ in 0..runs {
-        for operator in ["rayfleet"].into_iter().chain(env::var_os("KUBERAY_OPERATOR").map(|_| "KubeRay")) {
+        for operator in ["rayfleet"]
+            .into_iter()
+            .chain(env::var_os("KUBERAY_OPERATOR").map(|_| "KubeRay"))
+        {
             if !without_ray {
                 one_service(lab, operator, &mut figures).await?;
             }
@@ -52,11 +55,14 @@ async fn start(lab: &Arc<Lab>, operator: &str) -> Result<(Member, Child)> {
 /// The example, changed to answer under another name each time that Ray builds it.
 fn example() -> Result<Example> {
     let ports = json!([{"name": "serve", "port": 8000, "nodePort": NODE_PORT}]);
-    Ok((Example::read()?.with("rayService.serveService.spec", json!({"type": "NodePort", "ports": ports})))
-        .with("rayService.rayClusterConfig.authOptions", json!({"mode": "token"}))
-        .with("rayService.rayClusterDeletionDelaySeconds", json!(5))
-        .with_code_edit("import socket\n", "import uuid\nBUILD = str(uuid.uuid4())\n")
-        .with_code_edit("socket.gethostname()", "BUILD"))
+    Ok((Example::read()?.with(
+        "rayService.serveService.spec",
+        json!({"type": "NodePort", "ports": ports}),
+    ))
+    .with("rayService.rayClusterConfig.authOptions", json!({"mode": "token"}))
+    .with("rayService.rayClusterDeletionDelaySeconds", json!(5))
+    .with_code_edit("import socket\n", "import uuid\nBUILD = str(uuid.uuid4())\n")
+    .with_code_edit("socket.gethostname()", "BUILD"))
 }
 
 /// `build` is the one that answered before, and becomes the new one.
@@ -82,29 +88,54 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
     );
     let objects = east.list("pods,services,secrets").await?;
     sleep(IDLE).await;
-    figures.record(format!("{operator}: with one idle service, MiB"), Usage::of(&process)?.mib()?);
-    figures.record(format!("{operator}: of that, pages of its program file, MiB"), Usage::of(&process)?.file_mib()?);
+    figures.record(
+        format!("{operator}: with one idle service, MiB"),
+        Usage::of(&process)?.mib()?,
+    );
+    figures.record(
+        format!("{operator}: of that, pages of its program file, MiB"),
+        Usage::of(&process)?.file_mib()?,
+    );
 
-    east.kubectl(&["delete", "pods", "--selector=ray.io/node-type=head", "--wait=false"]).await?;
+    east.kubectl(&["delete", "pods", "--selector=ray.io/node-type=head", "--wait=false"])
+        .await?;
     let deleted = Instant::now();
     figures.record_time(
         &format!("{operator}: from a deleted head to a serving replacement"),
         deleted,
         when_another_answers(address, &mut build).await?,
     );
-    east.kubectl(&["wait", "--for=condition=Ready", "pods", "--all"]).await?;
+    east.kubectl(&["wait", "--for=condition=Ready", "pods", "--all"])
+        .await?;
 
-    let (load, long) =
-        (Load::at_rate(address, HOST, RATE_IN_UPGRADE), tokio::spawn(ask(address, HOST, 0, LONG_REQUEST)));
+    let (load, long) = (
+        Load::at_rate(address, HOST, RATE_IN_UPGRADE),
+        tokio::spawn(ask(address, HOST, 0, LONG_REQUEST)),
+    );
     load.until_answers_from("", Instant::now(), MIN_ANSWERS).await?;
-    east.apply(&example.clone().with(&format!("{HEAD}.env.0.value"), json!("/app:/new")).as_ray_service()).await?;
+    east.apply(
+        &example
+            .clone()
+            .with(&format!("{HEAD}.env.0.value"), json!("/app:/new"))
+            .as_ray_service(),
+    )
+    .await?;
     let (applied, first_new) = (Instant::now(), async || {
         load.with_report(|report| {
-            report.answers.iter().find(|it| it.pod != build).map(|it| it.received).ok_or(anyhow::anyhow!("{report}"))
+            report
+                .answers
+                .iter()
+                .find(|it| it.pod != build)
+                .map(|it| it.received)
+                .ok_or(anyhow::anyhow!("{report}"))
         })
     });
     let switched = until("it has switched", 300, first_new).await?;
-    figures.record_time(&format!("{operator}: from an upgrade under load to the switch"), applied, switched);
+    figures.record_time(
+        &format!("{operator}: from an upgrade under load to the switch"),
+        applied,
+        switched,
+    );
     ensure!(!long.is_finished(), "the long request has not outlasted the switch");
     until("the old RayCluster is gone", 300, async || {
         ensure!(east.list("rayclusters").await?.len() == 1, "there are two");
@@ -141,7 +172,10 @@ async fn many_clusters(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) ->
     let list = json!({"apiVersion": "v1", "kind": "List", "items": (0..CLUSTERS).map(named).collect::<Vec<Value>>()});
     let (mut pods, usage) = (east.watch(&["pods"], "{.metadata.name}")?, Usage::of(&process)?);
     let (started, before) = (Instant::now(), usage.cpu_seconds()?);
-    east.command("kubectl").args(["create", "--filename=-"]).run_with_input(&list.to_string()).await?;
+    east.command("kubectl")
+        .args(["create", "--filename=-"])
+        .run_with_input(&list.to_string())
+        .await?;
     figures.record_time(
         &format!("{operator}: 200 RayClusters have their pods"),
         started,

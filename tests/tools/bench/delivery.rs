@@ -35,9 +35,13 @@ pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
 
 async fn fleet_of(lab: &Arc<Lab>, names: &[&str]) -> Result<Fleet> {
     let mut fleet = Fleet::start(lab).await?;
-    fleet.join(try_join_all(names.iter().map(|name| Member::start_light(lab, name))).await?).await?;
+    fleet
+        .join(try_join_all(names.iter().map(|name| Member::start_light(lab, name))).await?)
+        .await?;
     for member in fleet.members.values() {
-        member.kubectl(&["create", "secret", "generic", fake_member::SECRET]).await?;
+        member
+            .kubectl(&["create", "secret", "generic", fake_member::SECRET])
+            .await?;
     }
     Ok(fleet)
 }
@@ -48,14 +52,32 @@ async fn apply_one_by_one(fleet: &Fleet, figures: &mut Figures) -> Result<()> {
     for index in 0..SERVICES {
         sleep(PAUSE).await;
         let (manifests, applied) = (vec![fake_member::manifest(index, 0, &placement)], Instant::now());
-        fleet.api().await?.apply_services(ApplyServicesRequest { manifests, ..Default::default() }).await?;
+        fleet
+            .api()
+            .await?
+            .apply_services(ApplyServicesRequest {
+                manifests,
+                ..Default::default()
+            })
+            .await?;
         times.push((objects.until(|name| name == format!("s{index}")).await?.1 - applied).as_secs_f64() * 1e3);
     }
-    figures.record("From an apply to the object in a member, median, ms", percentile(&mut times, 50));
-    figures
-        .record("Of that, the API server's write, mean, ms", mean_write_seconds(&fleet.members["east"]).await? * 1e3);
-    figures.record("100 services on 2 members: control plane, MiB", fleet.control_plane.usage()?.mib()?);
-    figures.record("100 services on 2 members: one agent, MiB", fleet.members["east"].agent_usage()?.mib()?);
+    figures.record(
+        "From an apply to the object in a member, median, ms",
+        percentile(&mut times, 50),
+    );
+    figures.record(
+        "Of that, the API server's write, mean, ms",
+        mean_write_seconds(&fleet.members["east"]).await? * 1e3,
+    );
+    figures.record(
+        "100 services on 2 members: control plane, MiB",
+        fleet.control_plane.usage()?.mib()?,
+    );
+    figures.record(
+        "100 services on 2 members: one agent, MiB",
+        fleet.members["east"].agent_usage()?.mib()?,
+    );
     Ok(())
 }
 
@@ -72,10 +94,21 @@ async fn replace(fleet: &Fleet, count: usize, figures: &mut Figures) -> Result<(
     let token = fleet.rayfleet(&["token", "create", "--member", "doomed"]).await?;
     let doomed = fake_member::start("doomed", token.trim(), HUB, Default::default()).await?;
     let mut objects = fleet.members["east"].watch(&["rayservices"], NAME)?;
-    let manifests = (0..count).map(|index| fake_member::manifest(index, 0, &json!({"prefer": ["doomed"]}))).collect();
-    fleet.api().await?.apply_services(ApplyServicesRequest { manifests, ..Default::default() }).await?;
+    let manifests = (0..count)
+        .map(|index| fake_member::manifest(index, 0, &json!({"prefer": ["doomed"]})))
+        .collect();
+    fleet
+        .api()
+        .await?
+        .apply_services(ApplyServicesRequest {
+            manifests,
+            ..Default::default()
+        })
+        .await?;
     for index in 0..count {
-        fleet.until_condition(&format!("s{index}"), "Protected", "True ColdFailover", "east").await?;
+        fleet
+            .until_condition(&format!("s{index}"), "Protected", "True ColdFailover", "east")
+            .await?;
     }
     // At any moment between two heartbeats.
     sleep(Duration::from_secs(1).mul_f64(1.0 + rand::random::<f64>())).await;
@@ -94,6 +127,10 @@ async fn change_leader(lab: &Arc<Lab>, figures: &mut Figures) -> Result<()> {
     fleet.leader().await?.kill().await?;
     let died = Instant::now();
     fleet.leader().await?;
-    figures.record_time("The leader of three replicas dies: another answers", died, Instant::now());
+    figures.record_time(
+        "The leader of three replicas dies: another answers",
+        died,
+        Instant::now(),
+    );
     Ok(())
 }

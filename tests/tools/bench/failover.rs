@@ -36,10 +36,15 @@ pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
     let (mut fleet, mut figures) = (Fleet::start(lab).await?, Figures::default());
     let metrics = fleet.gateway.expose_metrics().await?;
     fleet.add_members(&["east", "west"]).await?;
-    let example = Example::read()?.with("failover.failback", json!("Never")).with("traffic.hold", json!("3m"));
+    let example = Example::read()?
+        .with("failover.failback", json!("Never"))
+        .with("traffic.hold", json!("3m"));
     for (standby, example) in [
         (Standby::Hot, example.clone()),
-        (Standby::Warm, example.clone().with("placement.standby.capacityPercent", json!(0))),
+        (
+            Standby::Warm,
+            example.clone().with("placement.standby.capacityPercent", json!(0)),
+        ),
         (Standby::None, example.without_standby()),
     ] {
         example.apply(&fleet).await?;
@@ -58,7 +63,10 @@ pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
 async fn until_at_rest(fleet: &Fleet, standby: Standby) -> Result<(ServiceStatus, [&'static str; 2])> {
     let is_at_rest = |status: &ServiceStatus| {
         let idle = status.copies.iter().filter(|copy| copy.health == "Idle").count();
-        let is_settled = status.copies.iter().all(|copy| copy.role == "active" || copy.weight == 0);
+        let is_settled = status
+            .copies
+            .iter()
+            .all(|copy| copy.role == "active" || copy.weight == 0);
         status.phase == "Healthy"
             && status.holds("Protected")
             && is_settled
@@ -74,10 +82,18 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
     let load = Load::start(fleet.gateway.address, HOST);
     // Until the gateway's ramp after an earlier run has ended.
     load.until_answers_from(lost, Instant::now(), 5 * MIN_ANSWERS).await?;
-    let wake_ups = || anyhow::Ok(fs::read_to_string(&fleet.gateway.log)?.matches("is being woken").count());
+    let wake_ups = || {
+        anyhow::Ok(
+            fs::read_to_string(&fleet.gateway.log)?
+                .matches("is being woken")
+                .count(),
+        )
+    };
     let earlier_wake_ups = wake_ups()?;
-    let mut capacities =
-        fleet.members[survivor].watch(&["rayservices"], r"{.metadata.annotations.rayfleet\.dev/capacity-percent}")?;
+    let mut capacities = fleet.members[survivor].watch(
+        &["rayservices"],
+        r"{.metadata.annotations.rayfleet\.dev/capacity-percent}",
+    )?;
     let mut workers =
         fleet.members[survivor].watch(&["pods", "--selector=ray.io/node-type=worker"], "{.status.podIP}")?;
     sleep(Duration::from_secs(1).mul_f64(1.0 + rand::random::<f64>())).await;
@@ -86,19 +102,44 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
 
     let detected = time_of("the loss is noticed", async || {
         if standby != Standby::None {
-            ensure!(metric(metrics, "rayfleet_gateway_copy_answering", lost).await? == 0.0, "it is still in use");
+            ensure!(
+                metric(metrics, "rayfleet_gateway_copy_answering", lost).await? == 0.0,
+                "it is still in use"
+            );
             return Ok(());
         }
-        let member = fleet.api().await?.get_member(GetMemberRequest { name: lost.into() }).await?.into_inner().member;
-        member.filter(|member| member.state == "Silent").map(drop).context("it is not silent")
+        let member = fleet
+            .api()
+            .await?
+            .get_member(GetMemberRequest { name: lost.into() })
+            .await?
+            .into_inner()
+            .member;
+        member
+            .filter(|member| member.state == "Silent")
+            .map(drop)
+            .context("it is not silent")
     })
     .await?;
-    let mut steps =
-        vec![(if standby == Standby::None { "detection, by heartbeats" } else { "detection, by probes" }, detected)];
+    let mut steps = vec![(
+        if standby == Standby::None {
+            "detection, by heartbeats"
+        } else {
+            "detection, by probes"
+        },
+        detected,
+    )];
     if standby != Standby::Hot {
         let decided = time_of("something is done about it", async || match standby {
-            Standby::Warm => (wake_ups()? > earlier_wake_ups).then_some(()).context("nothing is woken"),
-            _ => fleet.status(NAME).await?.copy(survivor).map(drop).context("there is no new copy"),
+            Standby::Warm => (wake_ups()? > earlier_wake_ups)
+                .then_some(())
+                .context("nothing is woken"),
+            _ => fleet
+                .status(NAME)
+                .await?
+                .copy(survivor)
+                .map(drop)
+                .context("there is no new copy"),
         });
         steps.push(("decision", decided.await?));
         steps.push(("delivery", capacities.until(|percent| percent == "100").await?.1));
@@ -114,13 +155,24 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
         figures.record_time(&format!("{standby:?}: {step}"), before, at);
         before = before.max(at);
     }
-    figures.record_time(&format!("{standby:?}: from the fault to the first answer"), fault, answered);
-    figures.record(format!("{standby:?}: slowest request, s"), report.slowest().as_secs_f64());
+    figures.record_time(
+        &format!("{standby:?}: from the fault to the first answer"),
+        fault,
+        answered,
+    );
+    figures.record(
+        format!("{standby:?}: slowest request, s"),
+        report.slowest().as_secs_f64(),
+    );
     figures.record(format!("{standby:?}: failed requests"), report.failed() as f64);
-    figures
-        .record(format!("{standby:?}: sent twice"), report.answers.iter().filter(|it| it.was_repeated).count() as f64);
+    figures.record(
+        format!("{standby:?}: sent twice"),
+        report.answers.iter().filter(|it| it.was_repeated).count() as f64,
+    );
     let is_replaced = |status: &ServiceStatus| status.copy(survivor).is_some_and(|copy| copy.role == "active");
-    fleet.until_status(NAME, "the other copy is active", is_replaced).await?;
+    fleet
+        .until_status(NAME, "the other copy is active", is_replaced)
+        .await?;
     recover(fleet, lost).await
 }
 
@@ -135,8 +187,11 @@ async fn fail_over_behind_haproxy(
     figures: &mut Figures,
 ) -> Result<()> {
     let ((status, members), frontend) = (until_at_rest(fleet, Standby::Hot).await?, SocketAddr::from((HUB, 9080)));
-    let [first, second] =
-        members.map(|member| status.copy(member).map_or("", |copy| copy.address.trim_start_matches("http://")));
+    let [first, second] = members.map(|member| {
+        status
+            .copy(member)
+            .map_or("", |copy| copy.address.trim_start_matches("http://"))
+    });
     let mut haproxy = fleet.lab.start_haproxy(&format!(
         "listen serve
             mode http
@@ -148,7 +203,10 @@ async fn fail_over_behind_haproxy(
             server first {first} check
             server second {second} check backup\n"
     ))?;
-    until("HAProxy answers", 30, async || ask(frontend, HOST, 0, Duration::ZERO).await).await?;
+    until("HAProxy answers", 30, async || {
+        ask(frontend, HOST, 0, Duration::ZERO).await
+    })
+    .await?;
     let (load, started) = (Load::start(frontend, HOST), Instant::now());
     sleep(RUN / 5).await;
     fleet.members[members[0]].cut_off().await?;
@@ -156,6 +214,9 @@ async fn fail_over_behind_haproxy(
     let report = load.stop().await?;
     haproxy.kill().await?;
     figures.record(format!("HAProxy, {name}: failed requests"), report.failed() as f64);
-    figures.record(format!("HAProxy, {name}: slowest answer, s"), report.slowest().as_secs_f64());
+    figures.record(
+        format!("HAProxy, {name}: slowest answer, s"),
+        report.slowest().as_secs_f64(),
+    );
     recover(fleet, members[0]).await
 }

@@ -37,8 +37,13 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 pub type Deliveries = Arc<Mutex<BTreeMap<String, Instant>>>;
 
 /// Copies answer their probes on a thread of their own, as Ray does however busy an agent is.
-static COPIES: LazyLock<Runtime> =
-    LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build().expect("a runtime"));
+static COPIES: LazyLock<Runtime> = LazyLock::new(|| {
+    Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()
+        .expect("a runtime")
+});
 
 struct NoStore;
 
@@ -65,11 +70,20 @@ struct FakeMember {
 
 /// Starts a member, which dies when the result is dropped: its agent falls silent, and its copies refuse connections.
 pub async fn start(name: &str, token: &str, host: Ipv4Addr, deliveries: Deliveries) -> Result<JoinSet<()>> {
-    let identity = join::load_or_join(&NoStore, Some(token), Role::Member, name).await?.context("it did not join")?;
+    let identity = join::load_or_join(&NoStore, Some(token), Role::Member, name)
+        .await?
+        .context("it did not join")?;
     let (listener, mut tasks) = (COPIES.spawn(TcpListener::bind((host, 0))).await??, JoinSet::new());
-    let (renewer, address) =
-        (CertificateRenewer::new(NoStore, identity, Default::default()), format!("http://{}", listener.local_addr()?));
-    let mut member = FakeMember { renewer, address, copies: BTreeMap::new(), deliveries };
+    let (renewer, address) = (
+        CertificateRenewer::new(NoStore, identity, Default::default()),
+        format!("http://{}", listener.local_addr()?),
+    );
+    let mut member = FakeMember {
+        renewer,
+        address,
+        copies: BTreeMap::new(),
+        deliveries,
+    };
     tasks.spawn(async move {
         let mut reconnect = Reconnect::default();
         loop {
@@ -94,8 +108,16 @@ pub async fn start(name: &str, token: &str, host: Ipv4Addr, deliveries: Deliveri
 fn inventory() -> InventoryUpdate {
     let free = [("cpu", 96), ("memory", 768 << 30), ("nvidia.com/gpu", 8), ("pods", 110)];
     let free = BTreeMap::from(free.map(|(name, amount): (_, u64)| (name.to_owned(), amount * 1000)));
-    let nodes = (0..NODES).map(|index| Node { name: format!("node-{index}"), free: free.clone(), ..Node::default() });
-    InventoryUpdate { complete: true, nodes: nodes.collect(), ..InventoryUpdate::default() }
+    let nodes = (0..NODES).map(|index| Node {
+        name: format!("node-{index}"),
+        free: free.clone(),
+        ..Node::default()
+    });
+    InventoryUpdate {
+        complete: true,
+        nodes: nodes.collect(),
+        ..InventoryUpdate::default()
+    }
 }
 
 impl FakeMember {
@@ -104,11 +126,17 @@ impl FakeMember {
             AgentApiClient::new(self.renewer.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (reports, outgoing) = mpsc::channel(1);
         let mut request = tonic::Request::new(ReceiverStream::new(outgoing));
-        request.metadata_mut().insert(CLUSTER_ID_KEY, self.renewer.identity.borrow().name.parse()?);
+        request
+            .metadata_mut()
+            .insert(CLUSTER_ID_KEY, self.renewer.identity.borrow().name.parse()?);
         let mut incoming = client.session(request).await?.into_inner();
         let (copies, agent_version) = (self.copies.values().cloned().collect(), VERSION.to_owned());
-        let mut report =
-            SessionRequest { copies, agent_version, inventory: Some(inventory()), ..SessionRequest::default() };
+        let mut report = SessionRequest {
+            copies,
+            agent_version,
+            inventory: Some(inventory()),
+            ..SessionRequest::default()
+        };
         loop {
             reports.send(std::mem::take(&mut report)).await?;
             if let Ok(message) = timeout(HEARTBEAT, incoming.message()).await {
@@ -118,20 +146,42 @@ impl FakeMember {
                     present: it.checks.clone(),
                     missing: Vec::new(),
                 };
-                report.dependencies = instructions.iter().filter(|it| !it.checks.is_empty()).map(found).collect();
-                report.copies = instructions.into_iter().filter_map(|instruction| self.apply(instruction)).collect();
+                report.dependencies = instructions
+                    .iter()
+                    .filter(|it| !it.checks.is_empty())
+                    .map(found)
+                    .collect();
+                report.copies = instructions
+                    .into_iter()
+                    .filter_map(|instruction| self.apply(instruction))
+                    .collect();
             }
         }
     }
 
     fn apply(&mut self, Instruction { service, action, .. }: Instruction) -> Option<CopyReport> {
-        let (name, mut report) = (service.clone()?, CopyReport { service, ..CopyReport::default() });
+        let (name, mut report) = (
+            service.clone()?,
+            CopyReport {
+                service,
+                ..CopyReport::default()
+            },
+        );
         let (action, before) = (action?, self.copies.remove(&name));
-        let Action::Run(Assignment { revision, capacity_percent, rebuild, .. }) = action else {
+        let Action::Run(Assignment {
+            revision,
+            capacity_percent,
+            rebuild,
+            ..
+        }) = action
+        else {
             return Some(CopyReport { gone: true, ..report });
         };
         if before.is_none_or(|before| before.revision != revision) {
-            self.deliveries.lock().entry(name.name.clone()).or_insert_with(Instant::now);
+            self.deliveries
+                .lock()
+                .entry(name.name.clone())
+                .or_insert_with(Instant::now);
         }
         let met = |kind: &str| Condition {
             r#type: kind.into(),
@@ -139,13 +189,26 @@ impl FakeMember {
             reason: kind.into(),
             ..Condition::default()
         };
-        let deployments =
-            [("Model".to_owned(), DeploymentStatus { status: "HEALTHY".into(), message: String::new() })].into();
+        let deployments = [(
+            "Model".to_owned(),
+            DeploymentStatus {
+                status: "HEALTHY".into(),
+                message: String::new(),
+            },
+        )]
+        .into();
         report.applications.insert(
             "app".to_owned(),
-            ApplicationStatus { status: "RUNNING".into(), message: String::new(), deployments },
+            ApplicationStatus {
+                status: "RUNNING".into(),
+                message: String::new(),
+                deployments,
+            },
         );
-        let (conditions, address) = (["Applied", "Ready", "Serving", "Settled"].map(met).into(), self.address.clone());
+        let (conditions, address) = (
+            ["Applied", "Ready", "Serving", "Settled"].map(met).into(),
+            self.address.clone(),
+        );
         report = CopyReport {
             revision,
             capacity_percent,
@@ -165,8 +228,10 @@ impl FakeMember {
 /// A unique manifest of about 4 KiB. Every tenth is autoscaled and names a Secret, which gives the planner more to do.
 pub fn manifest(index: usize, revision: usize, placement: &Value) -> Manifest {
     let variable = |it| json!({"name": format!("SETTING_{it}"), "value": format!("{index}-{revision}-{it:032}")});
-    let (variables, resources): (Vec<_>, _) =
-        ((0..24).map(variable).collect(), json!({"limits": {"cpu": 2, "memory": "8Gi"}}));
+    let (variables, resources): (Vec<_>, _) = (
+        (0..24).map(variable).collect(),
+        json!({"limits": {"cpu": 2, "memory": "8Gi"}}),
+    );
     let container =
         json!({"name": "ray", "image": format!("model:{revision}"), "env": variables, "resources": resources});
     let template = json!({"spec": {"containers": [container]}});
@@ -180,5 +245,8 @@ pub fn manifest(index: usize, revision: usize, placement: &Value) -> Manifest {
         json!({"serveConfigV2": "applications: [{import_path: 'model:app'}]", "rayClusterConfig": cluster});
     let spec = json!({"placement": placement, "rollout": {"bake": "0s"}, "rayService": ray_service});
     let service = json!({"apiVersion": "rayfleet.dev/v1", "kind": "FleetService", "metadata": {"name": format!("s{index}")}, "spec": spec});
-    Manifest { name: String::new(), text: service.to_string() }
+    Manifest {
+        name: String::new(),
+        text: service.to_string(),
+    }
 }

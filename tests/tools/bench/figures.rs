@@ -9,7 +9,10 @@ pub struct Figures(Vec<(String, Vec<f64>)>);
 /// Rounds to three digits or so.
 fn rounded(value: f64) -> String {
     let is_whole = value.fract() == 0.0;
-    let decimals = [100.0, 10.0, 0.1].iter().take_while(|bound| !is_whole && value.abs() < **bound).count();
+    let decimals = [100.0, 10.0, 0.1]
+        .iter()
+        .take_while(|bound| !is_whole && value.abs() < **bound)
+        .count();
     format!("{value:.decimals$}")
 }
 

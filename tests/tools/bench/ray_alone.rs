@@ -32,22 +32,42 @@ pub async fn start(member: &Member, example: &Example, objects: Vec<Value>) -> R
     let mut objects: Vec<_> = objects.into_iter().filter(is_needed).map(as_new).collect();
     // Pods come last.
     objects.reverse();
-    let token = objects.iter().find_map(|it| it["data"]["auth_token"].as_str()).context("there is no token")?;
+    let token = objects
+        .iter()
+        .find_map(|it| it["data"]["auth_token"].as_str())
+        .context("there is no token")?;
     let authorization = format!("Bearer {}", String::from_utf8(BASE64_STANDARD.decode(token)?)?);
     let config: Value = serde_saphyr::from_str(text(&example.service["spec"]["rayService"]["serveConfigV2"]))?;
-    let watch = |kind| member.watch(&["pods", &format!("--selector=ray.io/node-type={kind}")], "{.status.podIP}");
+    let watch = |kind| {
+        member.watch(
+            &["pods", &format!("--selector=ray.io/node-type={kind}")],
+            "{.status.podIP}",
+        )
+    };
     let (mut heads, mut workers) = (watch("head")?, watch("worker")?);
     member.apply(&example.code).await?;
     let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
-    member.command("kubectl").args(["create", "--filename=-"]).run_with_input(&list.to_string()).await?;
+    member
+        .command("kubectl")
+        .args(["create", "--filename=-"])
+        .run_with_input(&list.to_string())
+        .await?;
     let (started, client) = (Instant::now(), Client::builder(TokioExecutor::new()).build_http());
 
-    let url = format!("http://{}:8265/api/serve/applications/", heads.until(|address| !address.is_empty()).await?.0);
+    let url = format!(
+        "http://{}:8265/api/serve/applications/",
+        heads.until(|address| !address.is_empty()).await?.0
+    );
     time_of("the head has taken the config", async || {
-        let request =
-            Request::put(&url).header(header::USER_AGENT, USER_AGENT).header(header::AUTHORIZATION, &authorization);
+        let request = Request::put(&url)
+            .header(header::USER_AGENT, USER_AGENT)
+            .header(header::AUTHORIZATION, &authorization);
         let status = client
-            .request(request.header(header::CONTENT_TYPE, "application/json").body(config.to_string())?)
+            .request(
+                request
+                    .header(header::CONTENT_TYPE, "application/json")
+                    .body(config.to_string())?,
+            )
             .await?
             .status();
         ensure!(status.is_success(), "{status}");

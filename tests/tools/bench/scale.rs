@@ -49,43 +49,79 @@ struct Client {
 
 async fn connect(folder: &Path) -> Result<FleetApiClient<Channel>> {
     let connect = async || config::read(&folder.join("fleet/admin.yaml"))?.connect().await;
-    Ok(FleetApiClient::new(until("the control plane answers", 60, connect).await?))
+    Ok(FleetApiClient::new(
+        until("the control plane answers", 60, connect).await?,
+    ))
 }
 
 impl Client {
     async fn token(&mut self, subject: Subject) -> Result<String> {
-        let request = CreateTokenRequest { subject: Some(subject), ..Default::default() };
+        let request = CreateTokenRequest {
+            subject: Some(subject),
+            ..Default::default()
+        };
         Ok(self.api.create_token(request).await?.into_inner().token)
     }
 
     async fn apply(&mut self, indices: impl Iterator<Item = usize>, revision: usize) -> Result<()> {
         let placement = json!({"standby": {"count": 1, "capacityPercent": 100}});
-        let manifests = indices.map(|index| fake_member::manifest(index, revision, &placement)).collect();
-        Ok(self.api.apply_services(ApplyServicesRequest { manifests, ..Default::default() }).await.map(drop)?)
+        let manifests = indices
+            .map(|index| fake_member::manifest(index, revision, &placement))
+            .collect();
+        Ok(self
+            .api
+            .apply_services(ApplyServicesRequest {
+                manifests,
+                ..Default::default()
+            })
+            .await
+            .map(drop)?)
     }
 
     /// Waits until this many members are ready, and every service is healthy and protected.
     async fn until_healthy(&mut self, members: usize) -> Result<Instant> {
         until("the fleet is healthy", 120, async || {
-            let summary = self.api.get_fleet_summary(GetFleetSummaryRequest {}).await?.into_inner();
+            let summary = self
+                .api
+                .get_fleet_summary(GetFleetSummaryRequest {})
+                .await?
+                .into_inner();
             let counts = [summary.services.get("Healthy"), summary.members.get("Ready")]
                 .map(|count| count.copied().unwrap_or(0) as usize);
-            ensure!(counts == [self.services, members] && summary.unprotected_services == 0, "{summary:?}");
+            ensure!(
+                counts == [self.services, members] && summary.unprotected_services == 0,
+                "{summary:?}"
+            );
             Ok(Instant::now())
         })
         .await
     }
 
     async fn status(&mut self, index: usize) -> Result<ServiceStatus> {
-        let request = GetServiceRequest { name: format!("s{index}"), namespace: String::new() };
-        self.api.get_service(request).await?.into_inner().service.and_then(|it| it.status).context("no status")
+        let request = GetServiceRequest {
+            name: format!("s{index}"),
+            namespace: String::new(),
+        };
+        self.api
+            .get_service(request)
+            .await?
+            .into_inner()
+            .service
+            .and_then(|it| it.status)
+            .context("no status")
     }
 
     /// Each copy's service, member and role.
     async fn copies(&mut self) -> Result<BTreeSet<(usize, String, String)>> {
         let mut copies = BTreeSet::new();
         for index in 0..self.services {
-            copies.extend(self.status(index).await?.copies.into_iter().map(|copy| (index, copy.member, copy.role)));
+            copies.extend(
+                self.status(index)
+                    .await?
+                    .copies
+                    .into_iter()
+                    .map(|copy| (index, copy.member, copy.role)),
+            );
         }
         Ok(copies)
     }
@@ -108,7 +144,9 @@ impl Client {
             deliveries.lock().remove(&name);
             self.apply([index].into_iter(), REVISIONS).await?;
             time_of("its rollout has ended", async || {
-                (self.status(index).await?.phase == "Healthy").then_some(()).context("not yet")
+                (self.status(index).await?.phase == "Healthy")
+                    .then_some(())
+                    .context("not yet")
             })
             .await?;
             times.push((*deliveries.lock().get(&name).context("no member got it")? - applied).as_secs_f64() * 1e3);
@@ -128,7 +166,10 @@ impl Client {
         sleep(IDLE).await;
         let (second, rested) = (cpu()?, Instant::now());
         figures.record("Idle: store writes", store_commits(metrics).await? - written);
-        figures.record("One change: from the apply to a member, median, ms", self.change_some(deliveries).await?);
+        figures.record(
+            "One change: from the apply to a member, median, ms",
+            self.change_some(deliveries).await?,
+        );
         // With what they have left to do in the background.
         sleep(IDLE / 2).await;
         let (third, busy_for) = (cpu()?, rested.elapsed().as_secs_f64());
@@ -145,8 +186,10 @@ impl Client {
 
 fn start_etcd(folder: &Path, url: &str) -> Result<Child> {
     let mut etcd = Command::new(tools_folder()?.join("env/bin/etcd"));
-    etcd.current_dir(folder).args(["--listen-client-urls", url, "--advertise-client-urls", url]);
-    etcd.arg(format!("--listen-peer-urls=http://{}", free_address()?)).start(&folder.join("etcd.log"))
+    etcd.current_dir(folder)
+        .args(["--listen-client-urls", url, "--advertise-client-urls", url]);
+    etcd.arg(format!("--listen-peer-urls=http://{}", free_address()?))
+        .start(&folder.join("etcd.log"))
 }
 
 pub async fn run(Scale { members, etcd }: Scale, runs: u8) -> Result<()> {
@@ -157,34 +200,52 @@ pub async fn run(Scale { members, etcd }: Scale, runs: u8) -> Result<()> {
         folder.disable_cleanup(outcome.is_err());
         outcome.with_context(|| format!("the logs are in {}", folder.path().display()))?;
     }
-    figures.print(&format!("{members} members, on {}", if etcd { "etcd" } else { "the embedded store" }));
+    figures.print(&format!(
+        "{members} members, on {}",
+        if etcd { "etcd" } else { "the embedded store" }
+    ));
     Ok(())
 }
 
 async fn run_once(folder: &Path, members: usize, etcd: bool, figures: &mut Figures) -> Result<()> {
     let [address, metrics, store, edge] = [free_address()?, free_address()?, free_address()?, free_address()?];
-    let _etcd = etcd.then(|| start_etcd(folder, &format!("http://{store}"))).transpose()?;
+    let _etcd = etcd
+        .then(|| start_etcd(folder, &format!("http://{store}")))
+        .transpose()?;
     let start_control_plane = || {
         let mut command = program(folder, "rayfleet-control-plane")?;
-        command.args(["--data-dir=fleet", "--allow-loopback"]).args(etcd.then(|| format!("--etcd=http://{store}")));
+        command
+            .args(["--data-dir=fleet", "--allow-loopback"])
+            .args(etcd.then(|| format!("--etcd=http://{store}")));
         command.args([format!("--listen={address}"), format!("--metrics-listen={metrics}")]);
         command.start(&folder.join("control-plane.log"))
     };
     let mut control_plane = start_control_plane()?;
-    let mut client = Client { api: connect(folder).await?, services: members * SERVICES_FOR_A_MEMBER };
+    let mut client = Client {
+        api: connect(folder).await?,
+        services: members * SERVICES_FOR_A_MEMBER,
+    };
     let (deliveries, mut running) = (Deliveries::default(), Vec::new());
     for name in (0..members).map(|index| format!("m{index}")) {
         let token = client.token(Subject::Member(name.clone())).await?;
         running.push(fake_member::start(&name, &token, Ipv4Addr::LOCALHOST, deliveries.clone()).await?);
     }
     let mut gateway = program(folder, "rayfleet-gateway")?;
-    gateway.args(["--data-dir=gateway", "--allow-loopback", &format!("--listen={edge}"), "--join"]);
-    let gateway =
-        gateway.arg(client.token(Subject::Gateway("edge".into())).await?).start(&folder.join("gateway.log"))?;
+    gateway.args([
+        "--data-dir=gateway",
+        "--allow-loopback",
+        &format!("--listen={edge}"),
+        "--join",
+    ]);
+    let gateway = gateway
+        .arg(client.token(Subject::Gateway("edge".into())).await?)
+        .start(&folder.join("gateway.log"))?;
     for revision in 0..REVISIONS {
         let started = Instant::now();
         for first in (0..client.services).step_by(BATCH) {
-            client.apply(first..client.services.min(first + BATCH), revision).await?;
+            client
+                .apply(first..client.services.min(first + BATCH), revision)
+                .await?;
         }
         figures.record_time(
             &format!("Revision {} of every service", revision + 1),
@@ -195,8 +256,13 @@ async fn run_once(folder: &Path, members: usize, etcd: bool, figures: &mut Figur
     // Until the last failure simulation, of which there is one every 50 ms.
     sleep(IDLE / 2 + Duration::from_millis(50) * members.try_into()?).await;
     figures.record("Status query, p99, ms", client.query_p99().await?);
-    let programs = [("Control plane", Usage::of(&control_plane)?), ("Gateway", Usage::of(&gateway)?)];
-    client.measure_idle_and_changes(programs, metrics, &deliveries, figures).await?;
+    let programs = [
+        ("Control plane", Usage::of(&control_plane)?),
+        ("Gateway", Usage::of(&gateway)?),
+    ];
+    client
+        .measure_idle_and_changes(programs, metrics, &deliveries, figures)
+        .await?;
 
     let (survivors, lost) = (members - members / 10, Instant::now());
     running.truncate(survivors);
@@ -216,9 +282,14 @@ async fn run_once(folder: &Path, members: usize, etcd: bool, figures: &mut Figur
         restarted,
         client.until_healthy(survivors).await?,
     );
-    figures
-        .record("Copies that the restart changed", client.copies().await?.symmetric_difference(&before).count() as f64);
+    figures.record(
+        "Copies that the restart changed",
+        client.copies().await?.symmetric_difference(&before).count() as f64,
+    );
     figures.record("Control plane: peak before that, MiB", peak);
-    figures.record("Control plane: peak in that restart, MiB", Usage::of(&control_plane)?.peak_mib()?);
+    figures.record(
+        "Control plane: peak in that restart, MiB",
+        Usage::of(&control_plane)?.peak_mib()?,
+    );
     Ok(())
 }

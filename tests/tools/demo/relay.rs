@@ -48,8 +48,9 @@ pub async fn forward_ports(folder: &Path, keep: bool) -> Result<(&'static str, S
         symlink(&socket, socket_link()?)?;
     }
     let mut forwarded = Addresses::new();
-    for (name, usual_port) in
-        [("gateway", 8080), ("control-plane", 7443)].into_iter().chain(MEMBERS.map(|name| (name, 0)))
+    for (name, usual_port) in [("gateway", 8080), ("control-plane", 7443)]
+        .into_iter()
+        .chain(MEMBERS.map(|name| (name, 0)))
     {
         let ports = [usual_port, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
         let listener = TcpListener::bind(&ports[..]).await?;
@@ -72,7 +73,9 @@ pub async fn forward_ports(folder: &Path, keep: bool) -> Result<(&'static str, S
 /// Sends `kill` or `revive` to a demo that runs in another terminal.
 pub async fn send_command(verb: &str, member: &str) -> Result<()> {
     let connect = async { anyhow::Ok(UnixStream::connect(fs::read_link(socket_link()?)?).await?) };
-    let mut lab = connect.await.context("no demo is waiting: start one with ./dev demo --keep")?;
+    let mut lab = connect
+        .await
+        .context("no demo is waiting: start one with ./dev demo --keep")?;
     lab.write_all(format!("{verb} {member}\n").as_bytes()).await?;
     let mut answer = String::new();
     lab.read_to_string(&mut answer).await?;
@@ -96,9 +99,14 @@ fn forwarded_ports() -> Result<Addresses> {
 impl Relays {
     /// Returns the status page's address, with a viewer's token.
     pub async fn set_targets(&self, fleet: &Fleet) -> Result<String> {
-        let members = fleet.members.values().map(|member| (member.name.clone(), member.api_address()));
-        let own =
-            [("gateway".to_owned(), fleet.gateway.address), ("control-plane".to_owned(), fleet.control_plane.address)];
+        let members = fleet
+            .members
+            .values()
+            .map(|member| (member.name.clone(), member.api_address()));
+        let own = [
+            ("gateway".to_owned(), fleet.gateway.address),
+            ("control-plane".to_owned(), fleet.control_plane.address),
+        ];
         self.targets.get_or_init(|| members.chain(own).collect());
         Ok(format!(
             "https://{}/#token={}",
@@ -154,7 +162,10 @@ fn print_instructions(fleet: &Fleet, forwarded: &Addresses) -> Result<()> {
         files::write_private(&folder.join(format!("{name}.kubeconfig")), kubeconfig.as_bytes())?;
     }
     let (folder, program) = (folder.display(), env::current_exe()?);
-    let (programs, tools) = (program.parent().unwrap_or(&program).display(), env::var("RAYFLEET_TOOLS")?);
+    let (programs, tools) = (
+        program.parent().unwrap_or(&program).display(),
+        env::var("RAYFLEET_TOOLS")?,
+    );
     println!(
         r#"
 The fleet stays up until Ctrl-C: the gateway is on {gateway}, and the control plane on {control_plane}.

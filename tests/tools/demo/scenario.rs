@@ -15,11 +15,18 @@ pub const MEMBERS: [&str; 3] = ["east", "west", "north"];
 const WARM_UP_REQUESTS: usize = 250;
 
 pub async fn start(lab: &Arc<Lab>) -> Result<Fleet> {
-    println!("\nStarting a control plane, a gateway and three Kubernetes clusters: {}", MEMBERS.join(", "));
+    println!(
+        "\nStarting a control plane, a gateway and three Kubernetes clusters: {}",
+        MEMBERS.join(", ")
+    );
     let started = Instant::now();
     let mut fleet = Fleet::start(lab).await?;
     fleet.add_members(&MEMBERS).await?;
-    print_step(started, Instant::now(), "the agents are installed with helm, and have joined");
+    print_step(
+        started,
+        Instant::now(),
+        "the agents are installed with helm, and have joined",
+    );
     Ok(fleet)
 }
 
@@ -36,9 +43,19 @@ async fn kill_the_active_cluster(fleet: &mut Fleet) -> Result<()> {
     println!("\n$ rayfleet apply -f examples/{NAME}.yaml --wait");
     let applied = Instant::now();
     let mut apply = fleet.cli();
-    apply.current_dir(repository()).args(["apply", "-f", &format!("examples/{NAME}.yaml"), "--wait", "--timeout=10m"]);
+    apply.current_dir(repository()).args([
+        "apply",
+        "-f",
+        &format!("examples/{NAME}.yaml"),
+        "--wait",
+        "--timeout=10m",
+    ]);
     apply.run().await?;
-    print_step(applied, Instant::now(), "Ray Serve runs in east, with a hot standby in west");
+    print_step(
+        applied,
+        Instant::now(),
+        "Ray Serve runs in east, with a hot standby in west",
+    );
     show(fleet).await?;
 
     println!("\nSending 50 POSTs a second through the gateway. Each takes up to 0.5 s, and the client never retries");
@@ -51,23 +68,42 @@ async fn kill_the_active_cluster(fleet: &mut Fleet) -> Result<()> {
     let moved = load.until_answers_from("west", killed, 1).await?;
     print_step(killed, moved.received, "traffic moved: west is answering");
     fleet
-        .until_status(NAME, "west is active", |status| status.copy("west").is_some_and(|copy| copy.role == "active"))
+        .until_status(NAME, "west is active", |status| {
+            status.copy("west").is_some_and(|copy| copy.role == "active")
+        })
         .await?;
-    print_step(killed, Instant::now(), "agent and probes agree that east is lost: west is now the active copy");
+    print_step(
+        killed,
+        Instant::now(),
+        "agent and probes agree that east is lost: west is now the active copy",
+    );
     fleet
         .until_status(NAME, "north has a copy", |status| {
             status.copy("north").is_some_and(|copy| !copy.conditions.is_empty())
         })
         .await?;
     print_step(killed, Instant::now(), "a new RayService exists in north");
-    fleet.until_status(NAME, "north is ready", |status| status.copy("north").is_some_and(|copy| copy.ready)).await?;
-    print_step(killed, Instant::now(), "standby rebuilt in north: the service is protected again");
+    fleet
+        .until_status(NAME, "north is ready", |status| {
+            status.copy("north").is_some_and(|copy| copy.ready)
+        })
+        .await?;
+    print_step(
+        killed,
+        Instant::now(),
+        "standby rebuilt in north: the service is protected again",
+    );
 
     let report = load.stop().await?;
     show(fleet).await?;
     println!("\n{report}");
-    println!("The slowest of those that the kill caught took {:.2} s", report.slowest_caught_by(killed).as_secs_f64());
-    report.ensure_none_failed().context("the service did not survive unharmed")
+    println!(
+        "The slowest of those that the kill caught took {:.2} s",
+        report.slowest_caught_by(killed).as_secs_f64()
+    );
+    report
+        .ensure_none_failed()
+        .context("the service did not survive unharmed")
 }
 
 fn print_step(since: Instant, at: Instant, text: &str) {

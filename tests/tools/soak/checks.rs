@@ -23,14 +23,25 @@ const MEMORY_GROWTH: (f64, f64) = (1.2, 8.0);
 /// may still go on.
 pub async fn until_two_copies_serve(fleet: &Fleet) -> Result<ServiceStatus> {
     let check = async || {
-        let (members, status) =
-            (fleet.api().await?.list_members(ListMembersRequest {}).await?, fleet.status(NAME).await?);
-        let serving = status.copies.iter().filter(|copy| copy.health == "Serving" && copy.role != "draining");
-        ensure!(members.get_ref().members.iter().all(|member| member.state == "Ready"), "a member is silent");
+        let (members, status) = (
+            fleet.api().await?.list_members(ListMembersRequest {}).await?,
+            fleet.status(NAME).await?,
+        );
+        let serving = status
+            .copies
+            .iter()
+            .filter(|copy| copy.health == "Serving" && copy.role != "draining");
+        ensure!(
+            members.get_ref().members.iter().all(|member| member.state == "Ready"),
+            "a member is silent"
+        );
         ensure!(serving.count() >= 2, "the copies are {:?}", Fleet::copies(&status));
         Ok(())
     };
-    until("two copies serve", 420, async || holds_for("they go on serving", 8, check).await).await?;
+    until("two copies serve", 420, async || {
+        holds_for("they go on serving", 8, check).await
+    })
+    .await?;
     fleet.status(NAME).await
 }
 
@@ -38,7 +49,11 @@ pub async fn until_every_copy_serves(fleet: &Fleet) -> Result<()> {
     until_two_copies_serve(fleet).await?;
     until("every copy serves", 420, async || {
         let status = fleet.status(NAME).await?;
-        ensure!(status.copies.iter().all(|copy| copy.health == "Serving"), "they are {:?}", Fleet::copies(&status));
+        ensure!(
+            status.copies.iter().all(|copy| copy.health == "Serving"),
+            "they are {:?}",
+            Fleet::copies(&status)
+        );
         Ok(())
     })
     .await
@@ -50,8 +65,17 @@ pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
         Load::at_rate(fleet.gateway.address, HOST, 1),
         BUSY_LOOPS_PER_CORE * std::thread::available_parallelism()?.get(),
     );
-    let events =
-        async || anyhow::Ok(fleet.api().await?.list_events(ListEventsRequest::default()).await?.into_inner().events);
+    let events = async || {
+        anyhow::Ok(
+            fleet
+                .api()
+                .await?
+                .list_events(ListEventsRequest::default())
+                .await?
+                .into_inner()
+                .events,
+        )
+    };
     let before = events().await?;
     let stays = async || {
         let new: Vec<_> = events()
@@ -65,8 +89,13 @@ pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
     };
     log(format_args!("{count} busy loops starve the machine"));
     let output = fleet.control_plane.log.with_file_name("busy-loops.log");
-    let busy_loops =
-        (0..count).map(|_| fleet.lab.server_command("sh").args(["-c", "while :; do :; done"]).start(&output));
+    let busy_loops = (0..count).map(|_| {
+        fleet
+            .lab
+            .server_command("sh")
+            .args(["-c", "while :; do :; done"])
+            .start(&output)
+    });
     let busy_loops = busy_loops.collect::<Result<Vec<_>>>()?;
     holds_for("no failover starts", STARVED_SECONDS, stays).await?;
     drop(busy_loops);
@@ -78,23 +107,53 @@ pub async fn starving_moves_nothing(fleet: &Fleet) -> Result<()> {
 }
 
 pub async fn there_is_no_orphan(fleet: &Fleet) -> Result<()> {
-    until("the members hold what the plan says, and nothing else", 600, async || {
-        let status = fleet.status(NAME).await?;
-        let has_two = status.copies.len() == 2
-            && status.copies.iter().all(|copy| (copy.role == "active") == (copy.weight == 100));
-        ensure!(status.phase == "Healthy" && has_two, "it is {} with {:?}", status.phase, Fleet::copies(&status));
-        for (name, member) in &fleet.members {
-            let kinds = "rayservices,rayclusters,pods,services,secrets,configmaps";
-            let names = member.kubectl(&["get", kinds, "--output=name"]).await?;
-            let count = |kind| names.lines().filter(|name| name.starts_with(kind) && name.contains(NAME)).count();
-            let found = ["rayservice.", "raycluster.", "pod/", "service/", "secret/", "configmap/"].map(count);
+    until(
+        "the members hold what the plan says, and nothing else",
+        600,
+        async || {
+            let status = fleet.status(NAME).await?;
+            let has_two = status.copies.len() == 2
+                && status
+                    .copies
+                    .iter()
+                    .all(|copy| (copy.role == "active") == (copy.weight == 100));
             ensure!(
-                found == if status.copy(name).is_some() { [1, 1, 2, 4, 1, 1] } else { [0; 6] },
-                "{name} has\n{names}"
+                status.phase == "Healthy" && has_two,
+                "it is {} with {:?}",
+                status.phase,
+                Fleet::copies(&status)
             );
-        }
-        Ok(())
-    })
+            for (name, member) in &fleet.members {
+                let kinds = "rayservices,rayclusters,pods,services,secrets,configmaps";
+                let names = member.kubectl(&["get", kinds, "--output=name"]).await?;
+                let count = |kind| {
+                    names
+                        .lines()
+                        .filter(|name| name.starts_with(kind) && name.contains(NAME))
+                        .count()
+                };
+                let found = [
+                    "rayservice.",
+                    "raycluster.",
+                    "pod/",
+                    "service/",
+                    "secret/",
+                    "configmap/",
+                ]
+                .map(count);
+                ensure!(
+                    found
+                        == if status.copy(name).is_some() {
+                            [1, 1, 2, 4, 1, 1]
+                        } else {
+                            [0; 6]
+                        },
+                    "{name} has\n{names}"
+                );
+            }
+            Ok(())
+        },
+    )
     .await
 }
 
@@ -103,7 +162,10 @@ pub async fn the_plan_is_stable(fleet: &Fleet, metrics: SocketAddr) -> Result<()
         let (before, copies) = (store_commits(metrics).await?, Fleet::copies(&fleet.status(NAME).await?));
         holds_for("nothing is stored", QUIET_SECONDS, async || {
             let now = Fleet::copies(&fleet.status(NAME).await?);
-            ensure!(store_commits(metrics).await? == before, "{copies:?} have become {now:?}");
+            ensure!(
+                store_commits(metrics).await? == before,
+                "{copies:?} have become {now:?}"
+            );
             Ok(())
         })
         .await
@@ -118,7 +180,11 @@ pub struct Memory(BTreeMap<&'static str, Vec<f64>>);
 
 impl Memory {
     pub fn sample(&mut self, fleet: &Fleet) -> Result<()> {
-        let agents = fleet.members.values().map(|member| member.agent_usage()?.mib()).collect::<Result<Vec<_>>>()?;
+        let agents = fleet
+            .members
+            .values()
+            .map(|member| member.agent_usage()?.mib())
+            .collect::<Result<Vec<_>>>()?;
         for (program, mib) in [
             ("the control plane", fleet.control_plane.usage()?.mib()?),
             ("the gateway", fleet.gateway.usage()?.mib()?),
@@ -131,10 +197,17 @@ impl Memory {
 
     pub fn is_flat(&self) -> Result<()> {
         for (program, samples) in &self.0 {
-            let (third, most) = (samples.len().div_ceil(3), |part: &[f64]| part.iter().copied().fold(0.0, f64::max));
+            let (third, most) = (samples.len().div_ceil(3), |part: &[f64]| {
+                part.iter().copied().fold(0.0, f64::max)
+            });
             let (early, late) = (most(&samples[..third]), most(&samples[samples.len() - third..]));
-            log(format_args!("{program} took {early:.0} MiB at first, and {late:.0} MiB at the end"));
-            ensure!(late <= early * MEMORY_GROWTH.0 + MEMORY_GROWTH.1, "{program} has grown: {samples:.0?}");
+            log(format_args!(
+                "{program} took {early:.0} MiB at first, and {late:.0} MiB at the end"
+            ));
+            ensure!(
+                late <= early * MEMORY_GROWTH.0 + MEMORY_GROWTH.1,
+                "{program} has grown: {samples:.0?}"
+            );
         }
         Ok(())
     }

@@ -53,7 +53,10 @@ pub async fn run(
     faults.retain(|fault| !(spares_control_plane && matches!(fault, KillControlPlane)));
     for fault in &faults {
         log(format_args!("  {fault:?}"));
-        fault.begin(fleet, revision).await.with_context(|| format!("{fault:?}"))?;
+        fault
+            .begin(fleet, revision)
+            .await
+            .with_context(|| format!("{fault:?}"))?;
         pause(random, 12).await;
     }
     pause(random, 20).await;

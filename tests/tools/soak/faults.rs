@@ -51,11 +51,19 @@ impl Fault {
             Self::Kill(name) => return fleet.member(name)?.kill().await,
             Self::CutOff(name) => return fleet.members[name].cut_off().await,
             Self::KillHead(name) => {
-                let delete = ["delete", "pods", "--selector=ray.io/node-type=head", "--grace-period=1", "--wait=false"];
+                let delete = [
+                    "delete",
+                    "pods",
+                    "--selector=ray.io/node-type=head",
+                    "--grace-period=1",
+                    "--wait=false",
+                ];
                 return fleet.members[name].kubectl(&delete).await.map(drop);
             }
             Self::CutManagementLink(name) => {
-                return fleet.members[name].cut_management_link(fleet.control_plane.address).await;
+                return fleet.members[name]
+                    .cut_management_link(fleet.control_plane.address)
+                    .await;
             }
             Self::KillAgent(name) => return fleet.members[name].crash_agent().await,
             Self::KillControlPlane => return fleet.control_plane.kill().await,
@@ -67,8 +75,12 @@ impl Fault {
                 revision.setting += 1;
                 revision.example()?
             }
-            Self::BrokenCode => revision.example()?.with_code_edit("import asyncio", "import no_such_module"),
-            Self::MissingImage => revision.example()?.with(&format!("{HEAD}.image"), json!("missing.invalid/ray")),
+            Self::BrokenCode => revision
+                .example()?
+                .with_code_edit("import asyncio", "import no_such_module"),
+            Self::MissingImage => revision
+                .example()?
+                .with(&format!("{HEAD}.image"), json!("missing.invalid/ray")),
         };
         example.apply(fleet).await.map(drop)
     }

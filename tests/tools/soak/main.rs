@@ -36,7 +36,12 @@ struct Options {
 fn log(text: impl Display) {
     static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
     let (seconds, now) = (STARTED.elapsed().as_secs(), std::time::SystemTime::now());
-    println!("{} {:2}:{:02}  {text}", humantime::format_rfc3339_seconds(now), seconds / 60, seconds % 60);
+    println!(
+        "{} {:2}:{:02}  {text}",
+        humantime::format_rfc3339_seconds(now),
+        seconds / 60,
+        seconds % 60
+    );
 }
 
 #[tokio::main]
@@ -67,7 +72,11 @@ async fn soak(fleet: &mut Fleet, &Options { seed, minutes, rate }: &Options) -> 
         let status = checks::until_two_copies_serve(fleet).await?;
         load.with_report(LoadReport::ensure_none_failed)?;
         memory.sample(fleet)?;
-        log(format_args!("{:?}; {}", Fleet::copies(&status), load.with_report(ToString::to_string)));
+        log(format_args!(
+            "{:?}; {}",
+            Fleet::copies(&status),
+            load.with_report(ToString::to_string)
+        ));
         // A restart would hide a leak.
         let spares_control_plane = started.elapsed() > length / 2;
         episode::run(fleet, &status, spares_control_plane, &mut revision, &mut random).await?;

@@ -20,24 +20,40 @@ pub async fn write(fleet: &Fleet, folder: &Path) -> Result<()> {
     objects.extend(east.list("rayclusters").await?);
     objects.push(east.get(&format!("service/{NAME}-serve-svc")).await?);
     fs::create_dir_all(folder)?;
-    fs::write(folder.join("objects.json"), format!("{:#}\n", objects.into_iter().map(portable).collect::<Value>()))?;
-    fs::write(folder.join("backup.json"), fs::read(fleet.backup("fixture.json").await?)?)?;
+    fs::write(
+        folder.join("objects.json"),
+        format!("{:#}\n", objects.into_iter().map(portable).collect::<Value>()),
+    )?;
+    fs::write(
+        folder.join("backup.json"),
+        fs::read(fleet.backup("fixture.json").await?)?,
+    )?;
 
     let pods = in_agents_namespace(east, "pods").await?;
     let metrics = SocketAddr::new(text(&pods["items"][0]["status"]["podIP"]).parse()?, 9090);
-    releases::write_facts(&folder.join("metrics.txt"), &releases::metric_names(&get(metrics, "/metrics").await?))
+    releases::write_facts(
+        &folder.join("metrics.txt"),
+        &releases::metric_names(&get(metrics, "/metrics").await?),
+    )
 }
 
 async fn in_agents_namespace(member: &Member, what: &str) -> Result<Value> {
-    Ok(serde_json::from_str(&member.kubectl(&["get", "--namespace=rayfleet", what, "--output=json"]).await?)?)
+    Ok(serde_json::from_str(
+        &member
+            .kubectl(&["get", "--namespace=rayfleet", what, "--output=json"])
+            .await?,
+    )?)
 }
 
 /// Without what only this cluster could take. A light member's agent has `default` as its own namespace.
 fn portable(mut object: Value) -> Value {
     object["metadata"]["namespace"] = json!("default");
-    for (parent, field) in
-        [("", "status"), ("/metadata", "resourceVersion"), ("/spec", "clusterIP"), ("/spec", "clusterIPs")]
-    {
+    for (parent, field) in [
+        ("", "status"),
+        ("/metadata", "resourceVersion"),
+        ("/spec", "clusterIP"),
+        ("/spec", "clusterIPs"),
+    ] {
         if let Some(Value::Object(fields)) = object.pointer_mut(parent) {
             fields.remove(field);
         }

@@ -49,7 +49,12 @@ impl Gateways {
                monitor fail if {{ nbsrv(gateways) lt 2 }}\n",
             fleet.gateway.address, second.address
         );
-        Ok(Self { address, monitor, second, _haproxy: fleet.lab.start_haproxy(&config)? })
+        Ok(Self {
+            address,
+            monitor,
+            second,
+            _haproxy: fleet.lab.start_haproxy(&config)?,
+        })
     }
 
     pub async fn restart_in_turn(&mut self, fleet: &mut Fleet) -> Result<()> {

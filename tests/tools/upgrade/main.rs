@@ -93,28 +93,40 @@ async fn upgrade_under_load(fleet: &mut Fleet, programs: &Programs, options: &Op
         let member = fleet.member(name)?;
         member.charts = repository().join("charts");
         // The lab has one image for every version, so the annotation stands in for a new tag.
-        member.helm("member-agent", json!({"podAnnotations": {"upgraded": "true"}})).await?;
+        member
+            .helm("member-agent", json!({"podAnnotations": {"upgraded": "true"}}))
+            .await?;
         member.until_rolled_out("deployment/rayfleet-agent").await?;
     }
-    programs.until_only_new_ones_run("rayfleet-agent", MEMBERS.len()).await?;
+    programs
+        .until_only_new_ones_run("rayfleet-agent", MEMBERS.len())
+        .await?;
     until_at_rest(fleet, &load).await?;
 
     println!("Applying a new revision, which Ray can take without a restart");
     roll_out_a_setting(fleet, example).await?;
     until_at_rest(fleet, &load).await?;
     let pods_now = ray_pods(fleet).await?;
-    ensure!(pods_now == pods, "Ray's pods have changed from {pods:#?} to {pods_now:#?}");
+    ensure!(
+        pods_now == pods,
+        "Ray's pods have changed from {pods:#?} to {pods_now:#?}"
+    );
     load.with_report(ensure_one_replica_answered)?;
 
     println!("Killing east");
     fleet.member("east")?.kill().await?;
     load.until_answers_from("west", Instant::now(), MIN_ANSWERS).await?;
-    fleet.until_copies(NAME, &["east standby Lost 0%", "west active Serving 100%"]).await?;
+    fleet
+        .until_copies(NAME, &["east standby Lost 0%", "west active Serving 100%"])
+        .await?;
 
     let report = load.stop().await?;
     println!("{report}");
     report.ensure_none_failed()?;
-    println!("No request failed, and none of Ray's {} pods was restarted or replaced", pods.len());
+    println!(
+        "No request failed, and none of Ray's {} pods was restarted or replaced",
+        pods.len()
+    );
     Ok(())
 }
 
@@ -134,7 +146,10 @@ async fn until_at_rest(fleet: &Fleet, load: &Load) -> Result<()> {
 async fn roll_out_a_setting(fleet: &Fleet, example: Example) -> Result<()> {
     let config = text(&example.service["spec"]["rayService"]["serveConfigV2"]);
     let config = config.replace("max_ongoing_requests: 200", "max_ongoing_requests: 300");
-    example.with("rayService.serveConfigV2", config.into()).apply(fleet).await?;
+    example
+        .with("rayService.serveConfigV2", config.into())
+        .apply(fleet)
+        .await?;
     let rolled_out = fleet.until_status(NAME, "revision 2 is rolled out", |status| {
         status.last_good_revision == 2 && status.phase == "Healthy"
     });
@@ -148,8 +163,13 @@ async fn ray_pods(fleet: &Fleet) -> Result<BTreeMap<String, Vec<String>>> {
         let found = member.list("pods").await?;
         ensure!(!found.is_empty(), "{} runs no Ray pod", member.name);
         for pod in found {
-            let containers = pod["status"]["containerStatuses"].as_array().context("a pod has not started")?;
-            let ids = containers.iter().map(|container| &container["containerID"]).chain([&pod["metadata"]["uid"]]);
+            let containers = pod["status"]["containerStatuses"]
+                .as_array()
+                .context("a pod has not started")?;
+            let ids = containers
+                .iter()
+                .map(|container| &container["containerID"])
+                .chain([&pod["metadata"]["uid"]]);
             let name = format!("{}/{}", member.name, text(&pod["metadata"]["name"]));
             pods.insert(name, ids.map(|id| text(id).to_owned()).collect());
         }
@@ -161,7 +181,12 @@ fn ensure_one_replica_answered(report: &LoadReport) -> Result<()> {
     let mut replicas = BTreeMap::new();
     for answer in &report.answers {
         let first = replicas.entry(&answer.member).or_insert(&answer.pod);
-        ensure!(**first == answer.pod, "in {}, the replica {first} has given way to {}", answer.member, answer.pod);
+        ensure!(
+            **first == answer.pod,
+            "in {}, the replica {first} has given way to {}",
+            answer.member,
+            answer.pod
+        );
     }
     Ok(())
 }

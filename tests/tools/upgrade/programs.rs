@@ -26,7 +26,11 @@ impl Programs {
         for old in fs::read_dir(&programs.installed)? {
             let old = old?;
             let new = env::current_exe()?.with_file_name(old.file_name());
-            ensure!(fs::read(&new)? != fs::read(old.path())?, "{} is the old program too", new.display());
+            ensure!(
+                fs::read(&new)? != fs::read(old.path())?,
+                "{} is the old program too",
+                new.display()
+            );
             fs::copy(new, programs.new.join(old.file_name()))?;
         }
         Ok(programs)
@@ -51,6 +55,10 @@ impl Programs {
 /// The lab's `/proc` has the processes of its pods too, and no others.
 fn processes_of(program: &Path) -> Result<usize> {
     let program = fs::metadata(program)?;
-    let running = fs::read_dir("/proc")?.flatten().filter_map(|process| fs::metadata(process.path().join("exe")).ok());
-    Ok(running.filter(|file| file.dev() == program.dev() && file.ino() == program.ino()).count())
+    let running = fs::read_dir("/proc")?
+        .flatten()
+        .filter_map(|process| fs::metadata(process.path().join("exe")).ok());
+    Ok(running
+        .filter(|file| file.dev() == program.dev() && file.ino() == program.ino())
+        .count())
 }

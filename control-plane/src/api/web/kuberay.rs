@@ -39,7 +39,12 @@ pub fn router() -> Router<Arc<Api>> {
             handle(M::POST, clusters::create),
             handle(M::GET, clusters::get).merge(handle(M::DELETE, clusters::delete)),
         ),
-        ("services", handle(M::GET, services::list), handle(M::POST, services::create), service),
+        (
+            "services",
+            handle(M::GET, services::list),
+            handle(M::POST, services::create),
+            service,
+        ),
     ];
     let mut router = Router::new();
     for (kind, list, create, one) in kinds {
@@ -59,7 +64,9 @@ where
     F: Future<Output = Result<Answer, Error>> + Send + 'static,
 {
     on(filter, move |State(api), request| async move {
-        serve(api, request, work).await.unwrap_or_else(|status| error_response(&status))
+        serve(api, request, work)
+            .await
+            .unwrap_or_else(|status| error_response(&status))
     })
 }
 
@@ -68,20 +75,39 @@ where
     F: Future<Output = Result<Answer, Error>>,
 {
     let (mut head, body) = request.into_parts();
-    let role = if [Method::GET, Method::HEAD].contains(&head.method) { Role::Viewer } else { Role::Editor };
+    let role = if [Method::GET, Method::HEAD].contains(&head.method) {
+        Role::Viewer
+    } else {
+        Role::Editor
+    };
     let (caller, body) = api.authenticate_and_read(role, &head, body).await?;
-    let path = RawPathParams::from_request_parts(&mut head, &()).await.map_err(invalid)?;
+    let path = RawPathParams::from_request_parts(&mut head, &())
+        .await
+        .map_err(invalid)?;
     let segment = |wanted| path.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value);
     segment("namespace").map_or(Ok(()), |namespace| caller.require(role, namespace))?;
-    let key = ObjectKey::new(segment("namespace").unwrap_or_default(), segment("name").unwrap_or_default());
+    let key = ObjectKey::new(
+        segment("namespace").unwrap_or_default(),
+        segment("name").unwrap_or_default(),
+    );
     let Query(query) = Query::try_from_uri(&head.uri).map_err(invalid)?;
     let span = span_of(role, "KubeRay API", &head.headers);
-    let Answer { body, warnings } =
-        work(Call { fleet: api.fleet.clone(), caller, key, query, body }).instrument(span).await?;
+    let Answer { body, warnings } = work(Call {
+        fleet: api.fleet.clone(),
+        caller,
+        key,
+        query,
+        body,
+    })
+    .instrument(span)
+    .await?;
     let mut response = reply(body);
     for warning in warnings.iter().take(10) {
-        let plain: String =
-            warning.chars().take(300).map(|c| if c.is_ascii() && !c.is_control() { c } else { ' ' }).collect();
+        let plain: String = warning
+            .chars()
+            .take(300)
+            .map(|c| if c.is_ascii() && !c.is_control() { c } else { ' ' })
+            .collect();
         if let Ok(value) = HeaderValue::try_from(format!("299 - {plain:?}")) {
             response.headers_mut().append(header::WARNING, value);
         }

@@ -27,7 +27,10 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn router(api: Arc<Api>) -> Router {
     let wrong_method = async || {
-        (StatusCode::METHOD_NOT_ALLOWED, error_response(&Status::unimplemented("this route takes another method")))
+        (
+            StatusCode::METHOD_NOT_ALLOWED,
+            error_response(&Status::unimplemented("this route takes another method")),
+        )
     };
     (rest::router().merge(kuberay::router()).merge(page::router()))
         .fallback(async || error_response(&Status::not_found("there is no such route; see /api/v1/openapi.json")))
@@ -53,10 +56,16 @@ fn http_status(code: Code) -> StatusCode {
 
 /// A `google.rpc.Status`.
 fn status_json(status: &Status) -> Value {
-    let details = status.get_details_bad_request().filter(|it| !it.field_violations.is_empty()).map(|it| {
-        let fields = it.field_violations.iter().map(|it| json!({"field": it.field, "description": it.description}));
-        json!({"@type": "type.googleapis.com/google.rpc.BadRequest", "fieldViolations": fields.collect::<Vec<_>>()})
-    });
+    let details = status
+        .get_details_bad_request()
+        .filter(|it| !it.field_violations.is_empty())
+        .map(|it| {
+            let fields = it
+                .field_violations
+                .iter()
+                .map(|it| json!({"field": it.field, "description": it.description}));
+            json!({"@type": "type.googleapis.com/google.rpc.BadRequest", "fieldViolations": fields.collect::<Vec<_>>()})
+        });
     json!({"code": i32::from(status.code()), "message": status.message(), "details": details.as_slice()})
 }
 
@@ -80,7 +89,11 @@ fn typed(content_type: &'static str, body: impl Into<Body>) -> Response {
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
     ];
-    (headers.map(|(name, value)| (name, HeaderValue::from_static(value))), body.into()).into_response()
+    (
+        headers.map(|(name, value)| (name, HeaderValue::from_static(value))),
+        body.into(),
+    )
+        .into_response()
 }
 
 impl Api {
@@ -91,15 +104,22 @@ impl Api {
             && head.headers.contains_key(header::ORIGIN)
             && !head.headers.contains_key(header::AUTHORIZATION)
         {
-            return Err(Status::permission_denied("a change from a web page needs a bearer token"));
+            return Err(Status::permission_denied(
+                "a change from a web page needs a bearer token",
+            ));
         }
         let peer = head.extensions.get().ok_or_else(|| internal("the peer is not known"))?;
         let caller = self.authenticate(role, &head.headers, peer).await?;
-        let body = timeout(BODY_TIMEOUT, axum::body::to_bytes(body, MAX_REQUEST_BYTES)).await.ok().and_then(Result::ok);
+        let body = timeout(BODY_TIMEOUT, axum::body::to_bytes(body, MAX_REQUEST_BYTES))
+            .await
+            .ok()
+            .and_then(Result::ok);
         Ok((
             caller,
             body.ok_or_else(|| {
-                invalid(format!("the body must arrive whole, and have at most {MAX_REQUEST_BYTES} bytes"))
+                invalid(format!(
+                    "the body must arrive whole, and have at most {MAX_REQUEST_BYTES} bytes"
+                ))
             })?,
         ))
     }

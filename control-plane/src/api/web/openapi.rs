@@ -27,9 +27,18 @@ pub static DOCUMENT: LazyLock<Value> = LazyLock::new(|| {
 });
 
 fn comment(file: &FileDescriptor, path: &[i32]) -> String {
-    let mut locations = file.file_descriptor_proto().source_code_info.iter().flat_map(|info| &info.location);
-    let text = locations.find(|location| location.path == path).map(|location| location.leading_comments());
-    text.unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ")
+    let mut locations = file
+        .file_descriptor_proto()
+        .source_code_info
+        .iter()
+        .flat_map(|info| &info.location);
+    let text = locations
+        .find(|location| location.path == path)
+        .map(|location| location.leading_comments());
+    text.unwrap_or_default()
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 fn reference(name: &str) -> Value {
@@ -42,8 +51,10 @@ fn of_message(message: &MessageDescriptor, schemas: &mut Value) -> Value {
         "google.protobuf.Duration" => return json!({"type": "string", "pattern": r"^[0-9]+(\.[0-9]+)?s$"}),
         "google.protobuf.Struct" => return json!({"type": "object"}),
         _ if schemas[message.name()].is_null() => {
-            let properties: Value =
-                message.fields().map(|field| (field.json_name().to_owned(), of_field(&field, schemas))).collect();
+            let properties: Value = message
+                .fields()
+                .map(|field| (field.json_name().to_owned(), of_field(&field, schemas)))
+                .collect();
             let description = comment(&message.parent_file(), message.path());
             schemas[message.name()] = json!({"type": "object", "description": description, "properties": properties});
         }
@@ -67,7 +78,11 @@ fn of_field(field: &FieldDescriptor, schemas: &mut Value) -> Value {
         // So are numbers of 64 bits.
         _ => json!({"type": "string"}),
     };
-    let mut schema = if field.is_list() { json!({"type": "array", "items": one}) } else { one };
+    let mut schema = if field.is_list() {
+        json!({"type": "array", "items": one})
+    } else {
+        one
+    };
     if let Some(description) = Some(comment(&field.parent_file(), field.path())).filter(|it| !it.is_empty()) {
         schema["description"] = description.into();
     }
@@ -75,30 +90,48 @@ fn of_field(field: &FieldDescriptor, schemas: &mut Value) -> Value {
 }
 
 fn parameters(route: &Route, schemas: &mut Value) -> Vec<Value> {
-    let in_path: Vec<_> = route.path.split('/').filter_map(|step| step.strip_prefix('{')?.strip_suffix('}')).collect();
+    let in_path: Vec<_> = route
+        .path
+        .split('/')
+        .filter_map(|step| step.strip_prefix('{')?.strip_suffix('}'))
+        .collect();
     let mut all: Vec<_> = in_path
         .iter()
         .map(|name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}}))
         .collect();
-    for field in route.call.input().fields().filter(|field| !route.takes_body() && !in_path.contains(&field.name())) {
+    for field in route
+        .call
+        .input()
+        .fields()
+        .filter(|field| !route.takes_body() && !in_path.contains(&field.name()))
+    {
         let named = match field.kind() {
             Kind::Message(_) if !in_path.is_empty() => Vec::new(),
-            Kind::Message(inner) => {
-                inner.fields().map(|it| (format!("{}.{}", field.json_name(), it.json_name()), it)).collect()
-            }
+            Kind::Message(inner) => inner
+                .fields()
+                .map(|it| (format!("{}.{}", field.json_name(), it.json_name()), it))
+                .collect(),
             _ => vec![(field.json_name().to_owned(), field)],
         };
         all.extend(
-            named.iter().map(|(name, field)| json!({"name": name, "in": "query", "schema": of_field(field, schemas)})),
+            named
+                .iter()
+                .map(|(name, field)| json!({"name": name, "in": "query", "schema": of_field(field, schemas)})),
         );
     }
     all
 }
 
 fn operation(route: &Route, schemas: &mut Value) -> Value {
-    let (call, content) = (&route.call, |kind: &str, schema: Value| json!({kind: {"schema": schema}}));
+    let (call, content) = (
+        &route.call,
+        |kind: &str, schema: Value| json!({kind: {"schema": schema}}),
+    );
     let (kind, what) = match call.is_server_streaming() {
-        true => (STREAM_TYPE, r#"One message on each line. A stream that fails ends with {"error": Status}."#),
+        true => (
+            STREAM_TYPE,
+            r#"One message on each line. A stream that fails ends with {"error": Status}."#,
+        ),
         false => ("application/json", "It is done."),
     };
     let mut operation = json!({
@@ -125,10 +158,17 @@ mod tests {
 
     #[test]
     fn every_call_for_people_and_programs_has_a_route() {
-        let services = POOL.services().filter(|service| matches!(service.name(), "FleetApi" | "AdminApi"));
-        let calls: Vec<_> = services.flat_map(|service| service.methods().collect::<Vec<_>>()).collect();
-        let unrouted: Vec<_> =
-            calls.iter().filter(|call| ROUTES.iter().all(|route| route.call != **call)).map(|it| it.name()).collect();
+        let services = POOL
+            .services()
+            .filter(|service| matches!(service.name(), "FleetApi" | "AdminApi"));
+        let calls: Vec<_> = services
+            .flat_map(|service| service.methods().collect::<Vec<_>>())
+            .collect();
+        let unrouted: Vec<_> = calls
+            .iter()
+            .filter(|call| ROUTES.iter().all(|route| route.call != **call))
+            .map(|it| it.name())
+            .collect();
         assert!(unrouted.is_empty() && !calls.is_empty(), "{unrouted:?}");
     }
 

@@ -14,13 +14,25 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
 
 macro_rules! script {
     ($name:literal) => {
-        (concat!("/", $name), "text/javascript; charset=utf-8", include_str!(concat!("../../../page/", $name)))
+        (
+            concat!("/", $name),
+            "text/javascript; charset=utf-8",
+            include_str!(concat!("../../../page/", $name)),
+        )
     };
 }
 
 const FILES: [(&str, &str, &str); 7] = [
-    ("/", "text/html; charset=utf-8", include_str!("../../../page/index.html")),
-    ("/style.css", "text/css; charset=utf-8", include_str!("../../../page/style.css")),
+    (
+        "/",
+        "text/html; charset=utf-8",
+        include_str!("../../../page/index.html"),
+    ),
+    (
+        "/style.css",
+        "text/css; charset=utf-8",
+        include_str!("../../../page/style.css"),
+    ),
     script!("main.js"),
     script!("api.js"),
     script!("parts.js"),

@@ -21,11 +21,16 @@ use super::{
 use crate::api::{Api, invalid, span_of};
 
 pub fn router() -> Router<Arc<Api>> {
-    let router = Router::new().route(&format!("{PREFIX}/openapi.json"), get(async || reply(openapi::DOCUMENT.clone())));
+    let router = Router::new().route(
+        &format!("{PREFIX}/openapi.json"),
+        get(async || reply(openapi::DOCUMENT.clone())),
+    );
     ROUTES.iter().fold(router, |router, route| {
         let filter = MethodFilter::try_from(route.method.clone()).unwrap_or(MethodFilter::GET);
         let answer = async move |State(api), request| {
-            serve(api, route, request).await.unwrap_or_else(|status| error_response(&status))
+            serve(api, route, request)
+                .await
+                .unwrap_or_else(|status| error_response(&status))
         };
         router.route(&route.path, on(filter, answer))
     })
@@ -34,9 +39,15 @@ pub fn router() -> Router<Arc<Api>> {
 async fn serve(api: Arc<Api>, route: &Route, request: Request) -> Result<Response, Status> {
     let (mut head, body) = request.into_parts();
     let (caller, body) = api.authenticate_and_read(route.role(), &head, body).await?;
-    let is_yaml =
-        head.headers.get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok()).is_some_and(|it| it.contains("yaml"));
-    let (message, text) = (route.call.input(), str::from_utf8(&body).map_err(|_| invalid("the body is not UTF-8"))?);
+    let is_yaml = head
+        .headers
+        .get(header::CONTENT_TYPE)
+        .and_then(|it| it.to_str().ok())
+        .is_some_and(|it| it.contains("yaml"));
+    let (message, text) = (
+        route.call.input(),
+        str::from_utf8(&body).map_err(|_| invalid("the body is not UTF-8"))?,
+    );
     let mut fields = match text {
         "" => json!({}),
         _ if is_yaml && message.get_field_by_name("manifests").is_some() => {
@@ -47,10 +58,19 @@ async fn serve(api: Arc<Api>, route: &Route, request: Request) -> Result<Respons
         ),
     };
     let Query::<Vec<(String, String)>>(query) = Query::try_from_uri(&head.uri).map_err(invalid)?;
-    query.iter().try_for_each(|(name, text)| set(&mut fields, &message, name, text))?;
+    query
+        .iter()
+        .try_for_each(|(name, text)| set(&mut fields, &message, name, text))?;
     // Last, so that neither body nor query can name another object than the path does.
-    for (name, text) in &RawPathParams::from_request_parts(&mut head, &()).await.map_err(invalid)? {
-        let name = if message.get_field_by_name(name).is_some() { name.to_owned() } else { format!("service.{name}") };
+    for (name, text) in &RawPathParams::from_request_parts(&mut head, &())
+        .await
+        .map_err(invalid)?
+    {
+        let name = if message.get_field_by_name(name).is_some() {
+            name.to_owned()
+        } else {
+            format!("service.{name}")
+        };
         set(&mut fields, &message, &name, text)?;
     }
     let span = span_of(route.role(), &route.grpc_path(), &head.headers);
@@ -59,9 +79,14 @@ async fn serve(api: Arc<Api>, route: &Route, request: Request) -> Result<Respons
 
 /// `path` is a field's name, or `FIELD.FIELD`. The JSON form takes numbers in quotes, but no flags.
 fn set(fields: &mut Value, message: &MessageDescriptor, path: &str, text: &str) -> Result<(), Status> {
-    let (name, rest) = path.split_once('.').map_or((path, None), |(name, rest)| (name, Some(rest)));
+    let (name, rest) = path
+        .split_once('.')
+        .map_or((path, None), |(name, rest)| (name, Some(rest)));
     let unknown = || invalid(format!("{path:.64}: is no parameter of this route"));
-    let field = message.get_field_by_json_name(name).or_else(|| message.get_field_by_name(name)).ok_or_else(unknown)?;
+    let field = message
+        .get_field_by_json_name(name)
+        .or_else(|| message.get_field_by_name(name))
+        .ok_or_else(unknown)?;
     if !fields.is_object() {
         *fields = json!({});
     }
@@ -71,7 +96,10 @@ fn set(fields: &mut Value, message: &MessageDescriptor, path: &str, text: &str) 
             return set(slot, &inner, rest, text);
         }
         (_, Some(_)) => return Err(unknown()),
-        (Kind::Bool, _) => json!(text.parse::<bool>().map_err(|_| invalid(format!("{name}: must be true or false")))?),
+        (Kind::Bool, _) => json!(
+            text.parse::<bool>()
+                .map_err(|_| invalid(format!("{name}: must be true or false")))?
+        ),
         _ if field.is_list() => {
             let mut items = slot.as_array_mut().map(std::mem::take).unwrap_or_default();
             items.push(json!(text));

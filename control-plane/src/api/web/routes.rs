@@ -59,10 +59,16 @@ fn unary(message: impl Serialize) -> Result<Response, Status> {
 fn stream<T: Serialize + 'static>(messages: Stream<T>) -> Result<Response, Status> {
     let lines = futures::stream::unfold(Some(messages), async |messages| {
         let mut messages = messages?;
-        Some(match messages.next().await?.and_then(|message| serde_json::to_value(message).map_err(internal)) {
-            Ok(message) => (line(message), Some(messages)),
-            Err(status) => (line(json!({"error": status_json(&status)})), None),
-        })
+        Some(
+            match messages
+                .next()
+                .await?
+                .and_then(|message| serde_json::to_value(message).map_err(internal))
+            {
+                Ok(message) => (line(message), Some(messages)),
+                Err(status) => (line(json!({"error": status_json(&status)})), None),
+            },
+        )
     });
     Ok(typed(STREAM_TYPE, Body::from_stream(lines.map(Ok::<_, Status>))))
 }
@@ -108,10 +114,21 @@ pub static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
         GET "/backup" stream backup;
         GET "/differences" unary list_differences;
     };
-    let calls: Vec<_> = POOL.services().flat_map(|service| service.methods().collect::<Vec<_>>()).collect();
+    let calls: Vec<_> = POOL
+        .services()
+        .flat_map(|service| service.methods().collect::<Vec<_>>())
+        .collect();
     let routes = table.into_iter().filter_map(|(method, path, name, handler)| {
-        let call = calls.iter().find(|call| call.name().eq_ignore_ascii_case(&name.replace('_', "")))?.clone();
-        Some(Route { method, path: format!("{PREFIX}{path}"), call, handler })
+        let call = calls
+            .iter()
+            .find(|call| call.name().eq_ignore_ascii_case(&name.replace('_', "")))?
+            .clone();
+        Some(Route {
+            method,
+            path: format!("{PREFIX}{path}"),
+            call,
+            handler,
+        })
     });
     routes.collect()
 });

@@ -33,7 +33,10 @@ pub fn apply(data: &mut FleetData, request: Apply, step: &mut Step) -> Result<Ap
     let ValidApply { response, records } = validate_apply(data, request, step.now)?;
     for (key, record) in records {
         if data.services.get(&key).is_none_or(|service| *service.record != record) {
-            let action = Action::Applied { generation: record.generation, revision: record.revision };
+            let action = Action::Applied {
+                generation: record.generation,
+                revision: record.revision,
+            };
             step.record(Subject::Service(&key), action);
             store_record(data, key, record, step);
         }
@@ -43,12 +46,29 @@ pub fn apply(data: &mut FleetData, request: Apply, step: &mut Step) -> Result<Ap
 
 /// A dry run uses this too, on a snapshot.
 pub fn validate_apply(data: &FleetData, request: Apply, now: Time) -> Result<ValidApply> {
-    let Apply { input, preconditions, adopt } = request;
-    let submitted: BTreeSet<_> = input.services.iter().map(|submitted| submitted.service.key.to_string()).collect();
-    if let Some(other) = preconditions.expected_versions.keys().find(|name| !submitted.contains(*name)) {
-        return Err(Error::invalid(format!("expected_versions: {other:.140} is not in the manifests")));
+    let Apply {
+        input,
+        preconditions,
+        adopt,
+    } = request;
+    let submitted: BTreeSet<_> = input
+        .services
+        .iter()
+        .map(|submitted| submitted.service.key.to_string())
+        .collect();
+    if let Some(other) = preconditions
+        .expected_versions
+        .keys()
+        .find(|name| !submitted.contains(*name))
+    {
+        return Err(Error::invalid(format!(
+            "expected_versions: {other:.140} is not in the manifests"
+        )));
     }
-    let mut response = ApplyServicesResponse { services: Vec::new(), warnings: input.notices };
+    let mut response = ApplyServicesResponse {
+        services: Vec::new(),
+        warnings: input.notices,
+    };
     let mut records = BTreeMap::new();
     for submitted in input.services {
         let key = submitted.service.key.clone();
@@ -63,14 +83,19 @@ pub fn validate_apply(data: &FleetData, request: Apply, now: Time) -> Result<Val
             require_reports(data, &key)?;
         }
         let service = submitted.merged_into(existing.map(|record| &record.spec));
-        service.problems().into_result().map_err(|problems| Error::invalid(format!("{key}: {problems}")))?;
+        service
+            .problems()
+            .into_result()
+            .map_err(|problems| Error::invalid(format!("{key}: {problems}")))?;
         check_overrides(data, &service)?;
         response.warnings.extend(service.warnings());
 
         let mut record = next_record(before, service, adopt, now);
         record.source = preconditions.source.clone();
         if before.is_none_or(|before| before.revision != record.revision) {
-            record.revision = record.revision.max(recovery::highest_reported_revision(data, &key).next());
+            record.revision = record
+                .revision
+                .max(recovery::highest_reported_revision(data, &key).next());
         }
         let outcome = match existing {
             None => "created",
@@ -87,14 +112,21 @@ pub fn validate_apply(data: &FleetData, request: Apply, now: Time) -> Result<Val
     }
     data.services.hosts.check(&records)?;
     if data.fleet.is_frozen && preconditions.source == Source::Api {
-        response.warnings.push("the fleet is frozen, so no copy is placed or changed until it is unfrozen".into());
+        response
+            .warnings
+            .push("the fleet is frozen, so no copy is placed or changed until it is unfrozen".into());
     }
     Ok(ValidApply { response, records })
 }
 
 /// A tombstone counts as `before` too: members may still hold its revisions, so the numbers go on.
 pub fn next_record(before: Option<&ServiceRecord>, service: FleetService, adopt: bool, now: Time) -> ServiceRecord {
-    let FleetService { labels, annotations, spec, .. } = service;
+    let FleetService {
+        labels,
+        annotations,
+        spec,
+        ..
+    } = service;
     let first = ServiceRecord {
         labels,
         annotations,
@@ -114,7 +146,11 @@ pub fn next_record(before: Option<&ServiceRecord>, service: FleetService, adopt:
     let is_new_revision = before.spec.revision() != first.spec.revision();
     ServiceRecord {
         generation: before.generation + u32::from(is_new_generation),
-        revision: if is_new_revision { before.revision.next() } else { before.revision },
+        revision: if is_new_revision {
+            before.revision.next()
+        } else {
+            before.revision
+        },
         created: before.created,
         paused: before.paused && before.deleted.is_none(),
         source: before.source.clone(),
@@ -157,13 +193,18 @@ fn require_reports(data: &FleetData, key: &ObjectKey) -> Result<()> {
     if !data.recovery.is_in_doubt(key) {
         return Ok(());
     }
-    let unreported = data.members.iter().find(|(_, member)| !member.has_reported && !member.liveness.is_silent());
+    let unreported = data
+        .members
+        .iter()
+        .find(|(_, member)| !member.has_reported && !member.liveness.is_silent());
     let mut awaited = unreported.map(|(name, _)| name);
     if awaited.is_none() && data.recovery.damaged.contains_key(key) {
         awaited = data.recovery.unreadable_members.first();
     }
     match awaited {
-        Some(name) => Err(Error::Precondition(format!("{key} waits to hear what runs in the member {name}"))),
+        Some(name) => Err(Error::Precondition(format!(
+            "{key} waits to hear what runs in the member {name}"
+        ))),
         None => Ok(()),
     }
 }
@@ -182,7 +223,10 @@ fn check_overrides(data: &FleetData, service: &FleetService) -> Result<()> {
             && checked.insert(overrides.clone())
             && let Err(problems) = revision.variant(&overrides, &service.annotations)
         {
-            return Err(Error::invalid(format!("{}: in the member {name}: spec.{problems}", service.key)));
+            return Err(Error::invalid(format!(
+                "{}: in the member {name}: spec.{problems}",
+                service.key
+            )));
         }
     }
     Ok(())
@@ -193,8 +237,15 @@ pub fn store_record(data: &mut FleetData, key: ObjectKey, mut record: ServiceRec
     // The epoch keeps a restored store from giving out a version a second time.
     record.version = (data.root.epoch << 32).wrapping_add(data.generation + 1);
     step.put(&key, &record);
-    if data.services.get(&key).is_none_or(|before| before.record.revision != record.revision) {
-        let revision = RevisionRecord { contents: record.spec.revision(), created: step.now };
+    if data
+        .services
+        .get(&key)
+        .is_none_or(|before| before.record.revision != record.revision)
+    {
+        let revision = RevisionRecord {
+            contents: record.spec.revision(),
+            created: step.now,
+        };
         step.put(revision_id(&key, record.revision), &revision);
     }
     let caught_up = recovery::caught_up(data, &key, &record);

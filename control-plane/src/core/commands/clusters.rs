@@ -32,11 +32,20 @@ pub fn create(
     let key = ObjectKey::new(&body.namespace, &body.name);
     let ray_cluster = body.ray_cluster(&data.templates.in_namespace(&key.namespace))?;
     if let Ok(existing) = data.clusters.require(&key) {
-        let state = if existing.record.deleted.is_some() { "is still being deleted" } else { "exists already" };
-        return Err(Error::AlreadyExists(format!("the cluster {key} {state}, in {}", existing.record.member)));
+        let state = if existing.record.deleted.is_some() {
+            "is still being deleted"
+        } else {
+            "exists already"
+        };
+        return Err(Error::AlreadyExists(format!(
+            "the cluster {key} {state}, in {}",
+            existing.record.member
+        )));
     }
     if data.clusters.count() >= MAX_CLUSTERS {
-        return Err(Error::LimitReached(format!("there are {MAX_CLUSTERS} clusters: delete some first")));
+        return Err(Error::LimitReached(format!(
+            "there are {MAX_CLUSTERS} clusters: delete some first"
+        )));
     }
     if let Some(name) = &requested {
         data.members.require(name)?;
@@ -44,9 +53,17 @@ pub fn create(
     let requirements = Requirements::of_cluster(&ray_cluster.spec, iter::empty());
     let member = place_pinned_cluster(&data.fleet, &key, &requirements, requested.as_deref())
         .map_err(|refusal| Error::Precondition(format!("{key} has no place: {refusal}")))?;
-    let record = ClusterRecord { member, ray_cluster, body, created: step.now, deleted: None };
+    let record = ClusterRecord {
+        member,
+        ray_cluster,
+        body,
+        created: step.now,
+        deleted: None,
+    };
     if serde_json::json!(record).to_string().len() > MAX_RECORD_BYTES {
-        return Err(Error::invalid(format!("the cluster takes more than {MAX_RECORD_BYTES} bytes")));
+        return Err(Error::invalid(format!(
+            "the cluster takes more than {MAX_RECORD_BYTES} bytes"
+        )));
     }
     store(data, &key, record, Action::ClusterPinned, step);
     Ok(data.clusters.require(&key)?.describe(&data.members))
@@ -61,7 +78,10 @@ pub fn delete(data: &mut FleetData, key: &ObjectKey, step: &mut Step) -> Result<
     if data.fleet.is_frozen {
         return Err(Error::frozen());
     }
-    let tombstone = ClusterRecord { deleted: Some(step.now), ..record.clone() };
+    let tombstone = ClusterRecord {
+        deleted: Some(step.now),
+        ..record.clone()
+    };
     store(data, key, tombstone, Action::ClusterDeleted, step);
     Ok(())
 }

@@ -40,12 +40,23 @@ pub fn delete(
     preconditions.check(&key, Some(record))?;
     match record.deleted {
         Some(_) if record.orphan == orphan => return Ok(()),
-        Some(_) => return Err(Error::Precondition(format!("{key} is already being deleted, and in the other way"))),
+        Some(_) => {
+            return Err(Error::Precondition(format!(
+                "{key} is already being deleted, and in the other way"
+            )));
+        }
         None if data.fleet.is_frozen => return Err(Error::frozen()),
         None => {}
     }
-    let tombstone = ServiceRecord { deleted: Some(step.now), orphan, ..record.clone() };
-    step.record(Subject::Service(&key), if orphan { Action::Orphaned } else { Action::Deleted });
+    let tombstone = ServiceRecord {
+        deleted: Some(step.now),
+        orphan,
+        ..record.clone()
+    };
+    step.record(
+        Subject::Service(&key),
+        if orphan { Action::Orphaned } else { Action::Deleted },
+    );
     if data.recovery.inherited.remove_mut(&key) {
         step.delete::<Route>(&key);
     }
@@ -64,14 +75,28 @@ pub fn object_deleted(
         require_undamaged(data, &key)?;
     }
     let source = Source::Kubernetes(uid);
-    let Some(service) = data.services.get(&key) else { return Ok(()) };
+    let Some(service) = data.services.get(&key) else {
+        return Ok(());
+    };
     if service.record.source != source || service.record.deleted.is_some() {
         return Ok(());
     }
     if !keep_running {
-        return delete(data, key, &Preconditions { source, ..Preconditions::default() }, false, step);
+        return delete(
+            data,
+            key,
+            &Preconditions {
+                source,
+                ..Preconditions::default()
+            },
+            false,
+            step,
+        );
     }
-    let record = ServiceRecord { source: Source::Orphaned, ..ServiceRecord::clone(&service.record) };
+    let record = ServiceRecord {
+        source: Source::Orphaned,
+        ..ServiceRecord::clone(&service.record)
+    };
     step.record(Subject::Service(&key), Action::SourceLost);
     store_record(data, key, record, step);
     Ok(())

@@ -24,7 +24,11 @@ const SHORTEST_ID: usize = 8;
 
 pub fn create_join_token(data: &mut FleetData, id: String, token: TokenRecord, step: &mut Step) -> Result<()> {
     data.credentials.make_room_for_token(step)?;
-    let action = Action::TokenCreated { role: token.role, name: token.name.clone(), purpose: TokenFor::Joining };
+    let action = Action::TokenCreated {
+        role: token.role,
+        name: token.name.clone(),
+        purpose: TokenFor::Joining,
+    };
     step.record(Subject::Fleet, action);
     data.credentials.put_join_token(id, token, step);
     Ok(())
@@ -33,22 +37,47 @@ pub fn create_join_token(data: &mut FleetData, id: String, token: TokenRecord, s
 pub fn create_api_token(data: &mut FleetData, id: String, token: IdentityRecord, step: &mut Step) -> Result<()> {
     data.credentials.make_room_for_token(step)?;
     let purpose = TokenFor::Namespaces(token.grant.namespaces.clone());
-    step.record(Subject::Fleet, Action::TokenCreated { role: token.grant.role, name: token.name.clone(), purpose });
+    step.record(
+        Subject::Fleet,
+        Action::TokenCreated {
+            role: token.grant.role,
+            name: token.name.clone(),
+            purpose,
+        },
+    );
     data.credentials.trust(id, token, step);
     Ok(())
 }
 
 fn trust_key(data: &mut FleetData, key_id: String, role: Role, name: &str, step: &mut Step) {
-    let grant = Grant { role, namespaces: Vec::new() };
-    let record = IdentityRecord { name: name.to_owned(), grant, created: step.now, expires: None };
+    let grant = Grant {
+        role,
+        namespaces: Vec::new(),
+    };
+    let record = IdentityRecord {
+        name: name.to_owned(),
+        grant,
+        created: step.now,
+        expires: None,
+    };
     data.credentials.trust(key_id, record, step);
 }
 
 pub fn trust_replica(data: &mut FleetData, key_id: String, step: &mut Step) {
-    if data.credentials.identity(&key_id).is_some_and(|record| record.expires.is_none()) {
+    if data
+        .credentials
+        .identity(&key_id)
+        .is_some_and(|record| record.expires.is_none())
+    {
         return;
     }
-    step.record(Subject::Fleet, Action::Joined { joiner: Joiner::Replica, key_id: key_id.clone() });
+    step.record(
+        Subject::Fleet,
+        Action::Joined {
+            joiner: Joiner::Replica,
+            key_id: key_id.clone(),
+        },
+    );
     trust_key(data, key_id, Role::Admin, "admin", step);
 }
 
@@ -81,15 +110,24 @@ pub fn join(
         return refusal("another cluster has already joined with the token, or its key was revoked");
     }
 
-    let joiner = Joiner::Peer { role, name: token.name.clone() };
-    let action = Action::Joined { joiner, key_id: key_id.clone() };
+    let joiner = Joiner::Peer {
+        role,
+        name: token.name.clone(),
+    };
+    let action = Action::Joined {
+        joiner,
+        key_id: key_id.clone(),
+    };
     if role == Role::Gateway {
         revoke_surplus_gateway_keys(data, &token.name, step);
         step.record(Subject::Fleet, action);
     } else {
         admit_member(data, &token, cluster_id, step)?;
         step.record(Subject::Member(&token.name), action);
-        let used = TokenRecord { used_by: Some(key_id.clone()), ..token.clone() };
+        let used = TokenRecord {
+            used_by: Some(key_id.clone()),
+            ..token.clone()
+        };
         data.credentials.put_join_token(token_id, used, step);
     }
     trust_key(data, key_id, role, &token.name, step);
@@ -99,7 +137,12 @@ pub fn join(
 /// Makes room for one more key.
 fn revoke_surplus_gateway_keys(data: &mut FleetData, name: &str, step: &mut Step) {
     let mut keys = data.credentials.identities_of(Role::Gateway, name);
-    keys.sort_by_cached_key(|id| (data.gateways.contains(id), data.credentials.identity(id).map(|key| key.created)));
+    keys.sort_by_cached_key(|id| {
+        (
+            data.gateways.contains(id),
+            data.credentials.identity(id).map(|key| key.created),
+        )
+    });
     keys.truncate((keys.len() + 1).saturating_sub(MAX_KEYS_OF_A_GATEWAY));
     data.credentials.revoke(keys, step);
 }
@@ -126,7 +169,8 @@ fn admit_member(data: &mut FleetData, token: &TokenRecord, cluster_id: String, s
     step.put(&name, &record);
     let old_keys = data.credentials.identities_of(Role::Member, &name);
     data.credentials.revoke(old_keys, step);
-    step.changes.push(data.members.insert(&name, record, step.now, &mut data.fleet.members));
+    step.changes
+        .push(data.members.insert(&name, record, step.now, &mut data.fleet.members));
     step.changes.push(Change::Joined(name.clone()));
     // The services that have a copy there can be loaded now.
     step.effects.ends_term = data.recovery.unreadable_members.contains(&name);
@@ -140,16 +184,26 @@ pub fn revoke(data: &mut FleetData, subject: &str, step: &mut Step) -> Result<Ve
         None => subject.len() >= SHORTEST_ID && identity.id.starts_with(subject),
     });
     if revoked.is_empty() {
-        return Err(Error::NotFound(format!("no identity matches {subject:.140}: give ROLE/NAME, or an id")));
+        return Err(Error::NotFound(format!(
+            "no identity matches {subject:.140}: give ROLE/NAME, or an id"
+        )));
     }
-    step.record(Subject::Fleet, Action::Revoked { identities: revoked.clone() });
-    data.credentials.revoke(revoked.iter().map(|identity| identity.id.clone()), step);
+    step.record(
+        Subject::Fleet,
+        Action::Revoked {
+            identities: revoked.clone(),
+        },
+    );
+    data.credentials
+        .revoke(revoked.iter().map(|identity| identity.id.clone()), step);
     Ok(revoked)
 }
 
 pub fn rotate_authority(data: &mut FleetData, new: AuthorityRecord, until: Time, step: &mut Step) -> Result<()> {
     if data.root.outgoing.is_some() {
-        return Err(Error::Precondition("the overlap of the last rotation has not ended".into()));
+        return Err(Error::Precondition(
+            "the overlap of the last rotation has not ended".into(),
+        ));
     }
     let authority = mem::replace(&mut data.root.authority, new);
     data.root.outgoing = Some(OutgoingAuthority { authority, until });

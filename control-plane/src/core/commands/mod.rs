@@ -15,10 +15,18 @@ use crate::error::Result;
 pub fn run(command: Command, data: &mut FleetData, step: &mut Step) -> Result<Reply> {
     match command {
         Command::Apply(request) => return apply::apply(data, request, step).map(Reply::Applied),
-        Command::Delete { service, preconditions, orphan } => {
+        Command::Delete {
+            service,
+            preconditions,
+            orphan,
+        } => {
             delete::delete(data, service, &preconditions, orphan, step)?;
         }
-        Command::ObjectDeleted { service, uid, keep_running } => {
+        Command::ObjectDeleted {
+            service,
+            uid,
+            keep_running,
+        } => {
             delete::object_deleted(data, service, uid, keep_running, step)?;
         }
         Command::MoveTraffic { service, command } => rollouts::move_traffic(data, service, &command, step)?,
@@ -41,19 +49,37 @@ pub fn run(command: Command, data: &mut FleetData, step: &mut Step) -> Result<Re
 
         Command::CreateJoinToken { id, token } => identities::create_join_token(data, id, token, step)?,
         Command::CreateApiToken { id, token } => identities::create_api_token(data, id, token, step)?,
-        Command::Join { token_id, role, key_id, cluster_id } => {
+        Command::Join {
+            token_id,
+            role,
+            key_id,
+            cluster_id,
+        } => {
             identities::join(data, token_id, role, key_id, cluster_id, step)?;
         }
         Command::TrustReplica { key_id } => identities::trust_replica(data, key_id, step),
         Command::Revoke { subject } => return identities::revoke(data, &subject, step).map(Reply::Revoked),
-        Command::RotateAuthority { authority, overlap_until } => {
+        Command::RotateAuthority {
+            authority,
+            overlap_until,
+        } => {
             identities::rotate_authority(data, authority, overlap_until, step)?;
         }
 
-        Command::ConnectAgent { member, session, cluster_id, position } => {
+        Command::ConnectAgent {
+            member,
+            session,
+            cluster_id,
+            position,
+        } => {
             sessions::connect_agent(data, &member, session, &cluster_id, position, step)?;
         }
-        Command::ConnectGateway { id, name, session, position } => {
+        Command::ConnectGateway {
+            id,
+            name,
+            session,
+            position,
+        } => {
             sessions::connect_gateway(data, id, name, session, position, step)?;
         }
         Command::OfferRoutes { position, routes } => recovery::inherit_routes(data, position, routes, step),

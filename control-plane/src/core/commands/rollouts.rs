@@ -29,8 +29,15 @@ fn require_undeleted<'a>(data: &'a FleetData, key: &ObjectKey) -> Result<&'a Ser
 pub fn move_traffic(data: &mut FleetData, key: ObjectKey, command: &Command, step: &mut Step) -> Result<()> {
     let service = require_undeleted(data, &key)?;
     let observed = data.observed(&key, service);
-    let plan = command::execute(command, service.desired(&key), &service.plan, &data.fleet, &observed, step.now)
-        .map_err(|refusal| Error::Precondition(format!("{key} cannot move: {refusal}")))?;
+    let plan = command::execute(
+        command,
+        service.desired(&key),
+        &service.plan,
+        &data.fleet,
+        &observed,
+        step.now,
+    )
+    .map_err(|refusal| Error::Precondition(format!("{key} cannot move: {refusal}")))?;
     let action = match command {
         Command::FailOver { .. } => Action::FailoverOrdered,
         Command::FailBack => Action::FailbackOrdered,
@@ -42,8 +49,18 @@ pub fn move_traffic(data: &mut FleetData, key: ObjectKey, command: &Command, ste
 }
 
 pub fn set_paused(data: &mut FleetData, key: ObjectKey, paused: bool, step: &mut Step) -> Result<()> {
-    let record = ServiceRecord { paused, ..ServiceRecord::clone(&require_undeleted(data, &key)?.record) };
-    step.record(Subject::Service(&key), if paused { Action::RolloutPaused } else { Action::RolloutResumed });
+    let record = ServiceRecord {
+        paused,
+        ..ServiceRecord::clone(&require_undeleted(data, &key)?.record)
+    };
+    step.record(
+        Subject::Service(&key),
+        if paused {
+            Action::RolloutPaused
+        } else {
+            Action::RolloutResumed
+        },
+    );
     store_record(data, key, record, step);
     Ok(())
 }
@@ -59,19 +76,40 @@ pub fn undo(
     let before = &*service.record;
     Preconditions::default().check(&key, Some(before))?;
     let Some(number) = to.or_else(|| fallback_revision(service)) else {
-        return Err(Error::Precondition(format!("{key} has no earlier revision that did not fail")));
+        return Err(Error::Precondition(format!(
+            "{key} has no earlier revision that did not fail"
+        )));
     };
     let Some(revision) = service.catalog.revisions().get(&number) else {
         return Err(Error::NotFound(format!("revision {number} of {key} is not kept")));
     };
 
-    let ServiceRecord { labels, annotations, mut spec, .. } = before.clone();
+    let ServiceRecord {
+        labels,
+        annotations,
+        mut spec,
+        ..
+    } = before.clone();
     spec.set_revision(revision.contents.clone());
-    let undone = FleetService { key: key.clone(), labels, annotations, spec };
-    undone.problems().into_result().map_err(|problems| Error::Precondition(format!("{key}: {problems}")))?;
+    let undone = FleetService {
+        key: key.clone(),
+        labels,
+        annotations,
+        spec,
+    };
+    undone
+        .problems()
+        .into_result()
+        .map_err(|problems| Error::Precondition(format!("{key}: {problems}")))?;
     // A paused rollout would never bring the revision back.
-    let record = ServiceRecord { paused: false, ..next_record(Some(before), undone, before.adopt, step.now) };
-    let response = UndoRolloutResponse { restored_revision: number.0, generation: record.generation };
+    let record = ServiceRecord {
+        paused: false,
+        ..next_record(Some(before), undone, before.adopt, step.now)
+    };
+    let response = UndoRolloutResponse {
+        restored_revision: number.0,
+        generation: record.generation,
+    };
     step.record(Subject::Service(&key), Action::RolloutUndone { to: number });
     store_record(data, key, record, step);
     Ok(response)

@@ -13,11 +13,22 @@ use crate::{
 
 /// The highest revision that any member runs. One that the store has lost must not lend its number to other contents.
 pub fn highest_reported_revision(data: &FleetData, key: &ObjectKey) -> RevisionNumber {
-    let reports = data.services.get(key).into_iter().flat_map(|service| service.observations.reports.values());
+    let reports = data
+        .services
+        .get(key)
+        .into_iter()
+        .flat_map(|service| service.observations.reports.values());
     let planned = reports.map(|copy| copy.report.revision);
-    let unmanaged = data.members.iter().filter_map(|(_, member)| Some(member.unmanaged.get(key)?.revision));
+    let unmanaged = data
+        .members
+        .iter()
+        .filter_map(|(_, member)| Some(member.unmanaged.get(key)?.revision));
     // A member must not be able to use the numbers up.
-    planned.chain(unmanaged).max().unwrap_or_default().min(RevisionNumber(u32::MAX / 2))
+    planned
+        .chain(unmanaged)
+        .max()
+        .unwrap_or_default()
+        .min(RevisionNumber(u32::MAX / 2))
 }
 
 /// The plan for a service that is applied while its copies may be ahead of the store. The copies keep their places,
@@ -66,10 +77,16 @@ pub fn caught_up(data: &FleetData, key: &ObjectKey, record: &ServiceRecord) -> O
 /// Stores a plan from [`caught_up`]. Its adopted copies keep what their agents last reported, since they would
 /// otherwise count as failing until those report again.
 pub fn store_caught_up(data: &mut FleetData, key: &ObjectKey, plan: Plan, step: &mut Step) {
-    let Some(service) = data.services.get_mut(key) else { return };
+    let Some(service) = data.services.get_mut(key) else {
+        return;
+    };
     for name in plan.copies.keys() {
         if let Some(copy) = data.members.get(name).and_then(|member| member.unmanaged.get(key)) {
-            service.observations.reports.entry(name.clone()).or_insert_with(|| Arc::new(copy.to_report().into()));
+            service
+                .observations
+                .reports
+                .entry(name.clone())
+                .or_insert_with(|| Arc::new(copy.to_report().into()));
         }
     }
     data.replace_plan(key, plan, step);
@@ -89,7 +106,11 @@ pub fn catch_up_all(data: &mut FleetData, step: &mut Step) {
         newest.is_some_and(|revision| revision.created >= data.root.epoch_began)
     });
     for key in applied_since_restore {
-        if let Some(plan) = data.services.get(&key).and_then(|service| caught_up(data, &key, &service.record)) {
+        if let Some(plan) = data
+            .services
+            .get(&key)
+            .and_then(|service| caught_up(data, &key, &service.record))
+        {
             store_caught_up(data, &key, plan, step);
         }
     }
@@ -98,7 +119,9 @@ pub fn catch_up_all(data: &mut FleetData, step: &mut Step) {
 /// At the end of restore mode. An inherited route may have kept sending requests to the copies that a plan drains.
 pub fn restart_drains(data: &mut FleetData, step: &mut Step) {
     for key in data.recovery.inherited.clone().keys() {
-        let Some(service) = data.services.get(key) else { continue };
+        let Some(service) = data.services.get(key) else {
+            continue;
+        };
         let mut plan = service.plan.clone();
         plan.reset_drain_timers();
         data.replace_plan(key, plan, step);

@@ -29,18 +29,34 @@ pub fn inherit_routes(data: &mut FleetData, position: Position, routes: Vec<Rout
     data.store_settings(step);
     let mut inherited = BTreeMap::new();
     for mut route in routes.into_iter().take(MAX_ROUTES) {
-        let Some(key) = service_key(route.service.as_ref()) else { continue };
+        let Some(key) = service_key(route.service.as_ref()) else {
+            continue;
+        };
         route.backends.retain(|backend| has_allowed_addresses(data, backend));
-        let is_planned = data.services.get(&key).is_some_and(|it| it.route(&key, &data.fleet.members) == route);
+        let is_planned = data
+            .services
+            .get(&key)
+            .is_some_and(|it| it.route(&key, &data.fleet.members) == route);
         let is_needed = !is_planned && !route.backends.is_empty();
-        inherited.insert(key, is_needed.then_some(Route { uncertain: false, ..route }));
+        inherited.insert(
+            key,
+            is_needed.then_some(Route {
+                uncertain: false,
+                ..route
+            }),
+        );
     }
     set_inherited_routes(data, inherited, step);
 }
 
 fn has_allowed_addresses(data: &FleetData, backend: &Backend) -> bool {
-    let ranges = data.members.get(&backend.member).map_or(&[][..], |member| &member.record.address_ranges);
-    [&backend.address, &backend.grpc_address, &backend.wake_address].iter().all(|address| may_report(address, ranges))
+    let ranges = data
+        .members
+        .get(&backend.member)
+        .map_or(&[][..], |member| &member.record.address_ranges);
+    [&backend.address, &backend.grpc_address, &backend.wake_address]
+        .iter()
+        .all(|address| may_report(address, ranges))
 }
 
 /// `None` removes a route.
@@ -51,7 +67,8 @@ pub fn set_inherited_routes(data: &mut FleetData, mut routes: BTreeMap<ObjectKey
         return;
     }
     // Any planned route may have lost a host to these, or have got one back.
-    step.outdated_routes.extend(routes.keys().chain(data.services.keys()).cloned());
+    step.outdated_routes
+        .extend(routes.keys().chain(data.services.keys()).cloned());
     for (key, route) in routes {
         match route {
             Some(route) => {
@@ -82,19 +99,26 @@ pub fn sync_inherited_routes(data: &mut FleetData, step: &mut Step) {
             && data.recovery.is_in_doubt(key)
             && routes.len() < MAX_ROUTES
         {
-            let route = routes.entry(key.clone()).or_insert_with(|| match data.services.get(key) {
-                Some(service) => service.route(key, &data.fleet.members),
-                None => default_route(key),
-            });
+            let route = routes
+                .entry(key.clone())
+                .or_insert_with(|| match data.services.get(key) {
+                    Some(service) => service.route(key, &data.fleet.members),
+                    None => default_route(key),
+                });
             add_backend(route, backend);
         }
     }
-    let routes = routes.into_iter().map(|(key, route)| (key, (!route.backends.is_empty()).then_some(route)));
+    let routes = routes
+        .into_iter()
+        .map(|(key, route)| (key, (!route.backends.is_empty()).then_some(route)));
     set_inherited_routes(data, routes.collect(), step);
 }
 
 fn is_still_needed(data: &FleetData, key: &ObjectKey, backend: &Backend) -> bool {
-    let planned = data.services.get(key).and_then(|service| service.plan.copies.get(backend.member.as_str()));
+    let planned = data
+        .services
+        .get(key)
+        .and_then(|service| service.plan.copies.get(backend.member.as_str()));
     match (planned, data.members.get(&backend.member)) {
         (Some(_), _) if data.recovery.is_in_doubt(key) => true,
         (Some(copy), _) => copy.route().is_none() && copy.warm_standby().is_none() && !is_kept_from_traffic(copy),

@@ -52,7 +52,9 @@ pub struct Recovery {
 
 impl Recovery {
     pub(super) fn new(settings: &SettingsRecord, inherited: BTreeMap<String, Route>) -> Self {
-        let inherited = inherited.into_values().filter_map(|route| Some((service_key(route.service.as_ref())?, route)));
+        let inherited = inherited
+            .into_values()
+            .filter_map(|route| Some((service_key(route.service.as_ref())?, route)));
         Self {
             mode: settings.restore_mode.map_or(Mode::Normal, Mode::Restore),
             inherited: inherited.collect(),
@@ -73,10 +75,14 @@ impl Recovery {
 
     /// A member whose record is unreadable would seem to have been removed, and would have its copy replaced.
     pub(super) fn require_readable_members(&self, plan: &Plan) -> Result<(), String> {
-        match plan.copies.keys().find(|member| self.unreadable_members.contains(*member)) {
-            Some(member) => {
-                Err(format!("the store's record of {member} is damaged: let that member join again, or remove it"))
-            }
+        match plan
+            .copies
+            .keys()
+            .find(|member| self.unreadable_members.contains(*member))
+        {
+            Some(member) => Err(format!(
+                "the store's record of {member} is damaged: let that member join again, or remove it"
+            )),
             None => Ok(()),
         }
     }
@@ -94,7 +100,10 @@ impl Recovery {
     pub(super) fn amend_route(&self, key: &ObjectKey, planned: Option<Route>, services: &Services) -> Option<Route> {
         let inherited = self.inherited.get(key);
         if self.damaged.contains_key(key) {
-            return Some(Route { uncertain: true, ..inherited.cloned().unwrap_or_else(|| default_route(key)) });
+            return Some(Route {
+                uncertain: true,
+                ..inherited.cloned().unwrap_or_else(|| default_route(key))
+            });
         }
         if inherited.is_some() && (planned.is_none() || self.is_restoring()) {
             return inherited.cloned();
@@ -108,10 +117,19 @@ impl Recovery {
         }
         let plan = services.get(key).map(|service| &service.plan);
         for backend in inherited.iter().flat_map(|route| &route.backends) {
-            if plan.and_then(|plan| plan.copies.get(backend.member.as_str())).is_some_and(is_kept_from_traffic) {
+            if plan
+                .and_then(|plan| plan.copies.get(backend.member.as_str()))
+                .is_some_and(is_kept_from_traffic)
+            {
                 continue;
             }
-            add_backend(&mut route, &Backend { tier: backend.tier().max(Tier::Standby).into(), ..backend.clone() });
+            add_backend(
+                &mut route,
+                &Backend {
+                    tier: backend.tier().max(Tier::Standby).into(),
+                    ..backend.clone()
+                },
+            );
         }
         Some(route)
     }

@@ -17,19 +17,32 @@ use crate::{
 /// backup's join tokens.
 pub fn restore(mut backup: Contents, mut root: Root, now: Time) -> Result<Writes, store::Error> {
     let mut writes = Writes::new();
-    for (key, value) in backup.entries.iter().filter(|(key, _)| !key.starts_with(TokenRecord::PREFIX)) {
+    for (key, value) in backup
+        .entries
+        .iter()
+        .filter(|(key, _)| !key.starts_with(TokenRecord::PREFIX))
+    {
         writes.insert(key.clone(), Some(value.clone()));
     }
 
     let mut transaction = Transaction::default();
     complete_inherited_routes(&backup, &root, now, &mut transaction);
-    let position = Position { epoch: root.epoch, generation: backup.revision };
+    let position = Position {
+        epoch: root.epoch,
+        generation: backup.revision,
+    };
     transaction.put(SettingsRecord::ID, &SettingsRecord::after_restore(position));
     root.start_epoch_above(0, now);
     transaction.put("", &root);
-    let action = Action::Restored { generation: backup.revision };
-    let mut event =
-        EventRecord { time: now, reason: action.name().to_owned(), message: action.to_string(), ..Default::default() };
+    let action = Action::Restored {
+        generation: backup.revision,
+    };
+    let mut event = EventRecord {
+        time: now,
+        reason: action.name().to_owned(),
+        message: action.to_string(),
+        ..Default::default()
+    };
     EventLog::new(backup.take()).append(&mut event, &mut transaction);
     writes.extend(transaction.encode()?);
     Ok(writes)
@@ -43,7 +56,13 @@ fn complete_inherited_routes(backup: &Contents, root: &Root, now: Time, transact
     let data = FleetData::load(backup.clone(), root.clone(), None, now);
     for key in data.recovery.inherited.keys() {
         if let Some(route) = data.route(key) {
-            transaction.put(key, &Route { uncertain: false, ..route.value });
+            transaction.put(
+                key,
+                &Route {
+                    uncertain: false,
+                    ..route.value
+                },
+            );
         }
     }
 }

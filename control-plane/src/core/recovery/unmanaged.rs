@@ -22,7 +22,9 @@ pub struct UnmanagedCopy {
 
 impl UnmanagedCopy {
     pub fn to_report(&self) -> CopyReport {
-        let Backend { address, grpc_address, .. } = self.backend.clone().unwrap_or_default();
+        let Backend {
+            address, grpc_address, ..
+        } = self.backend.clone().unwrap_or_default();
         CopyReport {
             revision: self.revision.0,
             capacity_percent: self.capacity_percent,
@@ -56,7 +58,15 @@ impl UnmanagedCopies {
         if report.revision == 0 || self.0.len() >= MAX_COPIES || key.to_string().len() > MAX_KEY_BYTES {
             return;
         }
-        let CopyReport { revision, capacity_percent, rebuild, address, grpc_address, serving, .. } = report;
+        let CopyReport {
+            revision,
+            capacity_percent,
+            rebuild,
+            address,
+            grpc_address,
+            serving,
+            ..
+        } = report;
         let backend = (serving && !address.is_empty()).then(|| Backend {
             member: member.to_owned(),
             address,
@@ -64,6 +74,14 @@ impl UnmanagedCopies {
             tier: Tier::Standby.into(),
             ..Backend::default()
         });
-        self.0.insert(key, UnmanagedCopy { revision: RevisionNumber(revision), capacity_percent, rebuild, backend });
+        self.0.insert(
+            key,
+            UnmanagedCopy {
+                revision: RevisionNumber(revision),
+                capacity_percent,
+                rebuild,
+                backend,
+            },
+        );
     }
 }

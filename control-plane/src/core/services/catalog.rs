@@ -37,19 +37,35 @@ pub struct Catalog {
 impl Clone for Catalog {
     fn clone(&self) -> Self {
         let cache = Mutex::new(self.cache.lock().clone());
-        Self { revisions: self.revisions.clone(), annotations: self.annotations.clone(), cache }
+        Self {
+            revisions: self.revisions.clone(),
+            annotations: self.annotations.clone(),
+            cache,
+        }
     }
 }
 
 impl Catalog {
     pub fn new(revisions: BTreeMap<RevisionNumber, RevisionRecord>, annotations: &Annotations) -> Self {
-        let revisions = revisions.into_iter().map(|(number, revision)| (number, Arc::new(revision))).collect();
-        Self { revisions, annotations: annotations.clone(), cache: Mutex::default() }
+        let revisions = revisions
+            .into_iter()
+            .map(|(number, revision)| (number, Arc::new(revision)))
+            .collect();
+        Self {
+            revisions,
+            annotations: annotations.clone(),
+            cache: Mutex::default(),
+        }
     }
 
     /// Takes in the revision and the annotations that `record` holds.
     pub fn add(&mut self, record: &ServiceRecord, now: Time) {
-        let new = || Arc::new(RevisionRecord { contents: record.spec.revision(), created: now });
+        let new = || {
+            Arc::new(RevisionRecord {
+                contents: record.spec.revision(),
+                created: now,
+            })
+        };
         self.revisions.entry(record.revision).or_insert_with(new);
         if self.annotations != record.annotations {
             self.annotations = record.annotations.clone();
@@ -63,7 +79,10 @@ impl Catalog {
 
     /// Returns the numbers of the revisions that were removed.
     pub fn remove_where(&mut self, is_obsolete: impl Fn(RevisionNumber) -> bool) -> Vec<RevisionNumber> {
-        self.revisions.extract_if(.., |number, _| is_obsolete(*number)).map(|(number, _)| number).collect()
+        self.revisions
+            .extract_if(.., |number, _| is_obsolete(*number))
+            .map(|(number, _)| number)
+            .collect()
     }
 
     pub fn retain_variants(&mut self, is_in_use: impl Fn(RevisionNumber) -> bool) {
@@ -80,16 +99,21 @@ impl Catalog {
     }
 
     fn variant(&self, number: RevisionNumber, labels: &BTreeMap<String, String>) -> Result<Variant, String> {
-        let revision = &self.revisions.get(&number).ok_or_else(|| format!("revision {number} is not kept"))?.contents;
+        let revision = &self
+            .revisions
+            .get(&number)
+            .ok_or_else(|| format!("revision {number} is not kept"))?
+            .contents;
         let key = (number, revision.overrides_for(labels));
         if let Some(cached) = self.cache.lock().get(&key) {
             return cached.clone();
         }
         // The lock is not held meanwhile, so a query that shares this catalog cannot hold up the planning.
         let variant = match revision.variant(&key.1, &self.annotations) {
-            Ok(variant) => {
-                Ok(Variant { ray_service: variant.ray_service, requirements: Arc::new(variant.requirements) })
-            }
+            Ok(variant) => Ok(Variant {
+                ray_service: variant.ray_service,
+                requirements: Arc::new(variant.requirements),
+            }),
             Err(problems) => Err(problems.to_string()),
         };
         let mut cache = self.cache.lock();
@@ -111,7 +135,11 @@ impl planner::Catalog for Catalog {
     }
 
     fn may_have_dependencies(&self, number: RevisionNumber) -> bool {
-        self.revisions.get(&number).is_some_and(|revision| !revision.contents.overrides.is_empty())
-            || self.requirements(number, &BTreeMap::new()).is_ok_and(|needed| !needed.dependencies.is_empty())
+        self.revisions
+            .get(&number)
+            .is_some_and(|revision| !revision.contents.overrides.is_empty())
+            || self
+                .requirements(number, &BTreeMap::new())
+                .is_ok_and(|needed| !needed.dependencies.is_empty())
     }
 }

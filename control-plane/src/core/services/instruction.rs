@@ -23,13 +23,23 @@ pub struct Instruction {
 
 #[derive(PartialEq)]
 enum Task {
-    Run { settings: Box<proto::Assignment>, ray_service: JsonText, revision: Arc<RevisionRecord> },
-    Remove { orphan: bool },
+    Run {
+        settings: Box<proto::Assignment>,
+        ray_service: JsonText,
+        revision: Arc<RevisionRecord>,
+    },
+    Remove {
+        orphan: bool,
+    },
 }
 
 impl Instruction {
     pub fn to_message(&self, key: &ObjectKey, traceparent: &str) -> proto::Instruction {
-        let checks = self.checks.iter().cloned().map(|Dependency { kind, name }| proto::Dependency { kind, name });
+        let checks = self
+            .checks
+            .iter()
+            .cloned()
+            .map(|Dependency { kind, name }| proto::Dependency { kind, name });
         proto::Instruction {
             service: service_ref(key),
             action: self.task.as_ref().map(Task::to_action),
@@ -43,11 +53,20 @@ impl Task {
     fn to_action(&self) -> Action {
         match self {
             &Self::Remove { orphan } => Action::Remove(proto::Removal { orphan }),
-            Self::Run { settings, ray_service, revision } => {
+            Self::Run {
+                settings,
+                ray_service,
+                revision,
+            } => {
                 let config_maps = revision.contents.config_maps.iter().cloned();
                 Action::Run(proto::Assignment {
                     ray_service: ray_service.to_string(),
-                    config_maps: config_maps.map(|map| proto::ConfigMap { name: map.name, data: map.data }).collect(),
+                    config_maps: config_maps
+                        .map(|map| proto::ConfigMap {
+                            name: map.name,
+                            data: map.data,
+                        })
+                        .collect(),
                     ..*settings.clone()
                 })
             }

@@ -47,7 +47,9 @@ impl Services {
         let mut revisions = stored.take::<RevisionRecord>();
         let mut services = Self::default();
         for (id, record) in stored.take_each::<ServiceRecord>() {
-            let Some((namespace, name)) = id.split_once('/') else { continue };
+            let Some((namespace, name)) = id.split_once('/') else {
+                continue;
+            };
             let key = ObjectKey::new(namespace, name);
             let revisions = take_revisions(&mut revisions, &id);
             let service = record
@@ -90,13 +92,17 @@ impl Services {
 
     /// The keys of the services that `is_wanted` picks. This visits every service, so it is only for rare events.
     pub fn find(&self, is_wanted: impl Fn(&Service) -> bool) -> Vec<ObjectKey> {
-        self.iter().filter(|(_, service)| is_wanted(service)).map(|(key, _)| key.clone()).collect()
+        self.iter()
+            .filter(|(_, service)| is_wanted(service))
+            .map(|(key, _)| key.clone())
+            .collect()
     }
 
     /// Adds a service, or gives one a new record.
     pub(super) fn set_record(&mut self, key: &ObjectKey, record: ServiceRecord, now: Time) {
         let before = self.by_key.get_mut(key);
-        self.hosts.replace(key, before.as_ref().map(|service| &*service.record), &record);
+        self.hosts
+            .replace(key, before.as_ref().map(|service| &*service.record), &record);
         match before {
             Some(service) => service.set_record(record, now),
             None => self.by_key.insert_mut(key.clone(), Service::new(record, now)),

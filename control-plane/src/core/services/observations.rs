@@ -73,7 +73,8 @@ impl Observations {
 
     /// A gateway's results stay when it reconnects, until it sends new ones. A copy could otherwise seem unprobed.
     pub fn record_gateway_probe(&mut self, id: &Arc<str>, member: MemberName, result: ProbeResult) {
-        self.probes.retain(|probe| probe.gateway.as_ref() != Some(id) || probe.member != member);
+        self.probes
+            .retain(|probe| probe.gateway.as_ref() != Some(id) || probe.member != member);
         self.probes.push(ProbeOfCopy {
             gateway: Some(id.clone()),
             member,
@@ -84,7 +85,9 @@ impl Observations {
     }
 
     pub fn is_probed_by(&self, gateway: &str) -> bool {
-        self.probes.iter().any(|probe| probe.gateway.as_deref() == Some(gateway))
+        self.probes
+            .iter()
+            .any(|probe| probe.gateway.as_deref() == Some(gateway))
     }
 
     pub fn forget_gateway(&mut self, gateway: &str) {
@@ -94,7 +97,8 @@ impl Observations {
     /// Sets the addresses that the control plane itself probes. Returns whether they have changed.
     pub fn set_probe_targets(&mut self, targets: &BTreeMap<MemberName, String>) -> bool {
         let before = self.probes.len();
-        self.probes.retain(|probe| probe.gateway.is_some() || targets.get(&probe.member) == Some(&probe.address));
+        self.probes
+            .retain(|probe| probe.gateway.is_some() || targets.get(&probe.member) == Some(&probe.address));
         let kept = self.probes.len();
         for (member, address) in targets {
             if self.own_probe(member).is_none() {
@@ -111,7 +115,9 @@ impl Observations {
     }
 
     fn own_probe(&mut self, member: &MemberName) -> Option<&mut ProbeOfCopy> {
-        self.probes.iter_mut().find(|probe| probe.gateway.is_none() && probe.member == *member)
+        self.probes
+            .iter_mut()
+            .find(|probe| probe.gateway.is_none() && probe.member == *member)
     }
 
     pub fn record_own_probe(&mut self, member: &MemberName, answers: Option<bool>, ever_answered: bool) {
@@ -135,7 +141,9 @@ impl Observations {
 
     /// Returns whether there are new errors against a revision that is being tried.
     pub fn record_responses(&mut self, member: MemberName, counts: ResponseCounts, plan: &Plan) -> bool {
-        let Some(copy) = plan.copies.get(&member) else { return false };
+        let Some(copy) = plan.copies.get(&member) else {
+            return false;
+        };
         // Until a copy has settled, its responses may be those of the revision before.
         let report = self.reports.get(&member).map(|copy| &copy.report);
         if !report.is_some_and(|report| report.settled && report.revision == copy.revision) {
@@ -188,10 +196,15 @@ impl Observations {
             !found.is_empty()
         });
         self.reports.retain(|member, _| after.copies.contains_key(member));
-        self.growth_refusals.retain(|member, _| after.copies.get(member).is_some_and(|copy| copy.is_active()));
+        self.growth_refusals
+            .retain(|member, _| after.copies.get(member).is_some_and(|copy| copy.is_active()));
         // Gateways probe only the copies that are routed.
         self.probes.retain(|probe| {
-            probe.gateway.is_none() || after.copies.get(&probe.member).is_some_and(|copy| copy.route().is_some())
+            probe.gateway.is_none()
+                || after
+                    .copies
+                    .get(&probe.member)
+                    .is_some_and(|copy| copy.route().is_some())
         });
     }
 }

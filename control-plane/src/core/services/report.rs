@@ -23,17 +23,42 @@ pub struct CopyReport {
 impl From<proto::CopyReport> for CopyReport {
     fn from(message: proto::CopyReport) -> Self {
         let report = for_planner(&message);
-        let proto::CopyReport { rebuild, conditions, applications, .. } = message;
-        let details = CopyStatus { conditions, applications, ..CopyStatus::default() }.encode_to_vec();
-        Self { report, rebuild, details }
+        let proto::CopyReport {
+            rebuild,
+            conditions,
+            applications,
+            ..
+        } = message;
+        let details = CopyStatus {
+            conditions,
+            applications,
+            ..CopyStatus::default()
+        }
+        .encode_to_vec();
+        Self {
+            report,
+            rebuild,
+            details,
+        }
     }
 }
 
 fn for_planner(message: &proto::CopyReport) -> Report {
-    let refusal = message.conditions.iter().find(|it| it.r#type == APPLIED && it.status == "False");
-    let reported = |kind| Some(Fault { kind, message: message.fault_message.clone() });
+    let refusal = message
+        .conditions
+        .iter()
+        .find(|it| it.r#type == APPLIED && it.status == "False");
+    let reported = |kind| {
+        Some(Fault {
+            kind,
+            message: message.fault_message.clone(),
+        })
+    };
     let fault = match (refusal, message.fault()) {
-        (Some(refusal), _) => Some(Fault { kind: FaultKind::Unhealthy, message: refusal.message.clone() }),
+        (Some(refusal), _) => Some(Fault {
+            kind: FaultKind::Unhealthy,
+            message: refusal.message.clone(),
+        }),
         (None, proto::Fault::Unspecified) => None,
         (None, proto::Fault::Rejected) => reported(FaultKind::Rejected),
         (None, proto::Fault::Ailing) => reported(FaultKind::Unhealthy),
@@ -71,10 +96,14 @@ pub fn drop_foreign_addresses(report: &mut proto::CopyReport, ranges: &[IpNet]) 
     let mut refused = None;
     for address in [&mut report.address, &mut report.grpc_address, &mut report.wake_address] {
         if !may_report(address, ranges) {
-            refused = Some(RecordProblem::AddressRefused { address: mem::take(address) });
+            refused = Some(RecordProblem::AddressRefused {
+                address: mem::take(address),
+            });
         }
     }
     if let Some(reason) = refused {
-        report.conditions.push(condition("AddressAccepted", false, reason.name(), reason.to_string()));
+        report
+            .conditions
+            .push(condition("AddressAccepted", false, reason.name(), reason.to_string()));
     }
 }

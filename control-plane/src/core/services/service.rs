@@ -66,8 +66,15 @@ impl Service {
             record.spec.ray_service = newest.contents.ray_service.clone();
         }
         let catalog = Catalog::new(revisions, &record.annotations);
-        let service = Self { plan: plan.unwrap_or_default(), ..Self::with_catalog(record, catalog) };
-        match service.revisions_in_use().iter().find(|number| !service.catalog.revisions().contains_key(number)) {
+        let service = Self {
+            plan: plan.unwrap_or_default(),
+            ..Self::with_catalog(record, catalog)
+        };
+        match service
+            .revisions_in_use()
+            .iter()
+            .find(|number| !service.catalog.revisions().contains_key(number))
+        {
             Some(number) => Err(format!("the store's record of revision {number} is missing or damaged")),
             None => Ok(service),
         }
@@ -123,7 +130,10 @@ impl Service {
 
     fn revisions_in_use(&self) -> BTreeSet<RevisionNumber> {
         let running = self.plan.copies.values().map(|copy| copy.revision);
-        running.chain(self.plan.revisions.good).chain([self.record.revision]).collect()
+        running
+            .chain(self.plan.revisions.good)
+            .chain([self.record.revision])
+            .collect()
     }
 
     /// Drops the revisions that are no longer kept, and returns their numbers.
@@ -132,6 +142,7 @@ impl Service {
         let is_finished = self.is_finished();
         let newest = self.record.revision;
         self.catalog.retain_variants(|number| in_use.contains(&number));
-        self.catalog.remove_where(|number| is_finished || (number.0 + HISTORY <= newest.0 && !in_use.contains(&number)))
+        self.catalog
+            .remove_where(|number| is_finished || (number.0 + HISTORY <= newest.0 && !in_use.contains(&number)))
     }
 }

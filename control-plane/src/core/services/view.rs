@@ -36,7 +36,12 @@ impl Deref for ServiceView {
 impl ServiceView {
     /// Transition times carry over from the service's present view.
     pub fn new(key: &ObjectKey, service: &Service, outcome: &Outcome, capacity: &Capacity, now: Time) -> Self {
-        let Outcome { plan, summary, verdicts, .. } = outcome;
+        let Outcome {
+            plan,
+            summary,
+            verdicts,
+            ..
+        } = outcome;
         let record = &service.record;
         let before = service.view.as_ref().and_then(|view| view.status.as_ref());
         let conditions = [
@@ -45,24 +50,30 @@ impl ServiceView {
             ("Progressing", &summary.progressing),
             ("Protected", &summary.protected),
         ];
-        let copies = plan.copies.iter().zip(verdicts.values()).map(|((member, copy), verdict)| CopyStatus {
-            member: member.to_string(),
-            role: copy.role().name().to_owned(),
-            revision: copy.revision.0,
-            ready: verdict.is_ready(),
-            weight: copy.weight,
-            capacity_percent: copy.capacity_percent,
-            health: verdict.name().to_owned(),
-            reason: copy.reason.name().to_owned(),
-            address: copy.endpoints.address.clone().unwrap_or_default(),
-            holds: quantities(&capacity.held_by(member, key)),
-            ..CopyStatus::default()
-        });
+        let copies = plan
+            .copies
+            .iter()
+            .zip(verdicts.values())
+            .map(|((member, copy), verdict)| CopyStatus {
+                member: member.to_string(),
+                role: copy.role().name().to_owned(),
+                revision: copy.revision.0,
+                ready: verdict.is_ready(),
+                weight: copy.weight,
+                capacity_percent: copy.capacity_percent,
+                health: verdict.name().to_owned(),
+                reason: copy.reason.name().to_owned(),
+                address: copy.endpoints.address.clone().unwrap_or_default(),
+                holds: quantities(&capacity.held_by(member, key)),
+                ..CopyStatus::default()
+            });
         let status = ServiceStatus {
             phase: summary.phase.name().to_owned(),
             observed_generation: record.generation,
             copies: copies.collect(),
-            conditions: conditions.map(|(kind, planned)| timed_condition(kind, planned, before, now)).into(),
+            conditions: conditions
+                .map(|(kind, planned)| timed_condition(kind, planned, before, now))
+                .into(),
             revision: record.revision.0,
             last_good_revision: plan.revisions.good.unwrap_or_default().0,
             rollout_paused: record.paused,
@@ -70,18 +81,28 @@ impl ServiceView {
         Self {
             service: envelope(key, metadata(record), status),
             record: Some(record.clone()),
-            reports: plan.copies.keys().map(|member| service.observations.reports.get(member).cloned()).collect(),
+            reports: plan
+                .copies
+                .keys()
+                .map(|member| service.observations.reports.get(member).cloned())
+                .collect(),
         }
     }
 
     pub fn damaged(key: &ObjectKey, cause: &str) -> Self {
-        let reason = RecordProblem::RecordDamaged { cause: cause.to_owned() };
+        let reason = RecordProblem::RecordDamaged {
+            cause: cause.to_owned(),
+        };
         let status = ServiceStatus {
             phase: Phase::Unhealthy.name().to_owned(),
             conditions: vec![condition("Placed", false, reason.name(), reason.to_string())],
             ..ServiceStatus::default()
         };
-        Self { service: envelope(key, ServiceMetadata::default(), status), record: None, reports: Vec::new() }
+        Self {
+            service: envelope(key, ServiceMetadata::default(), status),
+            record: None,
+            reports: Vec::new(),
+        }
     }
 
     pub fn record(&self) -> Option<&ServiceRecord> {
@@ -89,8 +110,14 @@ impl ServiceView {
     }
 
     pub fn whole(&self) -> proto::FleetService {
-        let spec = self.record.as_ref().and_then(|record| proto::json::to_struct(serde_json::json!(record.spec)));
-        proto::FleetService { spec, ..self.without_spec() }
+        let spec = self
+            .record
+            .as_ref()
+            .and_then(|record| proto::json::to_struct(serde_json::json!(record.spec)));
+        proto::FleetService {
+            spec,
+            ..self.without_spec()
+        }
     }
 
     pub fn without_spec(&self) -> proto::FleetService {
@@ -112,7 +139,10 @@ fn timed_condition(kind: &str, planned: &planner::Condition, before: Option<&Ser
         Some(old) if old.status == new.status => old.last_transition_time,
         _ => Some(timestamp(now)),
     };
-    Condition { last_transition_time, ..new }
+    Condition {
+        last_transition_time,
+        ..new
+    }
 }
 
 fn metadata(record: &ServiceRecord) -> ServiceMetadata {
@@ -132,7 +162,11 @@ fn envelope(key: &ObjectKey, metadata: ServiceMetadata, status: ServiceStatus) -
     proto::FleetService {
         api_version: fleet::API_VERSION.to_owned(),
         kind: fleet::KIND.to_owned(),
-        metadata: Some(ServiceMetadata { name: key.name.clone(), namespace: key.namespace.clone(), ..metadata }),
+        metadata: Some(ServiceMetadata {
+            name: key.name.clone(),
+            namespace: key.namespace.clone(),
+            ..metadata
+        }),
         spec: None,
         status: Some(status),
     }

@@ -26,8 +26,17 @@ fn an_idle_fleet_writes_nothing() {
 fn a_report_has_only_its_own_service_planned() {
     let mut fleet = Fleet::serving();
     fleet.deploy("other", "east");
-    let message = SessionRequest { copies: vec![serving("chat", "east", 1)], ..SessionRequest::default() };
-    fleet.handle(Event::Observation(Observation::Agent { member: "east".into(), session: SESSION, message })).unwrap();
+    let message = SessionRequest {
+        copies: vec![serving("chat", "east", 1)],
+        ..SessionRequest::default()
+    };
+    fleet
+        .handle(Event::Observation(Observation::Agent {
+            member: "east".into(),
+            session: SESSION,
+            message,
+        }))
+        .unwrap();
     assert!(fleet.state.queue.contains(&key("chat")));
     assert!(!fleet.state.queue.contains(&key("other")));
 }

@@ -30,7 +30,10 @@ const START: Time = Time(1_000_000);
 const SESSION: SessionId = SessionId(1);
 
 pub fn root() -> Root {
-    let authority = AuthorityRecord { certificate: String::new(), key: StoredKey::Plain(String::new()) };
+    let authority = AuthorityRecord {
+        certificate: String::new(),
+        key: StoredKey::Plain(String::new()),
+    };
     Root::new("fleet".into(), authority, START)
 }
 
@@ -51,7 +54,11 @@ pub fn manifest(name: &str, mut spec: Value) -> Value {
 
 pub fn apply(manifest: Value) -> Command {
     let input = manifest::read_object("test", &manifest).unwrap();
-    Command::Apply(Apply { input, preconditions: Preconditions::default(), adopt: false })
+    Command::Apply(Apply {
+        input,
+        preconditions: Preconditions::default(),
+        adopt: false,
+    })
 }
 
 /// The member's name is also its cluster's id.
@@ -66,8 +73,16 @@ pub fn join(member: &str) -> [Command; 2] {
     };
     let token_id = format!("token of {member}");
     [
-        Command::CreateJoinToken { id: token_id.clone(), token },
-        Command::Join { token_id, role: Role::Member, key_id: format!("key of {member}"), cluster_id: member.into() },
+        Command::CreateJoinToken {
+            id: token_id.clone(),
+            token,
+        },
+        Command::Join {
+            token_id,
+            role: Role::Member,
+            key_id: format!("key of {member}"),
+            cluster_id: member.into(),
+        },
     ]
 }
 
@@ -142,8 +157,17 @@ impl Fleet {
     }
 
     fn handle(&mut self, event: Event) -> Result<Reply> {
-        let Effects { transaction, generation, routes, instructions, probes, events, ends_term, reply, .. } =
-            self.state.handle(event, self.now);
+        let Effects {
+            transaction,
+            generation,
+            routes,
+            instructions,
+            probes,
+            events,
+            ends_term,
+            reply,
+            ..
+        } = self.state.handle(event, self.now);
         if !transaction.is_empty() {
             self.store.apply(&transaction.encode().unwrap());
         }
@@ -164,7 +188,11 @@ impl Fleet {
             self.probed.insert(key, targets.into_keys().map(String::from).collect());
         }
         for event in events {
-            self.events.push(format!("{} {}", event.reason, event.service.map(|key| key.name).unwrap_or_default()));
+            self.events.push(format!(
+                "{} {}",
+                event.reason,
+                event.service.map(|key| key.name).unwrap_or_default()
+            ));
         }
         self.has_term_ended |= ends_term;
         reply
@@ -172,7 +200,10 @@ impl Fleet {
 
     fn settle(&mut self) {
         while self.state.has_work() {
-            self.handle(Event::Plan { has_time: Box::new(|| true) }).unwrap();
+            self.handle(Event::Plan {
+                has_time: Box::new(|| true),
+            })
+            .unwrap();
         }
     }
 
@@ -198,35 +229,77 @@ impl Fleet {
 
     fn connect(&mut self, member: &str, copies: Vec<CopyReport>) {
         self.open_session(member, Position::default()).unwrap();
-        let inventory = Some(InventoryUpdate { complete: true, ..InventoryUpdate::default() });
-        self.send(member, SessionRequest { copies, inventory, ..SessionRequest::default() });
+        let inventory = Some(InventoryUpdate {
+            complete: true,
+            ..InventoryUpdate::default()
+        });
+        self.send(
+            member,
+            SessionRequest {
+                copies,
+                inventory,
+                ..SessionRequest::default()
+            },
+        );
     }
 
     fn send(&mut self, member: &str, message: SessionRequest) {
-        self.observe(Observation::Agent { member: member.into(), session: SESSION, message });
+        self.observe(Observation::Agent {
+            member: member.into(),
+            session: SESSION,
+            message,
+        });
     }
 
     fn report(&mut self, member: &str, copy: CopyReport) {
-        self.send(member, SessionRequest { copies: vec![copy], ..SessionRequest::default() });
+        self.send(
+            member,
+            SessionRequest {
+                copies: vec![copy],
+                ..SessionRequest::default()
+            },
+        );
     }
 
     fn connect_gateway(&mut self, position: Position) -> Result<Reply> {
-        self.command(Command::ConnectGateway { id: "edge".into(), name: "edge".into(), session: SESSION, position })
+        self.command(Command::ConnectGateway {
+            id: "edge".into(),
+            name: "edge".into(),
+            session: SESSION,
+            position,
+        })
     }
 
     /// The gateway acknowledges the newest table.
     fn gateway_sends(&mut self, probes: Vec<ProbeResult>) {
-        let message = StreamRoutesRequest { generation: self.store.revision, probes, ..StreamRoutesRequest::default() };
-        self.observe(Observation::Gateway { id: Arc::from("edge"), session: SESSION, message });
+        let message = StreamRoutesRequest {
+            generation: self.store.revision,
+            probes,
+            ..StreamRoutesRequest::default()
+        };
+        self.observe(Observation::Gateway {
+            id: Arc::from("edge"),
+            session: SESSION,
+            message,
+        });
     }
 
     fn gateway_probes(&mut self, service: &str, member: &str, answering: bool) {
-        let copy = Some(CopyRef { service: service_ref(&key(service)), member: member.into() });
-        self.gateway_sends(vec![ProbeResult { copy, address: address(member), answering, ever_answered: true }]);
+        let copy = Some(CopyRef {
+            service: service_ref(&key(service)),
+            member: member.into(),
+        });
+        self.gateway_sends(vec![ProbeResult {
+            copy,
+            address: address(member),
+            answering,
+            ever_answered: true,
+        }]);
     }
 
     fn deploy(&mut self, service: &str, member: &str) {
-        self.command(apply(manifest(service, json!({"placement": {"prefer": [member]}})))).unwrap();
+        self.command(apply(manifest(service, json!({"placement": {"prefer": [member]}}))))
+            .unwrap();
         self.report(member, serving(service, member, 1));
         self.gateway_probes(service, member, true);
         self.gateway_sends(Vec::new());
@@ -252,7 +325,11 @@ impl Fleet {
     }
 
     fn routed_members(&self, service: &str) -> Vec<&str> {
-        let backends = self.routes.get(&key(service)).into_iter().flat_map(|route| &route.backends);
+        let backends = self
+            .routes
+            .get(&key(service))
+            .into_iter()
+            .flat_map(|route| &route.backends);
         backends.map(|backend| backend.member.as_str()).collect()
     }
 }

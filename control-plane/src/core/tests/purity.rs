@@ -1,7 +1,16 @@
 use std::{fs, path::Path};
 
-const FORBIDDEN: [&str; 9] =
-    ["tokio", "tonic::", "clock::", "runtime::", "Instant", "SystemTime", "rand::", "std::fs", "thread::"];
+const FORBIDDEN: [&str; 9] = [
+    "tokio",
+    "tonic::",
+    "clock::",
+    "runtime::",
+    "Instant",
+    "SystemTime",
+    "rand::",
+    "std::fs",
+    "thread::",
+];
 
 /// Returns how many files it has checked.
 fn check_folder(folder: &Path) -> usize {
@@ -10,7 +19,11 @@ fn check_folder(folder: &Path) -> usize {
         if path.is_file() {
             let text = fs::read_to_string(&path).unwrap();
             for line in text.lines().filter(|line| !line.trim_start().starts_with("//")) {
-                assert!(!FORBIDDEN.iter().any(|word| line.contains(word)), "{}: {line}", path.display());
+                assert!(
+                    !FORBIDDEN.iter().any(|word| line.contains(word)),
+                    "{}: {line}",
+                    path.display()
+                );
             }
             files += 1;
         } else if !path.ends_with("tests") {

@@ -18,13 +18,20 @@ impl Fleet {
         let mut restored = Self::load(store, self.now);
         let position = self.state.data().position();
         restored.connect_gateway(position).unwrap();
-        restored.command(Command::OfferRoutes { position, routes: self.routes.values().cloned().collect() }).unwrap();
+        restored
+            .command(Command::OfferRoutes {
+                position,
+                routes: self.routes.values().cloned().collect(),
+            })
+            .unwrap();
         restored
     }
 
     fn differences(&self) -> Vec<String> {
         let differences = query::differences(self.state.data()).differences.into_iter();
-        differences.map(|difference| format!("{} {}", difference.reason, difference.member)).collect()
+        differences
+            .map(|difference| format!("{} {}", difference.reason, difference.member))
+            .collect()
     }
 }
 
@@ -42,9 +49,15 @@ fn a_service_that_the_backup_lacks_stays_routed_and_is_taken_up_where_it_runs() 
     assert_eq!(restored.differences(), ["UnknownCopy west", "InheritedRoute west"]);
     assert!(restored.actions.is_empty(), "no agent is instructed in restore mode");
 
-    restored.command(apply(manifest("newer", json!({"placement": {"prefer": ["east"]}})))).unwrap();
+    restored
+        .command(apply(manifest("newer", json!({"placement": {"prefer": ["east"]}}))))
+        .unwrap();
     restored.command(Command::SetFrozen(false)).unwrap();
-    assert_eq!(restored.assignment("west", "newer").unwrap().revision, 2, "1 may have had other contents");
+    assert_eq!(
+        restored.assignment("west", "newer").unwrap().revision,
+        2,
+        "1 may have had other contents"
+    );
     assert_eq!(restored.routed_members("newer"), ["west"]);
 }
 
@@ -59,7 +72,13 @@ fn an_inherited_route_goes_with_its_copy() {
     restored.wait(1, &["west"]);
     assert_eq!(restored.routed_members("newer"), ["west"]);
 
-    restored.report("west", CopyReport { gone: true, ..serving("newer", "west", 0) });
+    restored.report(
+        "west",
+        CopyReport {
+            gone: true,
+            ..serving("newer", "west", 0)
+        },
+    );
     restored.wait(1, &["west"]);
     assert!(!restored.routes.contains_key(&key("newer")));
 }
@@ -78,9 +97,15 @@ fn a_restore_voids_the_join_tokens_and_starts_a_later_epoch() {
 #[test]
 fn a_gateway_that_is_ahead_of_the_store_freezes_the_fleet_and_a_member_is_only_refused() {
     let mut fleet = Fleet::serving();
-    let ahead = Position { generation: fleet.store.revision + 100, ..fleet.state.data().position() };
+    let ahead = Position {
+        generation: fleet.store.revision + 100,
+        ..fleet.state.data().position()
+    };
     assert!(fleet.open_session("east", ahead).is_err());
-    assert!(fleet.open_session("east", Position::default()).is_err(), "later writes must not make it good");
+    assert!(
+        fleet.open_session("east", Position::default()).is_err(),
+        "later writes must not make it good"
+    );
     assert!(!fleet.has_term_ended && !fleet.state.data().fleet.is_frozen);
 
     assert!(fleet.connect_gateway(ahead).is_err());
@@ -102,7 +127,9 @@ fn a_damaged_plan_affects_one_service_and_applying_it_again_keeps_its_copy() {
     assert!(fleet.assignment("east", "chat").is_none() && fleet.assignment("east", "other").is_some());
     fleet.connect("east", vec![serving("chat", "east", 1), serving("other", "east", 1)]);
     fleet.connect("west", Vec::new());
-    fleet.command(apply(manifest("chat", json!({"placement": {"prefer": ["west"]}})))).unwrap();
+    fleet
+        .command(apply(manifest("chat", json!({"placement": {"prefer": ["west"]}}))))
+        .unwrap();
     assert!(fleet.assignment("east", "chat").is_some());
     assert_eq!(fleet.routed_members("chat"), ["east"]);
 }
@@ -120,7 +147,9 @@ fn a_store_of_format_1_is_migrated_once_and_a_damaged_plan_stays_as_it_is() {
     let plan = json!({"copies": {"east": copy}, "revisions": {"good": 1}});
     assert!(serde_json::from_value::<format1::Plan>(plan.clone()).is_ok());
     stored.entries.insert(Root::KEY.into(), root.to_string().into());
-    stored.entries.insert("plans/default/chat".into(), plan.to_string().into());
+    stored
+        .entries
+        .insert("plans/default/chat".into(), plan.to_string().into());
     stored.entries.insert("plans/default/damaged".into(), b"{".into());
 
     for expected_writes in [1, 0] {
@@ -129,7 +158,10 @@ fn a_store_of_format_1_is_migrated_once_and_a_damaged_plan_stays_as_it_is() {
         migrate(&stored, &mut root, &mut transaction);
         transaction.put("", &root);
         let writes = transaction.encode().unwrap();
-        assert_eq!(writes.keys().filter(|key| key.starts_with("plans/")).count(), expected_writes);
+        assert_eq!(
+            writes.keys().filter(|key| key.starts_with("plans/")).count(),
+            expected_writes
+        );
         stored.apply(&writes);
     }
     let migrated = Fleet::load(stored, fleet.now);

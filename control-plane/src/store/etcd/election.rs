@@ -27,7 +27,10 @@ pub struct LeaderLease {
 impl Etcd {
     pub async fn leader(&self) -> Result<Option<Leader>, Error> {
         let pair = self.get(LEADER).await?;
-        Ok(pair.map(|pair| Leader { address: String::from_utf8_lossy(pair.value()).into_owned(), lease: pair.lease() }))
+        Ok(pair.map(|pair| Leader {
+            address: String::from_utf8_lossy(pair.value()).into_owned(),
+            lease: pair.lease(),
+        }))
     }
 
     /// `None` if another replica was faster.
@@ -36,19 +39,27 @@ impl Etcd {
         let key = &self.key(LEADER);
         let seconds = LEASE.as_secs().cast_signed();
         let lease = self
-            .request(SHORT_TIMEOUT, |mut client| async move { client.lease_grant(seconds, None).await })
+            .request(SHORT_TIMEOUT, |mut client| async move {
+                client.lease_grant(seconds, None).await
+            })
             .await?
             .id();
-        let claim = Txn::new().when([Compare::create_revision(&**key, CompareOp::Equal, 0)]).and_then([TxnOp::put(
-            &**key,
-            address,
-            Some(PutOptions::new().with_lease(lease)),
-        )]);
+        let claim = Txn::new()
+            .when([Compare::create_revision(&**key, CompareOp::Equal, 0)])
+            .and_then([TxnOp::put(&**key, address, Some(PutOptions::new().with_lease(lease)))]);
         let claim = &claim;
-        self.request(SHORT_TIMEOUT, |mut client| async move { client.txn(claim.clone()).await }).await?;
+        self.request(
+            SHORT_TIMEOUT,
+            |mut client| async move { client.txn(claim.clone()).await },
+        )
+        .await?;
         // The transaction's own answer is no proof, since a repeat of a successful one would fail.
         let has_won = self.leader().await?.is_some_and(|leader| leader.lease == lease);
-        Ok(has_won.then(|| LeaderLease { etcd: self.clone(), lease, began }))
+        Ok(has_won.then(|| LeaderLease {
+            etcd: self.clone(),
+            lease,
+            began,
+        }))
     }
 }
 
@@ -66,7 +77,9 @@ impl LeaderLease {
                     return Err(Error::Deposed);
                 }
                 self.etcd
-                    .request(SHORT_TIMEOUT, |mut client| async move { client.lease_keep_alive(lease).await })
+                    .request(SHORT_TIMEOUT, |mut client| async move {
+                        client.lease_keep_alive(lease).await
+                    })
                     .await?;
                 Ok(asked)
             };
@@ -84,7 +97,10 @@ impl LeaderLease {
         let lease = self.lease;
         let _ = timeout(
             SHORT_TIMEOUT,
-            self.etcd.request(SHORT_TIMEOUT, |mut client| async move { client.lease_revoke(lease).await }),
+            self.etcd.request(
+                SHORT_TIMEOUT,
+                |mut client| async move { client.lease_revoke(lease).await },
+            ),
         )
         .await;
     }

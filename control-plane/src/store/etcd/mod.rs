@@ -77,7 +77,9 @@ impl EtcdOptions {
     pub fn client(&self) -> Result<Option<Arc<Etcd>>> {
         let read = |path: &PathBuf| fs::read_to_string(path).with_context(|| format!("reading {}", path.display()));
         // So that a member which is cut off from the others refuses at once.
-        let mut options = ConnectOptions::new().with_require_leader(true).with_auto_token_refresh(true);
+        let mut options = ConnectOptions::new()
+            .with_require_leader(true)
+            .with_auto_token_refresh(true);
         let scheme = if self.etcd_ca.is_some() { "https://" } else { "http://" };
         for url in &self.etcd {
             ensure!(!url.contains('@'), "--etcd: give a user in --etcd-user, not in a URL");
@@ -97,7 +99,12 @@ impl EtcdOptions {
             options = options.with_user(user, read(password)?.trim());
         }
         let endpoints = self.etcd.iter().map(|url| (url.clone(), Mutex::default())).collect();
-        let etcd = Etcd { endpoints, preferred: AtomicUsize::new(0), options, prefix: self.etcd_prefix.clone() };
+        let etcd = Etcd {
+            endpoints,
+            preferred: AtomicUsize::new(0),
+            options,
+            prefix: self.etcd_prefix.clone(),
+        };
         Ok((!self.etcd.is_empty()).then(|| Arc::new(etcd)))
     }
 }
@@ -145,12 +152,17 @@ impl Etcd {
 
     async fn get(&self, name: &str) -> Result<Option<KeyValue>, Error> {
         let key = &self.key(name);
-        self.request(SHORT_TIMEOUT, |mut client| async move { Ok(client.get(&**key, None).await?.take_kvs().pop()) })
-            .await
+        self.request(SHORT_TIMEOUT, |mut client| async move {
+            Ok(client.get(&**key, None).await?.take_kvs().pop())
+        })
+        .await
     }
 
     pub async fn record(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
-        Ok(self.get(&format!("records/{key}")).await?.map(|pair| pair.into_key_value().1))
+        Ok(self
+            .get(&format!("records/{key}"))
+            .await?
+            .map(|pair| pair.into_key_value().1))
     }
 
     /// Everything under `folder` at one moment, in the order of its keys, which lose the fleet's prefix.
@@ -160,7 +172,9 @@ impl Etcd {
             let mut next = Some(Pages::under(&self.key(folder)));
             let mut revision = 0;
             while let Some(pages) = next {
-                let Some(mut page) = self.page(&pages.range(), revision).await? else { continue 'attempts };
+                let Some(mut page) = self.page(&pages.range(), revision).await? else {
+                    continue 'attempts;
+                };
                 if revision == 0 {
                     revision = page.header().map_or(0, |header| header.revision());
                 }
@@ -171,12 +185,17 @@ impl Etcd {
             }
             return Ok(found);
         }
-        Err(Error::Failed("etcd compacts its history faster than the store can be read".into()))
+        Err(Error::Failed(
+            "etcd compacts its history faster than the store can be read".into(),
+        ))
     }
 
     /// `None` if that revision has been compacted away.
     async fn page(&self, range: &Range<Vec<u8>>, revision: i64) -> Result<Option<GetResponse>, Error> {
-        let options = &GetOptions::new().with_range(&*range.end).with_limit(PAGE_KEYS.into()).with_revision(revision);
+        let options = &GetOptions::new()
+            .with_range(&*range.end)
+            .with_limit(PAGE_KEYS.into())
+            .with_revision(revision);
         self.request(LONG_TIMEOUT, |client| async move {
             let mut client = client.kv_client().max_decoding_message_size(MAX_PAGE_BYTES);
             match client.get(&*range.start, Some(options.clone())).await {

@@ -18,7 +18,11 @@ pub struct Pages {
 
 impl Pages {
     pub fn under(folder: &str) -> Self {
-        Self { start: folder.into(), shared: folder.len(), folder_length: folder.len() }
+        Self {
+            start: folder.into(),
+            shared: folder.len(),
+            folder_length: folder.len(),
+        }
     }
 
     pub fn range(&self) -> Range<Vec<u8>> {
@@ -34,7 +38,10 @@ impl Pages {
                 return Some(self);
             }
         }
-        (self.shared > self.folder_length).then(|| Self { shared: self.shared - 1, ..self })
+        (self.shared > self.folder_length).then(|| Self {
+            shared: self.shared - 1,
+            ..self
+        })
     }
 }
 
@@ -60,7 +67,11 @@ mod tests {
     fn store(services: usize) -> BTreeSet<Vec<u8>> {
         let keys = (0..services).flat_map(|index| {
             let name = format!("tëam{}/s{index}", index % 3);
-            [format!("/a/services/{name}"), format!("/a/revisions/{name}/1"), format!("/a/revisions/{name}/10")]
+            [
+                format!("/a/services/{name}"),
+                format!("/a/revisions/{name}/1"),
+                format!("/a/revisions/{name}/10"),
+            ]
         });
         keys.map(String::into_bytes).collect()
     }

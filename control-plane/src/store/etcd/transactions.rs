@@ -54,18 +54,23 @@ fn journal_of(revision: Generation) -> String {
 }
 
 fn damaged(key: &str) -> Error {
-    Error::Failed(format!("etcd's key {key} is damaged: restore a backup under another prefix"))
+    Error::Failed(format!(
+        "etcd's key {key} is damaged: restore a backup under another prefix"
+    ))
 }
 
 fn parse_revision(value: Option<&[u8]>) -> Result<Generation, Error> {
-    value.map_or(Some(0), |value| str::from_utf8(value).ok()?.parse().ok()).ok_or_else(|| damaged(REVISION))
+    value
+        .map_or(Some(0), |value| str::from_utf8(value).ok()?.parse().ok())
+        .ok_or_else(|| damaged(REVISION))
 }
 
 /// The parts of the one transaction that may be committed but not yet spread.
 fn committed(listed: &[(String, Vec<u8>)], revision: Generation) -> Result<Vec<Part>, Error> {
     let folder = journal_of(revision);
     let own = listed.iter().filter(|(key, _)| key.starts_with(&folder));
-    own.map(|(key, value)| Part::decode(&value[..]).map_err(|_| damaged(key))).collect()
+    own.map(|(key, value)| Part::decode(&value[..]).map_err(|_| damaged(key)))
+        .collect()
 }
 
 impl LeaderLease {
@@ -81,15 +86,23 @@ impl LeaderLease {
         };
         let leads = Compare::lease(self.etcd.key(LEADER), CompareOp::Equal, self.lease);
         let transaction = &Txn::new().when([leads, is_at_revision]).and_then(operations);
-        let answer =
-            self.etcd.request(LONG_TIMEOUT, |mut client| async move { client.txn(transaction.clone()).await }).await?;
+        let answer = self
+            .etcd
+            .request(LONG_TIMEOUT, |mut client| async move {
+                client.txn(transaction.clone()).await
+            })
+            .await?;
         answer.succeeded().then_some(()).ok_or(Error::Deposed)
     }
 
     fn operations(&self, part: Part) -> Vec<TxnOp> {
         let operation = |Write { key, value }| {
             let key = self.etcd.key(&format!("records/{key}"));
-            if let Some(value) = value { TxnOp::put(key, value, None) } else { TxnOp::delete(key, None) }
+            if let Some(value) = value {
+                TxnOp::put(key, value, None)
+            } else {
+                TxnOp::delete(key, None)
+            }
         };
         part.writes.into_iter().map(operation).collect()
     }
@@ -107,8 +120,14 @@ impl LeaderLease {
         for part in parts {
             self.write_at(revision, self.operations(part)).await?;
         }
-        self.write_at(revision, vec![TxnOp::delete(self.etcd.key(folder), Some(DeleteOptions::new().with_prefix()))])
-            .await
+        self.write_at(
+            revision,
+            vec![TxnOp::delete(
+                self.etcd.key(folder),
+                Some(DeleteOptions::new().with_prefix()),
+            )],
+        )
+        .await
     }
 
     /// Before the first write: finishes what the last leader had committed, and drops what it had not.
@@ -130,11 +149,20 @@ impl LeaderLease {
 impl Store for LeaderLease {
     async fn read(&self) -> Result<Contents, Error> {
         let listed = self.etcd.list("").await?;
-        let revision = parse_revision(listed.iter().find(|(key, _)| key == REVISION).map(|(_, value)| &value[..]))?;
+        let revision = parse_revision(
+            listed
+                .iter()
+                .find(|(key, _)| key == REVISION)
+                .map(|(_, value)| &value[..]),
+        )?;
         let journal = committed(&listed, revision)?;
-        let records =
-            listed.into_iter().filter_map(|(key, value)| Some((key.strip_prefix("records/")?.to_owned(), value)));
-        let mut contents = Contents { revision, entries: records.collect() };
+        let records = listed
+            .into_iter()
+            .filter_map(|(key, value)| Some((key.strip_prefix("records/")?.to_owned(), value)));
+        let mut contents = Contents {
+            revision,
+            entries: records.collect(),
+        };
         for Write { key, value } in journal.into_iter().flat_map(|part| part.writes) {
             contents.entries.remove(&key);
             contents.entries.extend(value.map(|value| (key, value)));
@@ -150,7 +178,8 @@ impl Store for LeaderLease {
         let folder = journal_of(after + 1);
         for (index, part) in parts.iter().enumerate() {
             let key = self.etcd.key(&format!("{folder}{index:08}"));
-            self.write_at(after, vec![TxnOp::put(key, part.encode_to_vec(), None)]).await?;
+            self.write_at(after, vec![TxnOp::put(key, part.encode_to_vec(), None)])
+                .await?;
         }
         self.advance(after, Vec::new()).await?;
         self.apply_journal(after + 1, parts, &folder).await

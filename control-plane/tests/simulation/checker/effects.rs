@@ -24,15 +24,24 @@ pub fn check_observation(world: &World, effects: &Effects) {
         && effects.events.is_empty()
         && !effects.ends_term;
     world.require(is_empty, "an observation has no effects");
-    world.require(effects.reply.is_ok(), "the messages of a peer's newest session are accepted");
+    world.require(
+        effects.reply.is_ok(),
+        "the messages of a peer's newest session are accepted",
+    );
 }
 
 /// For effects whose transaction has been committed, and that are about to be published.
 pub fn check_step(world: &World, effects: &Effects) {
-    world.require(effects.generation == world.store.contents.revision, "what is published has the store's generation");
+    world.require(
+        effects.generation == world.store.contents.revision,
+        "what is published has the store's generation",
+    );
     world.require(!effects.ends_term, "no peer is ahead of the store");
     if let Some(term) = &world.term {
-        world.require(matches_store(world, &term.state), "the core holds no plan or spec that the store does not");
+        world.require(
+            matches_store(world, &term.state),
+            "the core holds no plan or spec that the store does not",
+        );
     }
     for (member, updates) in &effects.instructions {
         for (key, instruction) in updates {
@@ -41,7 +50,9 @@ pub fn check_step(world: &World, effects: &Effects) {
                 "in restore mode no agent is instructed",
             );
             if world.restore_mode.is_none() {
-                let action = instruction.as_ref().and_then(|traced| traced.value.to_message(key, "").action);
+                let action = instruction
+                    .as_ref()
+                    .and_then(|traced| traced.value.to_message(key, "").action);
                 check_action(world, index_of(&key.name), member, action);
             }
         }
@@ -58,13 +69,19 @@ pub fn check_step(world: &World, effects: &Effects) {
 
 pub fn check_reload(world: &World) {
     let state = load(&world.store, world.now);
-    world.require(matches_store(world, &state), "a state that is loaded afresh has the same plans and specs");
+    world.require(
+        matches_store(world, &state),
+        "a state that is loaded afresh has the same plans and specs",
+    );
 }
 
 fn matches_store(world: &World, state: &FleetState) -> bool {
     let data = state.data();
     let services_match = world.store.services.iter().enumerate().all(|(index, stored)| {
-        let held = data.services.get(&key(index)).map(|service| (&*service.record, &service.plan));
+        let held = data
+            .services
+            .get(&key(index))
+            .map(|service| (&*service.record, &service.plan));
         held == stored.record.as_ref().map(|record| (record, &stored.plan))
     });
     services_match && data.fleet.is_frozen == world.store.is_frozen
@@ -83,17 +100,32 @@ fn check_action(world: &World, service: usize, member: &str, action: Option<Acti
         }
         _ => false,
     };
-    world.require(is_stored, format_args!("service {service}: {member} is told what the stored plan says"));
+    world.require(
+        is_stored,
+        format_args!("service {service}: {member} is told what the stored plan says"),
+    );
 }
 
 fn check_route(world: &World, service: usize, route: &Route) {
-    if world.store.contents.entries.contains_key(&format!("inherited/{}", key(service))) {
+    if world
+        .store
+        .contents
+        .entries
+        .contains_key(&format!("inherited/{}", key(service)))
+    {
         return;
     }
     let copies = &world.store.services[service].plan.copies;
-    let planned =
-        copies.iter().filter(|(_, copy)| copy.route().is_some()).map(|(name, copy)| (name.as_str(), copy.weight));
-    let published = route.backends.iter().map(|backend| (backend.member.as_str(), backend.weight));
-    world
-        .require(planned.eq(published), format_args!("service {service}: gateways are told what the stored plan says"));
+    let planned = copies
+        .iter()
+        .filter(|(_, copy)| copy.route().is_some())
+        .map(|(name, copy)| (name.as_str(), copy.weight));
+    let published = route
+        .backends
+        .iter()
+        .map(|backend| (backend.member.as_str(), backend.weight));
+    world.require(
+        planned.eq(published),
+        format_args!("service {service}: gateways are told what the stored plan says"),
+    );
 }

@@ -15,11 +15,20 @@ pub fn check(world: &World) {
     check_presence(world, term);
     let data = term.state.data();
     for (key, service) in data.services.iter() {
-        let outcome = plan(service.desired(key), &service.plan, &data.fleet, &data.observed(key, service), world.now);
+        let outcome = plan(
+            service.desired(key),
+            &service.plan,
+            &data.fleet,
+            &data.observed(key, service),
+            world.now,
+        );
         let index = index_of(&key.name);
         world.require(
             outcome.plan == service.plan,
-            format_args!("service {index}: no wake-up is missed\n{:?}\n{:?}", service.plan, outcome.plan),
+            format_args!(
+                "service {index}: no wake-up is missed\n{:?}\n{:?}",
+                service.plan, outcome.plan
+            ),
         );
         PlanCheck::run(world, index, &service.plan, false);
     }
@@ -37,6 +46,9 @@ fn check_presence(world: &World, term: &Term) {
                 since >= heartbeat.unwrap_or(term.started) && since + MEMBER_SILENT_AFTER <= world.now
             }
         };
-        world.require(is_right, format_args!("the heartbeats of {name} say that it is {:?}", member.presence));
+        world.require(
+            is_right,
+            format_args!("the heartbeats of {name} say that it is {:?}", member.presence),
+        );
     }
 }

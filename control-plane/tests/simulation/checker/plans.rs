@@ -26,19 +26,33 @@ impl<'a> PlanCheck<'a> {
     /// Checks the service's stored plan, which follows `before`.
     pub fn run(world: &'a World, index: usize, before: &'a Plan, is_command: bool) {
         let stored = &world.store.services[index];
-        for (member, copy) in before.copies.iter().filter(|(member, _)| !stored.plan.copies.contains_key(*member)) {
+        for (member, copy) in before
+            .copies
+            .iter()
+            .filter(|(member, _)| !stored.plan.copies.contains_key(*member))
+        {
             let is_gone = !world.clusters[member.as_str()].copies.contains_key(&index);
             let rule = "a copy is forgotten only when its member has deleted it";
             world.require(copy.is_removing() && is_gone, format_args!("service {index}: {rule}"));
         }
         if let (Some(record), Some(term)) = (&stored.record, &world.term) {
-            Self { world, term, index, record, before, after: &stored.plan, is_command }.check();
+            Self {
+                world,
+                term,
+                index,
+                record,
+                before,
+                after: &stored.plan,
+                is_command,
+            }
+            .check();
         }
     }
 
     #[track_caller]
     fn require(&self, holds: bool, rule: &str) {
-        self.world.require(holds, format_args!("service {}: {rule}", self.index));
+        self.world
+            .require(holds, format_args!("service {}: {rule}", self.index));
     }
 
     fn check(&self) {
@@ -75,15 +89,30 @@ impl<'a> PlanCheck<'a> {
     }
 
     fn presence(&self, member: &str) -> Presence {
-        self.term.state.data().fleet.members.get(member).expect("a known member").presence
+        self.term
+            .state
+            .data()
+            .fleet
+            .members
+            .get(member)
+            .expect("a known member")
+            .presence
     }
 
     fn silence(&self, member: &str) -> Option<Time> {
-        if let Presence::Silent { since } = self.presence(member) { Some(since) } else { None }
+        if let Presence::Silent { since } = self.presence(member) {
+            Some(since)
+        } else {
+            None
+        }
     }
 
     fn report(&self, member: &str) -> Option<&CopyReport> {
-        if self.presence(member) == Presence::Live { self.last_report(member) } else { None }
+        if self.presence(member) == Presence::Live {
+            self.last_report(member)
+        } else {
+            None
+        }
     }
 
     fn last_report(&self, member: &str) -> Option<&CopyReport> {
@@ -99,7 +128,11 @@ impl<'a> PlanCheck<'a> {
     }
 
     fn gateway_sees_it_fail(&self, member: &str) -> bool {
-        !self.answers_probes(member) && self.probes(member).iter().any(|probe| probe.by_gateway && probe.ever_answered)
+        !self.answers_probes(member)
+            && self
+                .probes(member)
+                .iter()
+                .any(|probe| probe.by_gateway && probe.ever_answered)
     }
 
     /// By both witnesses.
@@ -111,7 +144,10 @@ impl<'a> PlanCheck<'a> {
     fn is_drained(&self, member: &str) -> bool {
         let entry = &self.world.gateway.entries[self.index];
         let limit = self.record.spec.traffic.drain.duration();
-        let is_overdue = entry.requests.get(member).is_some_and(|(last, _)| *last + limit <= self.world.now);
+        let is_overdue = entry
+            .requests
+            .get(member)
+            .is_some_and(|(last, _)| *last + limit <= self.world.now);
         entry.weight(member) == 0 && (!entry.has_requests(member, self.world.now) || is_overdue)
     }
 
@@ -121,16 +157,26 @@ impl<'a> PlanCheck<'a> {
             self.is_known_to_serve(member) && copy.capacity_percent > 0 && !copy.is_removing() && !self.is_deleting()
         };
         self.require(total == 100 || total == 0, "weights add up");
-        self.require(total > 0 || !self.after.copies.iter().any(could_serve), "a copy that serves is used");
+        self.require(
+            total > 0 || !self.after.copies.iter().any(could_serve),
+            "a copy that serves is used",
+        );
         for (member, copy) in self.after.copies.iter().filter(|(_, copy)| copy.weight > 0) {
-            self.require(copy.capacity_percent > 0 && copy.route().is_some(), "traffic goes only to replicas");
+            self.require(
+                copy.capacity_percent > 0 && copy.route().is_some(),
+                "traffic goes only to replicas",
+            );
             let is_lost = self.silence(member).is_some() && self.gateway_sees_it_fail(member);
             self.require(!is_lost, "a lost member loses its traffic at once");
         }
     }
 
     fn check_revisions(&self) {
-        let starts = self.after.revisions.good.is_none_or(|good| self.build(good).quality.starts());
+        let starts = self
+            .after
+            .revisions
+            .good
+            .is_none_or(|good| self.build(good).quality.starts());
         self.require(starts, "a revision is good only after a replica has run");
         let newest = self.record.revision;
         if self.after.revisions.failures.get(&newest) != self.before.revisions.failures.get(&newest)
@@ -139,16 +185,26 @@ impl<'a> PlanCheck<'a> {
             let is_evidence =
                 |it: &CopyReport| it.revision == newest.0 && (it.settled || it.fault() != Fault::Unspecified);
             let mut reports = self.before.copies.keys().filter_map(|member| self.last_report(member));
-            let has_run = self.before.copies.values().any(|copy| copy.revision == newest && copy.is_proven());
+            let has_run = self
+                .before
+                .copies
+                .values()
+                .any(|copy| copy.revision == newest && copy.is_proven());
             let has_errors = self.before.copies.iter().any(|(member, copy)| {
                 copy.revision == newest && self.term.delivered.errors.contains(&self.copy_key(member))
             });
-            self.require(has_run || has_errors || reports.any(is_evidence), "loading a model is not failing");
+            self.require(
+                has_run || has_errors || reports.any(is_evidence),
+                "loading a model is not failing",
+            );
         }
         let is_replaced = |copy: &&PlannedCopy| {
             copy.eviction() == Some(Eviction::ApplicationFailing) && copy.role() != CopyRole::Draining
         };
-        self.require(self.after.copies.values().filter(is_replaced).count() <= 1, "one replacement at a time");
+        self.require(
+            self.after.copies.values().filter(is_replaced).count() <= 1,
+            "one replacement at a time",
+        );
     }
 
     fn check_use_of_revision(&self, copy: &PlannedCopy) {
@@ -161,15 +217,23 @@ impl<'a> PlanCheck<'a> {
     fn check_placement(&self, member: &str, copy: &PlannedCopy) {
         self.check_use_of_revision(copy);
         let is_open = self.world.store.members[member] == MemberUse::Open;
-        self.require(self.presence(member) == Presence::Live && is_open, "only a live, open member gets a copy");
+        self.require(
+            self.presence(member) == Presence::Live && is_open,
+            "only a live, open member gets a copy",
+        );
         let has_secret = self.term.delivered.dependencies.get(&self.copy_key(member)) == Some(&true);
         let has_all = has_secret || !self.world.services[self.index].needs_secret;
         self.require(has_all, "dependencies are checked before they are needed");
         let plans = self.world.store.services.iter().map(|service| &service.plan);
-        let taken = plans.filter(|plan| plan.copies.get(member).is_some_and(|copy| !copy.is_removing())).count();
+        let taken = plans
+            .filter(|plan| plan.copies.get(member).is_some_and(|copy| !copy.is_removing()))
+            .count();
         // A copy that a restored store did not know has its GPU already.
         let has_gpu = self.real_copy(member).is_some_and(|real| real.predates_restore);
-        self.require(has_gpu || taken as u64 <= self.world.clusters[member].gpus, "no GPU is promised twice");
+        self.require(
+            has_gpu || taken as u64 <= self.world.clusters[member].gpus,
+            "no GPU is promised twice",
+        );
         let is_good = self.after.revisions.good.is_none_or(|good| good == copy.revision);
         let is_careful = self.record.spec.rollout.strategy != Strategy::AllAtOnce;
         self.require(
@@ -179,7 +243,10 @@ impl<'a> PlanCheck<'a> {
     }
 
     fn check_change(&self, member: &str, before: &PlannedCopy, copy: &PlannedCopy) {
-        self.require(copy.is_removing() || !before.is_removing(), "a deletion stands until it is confirmed");
+        self.require(
+            copy.is_removing() || !before.is_removing(),
+            "a deletion stands until it is confirmed",
+        );
         if copy.role() == CopyRole::Draining && before.role() != CopyRole::Draining {
             self.check_replacement(copy, self.record.spec.placement.active.into());
         }
@@ -194,7 +261,10 @@ impl<'a> PlanCheck<'a> {
             self.check_update(member, before, copy);
         }
         if copy.capacity_percent == 0 && before.capacity_percent > 0 {
-            self.require(self.is_drained(member), "a copy is drained before it loses its replicas");
+            self.require(
+                self.is_drained(member),
+                "a copy is drained before it loses its replicas",
+            );
         }
         let is_awaited = |(name, usage): (&String, &MemberUse)| {
             self.presence(name) == Presence::Awaited && *usage != MemberUse::Draining
@@ -204,15 +274,26 @@ impl<'a> PlanCheck<'a> {
                 > self.record.spec.placement.active.into();
             let was_leaving = before.is_vacating() || self.before.revisions.failures.contains_key(&before.revision);
             let is_kept = copy.weight > 0 || was_leaving || is_resized || self.is_deleting();
-            self.require(is_kept && copy.health.given_up == before.health.given_up, "a restart moves nothing");
+            self.require(
+                is_kept && copy.health.given_up == before.health.given_up,
+                "a restart moves nothing",
+            );
         }
     }
 
     fn check_removal(&self, member: &str, copy: &PlannedCopy) {
         self.require(!self.world.store.is_frozen, "a freeze stops deletions");
         let is_routed = self.world.gateway.entries[self.index].is_routed(member);
-        self.require(!is_routed && self.is_drained(member), "a copy is out of the table and drained before it goes");
-        let actives = self.after.copies.values().filter(|copy| copy.role() == CopyRole::Active).count();
+        self.require(
+            !is_routed && self.is_drained(member),
+            "a copy is out of the table and drained before it goes",
+        );
+        let actives = self
+            .after
+            .copies
+            .values()
+            .filter(|copy| copy.role() == CopyRole::Active)
+            .count();
         self.check_replacement(copy, actives.max(1));
     }
 
@@ -224,32 +305,50 @@ impl<'a> PlanCheck<'a> {
         };
         let is_replaced = self.after.copies.iter().filter(serves).count() >= actives;
         let never_ran = copy.reason == CopyReason::Unschedulable && !copy.health.has_served;
-        self.require(is_replaced || never_ran || self.is_deleting(), "a copy goes only after its replacement serves");
+        self.require(
+            is_replaced || never_ran || self.is_deleting(),
+            "a copy goes only after its replacement serves",
+        );
     }
 
     fn check_loss(&self, member: &str) {
         let is_confirmed = !self.probes(member).is_empty();
-        let wait =
-            if is_confirmed { self.record.spec.failover.member_after.duration() } else { Duration::from_secs(30) };
+        let wait = if is_confirmed {
+            self.record.spec.failover.member_after.duration()
+        } else {
+            Duration::from_secs(30)
+        };
         let has_waited = self.silence(member).is_some_and(|since| since + wait <= self.world.now);
         self.require(has_waited && !self.answers_probes(member), "silent is not dead");
         let members = self.world.clusters.keys();
-        let recently =
-            |member: &&&str| self.silence(member).is_some_and(|it| it + Duration::from_secs(60) > self.world.now);
+        let recently = |member: &&&str| {
+            self.silence(member)
+                .is_some_and(|it| it + Duration::from_secs(60) > self.world.now)
+        };
         let is_isolated = members.clone().filter(recently).count() * 2 > members.len();
         let has_gateway = self.probes(member).iter().any(|probe| probe.by_gateway);
-        self.require(!is_isolated || has_gateway, "when most go silent together, only a gateway can confirm a loss");
+        self.require(
+            !is_isolated || has_gateway,
+            "when most go silent together, only a gateway can confirm a loss",
+        );
     }
 
     fn check_update(&self, member: &str, before: &PlannedCopy, copy: &PlannedCopy) {
-        let running =
-            self.real_copy(member).and_then(|real| real.running).filter(|it| it.revision == before.revision.0);
+        let running = self
+            .real_copy(member)
+            .and_then(|real| real.running)
+            .filter(|it| it.revision == before.revision.0);
         let is_new_code = self.build(before.revision).code != self.build(copy.revision).code;
         let restarts = is_new_code && copy.rebuild == before.rebuild;
-        let has_settled = self.report(member).is_some_and(|it| it.settled && it.revision == before.revision.0);
+        let has_settled = self
+            .report(member)
+            .is_some_and(|it| it.settled && it.revision == before.revision.0);
         let is_careful = self.record.spec.rollout.strategy != Strategy::AllAtOnce;
         if is_careful && restarts && running.is_some() && has_settled && self.is_known_to_serve(member) {
-            self.require(self.is_drained(member), "replicas restart only where there are no requests");
+            self.require(
+                self.is_drained(member),
+                "replicas restart only where there are no requests",
+            );
         }
     }
 }

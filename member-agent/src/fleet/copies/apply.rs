@@ -51,8 +51,10 @@ impl Applier<'_> {
             Some(cached) => (Some(RayService::clone(&cached)), Ok(())),
             // It is most likely new, and a failover waits for each round trip.
             None => {
-                let prepare =
-                    try_join(self.check_config_maps(), namespaces::create_if_absent(client, &self.key.namespace));
+                let prepare = try_join(
+                    self.check_config_maps(),
+                    namespaces::create_if_absent(client, &self.key.namespace),
+                );
                 let (live, prepared) = join(ensure::find(client, None, self.key), prepare).await;
                 (live?, prepared.map(drop))
             }
@@ -86,7 +88,11 @@ impl Applier<'_> {
         }
         let (service, outcome) = ensure::apply(client, live, wanted).await?;
         if outcome != Outcome::Unchanged {
-            let Assignment { revision, capacity_percent, .. } = self.assignment;
+            let Assignment {
+                revision,
+                capacity_percent,
+                ..
+            } = self.assignment;
             tracing::info!(service = %self.key, revision, capacity_percent, "applied");
             self.remove_other_managers(&service).await?;
         }
@@ -107,7 +113,10 @@ impl Applier<'_> {
 
     fn require_ours_or_adoptable<K: write::Object>(&self, name: &str, object: &impl ResourceExt) -> Result<()> {
         let can_adopt = self.assignment.adopt && !object.labels().contains_key(FLEET_LABEL);
-        ensure::require_ours::<K>(&ObjectKey::new(&self.key.namespace, name), self.is_ours(object) || can_adopt)
+        ensure::require_ours::<K>(
+            &ObjectKey::new(&self.key.namespace, name),
+            self.is_ours(object) || can_adopt,
+        )
     }
 
     /// Applying removes a field only if nobody else has a claim on it, as whoever wrote an adopted RayService has.
@@ -119,7 +128,12 @@ impl Applier<'_> {
             is_ours || json!(entry.fields_v1)["f:spec"].is_null()
         });
         if managers.len() < service.managed_fields().len() {
-            write::merge(&self.caches.client, service, json!({"metadata": {"managedFields": managers}})).await?;
+            write::merge(
+                &self.caches.client,
+                service,
+                json!({"metadata": {"managedFields": managers}}),
+            )
+            .await?;
         }
         Ok(())
     }
@@ -130,7 +144,8 @@ impl Applier<'_> {
         for map in &self.assignment.config_maps {
             let key = ObjectKey::new(&self.key.namespace, &map.name);
             let live = ensure::find::<ConfigMap>(&self.caches.client, None, &key).await?;
-            live.iter().try_for_each(|live| self.require_ours_or_adoptable::<ConfigMap>(&map.name, live))?;
+            live.iter()
+                .try_for_each(|live| self.require_ours_or_adoptable::<ConfigMap>(&map.name, live))?;
             are_all_there &= live.is_some_and(|live| live.data.unwrap_or_default() == map.data);
         }
         Ok(are_all_there)
@@ -144,7 +159,10 @@ impl Applier<'_> {
         let to = (service.uid(), self.assignment.revision);
         if applied_maps.as_ref().is_none_or(|before| before.to != to) {
             self.write_config_maps(service).await?;
-            *applied_maps = Some(AppliedConfigMaps { to, next_check: Instant::now() + CHECK_PERIOD });
+            *applied_maps = Some(AppliedConfigMaps {
+                to,
+                next_check: Instant::now() + CHECK_PERIOD,
+            });
         }
         Ok(())
     }
@@ -155,7 +173,9 @@ impl Applier<'_> {
         let params = PatchParams::apply(&format!("{FIELD_MANAGER}/{}", service.name_any())).force();
         for map in &self.assignment.config_maps {
             let patch = Patch::Apply(assignment::config_map(service, map, self.fleet_id));
-            let applied = write::api::<ConfigMap>(&self.caches.client, service).patch(&map.name, &params, &patch).await;
+            let applied = write::api::<ConfigMap>(&self.caches.client, service)
+                .patch(&map.name, &params, &patch)
+                .await;
             applied.with_context(|| format!("applying ConfigMap {}", map.name))?;
         }
         if !were_current {
@@ -167,10 +187,19 @@ impl Applier<'_> {
     /// Other contents are left, since two services that share one would otherwise undo each other for ever.
     async fn repair_config_maps(&self, service: &RayService) -> Result<()> {
         let api = write::api::<ConfigMap>(&self.caches.client, service);
-        let found = try_join_all(self.assignment.config_maps.iter().map(|map| api.get_metadata_opt(&map.name))).await?;
+        let found = try_join_all(
+            self.assignment
+                .config_maps
+                .iter()
+                .map(|map| api.get_metadata_opt(&map.name)),
+        )
+        .await?;
         // Another service that shares one may have made it again, for itself alone.
         let is_owner = |owner: &OwnerReference| Some(&owner.uid) == service.metadata.uid.as_ref();
-        if !found.iter().all(|map| map.as_ref().is_some_and(|map| map.owner_references().iter().any(is_owner))) {
+        if !found.iter().all(|map| {
+            map.as_ref()
+                .is_some_and(|map| map.owner_references().iter().any(is_owner))
+        }) {
             self.write_config_maps(service).await?;
         }
         Ok(())
@@ -182,7 +211,9 @@ impl Applier<'_> {
         let digest = assignment::config_maps_digest(self.assignment);
         let touch = json!({"metadata": {"annotations": {REFRESHED: self.position.to_string()}}});
         for cluster in self.caches.ray_clusters.owned_by(service) {
-            if assignment::config_maps_of(&cluster.spec).or(assignment::adopted_config_maps(service)).as_ref()
+            if assignment::config_maps_of(&cluster.spec)
+                .or(assignment::adopted_config_maps(service))
+                .as_ref()
                 == Some(&digest)
             {
                 for pod in self.caches.pods.owned_by(&*cluster) {

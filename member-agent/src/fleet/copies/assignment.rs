@@ -37,7 +37,11 @@ pub fn position(service: &RayService) -> Option<Position> {
 }
 
 fn number(service: &RayService, annotation: &str) -> u32 {
-    service.annotations().get(annotation).and_then(|text| text.parse().ok()).unwrap_or(0)
+    service
+        .annotations()
+        .get(annotation)
+        .and_then(|text| text.parse().ok())
+        .unwrap_or(0)
 }
 
 pub fn revision(service: &RayService) -> u32 {
@@ -54,7 +58,10 @@ pub fn wakes(service: &RayService) -> u32 {
 
 pub fn rebuild(service: &RayService) -> u32 {
     let template = &service.spec.ray_cluster_config.head_group_spec.node.template.json;
-    template["metadata"]["annotations"][REBUILD].as_str().and_then(|text| text.parse().ok()).unwrap_or(0)
+    template["metadata"]["annotations"][REBUILD]
+        .as_str()
+        .and_then(|text| text.parse().ok())
+        .unwrap_or(0)
 }
 
 pub fn role(service: &RayService) -> &str {
@@ -67,8 +74,9 @@ pub fn wake_patch(service: &RayService) -> Option<Value> {
         return None;
     }
     let full = service.annotations().get(FULL_CAPACITY)?;
-    let config =
-        ServeConfig::parse(&service.spec.serve_config_v2).ok()?.with_capacity(serde_json::from_str(full).ok()?);
+    let config = ServeConfig::parse(&service.spec.serve_config_v2)
+        .ok()?
+        .with_capacity(serde_json::from_str(full).ok()?);
     let annotations = json!({CAPACITY: "100", WAKES: wakes(service).saturating_add(1).to_string()});
     Some(json!({"metadata": {"annotations": annotations}, "spec": {"serveConfigV2": format!("{:#}", config.json())}}))
 }
@@ -79,11 +87,19 @@ pub fn adopted_config_maps(service: &RayService) -> Option<String> {
 
 /// The digest of the ConfigMaps that the spec was made for. `None` if the fleet has never given it any.
 pub fn config_maps_of(spec: &RayClusterSpec) -> Option<String> {
-    spec.head_group_spec.node.template.json["metadata"]["annotations"][CONFIG_MAPS].as_str().map(str::to_owned)
+    spec.head_group_spec.node.template.json["metadata"]["annotations"][CONFIG_MAPS]
+        .as_str()
+        .map(str::to_owned)
 }
 
 pub fn config_maps_digest(assignment: &Assignment) -> String {
-    digest(&json!(assignment.config_maps.iter().map(|map| (&map.name, &map.data)).collect::<Vec<_>>()))
+    digest(&json!(
+        assignment
+            .config_maps
+            .iter()
+            .map(|map| (&map.name, &map.data))
+            .collect::<Vec<_>>()
+    ))
 }
 
 pub fn ray_service(
@@ -91,15 +107,27 @@ pub fn ray_service(
     existing: Option<&RayService>,
     adopted_maps: Option<String>,
 ) -> Result<Value> {
-    let &Applier { key, assignment, fleet_id, position: instructed_at, .. } = applier;
+    let &Applier {
+        key,
+        assignment,
+        fleet_id,
+        position: instructed_at,
+        ..
+    } = applier;
     let mut spec: RayServiceSpec =
         serde_json::from_str(&assignment.ray_service).context("reading the assigned spec")?;
-    spec.problems(&assignment.annotations).into_result().context("the assigned spec")?;
+    spec.problems(&assignment.annotations)
+        .into_result()
+        .context("the assigned spec")?;
     let mut labels = json!(assignment.labels);
     let mut annotations = json!(assignment.annotations);
     // The control plane may lower a woken copy only once it knows that it was woken.
     let wakes = existing.map_or(0, wakes);
-    let capacity = if wakes > assignment.known_wakes { 100 } else { assignment.capacity_percent };
+    let capacity = if wakes > assignment.known_wakes {
+        100
+    } else {
+        assignment.capacity_percent
+    };
     if capacity < 100 {
         let config = ServeConfig::parse(&spec.serve_config_v2)?;
         annotations[FULL_CAPACITY] = config.json()["target_capacity"].to_string().into();

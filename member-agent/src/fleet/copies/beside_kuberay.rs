@@ -46,12 +46,16 @@ impl Reconcile for BesideKubeRay {
             self.table.forget_observed(key);
             self.table.mark_dirty(key);
         }
-        let Some(service) = service else { return Ok(Next::Forget) };
+        let Some(service) = service else {
+            return Ok(Next::Forget);
+        };
         let start = || ServeObserver::new(self.monitors.of(&service), RayServiceStatus::default());
         let observer = state.observer.get_or_insert_with(start);
         if observer.update(&self.membership.caches, &service, Trigger::Pass).await {
             self.table.set_observed(key, observer.latest.clone());
         }
-        Ok(Next::After(Healing::read(service.annotations()).0.period.min(LONGEST_PAUSE)))
+        Ok(Next::After(
+            Healing::read(service.annotations()).0.period.min(LONGEST_PAUSE),
+        ))
     }
 }

@@ -41,17 +41,28 @@ impl Copies {
         let exposure = Arc::new(exposure);
         let table = Arc::new(CopyTable::new(reports_ready));
 
-        let reconciler =
-            CopyReconciler { membership: membership.clone(), exposure: exposure.clone(), table: table.clone() };
+        let reconciler = CopyReconciler {
+            membership: membership.clone(),
+            exposure: exposure.clone(),
+            table: table.clone(),
+        };
         let workers = Workers::start(Arc::new(reconciler), leading);
-        caches.ray_services.listen(workers.waker(|service| Some(key_of(service))));
+        caches
+            .ray_services
+            .listen(workers.waker(|service| Some(key_of(service))));
         caches.services.listen(workers.waker(owner_key::<RayService>));
         let for_replicas = workers.clone();
         monitors.on_replica_change.add(move |key| for_replicas.wake(key));
 
-        let observers =
-            BesideKubeRay { membership: membership.clone(), monitors: monitors.clone(), table: table.clone() };
-        let observers = Workers::start(Arc::new(observers), modes.permit(&[Mode::StoodDown, Mode::BesideKubeRay]));
+        let observers = BesideKubeRay {
+            membership: membership.clone(),
+            monitors: monitors.clone(),
+            table: table.clone(),
+        };
+        let observers = Workers::start(
+            Arc::new(observers),
+            modes.permit(&[Mode::StoodDown, Mode::BesideKubeRay]),
+        );
         ray_service::watch_objects(caches, &observers);
         monitors.on_request_check.add(move |key| observers.wake(key));
 
@@ -70,6 +81,10 @@ impl Copies {
                 for_address.report_everything();
             }
         });
-        Self { table, workers, reporter }
+        Self {
+            table,
+            workers,
+            reporter,
+        }
     }
 }

@@ -35,14 +35,24 @@ impl Reconcile for CopyReconciler {
     type State = Option<AppliedConfigMaps>;
 
     fn keys(&self) -> Vec<ObjectKey> {
-        self.membership.copies().map(|service| key_of(&*service)).chain(self.table.instructed_keys()).collect()
+        self.membership
+            .copies()
+            .map(|service| key_of(&*service))
+            .chain(self.table.instructed_keys())
+            .collect()
     }
 
     async fn reconcile(&self, key: &ObjectKey, applied_maps: &mut Self::State) -> Result<Next> {
         let instruction = self.table.instruction(key);
-        let parent = instruction.as_ref().and_then(|it| it.traceparent.lock().take()).filter(|it| !it.is_empty());
+        let parent = instruction
+            .as_ref()
+            .and_then(|it| it.traceparent.lock().take())
+            .filter(|it| !it.is_empty());
         let span = parent.map_or_else(Span::none, |parent| step!(&parent, "carry out", service = %key));
-        let result = self.carry_out(key, instruction.as_deref(), applied_maps).instrument(span).await;
+        let result = self
+            .carry_out(key, instruction.as_deref(), applied_maps)
+            .instrument(span)
+            .await;
         self.table.record_pass(key, instruction.as_ref(), &result);
         if result?.is_some() {
             return Ok(Next::Forget);
@@ -68,7 +78,17 @@ impl CopyReconciler {
         let applied = match instruction.map(|it| (&it.action, it.position)) {
             Some((Action::Remove(removal), _)) => return self.remove(key, removal.orphan).await,
             Some((Action::Run(assignment), position)) => match self.membership.require_namespace(&key.namespace) {
-                Ok(()) => Applier { caches, fleet_id, key, assignment, position }.run(applied_maps).await,
+                Ok(()) => {
+                    Applier {
+                        caches,
+                        fleet_id,
+                        key,
+                        assignment,
+                        position,
+                    }
+                    .run(applied_maps)
+                    .await
+                }
                 refused => refused,
             },
             None => Ok(()),
@@ -80,7 +100,9 @@ impl CopyReconciler {
 
     async fn expose(&self, key: &ObjectKey) -> Result<()> {
         let caches = &self.membership.caches;
-        let Some(service) = self.membership.copy(key) else { return Ok(()) };
+        let Some(service) = self.membership.copy(key) else {
+            return Ok(());
+        };
         if !self.exposure.is_chosen() {
             return ensure::prune_services(caches, &*service, |owned| key_of(owned) == Exposure::key(key)).await;
         }
@@ -126,7 +148,10 @@ impl CopyReconciler {
                 write::merge(client, &map, unmark.clone()).await?;
             }
         }
-        ensure::prune_services(&self.membership.caches, service, |owned| key_of(owned) == Exposure::key(&key)).await?;
+        ensure::prune_services(&self.membership.caches, service, |owned| {
+            key_of(owned) == Exposure::key(&key)
+        })
+        .await?;
         write::merge(client, service, unmark).await.map(drop)
     }
 }

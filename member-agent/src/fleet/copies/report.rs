@@ -34,7 +34,11 @@ pub fn stood_down() -> proto::Condition {
 
 /// Until Ray has been asked, KubeRay's `Ready` stands in for `Serving`.
 pub fn is_serving(status: &RayServiceStatus) -> bool {
-    let kind = if conditions::find(&status.conditions, SERVING).is_some() { SERVING } else { READY };
+    let kind = if conditions::find(&status.conditions, SERVING).is_some() {
+        SERVING
+    } else {
+        READY
+    };
     conditions::holds(&status.conditions, kind)
 }
 
@@ -46,15 +50,24 @@ pub fn of(
     outcome: Option<&ApplyOutcome>,
 ) -> CopyReport {
     let applied = |status, reason, message| own_condition(APPLIED, status, reason, message);
-    let mut report = CopyReport { service: Some(ServiceRef::new(&key.namespace, &key.name)), ..CopyReport::default() };
+    let mut report = CopyReport {
+        service: Some(ServiceRef::new(&key.namespace, &key.name)),
+        ..CopyReport::default()
+    };
     match outcome {
         Some(ApplyOutcome::Gone) => return CopyReport { gone: true, ..report },
         Some(ApplyOutcome::Failed(cause)) => {
-            report.conditions.push(applied("False", AppliedReason::ApplyFailed, cause))
+            report
+                .conditions
+                .push(applied("False", AppliedReason::ApplyFailed, cause))
         }
-        None => report.conditions.extend(service.map(|_| applied("True", AppliedReason::Applied, ""))),
+        None => report
+            .conditions
+            .extend(service.map(|_| applied("True", AppliedReason::Applied, ""))),
     }
-    let Some(service) = service.filter(|service| !is_deleting(*service)) else { return report };
+    let Some(service) = service.filter(|service| !is_deleting(*service)) else {
+        return report;
+    };
 
     let is_current = service.metadata.generation == Some(status.observed_generation);
     report.revision = assignment::revision(service);
@@ -76,8 +89,13 @@ pub fn of(
     report.conditions.extend(status.conditions.into_iter().map(condition));
     let active = status.active_service_status;
     let pending = status.pending_service_status;
-    let applications =
-        if active.ray_cluster_name.is_empty() { pending } else { active }.application_statuses.into_iter();
+    let applications = if active.ray_cluster_name.is_empty() {
+        pending
+    } else {
+        active
+    }
+    .application_statuses
+    .into_iter();
     report.applications = applications.map(|(name, status)| (name, application(status))).collect();
     report
 }
@@ -86,8 +104,15 @@ pub fn of(
 fn fault(reason: UnhealthyReason, status: &RayServiceStatus) -> Fault {
     let active = &status.active_service_status;
     let pending = &status.pending_service_status;
-    let newest = if pending.ray_cluster_name.is_empty() { active } else { pending };
-    let has_given_up = newest.application_statuses.values().any(|application| application.status == "DEPLOY_FAILED");
+    let newest = if pending.ray_cluster_name.is_empty() {
+        active
+    } else {
+        pending
+    };
+    let has_given_up = newest
+        .application_statuses
+        .values()
+        .any(|application| application.status == "DEPLOY_FAILED");
     match reason {
         UnhealthyReason::ApplicationFailed if has_given_up => Fault::Rejected,
         UnhealthyReason::StartupDeadlineExceeded
@@ -112,16 +137,48 @@ fn fault(reason: UnhealthyReason, status: &RayServiceStatus) -> Fault {
     }
 }
 
-fn condition(Condition { type_, status, reason, message, last_transition_time, .. }: Condition) -> proto::Condition {
-    let last_transition_time = Some(Timestamp { seconds: last_transition_time.0.as_second(), nanos: 0 });
-    proto::Condition { r#type: type_, status, reason, message, last_transition_time }
+fn condition(
+    Condition {
+        type_,
+        status,
+        reason,
+        message,
+        last_transition_time,
+        ..
+    }: Condition,
+) -> proto::Condition {
+    let last_transition_time = Some(Timestamp {
+        seconds: last_transition_time.0.as_second(),
+        nanos: 0,
+    });
+    proto::Condition {
+        r#type: type_,
+        status,
+        reason,
+        message,
+        last_transition_time,
+    }
 }
 
 fn application(
-    ApplicationStatus { status, message, serve_deployment_statuses }: ApplicationStatus,
+    ApplicationStatus {
+        status,
+        message,
+        serve_deployment_statuses,
+    }: ApplicationStatus,
 ) -> proto::ApplicationStatus {
     let deployments = (serve_deployment_statuses.into_iter()).map(|(name, deployment)| {
-        (name, proto::DeploymentStatus { status: deployment.status, message: deployment.message })
+        (
+            name,
+            proto::DeploymentStatus {
+                status: deployment.status,
+                message: deployment.message,
+            },
+        )
     });
-    proto::ApplicationStatus { status, message, deployments: deployments.collect() }
+    proto::ApplicationStatus {
+        status,
+        message,
+        deployments: deployments.collect(),
+    }
 }

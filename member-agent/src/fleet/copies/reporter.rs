@@ -44,11 +44,16 @@ impl Reporter {
     }
 
     pub fn report_everything(&self) {
-        self.table.mark_all_dirty(self.membership.copies().map(|service| key_of(&*service)).collect());
+        self.table
+            .mark_all_dirty(self.membership.copies().map(|service| key_of(&*service)).collect());
     }
 
     pub fn take_reports(&self) -> Vec<CopyReport> {
-        self.table.take_dirty().into_iter().map(|copy| self.report(copy)).collect()
+        self.table
+            .take_dirty()
+            .into_iter()
+            .map(|copy| self.report(copy))
+            .collect()
     }
 
     fn report(&self, DirtyCopy { key, outcome }: DirtyCopy) -> CopyReport {
@@ -56,8 +61,13 @@ impl Reporter {
         if *self.is_operating.borrow() || service.is_none() {
             self.table.forget_observed(&key);
         }
-        let observed = service.as_ref().map(|service| self.status_of(service)).unwrap_or_default();
-        let replicas = service.as_ref().and_then(|service| self.running_replicas(service, &observed));
+        let observed = service
+            .as_ref()
+            .map(|service| self.status_of(service))
+            .unwrap_or_default();
+        let replicas = service
+            .as_ref()
+            .and_then(|service| self.running_replicas(service, &observed));
         let addresses = self.exposure.addresses(&self.membership.caches, &key);
         let mut report = report::of(&key, service.as_deref(), observed.status, addresses, outcome.as_ref());
         report.ignored = observed.ignored;
@@ -73,12 +83,16 @@ impl Reporter {
 
     /// What the observer beside KubeRay has found, or else the RayService's own status.
     fn status_of(&self, service: &RayService) -> ObservedStatus {
-        let stored = || ObservedStatus { status: service.status.clone().unwrap_or_default(), ignored: String::new() };
+        let stored = || ObservedStatus {
+            status: service.status.clone().unwrap_or_default(),
+            ignored: String::new(),
+        };
         self.table.observed(&key_of(service)).unwrap_or_else(stored)
     }
 
     fn running_replicas(&self, service: &RayService, observed: &ObservedStatus) -> Option<u32> {
-        self.monitors.running_replicas(service, &observed.status.active_service_status.ray_cluster_name)
+        self.monitors
+            .running_replicas(service, &observed.status.active_service_status.ray_cluster_name)
     }
 }
 
@@ -133,9 +147,14 @@ mod tests {
             let reporter = restarted(&mut objects, kind, "True", reason).await;
             let monitor = reporter.monitors.of(&objects.service);
             let healing = Healing::default();
-            let (report, _) =
-                tokio::join!(first_report(&reporter), monitor.check(&objects.cluster, &healing, Trigger::Pass));
-            assert_eq!((report.serving, report.ready_replicas, report.replicas_unknown), (true, 3, false));
+            let (report, _) = tokio::join!(
+                first_report(&reporter),
+                monitor.check(&objects.cluster, &healing, Trigger::Pass)
+            );
+            assert_eq!(
+                (report.serving, report.ready_replicas, report.replicas_unknown),
+                (true, 3, false)
+            );
         }
     }
 

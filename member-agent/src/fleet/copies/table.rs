@@ -51,11 +51,18 @@ struct Rows {
 
 impl CopyTable {
     pub fn new(reports_ready: Arc<Notify>) -> Self {
-        Self { rows: Mutex::default(), reports_ready }
+        Self {
+            rows: Mutex::default(),
+            reports_ready,
+        }
     }
 
     pub fn instruct(&self, key: ObjectKey, action: Action, position: Position, traceparent: String) {
-        let instruction = CopyInstruction { action, position, traceparent: Mutex::new(Some(traceparent)) };
+        let instruction = CopyInstruction {
+            action,
+            position,
+            traceparent: Mutex::new(Some(traceparent)),
+        };
         let mut rows = self.rows.lock();
         rows.outcomes.remove(&key);
         rows.instructions.insert(key, Arc::new(instruction));
@@ -87,7 +94,9 @@ impl CopyTable {
                 Ok(None) => rows.outcomes.remove(key),
                 Ok(Some(outcome)) => rows.outcomes.insert(key.clone(), outcome.clone()),
                 Err(error) if write::is_conflict(error) => None,
-                Err(error) => rows.outcomes.insert(key.clone(), ApplyOutcome::Failed(write::explain(error))),
+                Err(error) => rows
+                    .outcomes
+                    .insert(key.clone(), ApplyOutcome::Failed(write::explain(error))),
             };
         }
         rows.dirty.insert(key.clone());

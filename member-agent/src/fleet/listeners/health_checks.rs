@@ -35,7 +35,9 @@ async fn answer(readiness: &Readiness, uri: &Uri) -> (StatusCode, &'static str) 
             None => {}
         }
     }
-    let Some(copy) = readiness.copy(&key) else { return (StatusCode::NOT_FOUND, "there is no such copy here") };
+    let Some(copy) = readiness.copy(&key) else {
+        return (StatusCode::NOT_FOUND, "there is no such copy here");
+    };
     match assignment::role(&copy) {
         "draining" => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
         role if must_be_active && role != "active" => (StatusCode::SERVICE_UNAVAILABLE, "not active"),

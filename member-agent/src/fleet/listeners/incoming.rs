@@ -72,7 +72,11 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let slots = Arc::new(Semaphore::new(1));
         let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let connection = pin!(connections(&listener, slots.clone())).next().await.unwrap().unwrap();
+        let connection = pin!(connections(&listener, slots.clone()))
+            .next()
+            .await
+            .unwrap()
+            .unwrap();
         assert_eq!(slots.available_permits(), 0);
         drop(connection);
         assert_eq!(slots.available_permits(), 1);

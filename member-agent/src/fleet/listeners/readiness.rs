@@ -54,11 +54,18 @@ struct Answer {
 
 impl Readiness {
     pub fn new(monitors: Arc<ServeMonitors>) -> Self {
-        Self { caches: monitors.caches.clone(), monitors, responders: Mutex::default() }
+        Self {
+            caches: monitors.caches.clone(),
+            monitors,
+            responders: Mutex::default(),
+        }
     }
 
     pub fn copy(&self, key: &ObjectKey) -> Option<Arc<RayService>> {
-        self.caches.ray_services.get(key).filter(|service| service.labels().contains_key(FLEET_LABEL))
+        self.caches
+            .ray_services
+            .get(key)
+            .filter(|service| service.labels().contains_key(FLEET_LABEL))
     }
 
     pub async fn can_serve(&self, service: Arc<RayService>) -> bool {
@@ -66,7 +73,10 @@ impl Readiness {
             return false;
         }
         let Responder { requests, mut answers } = self.responder(&service);
-        let is_fresh = answers.borrow_and_update().at.is_some_and(|at| at.elapsed() < FRESH_FOR);
+        let is_fresh = answers
+            .borrow_and_update()
+            .at
+            .is_some_and(|at| at.elapsed() < FRESH_FOR);
         if !is_fresh {
             requests.send_replace(service);
             let _ = timeout(ANSWER_TIMEOUT, answers.changed()).await;
@@ -79,12 +89,21 @@ impl Readiness {
         if let Some(known) = responders.get(&service.uid()) {
             return known.clone();
         }
-        responders.retain(|uid, it| self.copy(&key_of(&**it.requests.borrow())).is_some_and(|copy| copy.uid() == *uid));
-        let can_serve = service.status.as_ref().is_some_and(|status| conditions::holds(&status.conditions, SERVING));
+        responders.retain(|uid, it| {
+            self.copy(&key_of(&**it.requests.borrow()))
+                .is_some_and(|copy| copy.uid() == *uid)
+        });
+        let can_serve = service
+            .status
+            .as_ref()
+            .is_some_and(|status| conditions::holds(&status.conditions, SERVING));
         let (requests, incoming) = watch::channel(service.clone());
         let (outgoing, answers) = watch::channel(Answer { can_serve, at: None });
         tokio::spawn(respond(self.monitors.clone(), incoming, outgoing));
-        responders.entry(service.uid()).or_insert(Responder { requests, answers }).clone()
+        responders
+            .entry(service.uid())
+            .or_insert(Responder { requests, answers })
+            .clone()
     }
 }
 
@@ -103,8 +122,13 @@ async fn respond(
             let can_serve = is_ready(caches, &service, &observer.latest.status).await;
             // The requests that have come meanwhile get this answer too.
             requests.mark_unchanged();
-            answers.send_replace(Answer { can_serve, at: Some(Instant::now()) });
-            let Ok(Ok(())) = timeout(IDLE_AFTER, requests.changed()).await else { break };
+            answers.send_replace(Answer {
+                can_serve,
+                at: Some(Instant::now()),
+            });
+            let Ok(Ok(())) = timeout(IDLE_AFTER, requests.changed()).await else {
+                break;
+            };
             service = requests.borrow().clone();
             trigger = Trigger::Request;
         }
@@ -112,19 +136,30 @@ async fn respond(
 }
 
 async fn is_ready(caches: &Caches, service: &RayService, status: &RayServiceStatus) -> bool {
-    let Some(serving) = conditions::find(&status.conditions, SERVING) else { return false };
+    let Some(serving) = conditions::find(&status.conditions, SERVING) else {
+        return false;
+    };
     if serving.status != "Unknown" {
         return serving.status == "True";
     }
     // Ray cannot be asked. Replicas outlive a dashboard, and with Redis they outlive a head too.
     let may_have_replicas = UnhealthyReason::from_name(&serving.reason) == Some(UnhealthyReason::DashboardUnreachable)
-        || caches.ray_clusters.owned_by(service).iter().any(|cluster| redis::is_used(cluster));
+        || caches
+            .ray_clusters
+            .owned_by(service)
+            .iter()
+            .any(|cluster| redis::is_used(cluster));
     may_have_replicas && has_proxy(caches, service).await
 }
 
 /// Connects rather than reading the cached pods, which stay ready for as long as the Kubernetes API is away.
 async fn has_proxy(caches: &Caches, service: &RayService) -> bool {
     let exposed = caches.services.get(&Exposure::key(&key_of(service)));
-    let Some(address) = exposed.and_then(|it| it.spec.as_ref()?.cluster_ip.clone()) else { return false };
-    matches!(timeout(ANSWER_TIMEOUT, TcpStream::connect((address, SERVE_PORT))).await, Ok(Ok(_)))
+    let Some(address) = exposed.and_then(|it| it.spec.as_ref()?.cluster_ip.clone()) else {
+        return false;
+    };
+    matches!(
+        timeout(ANSWER_TIMEOUT, TcpStream::connect((address, SERVE_PORT))).await,
+        Ok(Ok(_))
+    )
 }

@@ -50,7 +50,10 @@ pub async fn serve(listener: TcpListener, readiness: Arc<Readiness>) -> Result<(
 
 async fn serve_as(identity: Identity, listener: &TcpListener, readiness: Arc<Readiness>) -> Result<()> {
     let connections = incoming::connections(listener, Semaphore::new(MAX_CONNECTIONS).into());
-    let api = WakeApiServer::new(WakeService { readiness, fleet_id: identity.fleet_id });
+    let api = WakeApiServer::new(WakeService {
+        readiness,
+        fleet_id: identity.fleet_id,
+    });
     let gateways_only = |request: Request<()>| Caller::of(&request)?.require(Role::Gateway).map(|_| request);
     Server::builder()
         .tls_config(identity.credentials.server_tls())?
@@ -58,7 +61,10 @@ async fn serve_as(identity: Identity, listener: &TcpListener, readiness: Arc<Rea
         .max_connection_age(MAX_CONNECTION_AGE)
         .max_concurrent_streams(MAX_STREAMS)
         .http2_keepalive_interval(Some(tls::KEEP_ALIVE_INTERVAL * 5))
-        .add_service(InterceptedService::new(api.max_decoding_message_size(MAX_REQUEST_BYTES), gateways_only))
+        .add_service(InterceptedService::new(
+            api.max_decoding_message_size(MAX_REQUEST_BYTES),
+            gateways_only,
+        ))
         .serve_with_incoming(connections)
         .await?;
     Ok(())
@@ -70,7 +76,9 @@ impl WakeApi for WakeService {
         let gateway = Caller::of(&request)?.name;
         let service = request.into_inner().service.unwrap_or_default();
         let key = ObjectKey::new(service.namespace, service.name);
-        Ok(Response::new(WakeResponse { serving: self.wake_copy(&key, &gateway).await? }))
+        Ok(Response::new(WakeResponse {
+            serving: self.wake_copy(&key, &gateway).await?,
+        }))
     }
 }
 
@@ -127,7 +135,10 @@ mod tests {
             refusal.map_or(Reply::Object(patched.clone()), Reply::Error)
         });
         let readiness = Arc::new(Readiness::new(ServeMonitors::new(caches.await)));
-        let service = WakeService { readiness, fleet_id: fleet_id.to_owned() };
+        let service = WakeService {
+            readiness,
+            fleet_id: fleet_id.to_owned(),
+        };
         let outcome = service.wake_copy(&ObjectKey::new("ml", "chat"), "gateway").await;
         let outcome = outcome.map(|is_serving| assert!(!is_serving, "it has no replica yet"));
         (outcome.map_err(|status| status.code()), patches.lock().clone())
@@ -138,7 +149,10 @@ mod tests {
         let (outcome, patches) = wake("ours", 0, None).await;
         assert_eq!((outcome, patches.len()), (Ok(()), 1));
         let annotations = json!({"rayfleet.dev/capacity-percent": "100", "rayfleet.dev/wakes": "3"});
-        assert_eq!(patches[0]["metadata"], json!({"annotations": annotations, "resourceVersion": "7"}));
+        assert_eq!(
+            patches[0]["metadata"],
+            json!({"annotations": annotations, "resourceVersion": "7"})
+        );
         let config = ServeConfig::parse(patches[0]["spec"]["serveConfigV2"].as_str().unwrap()).unwrap();
         assert_eq!(config.target_capacity(), 80.0);
     }
@@ -152,6 +166,9 @@ mod tests {
     #[tokio::test]
     async fn a_conflict_is_no_error_but_a_refusal_is() {
         assert_eq!(wake("ours", 0, Some(StatusCode::CONFLICT)).await.0, Ok(()));
-        assert_eq!(wake("ours", 0, Some(StatusCode::FORBIDDEN)).await.0, Err(Code::Unavailable));
+        assert_eq!(
+            wake("ours", 0, Some(StatusCode::FORBIDDEN)).await.0,
+            Err(Code::Unavailable)
+        );
     }
 }

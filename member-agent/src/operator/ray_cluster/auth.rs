@@ -21,7 +21,12 @@ const SECRET_KEY: &str = "auth_token";
 const TOKEN_VOLUME: &str = "ray-token";
 
 fn uses_kubernetes_tokens(parsed: &ParsedCluster<'_>) -> bool {
-    parsed.cluster.spec.auth_options.as_ref().is_some_and(|auth| auth.uses_kubernetes_tokens)
+    parsed
+        .cluster
+        .spec
+        .auth_options
+        .as_ref()
+        .is_some_and(|auth| auth.uses_kubernetes_tokens)
 }
 
 fn users_secret<'a>(parsed: &'a ParsedCluster<'_>) -> Option<&'a str> {
@@ -32,13 +37,19 @@ fn mode<'a>(parsed: &'a ParsedCluster<'_>) -> Option<&'a str> {
     let spec = &parsed.cluster.spec;
     // From 2.61 Ray does not start without a choice, and an unknown version may be that new.
     let by_default = (spec.ray_is_at_least(2, 61) != Some(false)).then_some("token");
-    let in_template = parsed.head.ray.env_var(MODE).and_then(|variable| variable.value.as_deref());
+    let in_template = parsed
+        .head
+        .ray
+        .env_var(MODE)
+        .and_then(|variable| variable.value.as_deref());
     in_template.or(spec.auth_mode()).or(by_default)
 }
 
 fn needs_token(parsed: &ParsedCluster<'_>) -> bool {
     let has_other_source = uses_kubernetes_tokens(parsed)
-        || ["RAY_AUTH_TOKEN_PATH", KUBERNETES_TOKENS].iter().any(|name| parsed.head.ray.env_var(name).is_some());
+        || ["RAY_AUTH_TOKEN_PATH", KUBERNETES_TOKENS]
+            .iter()
+            .any(|name| parsed.head.ray.env_var(name).is_some());
     mode(parsed).is_some_and(|mode| mode.eq_ignore_ascii_case("token")) && !has_other_source
 }
 
@@ -50,7 +61,11 @@ pub fn environment(parsed: &ParsedCluster<'_>) -> Vec<EnvVar> {
             EnvVar::from_source(TOKEN, json!({"secretKeyRef": {"name": name, "key": SECRET_KEY}}))
         })
     });
-    mode(parsed).map(|mode| EnvVar::literal(MODE, mode)).into_iter().chain(token).collect()
+    mode(parsed)
+        .map(|mode| EnvVar::literal(MODE, mode))
+        .into_iter()
+        .chain(token)
+        .collect()
 }
 
 /// Gives a container its pod's service account token, where Ray checks tokens with Kubernetes.

@@ -25,7 +25,16 @@ pub struct Permissions {
 }
 
 fn users_account<'a>(parsed: &'a ParsedCluster<'_>) -> Option<&'a str> {
-    let named = |field| parsed.head.template.spec.other.get(field)?.as_str().filter(|name| !name.is_empty());
+    let named = |field| {
+        parsed
+            .head
+            .template
+            .spec
+            .other
+            .get(field)?
+            .as_str()
+            .filter(|name| !name.is_empty())
+    };
     named("serviceAccountName").or_else(|| named("serviceAccount"))
 }
 
@@ -44,7 +53,9 @@ pub fn permissions(parsed: &ParsedCluster<'_>) -> Option<Permissions> {
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
     });
     cluster.spec.enable_in_tree_autoscaling.then(|| Permissions {
-        account: account.is_none().then(|| write::child::<ServiceAccount>(cluster, metadata(), json!({}))),
+        account: account
+            .is_none()
+            .then(|| write::child::<ServiceAccount>(cluster, metadata(), json!({}))),
         role: write::child::<Role>(cluster, metadata(), rules),
         binding: write::child::<RoleBinding>(cluster, metadata(), grant),
     })
@@ -61,10 +72,14 @@ pub fn add_to_head(parsed: &ParsedCluster<'_>, ray: &mut Container, spec: &mut P
         return;
     }
     if let Some(version) = parsed.cluster.spec.autoscaler_version() {
-        ray.add_missing_env([EnvVar::literal("RAY_enable_autoscaler_v2", (version == "v2").to_string())]);
+        ray.add_missing_env([EnvVar::literal(
+            "RAY_enable_autoscaler_v2",
+            (version == "v2").to_string(),
+        )]);
     }
     if users_account(parsed).is_none() {
-        spec.other.insert("serviceAccountName".into(), parsed.name.clone().into());
+        spec.other
+            .insert("serviceAccountName".into(), parsed.name.clone().into());
     }
     // The autoscaler writes its log among Ray's, where the dashboard finds it.
     let logs = "/tmp/ray";
@@ -101,7 +116,10 @@ fn container(parsed: &ParsedCluster<'_>) -> Container {
         "envFrom": Some(options.env_from).filter(|sources| !sources.is_empty()),
         "volumeMounts": options.volume_mounts,
     });
-    fields.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    fields
+        .as_object_mut()
+        .into_iter()
+        .for_each(|fields| fields.retain(|_, value| !value.is_null()));
     // Validation has parsed each of these.
     let mut sidecar: Container = serde_json::from_value(fields).unwrap_or_default();
     let users_env = std::mem::take(&mut sidecar.env);
@@ -113,7 +131,9 @@ fn container(parsed: &ParsedCluster<'_>) -> Container {
         EnvVar::literal("KUBERAY_GEN_AUTOSCALER_START_CMD", start),
     ];
     sidecar.env.extend(auth::environment(parsed));
-    sidecar.env.retain(|variable| users_env.iter().all(|own| own.name != variable.name));
+    sidecar
+        .env
+        .retain(|variable| users_env.iter().all(|own| own.name != variable.name));
     sidecar.env.extend(users_env);
     sidecar
 }

@@ -41,7 +41,11 @@ pub async fn finalize(
     let has_finalizer = |name| cluster.finalizers().iter().any(|present| present == name);
     let needs_cleanup = has_finalizer(FINALIZER) && !has_finalizer("orphan");
     let now = Timestamp::now();
-    let removals = if needs_cleanup { scale::remove_all(all, now) } else { scale::force_overdue(all, now) };
+    let removals = if needs_cleanup {
+        scale::remove_all(all, now)
+    } else {
+        scale::force_overdue(all, now)
+    };
     let mut outcome = Ok(());
     for removal in removals {
         outcome = outcome.and(remove_pod(caches, cluster, &removal, expectations).await);
@@ -50,10 +54,21 @@ pub async fn finalize(
         return outcome.map(|()| Next::After(TICK));
     }
 
-    let limit = cluster.annotations().get(CLEANUP_TIMEOUT).and_then(|seconds| seconds.parse().ok());
+    let limit = cluster
+        .annotations()
+        .get(CLEANUP_TIMEOUT)
+        .and_then(|seconds| seconds.parse().ok());
     let limit = Duration::from_secs(limit.unwrap_or(DEFAULT_TIMEOUT_SECONDS));
-    let is_late = cluster.metadata.deletion_timestamp.as_ref().is_some_and(|at| elapsed(at.0, now) > limit);
-    let progress = if needs_cleanup { clean_up(caches, cluster, all).await } else { Ok(Cleanup::Done) };
+    let is_late = cluster
+        .metadata
+        .deletion_timestamp
+        .as_ref()
+        .is_some_and(|at| elapsed(at.0, now) > limit);
+    let progress = if needs_cleanup {
+        clean_up(caches, cluster, all).await
+    } else {
+        Ok(Cleanup::Done)
+    };
     let failure = match outcome.and(progress) {
         Ok(Cleanup::Done) => None,
         Ok(Cleanup::Failed(cause)) => Some(cause),
@@ -77,7 +92,9 @@ pub async fn finalize(
     if let Some(cause) = failure {
         let keys = format!("RAY{}@", redis::storage_namespace(cluster));
         let message = format!("The keys that start with {keys} were left in Redis: {cause}");
-        caches.events.warning(cluster, WarningEvent::ForceDeletedStuckCluster, &message);
+        caches
+            .events
+            .warning(cluster, WarningEvent::ForceDeletedStuckCluster, &message);
     }
     Ok(Next::OnChange)
 }
@@ -117,7 +134,11 @@ async fn clean_up(caches: &Caches, cluster: &RayCluster, all: &[Arc<Pod>]) -> Re
                 Err(problems) => return Ok(Cleanup::Failed(problems.to_string())),
             };
             if write::create_if_absent::<Job>(client, &job).await? {
-                caches.events.normal(cluster, NormalEvent::CreatedRedisCleanupJob, &format!("Created Job {name}"));
+                caches.events.normal(
+                    cluster,
+                    NormalEvent::CreatedRedisCleanupJob,
+                    &format!("Created Job {name}"),
+                );
             }
             return Ok(Cleanup::Waiting("the cleanup Job had not started"));
         }

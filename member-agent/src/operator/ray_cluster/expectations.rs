@@ -34,11 +34,15 @@ impl Expectations {
     /// The pods as they will be once the cache has caught up.
     pub fn overlay(&mut self, mut pods: Vec<Arc<Pod>>, now: Instant) -> Vec<Arc<Pod>> {
         let cached: HashSet<_> = pods.iter().map(|pod| pod.uid()).collect();
-        self.created.retain(|(pod, until)| now < *until && !cached.contains(&pod.uid()));
+        self.created
+            .retain(|(pod, until)| now < *until && !cached.contains(&pod.uid()));
         pods.extend(self.created.iter().map(|(pod, _)| pod.clone()));
 
         let mut still_awaited = HashSet::new();
-        for pod in pods.iter_mut().filter(|pod| !is_deleting(&***pod) && self.deleted.contains(&pod.uid())) {
+        for pod in pods
+            .iter_mut()
+            .filter(|pod| !is_deleting(&***pod) && self.deleted.contains(&pod.uid()))
+        {
             still_awaited.insert(pod.uid());
             Arc::make_mut(pod).metadata.deletion_timestamp = Some(Time(jiff::Timestamp::MAX));
         }

@@ -10,7 +10,10 @@ pub struct FeatureGates {
 
 impl Default for FeatureGates {
     fn default() -> Self {
-        Self { status_conditions: true, unhealthy_state: true }
+        Self {
+            status_conditions: true,
+            unhealthy_state: true,
+        }
     }
 }
 
@@ -27,7 +30,11 @@ impl FromStr for FeatureGates {
                 "UnhealthyState" => &mut gates.unhealthy_state,
                 _ => return Err(format!("{name:?} is not RayClusterStatusConditions or UnhealthyState")),
             };
-            *gate = value.trim().to_lowercase().parse().map_err(|_| format!("{name} must be =true or =false"))?;
+            *gate = value
+                .trim()
+                .to_lowercase()
+                .parse()
+                .map_err(|_| format!("{name} must be =true or =false"))?;
         }
         Ok(gates)
     }

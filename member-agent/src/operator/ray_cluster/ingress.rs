@@ -18,7 +18,9 @@ pub fn build(parsed: &ParsedCluster<'_>, existing: Option<String>) -> Option<Val
     let cluster = parsed.cluster;
     let name = &parsed.name;
     let head = &cluster.spec.head_group_spec;
-    let options = head.enable_ingress.then(|| head.ingress_options.clone().unwrap_or_default())?;
+    let options = head
+        .enable_ingress
+        .then(|| head.ingress_options.clone().unwrap_or_default())?;
     let mut annotations = annotations::inherited(cluster.annotations());
     let class = annotations.remove(CLASS_ANNOTATION);
     let (path, path_type) = match options.path {
@@ -30,7 +32,11 @@ pub fn build(parsed: &ParsedCluster<'_>, existing: Option<String>) -> Option<Val
         None => ("/".to_owned(), "Prefix"),
     };
     let service = services::head_builder(parsed).spec;
-    let port = service["ports"].as_array().into_iter().flatten().find(|port| port["name"] == "dashboard");
+    let port = service["ports"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .find(|port| port["name"] == "dashboard");
     let port = port.map_or(json!(parsed.head.dashboard_port()), |port| port["port"].clone());
     let backend = json!({"name": head_service_name(cluster), "port": {"number": port}});
     let path_type = options.path_type.as_deref().unwrap_or(path_type);

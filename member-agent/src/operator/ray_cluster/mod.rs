@@ -60,7 +60,9 @@ pub struct State {
 }
 
 pub fn watch_objects(caches: &Caches, workers: &Arc<Workers<Reconciler>>) {
-    caches.ray_clusters.listen(workers.waker(|cluster| Some(key_of(cluster))));
+    caches
+        .ray_clusters
+        .listen(workers.waker(|cluster| Some(key_of(cluster))));
     caches.pods.listen(workers.waker(owner_key::<RayCluster>));
     caches.services.listen(workers.waker(owner_key::<RayCluster>));
     caches.ingresses.listen(workers.waker(owner_key::<RayCluster>));
@@ -70,7 +72,10 @@ pub fn watch_objects(caches: &Caches, workers: &Arc<Workers<Reconciler>>) {
 fn is_managed_by_another(cluster: &RayCluster) -> bool {
     is_managed_elsewhere(cluster.spec.managed_by.as_deref())
         || controller(cluster).is_some_and(|owner| owner.kind == "RayJob")
-        || cluster.labels().get(labels::ORIGIN_KIND).is_some_and(|kind| kind == "RayJob")
+        || cluster
+            .labels()
+            .get(labels::ORIGIN_KIND)
+            .is_some_and(|kind| kind == "RayJob")
 }
 
 impl Reconcile for Reconciler {
@@ -82,13 +87,23 @@ impl Reconcile for Reconciler {
     }
 
     async fn reconcile(&self, key: &ObjectKey, state: &mut State) -> Result<Next> {
-        let Some(cluster) = self.caches.ray_clusters.get(key).filter(|cluster| !is_managed_by_another(cluster)) else {
+        let Some(cluster) = self
+            .caches
+            .ray_clusters
+            .get(key)
+            .filter(|cluster| !is_managed_by_another(cluster))
+        else {
             return Ok(Next::Forget);
         };
         if state.uid != cluster.uid() {
-            *state = State { uid: cluster.uid(), ..State::default() };
+            *state = State {
+                uid: cluster.uid(),
+                ..State::default()
+            };
         }
-        let pods = state.expectations.overlay(self.caches.pods.owned_by(&*cluster), Instant::now());
+        let pods = state
+            .expectations
+            .overlay(self.caches.pods.owned_by(&*cluster), Instant::now());
         if is_deleting(&*cluster) {
             return deletion::finalize(&self.caches, &cluster, &pods, &mut state.expectations).await;
         }
@@ -103,14 +118,20 @@ impl Reconcile for Reconciler {
                     return Ok(Next::OnChange);
                 }
                 self.reconcile_network(&parsed, &mut failures).await;
-                let writer =
-                    PodWriter { caches: &self.caches, domain: &self.domain, gates: self.gates, parsed: &parsed };
+                let writer = PodWriter {
+                    caches: &self.caches,
+                    domain: &self.domain,
+                    gates: self.gates,
+                    parsed: &parsed,
+                };
                 writer.reconcile_pods(&pods, state, &mut failures).await;
             }
             Err(problems) => {
                 state.backoffs = GroupBackoffs::default();
-                failures.first =
-                    Some(ReplicaFailure::new(ReplicaFailureReason::InvalidRayClusterSpec, &problems.into()));
+                failures.first = Some(ReplicaFailure::new(
+                    ReplicaFailureReason::InvalidRayClusterSpec,
+                    &problems.into(),
+                ));
             }
         }
         self.report(&cluster, &pods, failures.first.as_ref()).await?;
@@ -120,7 +141,11 @@ impl Reconcile for Reconciler {
         match (failures.to_retry, state.backoffs.shortest()) {
             (Some(error), _) => Err(error),
             (None, Some(delay)) => Ok(Next::After(delay.min(TICK))),
-            (None, None) => Ok(if is_unsettled { Next::After(TICK) } else { Next::OnChange }),
+            (None, None) => Ok(if is_unsettled {
+                Next::After(TICK)
+            } else {
+                Next::OnChange
+            }),
         }
     }
 }
@@ -151,13 +176,19 @@ impl Reconciler {
         let wanted = services::all(parsed);
         let keys: Vec<_> = wanted.iter().map(ensure::key).collect();
         for service in wanted {
-            failures.record(ReplicaFailureReason::FailedCreateService, ensure::service(caches, cluster, service).await);
+            failures.record(
+                ReplicaFailureReason::FailedCreateService,
+                ensure::service(caches, cluster, service).await,
+            );
         }
         let pruned = ensure::prune_services(caches, cluster, |service| !keys.contains(&key_of(service))).await;
         failures.record(ReplicaFailureReason::FailedDeleteService, pruned);
 
         let existing = caches.ingresses.owned_by(cluster).pop();
-        match (ingress::build(parsed, existing.as_ref().map(|ingress| ingress.name_any())), existing) {
+        match (
+            ingress::build(parsed, existing.as_ref().map(|ingress| ingress.name_any())),
+            existing,
+        ) {
             (Some(wanted), _) => {
                 let applied = async {
                     let live = ensure::find(&caches.client, Some(&caches.ingresses), &ensure::key(&wanted)).await?;
@@ -176,10 +207,19 @@ impl Reconciler {
     }
 
     async fn report(&self, cluster: &RayCluster, pods: &[Arc<Pod>], fault: Option<&ReplicaFailure>) -> Result<()> {
-        let service_key = ObjectKey { name: head_service_name(cluster), ..key_of(cluster) };
+        let service_key = ObjectKey {
+            name: head_service_name(cluster),
+            ..key_of(cluster)
+        };
         let head_service = self.caches.services.get(&service_key);
-        let observed = Observed { pods, head_service: head_service.as_deref(), fault };
-        let Some(status) = status::next(cluster, &observed, self.gates, Timestamp::now()) else { return Ok(()) };
+        let observed = Observed {
+            pods,
+            head_service: head_service.as_deref(),
+            fault,
+        };
+        let Some(status) = status::next(cluster, &observed, self.gates, Timestamp::now()) else {
+            return Ok(());
+        };
         if !write::status(&self.caches.client, cluster, &status).await? {
             return Ok(());
         }

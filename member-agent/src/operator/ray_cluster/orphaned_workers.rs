@@ -23,11 +23,16 @@ impl OrphanedWorkers {
         // The pod says whether it has Redis, since the spec may have been edited after it started.
         let lacks_redis = |head: &&Pod| !annotations::is_on(head.annotations(), annotations::FAULT_TOLERANCE);
         let head = pods::head(all).filter(lacks_redis).filter(|head| pods::is_ready(head));
-        let Some(head) = head.map(pods::run) else { return Vec::new() };
+        let Some(head) = head.map(pods::run) else {
+            return Vec::new();
+        };
         if self.head.replace(head.clone()).is_some_and(|before| before != head) {
             self.orphaned.extend(self.workers.drain());
         }
-        let workers = all.iter().map(Arc::as_ref).filter(|pod| pods::is_worker(pod) && pods::runs_ray(pod));
+        let workers = all
+            .iter()
+            .map(Arc::as_ref)
+            .filter(|pod| pods::is_worker(pod) && pods::runs_ray(pod));
         let (orphaned, joined): (Vec<_>, Vec<_>) = workers.partition(|pod| self.orphaned.contains(&pods::run(pod)));
         self.workers = joined.into_iter().map(pods::run).collect();
         self.orphaned = orphaned.iter().copied().map(pods::run).collect();
@@ -43,7 +48,11 @@ mod tests {
     use super::*;
 
     fn pod(name: &str, restarts: i32, ready: &str) -> Arc<Pod> {
-        let kind = if name.starts_with("head") { labels::HEAD } else { labels::WORKER };
+        let kind = if name.starts_with("head") {
+            labels::HEAD
+        } else {
+            labels::WORKER
+        };
         let ray = json!({"name": "ray", "restartCount": restarts, "state": {"running": {}}});
         let pod = json!({
             "metadata": {"name": name, "uid": name, "labels": {labels::NODE_TYPE: kind}},
@@ -57,15 +66,34 @@ mod tests {
     fn only_workers_that_ran_under_an_earlier_head_are_orphaned_and_only_once_the_next_is_ready() {
         for (next_head, restarts) in [("head", 1), ("head-2", 0)] {
             let mut orphaned_workers = OrphanedWorkers::default();
-            let mut orphaned =
-                |all: &[Arc<Pod>]| orphaned_workers.orphaned(all).iter().map(|it| it.name_any()).collect::<String>();
-            assert_eq!(orphaned(&[pod("head", 0, "True"), pod("a", 0, "True"), pod("b", 0, "False")]), "");
+            let mut orphaned = |all: &[Arc<Pod>]| {
+                orphaned_workers
+                    .orphaned(all)
+                    .iter()
+                    .map(|it| it.name_any())
+                    .collect::<String>()
+            };
+            assert_eq!(
+                orphaned(&[pod("head", 0, "True"), pod("a", 0, "True"), pod("b", 0, "False")]),
+                ""
+            );
             // A head that is only unready for a while still knows them.
-            assert_eq!(orphaned(&[pod("head", 0, "False"), pod("a", 0, "True"), pod("b", 0, "True")]), "");
-            assert_eq!(orphaned(&[pod("head", 0, "True"), pod("a", 0, "True"), pod("b", 0, "True")]), "");
+            assert_eq!(
+                orphaned(&[pod("head", 0, "False"), pod("a", 0, "True"), pod("b", 0, "True")]),
+                ""
+            );
+            assert_eq!(
+                orphaned(&[pod("head", 0, "True"), pod("a", 0, "True"), pod("b", 0, "True")]),
+                ""
+            );
 
             let after = |ready| {
-                [pod(next_head, restarts, ready), pod("a", 0, "True"), pod("b", 1, "True"), pod("c", 0, "True")]
+                [
+                    pod(next_head, restarts, ready),
+                    pod("a", 0, "True"),
+                    pod("b", 1, "True"),
+                    pod("c", 0, "True"),
+                ]
             };
             assert_eq!(orphaned(&after("False")), "");
             assert_eq!([orphaned(&after("True")), orphaned(&after("True"))], ["a", "a"]);

@@ -42,7 +42,10 @@ struct GroupBackoff {
 
 impl GroupBackoffs {
     pub fn shortest(&self) -> Option<Duration> {
-        self.0.values().map(|held| held.until.saturating_duration_since(Instant::now())).min()
+        self.0
+            .values()
+            .map(|held| held.until.saturating_duration_since(Instant::now()))
+            .min()
     }
 }
 
@@ -82,9 +85,10 @@ impl PodWriter<'_> {
             } else {
                 ReplicaFailureReason::FailedDeleteWorkerPod
             };
-            head_has_left &= failures
-                .record(reason, remove_pod(self.caches, cluster, removal, &mut state.expectations).await)
-                || !is_head;
+            head_has_left &= failures.record(
+                reason,
+                remove_pod(self.caches, cluster, removal, &mut state.expectations).await,
+            ) || !is_head;
         }
         if head_has_left {
             for head in &changes.former_heads {
@@ -97,17 +101,39 @@ impl PodWriter<'_> {
         backoffs.retain(|group, held| {
             held.generation == cluster.metadata.generation && changes.creations.iter().any(|it| it.group.name == group)
         });
-        let is_replacing_head = changes.creations.first().is_some_and(|creation| creation.group.is_head());
+        let is_replacing_head = changes
+            .creations
+            .first()
+            .is_some_and(|creation| creation.group.is_head());
         let head = pods::head(all).filter(|head| !is_replacing_head && !is_deleting(*head));
-        for creation in changes.creations.iter().filter(|creation| head_has_left || !creation.group.is_head()) {
+        for creation in changes
+            .creations
+            .iter()
+            .filter(|creation| head_has_left || !creation.group.is_head())
+        {
             let group = creation.group;
-            if state.backoffs.0.get(group.name).is_none_or(|held| held.until <= Instant::now()) {
+            if state
+                .backoffs
+                .0
+                .get(group.name)
+                .is_none_or(|held| held.until <= Instant::now())
+            {
                 let backoff = state.backoffs.0.remove(group.name).map(|held| held.backoff);
-                let Err(fault) = self.create_replica(creation, all, head, state).await else { continue };
+                let Err(fault) = self.create_replica(creation, all, head, state).await else {
+                    continue;
+                };
                 let mut backoff = backoff.unwrap_or_default();
                 let generation = cluster.metadata.generation;
                 let until = Instant::now() + backoff.next_pause();
-                state.backoffs.0.insert(group.name.to_owned(), GroupBackoff { backoff, until, generation, fault });
+                state.backoffs.0.insert(
+                    group.name.to_owned(),
+                    GroupBackoff {
+                        backoff,
+                        until,
+                        generation,
+                        fault,
+                    },
+                );
             }
             if let Some(held) = state.backoffs.0.get(group.name) {
                 failures.first.get_or_insert_with(|| held.fault.clone());
@@ -140,23 +166,36 @@ impl PodWriter<'_> {
         let (reason, failure) = if group.is_head() {
             (NormalEvent::CreatedHeadPod, ReplicaFailureReason::FailedCreateHeadPod)
         } else {
-            (NormalEvent::CreatedWorkerPod, ReplicaFailureReason::FailedCreateWorkerPod)
+            (
+                NormalEvent::CreatedWorkerPod,
+                ReplicaFailureReason::FailedCreateWorkerPod,
+            )
         };
         let create = async {
             if group.is_head() {
                 prerequisites::prepare_for_head(self.caches, self.parsed).await?;
             }
-            let suffix = rand::rng().sample_iter(Alphanumeric).take(RANDOM_CHARACTERS).map(char::from);
+            let suffix = rand::rng()
+                .sample_iter(Alphanumeric)
+                .take(RANDOM_CHARACTERS)
+                .map(char::from);
             let suffix = suffix.collect::<String>().to_lowercase();
             for host in 0..group.hosts() {
-                let slot = PodSlot { creation, replica_suffix: &suffix, host, head };
+                let slot = PodSlot {
+                    creation,
+                    replica_suffix: &suffix,
+                    host,
+                    head,
+                };
                 let wanted = pod::build(self.parsed, &slot, self.domain);
                 let prefix = wanted["metadata"]["generateName"].as_str().unwrap_or_default();
                 let created = write::create::<Pod>(&self.caches.client, &wanted).await;
                 let created = created
                     .map_err(|error| anyhow!(without_random_names(&write::explain(&error), prefix)))
                     .with_context(|| format!("creating a pod of {}", group.name))?;
-                self.caches.events.normal(cluster, reason, &format!("Created Pod {}", created.name_any()));
+                self.caches
+                    .events
+                    .normal(cluster, reason, &format!("Created Pod {}", created.name_any()));
                 state.expectations.created(pods::trim(created), Instant::now());
             }
             Ok(())
@@ -188,10 +227,19 @@ pub async fn remove_pod(
     &Removal { pod, why, is_forced }: &Removal<'_>,
     expectations: &mut Expectations,
 ) -> Result<()> {
-    let params = DeleteParams { grace_period_seconds: is_forced.then_some(0), ..DeleteParams::default() };
+    let params = DeleteParams {
+        grace_period_seconds: is_forced.then_some(0),
+        ..DeleteParams::default()
+    };
     if write::delete(&caches.client, pod, params).await? {
-        let reason = if pods::is_worker(pod) { NormalEvent::DeletedWorkerPod } else { NormalEvent::DeletedHeadPod };
-        caches.events.normal(cluster, reason, &format!("Deleted Pod {}: {why}", pod.name_any()));
+        let reason = if pods::is_worker(pod) {
+            NormalEvent::DeletedWorkerPod
+        } else {
+            NormalEvent::DeletedHeadPod
+        };
+        caches
+            .events
+            .normal(cluster, reason, &format!("Deleted Pod {}: {why}", pod.name_any()));
     }
     expectations.deleted(pod);
     Ok(())
@@ -202,7 +250,11 @@ pub(super) fn without_random_names(message: &str, prefix: &str) -> String {
     let mut parts = message.split(prefix);
     let first = parts.next().unwrap_or_default().to_owned();
     parts.fold(first, |text, part| {
-        let random = part.bytes().take(RANDOM_CHARACTERS).take_while(u8::is_ascii_alphanumeric).count();
+        let random = part
+            .bytes()
+            .take(RANDOM_CHARACTERS)
+            .take_while(u8::is_ascii_alphanumeric)
+            .count();
         format!("{text}{prefix}{}", &part[random..])
     })
 }

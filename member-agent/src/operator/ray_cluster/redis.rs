@@ -43,8 +43,16 @@ pub fn is_used(cluster: &RayCluster) -> bool {
 }
 
 fn pinned_namespace(cluster: &RayCluster) -> Option<String> {
-    let in_template = Group::head(cluster).ray.env_var(NAMESPACE).and_then(|variable| variable.value.clone());
-    in_template.or_else(|| cluster.spec.pinned_storage_namespace(cluster.annotations()).map(str::to_owned))
+    let in_template = Group::head(cluster)
+        .ray
+        .env_var(NAMESPACE)
+        .and_then(|variable| variable.value.clone());
+    in_template.or_else(|| {
+        cluster
+            .spec
+            .pinned_storage_namespace(cluster.annotations())
+            .map(str::to_owned)
+    })
 }
 
 pub fn storage_namespace(cluster: &RayCluster) -> String {
@@ -59,13 +67,19 @@ fn pinned_storage(cluster: &RayCluster) -> Option<(String, String)> {
         None => json!(Group::head(cluster).ray.env_var(ADDRESS)?).to_string(),
     };
     // A name without a dot is that of a Service in the cluster's own namespace.
-    let scope = if address.contains('.') { String::new() } else { cluster.namespace().unwrap_or_default() };
+    let scope = if address.contains('.') {
+        String::new()
+    } else {
+        cluster.namespace().unwrap_or_default()
+    };
     Some((format!("{scope}/{address}"), namespace))
 }
 
 /// The other RayClusters that keep their state in the same place.
 pub fn sharers(caches: &Caches, cluster: &RayCluster) -> Vec<Arc<RayCluster>> {
-    let Some(storage) = pinned_storage(cluster) else { return Vec::new() };
+    let Some(storage) = pinned_storage(cluster) else {
+        return Vec::new();
+    };
     let mut all = caches.ray_clusters.all();
     all.retain(|other| other.uid() != cluster.uid() && pinned_storage(other).as_ref() == Some(&storage));
     all
@@ -82,8 +96,18 @@ pub fn add_environment(cluster: &RayCluster, is_head: bool, ray: &mut Container)
     ray.add_missing_env([EnvVar::literal(NAMESPACE, storage_namespace(cluster))]);
     if let Some(options) = &cluster.spec.gcs_fault_tolerance_options {
         ray.add_missing_env([EnvVar::literal(ADDRESS, &options.redis_address)]);
-        ray.add_missing_env(options.redis_username.iter().map(|name| name.as_variable("REDIS_USERNAME")));
-        ray.add_missing_env(options.redis_password.iter().map(|password| password.as_variable("REDIS_PASSWORD")));
+        ray.add_missing_env(
+            options
+                .redis_username
+                .iter()
+                .map(|name| name.as_variable("REDIS_USERNAME")),
+        );
+        ray.add_missing_env(
+            options
+                .redis_password
+                .iter()
+                .map(|password| password.as_variable("REDIS_PASSWORD")),
+        );
     }
 }
 
@@ -93,7 +117,9 @@ pub fn flags(cluster: &RayCluster) -> impl Iterator<Item = (&'static str, String
     let username = options.and_then(|options| options.redis_username.as_ref());
     let password = options.and_then(|options| options.redis_password.as_ref());
     let username = username.map(|_| ("redis-username", r#""$REDIS_USERNAME""#.to_owned()));
-    username.into_iter().chain(password.map(|_| ("redis-password", r#""$REDIS_PASSWORD""#.to_owned())))
+    username
+        .into_iter()
+        .chain(password.map(|_| ("redis-password", r#""$REDIS_PASSWORD""#.to_owned())))
 }
 
 pub fn cleanup_job_name(cluster: &RayCluster) -> String {
@@ -110,12 +136,18 @@ pub fn cleanup_job(parsed: &ParsedCluster<'_>) -> Value {
         EnvVar::literal("RAY_redis_db_connect_retries", "120"),
         EnvVar::literal("RAY_redis_db_connect_wait_milliseconds", "500"),
     ]);
-    let password = head.node.ray_start_params.get("redis-password").map_or("''", String::as_str);
+    let password = head
+        .node
+        .ray_start_params
+        .get("redis-password")
+        .map_or("''", String::as_str);
     (ray.command, ray.args) = (bash(), vec![format!("python -c '{ERASE}' {password}")]);
     (ray.ports, ray.resources) = Default::default();
-    ray.other.retain(|field, _| !field.ends_with("Probe") && field != "lifecycle");
+    ray.other
+        .retain(|field, _| !field.ends_with("Probe") && field != "lifecycle");
     let allowance = json!({"cpu": "200m", "memory": "256Mi"});
-    ray.other.insert("resources".into(), json!({"requests": allowance, "limits": allowance}));
+    ray.other
+        .insert("resources".into(), json!({"requests": allowance, "limits": allowance}));
 
     let mut template = head.template.clone();
     (template.spec.containers, template.spec.init_containers) = (vec![ray], Vec::new());

@@ -69,18 +69,36 @@ pub fn is_forced(pod: &Pod) -> bool {
 
 pub fn force_overdue(all: &[Arc<Pod>], now: Timestamp) -> Vec<Removal<'_>> {
     let is_overdue = |pod: &&Arc<Pod>| {
-        !is_forced(pod) && pod.metadata.deletion_timestamp.as_ref().is_some_and(|due| elapsed(due.0, now) > FORCE_AFTER)
+        !is_forced(pod)
+            && pod
+                .metadata
+                .deletion_timestamp
+                .as_ref()
+                .is_some_and(|due| elapsed(due.0, now) > FORCE_AFTER)
     };
-    all.iter().filter(is_overdue).map(|pod| Removal { pod, why: "it did not stop in time", is_forced: true }).collect()
+    all.iter()
+        .filter(is_overdue)
+        .map(|pod| Removal {
+            pod,
+            why: "it did not stop in time",
+            is_forced: true,
+        })
+        .collect()
 }
 
 pub fn remove_all(all: &[Arc<Pod>], now: Timestamp) -> Vec<Removal<'_>> {
     let live = all.iter().map(Arc::as_ref).filter(|pod| !is_deleting(*pod));
-    removals(live, "the RayCluster is stopping").chain(force_overdue(all, now)).collect()
+    removals(live, "the RayCluster is stopping")
+        .chain(force_overdue(all, now))
+        .collect()
 }
 
 fn removals<'a>(pods: impl IntoIterator<Item = &'a Pod>, why: &'static str) -> impl Iterator<Item = Removal<'a>> {
-    pods.into_iter().map(move |pod| Removal { pod, why, is_forced: false })
+    pods.into_iter().map(move |pod| Removal {
+        pod,
+        why,
+        is_forced: false,
+    })
 }
 
 /// Whether the passing of time alone may call for a change, or alter the status.
@@ -97,20 +115,36 @@ pub fn changes<'a>(
     orphaned: &[&Pod],
     now: Timestamp,
 ) -> Changes<'a> {
-    let mut changes = Changes { removals: force_overdue(all, now), ..Changes::default() };
+    let mut changes = Changes {
+        removals: force_overdue(all, now),
+        ..Changes::default()
+    };
     let mut unclaimed: Vec<&Pod> = all.iter().map(Arc::as_ref).filter(|pod| !is_deleting(*pod)).collect();
     for group in parsed.groups() {
         let is_in_group = |pod: &mut &Pod| {
-            if group.is_head() { pods::is_head(pod) } else { pods::label(pod, labels::GROUP) == group.name }
+            if group.is_head() {
+                pods::is_head(pod)
+            } else {
+                pods::label(pod, labels::GROUP) == group.name
+            }
         };
         let group_pods = unclaimed.extract_if(.., is_in_group).collect();
         plan_group(parsed, group, group_pods, orphaned, now, &mut changes);
     }
-    changes.removals.extend(removals(unclaimed, "its group is no longer in the spec"));
+    changes
+        .removals
+        .extend(removals(unclaimed, "its group is no longer in the spec"));
 
-    if changes.creations.first().is_some_and(|creation| creation.group.is_head()) {
+    if changes
+        .creations
+        .first()
+        .is_some_and(|creation| creation.group.is_head())
+    {
         let cluster = parsed.cluster;
-        let was_provisioned = cluster.status.as_ref().is_some_and(|it| conditions::holds(&it.conditions, PROVISIONED));
+        let was_provisioned = cluster
+            .status
+            .as_ref()
+            .is_some_and(|it| conditions::holds(&it.conditions, PROVISIONED));
         let heads: Vec<_> = all.iter().map(Arc::as_ref).filter(|pod| pods::is_head(pod)).collect();
         // Two heads must never write to one Redis.
         let must_wait = redis::is_used(cluster) && heads.iter().any(|head| !pods::is_dead(head) && !is_forced(head));
@@ -131,15 +165,22 @@ fn plan_group<'a>(
     now: Timestamp,
     changes: &mut Changes<'a>,
 ) {
-    let wanted = group.scaling.map_or(1, |scaling| scaling.wanted_replicas().unsigned_abs() as usize);
-    let listed = group.scaling.map_or(&[][..], |scaling| &scaling.scale_strategy.workers_to_delete);
+    let wanted = group
+        .scaling
+        .map_or(1, |scaling| scaling.wanted_replicas().unsigned_abs() as usize);
+    let listed = group
+        .scaling
+        .map_or(&[][..], |scaling| &scaling.scale_strategy.workers_to_delete);
     let template = template_digest(parsed, group);
     let mut kept = Vec::new();
     let mut early_deaths = Vec::new();
     for replica in replicas(group, group_pods) {
         let why = if replica.iter().any(|pod| listed.contains(&pod.name_any())) {
             Some("it is in workersToDelete")
-        } else if replica.iter().any(|pod| orphaned.iter().any(|it| it.metadata.uid == pod.metadata.uid)) {
+        } else if replica
+            .iter()
+            .any(|pod| orphaned.iter().any(|it| it.metadata.uid == pod.metadata.uid))
+        {
             Some("the head that it had joined is gone")
         } else if replica.len() != group.hosts() {
             Some("its replica is not whole")
@@ -150,7 +191,11 @@ fn plan_group<'a>(
             // Not a `Backoff`: the count is on the pod, so that the delay survives the agent's restart.
             let delay = Duration::from_secs(2u64.saturating_pow(deaths).min(LONGEST_DELAY_SECONDS));
             (age >= delay).then(|| {
-                early_deaths.push(if age < EARLY_DEATH_WITHIN { deaths.saturating_add(1) } else { 0 });
+                early_deaths.push(if age < EARLY_DEATH_WITHIN {
+                    deaths.saturating_add(1)
+                } else {
+                    0
+                });
                 "Ray has ended in its replica"
             })
         } else {
@@ -167,12 +212,22 @@ fn plan_group<'a>(
         kept.sort_by_cached_key(|replica| {
             let all = |test: fn(&Pod) -> bool| Reverse(replica.iter().all(|pod| test(pod)));
             let has_failure = replica.iter().any(|pod| pod_failure::of(pod, now).is_some());
-            (all(pods::is_ready), has_failure, all(pods::is_running), index(replica), pods::created(replica[0]))
+            (
+                all(pods::is_ready),
+                has_failure,
+                all(pods::is_running),
+                index(replica),
+                pods::created(replica[0]),
+            )
         });
-        changes.removals.extend(removals(kept.drain(wanted..).flatten(), "there are too many"));
+        changes
+            .removals
+            .extend(removals(kept.drain(wanted..).flatten(), "there are too many"));
     }
     let taken: HashSet<u32> = kept.iter().filter_map(index).collect();
-    let missing = wanted.saturating_sub(kept.len()).min(MAX_CREATES_PER_GROUP.div_ceil(group.hosts()));
+    let missing = wanted
+        .saturating_sub(kept.len())
+        .min(MAX_CREATES_PER_GROUP.div_ceil(group.hosts()));
     let free = (0..).filter(|index| !taken.contains(index)).take(missing);
     changes.creations.extend(free.map(|index| Creation {
         group,
@@ -190,7 +245,9 @@ fn replicas<'a>(group: &Group<'_>, group_pods: Vec<&'a Pod>) -> Vec<Replica<'a>>
     let mut unnamed = Vec::new();
     for pod in group_pods {
         // The second is the label of GKE's TPU webhook.
-        let name = [labels::REPLICA_NAME, "replicaIndex"].into_iter().find_map(|label| pod.labels().get(label));
+        let name = [labels::REPLICA_NAME, "replicaIndex"]
+            .into_iter()
+            .find_map(|label| pod.labels().get(label));
         let has_named_replicas = group.hosts() > 1 || pod.labels().contains_key(labels::REPLICA_NAME);
         match name {
             Some(name) if has_named_replicas => named.entry(name).or_default().push(pod),
@@ -202,7 +259,10 @@ fn replicas<'a>(group: &Group<'_>, group_pods: Vec<&'a Pod>) -> Vec<Replica<'a>>
     }
     // Older versions of KubeRay name no replicas, and only keep the count.
     unnamed.sort_by_key(|pod| pods::created(pod));
-    named.into_values().chain(unnamed.chunks(group.hosts()).map(<[_]>::to_vec)).collect()
+    named
+        .into_values()
+        .chain(unnamed.chunks(group.hosts()).map(<[_]>::to_vec))
+        .collect()
 }
 
 /// An unschedulable pod is not stuck while its template is current: it is what makes a node autoscaler add a node.
@@ -211,9 +271,19 @@ fn why_stuck(pod: &Pod, template: &str, now: Timestamp) -> Option<&'static str> 
     if pods::ray_status(pod).is_some_and(|ray| ray.ready) {
         return None;
     }
-    let is_outdated = pod.annotations().get(TEMPLATE_ANNOTATION).is_some_and(|made_from| made_from != template);
-    let since = |kind| pods::condition(pod, kind).and_then(|it| it.last_transition_time.as_ref()).map(|time| time.0);
-    let unready_for = elapsed(since("Ready").max(since("PodScheduled")).unwrap_or(pods::created(pod)), now);
+    let is_outdated = pod
+        .annotations()
+        .get(TEMPLATE_ANNOTATION)
+        .is_some_and(|made_from| made_from != template);
+    let since = |kind| {
+        pods::condition(pod, kind)
+            .and_then(|it| it.last_transition_time.as_ref())
+            .map(|time| time.0)
+    };
+    let unready_for = elapsed(
+        since("Ready").max(since("PodScheduled")).unwrap_or(pods::created(pod)),
+        now,
+    );
     let is_scheduled = pods::condition(pod, "PodScheduled").is_some_and(|condition| condition.status == "True");
     let has_started = pods::container_statuses(pod).any(|it| it.state.as_ref().is_some_and(|it| it.running.is_some()));
     match pod_failure::of(pod, now).map(|failure| failure.reason) {

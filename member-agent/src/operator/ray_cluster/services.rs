@@ -27,15 +27,25 @@ pub struct ServiceBuilder {
 
 impl ServiceBuilder {
     fn new(users: Option<&Embedded<Service>>, kind: &str, selector: Value) -> Self {
-        let part = |pointer| users.and_then(|users| users.json.pointer(pointer)).filter(|part| part.is_object());
+        let part = |pointer| {
+            users
+                .and_then(|users| users.json.pointer(pointer))
+                .filter(|part| part.is_object())
+        };
         let [labels, annotations, mut spec] =
             ["/metadata/labels", "/metadata/annotations", "/spec"].map(|at| part(at).cloned().unwrap_or(json!({})));
-        spec.as_object_mut().into_iter().for_each(|spec| spec.retain(|_, value| *value != ""));
+        spec.as_object_mut()
+            .into_iter()
+            .for_each(|spec| spec.retain(|_, value| *value != ""));
         if spec["type"].is_null() {
             spec["type"] = kind.into();
         }
         spec["selector"] = selector;
-        Self { labels, annotations, spec }
+        Self {
+            labels,
+            annotations,
+            spec,
+        }
     }
 
     fn take_ports(&mut self) -> Vec<Value> {
@@ -50,7 +60,11 @@ impl ServiceBuilder {
 
     /// `labels` win over the user's.
     pub fn finish(mut self, owner: &impl Object, name: &str, labels: Value) -> Value {
-        labels.as_object().into_iter().flatten().for_each(|(name, value)| self.labels[name] = value.clone());
+        labels
+            .as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(name, value)| self.labels[name] = value.clone());
         let metadata = json!({"name": name, "labels": self.labels, "annotations": self.annotations});
         write::child::<Service>(owner, metadata, json!({"spec": self.spec}))
     }
@@ -140,10 +154,17 @@ pub fn all(parsed: &ParsedCluster<'_>) -> Vec<Value> {
 
     if parsed.workers.iter().any(|group| group.hosts() > 1) {
         // It gives the hosts of a replica names by which to find each other.
-        let mut builder =
-            ServiceBuilder::new(None, "ClusterIP", json!({labels::CLUSTER: name, labels::NODE_TYPE: labels::WORKER}));
+        let mut builder = ServiceBuilder::new(
+            None,
+            "ClusterIP",
+            json!({labels::CLUSTER: name, labels::NODE_TYPE: labels::WORKER}),
+        );
         (builder.spec["clusterIP"], builder.spec["publishNotReadyAddresses"]) = ("None".into(), true.into());
-        services.push(builder.finish(cluster, &format!("{name}-headless"), json!({labels::HEADLESS_SERVICE: name})));
+        services.push(builder.finish(
+            cluster,
+            &format!("{name}-headless"),
+            json!({labels::HEADLESS_SERVICE: name}),
+        ));
     }
     if annotations::is_on(cluster.annotations(), SERVE_SERVICE) {
         let origin = json!({labels::ORIGIN_KIND: "RayCluster", labels::ORIGIN_NAME: name, labels::SERVE: format!("{name}-serve")});

@@ -42,7 +42,10 @@ pub struct ReplicaFailure {
 
 impl ReplicaFailure {
     pub fn new(reason: ReplicaFailureReason, error: &anyhow::Error) -> Self {
-        Self { reason, message: conditions::shorten(&write::explain(error)) }
+        Self {
+            reason,
+            message: conditions::shorten(&write::explain(error)),
+        }
     }
 }
 
@@ -54,7 +57,10 @@ pub struct Observed<'a> {
 
 /// Once it has begun, suspending goes on until every pod is gone: old workers could not join a new head.
 pub fn is_suspending(cluster: &RayCluster) -> bool {
-    cluster.status.as_ref().is_some_and(|status| conditions::holds(&status.conditions, CLUSTER_SUSPENDING))
+    cluster
+        .status
+        .as_ref()
+        .is_some_and(|status| conditions::holds(&status.conditions, CLUSTER_SUSPENDING))
 }
 
 /// The status to write, or `None` if the stored one is still right.
@@ -66,7 +72,13 @@ pub fn next(
 ) -> Option<RayClusterStatus> {
     let before = cluster.status.clone().unwrap_or_default();
     let mut status = wanted_size(&cluster.spec);
-    let workers = |test: fn(&Pod) -> bool| observed.pods.iter().filter(|pod| pods::is_worker(pod) && test(pod)).count();
+    let workers = |test: fn(&Pod) -> bool| {
+        observed
+            .pods
+            .iter()
+            .filter(|pod| pods::is_worker(pod) && test(pod))
+            .count()
+    };
     status.available_worker_replicas = saturated(workers(pods::is_running));
     status.ready_worker_replicas = saturated(workers(pods::is_ready));
 
@@ -83,9 +95,15 @@ pub fn next(
     let is_whole = head_is_ready && status.ready_worker_replicas >= status.desired_worker_replicas;
     let is_provisioned = (was_ready || is_whole) && !suspending && !suspended;
 
-    let failure = if gates.unhealthy_state && !suspending { pod_failure::worst(observed.pods, now) } else { None };
+    let failure = if gates.unhealthy_state && !suspending {
+        pod_failure::worst(observed.pods, now)
+    } else {
+        None
+    };
     // A worker that waits for a node is part of an ordinary scale-up.
-    let is_failing = failure.as_ref().is_some_and(|failure| failure.reason != PodFailureReason::Unschedulable);
+    let is_failing = failure
+        .as_ref()
+        .is_some_and(|failure| failure.reason != PodFailureReason::Unschedulable);
     let state = if suspended {
         SUSPENDED
     } else if !is_provisioned {
@@ -97,7 +115,10 @@ pub fn next(
     };
     let head_fault = (state == UNHEALTHY).then(|| format!("the head is not ready: {head_reason}"));
     let fault = observed.fault.map(|fault| fault.message.clone());
-    let reason = fault.or(failure.map(|failure| failure.message)).or(head_fault).unwrap_or_default();
+    let reason = fault
+        .or(failure.map(|failure| failure.message))
+        .or(head_fault)
+        .unwrap_or_default();
     (status.state, status.reason) = (state.to_owned(), conditions::shorten(&reason));
     status.state_transition_times = before.state_transition_times.clone();
     if !state.is_empty() && state != before.state {
@@ -114,7 +135,12 @@ pub fn next(
         };
         conditions.set(PROVISIONED, is_provisioned, reason, "");
         conditions.set(CLUSTER_SUSPENDED, suspended, RayClusterReason::RayClusterSuspended, "");
-        conditions.set(CLUSTER_SUSPENDING, suspending, RayClusterReason::RayClusterSuspending, "");
+        conditions.set(
+            CLUSTER_SUSPENDING,
+            suspending,
+            RayClusterReason::RayClusterSuspending,
+            "",
+        );
         if let Some(fault) = observed.fault {
             conditions.set(REPLICA_FAILURE, true, fault.reason, &fault.message);
         }
@@ -124,7 +150,10 @@ pub fn next(
     status.endpoints = observed.head_service.map(endpoints).unwrap_or_default();
     status.observed_generation = cluster.metadata.generation.unwrap_or_default();
     status.last_update_time = before.last_update_time.clone();
-    (status != before).then_some(RayClusterStatus { last_update_time: Some(Time(now)), ..status })
+    (status != before).then_some(RayClusterStatus {
+        last_update_time: Some(Time(now)),
+        ..status
+    })
 }
 
 fn saturated(count: impl TryInto<i32>) -> i32 {
@@ -135,7 +164,11 @@ fn saturated(count: impl TryInto<i32>) -> i32 {
 fn wanted_size(spec: &RayClusterSpec) -> RayClusterStatus {
     let groups = || spec.worker_group_specs.iter().filter(|group| !group.suspend);
     let count = |replicas: fn(&WorkerGroupSpec) -> i32| {
-        saturated(groups().map(|group| u128::from(group.pods_of(replicas(group)))).sum::<u128>())
+        saturated(
+            groups()
+                .map(|group| u128::from(group.pods_of(replicas(group))))
+                .sum::<u128>(),
+        )
     };
     let workers = groups().map(|group| (&group.node, group.pods_of(group.wanted_replicas())));
     let mut amounts = Vec::new();
@@ -147,7 +180,11 @@ fn wanted_size(spec: &RayClusterSpec) -> RayClusterStatus {
         }
     }
     let total = |counts: fn(&str) -> bool| {
-        let total: Quantity = amounts.iter().filter(|(name, _)| counts(name)).map(|(_, amount)| *amount).sum();
+        let total: Quantity = amounts
+            .iter()
+            .filter(|(name, _)| counts(name))
+            .map(|(_, amount)| *amount)
+            .sum();
         Some(resource::Quantity(total.to_string()))
     };
     RayClusterStatus {
@@ -164,7 +201,9 @@ fn wanted_size(spec: &RayClusterSpec) -> RayClusterStatus {
 
 fn head_info(cluster: &RayCluster, head: Option<&Pod>, service: Option<&Service>) -> HeadInfo {
     let pod_ip = head.and_then(pods::ip).unwrap_or_default();
-    let service_ip = service.and_then(|service| service.spec.as_ref()?.cluster_ip.as_deref()).unwrap_or_default();
+    let service_ip = service
+        .and_then(|service| service.spec.as_ref()?.cluster_ip.as_deref())
+        .unwrap_or_default();
     HeadInfo {
         pod_name: head.map(ResourceExt::name_any).unwrap_or_default(),
         pod_ip: pod_ip.to_owned(),

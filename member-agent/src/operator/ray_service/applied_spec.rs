@@ -33,23 +33,52 @@ struct AppliedGroup {
 }
 
 fn base_of(spec: &RayClusterSpec) -> Value {
-    json!(RayClusterSpec { worker_group_specs: Vec::new(), suspend: false, ..spec.clone() })
+    json!(RayClusterSpec {
+        worker_group_specs: Vec::new(),
+        suspend: false,
+        ..spec.clone()
+    })
 }
 
 fn shape_of(group: &WorkerGroupSpec) -> Value {
     let (replicas, min_replicas, max_replicas, scale_strategy) = (0, 0, 0, ScaleStrategy::default());
-    json!(WorkerGroupSpec { replicas, min_replicas, max_replicas, scale_strategy, suspend: false, ..group.clone() })
+    json!(WorkerGroupSpec {
+        replicas,
+        min_replicas,
+        max_replicas,
+        scale_strategy,
+        suspend: false,
+        ..group.clone()
+    })
 }
 
 impl AppliedSpec {
     pub fn of(spec: &RayClusterSpec, config: &ServeConfig) -> Self {
         let group = |group: &WorkerGroupSpec| {
-            let &WorkerGroupSpec { replicas, min_replicas, max_replicas, suspend, .. } = group;
+            let &WorkerGroupSpec {
+                replicas,
+                min_replicas,
+                max_replicas,
+                suspend,
+                ..
+            } = group;
             let shape = digest(&canonical(shape_of(group), "", &[]));
-            (group.group_name.clone(), AppliedGroup { shape, replicas, min_replicas, max_replicas, suspend })
+            (
+                group.group_name.clone(),
+                AppliedGroup {
+                    shape,
+                    replicas,
+                    min_replicas,
+                    max_replicas,
+                    suspend,
+                },
+            )
         };
         Self {
-            base: digest(&json!([canonical(base_of(spec), "", &[]), canonical(config.startup_options(), "", &[])])),
+            base: digest(&json!([
+                canonical(base_of(spec), "", &[]),
+                canonical(config.startup_options(), "", &[])
+            ])),
             groups: spec.worker_group_specs.iter().map(group).collect(),
             suspend: spec.suspend,
         }
@@ -61,8 +90,11 @@ impl AppliedSpec {
         let live = &cluster.spec;
         let wanted = &service.spec.ray_cluster_config;
         // KubeRay does not carry changes of these over to a running RayCluster.
-        let is_same =
-            |a, b| [a, b].map(|side| canonical(side, "", &["tolerations", "schedulingGates"])).is_sorted_by(Value::eq);
+        let is_same = |a, b| {
+            [a, b]
+                .map(|side| canonical(side, "", &["tolerations", "schedulingGates"]))
+                .is_sorted_by(Value::eq)
+        };
         let has_group = |live: &WorkerGroupSpec| {
             let mut wanted = wanted.worker_group_specs.iter();
             wanted.any(|wanted| is_same(shape_of(live), shape_of(wanted)))
@@ -70,7 +102,9 @@ impl AppliedSpec {
         let matches = is_same(base_of(live), base_of(wanted)) && live.worker_group_specs.iter().all(has_group);
         (matches || is_accepted_by_kuberay(service, cluster)).then(|| {
             let mut applied_spec = Self::of(wanted, config);
-            applied_spec.groups.retain(|name, _| live.worker_group_specs.iter().any(|group| group.group_name == *name));
+            applied_spec
+                .groups
+                .retain(|name, _| live.worker_group_specs.iter().any(|group| group.group_name == *name));
             applied_spec
         })
     }
@@ -92,7 +126,9 @@ impl AppliedSpec {
         let is_autoscaled = live.enable_in_tree_autoscaling;
         for group in &mut live.worker_group_specs {
             let name = &group.group_name;
-            let Some((recorded, wanted)) = self.groups.get_mut(name).zip(wanted.groups.get(name)) else { continue };
+            let Some((recorded, wanted)) = self.groups.get_mut(name).zip(wanted.groups.get(name)) else {
+                continue;
+            };
             if (recorded.min_replicas, recorded.max_replicas) != (wanted.min_replicas, wanted.max_replicas) {
                 // Together, since one alone could pass the other's live value.
                 (recorded.min_replicas, recorded.max_replicas) = (wanted.min_replicas, wanted.max_replicas);
@@ -138,10 +174,14 @@ fn canonical(value: Value, parent: &str, ignored: &[&str]) -> Value {
         let Value::Array(items) = value else { return value };
         return items.into_iter().map(|item| canonical(item, parent, ignored)).collect();
     };
-    let fields =
-        fields.into_iter().filter(|(name, _)| !ignored.contains(&name.as_str())).filter_map(|(name, field)| {
+    let fields = fields
+        .into_iter()
+        .filter(|(name, _)| !ignored.contains(&name.as_str()))
+        .filter_map(|(name, field)| {
             let is_amount = matches!(parent, "limits" | "requests") || matches!(&*name, "sizeLimit" | "divisor");
-            let amount = is_amount.then(|| serde_json::from_value::<Quantity>(field.clone()).ok()).flatten();
+            let amount = is_amount
+                .then(|| serde_json::from_value::<Quantity>(field.clone()).ok())
+                .flatten();
             let field = amount.map_or_else(|| canonical(field, &name, ignored), |amount| json!(amount));
             let is_default = match (&*name, &field) {
                 ("protocol", Value::String(protocol)) => protocol == "TCP",

@@ -27,7 +27,11 @@ pub fn cluster_name(service: &RayService, record: &Record, taken: &[String]) -> 
         let seed = digest(&json!([service.uid(), record.applied_spec, record.rotations, attempt]));
         let number = u128::from_str_radix(&seed, 16).unwrap_or_default();
         let digit = |place| char::from_digit((number / 36u128.pow(place) % 36) as u32, 36);
-        format!("{}-{}", service.name_any(), (0..SUFFIX_LENGTH).filter_map(digit).collect::<String>())
+        format!(
+            "{}-{}",
+            service.name_any(),
+            (0..SUFFIX_LENGTH).filter_map(digit).collect::<String>()
+        )
     };
     (0..).map(name).find(|name| !taken.contains(name)).unwrap_or_default()
 }
@@ -35,7 +39,10 @@ pub fn cluster_name(service: &RayService, record: &Record, taken: &[String]) -> 
 pub fn serve_service_key(service: &RayService) -> ObjectKey {
     let chosen = service.spec.serve_service.as_ref().and_then(Embedded::name);
     let name = chosen.map_or_else(|| format!("{}-serve-svc", service.name_any()), str::to_owned);
-    ObjectKey { name, ..key_of(service) }
+    ObjectKey {
+        name,
+        ..key_of(service)
+    }
 }
 
 /// The serve Service that the spec names, or else the one that it named before.
@@ -47,7 +54,9 @@ pub fn serve_service(caches: &Caches, service: &RayService) -> Option<Arc<Servic
 }
 
 pub fn is_serve_service(service: &Service) -> bool {
-    [labels::SERVE, labels::ORIGIN_KIND].iter().all(|label| service.labels().contains_key(*label))
+    [labels::SERVE, labels::ORIGIN_KIND]
+        .iter()
+        .all(|label| service.labels().contains_key(*label))
 }
 
 fn origin_labels(service: &RayService, mut labels: Value) -> Value {
@@ -60,7 +69,11 @@ pub fn cluster(service: &RayService, name: &str, record: &Record, config: &Serve
     let mut annotations = record.annotations(Some(config));
     annotations.as_object_mut().into_iter().for_each(|own| {
         own.retain(|_, value| !value.is_null());
-        own.extend(annotations::inherited(service.annotations()).into_iter().map(|(name, value)| (name, value.into())));
+        own.extend(
+            annotations::inherited(service.annotations())
+                .into_iter()
+                .map(|(name, value)| (name, value.into())),
+        );
     });
     let labels = origin_labels(service, json!(service.labels()));
     let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
@@ -80,6 +93,10 @@ pub fn stable_services(service: &RayService, active: &ParsedCluster<'_>) -> [Val
             &format!("{name}-head-svc"),
             origin_labels(service, head_labels),
         ),
-        serve.finish(service, &serve_service_key(service).name, origin_labels(service, serve_labels)),
+        serve.finish(
+            service,
+            &serve_service_key(service).name,
+            origin_labels(service, serve_labels),
+        ),
     ]
 }

@@ -39,9 +39,14 @@ impl ClusterSet {
         let owned = |cluster: Arc<RayCluster>| {
             let name = cluster.name_any();
             // KubeRay selects a RayCluster only once it works, and keeps the one before for a while.
-            let is_pending =
-                service.status.as_ref().is_some_and(|it| it.pending_service_status.ray_cluster_name == name);
-            let unrecorded = || Record { has_served: selected == Some(&name) || !is_pending, ..Record::default() };
+            let is_pending = service
+                .status
+                .as_ref()
+                .is_some_and(|it| it.pending_service_status.ray_cluster_name == name);
+            let unrecorded = || Record {
+                has_served: selected == Some(&name) || !is_pending,
+                ..Record::default()
+            };
             let mut record = Record::of(&cluster).unwrap_or_else(unrecorded);
             if record.applied_spec.is_none()
                 && let Some(desired) = desired
@@ -55,7 +60,9 @@ impl ClusterSet {
         };
         let mut clusters: Vec<_> = clusters.into_iter().map(owned).collect();
         clusters.sort_by_key(|owned| (owned.cluster.creation_timestamp(), owned.cluster.name_any()));
-        let active = clusters.iter().position(|owned| Some(&*owned.cluster.name_any()) == selected);
+        let active = clusters
+            .iter()
+            .position(|owned| Some(&*owned.cluster.name_any()) == selected);
 
         let wanted = desired.and_then(|desired| {
             let is_usable = |OwnedCluster { record, fits, .. }: &OwnedCluster| {
@@ -65,9 +72,15 @@ impl ClusterSet {
                 *fits && !record.is_rotating && record.missed_deadline.as_ref().is_none_or(stays_suspended)
             };
             let stays = |owned: &OwnedCluster| is_usable(owned) || (!desired.may_replace && owned.record.has_served);
-            active.filter(|active| stays(&clusters[*active])).or_else(|| clusters.iter().position(is_usable))
+            active
+                .filter(|active| stays(&clusters[*active]))
+                .or_else(|| clusters.iter().position(is_usable))
         });
-        Self { clusters, active, wanted }
+        Self {
+            clusters,
+            active,
+            wanted,
+        }
     }
 
     /// An outdated RayCluster keeps its own config, but grows with the spec's capacity: a standby may be
@@ -85,8 +98,13 @@ impl ClusterSet {
 
     /// The record that a new RayCluster starts with.
     pub fn successor_record(&self, desired: &Desired) -> Record {
-        let rotating = self.clusters.iter().filter(|owned| owned.fits && owned.record.is_rotating);
-        let parent = rotating.map(|owned| &owned.record).max_by_key(|record| record.rotations.last);
+        let rotating = self
+            .clusters
+            .iter()
+            .filter(|owned| owned.fits && owned.record.is_rotating);
+        let parent = rotating
+            .map(|owned| &owned.record)
+            .max_by_key(|record| record.rotations.last);
         Record {
             applied_spec: Some(desired.applied_spec.clone()),
             config: desired.submission.id.clone(),

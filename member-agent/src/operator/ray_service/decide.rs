@@ -41,8 +41,9 @@ pub fn update_record(
     }
     let kind = health.issue.as_ref().map(|issue| issue.kind);
     record.unhealthy_since = kind.map(|_| record.unhealthy_since.unwrap_or(now));
-    record.failing_since =
-        kind.filter(|kind| *kind != IssueKind::Starting).map(|_| record.failing_since.unwrap_or(now));
+    record.failing_since = kind
+        .filter(|kind| *kind != IssueKind::Starting)
+        .map(|_| record.failing_since.unwrap_or(now));
     record.has_served |= is_active && (kind.is_none() || health.can_answer());
     record.retired_at = None;
     if kind.is_none() {
@@ -72,9 +73,15 @@ pub fn heal(
     is_first: bool,
     now: Timestamp,
 ) -> HealingAction {
-    let Some(issue) = &health.issue else { return HealingAction::Wait };
+    let Some(issue) = &health.issue else {
+        return HealingAction::Wait;
+    };
     let report = |reason, lead: String| {
-        HealingAction::Report(HealthIssue { reason, message: format!("{lead}: {}", issue.message), ..*issue })
+        HealingAction::Report(HealthIssue {
+            reason,
+            message: format!("{lead}: {}", issue.message),
+            ..*issue
+        })
     };
     let deadline = match healing.initializing_timeout {
         Some(timeout) if is_first => timeout,
@@ -83,9 +90,14 @@ pub fn heal(
     let is_overdue = lasted(record.unhealthy_since, now) > deadline;
     let overdue = format!("it was not ready within {}", Period::from(deadline));
     if is_overdue && !record.has_served {
-        let because =
-            format!("{overdue}, so its pods were removed. An edit of the spec tries again: {}", issue.message);
-        record.missed_deadline = Some(MissedDeadline { attempt: desired.attempt.clone(), because: shorten(&because) });
+        let because = format!(
+            "{overdue}, so its pods were removed. An edit of the spec tries again: {}",
+            issue.message
+        );
+        record.missed_deadline = Some(MissedDeadline {
+            attempt: desired.attempt.clone(),
+            because: shorten(&because),
+        });
         return HealingAction::GaveUp;
     }
 
@@ -106,10 +118,16 @@ pub fn heal(
     let has_stayed_down = is_overdue || lasted(record.failing_since, now) > wait;
     let needs_rotation = has_worked && has_stayed_down;
     if needs_rotation && count >= MAX_ROTATIONS {
-        report(UnhealthyReason::RotationLimitReached, format!("{count} fresh RayClusters have not helped"))
+        report(
+            UnhealthyReason::RotationLimitReached,
+            format!("{count} fresh RayClusters have not helped"),
+        )
     } else if needs_rotation && desired.may_replace {
         record.is_rotating = true;
-        record.rotations = Rotations { count: count + 1, last: Some(now) };
+        record.rotations = Rotations {
+            count: count + 1,
+            last: Some(now),
+        };
         HealingAction::Rotated
     } else if is_overdue {
         report(UnhealthyReason::StartupDeadlineExceeded, overdue)

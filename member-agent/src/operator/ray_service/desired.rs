@@ -23,7 +23,10 @@ impl Desired {
     pub fn of(service: &RayService) -> Result<Self, Problems> {
         let spec = &service.spec;
         let (healing, mut problems) = Healing::read(service.annotations());
-        problems.check("metadata.name", names::service_name(&service.name_any(), RayServiceSpec::LONGEST_NAME));
+        problems.check(
+            "metadata.name",
+            names::service_name(&service.name_any(), RayServiceSpec::LONGEST_NAME),
+        );
         problems.nest("spec", spec.problems(service.annotations()));
         problems.into_result()?;
         let config = ServeConfig::parse(&spec.serve_config_v2).map_err(|problem| Problems(vec![problem]))?;

@@ -71,8 +71,11 @@ impl HeadContext<'_> {
     pub async fn reconcile_head(&self, state: &mut HeadState) -> Option<Health> {
         let now = Timestamp::now();
         self.collect_submission(state).await;
-        let HeadReport { pods: all, reading, checked_at } =
-            self.monitor.check(self.cluster, self.healing, Trigger::Pass).await;
+        let HeadReport {
+            pods: all,
+            reading,
+            checked_at,
+        } = self.monitor.check(self.cluster, self.healing, Trigger::Pass).await;
         let head = pods::head(&all);
         let Some((head, reading)) = head.zip(reading) else {
             *state = HeadState::default();
@@ -80,10 +83,19 @@ impl HeadContext<'_> {
             if let Some(head) = head.filter(|head| pods::is_running(head)) {
                 self.set_serve_label(head, false).await;
             }
-            return Some(Health::new(self.cluster, &all, None, Some(health::head_issue(head, now)), now));
+            return Some(Health::new(
+                self.cluster,
+                &all,
+                None,
+                Some(health::head_issue(head, now)),
+                now,
+            ));
         };
         if state.run != pods::run(head) {
-            *state = HeadState { run: pods::run(head), ..HeadState::default() };
+            *state = HeadState {
+                run: pods::run(head),
+                ..HeadState::default()
+            };
         }
         let is_new_check = state.checked_at != checked_at;
         state.checked_at = checked_at;
@@ -95,7 +107,9 @@ impl HeadContext<'_> {
 
         let serve = ServeHealth::of(&serve_state);
         let receipt = state.receipt.as_deref().unwrap_or(self.receipt);
-        let unsent = self.submission.filter(|it| state.submitting.is_some() || it.receipt(&serve_state) != receipt);
+        let unsent = self
+            .submission
+            .filter(|it| state.submitting.is_some() || it.receipt(&serve_state) != receipt);
         let mut issue = health::serve_issue(&serve_state, self.healing.rotate_after / 2, now);
         // A fresh head's proxy passes its checks and takes requests, but answers none until a replica runs.
         let is_useful = serve.can_answer && !self.service.spec.exclude_head_pod_from_serve_svc;
@@ -105,17 +119,26 @@ impl HeadContext<'_> {
             issue = Some(self.submit(head, submission, state).await);
         }
         if issue.is_none() && serve.can_answer && !self.has_endpoint(&all).await {
-            issue = Some(HealthIssue::starting(UnhealthyReason::NoEndpoint, "replicas run, but no proxy answers"));
+            issue = Some(HealthIssue::starting(
+                UnhealthyReason::NoEndpoint,
+                "replicas run, but no proxy answers",
+            ));
         }
         Some(Health::new(self.cluster, &all, Some(serve), issue, now))
     }
 
     async fn has_endpoint(&self, all: &[Arc<Pod>]) -> bool {
-        let endpoints: Vec<_> = all.iter().filter(|pod| health::is_endpoint(pod)).take(ENDPOINTS_TRIED).collect();
+        let endpoints: Vec<_> = all
+            .iter()
+            .filter(|pod| health::is_endpoint(pod))
+            .take(ENDPOINTS_TRIED)
+            .collect();
         if !self.is_pending {
             return !endpoints.is_empty();
         }
-        join_all(endpoints.into_iter().map(|pod| self.dashboard.proxy_answers(pod))).await.contains(&true)
+        join_all(endpoints.into_iter().map(|pod| self.dashboard.proxy_answers(pod)))
+            .await
+            .contains(&true)
     }
 
     async fn proxy_is_up(&self, head: &Pod, state: &mut HeadState, is_due: bool) -> bool {
@@ -125,9 +148,15 @@ impl HeadContext<'_> {
         }
         if is_due {
             let failures = state.proxy_failures.map(|failures| failures.saturating_add(1));
-            state.proxy_failures = if self.dashboard.proxy_answers(head).await { Some(0) } else { failures };
+            state.proxy_failures = if self.dashboard.proxy_answers(head).await {
+                Some(0)
+            } else {
+                failures
+            };
         }
-        state.proxy_failures.is_some_and(|failures| failures < self.healing.failure_threshold)
+        state
+            .proxy_failures
+            .is_some_and(|failures| failures < self.healing.failure_threshold)
     }
 
     /// A failure is tried again by the next pass, and must not keep this one from reporting.
@@ -140,7 +169,9 @@ impl HeadContext<'_> {
         match write::merge_if_unchanged(&self.caches.client, head, patch).await {
             Ok(_) => {
                 let message = format!("Set {}={value} on the head pod {}", labels::SERVE, head.name_any());
-                self.caches.events.normal(self.service, NormalEvent::UpdatedHeadPodServeLabel, &message);
+                self.caches
+                    .events
+                    .normal(self.service, NormalEvent::UpdatedHeadPodServeLabel, &message);
             }
             Err(error) if write::is_conflict(&error) => {}
             Err(error) => tracing::warn!(cause = ?write::explain(&error), "labelling a head"),
@@ -151,18 +182,31 @@ impl HeadContext<'_> {
         if state.failed.as_ref().is_some_and(|failed| failed.id != submission.id) {
             state.failed = None;
         }
-        let is_due = state.failed.as_ref().is_none_or(|failed| failed.retry_at <= Instant::now());
+        let is_due = state
+            .failed
+            .as_ref()
+            .is_none_or(|failed| failed.retry_at <= Instant::now());
         if is_due && state.submitting.is_none() {
             let target = self.monitor.dashboard_target(self.cluster, head).await;
             let dashboard = self.dashboard.clone();
             let sent = submission.clone();
             let parent = traces::traceparent(&Span::current());
-            let span = step!(&parent, "submit to Ray", otel.kind = "client", ray_cluster = self.cluster.name_any());
+            let span = step!(
+                &parent,
+                "submit to Ray",
+                otel.kind = "client",
+                ray_cluster = self.cluster.name_any()
+            );
             let task = async move {
                 let target = target?;
                 dashboard.submit(&target, &sent.body()).await?;
                 let after = dashboard.read(&target).await?;
-                match sent.config.applications().iter().find(|name| !after.applications.contains_key(*name)) {
+                match sent
+                    .config
+                    .applications()
+                    .iter()
+                    .find(|name| !after.applications.contains_key(*name))
+                {
                     Some(name) => bail!("Ray accepted it, but lists no application {name}"),
                     None => Ok(after),
                 }
@@ -172,37 +216,57 @@ impl HeadContext<'_> {
         }
         match &state.failed {
             Some(failed) => HealthIssue::starting(UnhealthyReason::ConfigRefused, &failed.cause),
-            None => HealthIssue::starting(UnhealthyReason::SubmittingConfig, "Ray does not hold the Serve config yet"),
+            None => HealthIssue::starting(
+                UnhealthyReason::SubmittingConfig,
+                "Ray does not hold the Serve config yet",
+            ),
         }
     }
 
     async fn collect_submission(&self, state: &mut HeadState) {
-        let Some((submission, task)) = state.submitting.take_if(|(_, task)| task.is_finished()) else { return };
+        let Some((submission, task)) = state.submitting.take_if(|(_, task)| task.is_finished()) else {
+            return;
+        };
         let all = self.caches.pods.owned_by(self.cluster);
         // The outcome says nothing about a head that has restarted or been replaced.
         if pods::head(&all).is_none_or(|head| is_deleting(head) || pods::run(head) != state.run) {
             return;
         }
-        let Some(outcome) = tokio::task::unconstrained(task).now_or_never() else { return };
+        let Some(outcome) = tokio::task::unconstrained(task).now_or_never() else {
+            return;
+        };
         let cluster = self.cluster.name_any();
-        match outcome.map_err(Into::into).flatten().context("submitting the Serve config") {
+        match outcome
+            .map_err(Into::into)
+            .flatten()
+            .context("submitting the Serve config")
+        {
             Ok(after) => {
                 state.receipt = Some(submission.receipt(&after));
                 state.failed = None;
                 self.monitor.record(self.cluster, &state.run, after, self.healing).await;
                 let message = format!("Submitted the Serve config to RayCluster {cluster}");
-                self.caches.events.normal(self.service, NormalEvent::UpdatedServeApplications, &message);
+                self.caches
+                    .events
+                    .normal(self.service, NormalEvent::UpdatedServeApplications, &message);
             }
             Err(error) => {
                 let cause = write::explain(&error);
                 let before = state.failed.take();
                 if before.as_ref().is_none_or(|before| before.cause != cause) {
                     let message = format!("RayCluster {cluster}: {cause}");
-                    self.caches.events.warning(self.service, WarningEvent::FailedToUpdateServeApplications, &message);
+                    self.caches
+                        .events
+                        .warning(self.service, WarningEvent::FailedToUpdateServeApplications, &message);
                 }
                 let mut backoff = before.map(|before| before.backoff).unwrap_or_default();
                 let retry_at = Instant::now() + backoff.next_pause();
-                state.failed = Some(FailedSubmission { id: submission.id, cause, backoff, retry_at });
+                state.failed = Some(FailedSubmission {
+                    id: submission.id,
+                    cause,
+                    backoff,
+                    retry_at,
+                });
             }
         }
     }

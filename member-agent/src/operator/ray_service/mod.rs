@@ -80,7 +80,9 @@ impl ClusterStates {
 }
 
 pub fn watch_objects(caches: &Arc<Caches>, workers: &Arc<Workers<impl Reconcile>>) {
-    caches.ray_services.listen(workers.waker(|service| Some(key_of(service))));
+    caches
+        .ray_services
+        .listen(workers.waker(|service| Some(key_of(service))));
     caches.ray_clusters.listen(workers.waker(owner_key::<RayService>));
     caches.services.listen(workers.waker(owner_key::<RayService>));
     let clusters = caches.ray_clusters.clone();
@@ -99,23 +101,34 @@ impl Reconcile for Reconciler {
 
     async fn reconcile(&self, key: &ObjectKey, state: &mut State) -> Result<Next> {
         let is_ours = |service: &Arc<RayService>| !is_managed_elsewhere(service.spec.managed_by.as_deref());
-        let Some(service) = self.caches.ray_services.get(key).filter(is_ours) else { return Ok(Next::Forget) };
+        let Some(service) = self.caches.ray_services.get(key).filter(is_ours) else {
+            return Ok(Next::Forget);
+        };
         if is_deleting(&*service) {
             write::set_finalizer(&self.caches.client, &*service, KUBERAY_FINALIZER, false).await?;
             return Ok(Next::Forget);
         }
         let mut clusters = self.caches.ray_clusters.owned_by(&*service);
-        let mut observed = Observed { is_suspending: !clusters.is_empty(), ..Observed::default() };
+        let mut observed = Observed {
+            is_suspending: !clusters.is_empty(),
+            ..Observed::default()
+        };
         let taken_names = clusters.iter().map(|cluster| cluster.name_any()).collect();
         clusters.retain(|cluster| !is_deleting(&**cluster));
-        state.clusters.0.retain(|uid, _| clusters.iter().any(|cluster| cluster.metadata.uid == *uid));
+        state
+            .clusters
+            .0
+            .retain(|uid, _| clusters.iter().any(|cluster| cluster.metadata.uid == *uid));
 
         let healing = Healing::read(service.annotations()).0;
         let desired = match Desired::of(&service) {
             Ok(_) if service.spec.suspend => None,
             Ok(desired) => Some(desired),
             Err(problems) => {
-                observed.blocker = Some(HealthIssue::starting(UnhealthyReason::ValidationFailed, problems.to_string()));
+                observed.blocker = Some(HealthIssue::starting(
+                    UnhealthyReason::ValidationFailed,
+                    problems.to_string(),
+                ));
                 None
             }
         };
@@ -143,7 +156,8 @@ impl Reconcile for Reconciler {
 
         // A rotated RayCluster stays until its successor has inherited its record.
         if outcome.is_ok() && (service.spec.suspend || pass.cluster_set.wanted.is_some()) {
-            self.retire_unused(&service, &healing, &mut pass.cluster_set, &mut state.clusters).await;
+            self.retire_unused(&service, &healing, &mut pass.cluster_set, &mut state.clusters)
+                .await;
         }
         // No back-off: whatever failed, the applications' health still has to be watched.
         Ok(match observed.issue().map(|issue| issue.reason) {
@@ -158,7 +172,10 @@ impl Reconcile for Reconciler {
 
 impl Reconciler {
     pub fn new(monitors: Arc<ServeMonitors>) -> Self {
-        Self { caches: monitors.caches.clone(), monitors }
+        Self {
+            caches: monitors.caches.clone(),
+            monitors,
+        }
     }
 
     async fn retire_unused(
@@ -173,8 +190,9 @@ impl Reconciler {
             let retirement = &mut states.of(&owned.cluster).retirement;
             if in_use.contains(&Some(index)) {
                 *retirement = Retirement::default();
-            } else if let Err(error) =
-                retirement.retire(&self.caches, &self.monitors.dashboard, service, healing, owned).await
+            } else if let Err(error) = retirement
+                .retire(&self.caches, &self.monitors.dashboard, service, healing, owned)
+                .await
                 && !write::is_conflict(&error)
             {
                 tracing::warn!(service = %key_of(service), cause = ?write::explain(&error), "retiring a RayCluster");
@@ -204,12 +222,17 @@ impl Reconciler {
             // What was seen may not be what was decided, and the watch is about to bring another pass.
             Some(error) if write::is_conflict(error) => return Ok(()),
             Some(error) => {
-                observed.blocker = Some(HealthIssue::starting(UnhealthyReason::ReconcileFailed, write::explain(error)))
+                observed.blocker = Some(HealthIssue::starting(
+                    UnhealthyReason::ReconcileFailed,
+                    write::explain(error),
+                ))
             }
             None => {}
         }
         let before = service.status.clone().unwrap_or_default();
-        let Some(status) = status::next(service, &before, observed, Timestamp::now()) else { return Ok(()) };
+        let Some(status) = status::next(service, &before, observed, Timestamp::now()) else {
+            return Ok(());
+        };
         if !write::status(&self.caches.client, service, &status).await? {
             return Ok(());
         }
@@ -218,17 +241,23 @@ impl Reconciler {
         {
             match UnhealthyReason::from_name(&is.reason) {
                 Some(UnhealthyReason::ValidationFailed) => {
-                    self.caches.events.warning(service, WarningEvent::InvalidRayServiceSpec, &is.message)
+                    self.caches
+                        .events
+                        .warning(service, WarningEvent::InvalidRayServiceSpec, &is.message)
                 }
                 Some(UnhealthyReason::ReconcileFailed) => {
-                    self.caches.events.warning(service, WarningEvent::ReconcileFailed, &is.message)
+                    self.caches
+                        .events
+                        .warning(service, WarningEvent::ReconcileFailed, &is.message)
                 }
                 _ => {}
             }
         }
         if before.observed_generation != status.observed_generation {
             for warning in service.spec.warnings(service.annotations()) {
-                self.caches.events.warning(service, WarningEvent::RayServiceSpecWarning, &format!("spec.{warning}"));
+                self.caches
+                    .events
+                    .warning(service, WarningEvent::RayServiceSpecWarning, &format!("spec.{warning}"));
             }
         }
         Ok(())

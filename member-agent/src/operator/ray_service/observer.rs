@@ -38,12 +38,20 @@ pub struct ObservedStatus {
 impl ServeObserver {
     /// `status` counts until there is enough to go by.
     pub fn new(monitor: Arc<ServeMonitor>, status: RayServiceStatus) -> Self {
-        Self { monitor, latest: ObservedStatus { status, ignored: String::new() } }
+        Self {
+            monitor,
+            latest: ObservedStatus {
+                status,
+                ignored: String::new(),
+            },
+        }
     }
 
     /// Returns whether `latest` has changed.
     pub async fn update(&mut self, caches: &Caches, service: &RayService, trigger: Trigger) -> bool {
-        let Some(observed) = self.observe(caches, service, trigger).await else { return false };
+        let Some(observed) = self.observe(caches, service, trigger).await else {
+            return false;
+        };
         let before = &self.latest.status;
         let status = status::next(service, before, &observed, Timestamp::now()).unwrap_or_else(|| before.clone());
         let ignored = ignored(service, &caches.ray_clusters.owned_by(service), &observed).unwrap_or_default();
@@ -59,14 +67,30 @@ impl ServeObserver {
         let named = |name: &str| clusters.iter().find(|cluster| cluster.name_any() == name);
         let pending = named(&stored.pending_service_status.ray_cluster_name).map(|cluster| {
             let applications = stored.pending_service_status.application_statuses.clone();
-            let serve = ServeHealth { applications, ..ServeHealth::default() };
+            let serve = ServeHealth {
+                applications,
+                ..ServeHealth::default()
+            };
             let issue = pending_issue(service, &stored);
-            Health::new(cluster, &caches.pods.owned_by(&**cluster), Some(serve), Some(issue), now)
+            Health::new(
+                cluster,
+                &caches.pods.owned_by(&**cluster),
+                Some(serve),
+                Some(issue),
+                now,
+            )
         });
-        let mut observed = Observed { pending, is_suspending: !clusters.is_empty(), ..Observed::default() };
+        let mut observed = Observed {
+            pending,
+            is_suspending: !clusters.is_empty(),
+            ..Observed::default()
+        };
         let desired = Desired::of(service);
         if let Err(problems) = &desired {
-            observed.blocker = Some(HealthIssue::starting(UnhealthyReason::ValidationFailed, problems.to_string()));
+            observed.blocker = Some(HealthIssue::starting(
+                UnhealthyReason::ValidationFailed,
+                problems.to_string(),
+            ));
         }
         let Some(cluster) = named(&stored.active_service_status.ray_cluster_name) else {
             if observed.blocker.is_none() && observed.pending.is_none() {
@@ -122,15 +146,32 @@ fn is_applied(service: &RayService, desired: &Desired, cluster: &RayCluster, sta
 }
 
 fn ignored(service: &RayService, clusters: &[Arc<RayCluster>], observed: &Observed) -> Option<String> {
-    let active =
-        clusters.iter().find(|cluster| observed.active.as_ref().is_some_and(|it| it.cluster == cluster.name_any()))?;
+    let active = clusters.iter().find(|cluster| {
+        observed
+            .active
+            .as_ref()
+            .is_some_and(|it| it.cluster == cluster.name_any())
+    })?;
     let is_reduced = ServeConfig::parse(&service.spec.serve_config_v2).is_ok_and(|it| it.target_capacity() < 100.0);
     if is_reduced && observed.pending.is_some() {
         return Some("during an upgrade, KubeRay would raise the capacity only of the new RayCluster".to_owned());
     }
     let is_autoscaled = active.spec.enable_in_tree_autoscaling;
-    let counts = |it: &WorkerGroupSpec| (it.min_replicas, it.max_replicas, (!is_autoscaled).then_some(it.replicas));
-    let mut groups = active.spec.worker_group_specs.iter().zip(&service.spec.ray_cluster_config.worker_group_specs);
+    let counts = |it: &WorkerGroupSpec| {
+        (
+            it.min_replicas,
+            it.max_replicas,
+            (!is_autoscaled).then_some(it.replicas),
+        )
+    };
+    let mut groups = active
+        .spec
+        .worker_group_specs
+        .iter()
+        .zip(&service.spec.ray_cluster_config.worker_group_specs);
     let (_, wanted) = groups.find(|(live, wanted)| observed.pending.is_none() && counts(live) != counts(wanted))?;
-    Some(format!("KubeRay does not carry the worker counts of {} over to the running RayCluster", wanted.group_name))
+    Some(format!(
+        "KubeRay does not carry the worker counts of {} over to the running RayCluster",
+        wanted.group_name
+    ))
 }

@@ -62,12 +62,18 @@ impl Pass<'_> {
         let ClusterSet { active, wanted, .. } = self.cluster_set;
         let pending = wanted.filter(|wanted| Some(*wanted) != active);
         // Taken out, so that both heads can be reconciled at once.
-        let mut take =
-            |index: usize| (index, std::mem::take(&mut states.of(&self.cluster_set.clusters[index].cluster).head));
+        let mut take = |index: usize| {
+            (
+                index,
+                std::mem::take(&mut states.of(&self.cluster_set.clusters[index].cluster).head),
+            )
+        };
         let mut heads = [active.map(&mut take), pending.map(&mut take)];
         let [of_active, of_pending] = &mut heads;
-        let (active, pending) =
-            tokio::join!(self.check_cluster(of_active.as_mut(), false), self.check_cluster(of_pending.as_mut(), true));
+        let (active, pending) = tokio::join!(
+            self.check_cluster(of_active.as_mut(), false),
+            self.check_cluster(of_pending.as_mut(), true)
+        );
         for (index, head) in heads.into_iter().flatten() {
             let owned = &mut self.cluster_set.clusters[index];
             if let Some(receipt) = &head.receipt {
@@ -106,11 +112,19 @@ impl Pass<'_> {
             // A RayCluster that has never served has no earlier status to keep.
             None if is_pending || !record.has_served => {
                 let issue = HealthIssue::starting(UnhealthyReason::HeadNotReady, "the dashboard does not answer yet");
-                Health { cluster: cluster.name_any(), issue: Some(issue), ..Health::default() }
+                Health {
+                    cluster: cluster.name_any(),
+                    issue: Some(issue),
+                    ..Health::default()
+                }
             }
             health => health?,
         };
-        Some(CheckedCluster { index: *index, submission, health })
+        Some(CheckedCluster {
+            index: *index,
+            submission,
+            health,
+        })
     }
 
     /// Whatever fails, `observed` says how things stand.
@@ -120,7 +134,11 @@ impl Pass<'_> {
         if let (None, Some(pending)) = (&active, &pending) {
             self.cluster_set.clusters[pending.index].record.unhealthy_since = None;
         }
-        for (checked, is_active) in active.iter().map(|it| (it, true)).chain(pending.iter().map(|it| (it, false))) {
+        for (checked, is_active) in active
+            .iter()
+            .map(|it| (it, true))
+            .chain(pending.iter().map(|it| (it, false)))
+        {
             let record = &mut self.cluster_set.clusters[checked.index].record;
             if record.missed_deadline.is_none() {
                 decide::update_record(record, checked.submission.as_ref(), &checked.health, is_active, now);
@@ -138,9 +156,13 @@ impl Pass<'_> {
             };
         };
 
-        let wanted =
-            pending.as_ref().or(active.as_ref()).filter(|checked| Some(checked.index) == self.cluster_set.wanted);
-        let action = wanted.map_or(HealingAction::Wait, |wanted| self.choose_action(wanted, desired, observed, now));
+        let wanted = pending
+            .as_ref()
+            .or(active.as_ref())
+            .filter(|checked| Some(checked.index) == self.cluster_set.wanted);
+        let action = wanted.map_or(HealingAction::Wait, |wanted| {
+            self.choose_action(wanted, desired, observed, now)
+        });
         let switch = match (&active, &pending) {
             (_, None) => Switch::NotYet,
             (None, Some(_)) => Switch::NothingToLose,
@@ -155,7 +177,11 @@ impl Pass<'_> {
                 self.record_event(&action, checked, observed);
             }
         }
-        let selected = if switch == Switch::NotYet { active.as_ref() } else { pending.as_ref() };
+        let selected = if switch == Switch::NotYet {
+            active.as_ref()
+        } else {
+            pending.as_ref()
+        };
         if self.cluster_set.wanted.is_none() {
             self.create(desired, observed).await?;
         }
@@ -170,7 +196,12 @@ impl Pass<'_> {
 
     fn decide_switch(&mut self, old: &CheckedCluster, new: &CheckedCluster, now: Timestamp) -> Switch {
         let clusters = &mut self.cluster_set.clusters;
-        let switch = decide::switch((&clusters[old.index].record, &old.health), &new.health, &self.healing, now);
+        let switch = decide::switch(
+            (&clusters[old.index].record, &old.health),
+            &new.health,
+            &self.healing,
+            now,
+        );
         match switch {
             Switch::NotYet => {}
             Switch::Ready => clusters[new.index].record.has_served = true,
@@ -199,9 +230,14 @@ impl Pass<'_> {
         };
         let action = match (missed_deadline(record), &wanted.health.issue) {
             (Some(issue), _) => HealingAction::Report(issue),
-            (None, Some(_)) => {
-                decide::heal(record, &wanted.health, desired, &self.healing, observed.active.is_none(), now)
-            }
+            (None, Some(_)) => decide::heal(
+                record,
+                &wanted.health,
+                desired,
+                &self.healing,
+                observed.active.is_none(),
+                now,
+            ),
             (None, None) if *fits => HealingAction::Wait,
             (None, None) => HealingAction::Report(HealthIssue::starting(
                 UnhealthyReason::UpgradeDisabled,
@@ -225,7 +261,11 @@ impl Pass<'_> {
             HealingAction::GaveUp => WarningEvent::StartupDeadlineExceeded,
             HealingAction::Wait | HealingAction::Report(_) => return,
         };
-        events.warning(self.service, reason, &format!("RayCluster {cluster}: {}", issue.message));
+        events.warning(
+            self.service,
+            reason,
+            &format!("RayCluster {cluster}: {}", issue.message),
+        );
     }
 
     /// Writes a RayCluster's record, and with it the edits that it can take in place.
@@ -245,7 +285,11 @@ impl Pass<'_> {
         }
 
         let is_new_config = before.is_none_or(|before| before.config != record.config);
-        let config = if is_new_config { submission.as_ref().map(|submission| &submission.config) } else { None };
+        let config = if is_new_config {
+            submission.as_ref().map(|submission| &submission.config)
+        } else {
+            None
+        };
         let mut patch = json!({"metadata": {"annotations": record.annotations(config)}});
         let is_update = spec != cluster.spec;
         if is_update {
@@ -271,7 +315,12 @@ impl Pass<'_> {
         let serve_key = ensure::key(&serve);
         ensure::service(caches, self.service, head).await?;
         let has_changed = ensure::service(caches, self.service, serve).await?;
-        if let Some(old) = self.cluster_set.active.replace(index).filter(|old| has_changed && *old != index) {
+        if let Some(old) = self
+            .cluster_set
+            .active
+            .replace(index)
+            .filter(|old| has_changed && *old != index)
+        {
             let old = self.cluster_set.clusters[old].cluster.name_any();
             let new = cluster.name_any();
             caches.events.normal(
@@ -281,18 +330,35 @@ impl Pass<'_> {
             );
         }
         // The serve Service of an earlier name is removed.
-        ensure::prune_services(caches, self.service, |it| is_serve_service(it) && key_of(it) != serve_key).await
+        ensure::prune_services(caches, self.service, |it| {
+            is_serve_service(it) && key_of(it) != serve_key
+        })
+        .await
     }
 
     async fn create(&self, desired: &Desired, observed: &mut Observed) -> Result<()> {
         let caches = self.caches;
         let record = self.cluster_set.successor_record(desired);
         let name = children::cluster_name(self.service, &record, &self.taken_names);
-        let issue = Some(HealthIssue::starting(UnhealthyReason::Initializing, "creating the RayCluster"));
-        observed.pending = Some(Health { cluster: name.clone(), issue, ..Health::default() });
+        let issue = Some(HealthIssue::starting(
+            UnhealthyReason::Initializing,
+            "creating the RayCluster",
+        ));
+        observed.pending = Some(Health {
+            cluster: name.clone(),
+            issue,
+            ..Health::default()
+        });
         let cluster = children::cluster(self.service, &name, &record, &desired.submission.config);
-        let span = step!(&traces::traceparent(&Span::current()), "create RayCluster", ray_cluster = name);
-        if write::create_if_absent::<RayCluster>(&caches.client, &cluster).instrument(span).await? {
+        let span = step!(
+            &traces::traceparent(&Span::current()),
+            "create RayCluster",
+            ray_cluster = name
+        );
+        if write::create_if_absent::<RayCluster>(&caches.client, &cluster)
+            .instrument(span)
+            .await?
+        {
             caches.events.created::<RayCluster>(self.service, &name);
         }
         Ok(())

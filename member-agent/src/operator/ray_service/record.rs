@@ -62,13 +62,22 @@ pub struct MissedDeadline {
 impl Record {
     pub fn of(cluster: &RayCluster) -> Option<Self> {
         let stored: Value = serde_json::from_str(cluster.annotations().get(RECORD)?).ok()?;
-        serde_json::from_value(stored.get("format").is_some_and(|format| *format == FORMAT).then_some(stored)?).ok()
+        serde_json::from_value(
+            stored
+                .get("format")
+                .is_some_and(|format| *format == FORMAT)
+                .then_some(stored)?,
+        )
+        .ok()
     }
 
     /// A merge patch of annotations, which also stores `config` if there is one.
     pub fn annotations(&self, config: Option<&ServeConfig>) -> Value {
         let mut record = json!(self);
-        record.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, field| !field.is_null()));
+        record
+            .as_object_mut()
+            .into_iter()
+            .for_each(|fields| fields.retain(|_, field| !field.is_null()));
         record["format"] = FORMAT.into();
         let mut annotations = json!({RECORD: record.to_string()});
         if let Some(text) = config.map(|config| config.json().to_string()) {

@@ -52,9 +52,13 @@ impl Retirement {
             let name = selector.name_any();
             if !is_controlled_by(&*selector, service) && self.kept_by.as_ref() != Some(&name) {
                 self.kept_by = Some(name.clone());
-                let message =
-                    format!("RayCluster {} is kept, because the Service {name} selects it", cluster.name_any());
-                caches.events.warning(service, WarningEvent::RayClusterStillSelected, &message);
+                let message = format!(
+                    "RayCluster {} is kept, because the Service {name} selects it",
+                    cluster.name_any()
+                );
+                caches
+                    .events
+                    .warning(service, WarningEvent::RayClusterStillSelected, &message);
             }
             return Ok(());
         }
@@ -65,8 +69,15 @@ impl Retirement {
                 let patch = json!({"metadata": {"annotations": record.annotations(None)}});
                 return write::merge_if_unchanged(client, &**cluster, patch).await.map(drop);
             };
-            let delay = service.spec.ray_cluster_deletion_delay_seconds.unwrap_or(DEFAULT_DELAY_SECONDS);
-            let delay = Duration::from_secs(if service.spec.suspend { 0 } else { delay.unsigned_abs().into() });
+            let delay = service
+                .spec
+                .ray_cluster_deletion_delay_seconds
+                .unwrap_or(DEFAULT_DELAY_SECONDS);
+            let delay = Duration::from_secs(if service.spec.suspend {
+                0
+            } else {
+                delay.unsigned_abs().into()
+            });
             let age = elapsed(retired_at, now);
             let pods = caches.pods.owned_by(&**cluster);
             let is_drained = age >= healing.drain

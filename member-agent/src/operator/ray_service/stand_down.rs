@@ -31,16 +31,22 @@ impl Reconcile for StandDown {
     }
 
     async fn reconcile(&self, key: &ObjectKey, (): &mut ()) -> Result<Next> {
-        let Some(service) = self.0.ray_services.get(key) else { return Ok(Next::Forget) };
+        let Some(service) = self.0.ray_services.get(key) else {
+            return Ok(Next::Forget);
+        };
         let mut status = service.status.clone().unwrap_or_default();
         if conditions::find(&status.conditions, SERVING).is_some() {
             let mut notice = Conditions::after(&[], Timestamp::now());
             notice.set(STOOD_DOWN, true, RayServiceReason::KubeRayPresent, WHY_STOOD_DOWN);
-            status.conditions.retain(|condition| ![SERVING, SETTLED].contains(&condition.type_.as_str()));
+            status
+                .conditions
+                .retain(|condition| ![SERVING, SETTLED].contains(&condition.type_.as_str()));
             status.conditions.extend(notice.list);
             if write::status(&self.0.client, &*service, status).await? {
                 tracing::warn!(service = %key_of(&*service), "{WHY_STOOD_DOWN}");
-                self.0.events.warning(&*service, WarningEvent::StoodDown, WHY_STOOD_DOWN);
+                self.0
+                    .events
+                    .warning(&*service, WarningEvent::StoodDown, WHY_STOOD_DOWN);
             }
         }
         Ok(Next::Forget)

@@ -30,7 +30,9 @@ pub struct Observed {
 impl Observed {
     /// What keeps the RayCluster that is meant to run the current spec from doing so.
     pub fn issue(&self) -> Option<&HealthIssue> {
-        self.blocker.as_ref().or_else(|| self.pending.as_ref().or(self.active.as_ref())?.issue.as_ref())
+        self.blocker
+            .as_ref()
+            .or_else(|| self.pending.as_ref().or(self.active.as_ref())?.issue.as_ref())
     }
 }
 
@@ -38,7 +40,11 @@ fn describe(health: Option<&Health>) -> ClusterServeStatus {
     health.map_or_else(ClusterServeStatus::default, |health| ClusterServeStatus {
         ray_cluster_name: health.cluster.clone(),
         ray_cluster_status: health.cluster_status.clone(),
-        application_statuses: health.serve.as_ref().map(|serve| serve.applications.clone()).unwrap_or_default(),
+        application_statuses: health
+            .serve
+            .as_ref()
+            .map(|serve| serve.applications.clone())
+            .unwrap_or_default(),
     })
 }
 
@@ -65,14 +71,23 @@ pub fn next(
     } else {
         set_ready(&mut conditions, observed, endpoints);
         set_upgrade_in_progress(&mut conditions, observed);
-        set_serving(&mut conditions, observed, conditions::holds(&before.conditions, SERVING));
+        set_serving(
+            &mut conditions,
+            observed,
+            conditions::holds(&before.conditions, SERVING),
+        );
         match observed.issue() {
             Some(issue)
                 if issue.reason == UnhealthyReason::NoRoom
                     && observed.active.is_some()
                     && observed.pending.is_some() =>
             {
-                conditions.set(SETTLED, false, UnhealthyReason::NoRoom, &format!("{} {NO_ROOM_ADVICE}", issue.message));
+                conditions.set(
+                    SETTLED,
+                    false,
+                    UnhealthyReason::NoRoom,
+                    &format!("{} {NO_ROOM_ADVICE}", issue.message),
+                );
             }
             Some(issue) => conditions.set(SETTLED, false, issue.reason, &issue.message),
             None if observed.active.is_none() || observed.pending.is_some() => {
@@ -89,18 +104,28 @@ pub fn next(
             conditions.set(SUSPENDED, false, RayServiceReason::RayServiceResumed, "");
         }
     }
-    conditions.list.iter_mut().for_each(|condition| condition.observed_generation = service.metadata.generation);
+    conditions
+        .list
+        .iter_mut()
+        .for_each(|condition| condition.observed_generation = service.metadata.generation);
 
     let status = RayServiceStatus {
         active_service_status: describe(observed.active.as_ref()),
         pending_service_status: describe(observed.pending.as_ref()),
         conditions: conditions.list,
         num_serve_endpoints: endpoints.try_into().unwrap_or(i32::MAX),
-        service_status: if endpoints > 0 { "Running".to_owned() } else { String::new() },
+        service_status: if endpoints > 0 {
+            "Running".to_owned()
+        } else {
+            String::new()
+        },
         observed_generation: service.metadata.generation.unwrap_or_default(),
         last_update_time: before.last_update_time.clone(),
     };
-    (status != *before).then_some(RayServiceStatus { last_update_time: Some(Time(now)), ..status })
+    (status != *before).then_some(RayServiceStatus {
+        last_update_time: Some(Time(now)),
+        ..status
+    })
 }
 
 fn set_ready(conditions: &mut Conditions<'_>, observed: &Observed, endpoints: usize) {
@@ -121,9 +146,12 @@ fn set_ready(conditions: &mut Conditions<'_>, observed: &Observed, endpoints: us
 
 fn set_upgrade_in_progress(conditions: &mut Conditions<'_>, observed: &Observed) {
     match (&observed.active, &observed.pending) {
-        (Some(_), Some(_)) => {
-            conditions.set(UPGRADE_IN_PROGRESS, true, RayServiceReason::BothActivePendingClustersExist, "")
-        }
+        (Some(_), Some(_)) => conditions.set(
+            UPGRADE_IN_PROGRESS,
+            true,
+            RayServiceReason::BothActivePendingClustersExist,
+            "",
+        ),
         (Some(_), None) => conditions.set(UPGRADE_IN_PROGRESS, false, RayServiceReason::NoPendingCluster, ""),
         (None, _) => conditions.set(UPGRADE_IN_PROGRESS, false, UnhealthyReason::Initializing, ""),
     }
@@ -131,8 +159,9 @@ fn set_upgrade_in_progress(conditions: &mut Conditions<'_>, observed: &Observed)
 
 fn set_serving(conditions: &mut Conditions<'_>, observed: &Observed, was_serving: bool) {
     let Some(active) = &observed.active else {
-        let (reason, message) =
-            observed.issue().map_or((UnhealthyReason::Initializing, ""), |it| (it.reason, &it.message));
+        let (reason, message) = observed
+            .issue()
+            .map_or((UnhealthyReason::Initializing, ""), |it| (it.reason, &it.message));
         return conditions.set(SERVING, false, reason, message);
     };
     // It starts to serve when every application does. Adding one later does not stop the others from serving.
@@ -141,11 +170,19 @@ fn set_serving(conditions: &mut Conditions<'_>, observed: &Observed, was_serving
     match (&active.issue, has_replicas, active.endpoints > 0) {
         (_, true, true) => {
             let count = active.serve.as_ref().map_or(0, |serve| serve.running_replicas);
-            conditions.set(SERVING, true, RayServiceReason::ReplicasRunning, &format!("running replicas: {count}"));
+            conditions.set(
+                SERVING,
+                true,
+                RayServiceReason::ReplicasRunning,
+                &format!("running replicas: {count}"),
+            );
         }
-        (_, true, false) => {
-            conditions.set(SERVING, false, UnhealthyReason::NoEndpoint, "replicas run, but no proxy is ready")
-        }
+        (_, true, false) => conditions.set(
+            SERVING,
+            false,
+            UnhealthyReason::NoEndpoint,
+            "replicas run, but no proxy is ready",
+        ),
         (None, ..) => conditions.set(SERVING, false, RayServiceReason::NoCapacity, "target_capacity is 0"),
         (Some(issue), _, true) if active.serve.is_none() => {
             conditions.set_unknown(SERVING, issue.reason, &issue.message);

@@ -36,12 +36,20 @@ impl RayServiceSpec {
         let cluster = &self.ray_cluster_config;
         let mut found = cluster.problems(annotations);
         found.require(
-            cluster.head_group_spec.head_service.as_ref().and_then(Embedded::name).is_none(),
+            cluster
+                .head_group_spec
+                .head_service
+                .as_ref()
+                .and_then(Embedded::name)
+                .is_none(),
             "headGroupSpec.headService.metadata.name",
             "must not be set, since two RayClusters run side by side in an upgrade",
         );
         found.require(
-            cluster.auth_options.as_ref().is_none_or(|auth| !auth.uses_kubernetes_tokens),
+            cluster
+                .auth_options
+                .as_ref()
+                .is_none_or(|auth| !auth.uses_kubernetes_tokens),
             "authOptions.enableK8sTokenAuth",
             "is not supported in a RayService",
         );
@@ -113,9 +121,18 @@ fn check_each<'a, T: DeserializeOwned + 'a>(
 }
 
 fn check_service(problems: &mut Problems, field: &str, service: Option<&Embedded<Service>>) {
-    let Some(service) = service.and_then(|service| problems.keep(field, service.parse())) else { return };
+    let Some(service) = service.and_then(|service| problems.keep(field, service.parse())) else {
+        return;
+    };
     if let Some(name) = service.metadata.name.filter(|name| !name.is_empty()) {
-        problems.check(format!("{field}.metadata.name"), names::service_name(&name, names::MAX_LABEL));
+        problems.check(
+            format!("{field}.metadata.name"),
+            names::service_name(&name, names::MAX_LABEL),
+        );
     }
-    names::check_labels(problems, &format!("{field}.metadata.labels"), &service.metadata.labels.unwrap_or_default());
+    names::check_labels(
+        problems,
+        &format!("{field}.metadata.labels"),
+        &service.metadata.labels.unwrap_or_default(),
+    );
 }

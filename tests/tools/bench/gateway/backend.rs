@@ -27,11 +27,16 @@ pub fn start() -> Result<SocketAddr> {
     let address = listener.local_addr()?;
     let answer = async |request: Request<Incoming>| {
         if request.uri().path() != STREAM_PATH {
-            return anyhow::Ok(Response::new(Either::Left(Full::new(request.collect().await?.to_bytes()))));
+            return anyhow::Ok(Response::new(Either::Left(Full::new(
+                request.collect().await?.to_bytes(),
+            ))));
         }
         let tokens = stream::unfold(Duration::ZERO, async |pause| {
             sleep(pause).await;
-            Some((Ok::<_, Infallible>(Frame::data(Bytes::from("data: token\n\n"))), TOKEN_PERIOD))
+            Some((
+                Ok::<_, Infallible>(Frame::data(Bytes::from("data: token\n\n"))),
+                TOKEN_PERIOD,
+            ))
         });
         Ok(Response::builder()
             .header(header::CONTENT_TYPE, "text/event-stream")

@@ -72,14 +72,20 @@ pub async fn requests_a_cpu_second(proxy: &Proxy) -> Result<f64> {
 
 /// The median and the 99th percentile in milliseconds, of requests that leave each millisecond whatever happens.
 pub async fn latency(address: SocketAddr) -> Result<[f64; 2]> {
-    let idle = Arc::new(Mutex::new(try_join_all((0..CONNECTIONS).map(|_| Connection::open(address))).await?));
+    let idle = Arc::new(Mutex::new(
+        try_join_all((0..CONNECTIONS).map(|_| Connection::open(address))).await?,
+    ));
     let (mut ticks, mut requests) = (interval(Duration::from_millis(1)), JoinSet::new());
     for _ in 0..RUN.as_millis() {
         ticks.tick().await;
         let (idle, sent) = (idle.clone(), Instant::now());
         requests.spawn(async move {
             let kept = idle.lock().pop();
-            let mut connection = if let Some(kept) = kept { kept } else { Connection::open(address).await? };
+            let mut connection = if let Some(kept) = kept {
+                kept
+            } else {
+                Connection::open(address).await?
+            };
             connection.echo().await?;
             idle.lock().push(connection);
             anyhow::Ok(sent.elapsed().as_secs_f64() * 1e3)
@@ -99,7 +105,10 @@ pub async fn mib_with_streams(proxy: &Proxy) -> Result<f64> {
     for _ in 0..3 {
         for stream in &mut streams {
             let frame = stream.frame().await.context("a stream has ended")??;
-            ensure!(frame.data_ref().is_some_and(|data| data.starts_with(b"data:")), "{frame:?}");
+            ensure!(
+                frame.data_ref().is_some_and(|data| data.starts_with(b"data:")),
+                "{frame:?}"
+            );
         }
     }
     proxy.usage.mib()

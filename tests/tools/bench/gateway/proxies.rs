@@ -33,8 +33,15 @@ pub async fn start(name: &str, folder: &Path, backend: SocketAddr) -> Result<Pro
             .args(["bare-proxy", &address.to_string(), &backend.to_string()])
             .start(&folder.join("bare.log"))?,
     };
-    until(&format!("{name} listens"), 30, async || Ok(TcpStream::connect(address).await?)).await?;
-    Ok(Proxy { address, usage: Usage::of(&process)?, _process: process })
+    until(&format!("{name} listens"), 30, async || {
+        Ok(TcpStream::connect(address).await?)
+    })
+    .await?;
+    Ok(Proxy {
+        address,
+        usage: Usage::of(&process)?,
+        _process: process,
+    })
 }
 
 /// The gateway joins a real fleet, and is then started again with a route to the backend in its saved table.
@@ -43,17 +50,30 @@ async fn gateway(folder: &Path, address: SocketAddr, backend: SocketAddr) -> Res
     control_plane.args(["--data-dir=fleet", &format!("--listen={}", free_address()?)]);
     let mut control_plane = control_plane.start(&folder.join("control-plane.log"))?;
     let create = ["--config=fleet/admin.yaml", "token", "create", "--gateway=bench"];
-    let token =
-        until("the control plane answers", 30, async || program(folder, "rayfleet")?.args(create).run().await).await?;
+    let token = until("the control plane answers", 30, async || {
+        program(folder, "rayfleet")?.args(create).run().await
+    })
+    .await?;
 
     let (mut gateway, saved) = (program(folder, "rayfleet-gateway")?, folder.join("gateway/routes.json"));
     gateway.env("TOKIO_WORKER_THREADS", "1");
-    gateway.args(["--data-dir=gateway", "--allow-loopback", &format!("--listen={address}"), "--join", token.trim()]);
+    gateway.args([
+        "--data-dir=gateway",
+        "--allow-loopback",
+        &format!("--listen={address}"),
+        "--join",
+        token.trim(),
+    ]);
     let mut first_run = gateway.start(&folder.join("gateway.log"))?;
-    let mut table: Value =
-        until("it has a table", 30, async || Ok(serde_json::from_slice(&fs::read(&saved)?)?)).await?;
+    let mut table: Value = until("it has a table", 30, async || {
+        Ok(serde_json::from_slice(&fs::read(&saved)?)?)
+    })
+    .await?;
     tokio::try_join!(first_run.kill(), control_plane.kill())?;
-    ensure!(table["table"]["routes"] == json!([]), "the saved table has another shape");
+    ensure!(
+        table["table"]["routes"] == json!([]),
+        "the saved table has another shape"
+    );
     table["table"]["routes"] = json!([{
         "service": {"namespace": "default", "name": "bench"},
         "hosts": [HOST],
@@ -85,8 +105,9 @@ fn haproxy(folder: &Path, address: SocketAddr, backend: SocketAddr) -> Result<Ch
 }
 
 fn nginx(folder: &Path, address: SocketAddr, backend: SocketAddr) -> Result<Child> {
-    let temporary =
-        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path {it};")).concat();
+    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|it| format!("{it}_temp_path {it};"))
+        .concat();
     let connections = 2 * CONNECTIONS;
     let config = format!(
         "daemon off; master_process off; pid nginx.pid; error_log stderr;
@@ -105,5 +126,8 @@ fn nginx(folder: &Path, address: SocketAddr, backend: SocketAddr) -> Result<Chil
     );
     fs::write(folder.join("nginx.conf"), config)?;
     let mut nginx = tools::unpacked("proxies", "usr/sbin/nginx")?;
-    nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder).start(&folder.join("nginx.log"))
+    nginx
+        .args(["-e", "stderr", "-c", "nginx.conf", "-p"])
+        .arg(folder)
+        .start(&folder.join("nginx.log"))
 }

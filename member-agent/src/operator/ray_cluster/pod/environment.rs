@@ -14,10 +14,18 @@ use crate::{
 pub fn add_to_ray(context: &PodContext<'_>, ray: &mut Container, start_command: &str) {
     let parsed = context.parsed;
     let is_head = context.group.is_head();
-    let address = if is_head { format!("127.0.0.1:{}", context.gcs_port) } else { context.gcs_address() };
+    let address = if is_head {
+        format!("127.0.0.1:{}", context.gcs_port)
+    } else {
+        context.gcs_address()
+    };
 
     redis::add_environment(parsed.cluster, is_head, ray);
-    ray.add_missing_env(context.head.map_or_else(|| auth::environment(parsed), token::environment_of));
+    ray.add_missing_env(
+        context
+            .head
+            .map_or_else(|| auth::environment(parsed), token::environment_of),
+    );
     ray.add_missing_env([
         EnvVar::from_label("RAY_CLUSTER_NAME", labels::CLUSTER),
         EnvVar::from_field("RAY_CLUSTER_NAMESPACE", "metadata.namespace"),
@@ -39,7 +47,11 @@ pub fn add_to_ray(context: &PodContext<'_>, ray: &mut Container, start_command: 
         ray.add_missing_env(timeouts.map(|(name, value)| EnvVar::literal(name, value)));
     }
     if is_head {
-        let creator = if parsed.is_for_serve() { "RayService" } else { "RayCluster" };
+        let creator = if parsed.is_for_serve() {
+            "RayService"
+        } else {
+            "RayCluster"
+        };
         let tags = format!("kuberay_version=rayfleet;kuberay_crd={creator}");
         ray.add_missing_env([EnvVar::literal("RAY_USAGE_STATS_EXTRA_TAGS", tags)]);
     } else {
@@ -49,5 +61,8 @@ pub fn add_to_ray(context: &PodContext<'_>, ray: &mut Container, start_command: 
 
 pub fn add_head_address(context: &PodContext<'_>, container: &mut Container) {
     let service = head_service_name(context.parsed.cluster);
-    container.add_missing_env([EnvVar::literal("FQ_RAY_IP", &context.head_host), EnvVar::literal("RAY_IP", service)]);
+    container.add_missing_env([
+        EnvVar::literal("FQ_RAY_IP", &context.head_host),
+        EnvVar::literal("RAY_IP", service),
+    ]);
 }

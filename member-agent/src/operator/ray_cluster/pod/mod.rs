@@ -56,7 +56,9 @@ impl PodContext<'_> {
 
 pub fn template_digest(parsed: &ParsedCluster<'_>, group: &Group<'_>) -> String {
     let spec = &parsed.cluster.spec;
-    let of_head = group.is_head().then(|| json!([spec.autoscaler_options, spec.gcs_fault_tolerance_options]));
+    let of_head = group
+        .is_head()
+        .then(|| json!([spec.autoscaler_options, spec.gcs_fault_tolerance_options]));
     digest(&json!([group.node, spec.auth_options, of_head]))
 }
 
@@ -89,7 +91,9 @@ pub fn build(parsed: &ParsedCluster<'_>, slot: &PodSlot<'_>, domain: &str) -> Va
         spec.other.insert("restartPolicy".into(), "Never".into());
     }
     spec.containers.insert(0, ray);
-    spec.init_containers.iter_mut().for_each(|container| environment::add_head_address(&context, container));
+    spec.init_containers
+        .iter_mut()
+        .for_each(|container| environment::add_head_address(&context, container));
     write::child::<Pod>(cluster, json!(metadata(&context, slot)), json!({"spec": spec}))
 }
 
@@ -97,17 +101,28 @@ fn metadata(PodContext { parsed, group, .. }: &PodContext<'_>, slot: &PodSlot<'_
     let cluster = &parsed.name;
     let node_type = group.node_type();
     let mut metadata = group.template.metadata.clone();
-    let mut prefix = if group.is_head() { cluster.clone() } else { format!("{cluster}-{}", group.name) };
+    let mut prefix = if group.is_head() {
+        cluster.clone()
+    } else {
+        format!("{cluster}-{}", group.name)
+    };
     prefix = prefix.to_lowercase().replace(['_', '.'], "-");
     prefix.truncate(LONGEST_NAME_PREFIX);
     metadata.other.remove("name");
-    metadata.other.insert("generateName".into(), format!("{prefix}-{node_type}-").into());
+    metadata
+        .other
+        .insert("generateName".into(), format!("{prefix}-{node_type}-").into());
 
     metadata.labels.extend(group.node.labels.clone());
     let identifier = format!("{cluster}-{node_type}");
-    for (name, value) in [(labels::IS_RAY_NODE, "yes"), (labels::IDENTIFIER, &identifier)].into_iter().chain(APP_LABELS)
+    for (name, value) in [(labels::IS_RAY_NODE, "yes"), (labels::IDENTIFIER, &identifier)]
+        .into_iter()
+        .chain(APP_LABELS)
     {
-        metadata.labels.entry(name.to_owned()).or_insert_with(|| value.to_owned());
+        metadata
+            .labels
+            .entry(name.to_owned())
+            .or_insert_with(|| value.to_owned());
     }
     let mut set = |name: &str, value: &str| metadata.labels.insert(name.to_owned(), value.to_owned());
     set(labels::CLUSTER, cluster);
@@ -117,7 +132,10 @@ fn metadata(PodContext { parsed, group, .. }: &PodContext<'_>, slot: &PodSlot<'_
         set(labels::REPLICA_INDEX, &slot.creation.index.to_string());
     }
     if group.hosts() > 1 {
-        set(labels::REPLICA_NAME, &names::fit(group.name, &format!("-{}", slot.replica_suffix), names::MAX_LABEL));
+        set(
+            labels::REPLICA_NAME,
+            &names::fit(group.name, &format!("-{}", slot.replica_suffix), names::MAX_LABEL),
+        );
         set(labels::HOST_INDEX, &slot.host.to_string());
     }
     if parsed.is_for_serve() {
@@ -147,19 +165,36 @@ pub fn bash() -> Vec<String> {
 /// A user's own command runs first, unless it starts Ray itself.
 fn run_ray(context: &PodContext<'_>, ray: &mut Container, start: &str) {
     let own = [ray.command.as_slice(), &ray.args].concat().join(" ");
-    let places = [context.parsed.cluster.annotations(), &context.group.template.metadata.annotations];
+    let places = [
+        context.parsed.cluster.annotations(),
+        &context.group.template.metadata.annotations,
+    ];
     let is_overwritten = places.iter().any(|place| annotations::is_on(place, OVERWRITE_COMMAND));
     if !is_overwritten && !own.contains("ray start") {
-        let first = if own.trim().is_empty() { String::new() } else { format!("{own} && ") };
+        let first = if own.trim().is_empty() {
+            String::new()
+        } else {
+            format!("{own} && ")
+        };
         ray.command = bash();
-        ray.args = vec![format!("{first}ulimit -n ${{RAY_START_ULIMIT_OPEN_FILES:-65536}}; {start}")];
+        ray.args = vec![format!(
+            "{first}ulimit -n ${{RAY_START_ULIMIT_OPEN_FILES:-65536}}; {start}"
+        )];
     }
 }
 
 fn add_metrics_port(group: &Group<'_>, ray: &mut Container) {
     let container_port = group.port_param("metrics-export-port", METRICS_PORT);
-    if ray.ports.iter().all(|port| port.name != "metrics" && port.container_port != container_port) {
-        ray.ports.push(Port { name: "metrics".to_owned(), container_port, ..Port::default() });
+    if ray
+        .ports
+        .iter()
+        .all(|port| port.name != "metrics" && port.container_port != container_port)
+    {
+        ray.ports.push(Port {
+            name: "metrics".to_owned(),
+            container_port,
+            ..Port::default()
+        });
     }
 }
 
@@ -177,7 +212,12 @@ fn add_shared_memory(group: &Group<'_>, ray: &mut Container, spec: &mut PodSpec)
 
 /// Holds a worker back until GCS listens. It needs only bash: `ray health-check` takes seconds of CPU a try.
 fn wait_for_gcs(context: &PodContext<'_>) -> Container {
-    let PodContext { head_host, gcs_port, group, .. } = context;
+    let PodContext {
+        head_host,
+        gcs_port,
+        group,
+        ..
+    } = context;
     let script = format!(
         "until timeout 2 bash -c '</dev/tcp/{head_host}/{gcs_port}' 2>/dev/null; do \
          ((tries++ % 60)) || echo 'waiting for GCS at {head_host}:{gcs_port}'; sleep 0.5; done"
@@ -187,5 +227,11 @@ fn wait_for_gcs(context: &PodContext<'_>) -> Container {
     other.retain(|field, _| inherited.contains(&field.as_str()));
     let allowance = json!({"cpu": "50m", "memory": "64Mi"});
     other.insert("resources".into(), json!({"requests": allowance, "limits": allowance}));
-    Container { name: WAIT_FOR_GCS.to_owned(), command: bash(), args: vec![script], other, ..Container::default() }
+    Container {
+        name: WAIT_FOR_GCS.to_owned(),
+        command: bash(),
+        args: vec![script],
+        other,
+        ..Container::default()
+    }
 }

@@ -9,7 +9,11 @@ use crate::ray::cluster::AGENT_PORT;
 pub fn add(PodContext { parsed, group, .. }: &PodContext<'_>, ray: &mut Container) {
     // From 2.53 one route covers the raylet, and on the head GCS too.
     let has_joint_route = parsed.cluster.spec.ray_is_at_least(2, 53) == Some(true);
-    let path = if has_joint_route { "/api/healthz" } else { "/api/local_raylet_healthz" };
+    let path = if has_joint_route {
+        "/api/healthz"
+    } else {
+        "/api/local_raylet_healthz"
+    };
     let node = json!({"path": path, "port": group.port_param("dashboard-agent-listen-port", AGENT_PORT)});
 
     // Restarting Ray loses its state, so that takes ten minutes of failures.

@@ -22,9 +22,21 @@ pub fn ray_start(context: &PodContext<'_>) -> String {
     let cluster = context.parsed.cluster;
     let group = context.group;
     let resources = &group.ray.resources;
-    let whole = |quantity: Option<Quantity>| quantity.filter(|it| !it.is_zero()).map(|it| it.rounded_up().to_string());
-    let gpus = resources.limits.iter().find(|(name, amount)| is_gpu(name) && !amount.is_zero());
-    let node_labels: Vec<_> = group.node.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    let whole = |quantity: Option<Quantity>| {
+        quantity
+            .filter(|it| !it.is_zero())
+            .map(|it| it.rounded_up().to_string())
+    };
+    let gpus = resources
+        .limits
+        .iter()
+        .find(|(name, amount)| is_gpu(name) && !amount.is_zero());
+    let node_labels: Vec<_> = group
+        .node
+        .labels
+        .iter()
+        .map(|(name, value)| format!("{name}={value}"))
+        .collect();
     let defaults = [
         ("metrics-export-port", Some(METRICS_PORT.to_string())),
         ("dashboard-agent-listen-port", Some(AGENT_PORT.to_string())),
@@ -35,24 +47,44 @@ pub fn ray_start(context: &PodContext<'_>) -> String {
         ("num-gpus", whole(gpus.map(|(_, amount)| *amount))),
         ("labels", (!node_labels.is_empty()).then(|| node_labels.join(","))),
     ];
-    let mut flags: Flags<'_> = defaults.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
-    flags.extend(group.node.ray_start_params.iter().map(|(name, value)| (name.as_str(), value.clone())));
+    let mut flags: Flags<'_> = defaults
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, value?)))
+        .collect();
+    flags.extend(
+        group
+            .node
+            .ray_start_params
+            .iter()
+            .map(|(name, value)| (name.as_str(), value.clone())),
+    );
     add_resources(group, &mut flags);
     flags.insert("block", "true".to_owned());
     if group.is_head() {
         for (name, value) in redis::flags(cluster) {
             flags.insert(name, value);
         }
-        flags.extend(cluster.spec.enable_in_tree_autoscaling.then(|| ("no-monitor", "true".to_owned())));
+        flags.extend(
+            cluster
+                .spec
+                .enable_in_tree_autoscaling
+                .then(|| ("no-monitor", "true".to_owned())),
+        );
     }
 
     // Values are shell text, as in KubeRay: users quote them themselves, and refer to variables in them.
-    let flags = flags.into_iter().filter_map(|(name, value)| match value.to_lowercase().as_str() {
-        "true" if !VALUED_SWITCHES.contains(&name) => Some(format!(" --{name}")),
-        "false" if !VALUED_SWITCHES.contains(&name) => None,
-        _ => Some(format!(" --{name}={value}")),
-    });
-    format!("ray start{}{}", if group.is_head() { " --head" } else { "" }, flags.collect::<String>())
+    let flags = flags
+        .into_iter()
+        .filter_map(|(name, value)| match value.to_lowercase().as_str() {
+            "true" if !VALUED_SWITCHES.contains(&name) => Some(format!(" --{name}")),
+            "false" if !VALUED_SWITCHES.contains(&name) => None,
+            _ => Some(format!(" --{name}={value}")),
+        });
+    format!(
+        "ray start{}{}",
+        if group.is_head() { " --head" } else { "" },
+        flags.collect::<String>()
+    )
 }
 
 /// The group's own `resources`, and the accelerators that Ray cannot count by itself.
@@ -62,7 +94,12 @@ fn add_resources(group: &Group<'_>, flags: &mut Flags<'_>) {
         _ => json!(amount.as_f64()),
     };
     let mut custom = BTreeMap::new();
-    for (name, amount) in group.node.resources.iter().filter_map(|(name, text)| Some((name, text.parse().ok()?))) {
+    for (name, amount) in group
+        .node
+        .resources
+        .iter()
+        .filter_map(|(name, text)| Some((name, text.parse().ok()?)))
+    {
         let flag = match name.to_lowercase().as_str() {
             "cpu" => "num-cpus",
             "memory" => "memory",
@@ -76,10 +113,14 @@ fn add_resources(group: &Group<'_>, flags: &mut Flags<'_>) {
     }
 
     let limit = |name| group.ray.resources.limits.get(name).filter(|amount| !amount.is_zero());
-    let accelerator = ACCELERATORS.into_iter().find_map(|(resource, name)| Some((name, *limit(resource)?)));
+    let accelerator = ACCELERATORS
+        .into_iter()
+        .find_map(|(resource, name)| Some((name, *limit(resource)?)));
     if let Some(param) = flags.get("resources") {
         // One that needs nothing added, or that only the shell can read, stays exactly as written.
-        let Some(parsed) = accelerator.and_then(|_| unquote(param)) else { return };
+        let Some(parsed) = accelerator.and_then(|_| unquote(param)) else {
+            return;
+        };
         custom = parsed;
     }
     if let Some((name, amount)) = accelerator
@@ -88,14 +129,20 @@ fn add_resources(group: &Group<'_>, flags: &mut Flags<'_>) {
         custom.insert(name.to_owned(), number(amount));
     }
     if !custom.is_empty() {
-        flags.insert("resources", format!("'{}'", json!(custom).to_string().replace('\'', r"'\''")));
+        flags.insert(
+            "resources",
+            format!("'{}'", json!(custom).to_string().replace('\'', r"'\''")),
+        );
     }
 }
 
 /// The JSON object in `'{"a": 1}'` or `"{\"a\": 1}"`.
 fn unquote(param: &str) -> Option<BTreeMap<String, Value>> {
     let param = param.trim();
-    let single_quoted = param.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\'')).map(str::to_owned);
+    let single_quoted = param
+        .strip_prefix('\'')
+        .and_then(|rest| rest.strip_suffix('\''))
+        .map(str::to_owned);
     let text = match single_quoted {
         Some(text) => text,
         None if param.contains('$') => return None,

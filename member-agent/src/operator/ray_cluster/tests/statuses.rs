@@ -14,14 +14,31 @@ const ALL_READY: &str = "head ready, cpu-0 ready, cpu-1 ready";
 
 /// Takes a pass, and sums up the result as the state, the ready and available workers, and the true conditions.
 fn observe(cluster: &mut RayCluster, list: &str, gates: FeatureGates) -> String {
-    let observed = Observed { pods: &pods(list), head_service: None, fault: None };
+    let observed = Observed {
+        pods: &pods(list),
+        head_service: None,
+        fault: None,
+    };
     cluster.status = status::next(cluster, &observed, gates, at(1)).or(cluster.status.take());
-    assert_eq!(status::next(cluster, &observed, gates, at(2)), None, "the same world must need no second write");
+    assert_eq!(
+        status::next(cluster, &observed, gates, at(2)),
+        None,
+        "the same world must need no second write"
+    );
     let status = cluster.status.as_ref().unwrap();
-    let holding =
-        status.conditions.iter().filter(|it| it.status == "True").map(|it| it.type_.replace("RayCluster", ""));
+    let holding = status
+        .conditions
+        .iter()
+        .filter(|it| it.status == "True")
+        .map(|it| it.type_.replace("RayCluster", ""));
     let counts = format!("{}/{}", status.ready_worker_replicas, status.available_worker_replicas);
-    [status.state.clone(), counts].into_iter().chain(holding).collect::<Vec<_>>().join(" ").trim().to_owned()
+    [status.state.clone(), counts]
+        .into_iter()
+        .chain(holding)
+        .collect::<Vec<_>>()
+        .join(" ")
+        .trim()
+        .to_owned()
 }
 
 fn reason(cluster: &RayCluster) -> &str {
@@ -33,14 +50,42 @@ fn once_it_has_been_ready_the_state_counts_and_conditions_follow_the_pods() {
     let (mut cluster, gates) = (cluster(&[]), FeatureGates::default());
     let steps = [
         ("head ready, cpu-0 ready", "1/1 HeadPodReady", ""),
-        ("head ready, cpu-0 ready, cpu-1 unpullable", "1/1 HeadPodReady", "cpu-1: its container ray cannot pull"),
+        (
+            "head ready, cpu-0 ready, cpu-1 unpullable",
+            "1/1 HeadPodReady",
+            "cpu-1: its container ray cannot pull",
+        ),
         (ALL_READY, "ready 2/2 HeadPodReady Provisioned", ""),
-        ("head ready, cpu-0 unready, cpu-1 pulling", "ready 0/1 HeadPodReady Provisioned", ""),
-        ("head ready, cpu-0 ready, cpu-1 unschedulable", "ready 1/1 HeadPodReady Provisioned", "nodes have a GPU"),
-        ("head ready, cpu-0 ready, cpu-1 crashing", "unhealthy 1/2 HeadPodReady Provisioned", "cpu-1: its container"),
-        ("head ready, cpu-0 ready, cpu-1 unpullable", "unhealthy 1/1 HeadPodReady Provisioned", "no such image"),
-        ("head crashing, cpu-0 crashing, cpu-1 crashing", "unhealthy 0/2 Provisioned", "CrashLoopBackOff: pod head"),
-        ("head unschedulable, cpu-0 unschedulable", "unhealthy 0/0 Provisioned", "Unschedulable: pod head"),
+        (
+            "head ready, cpu-0 unready, cpu-1 pulling",
+            "ready 0/1 HeadPodReady Provisioned",
+            "",
+        ),
+        (
+            "head ready, cpu-0 ready, cpu-1 unschedulable",
+            "ready 1/1 HeadPodReady Provisioned",
+            "nodes have a GPU",
+        ),
+        (
+            "head ready, cpu-0 ready, cpu-1 crashing",
+            "unhealthy 1/2 HeadPodReady Provisioned",
+            "cpu-1: its container",
+        ),
+        (
+            "head ready, cpu-0 ready, cpu-1 unpullable",
+            "unhealthy 1/1 HeadPodReady Provisioned",
+            "no such image",
+        ),
+        (
+            "head crashing, cpu-0 crashing, cpu-1 crashing",
+            "unhealthy 0/2 Provisioned",
+            "CrashLoopBackOff: pod head",
+        ),
+        (
+            "head unschedulable, cpu-0 unschedulable",
+            "unhealthy 0/0 Provisioned",
+            "Unschedulable: pod head",
+        ),
         ("", "unhealthy 0/0 Provisioned", "HeadPodNotFound"),
         (ALL_READY, "ready 2/2 HeadPodReady Provisioned", ""),
     ];
@@ -57,9 +102,10 @@ fn once_it_has_been_ready_the_state_counts_and_conditions_follow_the_pods() {
 #[test]
 fn each_gate_brings_back_a_part_of_the_older_status() {
     let broken = "head crashing, cpu-0 ready, cpu-1 ready";
-    for (gates, expected) in
-        [("UnhealthyState=false", "ready 2/2 Provisioned"), ("RayClusterStatusConditions=false", "unhealthy 2/2")]
-    {
+    for (gates, expected) in [
+        ("UnhealthyState=false", "ready 2/2 Provisioned"),
+        ("RayClusterStatusConditions=false", "unhealthy 2/2"),
+    ] {
         let mut cluster = cluster(&[]);
         observe(&mut cluster, ALL_READY, gates.parse().unwrap());
         assert_eq!(observe(&mut cluster, broken, gates.parse().unwrap()), expected);
@@ -93,9 +139,18 @@ fn sizes_count_every_host_and_do_not_overflow() {
     observe(&mut cluster, "", FeatureGates::default());
     let status = cluster.status.unwrap();
     assert_eq!(
-        (status.desired_worker_replicas, status.min_worker_replicas, status.max_worker_replicas),
+        (
+            status.desired_worker_replicas,
+            status.min_worker_replicas,
+            status.max_worker_replicas
+        ),
         (12, 12, i32::MAX)
     );
-    let totals = [status.desired_cpu, status.desired_memory, status.desired_gpu, status.desired_tpu];
+    let totals = [
+        status.desired_cpu,
+        status.desired_memory,
+        status.desired_gpu,
+        status.desired_tpu,
+    ];
     assert_eq!(totals.map(|total| total.unwrap().0), ["6", "12Gi", "24", "12"]);
 }

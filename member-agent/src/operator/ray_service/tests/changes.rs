@@ -20,17 +20,35 @@ fn a_change_goes_the_cheapest_safe_way() {
         (format!("{GROUP}.maxReplicas"), "7".to_owned(), true),
         ("rayClusterConfig.workerGroupSpecs".to_owned(), group_in_front, true),
         (format!("{HEAD_POD}.volumes"), "[]".to_owned(), true),
-        ("serveConfigV2".to_owned(), with_option("http_options: {port: 80}"), false),
-        ("serveConfigV2".to_owned(), with_option("proxy_location: HeadOnly"), false),
+        (
+            "serveConfigV2".to_owned(),
+            with_option("http_options: {port: 80}"),
+            false,
+        ),
+        (
+            "serveConfigV2".to_owned(),
+            with_option("proxy_location: HeadOnly"),
+            false,
+        ),
         ("rayClusterConfig.workerGroupSpecs".to_owned(), "[]".to_owned(), false),
         (format!("{GROUP}.numOfHosts"), "2".to_owned(), false),
         (format!("{HEAD_POD}.containers.0.image"), "newer".to_owned(), false),
-        (format!("{HEAD_POD}.tolerations"), "[{operator: Exists}]".to_owned(), false),
-        (format!("{HEAD_POD}.automountServiceAccountToken"), "false".to_owned(), false),
+        (
+            format!("{HEAD_POD}.tolerations"),
+            "[{operator: Exists}]".to_owned(),
+            false,
+        ),
+        (
+            format!("{HEAD_POD}.automountServiceAccountToken"),
+            "false".to_owned(),
+            false,
+        ),
     ];
     for (path, value, is_in_place) in cases {
         assert_eq!(
-            desired(&[]).applied_spec.can_become(&desired(&[(&path, &value)]).applied_spec),
+            desired(&[])
+                .applied_spec
+                .can_become(&desired(&[(&path, &value)]).applied_spec),
             is_in_place,
             "{path}: {value}"
         );
@@ -46,7 +64,11 @@ fn the_autoscalers_count_survives_a_sync_and_new_bounds() {
     let mut expected = live.clone();
     let (replicas, min) = (format!("{GROUP}.replicas"), format!("{GROUP}.minReplicas"));
     edits.extend([(replicas.as_str(), "1"), (min.as_str(), "3")]);
-    applied_spec.update(&desired(&edits).applied_spec, &service(&edits).spec.ray_cluster_config, &mut live);
+    applied_spec.update(
+        &desired(&edits).applied_spec,
+        &service(&edits).spec.ray_cluster_config,
+        &mut live,
+    );
     expected.worker_group_specs[0].min_replicas = 3;
     assert_eq!(live, expected);
 }
@@ -63,11 +85,17 @@ fn what_kuberay_made_is_recognised_in_its_own_spelling_and_keeps_its_pods() {
     let (wanted, desired) = (service(&edits).spec.ray_cluster_config, desired(&edits));
     let left = |container_text| {
         let defaults = format!("{GROUP}.template.metadata");
-        service(&[(&container, container_text), (&defaults, "{}"), (&replicas, "5")]).spec.ray_cluster_config
+        service(&[(&container, container_text), (&defaults, "{}"), (&replicas, "5")])
+            .spec
+            .ray_cluster_config
     };
 
     let adopt = |service: &_, text| {
-        AppliedSpec::adopt(service, &RayCluster::new("theirs", left(text)), &desired.submission.config)
+        AppliedSpec::adopt(
+            service,
+            &RayCluster::new("theirs", left(text)),
+            &desired.submission.config,
+        )
     };
     let (mut live, mut service) = (left(encoded), service(&edits));
     let mut applied_spec = adopt(&service, encoded).unwrap();
@@ -108,7 +136,9 @@ fn every_field_of_a_record_is_written_under_its_stored_name() {
     for time in ["unwellSince", "failingSince", "retiredAt"] {
         stored[time] = json!("2027-01-15T08:00:00Z");
     }
-    let written = serde_json::from_value::<Record>(stored.clone()).unwrap().annotations(None);
+    let written = serde_json::from_value::<Record>(stored.clone())
+        .unwrap()
+        .annotations(None);
     let written = written["rayfleet.dev/record"].as_str().unwrap();
     assert_eq!(serde_json::from_str::<serde_json::Value>(written).unwrap(), stored);
 }

@@ -16,7 +16,11 @@ use crate::{
 
 fn health(kind: Option<IssueKind>) -> Health {
     let answers = kind.is_none();
-    let serve = ServeHealth { can_answer: answers, running_replicas: answers.into(), ..ServeHealth::default() };
+    let serve = ServeHealth {
+        can_answer: answers,
+        running_replicas: answers.into(),
+        ..ServeHealth::default()
+    };
     Health {
         serve: Some(serve).filter(|_| kind != Some(IssueKind::HeadFailing)),
         issue: kind.map(|kind| HealthIssue {
@@ -57,26 +61,58 @@ fn fail_from(record: &mut Record, desired: &Desired, kind: IssueKind, start: i64
 fn what_once_ran_is_rotated_with_back_off_and_a_limit_which_time_lifts() {
     for kind in [IssueKind::ApplicationFailing, IssueKind::HeadFailing] {
         let (mut record, mut now) = (once_healthy(), 0);
-        for expected in [(61, "Rotated"), (121, "Rotated"), (241, "Rotated"), (481, "RotationLimitReached")] {
+        for expected in [
+            (61, "Rotated"),
+            (121, "Rotated"),
+            (241, "Rotated"),
+            (481, "RotationLimitReached"),
+        ] {
             let (waited, outcome) = fail_from(&mut record, &desired(&[]), kind, now);
             assert_eq!((waited, &*outcome), expected);
-            (record, now) =
-                (Record { proven: record.proven, rotations: record.rotations, ..Record::default() }, now + waited);
+            (record, now) = (
+                Record {
+                    proven: record.proven,
+                    rotations: record.rotations,
+                    ..Record::default()
+                },
+                now + waited,
+            );
         }
         record.has_served = true;
-        assert_eq!(fail_from(&mut record, &desired(&[]), kind, now + 3600), (61, "Rotated".to_owned()));
+        assert_eq!(
+            fail_from(&mut record, &desired(&[]), kind, now + 3600),
+            (61, "Rotated".to_owned())
+        );
     }
 }
 
 #[test]
 fn loading_and_a_config_that_has_never_worked_wait_for_the_deadline() {
-    let other_code = desired(&[("serveConfigV2", "\"applications: [{name: chat, import_path: 'broken:app'}]\"")]);
+    let other_code = desired(&[(
+        "serveConfigV2",
+        "\"applications: [{name: chat, import_path: 'broken:app'}]\"",
+    )]);
     let no_upgrades = desired(&[("upgradeStrategy", "{type: None}")]);
     for (mut record, desired, kind, expected) in [
         (once_healthy(), &desired(&[]), IssueKind::Starting, "Rotated"),
-        (once_healthy(), &other_code, IssueKind::ApplicationFailing, "StartupDeadlineExceeded"),
-        (once_healthy(), &no_upgrades, IssueKind::ApplicationFailing, "StartupDeadlineExceeded"),
-        (Record::default(), &desired(&[]), IssueKind::ApplicationFailing, "GaveUp"),
+        (
+            once_healthy(),
+            &other_code,
+            IssueKind::ApplicationFailing,
+            "StartupDeadlineExceeded",
+        ),
+        (
+            once_healthy(),
+            &no_upgrades,
+            IssueKind::ApplicationFailing,
+            "StartupDeadlineExceeded",
+        ),
+        (
+            Record::default(),
+            &desired(&[]),
+            IssueKind::ApplicationFailing,
+            "GaveUp",
+        ),
         (Record::default(), &desired(&[]), IssueKind::HeadFailing, "GaveUp"),
     ] {
         assert_eq!(fail_from(&mut record, desired, kind, 0), (1801, expected.to_owned()));
@@ -89,15 +125,27 @@ fn a_cluster_that_recovers_during_its_rotation_is_kept_and_its_count_stays() {
     fail_from(&mut record, &desired(&[]), IssueKind::ApplicationFailing, 0);
     assert!(record.is_rotating);
     decide::update_record(&mut record, Some(&desired(&[]).submission), &health(None), true, at(70));
-    assert_eq!((record.is_rotating, record.failing_since, record.rotations.count), (false, None, 1));
+    assert_eq!(
+        (record.is_rotating, record.failing_since, record.rotations.count),
+        (false, None, 1)
+    );
 }
 
 #[test]
 fn only_a_cluster_that_is_known_to_serve_nobody_is_left_for_one_that_is_not_ready() {
     let (healthy, starting) = (health(None), health(Some(IssueKind::Starting)));
-    let no_room = Health { issue: Some(HealthIssue::starting(UnhealthyReason::NoRoom, "")), ..Health::default() };
-    let (dead, headless) = (health(Some(IssueKind::ApplicationFailing)), health(Some(IssueKind::HeadFailing)));
-    let failing = Record { failing_since: Some(at(0)), ..once_healthy() };
+    let no_room = Health {
+        issue: Some(HealthIssue::starting(UnhealthyReason::NoRoom, "")),
+        ..Health::default()
+    };
+    let (dead, headless) = (
+        health(Some(IssueKind::ApplicationFailing)),
+        health(Some(IssueKind::HeadFailing)),
+    );
+    let failing = Record {
+        failing_since: Some(at(0)),
+        ..once_healthy()
+    };
     for (old, new, second, expected) in [
         ((&once_healthy(), &healthy), &healthy, 0, Switch::Ready),
         ((&once_healthy(), &healthy), &no_room, 999, Switch::NotYet),
