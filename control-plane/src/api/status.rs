@@ -32,6 +32,10 @@ fn truncate(text: &str, bytes: usize) -> &str {
 }
 
 fn bad_request(message: &str, fields: &[Problem]) -> Status {
+    let message = truncate(message, MAX_MESSAGE_BYTES);
+    if fields.is_empty() {
+        return Status::invalid_argument(message);
+    }
     let mut violations = Vec::new();
     let mut bytes = 0;
     for Problem { field, cause } in fields {
@@ -43,7 +47,7 @@ fn bad_request(message: &str, fields: &[Problem]) -> Status {
         violations.push(violation);
     }
     let details = ErrorDetails::with_bad_request(violations);
-    Status::with_error_details(Code::InvalidArgument, truncate(message, MAX_MESSAGE_BYTES), details)
+    Status::with_error_details(Code::InvalidArgument, message, details)
 }
 
 /// A message that starts with `FIELD: ` is about that field.

@@ -19,8 +19,8 @@ use crate::{
 /// New values by key. `None` removes the key.
 pub type Updates<V> = Vec<(ObjectKey, Option<Arc<V>>)>;
 
-/// The runtime commits `transaction` first and does all the rest after it, so nobody acts on what a crash could undo.
-/// If the commit fails, the state that produced these effects must be thrown away.
+/// The runtime commits `transaction` before it publishes anything, so nobody acts on what a crash could undo. Only the
+/// probes start earlier. If the commit fails, the state that produced these effects must be thrown away.
 #[must_use]
 pub struct Effects {
     pub transaction: Transaction,

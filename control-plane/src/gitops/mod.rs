@@ -16,16 +16,16 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Args;
-use futures::{Stream, StreamExt, future::join_all, stream};
+use futures::{Stream, StreamExt, TryStreamExt, future::join_all, stream};
 use http::{HeaderValue, header};
 use kube::{
     Api, Client, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind},
     runtime::{
-        Controller,
+        Controller, WatchStreamExt,
         controller::{self, Action},
-        reflector::ObjectRef,
-        watcher,
+        reflector::{ObjectRef, Store, store::Writer},
+        watcher::{self, Event, watcher},
     },
 };
 use rayfleet_resources::{
@@ -110,9 +110,9 @@ impl GitOps {
 
     async fn control(&self, api: Api<DynamicObject>, fleet: FleetHandle) {
         let watch = watcher::Config::default().timeout(WATCH_SECONDS).page_size(100);
-        let controller = Controller::new_with(api, watch, resource())
+        let (objects, triggers) = cache(watcher(api, watch));
+        let controller = Controller::for_stream_with(triggers, objects.clone(), resource())
             .with_config(controller::Config::default().concurrency(CONCURRENCY));
-        let objects = controller.store();
         let reconciler = Reconciler::new(self.client.clone(), fleet.clone(), objects.clone());
         let changed = changed_services(fleet).map(|key| object_ref(&key));
         controller
@@ -127,6 +127,28 @@ impl GitOps {
             })
             .await;
     }
+}
+
+/// A cache of the watched objects, and a stream of those that have changed in it. A new list reaches the cache only
+/// with its last page, so its objects are announced then, and not page by page as the controller's own watch does.
+fn cache(
+    events: impl Stream<Item = watcher::Result<Event<DynamicObject>>>,
+) -> (Store<DynamicObject>, impl Stream<Item = watcher::Result<DynamicObject>>) {
+    let writer = Writer::new(resource());
+    let objects = writer.as_reader();
+    let listed = objects.clone();
+    let changed = events
+        .modify(|object| object.metadata.managed_fields = None)
+        .reflect(writer)
+        .map_ok(move |event| {
+            let changed = match event {
+                Event::Apply(object) => vec![Arc::new(object)],
+                Event::InitDone => listed.state(),
+                Event::Init | Event::InitApply(_) | Event::Delete(_) => Vec::new(),
+            };
+            stream::iter(changed).map(|object| Ok(Arc::unwrap_or_clone(object)))
+        });
+    (objects, changed.try_flatten())
 }
 
 /// The keys of all services at first, and then of those whose status changes.

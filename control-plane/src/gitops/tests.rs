@@ -2,18 +2,19 @@
 
 use std::{convert::Infallible, sync::Arc};
 
+use futures::{StreamExt, stream};
 use http::{Method, Request, Response, StatusCode};
 use kube::{
     Client,
     api::DynamicObject,
     client::Body,
-    runtime::{controller::Action, reflector::store::Writer},
+    runtime::{controller::Action, reflector::store::Writer, watcher::Event},
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{
-    RETRY_PERIOD,
+    RETRY_PERIOD, cache, key_of, object_ref,
     reconcile::{FINALIZER, Reconciler},
     resource,
 };
@@ -218,4 +219,19 @@ async fn an_object_that_goes_with_its_namespace_leaves_its_service_running() {
     hub.reconcile().await.unwrap();
     assert_eq!(hub.source(), Some(Source::Orphaned));
     assert_eq!(hub.finalizers(), json!([]));
+}
+
+#[tokio::test]
+async fn an_edit_that_only_a_new_list_shows_is_announced_once_it_is_in_the_cache() {
+    let list = |generation: i64| {
+        let mut object: DynamicObject = serde_json::from_value(manifest("chat", json!({}))).unwrap();
+        object.metadata.generation = Some(generation);
+        [Event::Init, Event::InitApply(object), Event::InitDone]
+    };
+    let (objects, changed) = cache(stream::iter([list(1), list(2)].concat()).map(Ok));
+    let cached = changed.map(|object| {
+        let cached = objects.get(&object_ref(&key_of(&object.unwrap())));
+        cached.and_then(|object| object.metadata.generation)
+    });
+    assert_eq!(cached.collect::<Vec<_>>().await, [Some(1), Some(2)]);
 }

@@ -33,6 +33,8 @@ pub enum Request {
 #[derive(Clone)]
 pub struct FleetHandle {
     requests: mpsc::Sender<Request>,
+    /// The commands that open a peer's session.
+    connects: mpsc::Sender<Request>,
     observations: mpsc::Sender<Batch>,
     pub published: Arc<Published>,
     store: Arc<dyn Store>,
@@ -53,12 +55,14 @@ impl Reply {
 impl FleetHandle {
     pub(super) fn new(
         requests: mpsc::Sender<Request>,
+        connects: mpsc::Sender<Request>,
         observations: mpsc::Sender<Batch>,
         published: Arc<Published>,
         store: Arc<dyn Store>,
     ) -> Self {
         Self {
             requests,
+            connects,
             observations,
             published,
             store,
@@ -72,8 +76,12 @@ impl FleetHandle {
             actor: actor.to_owned(),
             traceparent: traces::traceparent(&Span::current()),
         };
+        let queue = match command {
+            Command::ConnectAgent { .. } | Command::ConnectGateway { .. } => &self.connects,
+            _ => &self.requests,
+        };
         let (reply, answer) = oneshot::channel();
-        self.requests
+        queue
             .send(Request::Command(command.into(), origin, reply))
             .await
             .map_err(term_ended)?;

@@ -22,7 +22,11 @@ use rayfleet_resources::names::MemberName;
 use tokio::{sync::mpsc, task::yield_now};
 
 pub use self::{handle::FleetHandle, publisher::DECISIONS};
-use self::{handle::Request, observer::Observer, publisher::Published};
+use self::{
+    handle::Request,
+    observer::{Arrival, Observer},
+    publisher::Published,
+};
 use crate::{
     clock,
     core::{Effects, Event, FleetData, FleetState, Reply},
@@ -39,6 +43,7 @@ const ROUND: Duration = Duration::from_millis(200);
 pub struct Runtime {
     state: FleetState,
     requests: mpsc::Receiver<Request>,
+    connects: mpsc::Receiver<Request>,
     observer: Observer,
     writer: Writer,
     published: Arc<Published>,
@@ -59,12 +64,20 @@ impl Runtime {
         let state = FleetState::load(stored, root, hosted_in, clock::now());
         warm_cache(state.data());
         let (request_sender, requests) = mpsc::channel(QUEUE_LENGTH);
+        let (connect_sender, connects) = mpsc::channel(QUEUE_LENGTH);
         let (observation_sender, observations) = mpsc::channel(QUEUE_LENGTH);
-        let handle = FleetHandle::new(request_sender, observation_sender, published.clone(), store);
+        let handle = FleetHandle::new(
+            request_sender,
+            connect_sender,
+            observation_sender,
+            published.clone(),
+            store,
+        );
         let observer = Observer::new(observations, dialer);
         let mut runtime = Self {
             state,
             requests,
+            connects,
             observer,
             writer,
             published,
@@ -81,13 +94,14 @@ impl Runtime {
             tokio::select! {
                 biased;
                 arrival = self.observer.wait() => self.observer.deliver(arrival, &mut self.state),
+                Some(connect) = self.connects.recv() => self.serve(connect).await?,
                 Some(request) = self.requests.recv() => self.serve(request).await?,
                 () = yield_now(), if self.state.has_work() => {}
             }
             // Only the requests that are here now, so that a stream of them cannot starve the planning.
-            for _ in 0..self.requests.len() {
+            for _ in 0..self.connects.len() + self.requests.len() {
                 if !self.has_term_ended
-                    && let Ok(request) = self.requests.try_recv()
+                    && let Ok(request) = self.connects.try_recv().or_else(|_| self.requests.try_recv())
                 {
                     self.serve(request).await?;
                 }
@@ -129,14 +143,19 @@ impl Runtime {
         Ok(effects.reply)
     }
 
-    /// Heartbeats and ticks go on meanwhile, so a slow store neither hides a failure nor makes one up.
+    /// Heartbeats and ticks go on meanwhile, so a slow store neither hides a failure nor makes one up. A peer that waits
+    /// to connect can send no heartbeat, so ticks are dropped while one does, and a long gap counts as a stall.
     async fn commit(&mut self, effects: &mut Effects) -> Result<(), store::Error> {
         let mut commit = pin!(self.writer.commit(mem::take(&mut effects.transaction)));
         loop {
             tokio::select! {
                 biased;
                 outcome = &mut commit => return outcome,
-                arrival = self.observer.wait() => self.observer.deliver(arrival, &mut self.state),
+                arrival = self.observer.wait() => {
+                    if !matches!(arrival, Arrival::Tick) || self.connects.is_empty() {
+                        self.observer.deliver(arrival, &mut self.state);
+                    }
+                }
             }
         }
     }

@@ -98,7 +98,7 @@ impl Observer {
     fn tick(&mut self, state: &mut FleetState) {
         let now = clock::now();
         if self.last_tick.replace(now).is_some_and(|last| now > last + STALL) {
-            tracing::warn!("this process stood still; members get a fresh grace period");
+            tracing::warn!("this process stood still, or waited for its store; members get a fresh grace period");
             let _ = observe(state, Observation::Stalled);
         }
         let _ = observe(state, Observation::Tick);

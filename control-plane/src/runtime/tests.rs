@@ -160,3 +160,35 @@ async fn a_slow_query_holds_up_no_command_and_keeps_its_snapshot() {
     release.send(()).unwrap();
     assert_eq!(query.await.unwrap(), Ok(0));
 }
+
+#[tokio::test]
+async fn a_member_that_waits_to_connect_during_a_slow_commit_does_not_fall_silent() {
+    let runtime = TestRuntime::start().await;
+    let fleet = &runtime.fleet;
+    for command in join("east") {
+        fleet.command("", command).await.unwrap();
+    }
+    let connect = Command::ConnectAgent {
+        member: "east".into(),
+        session: fleet.new_session(),
+        cluster_id: "east".into(),
+        position: Position::default(),
+    };
+    let gate = runtime.store.gate.lock().await;
+    let connect_during_the_commit = async {
+        runtime.store.commit_is_waiting.notified().await;
+        fleet.command("", connect).await.unwrap();
+    };
+    let outlast_the_grace_period = async {
+        tokio::time::sleep(Duration::from_secs(6)).await;
+        drop(gate);
+    };
+    let (applied, (), ()) = tokio::join!(
+        fleet.command("", apply(manifest("chat", json!({})))),
+        connect_during_the_commit,
+        outlast_the_grace_period
+    );
+    applied.unwrap();
+    let is_silent = fleet.query(|data, _| Ok(data.members.iter().any(|(_, member)| member.liveness.is_silent())));
+    assert!(!is_silent.await.unwrap());
+}

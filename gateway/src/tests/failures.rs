@@ -284,7 +284,7 @@ async fn a_stream_is_passed_on_as_it_comes_and_is_cut_when_its_copy_dies() {
 async fn an_answer_may_take_ten_minutes() {
     let (first, second) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start(route(&[&first, &second])).await;
-    let mut client = gateway.send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await;
+    let mut client = gateway.send_bytes("POST / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await;
     until(|| first.count() == 1).await;
     advance_time(Duration::from_secs(600)).await;
     first.switch_to(Echo);
@@ -350,8 +350,9 @@ async fn idle_copies_in_one_member_take_turns_and_all_are_probed_once_one_is_gon
             .all(|service| service.route().backends[0].upstream.health() == health)
     };
     until(|| all_are(Health::Healthy)).await;
+    let before = copy.connections.load(Ordering::Relaxed);
     advance_time(Duration::from_secs(10)).await;
-    assert!(copy.connections.load(Ordering::Relaxed) < 2 * COPIES);
+    assert!(copy.connections.load(Ordering::Relaxed) - before < COPIES);
 
     // One after the other, they would need twice as long as `until` waits.
     copy.listening.abort();

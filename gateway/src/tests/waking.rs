@@ -247,8 +247,17 @@ async fn the_next_standby_is_woken_too_if_the_first_takes_too_long() {
         .gateway
         .send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n")
         .await;
-    until(|| fleet.agents[0].calls() > 0).await;
-    advance_time(NEXT_STANDBY_AFTER - MARGIN).await;
+    // The clock jumps between two calls. A call that it overtook would time out, and that wakes the next standby too.
+    let two_more_calls = async || {
+        let before = fleet.agents[0].calls();
+        until(|| fleet.agents[0].calls() >= before + 2).await;
+    };
+    two_more_calls().await;
+    advance_time(Duration::from_millis(100)).await;
+    tokio::time::pause();
+    tokio::time::advance(NEXT_STANDBY_AFTER - MARGIN).await;
+    tokio::time::resume();
+    two_more_calls().await;
     assert_eq!(fleet.agents[1].calls(), 0);
     advance_time(MARGIN).await;
     until(|| fleet.standby.count() == 1).await;

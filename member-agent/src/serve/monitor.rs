@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// The oldest answer that a [`Trigger::FirstRequest`] is given.
-const MAX_ANSWER_AGE: Duration = Duration::from_secs(1);
+const MAX_ANSWER_AGE: Duration = Duration::from_millis(100);
 /// Everyone who asks about a head waits while its token is read. A leader's lease runs out sooner than this.
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -75,7 +75,7 @@ pub struct ServeMonitors {
     pub dashboard: Dashboard,
     /// A request has caused a check, whose result should not wait for the next pass.
     pub on_request_check: Listeners,
-    /// The number of running replicas has changed, and is not 0.
+    /// The number of running replicas is known for the first time, or has changed to another than 0.
     pub on_replica_change: Listeners,
     by_uid: Mutex<HashMap<Option<String>, Weak<ServeMonitor>>>,
 }
@@ -215,7 +215,7 @@ impl ServeMonitor {
         };
         let before = head.running_replicas.lock().replace(count);
         // A fall to 0 changes the condition `Serving`, and must be reported with that rather than before it.
-        if before != Some(count) && count > 0 {
+        if before != Some(count) && (count > 0 || before.is_none()) {
             self.monitors.on_replica_change.notify(&self.key);
         }
     }

@@ -110,7 +110,12 @@ pub fn validate_apply(data: &FleetData, request: Apply, now: Time) -> Result<Val
         });
         records.insert(key, record);
     }
-    data.services.hosts.check(&records)?;
+    let is_changed = |(key, record): &(&ObjectKey, &ServiceRecord)| {
+        data.services.get(key).is_none_or(|service| *service.record != **record)
+    };
+    data.services
+        .hosts
+        .check(&records.iter().filter(is_changed).collect())?;
     if data.fleet.is_frozen && preconditions.source == Source::Api {
         response
             .warnings

@@ -26,7 +26,7 @@ pub fn restore(mut backup: Contents, mut root: Root, now: Time) -> Result<Writes
     }
 
     let mut transaction = Transaction::default();
-    complete_inherited_routes(&backup, &root, now, &mut transaction);
+    complete_inherited_routes(&backup, &root, now, &mut transaction)?;
     let position = Position {
         epoch: root.epoch,
         generation: backup.revision,
@@ -49,11 +49,22 @@ pub fn restore(mut backup: Contents, mut root: Root, now: Time) -> Result<Writes
 }
 
 /// An inherited route usually has only the copies that no plan routes, but in restore mode it is the whole route.
-fn complete_inherited_routes(backup: &Contents, root: &Root, now: Time, transaction: &mut Transaction) {
+fn complete_inherited_routes(
+    backup: &Contents,
+    root: &Root,
+    now: Time,
+    transaction: &mut Transaction,
+) -> Result<(), store::Error> {
     if !backup.entries.keys().any(|key| key.starts_with(Route::PREFIX)) {
-        return;
+        return Ok(());
     }
-    let data = FleetData::load(backup.clone(), root.clone(), None, now);
+    // The backup may be an earlier release's.
+    let (mut contents, mut root) = (backup.clone(), root.clone());
+    let mut migration = Transaction::default();
+    store::migrate(backup, &mut root, &mut migration);
+    contents.apply(&migration.encode()?);
+
+    let data = FleetData::load(contents, root, None, now);
     for key in data.recovery.inherited.keys() {
         if let Some(route) = data.route(key) {
             transaction.put(
@@ -65,4 +76,5 @@ fn complete_inherited_routes(backup: &Contents, root: &Root, now: Time, transact
             );
         }
     }
+    Ok(())
 }

@@ -15,9 +15,9 @@ pub struct Hosts(RedBlackTreeMapSync<String, ObjectKey>);
 
 impl Hosts {
     /// Fails if a host would belong to two services once these records are stored.
-    pub fn check(&self, changed: &BTreeMap<ObjectKey, ServiceRecord>) -> Result<()> {
+    pub fn check(&self, changed: &BTreeMap<&ObjectKey, &ServiceRecord>) -> Result<()> {
         let mut claims = BTreeMap::new();
-        for (key, record) in changed {
+        for (&key, record) in changed {
             for host in record.hosts(key) {
                 let unchanged_owner = self.0.get(&host).filter(|owner| !changed.contains_key(owner));
                 if let Some(owner) = claims.insert(host.clone(), key).or(unchanged_owner)

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// A head that has not answered by then must not keep the whole member silent.
-const FIRST_CHECKS_TIMEOUT: Duration = Duration::from_secs(2);
+const FIRST_CHECKS_TIMEOUT: Duration = Duration::from_millis(500);
 const FIRST_CHECKS_POLL: Duration = Duration::from_millis(25);
 
 pub struct Reporter {

@@ -130,7 +130,10 @@ async fn respond(
                 break;
             };
             service = requests.borrow().clone();
-            trigger = Trigger::Request;
+            // The failure threshold would turn an outage that has been announced back into a success for a while.
+            if can_serve {
+                trigger = Trigger::Request;
+            }
         }
     }
 }
