@@ -33,7 +33,7 @@ hostedIn: ""
 # A pod that is being stopped accepts connections for shutdownDelaySeconds. The requests in flight then have
 # shutdownLimitSeconds to finish.
 shutdownDelaySeconds: 5
-shutdownLimitSeconds: 60
+shutdownLimitSeconds: 300
 
 image:
   repository: rayfleet

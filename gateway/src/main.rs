@@ -6,9 +6,12 @@
 mod balance;
 mod control;
 mod listener;
+mod memory;
 mod message;
 mod metrics;
+mod outlier;
 mod proxy;
+mod quarantine;
 mod queue;
 mod retry;
 mod routing;
@@ -34,7 +37,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::{
     control::{DataDir, Link},
-    listener::{Listener, ShutdownOptions, certificates},
+    listener::{Listener, ListenerOptions, certificates},
     proxy::{Proxy, ProxyOptions},
     routing::RouteTable,
     wake::Waker,
@@ -67,7 +70,7 @@ struct Options {
     #[command(flatten)]
     proxy: ProxyOptions,
     #[command(flatten)]
-    shutdown: ShutdownOptions,
+    listener: ListenerOptions,
     #[command(flatten)]
     dial: DialOptions,
     #[command(flatten)]
@@ -113,7 +116,7 @@ async fn run(options: Options) -> Result<()> {
     let proxy = Arc::new(Proxy::new(table, options.proxy, Some(waker)));
     metrics_server.show(proxy.clone());
     tokio::spawn(link.run(renewer));
-    proxy.serve(listeners, options.shutdown, terminated).await;
+    proxy.serve(listeners, options.listener, terminated).await;
     Ok(())
 }
 

@@ -15,6 +15,8 @@ pub struct ServiceMetrics {
     /// By the first digit of the status, from 1xx to 5xx.
     pub responses: [AtomicU64; 5],
     pub resent: AtomicU64,
+    /// The requests whose body streamed through for lack of memory.
+    pub unbuffered: AtomicU64,
     pub response_start_seconds: Histogram,
 }
 
@@ -23,6 +25,7 @@ impl Default for ServiceMetrics {
         Self {
             responses: Default::default(),
             resent: AtomicU64::new(0),
+            unbuffered: AtomicU64::new(0),
             response_start_seconds: Histogram::new(BUCKETS),
         }
     }

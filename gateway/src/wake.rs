@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use hyper_util::rt::TokioIo;
-use rayfleet_probe::{Address, Dialer};
+use rayfleet_probe::{Address, Dialer, Endpoint};
 use rayfleet_proto::{WakeRequest, wake_api_client::WakeApiClient};
 use rayfleet_startup::{join::Identity, process::describe, tls::agent_name};
 use tokio::{
@@ -58,15 +58,10 @@ impl Waker {
     async fn connect(&self, member: &str, address: &Address) -> Result<Channel> {
         let tls = self.identity.borrow().credentials.client_tls(&agent_name(member));
         let endpoint = rayfleet_startup::connect::endpoint(address.to_string())?.tls_config(tls)?;
-        let dialer = self.dialer.clone();
-        let address = address.clone();
+        let agent = Arc::new(Endpoint::new(self.dialer.clone(), address.clone()));
         let connector = tower::service_fn(move |_| {
-            let dialer = dialer.clone();
-            let address = address.clone();
-            async move {
-                let (host, port) = address.host_and_port();
-                dialer.connect_tcp(host, port).await.map(TokioIo::new)
-            }
+            let agent = agent.clone();
+            async move { agent.connect_tcp().await.map(TokioIo::new) }
         });
         Ok(endpoint.connect_with_connector(connector).await?)
     }

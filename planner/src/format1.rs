@@ -186,6 +186,7 @@ impl PlannedCopy {
                 grpc_address: self.grpc_address,
                 wake_address: self.wake_address,
                 wakes: self.wakes,
+                ..Endpoints::default()
             },
             health: CopyHealth {
                 reached: self.reached,

@@ -56,6 +56,9 @@ pub struct Report {
     pub address: Option<String>,
     pub grpc_address: Option<String>,
     pub wake_address: Option<String>,
+    pub behind_ingress: bool,
+    /// 0 if it is not known.
+    pub max_ongoing_requests: u32,
     /// How many times a gateway has woken the copy.
     pub wakes: u32,
 }
@@ -82,6 +85,8 @@ pub struct Probe {
     /// `None` while the prober cannot tell yet.
     pub answers: Option<bool>,
     pub ever_answered: bool,
+    /// The gateway sees the copy fail, or not answer, the requests that another copy answers.
+    pub fails_requests: bool,
 }
 
 /// Responses that gateways have passed on, and how many of those had a status of 500 or above.

@@ -10,23 +10,13 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Args;
-use futures::{StreamExt, stream::FuturesUnordered};
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::{
-    net::{TcpStream, lookup_host},
-    time::{sleep, timeout},
-};
+use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::either::Either;
 
 use crate::Address;
-
-/// Long enough for one lost SYN to be sent again.
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
-/// Each of a name's addresses has this long to itself, so that a dead one does not hide the others.
-const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(150);
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
 /// When one of a copy's nodes dies, its probes reach the others. Only TCP can tell that this peer is gone.
@@ -79,54 +69,24 @@ impl Dialer {
         })
     }
 
-    pub async fn connect(&self, address: &Address, protocol: Protocol) -> io::Result<Stream> {
-        let (host, port) = address.host_and_port();
-        self.secure(self.connect_tcp(host, port).await?, address, protocol)
-            .await
-    }
-
     pub(crate) async fn secure(&self, stream: TcpStream, address: &Address, protocol: Protocol) -> io::Result<Stream> {
         if !address.is_tls() {
             return Ok(Either::Left(stream));
         }
         let name = ServerName::try_from(address.host_and_port().0.to_owned()).map_err(io::Error::other)?;
-        let handshake = timeout(HANDSHAKE_TIMEOUT, self.tls[protocol as usize].connect(name, stream));
-        Ok(Either::Right(Box::new(Box::pin(handshake).await??)))
+        let handshake = self.tls[protocol as usize].connect(name, stream);
+        Ok(Either::Right(Box::new(Box::pin(handshake).await?)))
     }
 
-    pub async fn connect_tcp(&self, host: &str, port: u16) -> io::Result<TcpStream> {
-        let connect = async {
-            // Checked after resolving, and dialled by IP, so that DNS cannot slip past the check.
-            let name_error = |cause| {
-                if is_out_of_files(&cause) {
-                    cause
-                } else {
-                    io::Error::new(ErrorKind::NotFound, cause)
-                }
-            };
-            let targets = lookup_host((host, port)).await.map_err(name_error)?;
-            let attempt = |(target, turn): (SocketAddr, u32)| async move {
-                if !self.allows(target.ip()) {
-                    return Err(io::Error::new(
-                        ErrorKind::PermissionDenied,
-                        "it is a loopback or link-local address",
-                    ));
-                }
-                if turn > 0 {
-                    sleep(NEXT_ADDRESS_DELAY * turn).await;
-                }
-                TcpStream::connect(target).await
-            };
-            let mut attempts: FuturesUnordered<_> = targets.zip(0..).map(attempt).collect();
-            let mut outcome = Err(io::Error::new(ErrorKind::NotFound, "the name has no address"));
-            while outcome.is_err()
-                && let Some(next) = attempts.next().await
-            {
-                outcome = next;
-            }
-            outcome
-        };
-        let stream = timeout(CONNECT_TIMEOUT, connect).await??;
+    /// It takes an IP address, so that DNS cannot slip past the check.
+    pub(crate) async fn connect_tcp(&self, target: SocketAddr) -> io::Result<TcpStream> {
+        if !self.allows(target.ip()) {
+            return Err(io::Error::new(
+                ErrorKind::PermissionDenied,
+                "it is a loopback or link-local address",
+            ));
+        }
+        let stream = TcpStream::connect(target).await?;
         stream.set_nodelay(true)?;
         let socket = SockRef::from(&stream);
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE).with_interval(KEEP_ALIVE))?;
@@ -168,22 +128,5 @@ mod tests {
             assert!(!allows(false, ip) && allows(true, ip), "{ip}");
         }
         assert!(allows(false, "192.0.2.1"));
-    }
-
-    #[tokio::test]
-    async fn a_name_that_resolves_to_loopback_is_refused() {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let address = format!("http://localhost:{}", listener.local_addr().unwrap().port())
-            .parse()
-            .unwrap();
-        assert_eq!(
-            dialer(false)
-                .connect(&address, Protocol::Http1)
-                .await
-                .unwrap_err()
-                .kind(),
-            ErrorKind::PermissionDenied
-        );
-        dialer(true).connect(&address, Protocol::Http1).await.unwrap();
     }
 }

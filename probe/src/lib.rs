@@ -3,9 +3,13 @@
 
 mod address;
 mod dialer;
+mod endpoint;
 mod prober;
+mod resolver;
+mod round_trip;
 mod target;
 
 pub use address::{Address, AddressError};
 pub use dialer::{DialOptions, Dialer, Protocol};
+pub use endpoint::Endpoint;
 pub use prober::{Health, ProbeGroup, ProbeStatus, Prober};

@@ -15,8 +15,9 @@ use tokio::{
 };
 
 use crate::{
-    Address, Dialer,
-    target::{OVERDUE_AFTER, Target},
+    Endpoint,
+    round_trip::RoundTrip,
+    target::{Finding, Target},
 };
 
 const FAST_INTERVAL: Duration = Duration::from_millis(200);
@@ -30,8 +31,12 @@ const RESULT_EXPIRES_AFTER: Duration = Duration::from_secs(65);
 static IDLE_PROBE_SLOTS: Semaphore = Semaphore::const_new(512);
 /// A copy is reported as failing only after this long, because a failover costs more than a retried request.
 const FAILING_AFTER: Duration = Duration::from_millis(900);
-/// The same for a copy that takes connections but answers neither probes nor requests, as when it is short of CPU.
+/// A failure counts from the start of its probe, but from no longer ago than this.
+const MAX_BACKDATING: Duration = Duration::from_millis(500);
+/// Like [`FAILING_AFTER`], for a copy that takes connections but answers neither probes nor requests, as when it is short of CPU.
 const SLOW_FAILING_AFTER: Duration = Duration::from_secs(10);
+/// For this long after a real answer, a probe that is late or gets an error does not count.
+const ANSWER_OUTRANKS_FOR: Duration = Duration::from_secs(1);
 
 /// What the latest probe found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -96,30 +101,24 @@ pub struct Prober {
 struct Shared {
     status: watch::Sender<ProbeStatus>,
     used: AtomicBool,
-    has_answered_request: AtomicBool,
+    last_answer: parking_lot::Mutex<Option<Instant>>,
     use_resumed: Notify,
 }
 
 impl Prober {
     /// `on_change` runs after each change of [`Self::status`].
     pub fn start(
-        dialer: Dialer,
-        address: Address,
+        endpoint: Arc<Endpoint>,
         group: Arc<ProbeGroup>,
         on_change: impl Fn() + Send + Sync + 'static,
     ) -> Self {
         let shared = Arc::new(Shared {
             status: watch::Sender::default(),
             used: AtomicBool::new(false),
-            has_answered_request: AtomicBool::new(false),
+            last_answer: parking_lot::Mutex::default(),
             use_resumed: Notify::new(),
         });
-        let task = tokio::spawn(probe_forever(
-            shared.clone(),
-            Target::new(dialer, address),
-            group,
-            on_change,
-        ));
+        let task = tokio::spawn(probe_forever(shared.clone(), Target::new(endpoint), group, on_change));
         Self { shared, task }
     }
 
@@ -133,9 +132,13 @@ impl Prober {
         self.shared.status.subscribe()
     }
 
-    /// Records that the copy has answered a request, and so is at worst overloaded.
-    pub fn record_response(&self) {
-        self.shared.has_answered_request.store(true, Ordering::Relaxed);
+    /// Records that the copy has answered a real request with success.
+    pub fn record_answer(&self, now: Instant) {
+        *self.shared.last_answer.lock() = Some(now);
+    }
+
+    pub fn last_answer(&self) -> Option<Instant> {
+        *self.shared.last_answer.lock()
     }
 
     /// Records that a request depends on this address.
@@ -162,7 +165,8 @@ struct FailureTimers {
 
 impl FailureTimers {
     /// The status after a probe result, whose condition started at `began`.
-    fn update(&mut self, before: ProbeStatus, health: Health, got_error: bool, began: Instant) -> ProbeStatus {
+    fn update(&mut self, before: ProbeStatus, finding: Finding, began: Instant) -> ProbeStatus {
+        let Finding { health, got_error } = finding;
         let answered = health == Health::Healthy;
         let is_faulty = health.is_down() || got_error;
         self.unanswered_since = (!answered).then(|| self.unanswered_since.unwrap_or(began));
@@ -181,8 +185,23 @@ impl FailureTimers {
     }
 }
 
-async fn probe_forever(shared: Arc<Shared>, mut target: Target, group: Arc<ProbeGroup>, on_change: impl Fn()) {
-    let address = target.address.clone();
+/// Real answers outrank probes. A refusal stands all the same, since new requests would be refused too.
+fn overruled_by_answers(finding: Finding, last_answer: Option<Instant>, round_trip: RoundTrip) -> Finding {
+    let outranks_for = match finding.health {
+        Health::Degraded => ANSWER_OUTRANKS_FOR,
+        // Only an answer that came while the probe was waiting counts, so a death is noticed no later for this.
+        Health::Unreachable => round_trip.connect_overdue_after(),
+        Health::Unknown | Health::Healthy | Health::Refusing => return finding,
+    };
+    if last_answer.is_some_and(|at| at.elapsed() < outranks_for) {
+        Health::Healthy.into()
+    } else {
+        finding
+    }
+}
+
+async fn probe_forever(shared: Arc<Shared>, target: Target, group: Arc<ProbeGroup>, on_change: impl Fn()) {
+    let address = &target.endpoint.address;
     let mut timers = FailureTimers::default();
     let mut last_used = None;
     let mut last_probed = Instant::now();
@@ -196,13 +215,13 @@ async fn probe_forever(shared: Arc<Shared>, mut target: Target, group: Arc<Probe
         };
         let started = Instant::now();
         let group_changed = group.probe_all.notified();
-        let mut record = |health, got_error| {
+        let mut record = |finding| {
             let before = *shared.status.borrow();
-            let began = Instant::now() - started.elapsed().min(OVERDUE_AFTER);
-            if timers.unanswered_since.is_some() && shared.has_answered_request.swap(false, Ordering::Relaxed) {
-                timers.unanswered_since = None;
-            }
-            let after = timers.update(before, health, got_error, began);
+            let last_answer = *shared.last_answer.lock();
+            let finding = overruled_by_answers(finding, last_answer, target.endpoint.round_trip());
+            let Finding { health, got_error } = finding;
+            let began = Instant::now() - started.elapsed().min(MAX_BACKDATING);
+            let after = timers.update(before, finding, began);
             if after.failing && !before.failing && before.ever_answered {
                 tracing::warn!(%address, finding = ?health, got_error, "a copy fails its probes");
             }
@@ -216,13 +235,14 @@ async fn probe_forever(shared: Arc<Shared>, mut target: Target, group: Arc<Probe
             }
         };
 
+        let confirms = shared.status.borrow().answers() == Some(true);
         // Boxed, so that an idle prober takes little memory.
-        let found = Box::pin(target.probe(|health| record(health, false))).await;
-        if let Some((health, got_error)) = found {
+        let found = Box::pin(target.probe(confirms, |health| record(health.into()))).await;
+        if let Some(finding) = found {
             last_probed = Instant::now();
-            record(health, got_error);
+            record(finding);
         } else if last_probed.elapsed() > RESULT_EXPIRES_AFTER {
-            record(Health::Refusing, false);
+            record(Health::Refusing.into());
         }
 
         sleep(FAST_INTERVAL).await;
@@ -260,7 +280,7 @@ mod tests {
         let mut timers = FailureTimers::default();
         let mut status = ProbeStatus::default();
         for (second, health) in results.iter().cycle().take(30).enumerate() {
-            status = timers.update(status, *health, false, Instant::now());
+            status = timers.update(status, (*health).into(), Instant::now());
             if status.failing {
                 return Some(second);
             }
@@ -277,5 +297,21 @@ mod tests {
             failing_after(&[Degraded, Degraded, Degraded, Unreachable, Healthy]).await,
             None
         );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_recent_answer_outranks_any_probe_but_a_refused_one() {
+        let mut round_trip = RoundTrip::default();
+        round_trip.record(Duration::ZERO);
+        let last_answer = Some(Instant::now());
+        let findings = || {
+            [Degraded, Unreachable, Refusing]
+                .map(|health| overruled_by_answers(health.into(), last_answer, round_trip).health)
+        };
+        assert_eq!(findings(), [Healthy, Healthy, Refusing]);
+        sleep(round_trip.connect_overdue_after()).await;
+        assert_eq!(findings(), [Healthy, Unreachable, Refusing]);
+        sleep(ANSWER_OUTRANKS_FOR).await;
+        assert_eq!(findings(), [Degraded, Unreachable, Refusing]);
     }
 }

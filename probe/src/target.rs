@@ -1,12 +1,18 @@
 //! Makes one probe of an address.
 
 use std::{
+    future::pending,
     io::{self, ErrorKind},
     pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
 use bytes::Bytes;
+use futures::{StreamExt, future::ready, stream::FuturesUnordered};
 use http::{Request, header};
 use http_body_util::Empty;
 use hyper_util::rt::TokioIo;
@@ -15,128 +21,143 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{
-    Address, Dialer, Health, Protocol,
-    dialer::{Stream, is_out_of_files},
-};
+use crate::{Endpoint, Health, Protocol, dialer::is_out_of_files};
 
 /// Answered by Serve's proxy, so a busy replica does not delay it.
 const PROBE_PATH: &str = "/-/healthz";
-/// A probe that takes this long takes the copy out of use, although its answer is still awaited.
-pub const OVERDUE_AFTER: Duration = Duration::from_millis(500);
-/// The copy's kernel accepts a connection however busy Ray is, so a connection is overdue sooner than an answer:
-/// after three times what the last one took, plus this.
-const CONNECT_SLACK: Duration = Duration::from_millis(200);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often an overdue connection is reported again.
+const REPORT_INTERVAL: Duration = Duration::from_millis(200);
+/// While an answer is late, a connection is made this often.
+const RECONNECT_INTERVAL: Duration = Duration::from_millis(500);
+/// A Service sends each connection to any of its pods. So a failure stands only if this many more probes fail too.
+const CONFIRMATIONS_OF_FAILURE: usize = 8;
+/// Fewer, since the copy may be late because it is overloaded.
+const CONFIRMATIONS_OF_LATENESS: usize = 2;
 
-pub struct Target {
-    dialer: Dialer,
-    pub address: Address,
-    connect_overdue_after: Duration,
-    has_warned: bool,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Finding {
+    pub health: Health,
+    /// The copy answered with an error, and was not just late.
+    pub got_error: bool,
 }
 
-/// Calls `report` repeatedly once `step` is overdue. Returns `None` after [`CONNECT_TIMEOUT`].
-async fn report_while_overdue<T>(
-    step: impl Future<Output = T>,
-    mut overdue_after: Duration,
-    mut report: impl FnMut(),
-) -> Option<T> {
-    let mut step = pin!(timeout(CONNECT_TIMEOUT, step));
-    loop {
-        match timeout(overdue_after, &mut step).await {
-            Ok(finished) => return finished.ok(),
-            Err(_) => report(),
+impl From<Health> for Finding {
+    fn from(health: Health) -> Self {
+        Self {
+            health,
+            got_error: false,
         }
-        overdue_after = CONNECT_SLACK;
     }
+}
+
+pub struct Target {
+    pub endpoint: Arc<Endpoint>,
+    has_warned: AtomicBool,
 }
 
 impl Target {
-    pub fn new(dialer: Dialer, address: Address) -> Self {
+    pub fn new(endpoint: Arc<Endpoint>) -> Self {
         Self {
-            dialer,
-            address,
-            connect_overdue_after: OVERDUE_AFTER,
-            has_warned: false,
+            endpoint,
+            has_warned: AtomicBool::new(false),
         }
     }
 
-    /// Returns the copy's health and whether it answered with an error, or `None` if this machine has run out of
-    /// ports or files. `report` gets the health so far while the probe is overdue. Each probe opens its own
-    /// connection, so that it reaches the pods that the member's Service selects now.
-    pub async fn probe(&mut self, mut report: impl FnMut(Health)) -> Option<(Health, bool)> {
-        let stream = match self.connect(&mut report).await {
-            Ok(stream) => stream,
-            Err(health) => return Some((health?, false)),
+    /// Returns `None` if this machine has run out of ports or files. `report` gets the health so far while the probe
+    /// is overdue. With `confirms`, further probes are made when this one is slow or fails, and any of them may pass.
+    pub async fn probe(&self, confirms: bool, mut report: impl FnMut(Health)) -> Option<Finding> {
+        let finding = match self.connect(&mut report).await {
+            Ok(stream) => self.await_answer(stream, confirms, &mut report).await?,
+            // Every one of its attempts went unanswered.
+            Err(cause) if cause.kind() == ErrorKind::TimedOut => return Some(Health::Unreachable.into()),
+            Err(cause) => self.classify_error(&cause)?.into(),
         };
-        let dialer = self.dialer.clone();
-        let address = self.address.clone();
-        let mut answer =
-            pin!(async { Ok(get_health(dialer.secure(stream, &address, Protocol::Http1).await?, &address).await) });
-        let answered = match timeout(OVERDUE_AFTER, &mut answer).await {
-            Ok(answered) => answered,
-            Err(_) => tokio::select! {
-                biased;
-                answered = answer => answered,
-                health = self.watch_while_late(&mut report) => return Some((health, false)),
-            },
-        };
-        match answered {
-            Ok(health) => Some((health, health == Health::Degraded)),
-            Err::<_, io::Error>(cause) if cause.kind() == ErrorKind::TimedOut => Some((Health::Degraded, false)),
-            Err(cause) => Some((self.classify_error(&cause)?, false)),
+        let was_late = finding == Health::Degraded.into();
+        if confirms && finding.health != Health::Healthy && !was_late {
+            let round_trip = self.endpoint.round_trip();
+            let limit = round_trip.connect_overdue_after() + round_trip.answer_overdue_after();
+            if timeout(limit, self.any_passes(CONFIRMATIONS_OF_FAILURE)).await == Ok(true) {
+                return Some(Health::Healthy.into());
+            }
         }
+        Some(finding)
+    }
+
+    /// Each probe opens its own connection, so that it reaches the pods that the member's Service selects now.
+    async fn connect(&self, mut report: impl FnMut(Health)) -> io::Result<TcpStream> {
+        let targets = self.endpoint.resolve().await?;
+        let mut connecting = pin!(self.endpoint.connect_to_any(&targets));
+        let mut overdue_after = self.endpoint.round_trip().connect_overdue_after();
+        loop {
+            match timeout(overdue_after, &mut connecting).await {
+                Ok(outcome) => return outcome,
+                Err(_) => report(Health::Unreachable),
+            }
+            overdue_after = REPORT_INTERVAL;
+        }
+    }
+
+    async fn await_answer(&self, stream: TcpStream, confirms: bool, report: impl FnMut(Health)) -> Option<Finding> {
+        let overdue_after = self.endpoint.round_trip().answer_overdue_after();
+        let another_passes = async {
+            sleep(overdue_after / 2).await;
+            if !(confirms && self.any_passes(CONFIRMATIONS_OF_LATENESS).await) {
+                pending::<()>().await;
+            }
+        };
+        let given_up = async {
+            sleep(overdue_after).await;
+            self.watch_while_late(report).await
+        };
+        tokio::select! {
+            biased;
+            answer = self.ask(stream) => match answer {
+                Ok(finding) => Some(finding),
+                Err(cause) if cause.kind() == ErrorKind::TimedOut => Some(Health::Degraded.into()),
+                Err(cause) => self.classify_error(&cause).map(Finding::from),
+            },
+            () = another_passes => Some(Health::Healthy.into()),
+            health = given_up => Some(health.into()),
+        }
+    }
+
+    async fn any_passes(&self, count: usize) -> bool {
+        let probe = async |_| {
+            let stream = self.endpoint.connect_tcp().await.ok()?;
+            Some(self.ask(stream).await.ok()?.health)
+        };
+        let probes: FuturesUnordered<_> = (0..count).map(probe).collect();
+        probes.any(|health| ready(health == Some(Health::Healthy))).await
     }
 
     /// A copy that has died since it took the connection must not pass for a slow one.
-    async fn watch_while_late(&mut self, mut report: impl FnMut(Health)) -> Health {
+    async fn watch_while_late(&self, mut report: impl FnMut(Health)) -> Health {
         let started = Instant::now();
         report(Health::Degraded);
         while started.elapsed() < ANSWER_TIMEOUT {
-            if let Err(Some(health)) = self.connect(&mut report).await {
+            if let Err(cause) = self.connect(&mut report).await
+                && let Some(health) = self.classify_error(&cause)
+            {
                 return health;
             }
             report(Health::Degraded);
-            sleep(OVERDUE_AFTER).await;
+            sleep(RECONNECT_INTERVAL).await;
         }
         Health::Degraded
     }
 
-    async fn connect(&mut self, mut report: impl FnMut(Health)) -> Result<TcpStream, Option<Health>> {
-        let started = Instant::now();
-        let (host, port) = self.address.host_and_port();
-        // The kernel would repeat a lost packet only after a second, which counts as a failure.
-        let repeat = async {
-            sleep(self.connect_overdue_after / 2).await;
-            self.dialer.connect_tcp(host, port).await
-        };
-        let either = async {
-            tokio::select! {
-                outcome = self.dialer.connect_tcp(host, port) => outcome,
-                Ok(stream) = repeat => Ok(stream),
-            }
-        };
-        let outcome = report_while_overdue(either, self.connect_overdue_after, || report(Health::Unreachable)).await;
-        let stream = outcome
-            .ok_or(Health::Unreachable)?
-            .map_err(|cause| self.classify_error(&cause))?;
-        self.connect_overdue_after = OVERDUE_AFTER.min(3 * started.elapsed() + CONNECT_SLACK);
-        Ok(stream)
-    }
-
     /// `None` if the fault is this machine's.
-    fn classify_error(&mut self, cause: &io::Error) -> Option<Health> {
+    fn classify_error(&self, cause: &io::Error) -> Option<Health> {
         if cause.kind() == ErrorKind::AddrNotAvailable || is_out_of_files(cause) {
             return None;
         }
         // A bad certificate, or an address that is not allowed, needs a person to fix it.
         let is_misconfigured = matches!(cause.kind(), ErrorKind::InvalidData | ErrorKind::PermissionDenied);
-        if is_misconfigured && !std::mem::replace(&mut self.has_warned, true) {
-            tracing::warn!(address = %self.address, %cause, "cannot connect to a copy");
+        if is_misconfigured && !self.has_warned.swap(true, Ordering::Relaxed) {
+            tracing::warn!(address = %self.endpoint.address, %cause, "cannot connect to a copy");
         }
-        // A failed DNS lookup says nothing about the connections that are already open.
+        // A name without an address says nothing about the connections that are already open.
         let is_refusing = matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound);
         Some(if is_refusing {
             Health::Refusing
@@ -144,57 +165,28 @@ impl Target {
             Health::Unreachable
         })
     }
-}
 
-async fn get_health(stream: Stream, address: &Address) -> Health {
-    let exchange = async {
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.ok()?;
-        let request = Request::get(PROBE_PATH)
-            .header(header::HOST, address.authority().as_str())
-            .header(header::USER_AGENT, rayfleet_startup::USER_AGENT)
-            .header(header::CONNECTION, "close")
-            .body(Empty::<Bytes>::new())
-            .ok()?;
-        let answer = async move { sender.send_request(request).await.map(|response| response.status()) };
-        tokio::join!(answer, connection).0.ok()
-    };
-    match exchange.await {
-        Some(status) if status.is_success() => Health::Healthy,
-        Some(_) => Health::Degraded,
-        None => Health::Unreachable,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use socket2::{SockFilter, SockRef};
-    use tokio::net::TcpListener;
-
-    use super::*;
-    use crate::DialOptions;
-
-    /// The clock is paused, so the kernel never gets to repeat the packet itself.
-    #[tokio::test(start_paused = true)]
-    async fn a_lost_packet_is_sent_again_before_the_copy_is_reported() {
-        const RETURN: u16 = 6;
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let dialer = Dialer::new(&DialOptions {
-            allow_loopback: true,
-            copy_ca: None,
+    /// Returns an error if the TLS handshake fails.
+    async fn ask(&self, stream: TcpStream) -> io::Result<Finding> {
+        let stream = self.endpoint.secure(stream, Protocol::Http1).await?;
+        let exchange = async {
+            let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.ok()?;
+            let request = Request::get(PROBE_PATH)
+                .header(header::HOST, self.endpoint.address.authority().as_str())
+                .header(header::USER_AGENT, rayfleet_startup::USER_AGENT)
+                .header(header::CONNECTION, "close")
+                .body(Empty::<Bytes>::new())
+                .ok()?;
+            let answer = async move { sender.send_request(request).await.map(|response| response.status()) };
+            tokio::join!(answer, connection).0.ok()
+        };
+        Ok(match exchange.await {
+            Some(status) if status.is_success() => Health::Healthy.into(),
+            Some(_) => Finding {
+                health: Health::Degraded,
+                got_error: true,
+            },
+            None => Health::Unreachable.into(),
         })
-        .unwrap();
-        let mut target = Target::new(
-            dialer,
-            format!("http://{}", listener.local_addr().unwrap()).parse().unwrap(),
-        );
-        SockRef::from(&listener)
-            .attach_filter(&[SockFilter::new(RETURN, 0, 0, 0)])
-            .unwrap();
-        let mut connecting = pin!(target.connect(|health| panic!("it was reported as {health:?}")));
-        assert!(timeout(OVERDUE_AFTER / 4, &mut connecting).await.is_err());
-        SockRef::from(&listener).detach_filter().unwrap();
-        sleep(OVERDUE_AFTER / 2).await;
-        tokio::time::resume();
-        assert!(connecting.await.is_ok());
     }
 }

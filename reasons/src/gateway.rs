@@ -35,8 +35,8 @@ reasons! {
         #[action = "Run `rayfleet explain` on the service, and check that the gateway can reach its copies. Raise \
                     `traffic.hold` if a standby needs longer to start."]
         NoCopyServing = "NoCopyServing",
-        /// The request had to wait for a copy, but waiting requests and buffered bodies had used up the gateway's
-        /// `--memory-limit`. The status is 503.
+        /// The request had to wait for a copy, but the service's waiting requests and buffered bodies had used up its
+        /// share of the gateway's `--memory-limit`. The status is 503.
         #[action = "Send the request again after `Retry-After`. If this happens often, raise `--memory-limit` or \
                     add gateway replicas."]
         TooManyHeld = "TooManyHeld",
@@ -45,5 +45,15 @@ reasons! {
         #[action = "If the request is safe to run twice, give it an `Idempotency-Key` header or set \
                     `traffic.retry: Always`. Otherwise check whether it took effect before you send it again."]
         CopyLost = "CopyLost",
+        /// No copy began its response within `traffic.responseTimeout`, and one may have acted on the request. The
+        /// status is 504.
+        #[action = "Check the replicas' logs and their load. Raise `traffic.responseTimeout` if the request really \
+                    needs longer."]
+        ResponseTimeout = "ResponseTimeout",
+        /// Two replicas have died while they ran a request with this method, path and body, so this gateway replica
+        /// refuses it for 10 minutes. The status is 502.
+        #[action = "Do not send the same request again. Find in the replicas' logs why it ends their process, for \
+                    example by using up their memory."]
+        Quarantined = "Quarantined",
     }
 }

@@ -205,6 +205,9 @@ spec:
                     type: array
                   minDrain:
                     type: string
+                  responseTimeout:
+                    nullable: true
+                    type: string
                   retry:
                     enum:
                     - Idempotent

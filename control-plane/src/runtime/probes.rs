@@ -7,7 +7,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rayfleet_probe::{Dialer, ProbeGroup, Prober};
+use rayfleet_probe::{Dialer, Endpoint, ProbeGroup, Prober};
 use rayfleet_resources::names::{MemberName, ObjectKey};
 use tokio::sync::Notify;
 
@@ -62,12 +62,12 @@ impl Probes {
     }
 
     fn start(&mut self, key: &ObjectKey, member: &MemberName, address: &str) -> Option<Prober> {
-        let address = address.parse().ok()?;
+        let endpoint = Arc::new(Endpoint::new(self.dialer.clone(), address.parse().ok()?));
         let group = self.groups.get(member).and_then(Weak::upgrade).unwrap_or_default();
         self.groups.insert(member.clone(), Arc::downgrade(&group));
         let changed = self.changed.clone();
         let copy = (key.clone(), member.clone());
-        Some(Prober::start(self.dialer.clone(), address, group, move || {
+        Some(Prober::start(endpoint, group, move || {
             changed.copies.lock().insert(copy.clone());
             changed.notify.notify_one();
         }))

@@ -15,6 +15,7 @@ fn route_without_backends(key: &ObjectKey, traffic: &Traffic, failover: &Failove
         hosts: vec![format!("{}.{}", key.name, key.namespace)],
         retry_always: traffic.retry == Retry::Always,
         hold_millis: traffic.hold.millis(),
+        response_timeout_millis: traffic.response_timeout.map_or(0, |timeout| timeout.millis()),
         silence_millis: failover.member_after.millis(),
         ..proto::Route::default()
     }
@@ -61,5 +62,7 @@ fn backend(member: &str, copy: &PlannedCopy, members: &Members) -> Option<proto:
         region: region.cloned().unwrap_or_default(),
         wake_address: wake_address.to_owned(),
         doubted: tier == proto::Tier::LastResort && !copy.health.can_serve,
+        max_ongoing_requests: copy.endpoints.max_ongoing_requests,
+        behind_ingress: copy.endpoints.behind_ingress,
     })
 }

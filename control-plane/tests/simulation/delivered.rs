@@ -77,6 +77,7 @@ impl Delivered {
                     by_gateway: false,
                     answers: *answers,
                     ever_answered: *ever_answered,
+                    fails_requests: false,
                 };
                 self.own_probes
                     .insert((index_of(&service.name), member.to_string()), probe);
@@ -115,6 +116,7 @@ impl Delivered {
                     by_gateway: true,
                     answers: Some(result.answering),
                     ever_answered: result.ever_answered,
+                    fails_requests: result.fails_requests,
                 };
                 self.gateway_probes.insert((service, member), probe);
             }

@@ -133,6 +133,7 @@ impl Entry {
                     address: address.clone(),
                     answering,
                     ever_answered: self.ever_answered.contains(member),
+                    fails_requests: false,
                 });
             }
         }

@@ -5,6 +5,8 @@ use std::{sync::Arc, time::Duration};
 use rayfleet_probe::Health;
 use rayfleet_proto::Tier;
 
+use crate::{message::RequestKind, outlier::Standing, routing::RequestAttributes};
+
 /// A copy that has recovered gets its whole share only after this.
 pub const RAMP_UP_TIME: Duration = Duration::from_secs(10);
 
@@ -12,6 +14,10 @@ pub const RAMP_UP_TIME: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CopyState {
     Healthy,
+    /// The copy passes its probes, but its last requests have failed. It shares its traffic with another copy.
+    Suspect,
+    /// The copy passes its probes, but fails the requests that another copy answers.
+    Outlier,
     /// The copy passes its probes, but the control plane suspects that its replicas are dead.
     Doubted,
     /// The first probe has not finished.
@@ -36,6 +42,7 @@ pub struct Signals {
     pub is_asleep: bool,
     pub is_ejected: bool,
     pub is_doubted: bool,
+    pub standing: Standing,
 }
 
 impl From<Signals> for CopyState {
@@ -49,8 +56,12 @@ impl From<Signals> for CopyState {
             Health::Degraded => Self::Slow,
             Health::Unknown | Health::Healthy if signals.is_ejected => Self::Ejected,
             Health::Unknown => Self::Unprobed,
-            Health::Healthy if signals.is_doubted => Self::Doubted,
-            Health::Healthy => Self::Healthy,
+            Health::Healthy => match signals.standing {
+                Standing::Outlier | Standing::Failing => Self::Outlier,
+                _ if signals.is_doubted => Self::Doubted,
+                Standing::Suspect => Self::Suspect,
+                Standing::Good => Self::Healthy,
+            },
         }
     }
 }
@@ -65,17 +76,32 @@ pub struct Candidate<'a> {
     pub load: Load,
 }
 
+impl Candidate<'_> {
+    /// The plan wants no request there. A tier that this release does not know counts as that too.
+    pub fn is_last_resort(&self) -> bool {
+        matches!(self.tier, Tier::LastResort | Tier::Unspecified)
+    }
+
+    pub fn has_port(&self, request: &RequestAttributes) -> bool {
+        request.kind != RequestKind::Grpc || self.has_grpc_port
+    }
+}
+
 /// How much more a copy should be given. This never makes it unusable.
 #[derive(Clone, Copy, Default)]
 pub struct Load {
     pub in_flight: usize,
-    /// The copy has just answered 429 or 503.
-    pub is_busy: bool,
+    /// The number of requests at which the copy is full, or `None` if that is not known.
+    pub limit: Option<usize>,
     /// The time since the copy recovered, or `None` if it has never been failing.
     pub since_recovery: Option<Duration>,
 }
 
 impl Load {
+    pub fn is_full(&self) -> bool {
+        self.limit.is_some_and(|limit| self.in_flight >= limit)
+    }
+
     pub fn is_ramping_up(&self) -> bool {
         self.ramp() < 1.0
     }

@@ -8,7 +8,7 @@ use rand::Rng;
 use rayfleet_proto::Tier;
 
 pub use self::candidate::{Candidate, CopyState, Load, RAMP_UP_TIME, Signals};
-use crate::{message::RequestKind, routing::RequestAttributes};
+use crate::routing::RequestAttributes;
 
 pub struct Balancer<'a> {
     pub candidates: &'a [Candidate<'a>],
@@ -38,18 +38,40 @@ pub enum Eligibility {
 struct Rank {
     confidence: Confidence,
     eligibility: Eligibility,
+    room: Room,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Room {
+    Some,
+    Full,
+    /// The plan wants no request there, so the copy takes no overflow.
+    LastResort,
+}
+
+impl Room {
+    fn of(candidate: &Candidate<'_>) -> Self {
+        if candidate.is_last_resort() {
+            Self::LastResort
+        } else if candidate.load.is_full() {
+            Self::Full
+        } else {
+            Self::Some
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Confidence {
-    PassesProbes,
+    Good,
+    Suspect,
     Unknown,
     /// When every copy looks bad, one that still takes connections is better than none.
     TakesConnections,
-}
-
-fn has_port(candidate: &Candidate<'_>, request: &RequestAttributes) -> bool {
-    request.kind != RequestKind::Grpc || candidate.has_grpc_port
+    /// Its replicas may be dead, and its proxy would then never answer.
+    Doubted,
+    /// An error is all but certain.
+    Failing,
 }
 
 fn weight(candidate: &Candidate<'_>) -> u64 {
@@ -64,30 +86,41 @@ fn tier_order(candidate: &Candidate<'_>) -> (bool, Tier) {
 impl Balancer<'_> {
     /// Whether there are candidates, and none of them has a port for the request.
     pub fn lacks_port_for(&self, request: &RequestAttributes) -> bool {
-        !self.candidates.is_empty() && !self.candidates.iter().any(|candidate| has_port(candidate, request))
+        !self.candidates.is_empty() && !self.candidates.iter().any(|candidate| candidate.has_port(request))
     }
 
     /// The index of the chosen candidate, or `None` if none is usable. The state decides first, then the eligibility,
-    /// the tier, the region and the weights.
+    /// the room, the tier, the region and the weights.
     pub fn choose(
         &self,
         request: &RequestAttributes,
         eligibility: impl Fn(&Candidate<'_>) -> Eligibility,
         rng: &mut impl Rng,
     ) -> Option<usize> {
+        // A suspect keeps every second request, by chance, so that it and another copy see the same traffic.
+        let has = |state| {
+            self.candidates
+                .iter()
+                .any(|it| it.state == state && !it.is_last_resort())
+        };
+        let avoids_suspects = has(CopyState::Suspect) && has(CopyState::Healthy) && rng.random();
         let rank = |candidate: &Candidate<'_>| {
             let eligibility = eligibility(candidate);
-            if eligibility == Eligibility::Excluded || !has_port(candidate, request) {
+            if eligibility == Eligibility::Excluded || !candidate.has_port(request) {
                 return None;
             }
             Some(Rank {
-                confidence: self.confidence(candidate.state)?,
+                confidence: self.confidence(candidate.state, avoids_suspects)?,
                 eligibility,
+                room: Room::of(candidate),
             })
         };
         let best = self.candidates.iter().filter_map(rank).min()?;
         let is_best = |candidate: &Candidate<'_>| rank(candidate) == Some(best);
 
+        if best.room == Room::Full {
+            return self.shortest_queue(is_best);
+        }
         let chosen = self.choose_by_tier(is_best, rng)?;
         let load = self.candidates[chosen].load;
         if !load.is_ramping_up() || rng.random_bool(load.ramp()) {
@@ -102,16 +135,31 @@ impl Balancer<'_> {
     }
 
     /// `None` if a copy in this state must get no request.
-    fn confidence(&self, state: CopyState) -> Option<Confidence> {
+    fn confidence(&self, state: CopyState, avoids_suspects: bool) -> Option<Confidence> {
         let has_warm_standby = || self.candidates.iter().any(|candidate| candidate.tier == Tier::Asleep);
         match state {
-            CopyState::Healthy | CopyState::Doubted => Some(Confidence::PassesProbes),
+            CopyState::Suspect if avoids_suspects => Some(Confidence::Suspect),
+            CopyState::Healthy | CopyState::Suspect => Some(Confidence::Good),
             CopyState::Unprobed => Some(Confidence::Unknown),
             // A certain error is worse than waiting for a standby to wake.
             CopyState::Erroring if has_warm_standby() => None,
-            CopyState::Ejected | CopyState::Slow | CopyState::Erroring => Some(Confidence::TakesConnections),
+            CopyState::Ejected | CopyState::Slow => Some(Confidence::TakesConnections),
+            CopyState::Doubted => Some(Confidence::Doubted),
+            CopyState::Erroring | CopyState::Outlier => Some(Confidence::Failing),
             CopyState::Down | CopyState::Asleep => None,
         }
+    }
+
+    /// Among copies that are all full, the one with the fewest requests for its size.
+    fn shortest_queue(&self, is_allowed: impl Fn(&Candidate<'_>) -> bool) -> Option<usize> {
+        let fullness = |load: Load| (load.in_flight + 1) * 100 / load.limit.unwrap_or(0).max(1);
+        let allowed = self
+            .candidates
+            .iter()
+            .enumerate()
+            .filter(|(_, candidate)| is_allowed(candidate));
+        let (index, _) = allowed.min_by_key(|(_, candidate)| (fullness(candidate.load), tier_order(candidate)))?;
+        Some(index)
     }
 
     fn choose_by_tier(&self, is_allowed: impl Fn(&Candidate<'_>) -> bool, rng: &mut impl Rng) -> Option<usize> {
@@ -140,13 +188,13 @@ fn choose_by_region<'a>(
     if local.clone().next().is_none() {
         return choose_by_weight(candidates, rng);
     }
-    let with_room = local.filter(|(_, Candidate { load, .. })| !load.is_busy && load.in_flight < locality.spill_above);
+    let with_room = local.filter(|(_, Candidate { load, .. })| load.in_flight < locality.spill_above);
     choose_by_weight(with_room, rng).or_else(|| least_loaded(candidates))
 }
 
 fn least_loaded<'a>(candidates: impl Iterator<Item = (usize, &'a Candidate<'a>)>) -> Option<usize> {
     let relative_load = |candidate: &Candidate<'_>| candidate.load.in_flight as u64 * 100 / weight(candidate);
-    let (index, _) = candidates.min_by_key(|(_, candidate)| (candidate.load.is_busy, relative_load(candidate)))?;
+    let (index, _) = candidates.min_by_key(|(_, candidate)| relative_load(candidate))?;
     Some(index)
 }
 

@@ -134,7 +134,10 @@ fn the_state_decides_before_the_tier() {
         ([(Standby, Healthy), (Primary, Healthy)], Some(1)),
         ([(LastResort, Doubted), (Standby, Healthy)], Some(1)),
         ([(Unspecified, Healthy), (Tier::Asleep, Healthy)], Some(1)),
-        ([(Primary, Unprobed), (LastResort, Doubted)], Some(1)),
+        ([(Primary, Slow), (LastResort, Doubted)], Some(0)),
+        ([(Primary, Erroring), (LastResort, Doubted)], Some(1)),
+        ([(Primary, Outlier), (Standby, Slow)], Some(1)),
+        ([(Primary, Outlier), (Standby, Down)], Some(0)),
         ([(Primary, Slow), (Standby, Unprobed)], Some(1)),
         ([(Primary, Ejected), (Standby, Slow)], Some(0)),
         ([(Primary, Erroring), (Standby, Down)], Some(0)),
@@ -181,12 +184,12 @@ fn weights_decide_unless_the_gateways_region_has_a_copy() {
     assert_eq!(shares(&copies, in_region("elsewhere")), [10, 60, 30]);
     assert_eq!(shares(&copies, in_region("a")), [100, 0, 0]);
 
-    // A full region spills to the copy with the least load for its weight, unless that one is busy.
+    // A full region spills to the copy with the least load for its weight, unless that one is full.
     for copy in &mut copies {
         copy.load.in_flight = 2;
     }
     assert_eq!(shares(&copies, in_region("a")), [0, 100, 0]);
-    copies[1].load.is_busy = true;
+    copies[1].load.limit = Some(2);
     assert_eq!(shares(&copies, in_region("a")), [0, 0, 100]);
 }
 
@@ -196,5 +199,38 @@ fn a_recovered_copy_ramps_up_only_if_another_can_stand_in() {
         let mut copies = candidates([(Primary, Healthy), (other, Healthy)]);
         copies[0].load.since_recovery = Some(RAMP_UP_TIME * 3 / 10);
         assert_eq!(shares(&copies, None), expected);
+    }
+}
+
+#[test]
+fn a_suspect_shares_its_traffic_evenly_with_the_next_copy() {
+    for (other, expected) in [(Healthy, [50, 50]), (Suspect, [100, 0]), (Slow, [100, 0])] {
+        assert_eq!(
+            shares(&candidates([(Primary, Suspect), (Standby, other)]), None),
+            expected,
+            "{other:?}"
+        );
+    }
+}
+
+#[test]
+fn overflow_goes_to_a_standby_with_room_and_else_to_the_shortest_queue() {
+    for (tier, in_flight, chosen) in [
+        (Standby, [9, 0], 0),
+        (Standby, [10, 0], 1),
+        (Standby, [10, 5], 0),
+        (Standby, [20, 5], 1),
+        (LastResort, [20, 0], 0),
+    ] {
+        let mut copies = candidates([(Primary, Healthy), (tier, Healthy)]);
+        for ((copy, in_flight), limit) in copies.iter_mut().zip(in_flight).zip([10, 5]) {
+            copy.load.in_flight = in_flight;
+            copy.load.limit = Some(limit);
+        }
+        assert_eq!(
+            choose(&copies, GET, Eligibility::Preferred),
+            Some(chosen),
+            "{tier:?} {in_flight:?}"
+        );
     }
 }

@@ -4,6 +4,7 @@ use rayfleet_proto::{AnswerCount, CopyRef, ProbeResult, Tier};
 
 use crate::{
     balance::RAMP_UP_TIME,
+    outlier::Standing,
     routing::{Changes, Route, Service},
 };
 
@@ -31,6 +32,7 @@ pub fn take_probe_results(changes: &Changes) -> Vec<ProbeResult> {
                 address: backend.upstream.addresses.http.to_string(),
                 answering,
                 ever_answered: status.ever_answered,
+                fails_requests: service.outliers.lock().standing(&backend.upstream.member) == Standing::Failing,
             });
         }
     }

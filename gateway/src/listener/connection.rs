@@ -25,23 +25,23 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::{Client, HEAD_TIMEOUT, Handler, MAX_HEAD_BYTES};
+use super::{Client, Handler, MAX_HEAD_BYTES};
 use crate::message::{Body, BoxError, STREAM_WINDOW, full_body, headers};
 
 const MAX_STREAMS: u32 = 256;
-/// For a client that reads nothing of its response, or does not answer a ping.
+/// For a client that does not finish its TLS handshake, reads nothing of its response, or does not answer a ping.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// At shutdown, a client that has only just connected has this long to send its request.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 
 /// The builder starts each connection as HTTP/1, and switches when it reads HTTP/2's preface. So the HTTP/1 header
 /// timeout also covers a client that sends nothing. The preface's 24 bytes must arrive together.
-pub fn builder() -> auto::Builder<TokioExecutor> {
+pub fn builder(idle_timeout: Duration) -> auto::Builder<TokioExecutor> {
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder
         .http1()
         .timer(TokioTimer::new())
-        .header_read_timeout(HEAD_TIMEOUT)
+        .header_read_timeout(idle_timeout)
         .max_buf_size(MAX_HEAD_BYTES as usize);
     builder
         .http2()
@@ -60,6 +60,7 @@ pub struct Connection<H> {
     pub handler: Arc<H>,
     pub client: Arc<Client>,
     pub shutdown: CancellationToken,
+    pub idle_timeout: Duration,
 }
 
 impl<H: Handler> Connection<H> {
@@ -80,7 +81,7 @@ impl<H: Handler> Connection<H> {
             sleep(FIRST_REQUEST_GRACE).await;
         };
         let stream = tokio::select! {
-            handshake = timeout(HEAD_TIMEOUT, tls.accept(stream)) => handshake??,
+            handshake = timeout(STALL_TIMEOUT, tls.accept(stream)) => handshake??,
             () = grace_ended => return Err("the gateway is stopping".into()),
         };
         self.serve_http(stream).await
@@ -113,7 +114,7 @@ impl<H: Handler> Connection<H> {
         tokio::select! {
             biased;
             outcome = &mut connection => return outcome,
-            () = activity.until_idle() => {}
+            () = activity.until_idle(self.idle_timeout) => {}
             () = shutting_down => {}
         }
         // hyper puts off a graceful shutdown until the HTTP/2 handshake is done, which may be never.
@@ -142,12 +143,12 @@ impl Activity {
         self.requests.load(Ordering::Relaxed)
     }
 
-    /// Resolves after a whole [`HEAD_TIMEOUT`] without a new request, since hyper has no idle timeout for HTTP/2.
+    /// Resolves after a whole `period` without a new request, since hyper has no idle timeout for HTTP/2.
     /// It never resolves for HTTP/1, where the header timeout does that job.
-    async fn until_idle(&self) {
+    async fn until_idle(&self, period: Duration) {
         loop {
             let before = self.requests();
-            sleep(HEAD_TIMEOUT).await;
+            sleep(period).await;
             if self.is_http1.load(Ordering::Relaxed) {
                 return pending().await;
             }

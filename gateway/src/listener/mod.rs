@@ -30,18 +30,27 @@ use crate::message::Body;
 
 const MAX_CONNECTIONS: usize = 50_000;
 pub const MAX_HEAD_BYTES: u32 = 128 << 10;
-/// Also closes idle connections. It is above the 60 s after which common load balancers drop theirs.
-pub const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
 
 #[derive(Args)]
 #[group(skip)]
-pub struct ShutdownOptions {
+pub struct ListenerOptions {
+    /// Close a client's connection after this long without a request. Keep it above your load balancer's own limit
+    #[arg(long, value_name = "DURATION", default_value = "75s", value_parser = idle_timeout)]
+    idle_timeout: Duration,
     /// After SIGTERM, go on taking connections for this long while unready
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = humantime::parse_duration)]
     shutdown_delay: Duration,
     /// Then give the requests in flight this long
-    #[arg(long, value_name = "DURATION", default_value = "25s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
     shutdown_limit: Duration,
+}
+
+fn idle_timeout(text: &str) -> Result<Duration, String> {
+    let timeout = humantime::parse_duration(text).map_err(|cause| cause.to_string())?;
+    if !(Duration::from_secs(1)..=Duration::from_hours(24)).contains(&timeout) {
+        return Err("expected between 1s and 24h".into());
+    }
+    Ok(timeout)
 }
 
 pub struct Listener {
@@ -66,10 +75,10 @@ pub trait Handler: Send + Sync + 'static {
 pub async fn serve(
     listeners: Vec<Listener>,
     handler: Arc<impl Handler>,
-    options: ShutdownOptions,
+    options: ListenerOptions,
     terminated: impl Future<Output = ()>,
 ) {
-    let builder = Arc::new(connection::builder());
+    let builder = Arc::new(connection::builder(options.idle_timeout));
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let open = TaskTracker::new();
     let shutdown = CancellationToken::new();
@@ -86,6 +95,7 @@ pub async fn serve(
                 handler: handler.clone(),
                 client: Arc::new(client),
                 shutdown: shutdown.child_token(),
+                idle_timeout: options.idle_timeout,
             };
             let tls = tls.clone();
             tokio::spawn(async move {

@@ -2,11 +2,10 @@
 
 use std::{cmp::Ordering, time::Duration};
 
-use http::HeaderMap;
-
 /// A body that has not ended this long after its first message is taken for a stream.
 pub const UNARY_END_TIMEOUT: Duration = Duration::from_millis(100);
-const PREFIX_BYTES: usize = 5;
+/// Also the length of an empty message.
+pub const PREFIX_BYTES: usize = 5;
 
 /// Tracks how much of a body's first message has arrived.
 #[derive(Default)]
@@ -45,11 +44,4 @@ impl FirstMessage {
             Ordering::Greater => Progress::Streaming,
         }
     }
-}
-
-/// Whether the status is UNKNOWN, INTERNAL, UNAVAILABLE or DATA_LOSS, which are gRPC's 5xx.
-pub fn is_server_error(trailers: &HeaderMap) -> bool {
-    trailers
-        .get("grpc-status")
-        .is_some_and(|status| matches!(status.as_bytes(), b"2" | b"13" | b"14" | b"15"))
 }

@@ -2,11 +2,13 @@
 
 pub mod grpc;
 pub mod headers;
+mod outcome;
 mod request_body;
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, Version, header::UPGRADE, request::Parts};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
+pub use outcome::Outcome;
 pub use request_body::RequestBody;
 
 /// The HTTP/2 flow-control window of one stream, towards both clients and copies.

@@ -14,16 +14,16 @@ use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, timeout},
-};
+use tokio::time::{Instant, timeout};
 
 use super::{
     Body, BoxError, RequestKind, full_body,
     grpc::{self, FirstMessage, Progress},
 };
+use crate::memory::{Purpose, Reservation};
 
+/// A body up to this size may use its service's reserve.
+const SMALL_BODY_BYTES: usize = 16 << 10;
 /// The longest pause in a client's upload.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A client that trickles a body cannot hold its buffer for longer.
@@ -36,7 +36,8 @@ pub struct RequestBody {
     /// What follows `buffered`, if the body is a stream or is too large to buffer.
     remainder: Option<Arc<Remainder>>,
     idle_timeout: Duration,
-    _memory: Option<OwnedSemaphorePermit>,
+    /// The body streams through only because its service has had its share of the memory.
+    pub lacked_memory: bool,
 }
 
 /// The part of a body that can be read only once.
@@ -46,17 +47,17 @@ struct Remainder {
 }
 
 impl RequestBody {
-    /// Buffers as many bytes as `limit` and the shared `memory` allow.
+    /// Buffers as many bytes as `limit` and `memory` allow.
     pub async fn read(
         mut body: Incoming,
         kind: RequestKind,
         limit: usize,
-        memory: &Arc<Semaphore>,
+        memory: &mut Reservation<'_>,
     ) -> Result<Self, BoxError> {
         let started = Instant::now();
         let mut buffer = BytesMut::new();
         let mut first_message = FirstMessage::default();
-        let mut reserved: Option<OwnedSemaphorePermit> = None;
+        let mut lacked_memory = false;
         let mut fits = body.size_hint().lower() <= limit as u64;
         let mut is_complete = body.is_end_stream();
         while fits && !is_complete {
@@ -79,14 +80,13 @@ impl RequestBody {
             if kind == RequestKind::Grpc {
                 first_message.add(&data);
             }
-            let Ok(permit) = memory.clone().try_acquire_many_owned(data.len().try_into()?) else {
-                break;
+            let purpose = if buffer.len() <= SMALL_BODY_BYTES {
+                Purpose::Waiting
+            } else {
+                Purpose::Upload
             };
-            match &mut reserved {
-                Some(reserved) => reserved.merge(permit),
-                None => reserved = Some(permit),
-            }
-            fits = buffer.len() <= limit;
+            lacked_memory = !memory.grow(data.len(), purpose);
+            fits = !lacked_memory && buffer.len() <= limit;
         }
         // A buffer that has doubled would take more memory than was reserved for it.
         let is_oversized = buffer.capacity() > buffer.len() + 64;
@@ -112,12 +112,17 @@ impl RequestBody {
             buffered,
             remainder,
             idle_timeout,
-            _memory: reserved,
+            lacked_memory: lacked_memory && !is_complete,
         })
     }
 
     pub fn is_replayable(&self) -> bool {
         self.remainder.is_none()
+    }
+
+    /// `None` unless all of it is buffered.
+    pub fn whole(&self) -> Option<&[u8]> {
+        self.is_replayable().then_some(&self.buffered)
     }
 
     /// Whether the client has failed to send the remainder, which is not a copy's fault.

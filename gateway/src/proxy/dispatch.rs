@@ -3,7 +3,7 @@
 use std::{future::pending, sync::Arc};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
-use http::Response;
+use http::{HeaderValue, Response, header};
 use rayfleet_probe::ProbeStatus;
 use rayfleet_reasons::gateway::GatewayError;
 use tokio::{
@@ -12,24 +12,21 @@ use tokio::{
 };
 use tower::retry::budget::Budget;
 
-use super::{
-    Proxy,
-    snapshot::{self, Recipients},
-};
+use super::{Proxy, attempts::Attempts, snapshot};
 use crate::{
     balance::Balancer,
-    message::{ForwardedRequest, headers},
+    message::{ForwardedRequest, Outcome, headers},
     queue::Ticket,
-    retry::{Action, Event, Failure, Retry, Snapshot, WaitFor},
+    retry::{Action, BudgetKind, Event, Failure, Retry, Snapshot, WaitFor},
     routing::{RequestAttributes, Route, Service},
-    upstream::{Attempt, InFlightGuard, ResponseBody, SendError},
+    upstream::{Answer, Attempt, InFlightGuard, ResponseBody, SendError},
 };
 
-/// Returns the first response that a copy gives.
+/// Returns the first good response that a copy gives, or else the last error.
 pub async fn dispatch(
     proxy: &Proxy,
     service: &Arc<Service>,
-    request: &ForwardedRequest,
+    request: &Arc<ForwardedRequest>,
     arrived: Instant,
 ) -> Result<Response<ResponseBody>, GatewayError> {
     let mut route = service.subscribe();
@@ -40,51 +37,75 @@ pub async fn dispatch(
         request,
         arrived,
         is_retryable: attributes.is_retryable,
-        retry: Retry::new(attributes),
-        recipients: Recipients::default(),
+        retry: Retry::new(attributes, service.outliers.lock().take_trial(arrived)),
+        attempts: Attempts::new(service, &proxy.table.changes),
+        last_error: None,
     };
     service.retry_budget.deposit();
+    service.error_budget.deposit();
 
-    let mut ticket = Ticket::new(&service.queue, &proxy.memory);
-    let mut attempts = FuturesUnordered::new();
+    let mut ticket = Ticket::new(&service.queue, proxy.memory.reservation(&service.memory));
+    let mut running = FuturesUnordered::new();
     let mut hedge_slot = None;
+    let mut _turn_after_death = None;
     let mut event = Event::Arrived;
     loop {
+        // Also after each wait, in which an equal request may have killed its second replica.
+        if running.is_empty() && service.quarantine.refuses(request) {
+            return Err(GatewayError::Quarantined);
+        }
+        let step = dispatch.step(event, &route.borrow_and_update());
         let Step {
             attempt,
             wait_for,
             _probes,
-        } = dispatch.step(event, &route.borrow_and_update())?;
+        } = match step {
+            Ok(step) => step,
+            Err(GiveUp::With(error)) => return Err(error),
+            Err(GiveUp::WithLastError) => return dispatch.into_last_error(),
+        };
         if !dispatch.retry.has_hedge_slot() {
             drop(hedge_slot.take());
         }
         if let Some(attempt) = attempt {
             ticket.leave();
             let member = attempt.guard.upstream().member.clone();
-            attempts.push(attempt.run().map(|outcome| (member, outcome)));
+            running.push(attempt.run().map(|result| (member, result)));
         }
-        match wait_for {
-            WaitFor::Answer | WaitFor::HedgeSlot => {}
-            WaitFor::Copy => ticket.enter(headers::size(&request.head.headers))?,
-            WaitFor::Turn => {
-                ticket.wait_for_turn().await;
-                event = Event::TurnReached;
-                continue;
-            }
+        if wait_for == WaitFor::Copy {
+            ticket.enter(headers::size(&request.head.headers))?;
         }
-        let timer = dispatch.retry.timer().map(|due| arrived + due);
-        event = tokio::select! {
-            biased;
-            Some((member, outcome)) = attempts.next() => match outcome {
-                Ok(response) => return Ok(finish(response, &dispatch.retry, &ticket)),
-                Err(error) => failure_event(member, error, request),
+        let timer = dispatch.timer();
+        event = match wait_for {
+            // A request whose hold has ended goes without its turn.
+            WaitFor::Turn => tokio::select! {
+                () = ticket.wait_for_turn() => Event::TurnReached,
+                () = sleep_until_or_forever(dispatch.hold_deadline()) => Event::TurnReached,
             },
-            Ok(slot) = service.hedge_slots.acquire(), if wait_for == WaitFor::HedgeSlot => {
-                hedge_slot = Some(slot);
-                Event::HedgeSlotAcquired
+            WaitFor::TurnAfterDeath => {
+                _turn_after_death = Some(service.quarantine.wait_for_turn().await);
+                Event::TurnReached
             }
-            _ = route.changed() => Event::RouteChanged,
-            () = sleep_until_or_forever(timer) => Event::TimerFired,
+            WaitFor::Answer | WaitFor::HedgeSlot | WaitFor::Copy => tokio::select! {
+                biased;
+                Some((member, result)) = running.next() => match dispatch.judge(&member, result, !running.is_empty()) {
+                    Ok(answer) => {
+                        ticket.record_success();
+                        dispatch.attempts.await_late_answer(running);
+                        return Ok(dispatch.finish(answer));
+                    }
+                    Err(failure) => Event::AttemptFailed { member, failure },
+                },
+                Ok(slot) = service.hedge_slots.acquire(), if wait_for == WaitFor::HedgeSlot => {
+                    hedge_slot = Some(slot);
+                    Event::HedgeSlotAcquired
+                }
+                _ = route.changed() => Event::RouteChanged,
+                () = sleep_until_or_forever(timer) => {
+                    dispatch.attempts.find_hangs();
+                    Event::TimerFired
+                }
+            },
         };
     }
 }
@@ -92,26 +113,34 @@ pub async fn dispatch(
 struct Dispatch<'a> {
     proxy: &'a Proxy,
     service: &'a Arc<Service>,
-    request: &'a ForwardedRequest,
+    request: &'a Arc<ForwardedRequest>,
     arrived: Instant,
     is_retryable: bool,
     retry: Retry,
-    recipients: Recipients,
+    attempts: Attempts<'a>,
+    /// The client gets this if no other copy does better. Boxed, since few requests have one.
+    last_error: Option<Box<Answer>>,
 }
 
 /// What to do until the next event.
-struct Step<'a> {
-    attempt: Option<Attempt<'a>>,
+struct Step {
+    attempt: Option<Attempt>,
     wait_for: WaitFor,
     /// Keeps some copies probed at the fast rate.
     _probes: Vec<watch::Receiver<ProbeStatus>>,
 }
 
-impl<'a> Dispatch<'a> {
+enum GiveUp {
+    With(GatewayError),
+    WithLastError,
+}
+
+impl Dispatch<'_> {
     /// The caller must keep `route` borrowed from its service. Then the table cannot drop the chosen copy before it
     /// has its in-flight guard, and a drain cannot miss the request.
-    fn step(&mut self, event: Event, route: &Route) -> Result<Step<'a>, GatewayError> {
-        let action = self.decide(event, route);
+    fn step(&mut self, event: Event, route: &Route) -> Result<Step, GiveUp> {
+        let now = Instant::now();
+        let action = self.decide(event, route, now);
         // A standby would not have the port either.
         if action != Action::Fail(GatewayError::NoGrpcPort)
             && let Some(waker) = &self.proxy.waker
@@ -119,9 +148,10 @@ impl<'a> Dispatch<'a> {
             waker.wake_if_needed(self.service, route);
         }
         let (attempt, wait_for) = match action {
-            Action::Send(index) | Action::Hedge(index) => (Some(self.new_attempt(route, index)), WaitFor::Answer),
+            Action::Send(index) | Action::Hedge(index) => (Some(self.new_attempt(route, index, now)), WaitFor::Answer),
             Action::Wait(wait_for) => (None, wait_for),
-            Action::Fail(error) => return Err(error),
+            Action::Fail(error) => return Err(GiveUp::With(error)),
+            Action::PassOnError => return Err(GiveUp::WithLastError),
         };
         Ok(Step {
             attempt,
@@ -130,33 +160,114 @@ impl<'a> Dispatch<'a> {
         })
     }
 
-    fn decide(&mut self, event: Event, route: &Route) -> Action {
-        let now = Instant::now();
+    fn decide(&mut self, event: Event, route: &Route, now: Instant) -> Action {
         let snapshot = Snapshot {
             now: now - self.arrived,
             hold: route.hold(),
             balancer: Balancer {
-                candidates: &snapshot::candidates(route, now),
+                candidates: &snapshot::candidates(self.service, route, now),
                 locality: self.proxy.options.locality(route),
             },
-            outlooks: &self.recipients.outlooks(route),
-            withdraw_retry: &|| self.service.retry_budget.withdraw(),
+            outlooks: &self.attempts.outlooks(route),
+            withdraw_retry: &|kind| match kind {
+                BudgetKind::Loss => self.service.retry_budget.withdraw(),
+                BudgetKind::Error => self.service.error_budget.withdraw(),
+            },
         };
         self.retry.handle(event, &snapshot, &mut rand::rng())
     }
 
-    fn new_attempt(&mut self, route: &Route, index: usize) -> Attempt<'a> {
+    fn new_attempt(&mut self, route: &Route, index: usize, now: Instant) -> Attempt {
         let upstream = &route.backends[index].upstream;
         let guard = InFlightGuard::new(upstream.clone());
         self.proxy.table.changes.mark_active(self.service);
-        self.recipients.record(upstream);
+        let follows_error = self.retry.has_erred();
+        self.attempts.record_start(upstream, follows_error, now);
         Attempt {
-            request: self.request,
+            request: self.request.clone(),
             guard,
             silence_limit: route.silence_limit(),
-            reads_ahead: self.is_retryable,
-            cut_streams: &self.proxy.cut_streams,
+            response_timeout: route.response_timeout(),
+            follows_error,
+            is_retryable: self.is_retryable,
+            cut_streams: self.proxy.cut_streams.clone(),
         }
+    }
+
+    fn timer(&self) -> Option<Instant> {
+        let of_retry = self.retry.timer().map(|due| self.arrived + due);
+        [of_retry, self.attempts.timer()].into_iter().flatten().min()
+    }
+
+    fn hold_deadline(&self) -> Option<Instant> {
+        Some(self.arrived + self.retry.hold_deadline()?)
+    }
+
+    /// Returns the answer that the client should get, or how the attempt has failed.
+    fn judge(
+        &mut self,
+        member: &Arc<str>,
+        result: Result<Answer, SendError>,
+        has_rival: bool,
+    ) -> Result<Answer, Failure> {
+        let answer = result.map_err(|error| self.judge_send_error(member, error))?;
+        let sent = self.attempts.record_end(member, answer.outcome);
+        let failure = match answer.outcome {
+            Outcome::Success => {
+                self.service.quarantine.record_success(self.request);
+                return Ok(answer);
+            }
+            // An application may say this because the other attempt is still running.
+            Outcome::ClientError if has_rival && matches!(answer.response.status().as_u16(), 409 | 429) => {
+                Failure::Shed { may_have_run: true }
+            }
+            Outcome::ClientError => return Ok(answer),
+            Outcome::Shed { may_have_run } => Failure::Shed { may_have_run },
+            Outcome::ReplicaDied => Failure::ReplicaDied {
+                is_innocent: self.service.quarantine.record_death(self.request, sent),
+            },
+            Outcome::ServerError | Outcome::TimedOut | Outcome::ConnectionFailed => Failure::ServerError,
+        };
+        self.last_error = Some(answer.into());
+        Err(failure)
+    }
+
+    fn judge_send_error(&mut self, member: &Arc<str>, error: SendError) -> Failure {
+        let failure = match error {
+            _ if self.request.body.has_failed() => Failure::ClientBody,
+            SendError::NotSent => Failure::NotSent,
+            SendError::TimedOut => Failure::TimedOut,
+            SendError::Refused(cause) => {
+                tracing::debug!(member = &**member, %cause, "a request was refused");
+                Failure::Refused
+            }
+            SendError::Lost(cause) => {
+                tracing::debug!(member = &**member, %cause, "a request was lost");
+                Failure::Lost
+            }
+        };
+        let outcome = match failure {
+            Failure::TimedOut => Outcome::TimedOut,
+            _ => Outcome::ConnectionFailed,
+        };
+        self.attempts.record_end(member, outcome);
+        failure
+    }
+
+    fn into_last_error(mut self) -> Result<Response<ResponseBody>, GatewayError> {
+        let answer = self.last_error.take().ok_or(GatewayError::CopyLost)?;
+        Ok(self.finish(*answer))
+    }
+
+    fn finish(&self, Answer { mut response, outcome }: Answer) -> Response<ResponseBody> {
+        let head = response.headers_mut();
+        if self.retry.deliveries() > 1 {
+            head.insert(headers::DELIVERIES, self.retry.deliveries().into());
+        }
+        if matches!(outcome, Outcome::Shed { .. }) {
+            head.entry(header::RETRY_AFTER).or_insert(HeaderValue::from_static("1"));
+        }
+        response
     }
 }
 
@@ -165,34 +276,6 @@ fn probe_missed_copies(route: &Route, wait_for: WaitFor) -> Vec<watch::Receiver<
     let upstreams = route.backends.iter().map(|backend| &backend.upstream);
     let missed = upstreams.filter(|upstream| wait_for == WaitFor::Copy || upstream.health().is_unhealthy());
     missed.map(|upstream| upstream.prober.subscribe()).collect()
-}
-
-fn finish(mut response: Response<ResponseBody>, retry: &Retry, ticket: &Ticket<'_>) -> Response<ResponseBody> {
-    if !response.status().is_server_error() {
-        ticket.record_success();
-    }
-    if retry.deliveries() > 1 {
-        response
-            .headers_mut()
-            .insert(headers::DELIVERIES, retry.deliveries().into());
-    }
-    response
-}
-
-fn failure_event(member: Arc<str>, error: SendError, request: &ForwardedRequest) -> Event {
-    let failure = match error {
-        _ if request.body.has_failed() => Failure::ClientBody,
-        SendError::NotSent => Failure::NotSent,
-        SendError::Refused(cause) => {
-            tracing::debug!(member = &*member, %cause, "a request was refused");
-            Failure::Refused
-        }
-        SendError::Lost(cause) => {
-            tracing::debug!(member = &*member, %cause, "a request was lost");
-            Failure::Lost
-        }
-    };
-    Event::AttemptFailed { member, failure }
 }
 
 async fn sleep_until_or_forever(deadline: Option<Instant>) {

@@ -37,6 +37,16 @@ fn describe(error: GatewayError) -> Description {
             Code::Unknown,
             "a copy failed while it had this request, and may have acted on it",
         ),
+        GatewayError::ResponseTimeout => new(
+            StatusCode::GATEWAY_TIMEOUT,
+            Code::DeadlineExceeded,
+            "no copy began to answer within traffic.responseTimeout",
+        ),
+        GatewayError::Quarantined => new(
+            StatusCode::BAD_GATEWAY,
+            Code::Unknown,
+            "two replicas have died while they ran this request",
+        ),
     }
 }
 

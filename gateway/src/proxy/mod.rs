@@ -1,5 +1,6 @@
 //! From a client's request to its response. This is the one module that joins the others on the request path.
 
+mod attempts;
 mod dispatch;
 mod local_reply;
 mod scrape;
@@ -17,12 +18,13 @@ use http_body_util::BodyExt;
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use rayfleet_reasons::gateway::GatewayError;
 use rayfleet_startup::metrics::MetricsSource;
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::time::Instant;
 
 use self::{dispatch::dispatch, websocket::Tunnel};
 use crate::{
     balance::Locality,
-    listener::{self, Client, Handler, Listener, ShutdownOptions},
+    listener::{self, Client, Handler, Listener, ListenerOptions},
+    memory::Memory,
     message::{
         Body, ForwardedRequest, RequestBody, RequestKind, full_body,
         headers::{self, Hop},
@@ -46,7 +48,7 @@ pub struct ProxyOptions {
     /// Pass on the X-Forwarded-Host and X-Forwarded-Proto that a proxy in front has set
     #[arg(long)]
     behind_proxy: bool,
-    /// For all the requests that wait, and all the bodies that are kept for sending again
+    /// For all the requests that wait, and all the bodies that are kept for sending again. Each service has a share
     #[arg(long, value_name = "MIB", default_value = "256", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     memory_limit: u32,
     /// A larger request body streams through once
@@ -69,8 +71,7 @@ impl ProxyOptions {
 
 pub struct Proxy {
     pub options: ProxyOptions,
-    /// One permit for each byte of `--memory-limit`.
-    pub memory: Arc<Semaphore>,
+    pub memory: Memory,
     /// Counts the responses that ended in an error after they had begun to reach the client.
     pub cut_streams: Arc<AtomicU64>,
     table: Arc<RouteTable>,
@@ -82,7 +83,7 @@ pub struct Proxy {
 impl Proxy {
     pub fn new(table: Arc<RouteTable>, options: ProxyOptions, waker: Option<Waker>) -> Self {
         Self {
-            memory: Arc::new(Semaphore::new((options.memory_limit as usize) << 20)),
+            memory: Memory::new((options.memory_limit as usize) << 20),
             options,
             cut_streams: Arc::default(),
             table,
@@ -96,7 +97,7 @@ impl Proxy {
     pub async fn serve(
         self: Arc<Self>,
         listeners: Vec<Listener>,
-        shutdown: ShutdownOptions,
+        options: ListenerOptions,
         terminated: impl Future<Output = ()>,
     ) {
         let turned_unready = async {
@@ -104,7 +105,7 @@ impl Proxy {
             self.is_terminating.store(true, Ordering::Relaxed);
         };
         tokio::select! {
-            () = listener::serve(listeners, self.clone(), shutdown, turned_unready) => {}
+            () = listener::serve(listeners, self.clone(), options, turned_unready) => {}
             never = self.table.clean_up_forever() => match never {},
         }
     }
@@ -119,7 +120,8 @@ impl Proxy {
         let Destination { service, authority } = routing::resolve(&self.table, &head)?;
         let arrived = Instant::now();
         let replay_limit = usize::from(self.options.replay_limit) << 20;
-        let body = RequestBody::read(body, kind, replay_limit, &self.memory)
+        let mut body_memory = self.memory.reservation(&service.memory);
+        let body = RequestBody::read(body, kind, replay_limit, &mut body_memory)
             .await
             .map_err(|_| GatewayError::IncompleteBody)?;
         let hop = Hop {
@@ -129,10 +131,14 @@ impl Proxy {
             is_trusted: self.options.behind_proxy,
         };
         headers::rewrite_request(&mut head, kind, &hop);
-        let mut request = ForwardedRequest { head, kind, body };
+        let metrics = service.metrics.get_or_init(Default::default);
+        if body.lacked_memory {
+            metrics.unbuffered.fetch_add(1, Ordering::Relaxed);
+        }
+        let client_upgrade = head.extensions.remove::<OnUpgrade>();
+        let request = Arc::new(ForwardedRequest { head, kind, body });
 
         let outcome = dispatch(self, &service, &request, arrived).await;
-        let metrics = service.metrics.get_or_init(Default::default);
         match &outcome {
             Ok(response) => {
                 let was_resent = response.headers().contains_key(headers::DELIVERIES);
@@ -143,7 +149,7 @@ impl Proxy {
         let response = outcome?;
         // An attempt returns this status only for a WebSocket.
         if response.status() == StatusCode::SWITCHING_PROTOCOLS
-            && let Some(client_upgrade) = request.head.extensions.remove::<OnUpgrade>()
+            && let Some(client_upgrade) = client_upgrade
         {
             let silence_limit = service.route().silence_limit();
             let tunnel = Tunnel {

@@ -11,7 +11,7 @@ use rayfleet_reasons::{Reason, gateway::GatewayError};
 use rayfleet_startup::metrics::{Labels, MetricsSource, Registry};
 
 use super::Proxy;
-use crate::routing::Service;
+use crate::{message::Outcome, outlier::Standing, routing::Service, upstream::Upstream};
 
 /// A metric family whose histograms are owned by the services.
 #[derive(Debug, Default)]
@@ -36,7 +36,11 @@ struct Samples {
     resent: Vec<(Labels, u64)>,
     response_start: Histograms,
     answering: Vec<(Labels, bool)>,
+    outlier: Vec<(Labels, bool)>,
     in_flight: Vec<(Labels, f64)>,
+    attempts: Vec<(Labels, u64)>,
+    memory: Vec<(Labels, f64)>,
+    unbuffered: Vec<(Labels, u64)>,
 }
 
 impl Samples {
@@ -44,9 +48,8 @@ impl Samples {
         let name = ("fleet_service", service.name.to_string());
         for backend in &service.route().backends {
             let labels = vec![name.clone(), ("member", backend.upstream.member.to_string())];
-            self.answering
-                .push((labels.clone(), backend.upstream.health() == Health::Healthy));
-            self.in_flight.push((labels, backend.upstream.in_flight() as f64));
+            let standing = service.outliers.lock().standing(&backend.upstream.member);
+            self.add_copy(labels, &backend.upstream, standing);
         }
         let Some(metrics) = service.metrics.get() else { return };
         for (class, count) in (1..).zip(&metrics.responses) {
@@ -57,9 +60,30 @@ impl Samples {
         }
         self.resent
             .push((vec![name.clone()], metrics.resent.load(Ordering::Relaxed)));
+        self.memory.push((vec![name.clone()], service.memory.bytes() as f64));
+        self.unbuffered
+            .push((vec![name.clone()], metrics.unbuffered.load(Ordering::Relaxed)));
         self.response_start
             .0
             .push((vec![name], metrics.response_start_seconds.clone()));
+    }
+
+    fn add_copy(&mut self, labels: Labels, upstream: &Upstream, standing: Standing) {
+        let totals = upstream.outcomes.lock().totals;
+        // A copy without requests costs no series of these.
+        if totals.iter().any(|count| *count > 0) {
+            for (outcome, count) in Outcome::LABELS.into_iter().zip(totals) {
+                let labels = [labels.clone(), vec![("outcome", outcome.to_owned())]].concat();
+                self.attempts.push((labels, count));
+            }
+            self.outlier.push((
+                labels.clone(),
+                matches!(standing, Standing::Outlier | Standing::Failing),
+            ));
+        }
+        self.answering
+            .push((labels.clone(), upstream.health() == Health::Healthy));
+        self.in_flight.push((labels, upstream.in_flight() as f64));
     }
 }
 
@@ -78,7 +102,11 @@ impl MetricsSource for Proxy {
             resent,
             response_start,
             answering,
+            outlier,
             in_flight,
+            attempts,
+            memory,
+            unbuffered,
         } = samples;
         let errors = GatewayError::ALL
             .iter()
@@ -107,5 +135,27 @@ impl MetricsSource for Proxy {
             answering,
         );
         registry.gauges("gateway_requests_in_flight", "Those that a copy has now", in_flight);
+        registry.counters(
+            "gateway_attempts",
+            "The times that a copy was given a request, by how that ended",
+            attempts,
+        );
+        registry.gauges(
+            "gateway_copy_outlier",
+            "1 while a copy is ejected for failing what another answers",
+            outlier,
+        );
+        registry.gauges(
+            "gateway_memory_bytes",
+            "A service's buffered bodies and held requests",
+            memory,
+        );
+        let limit = [(Labels::new(), self.memory.limit as f64)];
+        registry.gauges("gateway_memory_limit_bytes", "The value of --memory-limit", limit);
+        registry.counters(
+            "gateway_unbuffered_requests",
+            "Those that were not retryable for lack of memory",
+            unbuffered,
+        );
     }
 }

@@ -6,14 +6,14 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rayfleet_reasons::gateway::GatewayError;
-use tokio::sync::{Semaphore, SemaphorePermit};
 
 use self::slow_start::SlowStart;
+use crate::memory::{Purpose, Reservation};
 
 /// The memory that a held request is charged beside its headers and its body: mostly its connection's buffers.
 pub const HELD_REQUEST_BYTES: usize = 16 << 10;
 
-/// One service's held requests. `--memory-limit` bounds their number.
+/// One service's held requests. Its share of `--memory-limit` bounds their number.
 #[derive(Default)]
 pub struct Queue {
     /// The requests that one outage has held share a slow start, which ends with the last of them.
@@ -32,32 +32,27 @@ impl Queue {
 /// One request's dealings with its service's queue. It costs nothing unless the request is held.
 pub struct Ticket<'a> {
     queue: &'a Queue,
-    /// One permit for each byte.
-    memory: &'a Semaphore,
-    reserved: Option<SemaphorePermit<'a>>,
+    /// Empty while the request is not held.
+    memory: Reservation<'a>,
     /// `None` if the request has never been held.
     slow_start: Option<Arc<SlowStart>>,
 }
 
 impl<'a> Ticket<'a> {
-    pub fn new(queue: &'a Queue, memory: &'a Semaphore) -> Self {
+    pub fn new(queue: &'a Queue, memory: Reservation<'a>) -> Self {
         Self {
             queue,
             memory,
-            reserved: None,
             slow_start: None,
         }
     }
 
     /// Enters the queue, unless the request is already in it.
     pub fn enter(&mut self, header_bytes: usize) -> Result<(), GatewayError> {
-        if self.reserved.is_none() {
-            let cost = (HELD_REQUEST_BYTES + header_bytes).try_into().unwrap_or(u32::MAX);
-            self.reserved = Some(
-                self.memory
-                    .try_acquire_many(cost)
-                    .map_err(|_| GatewayError::TooManyHeld)?,
-            );
+        if self.memory.is_empty() {
+            if !self.memory.grow(HELD_REQUEST_BYTES + header_bytes, Purpose::Waiting) {
+                return Err(GatewayError::TooManyHeld);
+            }
             self.slow_start = Some(self.queue.slow_start());
         }
         Ok(())
@@ -70,7 +65,7 @@ impl<'a> Ticket<'a> {
     }
 
     pub fn leave(&mut self) {
-        self.reserved = None;
+        self.memory.release();
     }
 
     /// A good answer to a request that was held lets more of the others go.

@@ -3,6 +3,7 @@
 //!
 //! The pauses are fixed, and are not a back-off. They are kept for each copy, and a request goes to another at once.
 
+mod history;
 #[cfg(test)]
 mod tests;
 
@@ -11,15 +12,13 @@ use std::{sync::Arc, time::Duration};
 use rand::Rng;
 use rayfleet_reasons::gateway::GatewayError;
 
+pub use self::history::Failure;
+use self::history::{COOLDOWN, History, MAX_DELIVERIES};
 use crate::{
     balance::{Balancer, Candidate, CopyState, Eligibility},
     routing::RequestAttributes,
 };
 
-/// Bounds the harm of a request that crashes whatever it is sent to.
-const MAX_DELIVERIES: usize = 3;
-/// A copy that has just failed a request does not get it again for this long, which lets its probes catch up.
-const COOLDOWN: Duration = Duration::from_secs(1);
 /// How often a request asks an empty retry budget again.
 const BUDGET_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -36,20 +35,8 @@ pub enum Event {
     },
     /// Ends [`WaitFor::HedgeSlot`].
     HedgeSlotAcquired,
-    /// Ends [`WaitFor::Turn`].
+    /// Ends [`WaitFor::Turn`] and [`WaitFor::TurnAfterDeath`].
     TurnReached,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Failure {
-    /// No byte of the request left the gateway.
-    NotSent,
-    /// The copy says that it has not acted on the request, but a body that streams has been used up.
-    Refused,
-    /// The copy may have acted on the request.
-    Lost,
-    /// The client did not send the whole body.
-    ClientBody,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,6 +47,8 @@ pub enum Action {
     Hedge(usize),
     Wait(WaitFor),
     Fail(GatewayError),
+    /// Give the client the last error that a copy has answered with.
+    PassOnError,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,6 +61,15 @@ pub enum WaitFor {
     Copy,
     /// The held request's turn in the queue's slow start.
     Turn,
+    /// The request's turn among those that a replica's death has sent back.
+    TurnAfterDeath,
+}
+
+/// What a retry follows. Each kind has a budget of its own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BudgetKind {
+    Loss,
+    Error,
 }
 
 /// The outlook for an attempt on a copy. It differs from that copy's [`CopyState`], which is about new requests: an
@@ -81,7 +79,7 @@ pub enum Outlook {
     Good,
     /// The control plane suspects that the copy's replicas are dead. Its proxy would then never answer.
     Doubted,
-    /// The copy takes connections, but fails its probes.
+    /// The copy takes connections, but fails its probes or seems to hang.
     Degraded,
     Down,
 }
@@ -95,7 +93,7 @@ pub struct Snapshot<'a> {
     /// For each member that the request has been sent to.
     pub outlooks: &'a [(&'a str, Outlook)],
     /// Takes one retry from the service's budget, or returns false if that is empty.
-    pub withdraw_retry: &'a dyn Fn() -> bool,
+    pub withdraw_retry: &'a dyn Fn(BudgetKind) -> bool,
 }
 
 impl Snapshot<'_> {
@@ -105,40 +103,35 @@ impl Snapshot<'_> {
     }
 }
 
-struct Cooldown {
-    member: Arc<str>,
-    until: Duration,
-}
-
 /// One request's attempts so far.
 pub struct Retry {
     request: RequestAttributes,
+    /// An ejected copy that should get the first attempt, to show whether it has recovered.
+    trial: Option<Arc<str>>,
     /// The members that have the request now.
     in_flight: Vec<Arc<str>>,
-    /// The members that may have acted on the request, and did not answer.
-    lost: Vec<Arc<str>>,
-    cooldowns: Vec<Cooldown>,
-    /// The member that last lost the request, until the retry has been taken from the budget.
-    unpaid_loss: Option<Arc<str>>,
+    history: History,
+    /// The member that last failed the request, until the retry has been taken from the budget.
+    unpaid: Option<(Arc<str>, BudgetKind)>,
     next_budget_poll: Option<Duration>,
     hold_deadline: Option<Duration>,
     has_hedge_slot: bool,
-    /// The request has been held, and has not had its turn since.
-    needs_turn: bool,
+    /// The turn that the request needs before it is sent again.
+    needs_turn: Option<WaitFor>,
 }
 
 impl Retry {
-    pub fn new(request: RequestAttributes) -> Self {
+    pub fn new(request: RequestAttributes, trial: Option<Arc<str>>) -> Self {
         Self {
             request,
+            trial,
             in_flight: Vec::new(),
-            lost: Vec::new(),
-            cooldowns: Vec::new(),
-            unpaid_loss: None,
+            history: History::default(),
+            unpaid: None,
             next_budget_poll: None,
             hold_deadline: None,
             has_hedge_slot: false,
-            needs_turn: false,
+            needs_turn: None,
         }
     }
 
@@ -146,10 +139,10 @@ impl Retry {
         match event {
             Event::Arrived | Event::RouteChanged | Event::TimerFired => {}
             Event::HedgeSlotAcquired => self.has_hedge_slot = true,
-            Event::TurnReached => self.needs_turn = false,
+            Event::TurnReached => self.needs_turn = None,
             Event::AttemptFailed { member, failure } => {
-                if let Err(error) = self.record_failure(member, failure, snapshot) {
-                    return Action::Fail(error);
+                if let Some(end) = self.record_failure(member, failure, snapshot) {
+                    return end;
                 }
             }
         }
@@ -158,22 +151,33 @@ impl Retry {
 
     /// When [`Event::TimerFired`] is due, or `None` if only another event can change anything.
     pub fn timer(&self) -> Option<Duration> {
-        let hold_deadline = if self.in_flight.is_empty() {
+        [
+            self.history.next_cooldown_end(),
+            self.next_budget_poll,
+            self.hold_deadline(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    /// `None` while the request is not waiting for a copy.
+    pub fn hold_deadline(&self) -> Option<Duration> {
+        if self.in_flight.is_empty() {
             self.hold_deadline
         } else {
             None
-        };
-        self.cooldowns
-            .iter()
-            .map(|cooldown| cooldown.until)
-            .chain(self.next_budget_poll)
-            .chain(hold_deadline)
-            .min()
+        }
     }
 
     /// How many copies may have acted on the request.
     pub fn deliveries(&self) -> usize {
-        self.lost.len() + self.in_flight.len()
+        self.history.deliveries() + self.in_flight.len()
+    }
+
+    /// Whether a copy has answered with an error, so that the next one gets a request which is likely to be bad.
+    pub fn has_erred(&self) -> bool {
+        self.history.has_server_error()
     }
 
     /// Once this turns false, the slot must go back to the service.
@@ -181,49 +185,50 @@ impl Retry {
         self.has_hedge_slot
     }
 
-    /// Returns an error if this failure ends the request.
-    fn record_failure(
-        &mut self,
-        member: Arc<str>,
-        failure: Failure,
-        snapshot: &Snapshot<'_>,
-    ) -> Result<(), GatewayError> {
-        let is_lost = match failure {
-            Failure::ClientBody => return Err(GatewayError::IncompleteBody),
-            Failure::NotSent => false,
-            Failure::Refused => !self.request.is_replayable,
-            Failure::Lost => true,
+    /// Returns the request's end, if this failure is that. No failure ends a request while an answer may still come.
+    fn record_failure(&mut self, member: Arc<str>, failure: Failure, snapshot: &Snapshot<'_>) -> Option<Action> {
+        let failure = match failure {
+            Failure::ClientBody => return Some(Action::Fail(GatewayError::IncompleteBody)),
+            Failure::Refused if !self.request.is_replayable => Failure::Lost,
+            Failure::Shed { .. } if !self.request.is_replayable => Failure::Shed { may_have_run: true },
+            other => other,
         };
-        if is_lost {
-            self.lost.push(member.clone());
-            self.unpaid_loss = Some(member.clone());
+        match failure {
+            Failure::Lost => self.unpaid = Some((member.clone(), BudgetKind::Loss)),
+            Failure::ServerError | Failure::TimedOut => self.unpaid = Some((member.clone(), BudgetKind::Error)),
+            Failure::ReplicaDied { is_innocent: false } => self.needs_turn = Some(WaitFor::TurnAfterDeath),
+            _ => {}
+        }
+        if !matches!(failure, Failure::NotSent | Failure::Refused) {
             self.hold_deadline = None;
         }
         self.in_flight.retain(|other| *other != member);
-        self.cooldowns.push(Cooldown {
-            member,
-            until: snapshot.now + COOLDOWN,
-        });
+        self.history.record(member, failure, snapshot.now);
 
-        if self.lost.len() >= self.max_deliveries() {
-            return Err(GatewayError::CopyLost);
-        }
         // Copies that look healthy but refuse connections must not keep the request going for ever.
         let deadline = *self
             .hold_deadline
             .get_or_insert(snapshot.now + snapshot.hold.max(COOLDOWN));
-        if self.in_flight.is_empty() && deadline <= snapshot.now {
-            return Err(GatewayError::NoCopyServing);
-        }
-        Ok(())
+        let is_over = self.in_flight.is_empty() && (!self.may_send_again() || deadline <= snapshot.now);
+        is_over.then(|| self.give_up())
     }
 
-    fn max_deliveries(&self) -> usize {
-        if self.request.is_retryable { MAX_DELIVERIES } else { 1 }
+    fn may_send_again(&self) -> bool {
+        let max_deliveries = if self.request.is_retryable { MAX_DELIVERIES } else { 1 };
+        self.deliveries() < max_deliveries && !self.history.has_erred_enough(self.in_flight.len())
+    }
+
+    fn give_up(&self) -> Action {
+        match self.history.last_answer() {
+            Some(Failure::TimedOut) => Action::Fail(GatewayError::ResponseTimeout),
+            Some(_) => Action::PassOnError,
+            None if self.history.deliveries() > 0 => Action::Fail(GatewayError::CopyLost),
+            None => Action::Fail(GatewayError::NoCopyServing),
+        }
     }
 
     fn next_action(&mut self, snapshot: &Snapshot<'_>, rng: &mut impl Rng) -> Action {
-        self.cooldowns.retain(|cooldown| cooldown.until > snapshot.now);
+        self.history.end_cooldowns(snapshot.now);
         self.next_budget_poll = None;
         let is_hedge = !self.in_flight.is_empty();
         if !is_hedge && snapshot.balancer.lacks_port_for(&self.request) {
@@ -233,12 +238,17 @@ impl Retry {
         let choice = if is_hedge {
             self.choose_hedge(snapshot, rng)
         } else {
-            self.choose(snapshot, rng)
+            self.take_trial(snapshot).or_else(|| self.choose(snapshot, rng))
         };
         let Some(index) = choice else {
-            return self.wait(snapshot);
+            let has_hope = is_hedge || !self.history.has_final_answer() || self.has_copy_to_wait_for(snapshot);
+            return if has_hope { self.wait(snapshot) } else { self.give_up() };
         };
         if !self.pay_for_retry(snapshot) {
+            // Errors beyond their budget are most likely the requests' own, so they are not kept waiting.
+            if !is_hedge && matches!(self.unpaid, Some((_, BudgetKind::Error))) {
+                return self.give_up();
+            }
             self.next_budget_poll = Some(snapshot.now + BUDGET_POLL_INTERVAL);
             return self.wait(snapshot);
         }
@@ -249,8 +259,8 @@ impl Retry {
         if needs_hedge_slot && !self.has_hedge_slot {
             return Action::Wait(WaitFor::HedgeSlot);
         }
-        if self.needs_turn {
-            return Action::Wait(WaitFor::Turn);
+        if !is_hedge && let Some(turn) = self.needs_turn {
+            return Action::Wait(turn);
         }
         self.in_flight.push(snapshot.balancer.candidates[index].member.clone());
         if is_hedge {
@@ -260,11 +270,22 @@ impl Retry {
         }
     }
 
+    fn take_trial(&mut self, snapshot: &Snapshot<'_>) -> Option<usize> {
+        let member = self.trial.take()?;
+        let is_on_trial = |candidate: &Candidate<'_>| {
+            *candidate.member == member && candidate.state == CopyState::Outlier && candidate.has_port(&self.request)
+        };
+        snapshot.balancer.candidates.iter().position(is_on_trial)
+    }
+
     fn choose(&self, snapshot: &Snapshot<'_>, rng: &mut impl Rng) -> Option<usize> {
         let eligibility = |candidate: &Candidate<'_>| {
-            if self.is_cooling_down(candidate.member) {
+            if self.history.is_cooling_down(candidate.member) || !self.is_worth_trying(candidate) {
                 Eligibility::Excluded
-            } else if self.lost.contains(candidate.member) {
+            } else if self.history.was_delivered_to(candidate.member) {
+                Eligibility::Avoided
+            } else if !self.history.is_empty() && candidate.state == CopyState::Suspect {
+                // A request has few attempts, and has used one.
                 Eligibility::Avoided
             } else {
                 Eligibility::Preferred
@@ -273,19 +294,36 @@ impl Retry {
         snapshot.balancer.choose(&self.request, eligibility, rng)
     }
 
+    /// Once the request has an answer to fall back on, it goes only to a copy that is likely to do better.
+    fn is_worth_trying(&self, candidate: &Candidate<'_>) -> bool {
+        let is_promising = matches!(
+            candidate.state,
+            CopyState::Healthy | CopyState::Suspect | CopyState::Unprobed
+        );
+        !self.history.has_final_answer()
+            || (is_promising && !candidate.is_last_resort() && !self.history.has_had_its_say(candidate.member))
+    }
+
+    fn has_copy_to_wait_for(&self, snapshot: &Snapshot<'_>) -> bool {
+        let mut candidates = snapshot.balancer.candidates.iter();
+        candidates.any(|candidate| self.history.is_cooling_down(candidate.member) && self.is_worth_trying(candidate))
+    }
+
     /// A request is hedged when all its attempts look bad, and only to a copy that looks better than those.
     fn choose_hedge(&self, snapshot: &Snapshot<'_>, rng: &mut impl Rng) -> Option<usize> {
         let has_attempt = |outlook| self.in_flight.iter().any(|member| snapshot.outlook(member) == outlook);
-        if self.deliveries() >= self.max_deliveries() || has_attempt(Outlook::Good) {
+        if !self.may_send_again() || has_attempt(Outlook::Good) {
             return None;
         }
         let eligibility = |candidate: &Candidate<'_>| {
             let is_better = match candidate.state {
                 CopyState::Healthy => true,
+                CopyState::Suspect => has_attempt(Outlook::Down),
                 CopyState::Doubted => !has_attempt(Outlook::Doubted),
                 _ => false,
             };
-            if is_better && !self.in_flight.contains(candidate.member) && !self.is_cooling_down(candidate.member) {
+            let is_free = !self.in_flight.contains(candidate.member) && !self.history.is_cooling_down(candidate.member);
+            if is_better && is_free && self.is_worth_trying(candidate) {
                 Eligibility::Preferred
             } else {
                 Eligibility::Excluded
@@ -294,19 +332,15 @@ impl Retry {
         snapshot.balancer.choose(&self.request, eligibility, rng)
     }
 
-    fn is_cooling_down(&self, member: &str) -> bool {
-        self.cooldowns.iter().any(|cooldown| *cooldown.member == *member)
-    }
-
     /// Returns false if the budget is empty. A retry from a copy that is down is free, since the other copies have
     /// to take its load in any case.
     fn pay_for_retry(&mut self, snapshot: &Snapshot<'_>) -> bool {
-        if let Some(member) = &self.unpaid_loss
-            && (snapshot.outlook(member) == Outlook::Down || (snapshot.withdraw_retry)())
+        if let Some((member, kind)) = &self.unpaid
+            && (snapshot.outlook(member) == Outlook::Down || (snapshot.withdraw_retry)(*kind))
         {
-            self.unpaid_loss = None;
+            self.unpaid = None;
         }
-        self.unpaid_loss.is_none()
+        self.unpaid.is_none()
     }
 
     /// What to do when the request cannot be sent anywhere now.
@@ -319,13 +353,9 @@ impl Retry {
         }
         let deadline = *self.hold_deadline.get_or_insert(snapshot.now + snapshot.hold);
         if deadline <= snapshot.now {
-            return Action::Fail(if self.lost.is_empty() {
-                GatewayError::NoCopyServing
-            } else {
-                GatewayError::CopyLost
-            });
+            return self.give_up();
         }
-        self.needs_turn = true;
+        self.needs_turn.get_or_insert(WaitFor::Turn);
         Action::Wait(WaitFor::Copy)
     }
 }

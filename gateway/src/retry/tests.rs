@@ -32,7 +32,7 @@ const UPLOAD: RequestAttributes = RequestAttributes {
     ..POST
 };
 /// Different tiers, so that the first usable copy is always the one chosen.
-const TIERS: [Tier; 3] = [Tier::Primary, Tier::Standby, Tier::LastResort];
+const TIERS: [Tier; 3] = [Tier::Primary, Tier::Standby, Tier::Asleep];
 
 type Row = (u64, Event, &'static [CopyState], Action, Option<u64>);
 
@@ -44,7 +44,7 @@ struct Table {
 
 fn table(request: RequestAttributes) -> Table {
     Table {
-        retry: Retry::new(request),
+        retry: Retry::new(request, None),
         hold: Duration::from_secs(5),
         budget: Cell::new(10),
     }
@@ -59,7 +59,7 @@ fn failed(copy: usize, failure: Failure) -> Event {
 
 fn outlook(state: CopyState) -> Outlook {
     match state {
-        Healthy | Unprobed | Ejected | Asleep => Outlook::Good,
+        Healthy | Suspect | Outlier | Unprobed | Ejected | Asleep => Outlook::Good,
         Doubted => Outlook::Doubted,
         Slow | Erroring => Outlook::Degraded,
         Down => Outlook::Down,
@@ -83,13 +83,13 @@ impl Table {
                     locality: None,
                 },
                 outlooks: &outlooks,
-                withdraw_retry: &|| self.budget.replace(self.budget.get().saturating_sub(1)) > 0,
+                withdraw_retry: &|_| self.budget.replace(self.budget.get().saturating_sub(1)) > 0,
             };
             let actual = self
                 .retry
                 .handle(event.clone(), &snapshot, &mut StdRng::seed_from_u64(1));
             assert_eq!(actual, *action, "{event:?} at {millis} ms");
-            if !matches!(actual, Fail(_)) {
+            if !matches!(actual, Fail(_) | PassOnError) {
                 assert_eq!(
                     self.retry.timer(),
                     timer.map(Duration::from_millis),
@@ -277,4 +277,141 @@ fn a_grpc_call_fails_at_once_if_there_are_copies_and_none_has_the_port() {
     })
     .check(&[(0, Arrived, &[], Wait(WaitFor::Copy), Some(5000))])
     .check(&[(10, RouteChanged, &[Healthy], Fail(NoGrpcPort), None)]);
+}
+
+const SHED: Failure = Shed { may_have_run: false };
+const DIED: Failure = ReplicaDied { is_innocent: false };
+
+#[test]
+fn what_follows_an_error_depends_on_whether_the_request_may_run_twice() {
+    let may_have_run = Shed { may_have_run: true };
+    for (request, failure, action) in [
+        (GET, ServerError, Send(1)),
+        (GET, TimedOut, Send(1)),
+        (GET, may_have_run, Send(1)),
+        (POST, SHED, Send(1)),
+        (POST, may_have_run, PassOnError),
+        (POST, ServerError, PassOnError),
+        (POST, DIED, PassOnError),
+        (POST, TimedOut, Fail(ResponseTimeout)),
+        (UPLOAD, SHED, PassOnError),
+    ] {
+        table(request).check(&[
+            (0, Arrived, &[Healthy, Healthy], Send(0), None),
+            (10, failed(0, failure), &[Healthy, Healthy], action, None),
+        ]);
+    }
+}
+
+#[test]
+fn an_error_is_passed_on_at_once_unless_another_copy_is_likely_to_do_better() {
+    let others: [&[CopyState]; 5] = [
+        &[Healthy],
+        &[Healthy, Down],
+        &[Healthy, Doubted],
+        &[Healthy, Outlier],
+        &[Healthy, Asleep],
+    ];
+    for states in others {
+        for failure in [ServerError, SHED] {
+            table(GET).check(&[
+                (0, Arrived, states, Send(0), None),
+                (10, failed(0, failure), states, PassOnError, None),
+            ]);
+        }
+    }
+    Table {
+        budget: Cell::new(0),
+        ..table(GET)
+    }
+    .check(&[
+        (0, Arrived, &[Healthy; 2], Send(0), None),
+        (10, failed(0, ServerError), &[Healthy; 2], PassOnError, None),
+    ]);
+}
+
+#[test]
+fn a_shed_request_tries_every_copy_but_an_error_only_one_more() {
+    table(POST).check(&[
+        (0, Arrived, &[Healthy; 3], Send(0), None),
+        (1, failed(0, SHED), &[Healthy; 3], Send(1), None),
+        (2, failed(1, SHED), &[Healthy; 3], Send(2), None),
+        (3, failed(2, SHED), &[Healthy; 3], PassOnError, None),
+    ]);
+    table(GET).check(&[
+        (0, Arrived, &[Healthy; 3], Send(0), None),
+        (1, failed(0, ServerError), &[Healthy, Suspect, Healthy], Send(2), None),
+        (2, failed(2, ServerError), &[Healthy; 3], PassOnError, None),
+    ]);
+}
+
+#[test]
+fn an_error_never_beats_an_answer_that_may_still_come() {
+    for failure in [SHED, ServerError, TimedOut] {
+        table(GET).check(&[
+            (0, Arrived, &[Healthy, Healthy], Send(0), None),
+            (10, RouteChanged, &[Down, Healthy], Hedge(1), None),
+            (20, failed(1, failure), &[Down, Healthy], Wait(WaitFor::Answer), None),
+            (5000, RouteChanged, &[Down, Healthy], Wait(WaitFor::Answer), None),
+        ]);
+    }
+}
+
+#[test]
+fn a_request_that_may_have_killed_a_replica_waits_its_turn_and_reaches_only_one_more() {
+    table(GET).check(&[
+        (0, Arrived, &[Healthy; 3], Send(0), None),
+        (
+            10,
+            failed(0, DIED),
+            &[Healthy; 3],
+            Wait(WaitFor::TurnAfterDeath),
+            Some(1010),
+        ),
+        (20, TurnReached, &[Healthy; 3], Send(1), Some(1010)),
+        (
+            2000,
+            RouteChanged,
+            &[Healthy, Doubted, Healthy],
+            Wait(WaitFor::Answer),
+            None,
+        ),
+        (2010, failed(1, DIED), &[Healthy; 3], PassOnError, None),
+    ]);
+    let innocent = ReplicaDied { is_innocent: true };
+    table(GET).check(&[
+        (0, Arrived, &[Healthy; 3], Send(0), None),
+        (10, failed(0, innocent), &[Healthy; 3], Send(1), Some(1010)),
+        (20, failed(1, innocent), &[Healthy; 3], Send(2), Some(1010)),
+    ]);
+}
+
+#[test]
+fn after_a_death_a_full_standby_does_not_end_the_request_while_its_own_copy_has_other_replicas() {
+    table(GET).check(&[
+        (0, Arrived, &[Healthy; 2], Send(0), None),
+        (
+            10,
+            failed(0, DIED),
+            &[Healthy; 2],
+            Wait(WaitFor::TurnAfterDeath),
+            Some(1010),
+        ),
+        (10, TurnReached, &[Healthy; 2], Send(1), Some(1010)),
+        (20, failed(1, SHED), &[Healthy; 2], Wait(WaitFor::Copy), Some(1010)),
+        (1010, TimerFired, &[Healthy; 2], Wait(WaitFor::Turn), Some(5020)),
+        (1010, TurnReached, &[Healthy; 2], Send(0), None),
+    ]);
+}
+
+#[test]
+fn a_trial_goes_to_the_outlier_and_then_to_another_copy() {
+    Table {
+        retry: Retry::new(GET, Some(MEMBERS[0].clone())),
+        ..table(GET)
+    }
+    .check(&[
+        (0, Arrived, &[Outlier, Healthy], Send(0), None),
+        (10, failed(0, ServerError), &[Outlier, Healthy], Send(1), None),
+    ]);
 }

@@ -11,7 +11,7 @@ use rayfleet_proto::{CopyRef, ServiceRef};
 use tokio::sync::Notify;
 
 use super::Service;
-use crate::upstream::Upstream;
+use crate::{outlier::OutlierDetector, upstream::Upstream};
 
 /// A service is in each list at most once.
 #[derive(Default)]
@@ -30,6 +30,21 @@ impl Changes {
         self.mark_active(service);
         self.dirty.lock().insert(service.name.clone(), Arc::downgrade(service));
         self.has_dirty.notify_one();
+    }
+
+    /// Runs `update`, which returns whether a copy's standing has changed, and tells those whom that concerns.
+    pub fn update_outliers(&self, service: &Arc<Service>, update: impl FnOnce(&mut OutlierDetector) -> bool) {
+        let mut outliers = service.outliers.lock();
+        let failing_before = outliers.failing_copies();
+        let has_changed = update(&mut outliers);
+        let needs_report = outliers.failing_copies() != failing_before;
+        drop(outliers);
+        if has_changed {
+            service.notify_subscribers();
+        }
+        if needs_report {
+            self.mark_dirty(service);
+        }
     }
 
     /// Resolves when there may be dirty services to take.

@@ -21,6 +21,8 @@ pub struct Backend {
     pub weight: u32,
     /// The control plane suspects that the copy's replicas are dead, even if its proxy passes the probes.
     pub is_doubted: bool,
+    /// How many requests the copy can run at once. `None` if that is not known.
+    pub max_ongoing_requests: Option<usize>,
     pub upstream: Arc<Upstream>,
 }
 
@@ -33,6 +35,12 @@ impl Route {
     /// How long a copy may be unreachable before its requests are given up.
     pub fn silence_limit(&self) -> Duration {
         Duration::from_millis(self.config.silence_millis.into())
+    }
+
+    /// How long a copy may take to begin a response. `None` if it may take any time.
+    pub fn response_timeout(&self) -> Option<Duration> {
+        let millis = self.config.response_timeout_millis;
+        (millis > 0).then(|| Duration::from_millis(millis.into()))
     }
 
     /// Each warm standby, with the address of its member's agent.

@@ -5,18 +5,22 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use rayfleet_proto::{CopyRef, ServiceRef};
 use tokio::sync::{Semaphore, watch};
 use tower::retry::budget::TpsBudget;
 
 use super::Route;
-use crate::{metrics::ServiceMetrics, queue::Queue, upstream::Upstream};
+use crate::{
+    memory::Usage, metrics::ServiceMetrics, outlier::OutlierDetector, quarantine::Quarantine, queue::Queue,
+    upstream::Upstream,
+};
 
 /// At most this many requests are hedged at once from copies that are slow, rather than down. They may be slow
 /// because the service is overloaded, and doubling its requests would then overload the other copies too.
 pub const MAX_HEDGES: usize = 16;
 
-/// The budget for requests that were lost on a copy which is still up: this many, plus [`RETRY_RATIO`] of all.
+/// Each of a service's two budgets for retries: this many, plus [`RETRY_RATIO`] of all.
 pub const MIN_RETRIES_PER_MINUTE: u32 = 600;
 const RETRY_RATIO: f32 = 0.2;
 
@@ -24,7 +28,14 @@ pub struct Service {
     pub name: ServiceRef,
     pub queue: Queue,
     pub hedge_slots: Semaphore,
+    /// For the requests that were lost on a copy which is still up.
     pub retry_budget: TpsBudget,
+    /// For those that were answered with an error. It is apart, so that bad requests cannot use up the other.
+    pub error_budget: TpsBudget,
+    pub outliers: Mutex<OutlierDetector>,
+    pub quarantine: Quarantine,
+    /// The service's part of `--memory-limit`.
+    pub memory: Usage,
     /// A task is keeping one of the service's warm standbys awake.
     pub is_waking: AtomicBool,
     /// Made with the first request, so that an unused route costs no series.
@@ -36,11 +47,16 @@ pub struct Service {
 
 impl Service {
     pub(super) fn new(name: ServiceRef) -> Self {
+        let budget = || TpsBudget::new(Duration::from_secs(60), MIN_RETRIES_PER_MINUTE / 60, RETRY_RATIO);
         Self {
             name,
             queue: Queue::default(),
             hedge_slots: Semaphore::new(MAX_HEDGES),
-            retry_budget: TpsBudget::new(Duration::from_secs(60), MIN_RETRIES_PER_MINUTE / 60, RETRY_RATIO),
+            retry_budget: budget(),
+            error_budget: budget(),
+            outliers: Mutex::default(),
+            quarantine: Quarantine::default(),
+            memory: Usage::default(),
             is_waking: AtomicBool::new(false),
             metrics: OnceLock::new(),
             is_active: AtomicBool::new(false),

@@ -9,7 +9,7 @@ use std::{
 use parking_lot::{Mutex, RwLock};
 use rayfleet_probe::{Dialer, ProbeGroup};
 use rayfleet_proto::{self as proto, ServiceRef, StreamRoutesResponse, Tier};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Backend, Changes, Route, Service};
 use crate::upstream::{Addresses, MAX_CONNECTION_AGE, Upstream};
@@ -63,6 +63,8 @@ fn parse_addresses(backend: &proto::Backend) -> Option<Addresses> {
         http: backend.address.parse().ok()?,
         grpc: backend.grpc_address.parse().ok(),
         wake,
+        // An `https` address can be nothing else, whatever a table of format 1 says.
+        is_ingress: backend.behind_ingress || backend.address.starts_with("https:"),
     })
 }
 
@@ -154,6 +156,8 @@ impl RouteTable {
                 tier: backend.tier(),
                 weight: backend.weight,
                 is_doubted: backend.doubted,
+                max_ongoing_requests: (backend.max_ongoing_requests > 0)
+                    .then_some(backend.max_ongoing_requests as usize),
                 upstream,
             });
         }
@@ -188,7 +192,7 @@ impl RouteTable {
         group
     }
 
-    /// Now and then closes old connections, and forgets the members that have no copy left.
+    /// Now and then closes old connections, and forgets old failures and the members that have no copy left.
     pub async fn clean_up_forever(&self) -> Infallible {
         loop {
             sleep(MAX_CONNECTION_AGE).await;
@@ -196,6 +200,9 @@ impl RouteTable {
                 for backend in &service.route().backends {
                     backend.upstream.close_old_connections();
                 }
+                service.quarantine.forget_old_deaths();
+                self.changes
+                    .update_outliers(&service, |outliers| outliers.forget_old_failures(Instant::now()));
             }
             self.probe_groups.lock().retain(|_, group| group.strong_count() > 0);
         }

@@ -15,7 +15,7 @@ use crate::{
     balance::{Balancer, Eligibility, RAMP_UP_TIME, tests::GET},
     control::report,
     proxy::snapshot,
-    upstream::MAX_CONNECTION_AGE,
+    upstream::{MAX_CONNECTION_AGE, MAX_IDLE_TIME},
 };
 
 /// Two primaries, in the regions `near` and `far`.
@@ -29,8 +29,8 @@ fn two_regions(copies: [&MockCopy; 2], weights: [u32; 2]) -> Route {
 
 /// The first copy's share of many choices, in percent.
 fn first_share(gateway: &Gateway) -> usize {
-    let route = gateway.table.find("chat.ml").unwrap().route();
-    let candidates = snapshot::candidates(&route, Instant::now());
+    let route = gateway.service().route();
+    let candidates = snapshot::candidates(&gateway.service(), &route, Instant::now());
     let balancer = Balancer {
         candidates: &candidates,
         locality: gateway.proxy.options.locality(&route),
@@ -60,7 +60,7 @@ async fn requests_spill_out_of_a_region_that_is_full_or_busy_or_failing() {
     let (near, far) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
     let flags = ["--region=near", "--spill-above=2"];
     let gateway = Gateway::start_with(&flags, two_regions([&near, &far], [50, 50])).await;
-    let sent = [(); 2].map(|()| gateway.send(request("GET", &[], "")));
+    let sent = [(); 2].map(|()| gateway.send(request("POST", &[], "")));
     until(|| near.count() == 2).await;
     assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 1");
 
@@ -69,7 +69,7 @@ async fn requests_spill_out_of_a_region_that_is_full_or_busy_or_failing() {
         assert_eq!(outcome(request).await, "503 0");
     }
     assert_eq!(first_share(&gateway), 0);
-    until(|| !gateway.upstream(0).outcomes.lock().is_busy(Instant::now())).await;
+    until(|| gateway.upstream(0).outcomes.lock().busy_at(Instant::now()).is_none()).await;
     assert_eq!(first_share(&gateway), 100);
     near.switch_to(DropConnections);
     until(|| gateway.upstream(0).health().is_unhealthy()).await;
@@ -101,22 +101,27 @@ async fn a_copy_that_has_recovered_is_ramped_up_and_its_standby_counts_as_in_use
 }
 
 #[tokio::test]
-async fn a_connection_to_a_copy_is_used_again_until_it_is_old() {
+async fn a_connection_to_a_copy_is_used_again_until_it_is_old_or_has_been_idle() {
     let copy = MockCopy::start(EchoKeepAlive).await;
     let gateway = Gateway::start(route(&[&copy])).await;
-    for (pause, connections) in [(Duration::ZERO, 1), (Duration::ZERO, 1), (MAX_CONNECTION_AGE, 2)] {
+    let connections_after = async |pause| {
         advance_time(pause).await;
         assert_eq!(gateway.outcome_of(request("POST", &[], "a")).await, "200 0");
         let received = copy.received.borrow();
-        assert_eq!(
-            received
-                .iter()
-                .map(|head| head.lines().last())
-                .collect::<BTreeSet<_>>()
-                .len(),
-            connections
-        );
+        received
+            .iter()
+            .map(|head| head.lines().last())
+            .collect::<BTreeSet<_>>()
+            .len()
+    };
+    assert_eq!(connections_after(Duration::ZERO).await, 1);
+    assert_eq!(connections_after(Duration::ZERO).await, 1);
+    assert_eq!(connections_after(MAX_IDLE_TIME).await, 2);
+    let mut connections = 0;
+    for _ in 0..MAX_CONNECTION_AGE.as_secs() {
+        connections = connections_after(Duration::from_secs(1)).await;
     }
+    assert_eq!(connections, 3);
 }
 
 #[tokio::test]

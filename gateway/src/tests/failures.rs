@@ -66,18 +66,6 @@ async fn a_body_that_is_too_large_to_keep_is_sent_once() {
 }
 
 #[tokio::test]
-async fn an_applications_own_error_is_passed_on() {
-    let (first, second) = (MockCopy::start(Fail).await, MockCopy::start(Echo).await);
-    assert_eq!(
-        Gateway::start(route(&[&first, &second]))
-            .await
-            .outcome_of(request("GET", &[], ""))
-            .await,
-        "500 0"
-    );
-}
-
-#[tokio::test]
 async fn a_request_that_breaks_every_copy_is_delivered_three_times_at_most() {
     let (first, second) = (MockCopy::start(Reset).await, MockCopy::start(Reset).await);
     assert_eq!(
@@ -419,4 +407,40 @@ async fn a_copy_that_is_too_busy_for_its_probes_is_failing_only_once_it_answers_
     }
     advance_time(Duration::from_secs(10)).await;
     until(is_failing).await;
+}
+
+#[tokio::test]
+async fn an_error_from_a_hedge_does_not_beat_the_attempt_that_is_still_running() {
+    let (first, second) = (MockCopy::start(Hang).await, MockCopy::start(Busy).await);
+    let gateway = Gateway::start(route(&[&first, &second])).await;
+    let sent = gateway.send(request("GET", &[], ""));
+    until(|| first.count() == 1).await;
+    first.switch_to(Freeze);
+    until(|| second.count() == 1 && gateway.upstream(1).in_flight() == 0).await;
+    first.switch_to(Echo);
+    assert_eq!(outcome(sent).await, "200 0");
+}
+
+#[tokio::test]
+async fn an_ingress_that_answers_502_for_its_dead_backend_fails_no_retryable_request() {
+    let (first, second) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
+    let gateway = Gateway::start(route(&[&first, &second])).await;
+    let sent: Vec<_> = (0..30).map(|_| gateway.send(request("GET", &[], ""))).collect();
+    until(|| first.count() == 30).await;
+    first.switch_to(BadGateway);
+    for request in sent {
+        assert_eq!(outcome(request).await, "200 1");
+    }
+}
+
+#[tokio::test]
+async fn one_draining_pod_does_not_speak_for_its_copy() {
+    let (first, second) = (MockCopy::start(Hang).await, MockCopy::start(Echo).await);
+    let gateway = Gateway::start(route(&[&first, &second])).await;
+    let sent = gateway.send(request("GET", &[], ""));
+    until(|| first.count() == 1).await;
+    first.switch_to(OnePodDrains);
+    until(|| first.connections.load(Ordering::Relaxed) > 50).await;
+    first.switch_to(Echo);
+    assert_eq!((outcome(sent).await.as_str(), second.count()), ("200 0", 0));
 }

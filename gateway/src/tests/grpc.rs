@@ -1,6 +1,6 @@
 //! gRPC, with streams in both directions, which Ray's test service has no call for.
 
-use std::convert::Infallible;
+use std::{collections::BTreeSet, convert::Infallible};
 
 use bytes::Bytes;
 use futures::{StreamExt, channel::mpsc, stream};
@@ -16,6 +16,7 @@ use super::{
     harness::{Gateway, route},
     mock_copy::{Behaviour::Echo, MockCopy},
 };
+use crate::upstream::HTTP2_CONNECTIONS;
 
 const MESSAGE: Bytes = Bytes::from_static(b"\0\0\0\0\x02hi");
 
@@ -25,18 +26,22 @@ type Upload = mpsc::UnboundedSender<Result<Frame<Bytes>, Infallible>>;
 async fn start_server(is_broken: bool) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = format!("http://{}", listener.local_addr().unwrap());
-    let answer = move |request: Request<Incoming>| async move {
+    let answer = move |request: Request<Incoming>, peer: u16| async move {
         assert_eq!(request.headers()["te"], "trailers");
         let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
         let frames = BodyStream::new(request.into_body()).chain(stream::iter([Ok(Frame::trailers(trailers))]));
         if is_broken {
             Err("broken")
         } else {
-            Ok(Response::new(StreamBody::new(frames)))
+            Ok(Response::builder()
+                .header("peer", peer)
+                .body(StreamBody::new(frames))
+                .unwrap())
         }
     };
     tokio::spawn(async move {
-        while let Ok((stream, _)) = listener.accept().await {
+        while let Ok((stream, peer)) = listener.accept().await {
+            let answer = move |request| answer(request, peer.port());
             tokio::spawn(
                 http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service_fn(answer)),
             );
@@ -105,4 +110,19 @@ async fn a_lost_call_is_sent_again_only_if_it_is_whole_and_the_service_allows_it
     let response = call(&gateway, true).await.0;
     assert_eq!(response.headers()["x-rayfleet-member"], "1");
     assert_eq!(response.collect().await.unwrap().to_bytes(), MESSAGE);
+}
+
+#[tokio::test]
+async fn calls_take_turns_among_several_connections() {
+    let copy = MockCopy::start(Echo).await;
+    let mut route = route(&[&copy]);
+    route.backends[0].grpc_address = start_server(false).await;
+    let gateway = Gateway::start(route).await;
+    let mut peers = Vec::new();
+    for _ in 0..2 * HTTP2_CONNECTIONS {
+        peers.push(call(&gateway, true).await.0.headers()["peer"].clone());
+    }
+    let (first_round, second_round) = peers.split_at(HTTP2_CONNECTIONS);
+    assert_eq!(first_round, second_round);
+    assert_eq!(BTreeSet::from_iter(first_round).len(), HTTP2_CONNECTIONS);
 }

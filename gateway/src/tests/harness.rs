@@ -22,10 +22,10 @@ use super::mock_copy::MockCopy;
 use crate::{
     balance::CopyState,
     control::report,
-    listener::{Listener, ShutdownOptions},
+    listener::{Listener, ListenerOptions},
     proxy::{Proxy, ProxyOptions, snapshot},
     queue::HELD_REQUEST_BYTES,
-    routing::RouteTable,
+    routing::{RouteTable, Service},
     upstream::Upstream,
     wake::Waker,
 };
@@ -37,7 +37,7 @@ struct Flags {
     #[command(flatten)]
     proxy: ProxyOptions,
     #[command(flatten)]
-    shutdown: ShutdownOptions,
+    listener: ListenerOptions,
     #[command(flatten)]
     dial: DialOptions,
 }
@@ -67,6 +67,7 @@ pub fn route(copies: &[&MockCopy]) -> Route {
         uncertain: false,
         hold_millis: 20_000,
         silence_millis: 20_000,
+        response_timeout_millis: 0,
     }
 }
 
@@ -84,7 +85,7 @@ impl Gateway {
         let terminate = Arc::new(Notify::new());
         let serve = proxy.clone().serve(
             vec![Listener { socket, tls }],
-            flags.shutdown,
+            flags.listener,
             terminate.clone().notified_owned(),
         );
         Self {
@@ -114,7 +115,16 @@ impl Gateway {
     }
 
     pub fn state(&self, index: usize) -> CopyState {
-        snapshot::candidates(&self.table.find("chat.ml").unwrap().route(), Instant::now())[index].state
+        let service = self.service();
+        snapshot::candidates(&service, &service.route(), Instant::now())[index].state
+    }
+
+    pub fn service(&self) -> Arc<Service> {
+        self.table.find("chat.ml").unwrap()
+    }
+
+    pub fn memory_used(&self) -> usize {
+        self.proxy.memory.usage.bytes()
     }
 
     /// The copies that the next report would name as draining.
@@ -162,9 +172,9 @@ impl Gateway {
 
     /// Returns once the gateway holds the request.
     pub async fn send_until_held(&self, request: Request<Full<Bytes>>) -> JoinHandle<hyper::Result<Response<Bytes>>> {
-        let free_before = self.proxy.memory.available_permits();
+        let used_before = self.memory_used();
         let sent = self.send(request);
-        until(|| self.proxy.memory.available_permits() + HELD_REQUEST_BYTES <= free_before).await;
+        until(|| self.memory_used() >= used_before + HELD_REQUEST_BYTES).await;
         sent
     }
 

@@ -1,23 +1,22 @@
 //! Holding requests, and the bounds on what clients can take.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering, time::Duration};
 
 use futures::future::join_all;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rayfleet_proto::Route;
+use rayfleet_proto::{Route, ServiceRef, StreamRoutesResponse};
 use tokio::{io::AsyncWriteExt, net::TcpStream};
 
 use super::{
     harness::{Gateway, advance_time, outcome, read_rest, read_through, request, route, until},
     mock_copy::{Behaviour::*, MockCopy},
 };
-use crate::{
-    listener::{HEAD_TIMEOUT, MAX_HEAD_BYTES},
-    queue::HELD_REQUEST_BYTES,
-};
+use crate::{listener::MAX_HEAD_BYTES, queue::HELD_REQUEST_BYTES};
 
 const MIB: usize = 1 << 20;
+/// The default of `--idle-timeout`.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 const HTTP2_PREFACE: &str = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 #[tokio::test]
@@ -45,11 +44,12 @@ async fn waiting_requests_and_kept_bodies_share_the_memory_limit() {
     let (first, second) = (MockCopy::start(Reset).await, MockCopy::start(Echo).await);
     let gateway = Gateway::start_with(&["--memory-limit=1"], route(&[])).await;
     let mut held = vec![gateway.send(request("PUT", &[], vec![7; MIB / 2]))];
-    until(|| gateway.proxy.memory.available_permits() < MIB / 2).await;
-    while gateway.proxy.memory.available_permits() > HELD_REQUEST_BYTES + 1024 {
+    until(|| gateway.memory_used() > MIB / 2).await;
+    // A service that is alone has four fifths.
+    while gateway.memory_used() + HELD_REQUEST_BYTES + 1024 < MIB * 4 / 5 {
         held.push(gateway.send_until_held(request("GET", &[], "")).await);
     }
-    assert_eq!(held.len(), MIB / 2 / HELD_REQUEST_BYTES - 1);
+    assert_eq!(held.len(), MIB * 3 / 10 / HELD_REQUEST_BYTES - 1);
     let refused = gateway.send(request("PUT", &[], vec![7; 2048])).await.unwrap().unwrap();
     assert!(refused.headers()["x-rayfleet-error"] == "TooManyHeld" && refused.headers().contains_key("retry-after"));
 
@@ -60,7 +60,7 @@ async fn waiting_requests_and_kept_bodies_share_the_memory_limit() {
             .iter()
             .all(|outcome| outcome == "200 0")
     );
-    until(|| gateway.proxy.memory.available_permits() == MIB).await;
+    until(|| gateway.memory_used() == 0).await;
 
     // A body for which there is no room streams through once.
     gateway.set(route(&[&first, &second]));
@@ -139,13 +139,13 @@ async fn slow_and_silent_clients_time_out() {
         HTTP2_PREFACE,
     ];
     let clients = join_all(starts.map(|start| gateway.send_bytes(start))).await;
-    advance_time(HEAD_TIMEOUT + Duration::from_secs(1)).await;
+    advance_time(IDLE_TIMEOUT + Duration::from_secs(1)).await;
     let answers = join_all(clients.into_iter().map(read_rest)).await;
     assert!(
         answers[2..4].iter().all(|answer| answer.contains("IncompleteBody")),
         "{answers:?}"
     );
-    assert_eq!((copy.count(), gateway.proxy.memory.available_permits()), (0, 256 * MIB));
+    assert_eq!((copy.count(), gateway.memory_used()), (0, 0));
 }
 
 #[tokio::test]
@@ -197,9 +197,9 @@ async fn an_idle_http_2_connection_is_closed() {
     let mut request = request("GET", &[], "");
     *request.uri_mut() = "http://chat.ml/".parse().unwrap();
     assert_eq!(sender.send_request(request).await.unwrap().status(), 200);
-    advance_time(HEAD_TIMEOUT + Duration::from_secs(1)).await;
+    advance_time(IDLE_TIMEOUT + Duration::from_secs(1)).await;
     assert!(!connection.is_finished());
-    advance_time(HEAD_TIMEOUT).await;
+    advance_time(IDLE_TIMEOUT).await;
     until(|| connection.is_finished()).await;
 }
 
@@ -210,7 +210,7 @@ async fn an_http_1_connection_stays_open_after_a_long_request() {
     let get = "GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n";
     let mut client = gateway.send_bytes(get).await;
     until(|| copy.count() == 1).await;
-    advance_time(3 * HEAD_TIMEOUT).await;
+    advance_time(3 * IDLE_TIMEOUT).await;
     copy.switch_to(Echo);
     read_through(&mut client, "\r\n\r\n").await;
     client.write_all(get.as_bytes()).await.unwrap();
@@ -226,4 +226,65 @@ async fn connections_without_a_request_do_not_delay_termination() {
     read_through(&mut idle, "cutStreams").await;
     gateway.terminate.notify_one();
     until(|| gateway.serving.is_finished()).await;
+}
+
+#[tokio::test]
+async fn one_services_unfinished_uploads_leave_anothers_requests_retryable() {
+    const UPLOAD_BYTES: usize = MIB / 8;
+    let (first, second) = (MockCopy::start(Reset).await, MockCopy::start(Echo).await);
+    let gateway = Gateway::start_with(&["--memory-limit=1"], route(&[&first, &second])).await;
+    let uploads = Route {
+        service: Some(ServiceRef::new("ml", "uploads")),
+        hosts: vec!["uploads.ml".into()],
+        ..route(&[&second])
+    };
+    gateway.table.apply(StreamRoutesResponse {
+        routes: vec![uploads],
+        ..Default::default()
+    });
+    let head = format!(
+        "PUT / HTTP/1.1\r\nhost: uploads.ml\r\ncontent-length: {}\r\n\r\n",
+        UPLOAD_BYTES + 1
+    );
+    let unfinished = head + &"a".repeat(UPLOAD_BYTES);
+    let _clients = join_all((0..16).map(|_| gateway.send_bytes(&unfinished))).await;
+    let service = gateway.table.find("uploads.ml").unwrap();
+    let unbuffered = || {
+        service
+            .metrics
+            .get()
+            .map_or(0, |it| it.unbuffered.load(Ordering::Relaxed))
+    };
+    until(|| unbuffered() >= 11).await;
+
+    assert_eq!(
+        gateway.outcome_of(request("PUT", &[], vec![7; UPLOAD_BYTES / 2])).await,
+        "200 1"
+    );
+}
+
+#[tokio::test]
+async fn the_idle_timeout_can_be_above_a_load_balancers() {
+    let gateway = Gateway::start_with(&["--idle-timeout=11m"], route(&[])).await;
+    let get = "GET /-/rayfleet/ready HTTP/1.1\r\n\r\n";
+    let mut client = gateway.send_bytes(get).await;
+    read_through(&mut client, "cutStreams").await;
+    advance_time(Duration::from_secs(601)).await;
+    client.write_all(get.as_bytes()).await.unwrap();
+    read_through(&mut client, "cutStreams").await;
+    advance_time(Duration::from_secs(661)).await;
+    assert_eq!(read_rest(client).await, "");
+}
+
+#[tokio::test]
+async fn by_default_a_restart_gives_a_request_as_long_as_a_copys_drain_does() {
+    let copy = MockCopy::start(Hang).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    let mut client = gateway.send_bytes("POST / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await;
+    until(|| copy.count() == 1).await;
+    gateway.terminate.notify_one();
+    advance_time(Duration::from_secs(280)).await;
+    assert!(!gateway.serving.is_finished());
+    copy.switch_to(Echo);
+    assert!(read_through(&mut client, "\n").await.contains("200"));
 }

@@ -16,6 +16,8 @@ use tokio::{
     task::JoinHandle,
 };
 
+pub const POISON: &str = "poison";
+
 /// What a copy does with a request. All but the last three answer probes.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Behaviour {
@@ -23,10 +25,22 @@ pub enum Behaviour {
     Echo,
     /// The same, and keeps the connection.
     EchoKeepAlive,
+    /// Answers 500, as an application that raises does.
     Fail,
+    /// Answers as Serve does when the replica dies.
+    Die,
+    /// Like `Die` if the body is [`POISON`], and otherwise like `Echo`.
+    DieOfPoison,
+    /// Answers as Serve's proxy does at `max_queued_requests`.
+    Shed,
+    /// Answers 503 in the application's own words.
     Busy,
     /// Like `Busy`, to probes too.
     EmptyIngress,
+    /// Like `Hang`, and every third probe gets an error, as from a Service with one draining pod of three.
+    OnePodDrains,
+    /// Answers 502, as an ingress does whose backend has died, and its probes get an error.
+    BadGateway,
     /// Takes an upgrade, and then sends back every byte.
     Tunnel,
     Reset,
@@ -71,12 +85,14 @@ impl MockCopy {
         let count = connections.clone();
         let listening = tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                count.fetch_add(1, Ordering::Relaxed);
+                let number = count.fetch_add(1, Ordering::Relaxed);
                 if *current.borrow() != Behaviour::DropConnections {
                     let mut stream = BufReader::new(stream);
                     let mut behaviour = current.clone();
                     let log = log.clone();
-                    tokio::spawn(async move { while respond(&mut stream, &mut behaviour, &log).await.is_some() {} });
+                    tokio::spawn(
+                        async move { while respond(&mut stream, number, &mut behaviour, &log).await.is_some() {} },
+                    );
                 }
             }
         });
@@ -107,9 +123,18 @@ impl MockCopy {
     }
 }
 
+fn text(status: u16, fields: &str, body: &str) -> Vec<u8> {
+    let common = format!(
+        "content-type: text/plain; charset=utf-8\r\ncontent-length: {}",
+        body.len()
+    );
+    format!("HTTP/1.1 {status} Done\r\n{fields}{common}\r\nconnection: close\r\n\r\n{body}").into()
+}
+
 /// Answers one request. `None` closes the connection.
 async fn respond(
     stream: &mut BufReader<TcpStream>,
+    connection: usize,
     behaviour: &mut watch::Receiver<Behaviour>,
     log: &watch::Sender<Vec<String>>,
 ) -> Option<()> {
@@ -118,7 +143,11 @@ async fn respond(
     if head.starts_with("GET /-/healthz") {
         let probes_hang = |behaviour: &Behaviour| matches!(behaviour, Behaviour::Freeze | Behaviour::HangProbes);
         let current = *behaviour.wait_for(|behaviour| !probes_hang(behaviour)).await.ok()?;
-        let status = if current == Behaviour::EmptyIngress { 503 } else { 200 };
+        let status = match current {
+            Behaviour::EmptyIngress | Behaviour::BadGateway => 503,
+            Behaviour::OnePodDrains if connection.is_multiple_of(3) => 503,
+            _ => 200,
+        };
         return stream
             .write_all(format!("HTTP/1.1 {status} Done\r\ncontent-length: 0\r\n\r\n").as_bytes())
             .await
@@ -136,7 +165,7 @@ async fn respond(
     let is_waiting = |behaviour: &Behaviour| {
         matches!(
             behaviour,
-            Behaviour::Hang | Behaviour::Freeze | Behaviour::DropConnections
+            Behaviour::Hang | Behaviour::Freeze | Behaviour::DropConnections | Behaviour::OnePodDrains
         )
     };
     let chosen = *behaviour.wait_for(|behaviour| !is_waiting(behaviour)).await.ok()?;
@@ -154,7 +183,11 @@ async fn respond(
         Behaviour::Stream => b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: first\n\n".into(),
         Behaviour::Tunnel => b"HTTP/1.1 101 Switching\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n".into(),
         Behaviour::Reset => return stream.get_ref().set_zero_linger().ok().and(None),
-        Behaviour::Fail => answer(500, length),
+        Behaviour::Fail => text(500, "x-request-id: 1\r\n", "Internal Server Error"),
+        Behaviour::DieOfPoison if body != POISON.as_bytes() => answer(200, length),
+        Behaviour::Die | Behaviour::DieOfPoison => text(500, "", "Internal Server Error"),
+        Behaviour::Shed => text(503, "x-request-id: 1\r\n", "Request dropped due to backpressure."),
+        Behaviour::BadGateway => answer(502, length),
         Behaviour::Busy | Behaviour::EmptyIngress => answer(503, length),
         Behaviour::BreakOff | Behaviour::Stall => answer(200, length / 2),
         _ => answer(200, length),

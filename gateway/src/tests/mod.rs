@@ -1,5 +1,6 @@
 //! Tests of the whole gateway but for its link, against faults that a real Ray cannot be made to show on cue.
 
+mod bad_copies;
 mod choice;
 mod failures;
 mod grpc;
@@ -8,4 +9,5 @@ mod imports;
 mod limits;
 mod mock_copy;
 mod protocols;
+mod replicas;
 mod waking;

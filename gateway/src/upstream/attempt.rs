@@ -1,6 +1,7 @@
 //! Sends one request to one copy.
 
 use std::{
+    future::pending,
     sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
@@ -8,34 +9,75 @@ use std::{
 use http::{HeaderValue, Request, Response, StatusCode, Uri, Version, header, uri::PathAndQuery};
 use hyper::body::Incoming;
 use rayfleet_probe::Address;
+use tokio::time::{Instant, sleep};
 
 use super::{InFlightGuard, ResponseBody, SendError, Upstream, pool::Http1Connection};
-use crate::message::{Body, BoxError, ForwardedRequest, RequestKind, grpc, headers};
+use crate::message::{Body, BoxError, ForwardedRequest, Outcome, RequestKind, grpc, headers};
 
-pub struct Attempt<'a> {
-    pub request: &'a ForwardedRequest,
+const MAX_READ_AHEAD_BYTES: usize = 64 << 10;
+
+pub struct Attempt {
+    pub request: Arc<ForwardedRequest>,
     pub guard: InFlightGuard,
     /// The attempt is given up when the copy has been unreachable for this long.
     pub silence_limit: Duration,
-    /// Whether to read the start of the response's body before the attempt counts as answered.
-    pub reads_ahead: bool,
-    pub cut_streams: &'a Arc<AtomicU64>,
+    /// The attempt is given up when its response has not begun after this long.
+    pub response_timeout: Option<Duration>,
+    /// The start of the response's body is then read before the attempt counts as answered.
+    pub is_retryable: bool,
+    /// Another copy has answered the request with an error, so a second error is no evidence against a revision.
+    pub follows_error: bool,
+    pub cut_streams: Arc<AtomicU64>,
 }
 
-impl Attempt<'_> {
-    pub async fn run(self) -> Result<Response<ResponseBody>, SendError> {
-        let silent = self.guard.upstream().clone().until_silent(self.silence_limit);
-        tokio::select! {
+pub struct Answer {
+    pub response: Response<ResponseBody>,
+    pub outcome: Outcome,
+}
+
+impl Attempt {
+    /// Also records how the attempt has ended, with its copy.
+    pub async fn run(self) -> Result<Answer, SendError> {
+        let request = self.request.clone();
+        let follows_error = self.follows_error;
+        let upstream = self.guard.upstream().clone();
+        let silent = upstream.clone().until_silent(self.silence_limit);
+        let result = tokio::select! {
             biased;
-            outcome = self.exchange() => outcome,
+            result = self.exchange() => result,
             cause = silent => Err(SendError::Lost(cause)),
+        };
+        let now = Instant::now();
+        match &result {
+            Ok(answer) => record_answer(&upstream, answer, follows_error, now),
+            Err(_) if request.body.has_failed() => {}
+            Err(SendError::TimedOut) => upstream.outcomes.lock().record(Outcome::TimedOut, follows_error, now),
+            Err(_) => {
+                upstream
+                    .outcomes
+                    .lock()
+                    .record(Outcome::ConnectionFailed, follows_error, now);
+                // The connections that were opened along with this one are likely to be broken too.
+                upstream.pool.discard_all();
+            }
         }
+        result
     }
 
-    async fn exchange(self) -> Result<Response<ResponseBody>, SendError> {
+    async fn exchange(self) -> Result<Answer, SendError> {
         let kind = self.request.kind;
         let upstream = self.guard.upstream();
-        let (response, mut connection) = send(upstream, self.request).await?;
+        let timed_out = async {
+            match self.response_timeout {
+                Some(limit) => sleep(limit).await,
+                None => pending().await,
+            }
+        };
+        let (response, mut connection) = tokio::select! {
+            biased;
+            sent = send(upstream, &self.request) => sent?,
+            () = timed_out => return Err(SendError::TimedOut),
+        };
         let (mut head, body) = response.into_parts();
         headers::remove_hop_by_hop(&mut head.headers);
         let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;
@@ -53,65 +95,71 @@ impl Attempt<'_> {
         if is_upgrade || !self.request.body.is_replayable() {
             connection = None;
         }
-        let mut body = ResponseBody::new(
-            body,
-            connection,
-            self.guard,
-            self.silence_limit,
-            self.cut_streams.clone(),
-        );
-        if self.reads_ahead {
-            body.read_ahead(kind, &head.headers).await.map_err(SendError::Lost)?;
+        let mut body = ResponseBody::new(body, connection, self.guard, self.silence_limit, self.cut_streams);
+        if self.is_retryable || Outcome::depends_on_body(head.status) {
+            body.read_ahead(kind, &head.headers, MAX_READ_AHEAD_BYTES)
+                .await
+                .map_err(SendError::Lost)?;
+        } else if kind == RequestKind::Grpc && self.request.body.is_replayable() {
+            // Ray's errors follow an empty message. Any other message is passed on without a wait for the status.
+            body.read_ahead(kind, &head.headers, grpc::PREFIX_BYTES)
+                .await
+                .map_err(SendError::Lost)?;
         }
-        Ok(Response::from_parts(head, body))
+        let of_http = || Outcome::of_http(head.status, &head.headers, body.start());
+        let outcome = match kind {
+            RequestKind::Http => of_http(),
+            RequestKind::Grpc => Outcome::of_grpc(body.trailers().unwrap_or(&head.headers)).unwrap_or_else(of_http),
+            // An application that raises during the handshake gets the same answer as a replica that dies.
+            RequestKind::WebSocket if of_http() == Outcome::ReplicaDied => Outcome::ServerError,
+            RequestKind::WebSocket => of_http(),
+        };
+        if outcome != Outcome::Success {
+            body.release_if_read();
+        }
+        Ok(Answer {
+            response: Response::from_parts(head, body),
+            outcome,
+        })
     }
 }
 
-/// Sends the request, and records the outcome. The connection is `None` for gRPC, whose calls share one.
+/// The connection is `None` for gRPC, whose calls share theirs.
 async fn send(
     upstream: &Upstream,
     request: &ForwardedRequest,
 ) -> Result<(Response<Incoming>, Option<Http1Connection>), SendError> {
     let Upstream { pool, prober, .. } = upstream;
-    let address = upstream.addresses.for_kind(request.kind).ok_or(SendError::NotSent)?;
-    let outgoing = build_request(request, address).map_err(SendError::Lost)?;
-    let outcome = if request.kind == RequestKind::Grpc {
+    let endpoint = upstream.endpoint(request.kind).ok_or(SendError::NotSent)?;
+    let outgoing = build_request(request, &endpoint.address, upstream.addresses.is_ingress).map_err(SendError::Lost)?;
+    if request.kind == RequestKind::Grpc {
         // Boxed, so that the other requests do not take its memory.
-        Box::pin(pool.send_http2(address, prober, outgoing))
-            .await
-            .map(|response| (response, None))
+        Ok((Box::pin(pool.send_http2(endpoint, prober, outgoing)).await?, None))
     } else {
-        pool.send_http1(address, prober, outgoing)
-            .await
-            .map(|(response, connection)| (response, Some(connection)))
-    };
-    match &outcome {
-        Ok((response, _)) => record_response(upstream, request.kind, response),
-        Err(_) if request.body.has_failed() => {}
-        Err(_) => {
-            upstream.outcomes.lock().record_connection_failure();
-            // The connections that were opened along with this one are likely to be broken too.
-            pool.discard_all();
-        }
+        let (response, connection) = pool.send_http1(endpoint, prober, outgoing).await?;
+        Ok((response, Some(connection)))
     }
-    outcome
 }
 
-fn record_response(upstream: &Upstream, kind: RequestKind, response: &Response<Incoming>) {
-    if !response.status().is_server_error() {
-        upstream.prober.record_response();
+fn record_answer(upstream: &Upstream, Answer { response, outcome }: &Answer, follows_error: bool, now: Instant) {
+    if *outcome == Outcome::Success {
+        upstream.prober.record_answer(now);
     }
     let mut outcomes = upstream.outcomes.lock();
-    outcomes.record_response(response.status());
-    if kind == RequestKind::Grpc && grpc::is_server_error(response.headers()) {
-        outcomes.record_grpc_error();
+    outcomes.record(*outcome, follows_error, now);
+    // An application may refuse for lack of room in its own words.
+    let is_busy = matches!(
+        response.status(),
+        StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS
+    );
+    if is_busy || matches!(outcome, Outcome::Shed { .. }) {
+        outcomes.record_busy(upstream.in_flight(), now);
     }
 }
 
-fn build_request(source: &ForwardedRequest, address: &Address) -> Result<Request<Body>, BoxError> {
+fn build_request(source: &ForwardedRequest, address: &Address, is_ingress: bool) -> Result<Request<Body>, BoxError> {
     let mut headers = source.head.headers.clone();
-    // A member's own ingress routes by its own name for the copy.
-    if address.is_tls() {
+    if is_ingress {
         headers.insert(header::HOST, address.authority().as_str().try_into()?);
     }
     let path = source

@@ -16,18 +16,24 @@ use std::{
 
 use http::HeaderValue;
 use parking_lot::Mutex;
-use rayfleet_probe::{Address, Dialer, Health, ProbeGroup, Prober};
-use tokio::time::{Instant, timeout_at};
+use rayfleet_probe::{Address, Dialer, Endpoint, Health, ProbeGroup, Prober};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout_at},
+};
 
-#[cfg(test)]
-pub use self::outcomes::EJECTION_THRESHOLD;
 pub use self::{
-    attempt::Attempt,
+    attempt::{Answer, Attempt},
     in_flight::InFlightGuard,
     pool::{MAX_CONNECTION_AGE, SendError},
     response_body::ResponseBody,
 };
 use self::{in_flight::InFlightCount, outcomes::Outcomes, pool::Pool};
+#[cfg(test)]
+pub use self::{
+    outcomes::EJECTION_THRESHOLD,
+    pool::{HTTP2_CONNECTIONS, MAX_IDLE_TIME},
+};
 use crate::message::{BoxError, RequestKind};
 
 /// When any of a copy's addresses changes, it becomes a new [`Upstream`], since nothing known of the old one holds.
@@ -37,16 +43,8 @@ pub struct Addresses {
     pub grpc: Option<Address>,
     /// The address of the member's agent, if the copy is a warm standby.
     pub wake: Option<Address>,
-}
-
-impl Addresses {
-    /// `None` for a gRPC call to a copy without a gRPC port.
-    pub fn for_kind(&self, kind: RequestKind) -> Option<&Address> {
-        match kind {
-            RequestKind::Grpc => self.grpc.as_ref(),
-            RequestKind::Http | RequestKind::WebSocket => Some(&self.http),
-        }
-    }
+    /// The addresses are those of the member's own ingress, which routes by its own name for the copy.
+    pub is_ingress: bool,
 }
 
 pub struct Upstream {
@@ -54,6 +52,10 @@ pub struct Upstream {
     pub addresses: Addresses,
     pub prober: Prober,
     pub outcomes: Mutex<Outcomes>,
+    /// Held by the one attempt that may go on after another copy has answered its request.
+    pub late_answer_slot: Arc<Semaphore>,
+    http: Arc<Endpoint>,
+    grpc: Option<Endpoint>,
     member_header: Option<HeaderValue>,
     pool: Arc<Pool>,
     in_flight: InFlightCount,
@@ -69,9 +71,11 @@ impl Upstream {
         group: Arc<ProbeGroup>,
         on_change: impl Fn() + Send + Sync + 'static,
     ) -> Arc<Self> {
-        let pool = Arc::new(Pool::new(dialer.clone()));
+        let pool = Arc::<Pool>::default();
+        let http = Arc::new(Endpoint::new(dialer.clone(), addresses.http.clone()));
+        let grpc = addresses.grpc.clone().map(|address| Endpoint::new(dialer, address));
         let probed_pool = pool.clone();
-        let prober = Prober::start(dialer, addresses.http.clone(), group, move || {
+        let prober = Prober::start(http.clone(), group, move || {
             probed_pool.discard_all();
             on_change();
         });
@@ -80,11 +84,22 @@ impl Upstream {
             addresses,
             prober,
             outcomes: Mutex::default(),
+            late_answer_slot: Arc::new(Semaphore::new(1)),
+            http,
+            grpc,
             member_header: HeaderValue::from_str(member).ok(),
             pool,
             in_flight: InFlightCount::default(),
             is_woken: AtomicBool::new(false),
         })
+    }
+
+    /// `None` for a gRPC call to a copy without a gRPC port.
+    fn endpoint(&self, kind: RequestKind) -> Option<&Endpoint> {
+        match kind {
+            RequestKind::Grpc => self.grpc.as_ref(),
+            RequestKind::Http | RequestKind::WebSocket => Some(&self.http),
+        }
     }
 
     /// What the latest probe found.

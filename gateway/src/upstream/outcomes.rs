@@ -1,62 +1,80 @@
-//! The outcomes of a copy's requests: counts for the control plane, and passive health checking.
+//! The outcomes of a copy's requests: counts for the control plane and the metrics, and passive health checking.
 
 use std::{mem, time::Duration};
 
-use http::StatusCode;
 use tokio::time::Instant;
+
+use crate::message::Outcome;
 
 /// This many broken connections in a row eject a copy, even if it passes its probes.
 pub const EJECTION_THRESHOLD: u32 = 5;
 const EJECTION_TIME: Duration = Duration::from_secs(2);
+/// For this long, a copy that has refused a request for lack of room is given no more than it had then.
 const BUSY_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Outcomes {
+    /// By [`Outcome::index`].
+    pub totals: [u64; Outcome::LABELS.len()],
     unreported: Counts,
     consecutive_failures: u32,
     ejected_until: Option<Instant>,
-    busy_until: Option<Instant>,
+    busy: Option<Busy>,
+}
+
+struct Busy {
+    in_flight: usize,
+    until: Instant,
 }
 
 #[derive(Default)]
 pub struct Counts {
     pub responses: u64,
-    /// The responses that were server errors.
+    /// The responses that were server errors, and the attempts that timed out.
     pub errors: u64,
 }
 
 impl Outcomes {
-    pub fn record_response(&mut self, status: StatusCode) {
+    pub fn record(&mut self, outcome: Outcome, follows_error: bool, now: Instant) {
+        self.totals[outcome.index()] += 1;
+        if outcome == Outcome::ConnectionFailed {
+            self.consecutive_failures = self.consecutive_failures.saturating_add(1);
+            if self.consecutive_failures >= EJECTION_THRESHOLD {
+                self.ejected_until = Some(now + EJECTION_TIME);
+            }
+            return;
+        }
         self.consecutive_failures = 0;
         self.ejected_until = None;
-        self.unreported.responses += 1;
-        self.unreported.errors += u64::from(status.is_server_error());
-        // Serve answers 503 at `max_queued_requests`.
-        if matches!(status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) {
-            self.busy_until = Some(Instant::now() + BUSY_TIME);
+        // A lack of room is no evidence about a revision, and nor is a request that has failed elsewhere.
+        if !follows_error && !matches!(outcome, Outcome::Shed { .. }) {
+            self.unreported.responses += 1;
+            self.unreported.errors += u64::from(!matches!(outcome, Outcome::Success | Outcome::ClientError));
         }
     }
 
-    /// A gRPC error comes at the end of a response that has already been counted, perhaps in an earlier report.
-    pub fn record_grpc_error(&mut self) {
+    /// A gRPC error may come at the end of a response that has already been counted, perhaps in an earlier report.
+    pub fn record_late_grpc_error(&mut self) {
         self.unreported.errors += 1;
         self.unreported.responses = self.unreported.responses.max(self.unreported.errors);
     }
 
-    pub fn record_connection_failure(&mut self) {
-        self.consecutive_failures = self.consecutive_failures.saturating_add(1);
-        if self.consecutive_failures >= EJECTION_THRESHOLD {
-            self.ejected_until = Some(Instant::now() + EJECTION_TIME);
-        }
+    /// Records that the copy had no room for a request while it had `in_flight` others.
+    pub fn record_busy(&mut self, in_flight: usize, now: Instant) {
+        self.busy = Some(Busy {
+            in_flight,
+            until: now + BUSY_TIME,
+        });
     }
 
     pub fn is_ejected(&self, now: Instant) -> bool {
         self.ejected_until.is_some_and(|until| until > now)
     }
 
-    /// Whether the copy has just answered 429 or 503.
-    pub fn is_busy(&self, now: Instant) -> bool {
-        self.busy_until.is_some_and(|until| until > now)
+    /// The number of requests at which the copy has just refused one, or `None` if it has refused none lately.
+    pub fn busy_at(&self, now: Instant) -> Option<usize> {
+        let busy = self.busy.as_ref()?;
+        (busy.until > now).then_some(busy.in_flight)
     }
 
     /// The counts since the last call.

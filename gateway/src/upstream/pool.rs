@@ -1,6 +1,6 @@
 //! The connections to one copy. hyper-util's pool has no maximum age, and does not say whether a request was sent.
 
-use std::{error::Error, time::Duration};
+use std::{collections::VecDeque, error::Error, time::Duration};
 
 use http::{Request, Response};
 use hyper::{
@@ -9,14 +9,18 @@ use hyper::{
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
-use rayfleet_probe::{Address, Dialer, Health, Prober, Protocol};
+use rayfleet_probe::{Endpoint, Health, Prober, Protocol};
 use tokio::time::Instant;
 
 use crate::message::{Body, BoxError, STREAM_WINDOW};
 
 /// A connection stays with the pod that it was opened to, so this is how soon requests follow a change of pods. It
-/// is well below both Serve's keep-alive (90 s) and the time for which a replaced RayCluster lives on (60 s).
+/// is well below the time for which a replaced RayCluster lives on (60 s).
 pub const MAX_CONNECTION_AGE: Duration = Duration::from_secs(20);
+/// An older Ray closes a connection that has been idle for 5 s, and a request that crosses that on the way is lost.
+pub const MAX_IDLE_TIME: Duration = Duration::from_secs(3);
+/// gRPC calls take turns among this many connections, so that they reach several of a copy's proxies.
+pub const HTTP2_CONNECTIONS: usize = 8;
 const MAX_IDLE_CONNECTIONS: usize = 256;
 /// Far more than a stream's window, so that clients which do not read cannot stall the other calls.
 const CONNECTION_WINDOW: u32 = 1 << 30;
@@ -28,17 +32,19 @@ pub enum SendError {
     Refused(BoxError),
     /// The copy may have acted on the request.
     Lost(BoxError),
+    /// The response did not begin within the service's time limit.
+    TimedOut,
 }
 
 pub struct Pool {
-    dialer: Dialer,
     connections: Mutex<Connections>,
 }
 
 struct Connections {
-    idle: Vec<Http1Connection>,
-    /// All gRPC calls share this connection.
-    http2: Option<Connection<http2::SendRequest<Body>>>,
+    /// Each with the time at which it became idle.
+    idle: Vec<(Http1Connection, Instant)>,
+    /// The first is the next to be used.
+    http2: VecDeque<Connection<http2::SendRequest<Body>>>,
     /// A connection that was opened before this is not taken back.
     valid_from: Instant,
 }
@@ -47,9 +53,20 @@ impl Connections {
     fn new() -> Self {
         Self {
             idle: Vec::new(),
-            http2: None,
+            http2: VecDeque::new(),
             valid_from: Instant::now(),
         }
+    }
+
+    /// `None` if another connection should be opened.
+    fn next_http2(&mut self) -> Option<http2::SendRequest<Body>> {
+        self.http2
+            .retain(|connection| !connection.sender.is_closed() && !connection.is_old());
+        if self.http2.len() < HTTP2_CONNECTIONS {
+            return None;
+        }
+        self.http2.rotate_left(1);
+        self.http2.back().map(|connection| connection.sender.clone())
     }
 }
 
@@ -93,14 +110,15 @@ async fn while_reachable<T>(
     }
 }
 
-impl Pool {
-    pub fn new(dialer: Dialer) -> Self {
+impl Default for Pool {
+    fn default() -> Self {
         Self {
-            dialer,
             connections: Mutex::new(Connections::new()),
         }
     }
+}
 
+impl Pool {
     /// After an outage an open connection may lead nowhere, and would swallow a request that is not retryable.
     pub fn discard_all(&self) {
         *self.connections.lock() = Connections::new();
@@ -109,22 +127,20 @@ impl Pool {
     pub fn put_back(&self, connection: Http1Connection) {
         let mut connections = self.connections.lock();
         if connection.opened >= connections.valid_from && connections.idle.len() < MAX_IDLE_CONNECTIONS {
-            connections.idle.push(connection);
+            connections.idle.push((connection, Instant::now()));
         }
     }
 
     pub fn close_old(&self) {
         let mut connections = self.connections.lock();
-        connections.idle.retain(|connection| !connection.is_old());
-        if connections.http2.as_ref().is_some_and(Connection::is_old) {
-            connections.http2 = None;
-        }
+        connections.idle.retain(|(_, since)| since.elapsed() < MAX_IDLE_TIME);
+        connections.http2.retain(|connection| !connection.is_old());
     }
 
     /// Also returns the connection, which may be put back once the response has been read.
     pub async fn send_http1(
         &self,
-        address: &Address,
+        endpoint: &Endpoint,
         prober: &Prober,
         mut request: Request<Body>,
     ) -> Result<(Response<Incoming>, Http1Connection), SendError> {
@@ -132,9 +148,9 @@ impl Pool {
             let idle = self.connections.lock().idle.pop();
             let is_new = idle.is_none();
             let mut connection = match idle {
-                Some(connection) if connection.is_old() => continue,
-                Some(connection) => connection,
-                None => Box::pin(while_reachable(prober, self.connect_http1(address))).await?,
+                Some((connection, since)) if connection.is_old() || since.elapsed() >= MAX_IDLE_TIME => continue,
+                Some((connection, _)) => connection,
+                None => Box::pin(while_reachable(prober, Self::connect_http1(endpoint))).await?,
             };
             if connection.sender.ready().await.is_ok() {
                 match connection.sender.try_send_request(request).await {
@@ -151,9 +167,9 @@ impl Pool {
         }
     }
 
-    async fn connect_http1(&self, address: &Address) -> Result<Http1Connection, BoxError> {
+    async fn connect_http1(endpoint: &Endpoint) -> Result<Http1Connection, BoxError> {
         let opened = Instant::now();
-        let stream = self.dialer.connect(address, Protocol::Http1).await?;
+        let stream = endpoint.connect(Protocol::Http1).await?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());
         Ok(Connection { sender, opened })
@@ -161,11 +177,11 @@ impl Pool {
 
     pub async fn send_http2(
         &self,
-        address: &Address,
+        endpoint: &Endpoint,
         prober: &Prober,
         request: Request<Body>,
     ) -> Result<Response<Incoming>, SendError> {
-        let mut sender = while_reachable(prober, self.http2_sender(address)).await?;
+        let mut sender = while_reachable(prober, self.http2_sender(endpoint)).await?;
         sender
             .try_send_request(request)
             .await
@@ -176,26 +192,25 @@ impl Pool {
             })
     }
 
-    async fn http2_sender(&self, address: &Address) -> Result<http2::SendRequest<Body>, BoxError> {
-        let shared = self.connections.lock().http2.clone();
-        if let Some(connection) = shared
-            && !connection.sender.is_closed()
-            && !connection.is_old()
-        {
-            return Ok(connection.sender);
+    async fn http2_sender(&self, endpoint: &Endpoint) -> Result<http2::SendRequest<Body>, BoxError> {
+        if let Some(sender) = self.connections.lock().next_http2() {
+            return Ok(sender);
         }
         let opened = Instant::now();
-        let stream = self.dialer.connect(address, Protocol::Http2).await?;
+        let stream = endpoint.connect(Protocol::Http2).await?;
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW);
         let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        self.connections.lock().http2 = Some(Connection {
-            sender: sender.clone(),
-            opened,
-        });
+        let shared = &mut self.connections.lock().http2;
+        if shared.len() < HTTP2_CONNECTIONS {
+            shared.push_back(Connection {
+                sender: sender.clone(),
+                opened,
+            });
+        }
         Ok(sender)
     }
 }

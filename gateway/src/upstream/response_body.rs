@@ -21,12 +21,11 @@ use tokio::time::timeout;
 
 use super::{InFlightGuard, pool::Http1Connection};
 use crate::message::{
-    BoxError, RequestKind,
+    BoxError, Outcome, RequestKind,
     grpc::{self, FirstMessage, Progress},
     headers,
 };
 
-const MAX_READ_AHEAD_BYTES: usize = 64 << 10;
 /// A pause this long ends the reading ahead. It is longer than the probes need to notice that a copy has died.
 const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -70,6 +69,23 @@ impl ResponseBody {
         self.guard
     }
 
+    /// An error that is kept while another copy is tried must not count as a request on this one.
+    pub(super) fn release_if_read(&mut self) {
+        if self.unread.is_none() {
+            self.guard.release();
+        }
+    }
+
+    /// The first part that has been read ahead.
+    pub(super) fn start(&self) -> &[u8] {
+        self.buffered.front().and_then(Frame::data_ref).map_or(&[], |data| data)
+    }
+
+    /// The trailers, if they have been read ahead.
+    pub(super) fn trailers(&self) -> Option<&HeaderMap> {
+        self.buffered.back()?.trailers_ref()
+    }
+
     fn finish_if_read(&mut self, has_ended: bool) {
         if has_ended || self.unread.as_ref().is_some_and(Incoming::is_end_stream) {
             self.unread = None;
@@ -81,11 +97,16 @@ impl ResponseBody {
 
     /// Reads before the client gets anything, so that a copy which dies between the head and the end of a short
     /// response does not fail the request. Serve sends most responses as one chunk, so a second chunk marks a stream.
-    pub(super) async fn read_ahead(&mut self, kind: RequestKind, head: &HeaderMap) -> Result<(), BoxError> {
+    pub(super) async fn read_ahead(
+        &mut self,
+        kind: RequestKind,
+        head: &HeaderMap,
+        max_bytes: usize,
+    ) -> Result<(), BoxError> {
         let is_stream = headers::is_stream(head);
         let mut first_message = FirstMessage::default();
         let mut bytes = 0;
-        while bytes <= MAX_READ_AHEAD_BYTES
+        while bytes <= max_bytes
             && let Some(unread) = &mut self.unread
         {
             let longest_pause = if kind == RequestKind::Grpc {
@@ -133,6 +154,11 @@ impl ResponseBody {
                 .map(|error| Some(Err(error)));
         };
         self.silence = None;
+        if let Some(Ok(frame)) = &frame
+            && let Some(Outcome::ServerError | Outcome::ReplicaDied) = frame.trailers_ref().and_then(Outcome::of_grpc)
+        {
+            self.guard.upstream().outcomes.lock().record_late_grpc_error();
+        }
         if !matches!(frame, Some(Err(_))) {
             self.finish_if_read(frame.is_none());
         }
@@ -153,16 +179,10 @@ impl Body for ResponseBody {
                 ready!(self.poll_unread(context))
             }
         };
-        match &frame {
-            Some(Ok(frame)) if frame.trailers_ref().is_some_and(grpc::is_server_error) => {
-                self.guard.upstream().outcomes.lock().record_grpc_error();
-            }
-            Some(Err(cause)) => {
-                tracing::debug!(address = %self.guard.upstream().addresses.http, %cause, "a response was cut");
-                self.cut_streams.fetch_add(1, Ordering::Relaxed);
-                self.unread = None;
-            }
-            _ => {}
+        if let Some(Err(cause)) = &frame {
+            tracing::debug!(address = %self.guard.upstream().addresses.http, %cause, "a response was cut");
+            self.cut_streams.fetch_add(1, Ordering::Relaxed);
+            self.unread = None;
         }
         Poll::Ready(frame)
     }

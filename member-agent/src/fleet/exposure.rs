@@ -49,6 +49,7 @@ pub struct Addresses {
     pub http: String,
     pub grpc: String,
     pub wake: String,
+    pub behind_ingress: bool,
 }
 
 fn host(text: &str) -> Result<String, &'static str> {
@@ -148,6 +149,7 @@ impl Exposure {
             http: address("serve", self.url_template.as_ref()).unwrap_or_default(),
             grpc: address("grpc", self.grpc_url_template.as_ref().or(self.url_template.as_ref())).unwrap_or_default(),
             wake: wake.map(|authority| format!("https://{authority}")).unwrap_or_default(),
+            behind_ingress: self.url_template.is_some(),
         }
     }
 

@@ -18,6 +18,8 @@ use crate::kubernetes::write;
 pub const DEPLOYING_PERIOD: Duration = Duration::from_millis(400);
 /// A busy head answers late while its workers go on serving. So time-outs do not count for this long after an answer.
 const SLOW_HEAD_GRACE: Duration = Duration::from_secs(120);
+/// While Serve's controller recovers, the answer from before counts for up to this long.
+pub const RECOVERY_GRACE: Duration = Duration::from_secs(30);
 
 pub enum Reading {
     State(Arc<ServeState>),
@@ -35,6 +37,7 @@ pub struct HeadChecks {
     failures: u32,
     cause: String,
     last_answer: Option<Instant>,
+    recovering_since: Option<Instant>,
 }
 
 impl HeadChecks {
@@ -65,6 +68,17 @@ impl HeadChecks {
 
     fn record_state(&mut self, state: Arc<ServeState>, threshold: u32) {
         self.last_answer = Some(Instant::now());
+        self.recovering_since = state
+            .is_recovering()
+            .then(|| self.recovering_since.unwrap_or_else(Instant::now));
+        if self.accepted.is_some()
+            && self
+                .recovering_since
+                .is_some_and(|since| since.elapsed() < RECOVERY_GRACE)
+        {
+            self.latest = self.accepted.clone();
+            return;
+        }
         self.latest = Some(state.clone());
         if self.failures.saturating_add(1) < threshold && self.is_new_outage(&state) {
             self.failures += 1;

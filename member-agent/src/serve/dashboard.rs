@@ -69,7 +69,7 @@ impl Default for Dashboard {
 impl Dashboard {
     pub async fn read(&self, head: &Target) -> Result<ServeState> {
         let answer = self.get(head, &format!("{APPLICATIONS}?api_type=declarative")).await?;
-        serde_json::from_slice(&answer).context("reading Ray's answer")
+        ServeState::parse(&answer).context("reading Ray's answer")
     }
 
     /// Success means that Ray has accepted the config, not that it runs.

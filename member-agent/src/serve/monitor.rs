@@ -20,7 +20,7 @@ use tokio::time::{Instant, timeout};
 use super::{
     checks::{HeadChecks, Reading},
     dashboard::{Dashboard, Target},
-    state::ServeState,
+    state::{ServeState, Size},
 };
 use crate::{
     kubernetes::{Caches, key_of, pods},
@@ -75,7 +75,7 @@ pub struct ServeMonitors {
     pub dashboard: Dashboard,
     /// A request has caused a check, whose result should not wait for the next pass.
     pub on_request_check: Listeners,
-    /// The number of running replicas is known for the first time, or has changed to another than 0.
+    /// The size is known for the first time, or has changed and some replica runs.
     pub on_replica_change: Listeners,
     by_uid: Mutex<HashMap<Option<String>, Weak<ServeMonitor>>>,
 }
@@ -106,11 +106,11 @@ impl ServeMonitors {
         })
     }
 
-    /// The running replicas in a RayCluster of `service`, by its last accepted answer. `None` before the first.
-    pub fn running_replicas(&self, service: &RayService, cluster: &str) -> Option<u32> {
+    /// What runs in a RayCluster of `service`, by its last accepted answer. `None` before the first.
+    pub fn size(&self, service: &RayService, cluster: &str) -> Option<Size> {
         let monitor = self.by_uid.lock().get(&service.uid())?.upgrade()?;
         let head = monitor.heads.lock().get(cluster)?.clone();
-        *head.running_replicas.lock()
+        *head.size.lock()
     }
 }
 
@@ -127,7 +127,7 @@ struct Head {
     /// Locked during a check, so that those who ask meanwhile share its result.
     poller: tokio::sync::Mutex<Poller>,
     /// Outside that lock, so that a report never waits for a slow head.
-    running_replicas: Mutex<Option<u32>>,
+    size: Mutex<Option<Size>>,
 }
 
 impl ServeMonitor {
@@ -210,12 +210,12 @@ impl ServeMonitor {
     }
 
     fn count_replicas(&self, head: &Head, checks: &HeadChecks) {
-        let Some(count) = checks.accepted().map(ServeState::running_replicas) else {
+        let Some(size) = checks.accepted().map(ServeState::size) else {
             return;
         };
-        let before = head.running_replicas.lock().replace(count);
+        let before = head.size.lock().replace(size);
         // A fall to 0 changes the condition `Serving`, and must be reported with that rather than before it.
-        if before != Some(count) && (count > 0 || before.is_none()) {
+        if before != Some(size) && (size.running_replicas > 0 || before.is_none()) {
             self.monitors.on_replica_change.notify(&self.key);
         }
     }
@@ -324,7 +324,11 @@ mod tests {
     #[tokio::test]
     async fn replicas_are_counted_from_the_first_answer_until_the_monitor_is_let_go() {
         let Setup { ray, objects, monitors } = setup().await;
-        let count = || monitors.running_replicas(&objects.service, "chat");
+        let count = || {
+            monitors
+                .size(&objects.service, "chat")
+                .map(|size| size.running_replicas)
+        };
         let changes = Arc::new(Mutex::new(0));
         let counted = changes.clone();
         monitors.on_replica_change.add(move |_| *counted.lock() += 1);

@@ -23,6 +23,8 @@ pub struct Application {
     pub message: String,
     pub deployments: BTreeMap<String, Deployment>,
     pub deployed_app_config: Value,
+    /// `imperative` for an application that `serve.run` has made.
+    pub source: Option<String>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -32,7 +34,22 @@ pub struct Deployment {
     #[serde(deserialize_with = "null_as_empty")]
     pub message: String,
     pub target_num_replicas: Option<u64>,
+    pub deployment_config: DeploymentConfig,
     pub replicas: Vec<Replica>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct DeploymentConfig {
+    pub max_ongoing_requests: Option<u64>,
+}
+
+/// What runs in a RayCluster.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Size {
+    pub running_replicas: u32,
+    /// How many requests those can take at once, or 0 if Ray does not say.
+    pub max_ongoing_requests: u32,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -68,12 +85,51 @@ impl Application {
             })
     }
 
+    /// That of the largest deployment, since not every Ray says which one takes the requests.
+    fn max_ongoing_requests(&self) -> u64 {
+        let of_deployment = |deployment: &Deployment| {
+            let running = deployment
+                .replicas
+                .iter()
+                .filter(|replica| replica.is_running())
+                .count();
+            let each = deployment.deployment_config.max_ongoing_requests.unwrap_or(0);
+            each.saturating_mul(running as u64)
+        };
+        self.deployments.values().map(of_deployment).max().unwrap_or(0)
+    }
+
     pub fn replicas(&self) -> impl Iterator<Item = &Replica> {
         self.deployments.values().flat_map(|deployment| &deployment.replicas)
     }
 }
 
 impl ServeState {
+    /// Keeps only the applications of the Serve config. An older Ray lists the others too, whatever it is asked for.
+    pub fn parse(answer: &[u8]) -> serde_json::Result<Self> {
+        let mut state: Self = serde_json::from_slice(answer)?;
+        state
+            .applications
+            .retain(|_, application| application.source.as_deref() != Some("imperative"));
+        Ok(state)
+    }
+
+    /// Whether Serve's controller has restarted, and is still finding the replicas again. They serve meanwhile.
+    pub fn is_recovering(&self) -> bool {
+        let mut replicas = self.applications.values().flat_map(Application::replicas);
+        replicas.any(|replica| replica.state == "RECOVERING")
+    }
+
+    pub fn size(&self) -> Size {
+        let applications = self
+            .live_applications()
+            .map(|(_, application)| application.max_ongoing_requests());
+        Size {
+            running_replicas: self.running_replicas(),
+            max_ongoing_requests: applications.fold(0, u64::saturating_add).try_into().unwrap_or(u32::MAX),
+        }
+    }
+
     pub fn live_applications(&self) -> impl Iterator<Item = (&String, &Application)> {
         self.applications
             .iter()

@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::{
-    checks::{HeadChecks, Reading},
+    checks::{HeadChecks, RECOVERY_GRACE, Reading},
     dashboard::AnswerTimeout,
     drain::{Drain, IDLE_NEEDED, Traffic, read_traffic},
     health::{IssueKind, ServeHealth, serve_issue},
@@ -197,4 +197,33 @@ fn a_drain_ends_only_after_a_stretch_with_no_request_in_flight_or_arriving() {
         idle.collect::<Vec<_>>(),
         [false, false, false, false, false, false, true]
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restart_of_serves_controller_is_no_outage_unless_it_lasts() {
+    let mut checks = HeadChecks::default();
+    checks.record(Ok(state("RUNNING", 1, &["RUNNING"])), 3);
+    let mut replicas_after_a_check = || {
+        checks.record(Ok(state("DEPLOYING", 1, &["RECOVERING"])), 3);
+        checks.accepted().unwrap().running_replicas()
+    };
+    assert_eq!([(); 5].map(|()| replicas_after_a_check()), [1; 5]);
+    tokio::time::advance(RECOVERY_GRACE).await;
+    assert_eq!(replicas_after_a_check(), 0);
+}
+
+#[test]
+fn only_declared_applications_count_and_each_takes_as_much_as_its_largest_deployment() {
+    let deployment = |replicas: &[&str], each: u32| {
+        let replicas: Vec<_> = replicas.iter().map(|state| json!({"state": state})).collect();
+        json!({"replicas": replicas, "deployment_config": {"max_ongoing_requests": each}})
+    };
+    let chat = json!({"Ingress": deployment(&["RUNNING"], 100), "Model": deployment(&["RUNNING"; 2], 5)});
+    let answer = json!({"applications": {
+        "chat": {"source": "declarative", "deployments": chat},
+        "rank": {"deployments": {"Model": deployment(&["RUNNING", "STARTING"], 7)}},
+        "scratch": {"source": "imperative", "deployments": {"Model": deployment(&["RUNNING"], 1000)}},
+    }});
+    let size = ServeState::parse(answer.to_string().as_bytes()).unwrap().size();
+    assert_eq!((size.running_replicas, size.max_ongoing_requests), (4, 107));
 }

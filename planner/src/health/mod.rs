@@ -42,6 +42,12 @@ pub(crate) fn record_reports<'a>(view: &View<'a>) -> Decisions<'a> {
                     .or(copy.endpoints.wake_address.as_ref())
                     .cloned(),
                 wakes: report.wakes,
+                behind_ingress: report.behind_ingress,
+                max_ongoing_requests: if report.replicas_unknown {
+                    copy.endpoints.max_ongoing_requests
+                } else {
+                    report.max_ongoing_requests
+                },
             };
             if endpoints != copy.endpoints {
                 decisions.change(copy, CopyChange::SetEndpoints(endpoints));

@@ -44,6 +44,10 @@ pub struct Endpoints {
     pub wake_address: Option<String>,
     /// How many times that is known to have happened.
     pub wakes: u32,
+    /// The addresses are those of the member's own ingress.
+    pub behind_ingress: bool,
+    /// How many requests the copy can run at once, or 0 if that is not known.
+    pub max_ongoing_requests: u32,
 }
 
 /// What must be remembered of past observations. Any of it can change in any state of the lifecycle.

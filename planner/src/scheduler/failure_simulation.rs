@@ -100,6 +100,7 @@ fn with_failing_probes(observed: &Observed, plan: &Plan, lost: &BTreeSet<MemberN
             by_gateway: true,
             answers: Some(false),
             ever_answered: true,
+            fails_requests: false,
         };
         observed.copies.entry(member.clone()).or_default().probes = vec![failing];
     }

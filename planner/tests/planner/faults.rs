@@ -1,6 +1,6 @@
 //! How a copy's reports and probes are judged, and what follows from the verdict.
 
-use rayfleet_planner::{FaultKind, Observed, Phase, Presence, Report, Tier};
+use rayfleet_planner::{FaultKind, Observed, Phase, Presence, Probe, Report, Tier};
 use serde_json::json;
 
 use crate::{
@@ -409,4 +409,20 @@ fn other_load_balancers_get_min_drain_to_notice() {
         .expect(&["a draining Serving 100/0"])
         .wait(1)
         .expect(&["a removing Serving 100/0"]);
+}
+
+#[test]
+fn one_gateways_word_that_a_copy_fails_its_requests_moves_its_traffic_and_gets_it_replaced() {
+    let mut world = World::running(hot());
+    let answering = probe(true, Some(true), true);
+    let failing = Probe {
+        fails_requests: true,
+        ..answering
+    };
+    world.observed_in("a").probes = vec![answering, failing];
+    world
+        .settle()
+        .expect(&["a active Failing 100/0", "b standby Serving 100/100"]);
+    world.wait(120);
+    assert!(world.plan.copies["a"].eviction().is_some() && world.plan.copies.contains_key("c"));
 }

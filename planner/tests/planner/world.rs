@@ -61,6 +61,7 @@ pub fn probe(by_gateway: bool, answers: Option<bool>, ever_answered: bool) -> Pr
         by_gateway,
         answers,
         ever_answered,
+        fails_requests: false,
     }
 }
 

@@ -167,6 +167,8 @@ pub struct Traffic {
     pub hold: Period,
     pub drain: Period,
     pub min_drain: Period,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub response_timeout: Option<Period>,
 }
 
 impl Default for Traffic {
@@ -177,6 +179,7 @@ impl Default for Traffic {
             hold: Period::seconds(30),
             drain: Healing::default().drain.into(),
             min_drain: Period::seconds(0),
+            response_timeout: None,
         }
     }
 }

@@ -71,6 +71,11 @@ impl FleetServiceSpec {
             "failover.memberAfter",
             "must be at least 1s",
         );
+        problems.require(
+            self.traffic.response_timeout.is_none_or(|timeout| timeout.millis() > 0),
+            "traffic.responseTimeout",
+            "must be at least 1ms; leave it out for no limit",
+        );
         let hosts = &self.traffic.hosts;
         problems.require(
             hosts.len() <= MAX_HOSTS,

@@ -23,7 +23,10 @@ pub struct UnmanagedCopy {
 impl UnmanagedCopy {
     pub fn to_report(&self) -> CopyReport {
         let Backend {
-            address, grpc_address, ..
+            address,
+            grpc_address,
+            behind_ingress,
+            ..
         } = self.backend.clone().unwrap_or_default();
         CopyReport {
             revision: self.revision.0,
@@ -32,6 +35,7 @@ impl UnmanagedCopy {
             serving: self.backend.is_some(),
             address,
             grpc_address,
+            behind_ingress,
             ..CopyReport::default()
         }
     }
@@ -64,6 +68,7 @@ impl UnmanagedCopies {
             rebuild,
             address,
             grpc_address,
+            behind_ingress,
             serving,
             ..
         } = report;
@@ -71,6 +76,7 @@ impl UnmanagedCopies {
             member: member.to_owned(),
             address,
             grpc_address,
+            behind_ingress,
             tier: Tier::Standby.into(),
             ..Backend::default()
         });

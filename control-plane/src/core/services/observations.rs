@@ -37,6 +37,7 @@ struct ProbeOfCopy {
     address: String,
     answers: Option<bool>,
     ever_answered: bool,
+    fails_requests: bool,
 }
 
 impl Observations {
@@ -52,6 +53,7 @@ impl Observations {
                     by_gateway: probe.gateway.is_some(),
                     answers: probe.answers,
                     ever_answered: probe.ever_answered,
+                    fails_requests: probe.fails_requests,
                 });
             let observed = ObservedCopy {
                 report: self.reports.get(member).map(|copy| copy.report.clone()),
@@ -81,6 +83,7 @@ impl Observations {
             address: result.address,
             answers: Some(result.answering),
             ever_answered: result.ever_answered,
+            fails_requests: result.fails_requests,
         });
     }
 
@@ -108,6 +111,7 @@ impl Observations {
                     address: address.clone(),
                     answers: None,
                     ever_answered: false,
+                    fails_requests: false,
                 });
             }
         }

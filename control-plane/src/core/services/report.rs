@@ -79,6 +79,8 @@ fn for_planner(message: &proto::CopyReport) -> Report {
         address: non_empty(&message.address),
         grpc_address: non_empty(&message.grpc_address),
         wake_address: non_empty(&message.wake_address),
+        behind_ingress: message.behind_ingress,
+        max_ongoing_requests: message.max_ongoing_requests,
         wakes: message.wakes,
     }
 }

@@ -294,6 +294,7 @@ impl Fleet {
             address: address(member),
             answering,
             ever_answered: true,
+            fails_requests: false,
         }]);
     }
 

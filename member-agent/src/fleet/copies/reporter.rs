@@ -14,7 +14,7 @@ use crate::{
     fleet::{exposure::Exposure, membership::Membership},
     kubernetes::{Permit, key_of},
     operator::ray_service::ObservedStatus,
-    serve::ServeMonitors,
+    serve::{ServeMonitors, state::Size},
 };
 
 /// A head that has not answered by then must not keep the whole member silent.
@@ -36,7 +36,7 @@ impl Reporter {
         let deadline = Instant::now() + FIRST_CHECKS_TIMEOUT;
         let lacks_count = |service: Arc<RayService>| {
             let observed = self.status_of(&service);
-            report::is_serving(&observed.status) && self.running_replicas(&service, &observed).is_none()
+            report::is_serving(&observed.status) && self.size(&service, &observed).is_none()
         };
         while Instant::now() < deadline && self.membership.copies().any(lacks_count) {
             sleep(FIRST_CHECKS_POLL).await;
@@ -65,15 +65,14 @@ impl Reporter {
             .as_ref()
             .map(|service| self.status_of(service))
             .unwrap_or_default();
-        let replicas = service
-            .as_ref()
-            .and_then(|service| self.running_replicas(service, &observed));
+        let size = service.as_ref().and_then(|service| self.size(service, &observed));
         let addresses = self.exposure.addresses(&self.membership.caches, &key);
         let mut report = report::of(&key, service.as_deref(), observed.status, addresses, outcome.as_ref());
         report.ignored = observed.ignored;
         if report.serving {
-            report.ready_replicas = replicas.unwrap_or(0);
-            report.replicas_unknown = replicas.is_none();
+            report.ready_replicas = size.unwrap_or_default().running_replicas;
+            report.max_ongoing_requests = size.unwrap_or_default().max_ongoing_requests;
+            report.replicas_unknown = size.is_none();
         }
         if *self.is_stood_down.borrow() {
             report.conditions.push(report::stood_down());
@@ -90,9 +89,9 @@ impl Reporter {
         self.table.observed(&key_of(service)).unwrap_or_else(stored)
     }
 
-    fn running_replicas(&self, service: &RayService, observed: &ObservedStatus) -> Option<u32> {
+    fn size(&self, service: &RayService, observed: &ObservedStatus) -> Option<Size> {
         self.monitors
-            .running_replicas(service, &observed.status.active_service_status.ray_cluster_name)
+            .size(service, &observed.status.active_service_status.ray_cluster_name)
     }
 }
 

@@ -1,0 +1,132 @@
+//! Shares `--memory-limit` among the services.
+//!
+//! A service may use a multiple of what is still free. So one that is alone gets most of the limit, and however many
+//! take all that they can, some is left for a service that uses little.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// A large request body. It stops sooner, which leaves the service a reserve.
+    Upload,
+    /// A held request, or a small body.
+    Waiting,
+}
+
+impl Purpose {
+    fn multiple_of_free(self) -> usize {
+        match self {
+            Self::Upload => 2,
+            Self::Waiting => 4,
+        }
+    }
+}
+
+/// A count of bytes.
+#[derive(Default)]
+pub struct Usage(AtomicUsize);
+
+impl Usage {
+    pub fn bytes(&self) -> usize {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    /// Returns the new count.
+    fn add(&self, bytes: usize) -> usize {
+        self.0.fetch_add(bytes, Ordering::Relaxed) + bytes
+    }
+
+    fn subtract(&self, bytes: usize) {
+        self.0.fetch_sub(bytes, Ordering::Relaxed);
+    }
+}
+
+pub struct Memory {
+    pub limit: usize,
+    pub usage: Usage,
+}
+
+impl Memory {
+    pub fn new(limit: usize) -> Self {
+        Self {
+            limit,
+            usage: Usage::default(),
+        }
+    }
+
+    /// An empty reservation for the service with this usage.
+    pub fn reservation<'a>(&'a self, service: &'a Usage) -> Reservation<'a> {
+        Reservation {
+            memory: self,
+            service,
+            bytes: 0,
+        }
+    }
+}
+
+pub struct Reservation<'a> {
+    memory: &'a Memory,
+    service: &'a Usage,
+    bytes: usize,
+}
+
+impl Reservation<'_> {
+    /// Returns false, and stays as it is, if the service has had its share.
+    pub fn grow(&mut self, bytes: usize, purpose: Purpose) -> bool {
+        let free = self.memory.limit.saturating_sub(self.memory.usage.add(bytes));
+        let fits = self.service.add(bytes) <= free * purpose.multiple_of_free();
+        if fits {
+            self.bytes += bytes;
+        } else {
+            self.give_back(bytes);
+        }
+        fits
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+
+    pub fn release(&mut self) {
+        if !self.is_empty() {
+            self.give_back(self.bytes);
+            self.bytes = 0;
+        }
+    }
+
+    fn give_back(&self, bytes: usize) {
+        self.memory.usage.subtract(bytes);
+        self.service.subtract(bytes);
+    }
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn take_all<'a>(memory: &'a Memory, service: &'a Usage, purpose: Purpose) -> Reservation<'a> {
+        let mut reservation = memory.reservation(service);
+        while reservation.grow(10, purpose) {}
+        reservation
+    }
+
+    #[test]
+    fn uploads_leave_their_service_a_reserve_and_services_leave_each_other_a_share() {
+        let memory = Memory::new(30_000);
+        let services = [(); 3].map(|()| Usage::default());
+        let uploads = take_all(&memory, &services[0], Purpose::Upload);
+        assert_eq!(services[0].bytes(), 20_000);
+        let held = services
+            .each_ref()
+            .map(|service| take_all(&memory, service, Purpose::Waiting));
+        assert_eq!(services.each_ref().map(Usage::bytes), [24_000, 4800, 960]);
+        drop((uploads, held));
+        assert_eq!((memory.usage.bytes(), services[0].bytes()), (0, 0));
+    }
+}

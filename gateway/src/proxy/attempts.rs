@@ -1,0 +1,209 @@
+//! One request's attempts in flight, and what each of them shows about its copy.
+
+use std::{mem, sync::Arc, time::Duration};
+
+use futures::{Stream, StreamExt};
+use rayfleet_probe::Health;
+use tokio::time::{Instant, timeout};
+
+use crate::{
+    message::Outcome,
+    outlier::Standing,
+    retry::Outlook,
+    routing::{Changes, Route, Service},
+    upstream::{Answer, SendError, Upstream},
+};
+
+/// How long an attempt that seems to hang may go on after another copy has answered its request.
+const LATE_ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
+/// A request that its client has given up counts as hanging after a quarter of the time.
+const ABANDONED_DIVISOR: u32 = 4;
+
+pub struct Attempts<'a> {
+    service: &'a Arc<Service>,
+    changes: &'a Arc<Changes>,
+    /// The latest for each member, also after it has ended. Its copy may have left the route since.
+    sent: Vec<Sent>,
+}
+
+struct Sent {
+    upstream: Arc<Upstream>,
+    at: Instant,
+    /// Another copy has answered the request with an error before.
+    follows_error: bool,
+    progress: Progress,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    Waiting {
+        hangs_at: Instant,
+    },
+    /// It has waited for far longer than the service's requests take, and its copy has answered no other meanwhile.
+    Hanging,
+    Ended,
+}
+
+impl Sent {
+    /// Since when the attempt has waited while its copy has answered nothing.
+    fn quiet_since(&self) -> Instant {
+        self.upstream.prober.last_answer().map_or(self.at, |at| at.max(self.at))
+    }
+
+    fn record_success(&self, service: &Arc<Service>, changes: &Changes) {
+        let now = Instant::now();
+        changes.update_outliers(service, |outliers| {
+            outliers.record_success(&self.upstream.member, now - self.at, now)
+        });
+    }
+
+    fn record_failure(&self, service: &Arc<Service>, changes: &Changes) {
+        let member = &self.upstream.member;
+        if self.follows_error {
+            service.outliers.lock().record_repeated_failure(member);
+        } else {
+            changes.update_outliers(service, |outliers| {
+                outliers.record_failure(member, self.at, Instant::now())
+            });
+        }
+    }
+}
+
+/// Clients may give up before a request counts as hanging. A copy that hangs must be found all the same.
+impl Drop for Attempts<'_> {
+    fn drop(&mut self) {
+        for sent in &self.sent {
+            let is_waiting = matches!(sent.progress, Progress::Waiting { .. });
+            if is_waiting && sent.quiet_since().elapsed() >= self.hang_after() / ABANDONED_DIVISOR {
+                sent.record_failure(self.service, self.changes);
+            }
+        }
+    }
+}
+
+impl<'a> Attempts<'a> {
+    pub fn new(service: &'a Arc<Service>, changes: &'a Arc<Changes>) -> Self {
+        Self {
+            service,
+            changes,
+            sent: Vec::new(),
+        }
+    }
+
+    pub fn record_start(&mut self, upstream: &Arc<Upstream>, follows_error: bool, now: Instant) {
+        let hangs_at = now + self.hang_after();
+        self.sent.retain(|sent| sent.upstream.member != upstream.member);
+        self.sent.push(Sent {
+            upstream: upstream.clone(),
+            at: now,
+            follows_error,
+            progress: Progress::Waiting { hangs_at },
+        });
+    }
+
+    /// Returns when the attempt was sent.
+    pub fn record_end(&mut self, member: &Arc<str>, outcome: Outcome) -> Instant {
+        let now = Instant::now();
+        let Some(sent) = self.sent.iter_mut().find(|sent| sent.upstream.member == *member) else {
+            return now;
+        };
+        let was_counted = sent.progress == Progress::Hanging;
+        sent.progress = Progress::Ended;
+        match outcome {
+            Outcome::Success => sent.record_success(self.service, self.changes),
+            Outcome::ServerError | Outcome::ReplicaDied | Outcome::TimedOut if !was_counted => {
+                sent.record_failure(self.service, self.changes);
+            }
+            _ => {}
+        }
+        sent.at
+    }
+
+    /// When [`Self::find_hangs`] is due.
+    pub fn timer(&self) -> Option<Instant> {
+        let hangs_at = |sent: &Sent| match sent.progress {
+            Progress::Waiting { hangs_at } => Some(hangs_at),
+            Progress::Hanging | Progress::Ended => None,
+        };
+        self.sent.iter().filter_map(hangs_at).min()
+    }
+
+    pub fn find_hangs(&mut self) {
+        let now = Instant::now();
+        let hang_after = self.hang_after();
+        for sent in &mut self.sent {
+            let Progress::Waiting { .. } = sent.progress else {
+                continue;
+            };
+            let hangs_at = sent.quiet_since() + hang_after;
+            if hangs_at > now {
+                sent.progress = Progress::Waiting { hangs_at };
+                continue;
+            }
+            sent.progress = Progress::Hanging;
+            sent.record_failure(self.service, self.changes);
+        }
+    }
+
+    /// Takes the attempts that have lost to another. If all that seem to hang were cancelled, a copy that has only
+    /// become slow could never show it. So one for each copy goes on in the background.
+    pub fn await_late_answer(
+        &mut self,
+        mut losers: impl Stream<Item = (Arc<str>, Result<Answer, SendError>)> + Send + Unpin + 'static,
+    ) {
+        // With none left, dropping `self` takes no attempt for one that its client has given up.
+        let Some(hanging) = mem::take(&mut self.sent)
+            .into_iter()
+            .find(|sent| sent.progress == Progress::Hanging)
+        else {
+            return;
+        };
+        let Ok(permit) = hanging.upstream.late_answer_slot.clone().try_acquire_owned() else {
+            return;
+        };
+        let service = self.service.clone();
+        let changes = self.changes.clone();
+        tokio::spawn(async move {
+            let _permit = permit;
+            if let Ok(Some((member, Ok(answer)))) = timeout(LATE_ANSWER_TIMEOUT, losers.next()).await
+                && member == hanging.upstream.member
+                && answer.outcome == Outcome::Success
+            {
+                hanging.record_success(&service, &changes);
+            }
+        });
+    }
+
+    pub fn outlooks(&self, route: &Route) -> Vec<(&str, Outlook)> {
+        self.sent
+            .iter()
+            .map(|sent| (&*sent.upstream.member, self.outlook(sent, route)))
+            .collect()
+    }
+
+    fn outlook(&self, sent: &Sent, route: &Route) -> Outlook {
+        let member = &sent.upstream.member;
+        let status = sent.upstream.prober.status();
+        let standing = self.service.outliers.lock().standing(member);
+        let is_hanging = sent.progress == Progress::Hanging;
+        let is_doubted = route
+            .backends
+            .iter()
+            .any(|backend| backend.is_doubted && backend.upstream.member == *member);
+        match (status.health, standing) {
+            (Health::Refusing | Health::Unreachable, _) => Outlook::Down,
+            (Health::Degraded, _) if status.got_error && status.failing => Outlook::Down,
+            (Health::Degraded, _) => Outlook::Degraded,
+            (_, Standing::Outlier | Standing::Failing) if is_hanging => Outlook::Down,
+            // The plan doubts an outlier on this gateway's word, and a trial needs its chance to show otherwise.
+            (_, Standing::Outlier | Standing::Failing) => Outlook::Good,
+            _ if is_doubted => Outlook::Doubted,
+            (_, Standing::Suspect) if is_hanging => Outlook::Degraded,
+            _ => Outlook::Good,
+        }
+    }
+
+    fn hang_after(&self) -> Duration {
+        self.service.outliers.lock().hang_after()
+    }
+}
