@@ -96,6 +96,7 @@ impl Candidate {
         let mut leads_until = None;
         let mut last_seen = None;
         let mut has_led = false;
+        let mut has_just_failed = false;
         loop {
             let started = Instant::now();
             let no_later_than =
@@ -111,7 +112,10 @@ impl Candidate {
                 Err(error) => tracing::warn!(cause = ?write::explain(error), "the Lease {NAME} cannot be had"),
             }
             let was_replaced = has_led && matches!(outcome, Ok(false));
-            let is_api_unreachable = outcome.is_err_and(|error| !write::is_conflict(&error));
+            // One failed request must not make the member silent.
+            let has_failed = outcome.is_err_and(|error| !write::is_conflict(&error));
+            let is_api_unreachable = has_failed && has_just_failed;
+            has_just_failed = has_failed;
             // Published at once, and again after the pause, in which the deadline may pass.
             for at in [started, no_later_than(started + RETRY_PERIOD, leads_until)] {
                 sleep_until(at).await;

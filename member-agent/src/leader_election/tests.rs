@@ -123,3 +123,16 @@ async fn nobody_waits_for_a_released_lease_or_for_its_own() {
         "second"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_failed_request_is_no_outage() {
+    let cluster = Cluster::default();
+    let first = cluster.start_leader("first").await;
+    cluster.0.lock().cut_off = Some("first");
+    let mend_after_one_request = async {
+        tokio::time::sleep(RETRY_PERIOD * 3 / 2).await;
+        cluster.0.lock().cut_off = None;
+    };
+    let (outage, ()) = tokio::join!(until(&first, |it| it.is_api_unreachable), mend_after_one_request);
+    assert!(outage.is_none());
+}
