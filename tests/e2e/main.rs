@@ -19,6 +19,7 @@ mod ray_cluster;
 mod ray_service;
 mod recovery;
 mod replicas;
+mod requests;
 mod rest;
 mod roles;
 mod rollouts;
@@ -109,6 +110,7 @@ fn all_tests() -> Vec<Test> {
         tests!("", ThreeClusters:
             failover::a_hot_standby_loses_no_request_and_the_returning_copy_is_removed,
             traffic::a_gateway_wakes_a_warm_standby_with_the_control_plane_dead,
+            requests::a_replicas_death_fails_no_request_and_a_poisonous_one_costs_two,
             api::grpcurl_and_python_read_global_status,
         ),
         tests!("extended::", ThreeClusters:
@@ -131,8 +133,13 @@ fn all_tests() -> Vec<Test> {
             upgrades::an_upgrade_ends_well_when_the_old_head_and_the_agent_die_in_it,
             upgrades::a_takeover_and_upgrades_that_cannot_start_leave_the_replica_serving,
             recovery::a_service_that_the_backup_lacks_stays_routed_and_is_taken_up_again,
+            requests::neither_a_new_controller_nor_a_worker_deleted_by_force_fails_a_request,
+            requests::a_copy_that_only_raises_or_only_hangs_loses_its_traffic_and_shows_as_failing,
+            requests::overload_spills_to_the_standby_and_is_refused_only_when_both_are_full,
+            requests::the_death_of_one_node_of_several_fails_no_request,
+            requests::a_far_and_lossy_link_fails_nothing_and_moves_nothing,
         ),
-        other_ray_versions().map(hot_failover_on_ray).collect(),
+        other_ray_versions().flat_map(tests_on_ray).collect(),
         tests!("", ThreeClusters: replicas::a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member),
         match std::env::var_os("KUBERAY_OPERATOR") {
             Some(_) => tests!("extended::", NoMembers: kuberay::the_real_operator_hands_over_and_takes_back_under_load),
@@ -142,14 +149,20 @@ fn all_tests() -> Vec<Test> {
     .concat()
 }
 
-fn hot_failover_on_ray(version: &'static str) -> Test {
-    let name = format!(
-        "e2e::extended::failover::a_hot_failover_loses_no_request_on_ray_{}",
-        version.replace('.', "_")
-    );
-    Test::new(name, FleetKind::ThreeClusters, move |fleet| {
-        Box::pin(failover::a_hot_failover_loses_no_request_on_ray(fleet, version))
-    })
+fn tests_on_ray(version: &'static str) -> [Test; 2] {
+    let name = |test| format!("e2e::extended::{test}_{}", version.replace('.', "_"));
+    [
+        Test::new(
+            name("failover::a_hot_failover_loses_no_request_on_ray"),
+            FleetKind::ThreeClusters,
+            move |fleet| Box::pin(failover::a_hot_failover_loses_no_request_on_ray(fleet, version)),
+        ),
+        Test::new(
+            name("requests::a_replicas_death_fails_no_request_on_ray"),
+            FleetKind::ThreeClusters,
+            move |fleet| Box::pin(requests::a_replicas_death_fails_no_request_on_ray(fleet, version)),
+        ),
+    ]
 }
 
 fn main() -> ExitCode {

@@ -14,19 +14,13 @@ use tokio::{
 use tonic::{Code, transport::Endpoint};
 
 use crate::support::{
-    example::{Example, HOST, MIN_ANSWERS, NAME, ask_directly, node_port, run_in, stop_load},
+    example::{HOST, MIN_ANSWERS, NAME, ask_directly, in_two_members, node_port, run_in, stop_load},
     objects::{RAY_TIMEOUT_SECONDS, text},
 };
 
 const APPLICATIONS: &str = "  - {name: streams, route_prefix: /streams, import_path: 'traffic_app:streams'}
   - {name: greeter, route_prefix: /greeter, import_path: 'traffic_app:greeter'}
 ";
-
-/// A replacement that starts in a third member would only take the machine's time.
-fn in_two_members() -> Result<Example> {
-    let not_north = json!([{"key": "topology.kubernetes.io/region", "operator": "NotIn", "values": ["north"]}]);
-    Ok(Example::read()?.with("placement.memberSelector.matchExpressions", not_north))
-}
 
 async fn agent_port(member: &Member, name: &str) -> Result<SocketAddr> {
     let path = format!("--output=jsonpath={{.spec.ports[?(@.name=='{name}')].nodePort}}");

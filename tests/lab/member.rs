@@ -5,13 +5,17 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tokio::process::{Child, Command};
 
-use crate::{HUB, Lab, Run, lab::BRIDGE, node_config, repository, until};
+use crate::{Lab, Run, lab::BRIDGE, link::FarLink, node::Node, node_config, repository, until};
+
+/// The label and the taint of a node that [`Member::add_node`] has made. `assets/node.sh` sets them.
+pub const EXTRA_NODE: &str = "lab/extra";
 
 pub struct Member {
     pub name: String,
@@ -19,12 +23,11 @@ pub struct Member {
     /// The folder that `helm` takes charts from.
     pub charts: PathBuf,
     lab: Arc<Lab>,
-    number: u8,
-    /// `None` for a light member, which runs no pods.
-    pod_range: Option<String>,
-    state: PathBuf,
     pub(crate) logs: PathBuf,
-    node: Option<Child>,
+    /// The node with the API server, the agent and the member's address.
+    node: Node,
+    extra_nodes: Vec<Node>,
+    far_link: Option<FarLink>,
     /// A light member's agent, which runs beside it as a plain process.
     pub(crate) agent: Option<Child>,
 }
@@ -47,113 +50,87 @@ impl Member {
     }
 
     async fn create(lab: &Arc<Lab>, name: &str, runs_pods: bool) -> Result<Self> {
-        let number = lab.take_number()?;
-        let folder = format!("{number}-{name}");
+        let node = Node::first(lab, name, runs_pods)?;
         let mut member = Self {
             name: name.to_owned(),
-            address: Ipv4Addr::from_bits(HUB.to_bits() & !0xff | u32::from(number)),
+            address: node.address,
             charts: repository().join("charts"),
             lab: lab.clone(),
-            number,
-            pod_range: runs_pods.then(|| format!("10.201.{number}.0/24")),
-            state: lab.state_folder(&folder)?,
-            logs: lab.log_folder(&folder)?,
-            node: None,
+            logs: node.logs.clone(),
+            node,
+            extra_nodes: Vec::new(),
+            far_link: None,
             agent: None,
         };
-        node_config::write_api_files(&member.state, member.address)?;
-        if let Some(pod_range) = &member.pod_range {
-            node_config::write_node_files(lab, &member.state, member.address, pod_range)?;
-        }
         member.boot().await?;
         Ok(member)
     }
 
     async fn boot(&mut self) -> Result<()> {
-        let mut command = self.lab.server_command("unshare");
-        command.args([
-            "--net",
-            "--mount",
-            "--uts",
-            "--pid",
-            "--fork",
-            "--mount-proc",
-            "--kill-child",
-            "bash",
-        ]);
-        command
-            .arg(repository().join("tests/assets/node.sh"))
-            .current_dir(&self.state);
-        command.envs([
-            ("NAME", self.name.clone()),
-            ("ADDRESS", self.address.to_string()),
-            ("HUB", HUB.to_string()),
-        ]);
-        command.env("LOGS", &self.logs).env("IMAGE", self.lab.image_archive());
-        command.envs(self.pod_range.iter().map(|range| ("POD_RANGE", range)));
-        let pid = self
-            .node
-            .insert(command.start(&self.logs.join("node.log"))?)
-            .id()
-            .context("the node ended at once")?;
-        until("the node has its own network", 10, async || {
-            ensure!(
-                fs::read_link(format!("/proc/{pid}/ns/net"))? != fs::read_link("/proc/self/ns/net")?,
-                "it is still ours"
-            );
+        self.node.boot().await?;
+        self.until_up(&self.node).await
+    }
+
+    async fn until_up(&self, node: &Node) -> Result<()> {
+        let what = format!("the node {} is up (see {})", node.name, node.logs.display());
+        let object = format!("node/{}", node.name);
+        until(&what, 180, async || {
+            self.kubectl(&["get", "--raw", "/readyz"]).await?;
+            if !self.is_light() {
+                self.kubectl(&["wait", "--for=condition=Ready", "--timeout=5s", &object])
+                    .await?;
+                // A new node keeps one for a few seconds more, and the fleet would place its copies elsewhere.
+                let taints = self.get(&object).await?["spec"]["taints"].take();
+                let is_clear = taints
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .all(|taint| taint["key"] == EXTRA_NODE);
+                ensure!(is_clear, "it has the taints {taints}");
+            }
             Ok(())
         })
-        .await?;
-
-        // The hardware address stays the same, so that what its neighbours remember still holds when it comes back.
-        let (interface, number, address) = (self.interface(), self.number, self.address);
-        let mut commands = format!("link add {interface} master {BRIDGE} up type veth ");
-        commands += &format!("peer name eth0 address 02:00:00:00:00:{number:02x} netns {pid}\n");
-        commands.extend(
-            self.pod_range
-                .iter()
-                .map(|range| format!("route replace {range} via {address}")),
-        );
-        self.lab.ip(&commands).await?;
-
-        until(
-            &format!("the cluster {} is up (see {})", self.name, self.logs.display()),
-            180,
-            async || {
-                self.kubectl(&["get", "--raw", "/readyz"]).await?;
-                if self.pod_range.is_some() {
-                    self.kubectl(&[
-                        "wait",
-                        "--for=condition=Ready",
-                        "--timeout=5s",
-                        &format!("node/{}", self.name),
-                    ])
-                    .await?;
-                    // A new node keeps one for a few seconds more, and the fleet would place its copies elsewhere.
-                    let taints = self.get(&format!("node/{}", self.name)).await?["spec"]["taints"].take();
-                    ensure!(taints.is_null(), "its node has the taints {taints}");
-                }
-                Ok(())
-            },
-        )
         .await
     }
 
+    /// Adds a node, and returns its name. It runs only the pods that tolerate [`EXTRA_NODE`].
+    pub async fn add_node(&mut self) -> Result<String> {
+        let name = format!("{}-{}", self.name, self.extra_nodes.len() + 2);
+        let mut node = self.node.sibling(&name)?;
+        node.boot().await?;
+        self.until_up(&node).await?;
+        self.extra_nodes.push(node);
+        Ok(name)
+    }
+
+    /// Kills a node that [`Self::add_node`] has made.
+    pub async fn kill_node(&mut self, name: &str) -> Result<()> {
+        let node = self.extra_nodes.iter_mut().find(|node| node.name == name);
+        node.with_context(|| format!("there is no extra node {name:?}"))?
+            .kill()
+            .await
+    }
+
     pub(crate) fn node_id(&self) -> Option<u32> {
-        self.node.as_ref()?.id()
+        self.node.id()
     }
 
     fn interface(&self) -> String {
-        format!("member{}", self.number)
+        self.node.interface()
     }
 
-    /// Ends every process at once. Its network link is deleted first, so that no peer is told: packets just vanish.
+    /// Ends every process at once, and tells no peer: packets just vanish.
     pub async fn kill(&mut self) -> Result<()> {
-        if let Some(mut node) = self.node.take() {
-            self.lab.ip(&format!("link delete {}", self.interface())).await?;
-            self.agent = None;
+        for node in [&mut self.node].into_iter().chain(&mut self.extra_nodes) {
             node.kill().await?;
         }
+        self.agent = None;
+        Ok(())
+    }
+
+    /// Delays what passes between the hub and the member, and loses each packet with the chance `loss`.
+    pub async fn move_far_away(&mut self, round_trip: Duration, loss: f64) -> Result<()> {
+        self.far_link = Some(FarLink::start(&self.lab, &self.node, round_trip, loss).await?);
         Ok(())
     }
 
@@ -165,6 +142,7 @@ impl Member {
     /// The agent can no longer reach the control plane. Requests and probes still get through.
     pub async fn cut_management_link(&self, control_plane: SocketAddr) -> Result<()> {
         let pods = self
+            .node
             .pod_range
             .as_ref()
             .context("a light member's agent is not behind its link")?;
@@ -180,16 +158,27 @@ impl Member {
         .await
     }
 
-    /// Undoes any fault. A cluster that was killed starts again with what it had on disk.
+    /// Undoes any fault, and removes the extra nodes. A cluster that was killed starts again with what it had on disk.
     pub async fn recover(&mut self) -> Result<()> {
         self.nft(&format!("add table ip {0}\ndelete table ip {0}", self.interface()))
             .await?;
-        if self.node.is_none() {
-            return self.boot().await;
+        if let Some(link) = self.far_link.take() {
+            link.stop().await?;
+        }
+        if self.node.id().is_none() {
+            self.boot().await?;
         }
         self.lab
             .ip(&format!("link set {} master {BRIDGE}", self.interface()))
-            .await
+            .await?;
+        while let Some(mut node) = self.extra_nodes.pop() {
+            node.kill().await?;
+            self.kubectl(&["delete", "node", &node.name]).await?;
+            let on_node = format!("--field-selector=spec.nodeName={}", node.name);
+            self.kubectl(&["delete", "pods", &on_node, "--force", "--grace-period=0"])
+                .await?;
+        }
+        Ok(())
     }
 
     async fn nft(&self, script: &str) -> Result<()> {
@@ -202,11 +191,11 @@ impl Member {
     }
 
     pub fn is_light(&self) -> bool {
-        self.pod_range.is_none()
+        self.node.pod_range.is_none()
     }
 
     pub fn kubeconfig(&self) -> PathBuf {
-        self.state.join("kubeconfig")
+        self.node.state.join("kubeconfig")
     }
 
     pub fn api_address(&self) -> SocketAddr {
@@ -252,7 +241,7 @@ impl Member {
 
     /// Writes its objects beside its logs, for whoever has to understand a failure.
     pub async fn save_objects(&self) -> Result<()> {
-        if self.node.is_some() {
+        if self.node.id().is_some() {
             let objects = self
                 .kubectl(&["get", "all,events,configmaps", "--all-namespaces", "--output=yaml"])
                 .await;

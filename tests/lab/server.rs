@@ -75,7 +75,10 @@ impl Server {
     /// Restarts the server, and returns where it serves its metrics from then on.
     pub async fn expose_metrics(&mut self) -> Result<SocketAddr> {
         let address = SocketAddr::new(self.address.ip(), self.address.port() + 10_000);
-        self.flags.push(format!("--metrics-listen={address}"));
+        let flag = format!("--metrics-listen={address}");
+        if !self.flags.contains(&flag) {
+            self.flags.push(flag);
+        }
         self.stop().await?;
         self.start().await.map(|()| address)
     }

@@ -9,6 +9,12 @@ use serde_json::{Value, json};
 
 use super::objects::{active, name};
 
+/// The example in `east` and `west`. A replacement that starts in a third member would only take the machine's time.
+pub fn in_two_members() -> Result<Example> {
+    let not_north = json!([{"key": "topology.kubernetes.io/region", "operator": "NotIn", "values": ["north"]}]);
+    Ok(Example::read()?.with("placement.memberSelector.matchExpressions", not_north))
+}
+
 /// Stops the load and prints its report. Returns an error if any request failed.
 pub async fn stop_load(load: Load) -> Result<rayfleet_lab::LoadReport> {
     let report = load.stop().await?;
