@@ -72,7 +72,7 @@ pub fn pod(name: &str, state: &str) -> Arc<Pod> {
     let (group, index) = name.split_once('-').unwrap_or(("headgroup", ""));
     let waiting = |reason| json!({"waiting": {"reason": reason, "message": "no such image"}});
     let (phase, container) = match state {
-        "ready" | "unready" => ("Running", json!({"running": {"startedAt": at(0)}})),
+        "ready" | "unready" | "evicted" => ("Running", json!({"running": {"startedAt": at(0)}})),
         "crashing" => ("Running", waiting("CrashLoopBackOff")),
         "unpullable" => ("Pending", waiting("ErrImagePull")),
         "pulling" => ("Pending", waiting("ContainerCreating")),
@@ -101,6 +101,7 @@ pub fn pod(name: &str, state: &str) -> Arc<Pod> {
                     "reason": (!is_scheduled).then_some("Unschedulable"),
                     "message": (!is_scheduled).then_some("0/3 nodes have a GPU."),
                 },
+                {"type": "DisruptionTarget", "status": is(state == "evicted")},
             ],
             "containerStatuses": [{"name": "ray", "ready": state == "ready", "state": container}],
         },

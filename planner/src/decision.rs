@@ -39,6 +39,7 @@ pub(crate) enum CopyChange {
     MarkServed,
     Wake,
     EndBackoff,
+    Rebuild,
 
     // Lifecycle
     Promote(CopyReason),

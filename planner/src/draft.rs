@@ -175,6 +175,7 @@ fn change_copy(copy: &mut CopyView<'_>, change: CopyChange, now: Time) {
         CopyChange::MarkServed => planned.health.has_served = true,
         CopyChange::Wake => planned.wake(),
         CopyChange::EndBackoff => planned.health.backoff_until = None,
+        CopyChange::Rebuild => planned.rebuild(),
 
         CopyChange::Promote(reason) => planned.promote(reason),
         CopyChange::MakeStandby(reason) => planned.make_standby(reason),

@@ -195,6 +195,7 @@ impl PlannedCopy {
                 given_up: self.given_up,
                 unhealthy_since: self.troubled_since.map(Time),
                 backoff_until: self.rests_until.map(Time),
+                was_rebuilt: false,
             },
             failback: plan::Failback {
                 displaced: self.displaced,

@@ -30,8 +30,8 @@ pub use desired::{Catalog, Desired};
 pub use fleet::{Capacity, Fleet, Inventory, Member, Members, PendingPlacement, Presence};
 pub use observed::{Fault, FaultKind, Observed, ObservedCopy, Probe, Report, ResponseCounts};
 pub use plan::{
-    CopyHealth, Endpoints, Eviction, Failure, Lifecycle, Plan, PlannedCopy, Relocation, Revisions, RunningCopy, Tier,
-    Update,
+    ApplicationRoute, CopyHealth, Endpoints, Eviction, Failure, Lifecycle, Plan, PlannedCopy, Relocation, Revisions,
+    RunningCopy, Tier, Update,
 };
 use rayfleet_resources::{names::MemberName, ray::Dependency};
 pub use reasons::{

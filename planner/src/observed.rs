@@ -7,7 +7,7 @@ use rayfleet_resources::{
     ray::Dependency,
 };
 
-use crate::Refusal;
+use crate::{ApplicationRoute, Refusal};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Observed {
@@ -61,6 +61,10 @@ pub struct Report {
     pub max_ongoing_requests: u32,
     /// How many times a gateway has woken the copy.
     pub wakes: u32,
+    /// Kubernetes is evicting the head, or many of the workers.
+    pub is_disrupted: bool,
+    /// Empty unless there are several.
+    pub applications: Vec<ApplicationRoute>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -137,6 +137,11 @@ impl<'a> CopyView<'a> {
             .is_some_and(|report| report.settled && report.capacity_percent == self.capacity_percent)
     }
 
+    /// One gateway's word is enough, since the others may have too few of the service's requests to tell.
+    pub fn fails_requests(&self) -> bool {
+        self.observed.probes.iter().any(|probe| probe.fails_requests)
+    }
+
     /// Whether Ray runs the copy's revision with replicas. That counts even if no probe can reach them.
     pub fn shows_revision_works(&self) -> bool {
         self.is_settled() && matches!(self.verdict, Verdict::Serving | Verdict::Unreachable)

@@ -83,6 +83,12 @@ reasons! {
         /// Ray reports an application as `UNHEALTHY` or `DEPLOY_FAILED`.
         #[action = "Read Ray's message and the replicas' logs, and correct the code or the config."]
         ApplicationFailed = "ApplicationFailed",
+        /// The request of `health.probe` has got a status of 500 or above, or no answer, several times in a row.
+        #[action = "Read the replicas' logs. If the copy is only slow, raise `health.probe.timeout`."]
+        ProbeFailed = "ProbeFailed",
+        /// The application has answered `health.probe` with a status from 300 to 499, and has never passed it.
+        #[action = "Correct the probe's path, method, headers or body."]
+        ProbeRefused = "ProbeRefused",
         /// Replicas run, but no Serve proxy is ready to take requests.
         #[action = "Check the pods' readiness and their `serve` port."]
         NoEndpoint = "NoEndpoint",
@@ -132,6 +138,9 @@ reasons! {
         /// `target_capacity` is 0, as in a warm standby, so no replica runs.
         #[action = "To make it serve, raise `target_capacity` or `capacityPercent`."]
         NoCapacity = "NoCapacity",
+        /// Kubernetes is evicting the head, or at least a quarter of the workers. Traffic goes to another copy.
+        #[action = "No action is needed."]
+        PodsEvicted = "PodsEvicted",
         /// The serve Service has an endpoint. That stays true when every replica is dead.
         #[action = "Look at `Serving` to learn whether requests can be answered."]
         NonZeroServeEndpoints = "NonZeroServeEndpoints",
@@ -395,6 +404,9 @@ reasons! {
         /// The agent could not delete an Ingress that has been switched off. It keeps trying.
         #[action = "Read the message. Check the agent's rights and the admission policies."]
         FailedToDeleteIngress = "FailedToDeleteIngress",
+        /// The agent could not write or delete the RayCluster's PodDisruptionBudget. It keeps trying.
+        #[action = "Read the message. Check the agent's rights and the admission policies."]
+        FailedToUpdateDisruptionBudget = "FailedToUpdateDisruptionBudget",
         /// The agent could not create the head pod, or the Secret or RBAC objects that the head needs. It keeps trying.
         #[action = "Read the message. Check the pod template, the quotas and the admission policies."]
         FailedToCreateHeadPod = "FailedToCreateHeadPod",

@@ -225,3 +225,27 @@ fn only_some_changes_of_a_serve_config_restart_replicas() {
         );
     }
 }
+
+#[test]
+fn a_probe_is_read_from_its_annotation_and_each_wrong_field_is_named() {
+    let read = |probe: &str| Healing::read(&[("rayfleet.dev/probe".to_owned(), probe.to_owned())].into());
+    let (healing, problems) = read(r#"{"method": "POST", "path": "/ask?q=1", "body": "hello"}"#);
+    assert!(problems.0.is_empty() && healing.probe.unwrap().body == "hello");
+
+    let too_large = format!(r#"{{"method": "PUT", "body": "{}"}}"#, "x".repeat(16 << 10));
+    for (probe, cause) in [
+        (r#"{"path": "@elsewhere/"}"#, "path: must start with /"),
+        (r#"{"path": "/a b"}"#, "path: must start with /"),
+        (r#"{"method": "CONNECT"}"#, "method: must be"),
+        (r#"{"body": "hello"}"#, "body: needs the method POST or PUT"),
+        (r#"{"headers": {"a": "1\r\nb: 2"}}"#, "headers[a]: has a control"),
+        (r#"{"headers": {"Content-Length": "9"}}"#, "is set by the agent"),
+        (r#"{"period": "10ms"}"#, "period: must be at least 1s"),
+        (r#"{"pth": "/"}"#, "unknown field `pth`"),
+        (&too_large, "larger than 16 KiB"),
+    ] {
+        let (healing, problems) = read(probe);
+        assert!(healing.probe.is_none());
+        assert!(problems.to_string().contains(cause), "{problems}");
+    }
+}

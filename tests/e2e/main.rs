@@ -4,7 +4,9 @@
 mod agent;
 mod api;
 mod api_server;
+mod applications;
 mod cli;
+mod drains;
 mod failover;
 mod features;
 mod gitops;
@@ -137,6 +139,10 @@ fn all_tests() -> Vec<Test> {
             requests::a_copy_that_only_raises_or_only_hangs_loses_its_traffic_and_shows_as_failing,
             requests::overload_spills_to_the_standby_and_is_refused_only_when_both_are_full,
             requests::the_death_of_one_node_of_several_fails_no_request,
+            drains::a_drained_node_gives_up_its_traffic_and_finishes_its_long_requests,
+            drains::a_gateway_that_is_told_to_stop_lets_a_three_minute_stream_finish,
+            applications::one_serves_while_another_cannot_be_imported_and_that_is_tried_again,
+            applications::a_probe_finds_a_copy_that_only_hangs_while_it_has_no_traffic,
             requests::a_far_and_lossy_link_fails_nothing_and_moves_nothing,
         ),
         other_ray_versions().flat_map(tests_on_ray).collect(),

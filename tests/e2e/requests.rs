@@ -4,42 +4,17 @@ use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
-use rayfleet_lab::{EXTRA_NODE, Fleet, Load, ask, get, holds_for, metric_in, until};
-use serde_json::{Value, json};
+use rayfleet_lab::{Fleet, Load, ask, example::POISON_ID, get, holds_for, metric_in, until};
+use serde_json::json;
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, HOST, MIN_ANSWERS, NAME, in_two_members, run_in, stop_load},
+    example::{
+        AT_REST, Example, HOST, MIN_ANSWERS, NAME, WORKER_GROUPS, in_two_members, load_on_east, on_extra_node, run_in,
+        stop_load, with_deployment,
+    },
     objects::{RAY_TIMEOUT_SECONDS, text},
 };
-
-const AT_REST: [&str; 2] = ["east active Serving 100%", "west standby Serving 0%"];
-/// No load gets this far, so only a test sends a request with this id.
-const POISON_ID: u32 = 1_000_000;
-
-/// A file in a worker's `/tmp` makes its replica raise or hang, and one request makes it exit.
-fn with_faults() -> Result<Example> {
-    let faults = format!(
-        "question = await request.json()
-        if os.path.exists('/tmp/raise'):
-            raise RuntimeError('this copy has gone bad')
-        while os.path.exists('/tmp/hang'):
-            await asyncio.sleep(0.5)
-        if question['id'] == {POISON_ID}:
-            os._exit(1)"
-    );
-    Ok(in_two_members()?
-        .with_code_edit("import socket", "import os\nimport socket")
-        .with_code_edit("question = await request.json()", &faults))
-}
-
-fn with_deployment(example: Example, settings: Value) -> Example {
-    let mut deployment = settings;
-    deployment["name"] = "WordCount".into();
-    let application = json!({"name": NAME, "import_path": "word_count:app", "deployments": [deployment]});
-    let config = json!({"logging_config": {"enable_access_log": false}, "applications": [application]});
-    example.with("rayService.serveConfigV2", config.to_string().into())
-}
 
 /// The gateway's own view of the example's copies.
 struct Metrics(SocketAddr);
@@ -67,12 +42,6 @@ async fn deploy(fleet: &mut Fleet, example: Example) -> Result<Metrics> {
     Ok(metrics)
 }
 
-async fn load_on_east(fleet: &Fleet) -> Result<Load> {
-    let load = Load::light(fleet.gateway.address, HOST);
-    load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
-    Ok(load)
-}
-
 async fn event_count(fleet: &Fleet) -> Result<usize> {
     Ok(fleet
         .rayfleet(&["events", NAME, "--limit=10000"])
@@ -82,13 +51,13 @@ async fn event_count(fleet: &Fleet) -> Result<usize> {
 }
 
 pub async fn a_replicas_death_fails_no_request_and_a_poisonous_one_costs_two(fleet: &mut Fleet) -> Result<()> {
-    replicas_die(fleet, with_faults()?).await
+    replicas_die(fleet, in_two_members()?.with_faults()).await
 }
 
 /// `main.rs` lists this test once for each line of `scripts/ray-versions.txt`.
 pub async fn a_replicas_death_fails_no_request_on_ray(fleet: &mut Fleet, version: &str) -> Result<()> {
     fleet.lab.require_ray(version)?;
-    replicas_die(fleet, with_faults()?.on_ray(version)).await
+    replicas_die(fleet, in_two_members()?.with_faults().on_ray(version)).await
 }
 
 async fn replicas_die(fleet: &mut Fleet, example: Example) -> Result<()> {
@@ -153,7 +122,7 @@ pub async fn neither_a_new_controller_nor_a_worker_deleted_by_force_fails_a_requ
 pub async fn a_copy_that_only_raises_or_only_hangs_loses_its_traffic_and_shows_as_failing(
     fleet: &mut Fleet,
 ) -> Result<()> {
-    let metrics = deploy(fleet, with_faults()?).await?;
+    let metrics = deploy(fleet, in_two_members()?.with_faults()).await?;
     let load = load_on_east(fleet).await?;
     let east = &fleet.members["east"];
     for fault in ["raise", "hang"] {
@@ -207,16 +176,10 @@ pub async fn the_death_of_one_node_of_several_fails_no_request(fleet: &mut Fleet
         in_two_members()?,
         json!({"num_replicas": 2, "max_replicas_per_node": 1, "max_ongoing_requests": 200}),
     );
-    let groups = "rayService.rayClusterConfig.workerGroupSpecs";
     let first = example.service["spec"]["rayService"]["rayClusterConfig"]["workerGroupSpecs"][0].clone();
-    let mut second = first.clone();
+    let mut second = on_extra_node(first.clone());
     second["groupName"] = "extra".into();
-    let preference =
-        json!({"weight": 100, "preference": {"matchExpressions": [{"key": EXTRA_NODE, "operator": "Exists"}]}});
-    let pod = &mut second["template"]["spec"];
-    pod["tolerations"] = json!([{"key": EXTRA_NODE, "operator": "Exists"}]);
-    pod["affinity"] = json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [preference]}});
-    deploy(fleet, example.with(groups, json!([first, second]))).await?;
+    deploy(fleet, example.with(WORKER_GROUPS, json!([first, second]))).await?;
 
     let pods = fleet.members["east"].list("pods").await?;
     let doomed = pods.iter().find(|pod| pod["spec"]["nodeName"] == extra_node);

@@ -18,6 +18,8 @@ pub const HOST: &str = "word-count.default";
 pub const HEAD: &str = "rayService.rayClusterConfig.headGroupSpec.template.spec.containers.0";
 /// Two seconds of the standard load.
 pub const MIN_ANSWERS: usize = 100;
+/// No load gets this far, so only a test sends a request with this id.
+pub const POISON_ID: u32 = 1_000_000;
 
 /// `east` is active, with a hot standby in `west`, unless a test says otherwise.
 #[derive(Clone)]
@@ -116,6 +118,21 @@ impl Example {
             &self.service["spec"]["rayService"]["rayClusterConfig"],
         );
         json!({"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata, "spec": spec})
+    }
+
+    /// The file `/tmp/raise` or `/tmp/hang` in a worker makes its replica do that, and [`POISON_ID`] makes it exit.
+    pub fn with_faults(self) -> Self {
+        let faults = format!(
+            "question = await request.json()
+        if os.path.exists('/tmp/raise'):
+            raise RuntimeError('this copy has gone bad')
+        while os.path.exists('/tmp/hang'):
+            await asyncio.sleep(0.5)
+        if question['id'] == {POISON_ID}:
+            os._exit(1)"
+        );
+        self.with_code_edit("import asyncio", "import asyncio\nimport os")
+            .with_code_edit("question = await request.json()", &faults)
     }
 
     pub async fn apply(&self, fleet: &Fleet) -> Result<String> {

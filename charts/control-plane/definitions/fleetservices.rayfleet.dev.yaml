@@ -70,6 +70,24 @@ spec:
                     type: integer
                   period:
                     type: string
+                  probe:
+                    nullable: true
+                    properties:
+                      body:
+                        type: string
+                      headers:
+                        additionalProperties:
+                          type: string
+                        type: object
+                      method:
+                        type: string
+                      path:
+                        type: string
+                      period:
+                        type: string
+                      timeout:
+                        type: string
+                    type: object
                   rotateAfter:
                     type: string
                   startupDeadline:

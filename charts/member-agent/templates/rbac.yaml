@@ -28,6 +28,9 @@
 - apiGroups: [networking.k8s.io]
   resources: [ingresses]
   verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, list, watch, create, patch, delete]
 # Erasing a deleted RayCluster's keys from Redis.
 - apiGroups: [batch]
   resources: [jobs]

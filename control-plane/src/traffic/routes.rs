@@ -53,6 +53,12 @@ fn backend(member: &str, copy: &PlannedCopy, members: &Members) -> Option<proto:
         }
     };
     let region = members.get(member).and_then(|member| member.labels.get(REGION_LABEL));
+    let applications = copy.endpoints.applications.iter().map(|it| proto::ApplicationRoute {
+        name: it.name.clone(),
+        route_prefix: it.route_prefix.clone(),
+        // What is known of a copy without replicas says nothing of it once it has been woken.
+        serving: it.serving || !copy.serves_in_part(),
+    });
     Some(proto::Backend {
         member: member.to_owned(),
         address: address.to_owned(),
@@ -61,7 +67,8 @@ fn backend(member: &str, copy: &PlannedCopy, members: &Members) -> Option<proto:
         grpc_address: copy.endpoints.grpc_address.clone().unwrap_or_default(),
         region: region.cloned().unwrap_or_default(),
         wake_address: wake_address.to_owned(),
-        doubted: tier == proto::Tier::LastResort && !copy.health.can_serve,
+        doubted: tier == proto::Tier::LastResort && !copy.health.can_serve && !copy.serves_in_part(),
+        applications: applications.collect(),
         max_ongoing_requests: copy.endpoints.max_ongoing_requests,
         behind_ingress: copy.endpoints.behind_ingress,
     })

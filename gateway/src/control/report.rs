@@ -32,7 +32,8 @@ pub fn take_probe_results(changes: &Changes) -> Vec<ProbeResult> {
                 address: backend.upstream.addresses.http.to_string(),
                 answering,
                 ever_answered: status.ever_answered,
-                fails_requests: service.outliers.lock().standing(&backend.upstream.member) == Standing::Failing,
+                fails_requests: service.route().applications.worst_standing(&backend.upstream.member)
+                    == Standing::Failing,
             });
         }
     }

@@ -26,7 +26,7 @@ const MAX_TRIAL_INTERVAL: Duration = Duration::from_secs(30);
 /// Without requests nothing shows that a copy has been mended, so old failures stop counting.
 pub const FORGET_AFTER: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
     #[default]
     Good,
@@ -37,7 +37,7 @@ pub enum Standing {
     Failing,
 }
 
-/// One service's copies, as their requests show them.
+/// The copies, as one application's requests show them.
 #[derive(Default)]
 pub struct OutlierDetector {
     latency: UsualLatency,

@@ -10,7 +10,7 @@ use crate::{
     message::Outcome,
     outlier::Standing,
     retry::Outlook,
-    routing::{Changes, Route, Service},
+    routing::{Application, Changes, Route, Service, SharedDetector},
     upstream::{Answer, SendError, Upstream},
 };
 
@@ -22,6 +22,8 @@ const ABANDONED_DIVISOR: u32 = 4;
 pub struct Attempts<'a> {
     service: &'a Arc<Service>,
     changes: &'a Arc<Changes>,
+    /// That of the request's application.
+    outliers: SharedDetector,
     /// The latest for each member, also after it has ended. Its copy may have left the route since.
     sent: Vec<Sent>,
 }
@@ -50,19 +52,19 @@ impl Sent {
         self.upstream.prober.last_answer().map_or(self.at, |at| at.max(self.at))
     }
 
-    fn record_success(&self, service: &Arc<Service>, changes: &Changes) {
+    fn record_success(&self, service: &Arc<Service>, changes: &Changes, outliers: &SharedDetector) {
         let now = Instant::now();
-        changes.update_outliers(service, |outliers| {
+        changes.update_outliers(service, outliers, |outliers| {
             outliers.record_success(&self.upstream.member, now - self.at, now)
         });
     }
 
-    fn record_failure(&self, service: &Arc<Service>, changes: &Changes) {
+    fn record_failure(&self, service: &Arc<Service>, changes: &Changes, outliers: &SharedDetector) {
         let member = &self.upstream.member;
         if self.follows_error {
-            service.outliers.lock().record_repeated_failure(member);
+            outliers.lock().record_repeated_failure(member);
         } else {
-            changes.update_outliers(service, |outliers| {
+            changes.update_outliers(service, outliers, |outliers| {
                 outliers.record_failure(member, self.at, Instant::now())
             });
         }
@@ -75,17 +77,18 @@ impl Drop for Attempts<'_> {
         for sent in &self.sent {
             let is_waiting = matches!(sent.progress, Progress::Waiting { .. });
             if is_waiting && sent.quiet_since().elapsed() >= self.hang_after() / ABANDONED_DIVISOR {
-                sent.record_failure(self.service, self.changes);
+                sent.record_failure(self.service, self.changes, &self.outliers);
             }
         }
     }
 }
 
 impl<'a> Attempts<'a> {
-    pub fn new(service: &'a Arc<Service>, changes: &'a Arc<Changes>) -> Self {
+    pub fn new(service: &'a Arc<Service>, changes: &'a Arc<Changes>, outliers: SharedDetector) -> Self {
         Self {
             service,
             changes,
+            outliers,
             sent: Vec::new(),
         }
     }
@@ -110,9 +113,9 @@ impl<'a> Attempts<'a> {
         let was_counted = sent.progress == Progress::Hanging;
         sent.progress = Progress::Ended;
         match outcome {
-            Outcome::Success => sent.record_success(self.service, self.changes),
+            Outcome::Success => sent.record_success(self.service, self.changes, &self.outliers),
             Outcome::ServerError | Outcome::ReplicaDied | Outcome::TimedOut if !was_counted => {
-                sent.record_failure(self.service, self.changes);
+                sent.record_failure(self.service, self.changes, &self.outliers);
             }
             _ => {}
         }
@@ -141,7 +144,7 @@ impl<'a> Attempts<'a> {
                 continue;
             }
             sent.progress = Progress::Hanging;
-            sent.record_failure(self.service, self.changes);
+            sent.record_failure(self.service, self.changes, &self.outliers);
         }
     }
 
@@ -163,33 +166,34 @@ impl<'a> Attempts<'a> {
         };
         let service = self.service.clone();
         let changes = self.changes.clone();
+        let outliers = self.outliers.clone();
         tokio::spawn(async move {
             let _permit = permit;
             if let Ok(Some((member, Ok(answer)))) = timeout(LATE_ANSWER_TIMEOUT, losers.next()).await
                 && member == hanging.upstream.member
                 && answer.outcome == Outcome::Success
             {
-                hanging.record_success(&service, &changes);
+                hanging.record_success(&service, &changes, &outliers);
             }
         });
     }
 
-    pub fn outlooks(&self, route: &Route) -> Vec<(&str, Outlook)> {
+    pub fn outlooks(&self, route: &Route, application: &Application) -> Vec<(&str, Outlook)> {
         self.sent
             .iter()
-            .map(|sent| (&*sent.upstream.member, self.outlook(sent, route)))
+            .map(|sent| (&*sent.upstream.member, self.outlook(sent, route, application)))
             .collect()
     }
 
-    fn outlook(&self, sent: &Sent, route: &Route) -> Outlook {
+    fn outlook(&self, sent: &Sent, route: &Route, application: &Application) -> Outlook {
         let member = &sent.upstream.member;
         let status = sent.upstream.prober.status();
-        let standing = self.service.outliers.lock().standing(member);
+        let standing = self.outliers.lock().standing(member);
         let is_hanging = sent.progress == Progress::Hanging;
         let is_doubted = route
             .backends
             .iter()
-            .any(|backend| backend.is_doubted && backend.upstream.member == *member);
+            .any(|backend| backend.is_doubted_for(application) && backend.upstream.member == *member);
         match (status.health, standing) {
             (Health::Refusing | Health::Unreachable, _) => Outlook::Down,
             (Health::Degraded, _) if status.got_error && status.failing => Outlook::Down,
@@ -204,6 +208,6 @@ impl<'a> Attempts<'a> {
     }
 
     fn hang_after(&self) -> Duration {
-        self.service.outliers.lock().hang_after()
+        self.outliers.lock().hang_after()
     }
 }

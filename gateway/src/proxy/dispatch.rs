@@ -31,14 +31,16 @@ pub async fn dispatch(
 ) -> Result<Response<ResponseBody>, GatewayError> {
     let mut route = service.subscribe();
     let attributes = RequestAttributes::of(request, &route.borrow());
+    let outliers = route.borrow().applications.of(request).outliers.clone();
+    let trial = outliers.lock().take_trial(arrived);
     let mut dispatch = Dispatch {
         proxy,
         service,
         request,
         arrived,
         is_retryable: attributes.is_retryable,
-        retry: Retry::new(attributes, service.outliers.lock().take_trial(arrived)),
-        attempts: Attempts::new(service, &proxy.table.changes),
+        retry: Retry::new(attributes, trial),
+        attempts: Attempts::new(service, &proxy.table.changes, outliers),
         last_error: None,
     };
     service.retry_budget.deposit();
@@ -161,14 +163,15 @@ impl Dispatch<'_> {
     }
 
     fn decide(&mut self, event: Event, route: &Route, now: Instant) -> Action {
+        let application = route.applications.of(self.request);
         let snapshot = Snapshot {
             now: now - self.arrived,
             hold: route.hold(),
             balancer: Balancer {
-                candidates: &snapshot::candidates(self.service, route, now),
+                candidates: &snapshot::candidates(route, application, now),
                 locality: self.proxy.options.locality(route),
             },
-            outlooks: &self.attempts.outlooks(route),
+            outlooks: &self.attempts.outlooks(route, application),
             withdraw_retry: &|kind| match kind {
                 BudgetKind::Loss => self.service.retry_budget.withdraw(),
                 BudgetKind::Error => self.service.error_budget.withdraw(),

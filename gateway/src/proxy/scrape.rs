@@ -48,7 +48,7 @@ impl Samples {
         let name = ("fleet_service", service.name.to_string());
         for backend in &service.route().backends {
             let labels = vec![name.clone(), ("member", backend.upstream.member.to_string())];
-            let standing = service.outliers.lock().standing(&backend.upstream.member);
+            let standing = service.route().applications.worst_standing(&backend.upstream.member);
             self.add_copy(labels, &backend.upstream, standing);
         }
         let Some(metrics) = service.metrics.get() else { return };

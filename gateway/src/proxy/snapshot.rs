@@ -4,19 +4,18 @@ use tokio::time::Instant;
 
 use crate::{
     balance::{Candidate, Load, Signals},
-    outlier::Standing,
-    routing::{Backend, Route, Service},
+    routing::{Application, Backend, Route},
 };
 
 /// One candidate for each backend, in the same order.
-pub fn candidates<'a>(service: &Service, route: &'a Route, now: Instant) -> Vec<Candidate<'a>> {
-    let standing = |backend: &Backend| service.outliers.lock().standing(&backend.upstream.member);
-    let candidate = |backend| candidate(backend, standing(backend), now);
+pub fn candidates<'a>(route: &'a Route, application: &Application, now: Instant) -> Vec<Candidate<'a>> {
+    let candidate = |backend| candidate(backend, application, now);
     route.backends.iter().map(candidate).collect()
 }
 
-fn candidate(backend: &Backend, standing: Standing, now: Instant) -> Candidate<'_> {
+fn candidate<'a>(backend: &'a Backend, application: &Application, now: Instant) -> Candidate<'a> {
     let upstream = &backend.upstream;
+    let standing = application.outliers.lock().standing(&upstream.member);
     let status = upstream.prober.status();
     let outcomes = upstream.outcomes.lock();
     let signals = Signals {
@@ -24,7 +23,7 @@ fn candidate(backend: &Backend, standing: Standing, now: Instant) -> Candidate<'
         probe_got_error: status.got_error,
         is_asleep: upstream.is_asleep(),
         is_ejected: outcomes.is_ejected(now),
-        is_doubted: backend.is_doubted,
+        is_doubted: backend.is_doubted_for(application),
         standing,
     };
     let limits = [backend.max_ongoing_requests, outcomes.busy_at(now)];

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rayfleet_proto::{CopyRef, ServiceRef};
 use tokio::sync::Notify;
 
-use super::Service;
+use super::{Service, SharedDetector};
 use crate::{outlier::OutlierDetector, upstream::Upstream};
 
 /// A service is in each list at most once.
@@ -33,8 +33,13 @@ impl Changes {
     }
 
     /// Runs `update`, which returns whether a copy's standing has changed, and tells those whom that concerns.
-    pub fn update_outliers(&self, service: &Arc<Service>, update: impl FnOnce(&mut OutlierDetector) -> bool) {
-        let mut outliers = service.outliers.lock();
+    pub fn update_outliers(
+        &self,
+        service: &Arc<Service>,
+        outliers: &SharedDetector,
+        update: impl FnOnce(&mut OutlierDetector) -> bool,
+    ) {
+        let mut outliers = outliers.lock();
         let failing_before = outliers.failing_copies();
         let has_changed = update(&mut outliers);
         let needs_report = outliers.failing_copies() != failing_before;

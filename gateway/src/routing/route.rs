@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use rayfleet_probe::Address;
 use rayfleet_proto::{self as proto, Tier};
 
+use super::applications::{Application, Applications};
 use crate::upstream::Upstream;
 
 #[derive(Default)]
@@ -12,6 +13,7 @@ pub struct Route {
     /// The route as the control plane sent it.
     pub config: proto::Route,
     pub backends: Vec<Backend>,
+    pub applications: Applications,
 }
 
 /// What the plan says of one copy. The `upstream` outlives a change of these.
@@ -20,10 +22,16 @@ pub struct Backend {
     pub tier: Tier,
     pub weight: u32,
     /// The control plane suspects that the copy's replicas are dead, even if its proxy passes the probes.
-    pub is_doubted: bool,
+    pub(super) is_doubted: bool,
     /// How many requests the copy can run at once. `None` if that is not known.
     pub max_ongoing_requests: Option<usize>,
     pub upstream: Arc<Upstream>,
+}
+
+impl Backend {
+    pub fn is_doubted_for(&self, application: &Application) -> bool {
+        self.is_doubted || application.is_down_in(&self.upstream.member)
+    }
 }
 
 impl Route {

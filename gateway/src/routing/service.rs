@@ -5,16 +5,12 @@ use std::{
     time::Duration,
 };
 
-use parking_lot::Mutex;
 use rayfleet_proto::{CopyRef, ServiceRef};
 use tokio::sync::{Semaphore, watch};
 use tower::retry::budget::TpsBudget;
 
 use super::Route;
-use crate::{
-    memory::Usage, metrics::ServiceMetrics, outlier::OutlierDetector, quarantine::Quarantine, queue::Queue,
-    upstream::Upstream,
-};
+use crate::{memory::Usage, metrics::ServiceMetrics, quarantine::Quarantine, queue::Queue, upstream::Upstream};
 
 /// At most this many requests are hedged at once from copies that are slow, rather than down. They may be slow
 /// because the service is overloaded, and doubling its requests would then overload the other copies too.
@@ -32,7 +28,6 @@ pub struct Service {
     pub retry_budget: TpsBudget,
     /// For those that were answered with an error. It is apart, so that bad requests cannot use up the other.
     pub error_budget: TpsBudget,
-    pub outliers: Mutex<OutlierDetector>,
     pub quarantine: Quarantine,
     /// The service's part of `--memory-limit`.
     pub memory: Usage,
@@ -54,7 +49,6 @@ impl Service {
             hedge_slots: Semaphore::new(MAX_HEDGES),
             retry_budget: budget(),
             error_budget: budget(),
-            outliers: Mutex::default(),
             quarantine: Quarantine::default(),
             memory: Usage::default(),
             is_waking: AtomicBool::new(false),

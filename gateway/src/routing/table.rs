@@ -161,7 +161,12 @@ impl RouteTable {
                 upstream,
             });
         }
-        service.set_route(Route { config, backends });
+        let applications = service.route().applications.updated(&config.backends);
+        service.set_route(Route {
+            config,
+            backends,
+            applications,
+        });
         for upstream in &previous {
             self.changes.mark_removed(service, upstream);
         }
@@ -201,8 +206,10 @@ impl RouteTable {
                     backend.upstream.close_old_connections();
                 }
                 service.quarantine.forget_old_deaths();
-                self.changes
-                    .update_outliers(&service, |outliers| outliers.forget_old_failures(Instant::now()));
+                for outliers in service.route().applications.detectors() {
+                    self.changes
+                        .update_outliers(&service, outliers, |it| it.forget_old_failures(Instant::now()));
+                }
             }
             self.probe_groups.lock().retain(|_, group| group.strong_count() > 0);
         }

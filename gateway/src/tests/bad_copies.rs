@@ -147,7 +147,13 @@ async fn a_copy_that_has_become_slow_shows_it_although_the_hedges_win() {
     );
     first.switch_to(Echo);
     until(|| gateway.state(0) == CopyState::Healthy).await;
-    assert!(gateway.service().outliers.lock().hang_after() >= Duration::from_secs(12));
+    let route = gateway.service().route();
+    assert!(
+        route
+            .applications
+            .detectors()
+            .all(|it| it.lock().hang_after() >= Duration::from_secs(12))
+    );
 }
 
 #[tokio::test]
@@ -159,7 +165,10 @@ async fn a_slow_model_is_not_taken_for_a_hang() {
         let sent: Vec<_> = (0..20).map(|_| gateway.send(request("POST", &[], ""))).collect();
         until(|| first.count() == 20 * round).await;
         advance_time(Duration::from_secs(seconds)).await;
-        assert_eq!(gateway.service().outliers.lock().standing("0"), Standing::Good);
+        assert_eq!(
+            gateway.service().route().applications.worst_standing("0"),
+            Standing::Good
+        );
         first.switch_to(Echo);
         assert_eq!(join_all(sent.into_iter().map(outcome)).await, ["200 0"; 20]);
     }
@@ -226,7 +235,10 @@ async fn a_hang_is_noticed_although_the_clients_give_up_first() {
     let clients = join_all([get; SUSPECT_AFTER as usize].map(|get| gateway.send_bytes(get))).await;
     until(|| copy.count() == clients.len()).await;
     advance_time(Duration::from_secs(30)).await;
-    assert_eq!(gateway.service().outliers.lock().standing("0"), Standing::Good);
+    assert_eq!(
+        gateway.service().route().applications.worst_standing("0"),
+        Standing::Good
+    );
     drop(clients);
-    until(|| gateway.service().outliers.lock().standing("0") == Standing::Suspect).await;
+    until(|| gateway.service().route().applications.worst_standing("0") == Standing::Suspect).await;
 }

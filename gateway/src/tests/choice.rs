@@ -30,7 +30,7 @@ fn two_regions(copies: [&MockCopy; 2], weights: [u32; 2]) -> Route {
 /// The first copy's share of many choices, in percent.
 fn first_share(gateway: &Gateway) -> usize {
     let route = gateway.service().route();
-    let candidates = snapshot::candidates(&gateway.service(), &route, Instant::now());
+    let candidates = snapshot::candidates(&route, route.applications.rest(), Instant::now());
     let balancer = Balancer {
         candidates: &candidates,
         locality: gateway.proxy.options.locality(&route),

@@ -115,8 +115,8 @@ impl Gateway {
     }
 
     pub fn state(&self, index: usize) -> CopyState {
-        let service = self.service();
-        snapshot::candidates(&service, &service.route(), Instant::now())[index].state
+        let route = self.service().route();
+        snapshot::candidates(&route, route.applications.rest(), Instant::now())[index].state
     }
 
     pub fn service(&self) -> Arc<Service> {

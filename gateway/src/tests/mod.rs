@@ -1,5 +1,6 @@
 //! Tests of the whole gateway but for its link, against faults that a real Ray cannot be made to show on cue.
 
+mod applications;
 mod bad_copies;
 mod choice;
 mod failures;

@@ -21,6 +21,7 @@ pub use events::Events;
 use k8s_openapi::api::{
     core::v1::{Pod, Service},
     networking::v1::Ingress,
+    policy::v1::PodDisruptionBudget,
 };
 use kube::{Client, Resource, runtime::watcher::Config};
 use rayfleet_resources::{
@@ -42,13 +43,15 @@ pub struct Caches {
     /// The Services that a Ray object owns or that select a RayCluster's pods, and the agent's own.
     pub services: Arc<Cache<Service>>,
     pub ingresses: Arc<Cache<Ingress>>,
+    /// Those of other owners too, since they may select Ray's pods.
+    pub disruption_budgets: Arc<Cache<PodDisruptionBudget>>,
 }
 
 impl Caches {
     /// Returns once every cache holds its first full list.
     pub async fn start(client: &Client, scope: Scope) -> Arc<Self> {
         let with_own = scope.and(client.default_namespace());
-        let (ray_services, ray_clusters, pods, services, ingresses) = tokio::join!(
+        let (ray_services, ray_clusters, pods, services, ingresses, disruption_budgets) = tokio::join!(
             Cache::within(&scope, client, Config::default(), Some),
             Cache::within(&scope, client, Config::default(), Some),
             Cache::within(&scope, client, Config::default().labels(labels::NODE_TYPE), |pod| Some(
@@ -61,6 +64,7 @@ impl Caches {
                     .then_some(service)
             }),
             Cache::within(&scope, client, Config::default().labels(labels::CLUSTER), Some),
+            Cache::within(&scope, client, Config::default(), Some),
         );
         let (client, events) = (client.clone(), Events::start(client.clone()));
         Arc::new(Self {
@@ -72,6 +76,7 @@ impl Caches {
             pods,
             services,
             ingresses,
+            disruption_budgets,
         })
     }
 }

@@ -8,6 +8,8 @@ use rayfleet_resources::ray::{annotations::FAULT_TOLERANCE, labels};
 
 use super::is_deleting;
 
+const DISRUPTION_TARGET: &str = "DisruptionTarget";
+
 /// Keeps what the agent reads, which is a small part of a pod.
 pub fn trim(mut pod: Pod) -> Pod {
     let is_head = is_head(&pod);
@@ -50,7 +52,7 @@ pub fn trim(mut pod: Pod) -> Pod {
         PodStatus {
             conditions: Some(
                 conditions
-                    .filter(|it| matches!(&*it.type_, "Ready" | "PodScheduled"))
+                    .filter(|it| matches!(&*it.type_, "Ready" | "PodScheduled" | DISRUPTION_TARGET))
                     .collect(),
             ),
             container_statuses: containers(status.container_statuses),
@@ -130,6 +132,11 @@ pub fn runs_ray(pod: &Pod) -> bool {
 
 pub fn is_ready(pod: &Pod) -> bool {
     is_running(pod) && condition(pod, "Ready").is_some_and(|condition| condition.status == "True")
+}
+
+/// Whether Kubernetes is ending the pod, as in a drain or a preemption. A scale-down does not count.
+pub fn is_evicted(pod: &Pod) -> bool {
+    condition(pod, DISRUPTION_TARGET).is_some_and(|condition| condition.status == "True")
 }
 
 /// Init containers first.

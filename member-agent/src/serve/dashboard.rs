@@ -4,13 +4,15 @@ use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
-use http::{Method, Request, header};
+use http::{Method, Request, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
 use k8s_openapi::api::core::v1::Pod;
+use rayfleet_resources::ray::Probe;
 use rayfleet_startup::USER_AGENT;
 use serde_json::Value;
 use tokio::time::timeout;
@@ -26,11 +28,19 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Ray lists every replica, at about half a KiB each.
 const MAX_ANSWER_BYTES: usize = 32 << 20;
+/// How Serve's answer starts when a deployment has `max_queued_requests` waiting.
+const SHED_MESSAGE: &[u8] = b"Request dropped due to backpressure";
 
 /// The server took the connection, but did not answer in time.
 #[derive(Debug, thiserror::Error)]
 #[error("no answer in {0:?}")]
 pub struct AnswerTimeout(pub Duration);
+
+pub enum ProbeAnswer {
+    Status(StatusCode),
+    /// The request was shed, which says nothing of the copy's health.
+    Busy,
+}
 
 #[derive(Clone)]
 pub struct Dashboard(Client<HttpConnector, Full<Bytes>>);
@@ -49,6 +59,10 @@ impl Target {
             address,
             token: token.map(|token| token.trim().to_owned()),
         })
+    }
+
+    fn proxy(pod: &Pod) -> Result<Self> {
+        Self::new(pod, pods::port(pod, "serve").unwrap_or(SERVE_PORT), None)
     }
 }
 
@@ -86,10 +100,35 @@ impl Dashboard {
     }
 
     pub async fn proxy_answers(&self, pod: &Pod) -> bool {
-        let Ok(proxy) = Target::new(pod, pods::port(pod, "serve").unwrap_or(SERVE_PORT), None) else {
-            return false;
+        async { self.get(&Target::proxy(pod)?, "/-/healthz").await }
+            .await
+            .is_ok()
+    }
+
+    /// Reads the answer to its end, since a stream may hang or break after its head. No error quotes the answer.
+    pub async fn probe(&self, pod: &Pod, probe: &Probe) -> Result<ProbeAnswer> {
+        let mut request = Request::builder().method(&*probe.method).uri(format!(
+            "http://{}{}",
+            Target::proxy(pod)?.address,
+            probe.path
+        ));
+        for (name, value) in &probe.headers {
+            request = request.header(name, value);
+        }
+        let mut request = request.body(Full::from(probe.body.clone()))?;
+        (request.headers_mut().entry(header::USER_AGENT)).or_insert(USER_AGENT.parse()?);
+        let exchange = async {
+            let (head, body) = self.0.request(request).await?.into_parts();
+            let body = read_body(body).await?;
+            let is_shed = head.status == StatusCode::SERVICE_UNAVAILABLE && body.starts_with(SHED_MESSAGE);
+            Ok(if is_shed || head.status == StatusCode::TOO_MANY_REQUESTS {
+                ProbeAnswer::Busy
+            } else {
+                ProbeAnswer::Status(head.status)
+            })
         };
-        self.get(&proxy, "/-/healthz").await.is_ok()
+        let limit = probe.timeout.duration();
+        timeout(limit, exchange).await.map_err(|_| AnswerTimeout(limit))?
     }
 
     pub async fn get(&self, target: &Target, path: &str) -> Result<Bytes> {
@@ -108,11 +147,7 @@ impl Dashboard {
         }
         let exchange = async {
             let (head, body) = self.0.request(request.body(Full::new(body))?).await?.into_parts();
-            let body = Limited::new(body, MAX_ANSWER_BYTES)
-                .collect()
-                .await
-                .map_err(|error| anyhow!(error))?
-                .to_bytes();
+            let body = read_body(body).await?;
             ensure!(
                 head.status.is_success(),
                 "Ray answered {}: {}",
@@ -123,6 +158,11 @@ impl Dashboard {
         };
         timeout(limit, exchange).await.map_err(|_| AnswerTimeout(limit))?
     }
+}
+
+async fn read_body(body: Incoming) -> Result<Bytes> {
+    let whole = Limited::new(body, MAX_ANSWER_BYTES).collect().await;
+    Ok(whole.map_err(|error| anyhow!(error))?.to_bytes())
 }
 
 #[cfg(test)]

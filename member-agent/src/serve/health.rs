@@ -13,7 +13,7 @@ use rayfleet_resources::ray::{
 use super::state::{Application, Replica, ServeState};
 use crate::kubernetes::{
     conditions::{self, shorten},
-    elapsed, pod_failure, pods,
+    elapsed, is_deleting, pod_failure, pods,
 };
 
 /// A head that has run for this long without becoming ready is no longer just starting.
@@ -55,6 +55,8 @@ pub struct Health {
     pub endpoints: usize,
     /// `None` when Ray runs exactly the wanted config.
     pub issue: Option<HealthIssue>,
+    /// Which pods Kubernetes is evicting, if that will cost so much that traffic should go elsewhere.
+    pub disruption: Option<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -169,6 +171,19 @@ pub fn head_issue(head: Option<&Pod>, now: Timestamp) -> HealthIssue {
     }
 }
 
+/// Ray itself moves the replicas of a few workers, and moving all traffic for those would cost more than it saves.
+fn disruption(all: &[Arc<Pod>]) -> Option<String> {
+    if pods::head(all).is_some_and(|head| pods::is_evicted(head) || is_deleting(head)) {
+        return Some("the head is being evicted or deleted".to_owned());
+    }
+    let workers = all.iter().filter(|pod| pods::is_worker(pod));
+    let evicted = workers.clone().filter(|pod| pods::is_evicted(pod)).count();
+    let staying = workers
+        .filter(|pod| pods::is_ready(pod) && !pods::is_evicted(pod))
+        .count();
+    (evicted > 0 && evicted * 4 >= evicted + staying).then(|| format!("workers that are being evicted: {evicted}"))
+}
+
 pub fn is_endpoint(pod: &Pod) -> bool {
     pods::is_ready(pod) && pods::label(pod, labels::SERVE) == "true"
 }
@@ -217,7 +232,13 @@ impl Health {
             serve,
             endpoints,
             issue,
+            disruption: disruption(all),
         }
+    }
+
+    /// Some applications answer, and others do not.
+    pub fn answers_in_part(&self) -> bool {
+        self.serve.as_ref().is_some_and(|it| it.can_answer && !it.all_answer)
     }
 
     pub fn can_answer(&self) -> bool {

@@ -5,6 +5,7 @@ pub mod dashboard;
 pub mod drain;
 pub mod health;
 mod monitor;
+pub mod prober;
 pub mod state;
 pub mod submission;
 #[cfg(test)]

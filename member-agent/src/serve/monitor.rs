@@ -20,7 +20,8 @@ use tokio::time::{Instant, timeout};
 use super::{
     checks::{HeadChecks, Reading},
     dashboard::{Dashboard, Target},
-    state::{ServeState, Size},
+    prober::{ProbeResult, Prober},
+    state::{Contents, ServeState},
 };
 use crate::{
     kubernetes::{Caches, key_of, pods},
@@ -51,6 +52,7 @@ pub struct HeadReport {
     pub reading: Option<Reading>,
     /// When the last check began.
     pub checked_at: Option<Instant>,
+    pub probe: ProbeResult,
 }
 
 /// Each is called with the key of a RayService.
@@ -75,7 +77,7 @@ pub struct ServeMonitors {
     pub dashboard: Dashboard,
     /// A request has caused a check, whose result should not wait for the next pass.
     pub on_request_check: Listeners,
-    /// The size is known for the first time, or has changed and some replica runs.
+    /// The contents are known for the first time, or have changed and some replica runs.
     pub on_replica_change: Listeners,
     by_uid: Mutex<HashMap<Option<String>, Weak<ServeMonitor>>>,
 }
@@ -107,10 +109,10 @@ impl ServeMonitors {
     }
 
     /// What runs in a RayCluster of `service`, by its last accepted answer. `None` before the first.
-    pub fn size(&self, service: &RayService, cluster: &str) -> Option<Size> {
+    pub fn contents(&self, service: &RayService, cluster: &str) -> Option<Contents> {
         let monitor = self.by_uid.lock().get(&service.uid())?.upgrade()?;
         let head = monitor.heads.lock().get(cluster)?.clone();
-        *head.size.lock()
+        head.contents.lock().clone()
     }
 }
 
@@ -127,7 +129,7 @@ struct Head {
     /// Locked during a check, so that those who ask meanwhile share its result.
     poller: tokio::sync::Mutex<Poller>,
     /// Outside that lock, so that a report never waits for a slow head.
-    size: Mutex<Option<Size>>,
+    contents: Mutex<Option<Contents>>,
 }
 
 impl ServeMonitor {
@@ -145,6 +147,7 @@ impl ServeMonitor {
                 pods: all,
                 reading: None,
                 checked_at: None,
+                probe: ProbeResult::Passed,
             };
         };
         if poller.run != pods::run(pod) {
@@ -163,6 +166,8 @@ impl ServeMonitor {
             }
         }
 
+        let Poller { prober, checks, .. } = &mut *poller;
+        let probe = prober.poll(dashboard, healing, checks.accepted(), &all);
         let checked_at = poller.started_at;
         let mut reading = poller.checks.reading(healing.failure_threshold);
         if trigger == Trigger::FirstRequest {
@@ -183,6 +188,7 @@ impl ServeMonitor {
             pods: all,
             reading: Some(reading),
             checked_at,
+            probe,
         }
     }
 
@@ -210,12 +216,12 @@ impl ServeMonitor {
     }
 
     fn count_replicas(&self, head: &Head, checks: &HeadChecks) {
-        let Some(size) = checks.accepted().map(ServeState::size) else {
+        let Some(contents) = checks.accepted().map(ServeState::contents) else {
             return;
         };
-        let before = head.size.lock().replace(size);
+        let before = head.contents.lock().replace(contents.clone());
         // A fall to 0 changes the condition `Serving`, and must be reported with that rather than before it.
-        if before != Some(size) && (size.running_replicas > 0 || before.is_none()) {
+        if before.as_ref() != Some(&contents) && (contents.running_replicas > 0 || before.is_none()) {
             self.monitors.on_replica_change.notify(&self.key);
         }
     }
@@ -238,6 +244,7 @@ struct Poller {
     /// `None` until it has been read. `Some(None)` if the head wants no token.
     token: Option<Option<String>>,
     checks: HeadChecks,
+    prober: Prober,
     started_at: Option<Instant>,
     finished_at: Option<Instant>,
 }
@@ -326,8 +333,8 @@ mod tests {
         let Setup { ray, objects, monitors } = setup().await;
         let count = || {
             monitors
-                .size(&objects.service, "chat")
-                .map(|size| size.running_replicas)
+                .contents(&objects.service, "chat")
+                .map(|contents| contents.running_replicas)
         };
         let changes = Arc::new(Mutex::new(0));
         let counted = changes.clone();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use rayfleet_proto::ApplicationRoute;
 use rayfleet_resources::{digest, ray::ServeConfig};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
@@ -25,6 +26,7 @@ pub struct Application {
     pub deployed_app_config: Value,
     /// `imperative` for an application that `serve.run` has made.
     pub source: Option<String>,
+    pub route_prefix: Option<String>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -45,11 +47,13 @@ pub struct DeploymentConfig {
 }
 
 /// What runs in a RayCluster.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Size {
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Contents {
     pub running_replicas: u32,
     /// How many requests those can take at once, or 0 if Ray does not say.
     pub max_ongoing_requests: u32,
+    /// Empty unless there are several.
+    pub applications: Vec<ApplicationRoute>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -83,6 +87,22 @@ impl Application {
                     || (is_scaled_to_zero && is_up)
                     || is_scaling_from_zero
             })
+    }
+
+    /// Empty if the application takes no HTTP requests. Ray gives it only once the application has been built.
+    fn route_prefix(&self) -> &str {
+        let declared = self.deployed_app_config.get("route_prefix");
+        let declared = declared.map_or("/", |prefix| prefix.as_str().unwrap_or_default());
+        self.route_prefix.as_deref().unwrap_or(declared)
+    }
+
+    /// Whether the application's import or its `runtime_env` has failed. Ray does not try that again by itself.
+    pub fn has_failed_to_build(&self) -> bool {
+        self.status == "DEPLOY_FAILED" && self.deployments.values().all(|it| it.status != "DEPLOY_FAILED")
+    }
+
+    pub fn is_building(&self) -> bool {
+        self.status == "DEPLOYING" && self.deployments.values().all(|it| it.status == "HEALTHY")
     }
 
     /// That of the largest deployment, since not every Ray says which one takes the requests.
@@ -120,14 +140,27 @@ impl ServeState {
         replicas.any(|replica| replica.state == "RECOVERING")
     }
 
-    pub fn size(&self) -> Size {
+    pub fn contents(&self) -> Contents {
         let applications = self
             .live_applications()
             .map(|(_, application)| application.max_ongoing_requests());
-        Size {
+        Contents {
             running_replicas: self.running_replicas(),
             max_ongoing_requests: applications.fold(0, u64::saturating_add).try_into().unwrap_or(u32::MAX),
+            applications: self.application_routes(),
         }
+    }
+
+    fn application_routes(&self) -> Vec<ApplicationRoute> {
+        if self.live_applications().count() < 2 {
+            return Vec::new();
+        }
+        let route = |(name, application): (&String, &Application)| ApplicationRoute {
+            name: name.clone(),
+            route_prefix: application.route_prefix().to_owned(),
+            serving: self.target_capacity != Some(0.0) && application.can_answer(),
+        };
+        self.live_applications().map(route).collect()
     }
 
     pub fn live_applications(&self) -> impl Iterator<Item = (&String, &Application)> {

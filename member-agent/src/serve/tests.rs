@@ -11,11 +11,11 @@ use super::{
     checks::{HeadChecks, RECOVERY_GRACE, Reading},
     dashboard::AnswerTimeout,
     drain::{Drain, IDLE_NEEDED, Traffic, read_traffic},
-    health::{IssueKind, ServeHealth, serve_issue},
+    health::{Health, IssueKind, ServeHealth, serve_issue},
     state::ServeState,
     submission::Submission,
 };
-use crate::samples::{SERVE_CONFIG, at};
+use crate::samples::{self, SERVE_CONFIG, at};
 
 /// One application with one deployment, whose replicas started at second 0.
 fn state(status: &str, target: u32, replicas: &[&str]) -> ServeState {
@@ -224,6 +224,39 @@ fn only_declared_applications_count_and_each_takes_as_much_as_its_largest_deploy
         "rank": {"deployments": {"Model": deployment(&["RUNNING", "STARTING"], 7)}},
         "scratch": {"source": "imperative", "deployments": {"Model": deployment(&["RUNNING"], 1000)}},
     }});
-    let size = ServeState::parse(answer.to_string().as_bytes()).unwrap().size();
+    let size = ServeState::parse(answer.to_string().as_bytes()).unwrap().contents();
     assert_eq!((size.running_replicas, size.max_ongoing_requests), (4, 107));
+}
+
+#[test]
+fn each_of_several_applications_has_its_prefix_also_before_it_is_built() {
+    let running = json!({"status": "RUNNING", "route_prefix": "/quick", "deployments": {"Model": {"replicas": [{"state": "RUNNING"}]}}});
+    let unbuilt = |config| json!({"status": "DEPLOYING", "route_prefix": null, "deployed_app_config": config});
+    let applications = json!({
+        "a": running,
+        "b": unbuilt(json!({"route_prefix": "/slow"})),
+        "c": unbuilt(json!({})),
+        "d": unbuilt(json!({"route_prefix": null})),
+    });
+    let several: ServeState = serde_json::from_value(json!({"applications": applications})).unwrap();
+    let routes = several.contents().applications;
+    let routes: Vec<_> = routes.iter().map(|it| (&*it.route_prefix, it.serving)).collect();
+    assert_eq!(routes, [("/quick", true), ("/slow", false), ("/", false), ("", false)]);
+    assert!(state("RUNNING", 1, &["RUNNING"]).contents().applications.is_empty());
+}
+
+#[test]
+fn a_raycluster_is_disrupted_by_the_eviction_of_its_head_or_of_a_quarter_of_its_workers() {
+    let is_disrupted = |pods| {
+        let health = Health::new(&samples::cluster(&[]), &samples::pods(pods), None, None, at(0));
+        health.disruption.is_some()
+    };
+    assert!(is_disrupted("head evicted, gpu-0 ready"));
+    assert!(is_disrupted(
+        "head ready, gpu-0 evicted, gpu-1 ready, gpu-2 ready, gpu-3 ready"
+    ));
+    assert!(!is_disrupted(
+        "head ready, gpu-0 evicted, gpu-1 ready, gpu-2 ready, gpu-3 ready, gpu-4 ready"
+    ));
+    assert!(!is_disrupted("head ready, gpu-0 unready"));
 }

@@ -48,6 +48,11 @@ pub(crate) fn record_reports<'a>(view: &View<'a>) -> Decisions<'a> {
                 } else {
                     report.max_ongoing_requests
                 },
+                applications: if report.replicas_unknown {
+                    copy.endpoints.applications.clone()
+                } else {
+                    report.applications.clone()
+                },
             };
             if endpoints != copy.endpoints {
                 decisions.change(copy, CopyChange::SetEndpoints(endpoints));
@@ -81,6 +86,7 @@ pub(crate) fn judge_copies<'a>(view: &View<'a>) -> Decisions<'a> {
             given_up,
             unhealthy_since: unhealthy_since(copy, verdict, view.now),
             backoff_until: backoff_until(view, copy, can_serve, &mut decisions),
+            was_rebuilt: copy.health.was_rebuilt && verdict != Verdict::Serving,
         };
         if is_flap(copy, verdict) {
             decisions.push(Decision::CountFlap(copy.member));

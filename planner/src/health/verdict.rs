@@ -66,9 +66,7 @@ fn judge_with_agent(copy: &CopyView<'_>, probes: ProbeResult, reached: bool) -> 
             Some(FaultKind::Unschedulable) | None => Verdict::Starting,
         };
     }
-    // One gateway is enough, since the others may have too few of the service's requests to tell.
-    let fails_requests = copy.observed.probes.iter().any(|probe| probe.fails_requests);
-    if fails_requests || !report.is_some_and(|report| report.serving) {
+    if copy.fails_requests() || !report.is_some_and(|report| report.serving) {
         return Verdict::Failing;
     }
     match probes {

@@ -83,7 +83,7 @@ pub fn unhealthy_copies<'a>(view: &View<'a>) -> Vec<&'a MemberName> {
     copies.into_iter().map(|copy| copy.member).collect()
 }
 
-/// Evicts a copy that has been unhealthy for `appAfter`, if another member can take its replacement.
+/// Evicts a copy that has been unhealthy for `appAfter`, or heals it in place if no member can take its replacement.
 pub fn evict_if_overdue<'a>(view: &View<'a>, copy: &CopyView<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
     let (Some(since), Some(cause)) = (copy.health.unhealthy_since, cause_for_eviction(view, copy)) else {
@@ -98,14 +98,14 @@ pub fn evict_if_overdue<'a>(view: &View<'a>, copy: &CopyView<'a>) -> Decisions<'
             failing: copy.member.clone(),
             unreplaced: other.member.clone(),
         };
-        return Decision::ReportUnplaced(Refusal::Service(obstacle)).into();
+        return keep_in_place(view, copy, Refusal::Service(obstacle));
     }
     if let Err(refusal) = candidates::replacement(view) {
         let refusal = Refusal::CannotEvict {
             member: copy.member.clone(),
             cause: refusal.into(),
         };
-        return Decision::ReportUnplaced(refusal).into();
+        return keep_in_place(view, copy, refusal);
     }
 
     decisions.change(copy, CopyChange::Evict(cause));
@@ -118,6 +118,25 @@ pub fn evict_if_overdue<'a>(view: &View<'a>, copy: &CopyView<'a>) -> Decisions<'
         if already_evicted.is_some() || copy.is_relocating() {
             decisions.change(copy, CopyChange::Drain(cause.into()));
         }
+    }
+    decisions
+}
+
+/// An agent replaces a RayCluster that it sees fail. A fault that only gateways see needs the control plane's word.
+fn keep_in_place<'a>(view: &View<'a>, copy: &CopyView<'a>, refusal: Refusal) -> Decisions<'a> {
+    let mut decisions = Decisions::from(Decision::ReportUnplaced(refusal));
+    let can_rebuild = || {
+        view.requirements(copy.member, copy.revision)
+            .is_ok_and(|it| it.can_rebuild)
+    };
+    let seems_well_to_agent = copy.is_settled() && copy.is_proven();
+    if copy.fails_requests()
+        && seems_well_to_agent
+        && !copy.health.was_rebuilt
+        && !view.fleet.is_frozen
+        && can_rebuild()
+    {
+        decisions.change(copy, CopyChange::Rebuild);
     }
     decisions
 }

@@ -48,6 +48,18 @@ pub struct Endpoints {
     pub behind_ingress: bool,
     /// How many requests the copy can run at once, or 0 if that is not known.
     pub max_ongoing_requests: u32,
+    /// Empty unless there are several.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub applications: Vec<ApplicationRoute>,
+}
+
+/// One of a copy's Serve applications.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ApplicationRoute {
+    pub name: String,
+    pub route_prefix: String,
+    pub serving: bool,
 }
 
 /// What must be remembered of past observations. Any of it can change in any state of the lifecycle.
@@ -66,6 +78,8 @@ pub struct CopyHealth {
     pub unhealthy_since: Option<Time>,
     /// The copy has failed repeatedly, and until then gets traffic only if no other copy can serve.
     pub backoff_until: Option<Time>,
+    /// The copy has been given a fresh RayCluster because it fails its requests, and has not served since.
+    pub was_rebuilt: bool,
 }
 
 /// A copy's claim to get its place back.
@@ -220,6 +234,12 @@ impl PlannedCopy {
         }
     }
 
+    /// Whether some of the copy's applications answer and others do not. Gateways then judge each by itself.
+    pub fn serves_in_part(&self) -> bool {
+        let any = |serving| self.endpoints.applications.iter().any(|it| it.serving == serving);
+        self.capacity_percent > 0 && !self.health.given_up && any(true) && any(false)
+    }
+
     /// The copy's address and its wake address, if it has no replicas yet and a gateway may wake it.
     pub fn warm_standby(&self) -> Option<(&str, &str)> {
         if self.health.has_served || self.health.given_up || !self.is_proven() || self.is_draining() {
@@ -243,7 +263,8 @@ impl PlannedCopy {
         } else {
             Tier::LastResort
         };
-        Some((self.serving_address()?, tier))
+        let address = self.endpoints.address.as_deref()?;
+        (self.health.has_served || self.serves_in_part()).then_some((address, tier))
     }
 }
 
@@ -316,6 +337,15 @@ impl PlannedCopy {
         self.previous = Some(new.previous);
         self.health.unhealthy_since = None;
         self.drain_started = None;
+    }
+
+    /// The same revision, in a fresh RayCluster. A rollback must not take that for an update that it can undo.
+    pub(crate) fn rebuild(&mut self) {
+        self.rebuild = self.rebuild.saturating_add(1);
+        if let Some(previous) = &mut self.previous {
+            previous.rebuild = self.rebuild;
+        }
+        self.health.was_rebuilt = true;
     }
 
     pub(crate) fn start_bake(&mut self, now: Time) {

@@ -8,7 +8,7 @@ mod update;
 
 use std::{collections::BTreeMap, time::Duration};
 
-pub use copy::{CopyHealth, Endpoints, PlannedCopy, RunningCopy, Tier};
+pub use copy::{ApplicationRoute, CopyHealth, Endpoints, PlannedCopy, RunningCopy, Tier};
 pub(crate) use copy::{Failback, NewRevision, Previous};
 pub use lifecycle::{Eviction, Lifecycle, Relocation};
 use rayfleet_resources::names::{MemberName, RevisionNumber};

@@ -67,6 +67,9 @@ reasons! {
         /// True. A copy that can answer has the traffic.
         #[action = "Nothing."]
         CopyServing { members: Vec<MemberName> } = "CopyServing",
+        /// False. No copy runs every application. Those that do run get their requests.
+        #[action = "Wait if an application is loading. Otherwise see each copy's applications."]
+        SomeApplicationsServing { members: Vec<MemberName> } = "SomeApplicationsServing",
         /// False. A copy runs replicas, but no probe has ever reached its address.
         #[action = "Check the agent's `--node-address` or `--load-balancer`, and the network."]
         AddressUnreachable { members: Vec<MemberName> } = "AddressUnreachable",

@@ -217,6 +217,9 @@ impl Display for Availability {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         match self {
             Self::CopyServing { members } => write!(f, "serving from {}", List(members)),
+            Self::SomeApplicationsServing { members } => {
+                write!(f, "only some applications serve, from {}", List(members))
+            }
             Self::AddressUnreachable { members } => write!(
                 f,
                 "no probe has reached the copy in {}: check the agent's --node-address or --load-balancer, and the \

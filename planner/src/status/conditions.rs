@@ -22,6 +22,8 @@ fn members_with(view: &View<'_>, test: impl Fn(&CopyView<'_>) -> bool) -> Option
 pub(super) fn available(view: &View<'_>) -> Condition {
     let reason = if let Some(members) = members_with(view, |copy| copy.health.can_serve && copy.weight > 0) {
         Availability::CopyServing { members }
+    } else if let Some(members) = members_with(view, |copy| copy.serves_in_part() && copy.route().is_some()) {
+        Availability::SomeApplicationsServing { members }
     } else if let Some(members) = members_with(view, |copy| copy.verdict == Verdict::Unreachable) {
         Availability::AddressUnreachable { members }
     } else {

@@ -8,5 +8,6 @@ use crate::view::{CopyView, View};
 
 /// Whether the copy's traffic should be elsewhere if any other copy can take it.
 fn is_avoided(view: &View<'_>, copy: &CopyView<'_>) -> bool {
-    copy.is_vacating() || copy.health.backoff_until.is_some() || view.awaits_rollback(copy)
+    let is_disrupted = copy.live_report().is_some_and(|report| report.is_disrupted);
+    is_disrupted || copy.is_vacating() || copy.health.backoff_until.is_some() || view.awaits_rollback(copy)
 }

@@ -1,6 +1,6 @@
 //! How a copy's reports and probes are judged, and what follows from the verdict.
 
-use rayfleet_planner::{FaultKind, Observed, Phase, Presence, Probe, Report, Tier};
+use rayfleet_planner::{ApplicationRoute, FaultKind, Observed, Phase, Presence, Probe, Report, Tier};
 use serde_json::json;
 
 use crate::{
@@ -425,4 +425,51 @@ fn one_gateways_word_that_a_copy_fails_its_requests_moves_its_traffic_and_gets_i
         .expect(&["a active Failing 100/0", "b standby Serving 100/100"]);
     world.wait(120);
     assert!(world.plan.copies["a"].eviction().is_some() && world.plan.copies.contains_key("c"));
+}
+
+#[test]
+fn a_copy_that_fails_its_requests_and_has_nowhere_to_go_gets_one_fresh_raycluster() {
+    let mut spec = hot();
+    spec["placement"]["standby"]["count"] = 2.into();
+    let mut world = World::running(spec);
+    world.observed_in("a").probes = vec![Probe {
+        fails_requests: true,
+        ..probe(true, Some(true), true)
+    }];
+    for (seconds, rebuild) in [(119, 0), (1, 1), (3600, 1)] {
+        assert_eq!(world.settle().wait(seconds).plan.copies["a"].rebuild, rebuild);
+    }
+}
+
+#[test]
+fn a_copy_whose_pods_are_being_evicted_lends_its_traffic_to_the_standby() {
+    let mut world = World::running(hot());
+    for (is_disrupted, copies) in [
+        (true, ["a active Serving 100/0", "b standby Serving 100/100"]),
+        (false, ["a active Serving 100/100", "b standby Serving 100/0"]),
+    ] {
+        world.observed_in("a").report.as_mut().unwrap().is_disrupted = is_disrupted;
+        world.settle().expect(&copies);
+    }
+}
+
+#[test]
+fn a_copy_is_routed_as_soon_as_one_of_its_applications_serves() {
+    let mut world = World::new(json!({}));
+    let application = |name: &str, serving| ApplicationRoute {
+        name: name.to_owned(),
+        route_prefix: format!("/{name}"),
+        serving,
+    };
+    for (is_quick_up, route) in [(false, None), (true, Some(("http://a:8000", Tier::LastResort)))] {
+        let revision = world.settle().plan.copies["a"].revision;
+        world.observed_in("a").report = Some(Report {
+            revision,
+            capacity_percent: 100,
+            address: Some("http://a:8000".to_owned()),
+            applications: vec![application("quick", is_quick_up), application("slow", false)],
+            ..Report::default()
+        });
+        assert_eq!(world.settle().plan.copies["a"].route(), route);
+    }
 }

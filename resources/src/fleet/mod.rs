@@ -52,7 +52,13 @@ impl FleetServiceSpec {
         let defaults = settings(&Health::default(), &Traffic::default());
         let changed = settings(&self.health, &self.traffic)
             .into_iter()
-            .filter(|setting| !defaults.contains(setting));
+            .filter(|setting| !defaults.contains(setting))
+            .chain(
+                self.health
+                    .probe
+                    .as_ref()
+                    .map(|probe| (healing::PROBE, probe.to_json())),
+            );
         let own = own.clone().into_iter().filter(|(name, _)| name != API_SERVER_BODY);
         own.chain(changed.map(|(name, value)| (name.to_owned(), value)))
             .collect()

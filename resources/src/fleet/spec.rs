@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{JsonText, Override, Period, Selector};
-use crate::ray::{Embedded, RayServiceSpec, healing::Healing};
+use crate::ray::{Embedded, Probe, RayServiceSpec, healing::Healing};
 
 pub const REGION_LABEL: &str = "topology.kubernetes.io/region";
 
@@ -85,6 +85,8 @@ pub struct Health {
     pub failure_threshold: u32,
     pub startup_deadline: Period,
     pub rotate_after: Period,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub probe: Option<Probe>,
 }
 
 impl Default for Health {
@@ -101,6 +103,7 @@ impl Default for Health {
             failure_threshold,
             startup_deadline: startup_deadline.into(),
             rotate_after: rotate_after.into(),
+            probe: None,
         }
     }
 }

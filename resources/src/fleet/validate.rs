@@ -136,6 +136,9 @@ impl FleetServiceSpec {
         ] {
             problems.require(period >= shortest, field, format_args!("must be at least {shortest}"));
         }
+        if let Some(probe) = &health.probe {
+            problems.nest("health.probe", probe.problems());
+        }
     }
 
     fn check_placement(&self, problems: &mut Problems) {

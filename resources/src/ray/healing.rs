@@ -1,9 +1,12 @@
 //! The health check and recovery settings of a RayService. They are annotations, so that they also work with KubeRay's
 //! CRD.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use super::annotations::{Annotations, INITIALIZING_TIMEOUT};
+use super::{
+    Probe,
+    annotations::{Annotations, INITIALIZING_TIMEOUT},
+};
 use crate::{Problems, fleet::Period};
 
 pub const PERIOD: &str = "rayfleet.dev/health-period";
@@ -11,10 +14,12 @@ pub const FAILURE_THRESHOLD: &str = "rayfleet.dev/failure-threshold";
 pub const STARTUP_DEADLINE: &str = "rayfleet.dev/startup-deadline";
 pub const ROTATE_AFTER: &str = "rayfleet.dev/rotate-after";
 pub const DRAIN: &str = "rayfleet.dev/drain";
+/// A [`Probe`], as JSON.
+pub const PROBE: &str = "rayfleet.dev/probe";
 
 pub const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Healing {
     pub period: Duration,
     pub failure_threshold: u32,
@@ -25,6 +30,7 @@ pub struct Healing {
     pub rotate_after: Duration,
     /// The longest time for which a replaced RayCluster keeps running to finish its requests.
     pub drain: Duration,
+    pub probe: Option<Arc<Probe>>,
 }
 
 impl Default for Healing {
@@ -36,6 +42,7 @@ impl Default for Healing {
             initializing_timeout: None,
             rotate_after: Duration::from_secs(60),
             drain: Duration::from_secs(5 * 60),
+            probe: None,
         }
     }
 }
@@ -76,6 +83,12 @@ impl Healing {
             None => {}
             Some(Ok(threshold @ 1..)) => healing.failure_threshold = threshold,
             Some(_) => problems.add(field(FAILURE_THRESHOLD), "must be a whole number, at least 1"),
+        }
+        match annotations.get(PROBE).map(|text| serde_json::from_str::<Probe>(text)) {
+            None => {}
+            Some(Ok(probe)) if probe.problems().0.is_empty() => healing.probe = Some(probe.into()),
+            Some(Ok(probe)) => problems.nest(&field(PROBE), probe.problems()),
+            Some(Err(cause)) => problems.add(field(PROBE), cause),
         }
         (healing, problems)
     }

@@ -8,6 +8,7 @@ pub mod healing;
 pub mod labels;
 mod options;
 pub mod pod;
+mod probe;
 mod requirements;
 mod serve_config;
 mod service;
@@ -18,6 +19,7 @@ pub use cluster_status::*;
 pub use embedded::Embedded;
 
 pub use options::*;
+pub use probe::Probe;
 pub use requirements::{Dependency, GroupRequirements, Requirements};
 pub use serve_config::ServeConfig;
 pub use service::*;

@@ -19,6 +19,8 @@ pub const UPGRADE_IN_PROGRESS: &str = "UpgradeInProgress";
 pub const SERVING: &str = "Serving";
 /// The condition that Ray runs exactly what the spec says.
 pub const SETTLED: &str = "Settled";
+/// The condition that Kubernetes is evicting the head, or many workers. It is present only while it is true.
+pub const DISRUPTED: &str = "Disrupted";
 pub const SUSPENDING: &str = "Suspending";
 pub const SUSPENDED: &str = "Suspended";
 /// The condition that the built-in reconcilers leave the object alone, because KubeRay also runs in the cluster.

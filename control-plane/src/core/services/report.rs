@@ -4,13 +4,17 @@ use std::{mem, net::IpAddr};
 
 use ipnet::IpNet;
 use prost::Message;
-use rayfleet_planner::{Fault, FaultKind, Report};
+use rayfleet_planner::{ApplicationRoute, Fault, FaultKind, Report};
 use rayfleet_probe::Address;
 use rayfleet_proto::{self as proto, CopyStatus};
 use rayfleet_reasons::{Reason, member::APPLIED};
 use rayfleet_resources::names::RevisionNumber;
 
 use crate::{convert::condition, reasons::RecordProblem};
+
+/// They are stored with the plan, and sent to every gateway. A copy with more, or longer ones, is judged as a whole.
+const MAX_APPLICATIONS: usize = 64;
+const MAX_APPLICATION_BYTES: usize = 512;
 
 #[derive(PartialEq)]
 pub struct CopyReport {
@@ -82,7 +86,21 @@ fn for_planner(message: &proto::CopyReport) -> Report {
         behind_ingress: message.behind_ingress,
         max_ongoing_requests: message.max_ongoing_requests,
         wakes: message.wakes,
+        is_disrupted: message.disrupted,
+        applications: applications(&message.application_routes),
     }
+}
+
+fn applications(routes: &[proto::ApplicationRoute]) -> Vec<ApplicationRoute> {
+    if routes.len() > MAX_APPLICATIONS || routes.iter().any(|route| route.encoded_len() > MAX_APPLICATION_BYTES) {
+        return Vec::new();
+    }
+    let application = |route: &proto::ApplicationRoute| ApplicationRoute {
+        name: route.name.clone(),
+        route_prefix: route.route_prefix.clone(),
+        serving: route.serving,
+    };
+    routes.iter().map(application).collect()
 }
 
 /// A host name counts as outside every range, since its member could point it anywhere.

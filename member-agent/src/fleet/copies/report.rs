@@ -8,7 +8,7 @@ use rayfleet_reasons::{
 };
 use rayfleet_resources::{
     names::ObjectKey,
-    ray::{ApplicationStatus, READY, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN},
+    ray::{ApplicationStatus, DISRUPTED, READY, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN},
 };
 
 use super::{assignment, table::ApplyOutcome};
@@ -74,6 +74,7 @@ pub fn of(
     report.capacity_percent = assignment::capacity_percent(service);
     report.settled = is_current && conditions::holds(&status.conditions, SETTLED);
     report.serving = is_serving(&status);
+    report.disrupted = conditions::holds(&status.conditions, DISRUPTED);
     if is_current
         && !report.settled
         && let Some(unsettled) = conditions::find(&status.conditions, SETTLED)
@@ -126,6 +127,8 @@ fn fault(reason: UnhealthyReason, status: &RayServiceStatus) -> Fault {
         | UnhealthyReason::DashboardUnreachable
         | UnhealthyReason::ImagePullBackOff
         | UnhealthyReason::PodsRefused
+        | UnhealthyReason::ProbeFailed
+        | UnhealthyReason::ProbeRefused
         | UnhealthyReason::ReconcileFailed
         | UnhealthyReason::RotationLimitReached => Fault::Ailing,
         UnhealthyReason::NoRoom => Fault::Unschedulable,

@@ -14,7 +14,7 @@ use crate::{
     fleet::{exposure::Exposure, membership::Membership},
     kubernetes::{Permit, key_of},
     operator::ray_service::ObservedStatus,
-    serve::{ServeMonitors, state::Size},
+    serve::{ServeMonitors, state::Contents},
 };
 
 /// A head that has not answered by then must not keep the whole member silent.
@@ -36,7 +36,7 @@ impl Reporter {
         let deadline = Instant::now() + FIRST_CHECKS_TIMEOUT;
         let lacks_count = |service: Arc<RayService>| {
             let observed = self.status_of(&service);
-            report::is_serving(&observed.status) && self.size(&service, &observed).is_none()
+            report::is_serving(&observed.status) && self.contents(&service, &observed).is_none()
         };
         while Instant::now() < deadline && self.membership.copies().any(lacks_count) {
             sleep(FIRST_CHECKS_POLL).await;
@@ -65,14 +65,19 @@ impl Reporter {
             .as_ref()
             .map(|service| self.status_of(service))
             .unwrap_or_default();
-        let size = service.as_ref().and_then(|service| self.size(service, &observed));
+        let contents = service.as_ref().and_then(|service| self.contents(service, &observed));
         let addresses = self.exposure.addresses(&self.membership.caches, &key);
         let mut report = report::of(&key, service.as_deref(), observed.status, addresses, outcome.as_ref());
         report.ignored = observed.ignored;
+        report.replicas_unknown = report.serving && contents.is_none();
+        let contents = contents.unwrap_or_default();
         if report.serving {
-            report.ready_replicas = size.unwrap_or_default().running_replicas;
-            report.max_ongoing_requests = size.unwrap_or_default().max_ongoing_requests;
-            report.replicas_unknown = size.is_none();
+            report.ready_replicas = contents.running_replicas;
+            report.max_ongoing_requests = contents.max_ongoing_requests;
+        }
+        // The status lists none while Ray cannot be asked, and the contents are then out of date.
+        if !report.applications.is_empty() {
+            report.application_routes = contents.applications;
         }
         if *self.is_stood_down.borrow() {
             report.conditions.push(report::stood_down());
@@ -89,9 +94,9 @@ impl Reporter {
         self.table.observed(&key_of(service)).unwrap_or_else(stored)
     }
 
-    fn size(&self, service: &RayService, observed: &ObservedStatus) -> Option<Size> {
+    fn contents(&self, service: &RayService, observed: &ObservedStatus) -> Option<Contents> {
         self.monitors
-            .size(service, &observed.status.active_service_status.ray_cluster_name)
+            .contents(service, &observed.status.active_service_status.ray_cluster_name)
     }
 }
 

@@ -3,6 +3,7 @@
 mod auth;
 mod autoscaler;
 mod deletion;
+mod disruption_budget;
 mod expectations;
 mod feature_gates;
 mod ingress;
@@ -66,6 +67,15 @@ pub fn watch_objects(caches: &Caches, workers: &Arc<Workers<Reconciler>>) {
     caches.pods.listen(workers.waker(owner_key::<RayCluster>));
     caches.services.listen(workers.waker(owner_key::<RayCluster>));
     caches.ingresses.listen(workers.waker(owner_key::<RayCluster>));
+    caches.disruption_budgets.listen(workers.waker(owner_key::<RayCluster>));
+    let (clusters, workers) = (caches.ray_clusters.clone(), workers.clone());
+    caches.disruption_budgets.listen(move |budget| {
+        if disruption_budget::is_users(budget) {
+            let namespace = key_of(budget).namespace;
+            let neighbours = clusters.keys().into_iter().filter(|key| key.namespace == namespace);
+            neighbours.for_each(|key| workers.wake(key));
+        }
+    });
 }
 
 /// A RayJob's cluster lives and dies by its job, which the agent does not run.
@@ -109,6 +119,7 @@ impl Reconcile for Reconciler {
         }
 
         let mut failures = Failures::default();
+        let mut budget_awaits_pod = false;
         match ParsedCluster::of(&cluster) {
             Ok(parsed) => {
                 // Before any pod, so that no key in Redis goes without its cleanup.
@@ -125,6 +136,9 @@ impl Reconcile for Reconciler {
                     parsed: &parsed,
                 };
                 writer.reconcile_pods(&pods, state, &mut failures).await;
+                if parsed.is_for_serve() {
+                    budget_awaits_pod = self.reconcile_budget(&parsed, state, &mut failures).await;
+                }
             }
             Err(problems) => {
                 state.backoffs = GroupBackoffs::default();
@@ -141,7 +155,7 @@ impl Reconcile for Reconciler {
         match (failures.to_retry, state.backoffs.shortest()) {
             (Some(error), _) => Err(error),
             (None, Some(delay)) => Ok(Next::After(delay.min(TICK))),
-            (None, None) => Ok(if is_unsettled {
+            (None, None) => Ok(if is_unsettled || budget_awaits_pod {
                 Next::After(TICK)
             } else {
                 Next::OnChange
@@ -204,6 +218,25 @@ impl Reconciler {
             }
             (None, None) => {}
         }
+    }
+
+    /// Returns whether time alone may change the budget. A refused budget leaves the RayCluster's status as it is.
+    async fn reconcile_budget(&self, parsed: &ParsedCluster<'_>, state: &mut State, failures: &mut Failures) -> bool {
+        // With the pods that this pass has made, so that the budget does not dip between a pod and its replacement.
+        let pods = state
+            .expectations
+            .overlay(self.caches.pods.owned_by(parsed.cluster), Instant::now());
+        let now = Timestamp::now();
+        if let Err(error) = disruption_budget::reconcile(&self.caches, parsed, &pods, now).await {
+            if !write::is_conflict(&error) {
+                let reason = WarningEvent::FailedToUpdateDisruptionBudget;
+                self.caches
+                    .events
+                    .warning(parsed.cluster, reason, &write::explain(&error));
+            }
+            failures.to_retry.get_or_insert(error);
+        }
+        pods.iter().any(|pod| disruption_budget::is_awaited(pod, now))
     }
 
     async fn report(&self, cluster: &RayCluster, pods: &[Arc<Pod>], fault: Option<&ReplicaFailure>) -> Result<()> {

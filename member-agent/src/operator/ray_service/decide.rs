@@ -115,7 +115,8 @@ pub fn heal(
         .is_none_or(|(last, since)| elapsed(last, since) > ROTATIONS_FORGOTTEN_AFTER);
     let count = if is_new_fault { 0 } else { record.rotations.count };
     let wait = healing.rotate_after.saturating_mul(1 << count.min(MAX_ROTATIONS));
-    let has_stayed_down = is_overdue || lasted(record.failing_since, now) > wait;
+    // One broken application is no sign of a broken RayCluster, while the others run in it.
+    let has_stayed_down = is_overdue || (lasted(record.failing_since, now) > wait && !health.answers_in_part());
     let needs_rotation = has_worked && has_stayed_down;
     if needs_rotation && count >= MAX_ROTATIONS {
         report(

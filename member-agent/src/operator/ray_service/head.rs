@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span};
 
+use super::redeploy::Redeploy;
 use crate::{
     kubernetes::{Backoff, Caches, is_deleting, pods, write},
     serve::{
@@ -38,6 +39,7 @@ pub struct HeadState {
     /// Newer than the record's receipt, until the record has been written.
     pub receipt: Option<String>,
     failed: Option<FailedSubmission>,
+    redeploy: Option<Redeploy>,
     /// The monitor's check that the last pass saw. The proxy is checked once for each.
     checked_at: Option<Instant>,
     /// Failed checks of the head's proxy in a row. `None` until it has answered once.
@@ -64,6 +66,8 @@ pub struct HeadContext<'a> {
     pub receipt: &'a str,
     /// The RayCluster is not selected yet, and must show that it answers before it is.
     pub is_pending: bool,
+    /// The applications of `submission` have run in this RayCluster before.
+    pub is_proven: bool,
 }
 
 impl HeadContext<'_> {
@@ -75,6 +79,7 @@ impl HeadContext<'_> {
             pods: all,
             reading,
             checked_at,
+            probe,
         } = self.monitor.check(self.cluster, self.healing, Trigger::Pass).await;
         let head = pods::head(&all);
         let Some((head, reading)) = head.zip(reading) else {
@@ -107,10 +112,21 @@ impl HeadContext<'_> {
 
         let serve = ServeHealth::of(&serve_state);
         let receipt = state.receipt.as_deref().unwrap_or(self.receipt);
+        let held = self.submission.filter(|it| it.receipt(&serve_state) == receipt);
+        let mut issue = health::serve_issue(&serve_state, self.healing.rotate_after / 2, now);
+        state.redeploy = held.and_then(|it| {
+            Redeploy::next(
+                state.redeploy.take(),
+                &it.id,
+                &serve_state,
+                issue.as_ref(),
+                Instant::now(),
+            )
+        });
+        let tries_again = state.redeploy.as_mut().is_some_and(|it| it.take_turn(Instant::now()));
         let unsent = self
             .submission
-            .filter(|it| state.submitting.is_some() || it.receipt(&serve_state) != receipt);
-        let mut issue = health::serve_issue(&serve_state, self.healing.rotate_after / 2, now);
+            .filter(|_| held.is_none() || state.submitting.is_some() || tries_again);
         // A fresh head's proxy passes its checks and takes requests, but answers none until a replica runs.
         let is_useful = serve.can_answer && !self.service.spec.exclude_head_pod_from_serve_svc;
         let takes_traffic = is_useful && self.proxy_is_up(head, state, is_new_check).await;
@@ -118,12 +134,16 @@ impl HeadContext<'_> {
         if let Some(submission) = unsent {
             issue = Some(self.submit(head, submission, state).await);
         }
+        if let Some(redeploy) = &state.redeploy {
+            issue = Some(redeploy.issue.clone());
+        }
         if issue.is_none() && serve.can_answer && !self.has_endpoint(&all).await {
             issue = Some(HealthIssue::starting(
                 UnhealthyReason::NoEndpoint,
                 "replicas run, but no proxy answers",
             ));
         }
+        let issue = probe.judge(issue, self.is_pending || !self.is_proven);
         Some(Health::new(self.cluster, &all, Some(serve), issue, now))
     }
 

@@ -10,6 +10,7 @@ mod head;
 mod observer;
 mod pass;
 mod record;
+mod redeploy;
 mod retirement;
 mod stand_down;
 mod status;
@@ -137,7 +138,7 @@ impl Reconcile for Reconciler {
             dashboard: &self.monitors.dashboard,
             monitor: state.monitor.insert(self.monitors.of(&service)),
             service: &service,
-            healing,
+            healing: healing.clone(),
             desired: desired.as_ref(),
             cluster_set: ClusterSet::of(&service, desired.as_ref(), clusters, self.selected(&service).as_deref()),
             taken_names,

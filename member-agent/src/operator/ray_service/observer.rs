@@ -99,7 +99,12 @@ impl ServeObserver {
             return Some(observed);
         };
 
-        let HeadReport { pods: all, reading, .. } = self.monitor.check(cluster, &healing, trigger).await;
+        let HeadReport {
+            pods: all,
+            reading,
+            probe,
+            ..
+        } = self.monitor.check(cluster, &healing, trigger).await;
         let (serve, issue) = match reading {
             None => (None, Some(health::head_issue(pods::head(&all), now))),
             Some(Reading::Undecided) => return None,
@@ -112,7 +117,7 @@ impl ServeObserver {
                     Some(issue) if issue.reason != UnhealthyReason::ApplicationFailed => Some(issue),
                     _ => Some(waiting_for_kuberay()),
                 };
-                (Some(ServeHealth::of(&state)), issue)
+                (Some(ServeHealth::of(&state)), probe.judge(issue, false))
             }
         };
         observed.active = Some(Health::new(cluster, &all, serve, issue, now));

@@ -107,6 +107,7 @@ impl Pass<'_> {
             submission: submission.as_ref(),
             receipt: &record.receipt,
             is_pending,
+            is_proven: (submission.as_ref()).is_none_or(|it| it.config.applications_id() == record.proven),
         };
         let health = match context.reconcile_head(head).await {
             // A RayCluster that has never served has no earlier status to keep.

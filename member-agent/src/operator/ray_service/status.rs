@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use rayfleet_reasons::member::{RayServiceReason, UnhealthyReason};
 use rayfleet_resources::ray::{
-    ClusterServeStatus, READY, RayService, RayServiceStatus, SERVING, SETTLED, SUSPENDED, SUSPENDING,
+    ClusterServeStatus, DISRUPTED, READY, RayService, RayServiceStatus, SERVING, SETTLED, SUSPENDED, SUSPENDING,
     UPGRADE_IN_PROGRESS,
 };
 
@@ -100,6 +100,9 @@ pub fn next(
             }
             None => conditions.set(SETTLED, true, RayServiceReason::ConfigRunning, ""),
         }
+        if let Some(disruption) = observed.active.as_ref().and_then(|active| active.disruption.as_ref()) {
+            conditions.set(DISRUPTED, true, RayServiceReason::PodsEvicted, disruption);
+        }
         if conditions::find(&before.conditions, SUSPENDED).is_some() {
             conditions.set(SUSPENDED, false, RayServiceReason::RayServiceResumed, "");
         }
@@ -168,6 +171,9 @@ fn set_serving(conditions: &mut Conditions<'_>, observed: &Observed, was_serving
     let has_replicas = (active.serve.as_ref())
         .is_some_and(|serve| serve.all_answer || (was_serving && serve.can_answer && !serve.has_outage));
     match (&active.issue, has_replicas, active.endpoints > 0) {
+        (Some(issue), ..) if issue.reason == UnhealthyReason::ProbeFailed => {
+            conditions.set(SERVING, false, issue.reason, &issue.message);
+        }
         (_, true, true) => {
             let count = active.serve.as_ref().map_or(0, |serve| serve.running_replicas);
             conditions.set(

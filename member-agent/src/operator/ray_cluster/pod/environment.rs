@@ -45,6 +45,12 @@ pub fn add_to_ray(context: &PodContext<'_>, ray: &mut Container, start_command: 
             ("RAY_SERVE_KV_TIMEOUT_S", "5"),
         ];
         ray.add_missing_env(timeouts.map(|(name, value)| EnvVar::literal(name, value)));
+        // Ray would otherwise stop waiting for its requests after 30 s, however long the pod may take.
+        if let Some(seconds) = context.group.template.spec.other.get("terminationGracePeriodSeconds") {
+            ray.add_missing_env(
+                (seconds.as_u64()).map(|it| EnvVar::literal("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", it.to_string())),
+            );
+        }
     }
     if is_head {
         let creator = if parsed.is_for_serve() {
