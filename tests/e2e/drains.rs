@@ -20,7 +20,7 @@ const LONG_REQUESTS: u32 = 5;
 
 /// Each long request leaves a file in its worker's `/tmp`.
 fn without_retries(example: Example) -> Example {
-    let mark = "if question.get('seconds'):\n            open(f'/tmp/long-{question[\"id\"]}', 'w').close()\n        await asyncio.sleep(";
+    let mark = "if question['seconds'] > 10:\n            open(f'/tmp/long-{question[\"id\"]}', 'w').close()\n        await asyncio.sleep(";
     example
         .with("traffic", json!({}))
         .with_code_edit("await asyncio.sleep(", mark)

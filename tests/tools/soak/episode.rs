@@ -26,7 +26,17 @@ fn choose(members: [&'static str; 3], random: &mut StdRng) -> Vec<Fault> {
         random.random_bool(chance).then_some(fault)
     };
     let rollout = pick(&[NewCode, NewSetting, BrokenCode, MissingImage], 0.5);
-    let loss = pick(&[Kill(target), CutOff(target), KillHead(target)], 0.8);
+    let losses = [
+        Kill,
+        CutOff,
+        KillHead,
+        KillReplica,
+        DeleteWorkerByForce,
+        EvictWorker,
+        Raise,
+        Hang,
+    ];
+    let loss = pick(&losses.map(|fault| fault(target)), 0.9);
     let management = pick(&[CutManagementLink(other), KillAgent(other)], 0.6);
     let control = pick(&[KillControlPlane], 0.4);
     let mut faults: Vec<_> = [management, loss, control].into_iter().flatten().collect();
@@ -60,7 +70,12 @@ pub async fn run(
         pause(random, 12).await;
     }
     pause(random, 20).await;
-    faults.retain(|fault| matches!(fault, Kill(_) | CutOff(_) | CutManagementLink(_) | KillControlPlane));
+    faults.retain(|fault| {
+        matches!(
+            fault,
+            Kill(_) | CutOff(_) | Raise(_) | Hang(_) | CutManagementLink(_) | KillControlPlane
+        )
+    });
     faults.shuffle(random);
     for fault in faults {
         log(format_args!("  the end of {fault:?}"));

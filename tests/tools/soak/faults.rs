@@ -2,16 +2,26 @@
 
 use anyhow::Result;
 use rayfleet_lab::{
-    Fleet,
+    Fleet, Member, Run,
     example::{Example, HEAD, text},
 };
 use serde_json::json;
+
+use crate::log;
+
+const WORKERS: &str = "--selector=ray.io/node-type=worker";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     Kill(&'static str),
     CutOff(&'static str),
     KillHead(&'static str),
+    KillReplica(&'static str),
+    DeleteWorkerByForce(&'static str),
+    EvictWorker(&'static str),
+    /// The member's replicas raise at every request.
+    Raise(&'static str),
+    Hang(&'static str),
     CutManagementLink(&'static str),
     KillAgent(&'static str),
     KillControlPlane,
@@ -37,6 +47,7 @@ impl Revision {
         let config = text(&example.service["spec"]["rayService"]["serveConfigV2"]);
         let config = config.replace("requests: 200", &format!("requests: {}", 200 + self.setting));
         Ok((example.with("rayService.serveConfigV2", config.into()))
+            .with_faults()
             .with_heads_starting_in_turn()
             .with("failover.failbackAfter", json!("5s"))
             .with("failover.appAfter", json!("1m"))
@@ -60,6 +71,16 @@ impl Fault {
                 ];
                 return fleet.members[name].kubectl(&delete).await.map(drop);
             }
+            Self::KillReplica(name) => {
+                return run_in_workers(&fleet.members[name], "pkill -9 -f ^ray::ServeReplica").await;
+            }
+            Self::DeleteWorkerByForce(name) => {
+                let delete = ["delete", "pods", WORKERS, "--force", "--grace-period=0"];
+                return fleet.members[name].kubectl(&delete).await.map(drop);
+            }
+            Self::EvictWorker(name) => return evict_workers(&fleet.members[name]).await,
+            Self::Raise(name) => return run_in_workers(&fleet.members[name], "touch /tmp/raise").await,
+            Self::Hang(name) => return run_in_workers(&fleet.members[name], "touch /tmp/hang").await,
             Self::CutManagementLink(name) => {
                 return fleet.members[name]
                     .cut_management_link(fleet.control_plane.address)
@@ -90,8 +111,46 @@ impl Fault {
             Self::Kill(name) | Self::CutOff(name) | Self::CutManagementLink(name) => {
                 fleet.member(name)?.recover().await
             }
+            Self::Raise(name) | Self::Hang(name) => {
+                run_in_workers(&fleet.members[name], "rm -f /tmp/raise /tmp/hang").await
+            }
             Self::KillControlPlane => fleet.start_control_planes().await,
             _ => Ok(()),
         }
     }
+}
+
+/// The names of the workers that run. A member with no copy has none.
+async fn workers(member: &Member) -> Result<Vec<String>> {
+    let names = "--output=jsonpath={.items[*].metadata.name}";
+    let list = ["get", "pods", WORKERS, "--field-selector=status.phase=Running", names];
+    Ok(member
+        .kubectl(&list)
+        .await?
+        .split_whitespace()
+        .map(str::to_owned)
+        .collect())
+}
+
+/// A worker may end meanwhile, or have no replica yet. The log then says that the fault missed it.
+async fn run_in_workers(member: &Member, command: &str) -> Result<()> {
+    for pod in workers(member).await? {
+        let exec = ["exec", &pod, "--container=ray", "--", "bash", "-c", command];
+        if member.kubectl(&exec).await.is_err() {
+            log(format_args!("    it missed {pod}"));
+        }
+    }
+    Ok(())
+}
+
+/// As a drain does, so a disruption budget may refuse it.
+async fn evict_workers(member: &Member) -> Result<()> {
+    for pod in workers(member).await? {
+        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
+        let post = format!("kubectl create --raw /api/v1/namespaces/default/pods/{pod}/eviction -f - <<<'{eviction}'");
+        if let Err(error) = member.command("bash").args(["-c", &post]).run().await {
+            log(format_args!("    it missed {pod}: {error}"));
+        }
+    }
+    Ok(())
 }
