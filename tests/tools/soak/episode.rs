@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rand::{Rng, rngs::StdRng, seq::SliceRandom};
-use rayfleet_lab::Fleet;
+use rayfleet_lab::{Fleet, Gateways};
 use rayfleet_proto::ServiceStatus;
 use tokio::time::sleep;
 
@@ -35,11 +35,13 @@ fn choose(members: [&'static str; 3], random: &mut StdRng) -> Vec<Fault> {
         EvictWorker,
         Raise,
         Hang,
+        LossyLink,
     ];
     let loss = pick(&losses.map(|fault| fault(target)), 0.9);
     let management = pick(&[CutManagementLink(other), KillAgent(other)], 0.6);
     let control = pick(&[KillControlPlane], 0.4);
-    let mut faults: Vec<_> = [management, loss, control].into_iter().flatten().collect();
+    let gateways = pick(&[RestartGateways], 0.4);
+    let mut faults: Vec<_> = [management, loss, control, gateways].into_iter().flatten().collect();
     faults.shuffle(random);
     // A dead member has no agent to kill, and a dead control plane takes no revision.
     faults.sort_by_key(|fault| !matches!(fault, KillAgent(_)));
@@ -52,30 +54,26 @@ async fn pause(random: &mut StdRng, longest_seconds: u64) {
 
 pub async fn run(
     fleet: &mut Fleet,
+    gateways: &mut Gateways,
     status: &ServiceStatus,
-    spares_control_plane: bool,
+    allows_restarts: bool,
     revision: &mut Revision,
     random: &mut StdRng,
 ) -> Result<()> {
     let mut members = MEMBERS;
     members.sort_by_key(|name| std::cmp::Reverse(status.copy(name).map(|copy| (copy.weight, copy.ready))));
     let mut faults = choose(members, random);
-    faults.retain(|fault| !(spares_control_plane && matches!(fault, KillControlPlane)));
+    faults.retain(|fault| allows_restarts || !fault.is_restart());
     for fault in &faults {
         log(format_args!("  {fault:?}"));
         fault
-            .begin(fleet, revision)
+            .begin(fleet, gateways, revision)
             .await
             .with_context(|| format!("{fault:?}"))?;
         pause(random, 12).await;
     }
     pause(random, 20).await;
-    faults.retain(|fault| {
-        matches!(
-            fault,
-            Kill(_) | CutOff(_) | Raise(_) | Hang(_) | CutManagementLink(_) | KillControlPlane
-        )
-    });
+    faults.retain(|fault| fault.lasts());
     faults.shuffle(random);
     for fault in faults {
         log(format_args!("  the end of {fault:?}"));

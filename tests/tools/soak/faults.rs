@@ -1,8 +1,10 @@
 //! What can happen to the fleet, and how each is undone.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use rayfleet_lab::{
-    Fleet, Member, Run,
+    Fleet, Gateways, Member, Run,
     example::{Example, HEAD, text},
 };
 use serde_json::json;
@@ -22,9 +24,12 @@ pub enum Fault {
     /// The member's replicas raise at every request.
     Raise(&'static str),
     Hang(&'static str),
+    /// A round trip of 250 ms, with 1% of the packets lost.
+    LossyLink(&'static str),
     CutManagementLink(&'static str),
     KillAgent(&'static str),
     KillControlPlane,
+    RestartGateways,
     /// A revision that needs a new RayCluster.
     NewCode,
     /// A revision that is applied in place.
@@ -57,7 +62,26 @@ impl Revision {
 }
 
 impl Fault {
-    pub async fn begin(self, fleet: &mut Fleet, revision: &mut Revision) -> Result<()> {
+    /// It starts the control plane or a gateway anew, which would hide a leak there.
+    pub fn is_restart(self) -> bool {
+        matches!(self, Self::KillControlPlane | Self::RestartGateways)
+    }
+
+    /// It goes on until `end`. The fleet repairs the others by itself.
+    pub fn lasts(self) -> bool {
+        matches!(
+            self,
+            Self::Kill(_)
+                | Self::CutOff(_)
+                | Self::Raise(_)
+                | Self::Hang(_)
+                | Self::LossyLink(_)
+                | Self::CutManagementLink(_)
+                | Self::KillControlPlane
+        )
+    }
+
+    pub async fn begin(self, fleet: &mut Fleet, gateways: &mut Gateways, revision: &mut Revision) -> Result<()> {
         let example = match self {
             Self::Kill(name) => return fleet.member(name)?.kill().await,
             Self::CutOff(name) => return fleet.members[name].cut_off().await,
@@ -81,6 +105,12 @@ impl Fault {
             Self::EvictWorker(name) => return evict_workers(&fleet.members[name]).await,
             Self::Raise(name) => return run_in_workers(&fleet.members[name], "touch /tmp/raise").await,
             Self::Hang(name) => return run_in_workers(&fleet.members[name], "touch /tmp/hang").await,
+            Self::LossyLink(name) => {
+                return fleet
+                    .member(name)?
+                    .move_far_away(Duration::from_millis(250), 0.01)
+                    .await;
+            }
             Self::CutManagementLink(name) => {
                 return fleet.members[name]
                     .cut_management_link(fleet.control_plane.address)
@@ -88,6 +118,7 @@ impl Fault {
             }
             Self::KillAgent(name) => return fleet.members[name].crash_agent().await,
             Self::KillControlPlane => return fleet.control_plane.kill().await,
+            Self::RestartGateways => return gateways.restart_in_turn(fleet).await,
             Self::NewCode => {
                 revision.code += 1;
                 revision.example()?
@@ -108,7 +139,7 @@ impl Fault {
 
     pub async fn end(self, fleet: &mut Fleet) -> Result<()> {
         match self {
-            Self::Kill(name) | Self::CutOff(name) | Self::CutManagementLink(name) => {
+            Self::Kill(name) | Self::CutOff(name) | Self::LossyLink(name) | Self::CutManagementLink(name) => {
                 fleet.member(name)?.recover().await
             }
             Self::Raise(name) | Self::Hang(name) => {

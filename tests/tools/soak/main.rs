@@ -9,7 +9,7 @@ use std::{fmt::Display, process::ExitCode, sync::LazyLock, time::Duration};
 use anyhow::{Context, Result};
 use clap::Parser;
 use rand::{SeedableRng, rngs::StdRng};
-use rayfleet_lab::{Fleet, Load, LoadReport, example::HOST, sandbox};
+use rayfleet_lab::{Fleet, Gateways, Load, LoadReport, example::HOST, sandbox};
 use tokio::time::Instant;
 
 use crate::{
@@ -60,11 +60,12 @@ async fn main() -> ExitCode {
 
 async fn soak(fleet: &mut Fleet, &Options { seed, minutes, rate }: &Options) -> Result<()> {
     let metrics = fleet.control_plane.expose_metrics().await?;
+    let mut gateways = Gateways::start(fleet).await?;
     fleet.add_members(&MEMBERS).await?;
     let (mut revision, mut memory) = (Revision::default(), Memory::default());
     revision.example()?.deploy(fleet).await?;
     checks::starving_moves_nothing(fleet).await?;
-    let load = Load::at_rate(fleet.gateway.address, HOST, rate);
+    let load = Load::at_rate(gateways.address, HOST, rate);
 
     let (started, length) = (Instant::now(), Duration::from_secs(60 * minutes));
     let (mut random, mut episodes) = (StdRng::seed_from_u64(seed), 0);
@@ -77,9 +78,16 @@ async fn soak(fleet: &mut Fleet, &Options { seed, minutes, rate }: &Options) -> 
             Fleet::copies(&status),
             load.with_report(ToString::to_string)
         ));
-        // A restart would hide a leak.
-        let spares_control_plane = started.elapsed() > length / 2;
-        episode::run(fleet, &status, spares_control_plane, &mut revision, &mut random).await?;
+        let allows_restarts = started.elapsed() < length / 2;
+        episode::run(
+            fleet,
+            &mut gateways,
+            &status,
+            allows_restarts,
+            &mut revision,
+            &mut random,
+        )
+        .await?;
         episodes += 1;
     }
 
@@ -87,7 +95,7 @@ async fn soak(fleet: &mut Fleet, &Options { seed, minutes, rate }: &Options) -> 
     // The last revision may have been a bad one, or have been rolled back for a fault that came during its trial.
     // This one must not be, so it waits until the last fault's damage is repaired.
     checks::until_every_copy_serves(fleet).await?;
-    Fault::NewSetting.begin(fleet, &mut revision).await?;
+    Fault::NewSetting.begin(fleet, &mut gateways, &mut revision).await?;
     checks::there_is_no_orphan(fleet).await?;
     checks::the_plan_is_stable(fleet, metrics).await?;
     memory.sample(fleet)?;

@@ -1,7 +1,6 @@
 //! `./dev try-upgrade`: runs a fleet on an old release under load, and upgrades it in the documented order.
 
 mod fixtures;
-mod gateways;
 mod programs;
 
 use std::{collections::BTreeMap, path::PathBuf, process::ExitCode, sync::Arc};
@@ -10,14 +9,14 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use futures::future::try_join_all;
 use rayfleet_lab::{
-    Fleet, Lab, Load, LoadReport, Member,
+    Fleet, Gateways, Lab, Load, LoadReport, Member,
     example::{Example, HOST, MIN_ANSWERS, NAME, text},
     repository, sandbox, until,
 };
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::{gateways::Gateways, programs::Programs};
+use crate::programs::Programs;
 
 const MEMBERS: [&str; 2] = ["east", "west"];
 const AT_REST: [&str; 2] = ["east active Serving 100%", "west standby Serving 0%"];

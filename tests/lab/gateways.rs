@@ -3,8 +3,9 @@
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
-use rayfleet_lab::{Fleet, HUB, Server, get, until};
 use tokio::process::Child;
+
+use crate::{Fleet, HUB, Server, get, until};
 
 pub struct Gateways {
     /// The load balancer's.
