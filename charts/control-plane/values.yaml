@@ -43,6 +43,9 @@ caSecret: ""
 # The contents of the file for --oidc, such as {issuer: ..., audience: ..., groups: {...}}.
 oidc: {}
 
+# The contents of the file for --tenants, such as {quota: {...}, namespaces: {...}}.
+tenants: {}
+
 gitops:
   # Also take services from the FleetService objects in this cluster.
   enabled: false

@@ -149,7 +149,21 @@ pub async fn backup(connection: Connection, out: &Path) -> Result<()> {
         serde_json::from_slice::<serde::de::IgnoredAny>(&file).is_ok(),
         "the backup did not arrive whole"
     );
-    files::write_private(out, &file)?;
+    save_backup(out, &file)
+}
+
+/// A file is replaced whole, also through a link. A pipe or a device is written to.
+fn save_backup(out: &Path, backup: &[u8]) -> Result<()> {
+    if out == Path::new("-") {
+        return output::write(backup);
+    }
+    match fs::metadata(out) {
+        Ok(existing) if !existing.is_file() => {
+            return fs::write(out, backup).with_context(|| format!("writing {}", out.display()));
+        }
+        Ok(_) => files::write_private(&fs::canonicalize(out)?, backup)?,
+        Err(_) => files::write_private(out, backup)?,
+    }
     output::line(out.display())
 }
 

@@ -113,6 +113,7 @@ pub enum Command {
     Credentials(CredentialsOptions),
     /// Save the whole store, for `rayfleet-control-plane restore`
     Backup {
+        /// Or - for standard output
         #[arg(value_name = "FILE")]
         out: PathBuf,
     },

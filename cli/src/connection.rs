@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use rayfleet_proto::{MAX_MESSAGE_BYTES, ServiceRef};
 use rayfleet_startup::{
@@ -49,9 +49,14 @@ impl GlobalOptions {
     /// then from the current context.
     pub fn resolve(mut self) -> Result<Self> {
         if self.context.is_none() {
-            let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-            self.config = self.config.or_else(|| variable("RAYFLEET_CONFIG").map(PathBuf::from));
-            self.token = self.token.or_else(|| variable("RAYFLEET_TOKEN"));
+            let config = std::env::var_os("RAYFLEET_CONFIG").filter(|path| !path.is_empty());
+            self.config = self.config.or(config.map(PathBuf::from));
+            self.token = self.token.or_else(|| std::env::var("RAYFLEET_TOKEN").ok());
+            // A script whose secret is missing must not go on as someone else, who may be the admin.
+            ensure!(
+                self.token.as_ref().is_none_or(|token| !token.trim().is_empty()),
+                "the token is empty: set --token or RAYFLEET_TOKEN to a token, or unset it"
+            );
             if self.config.is_some()
                 || self
                     .token

@@ -20,6 +20,7 @@ mod replica;
 mod restore;
 mod runtime;
 pub mod store;
+pub mod tenants;
 pub mod traffic;
 
 use std::process::ExitCode;

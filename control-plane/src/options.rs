@@ -87,6 +87,9 @@ pub struct Serving {
     /// Take the bearer tokens of the OpenID Connect provider that this file describes
     #[arg(long, value_name = "FILE")]
     pub oidc: Option<PathBuf>,
+    /// Take the namespaces' quotas, and the hosts that are tied to them, from this file
+    #[arg(long, value_name = "FILE")]
+    pub tenants: Option<PathBuf>,
     #[command(flatten)]
     pub dial: DialOptions,
     #[command(flatten)]

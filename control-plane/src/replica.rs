@@ -6,7 +6,6 @@ use std::{convert::Infallible, fs, future::pending, net::SocketAddr, path::PathB
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use rayfleet_probe::Dialer;
-use rayfleet_resources::names::MemberName;
 use rayfleet_startup::{
     listen,
     metrics::{self, MetricsServer},
@@ -19,6 +18,7 @@ use crate::{
     admin_config,
     api::{Api, Settings},
     clock,
+    core::Config,
     gitops::GitOps,
     identity::{Authority, Oidc, Seal},
     listener::{LeadershipState, Listener},
@@ -29,6 +29,7 @@ use crate::{
         etcd::{Etcd, LeaderLease},
         records::{AuthorityRecord, Root},
     },
+    tenants::Tenants,
 };
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(500);
@@ -40,7 +41,7 @@ struct Replica {
     listener: Arc<Listener>,
     dialer: Dialer,
     gitops: Option<GitOps>,
-    hosted_in: Option<MemberName>,
+    config: Config,
     hosts: Vec<String>,
     own_authority: Option<AuthorityRecord>,
     admin_config: PathBuf,
@@ -63,6 +64,10 @@ pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<Sock
     let own_authority = own_authority(&options, &seal)?;
     let dialer = Dialer::new(&options.dial)?;
     let oidc = options.oidc.as_deref().map(Oidc::read).transpose()?;
+    if let Some(oidc) = &oidc {
+        tokio::spawn(oidc.clone().refresh_forever());
+    }
+    let tenants = options.tenants.as_deref().map(Tenants::read).transpose()?;
     // Each member and each gateway replica keeps a connection, and a follower two.
     rlimit::increase_nofile_limit(u64::MAX).context("raising the limit on open files")?;
     let listen = options.listen.context("--listen is missing")?;
@@ -95,7 +100,10 @@ pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<Sock
         listener: Listener::start(socket),
         dialer,
         gitops: options.gitops.connect().await?,
-        hosted_in: options.hosted_in.map(Into::into),
+        config: Config {
+            hosted_in: options.hosted_in.map(Into::into),
+            tenants: Arc::new(tenants.unwrap_or_default()),
+        },
         hosts: advertised
             .iter()
             .map(|address| address.host().trim_matches(['[', ']']).to_owned())
@@ -251,7 +259,7 @@ impl Replica {
         let authority = Arc::new(self.install_authority(&root)?);
         self.listener.prepare_to_lead();
         tracing::info!(fleet = root.id, epoch = root.epoch, "leading");
-        let (runtime, fleet) = Runtime::start(store, stored, root, self.dialer.clone(), self.hosted_in.clone()).await?;
+        let (runtime, fleet) = Runtime::start(store, stored, root, self.dialer.clone(), self.config.clone()).await?;
         let api = Api::new(
             fleet.clone(),
             authority.clone(),

@@ -88,11 +88,16 @@ async fn main() -> ExitCode {
 async fn run(options: Options) -> Result<()> {
     // Each request needs a socket on both sides, and a failover holds thousands.
     rlimit::increase_nofile_limit(u64::MAX).context("raising the limit on open files")?;
+    // Before the join, which may wait for ever: the first process of a container ignores a signal that it does not handle.
+    let mut terminated = Box::pin(process::termination()?);
     let dialer = Dialer::new(&options.dial)?;
     let tls = options.tls_dir.map(certificates::acceptor).transpose()?;
     let metrics_server = MetricsServer::open(PROGRAM, options.telemetry.metrics_listen).await?;
     let data = DataDir::open(options.data_dir)?;
-    let identity = join::load_or_join(&data, options.join.as_deref(), Role::Gateway, "").await?;
+    let identity = tokio::select! {
+        identity = join::load_or_join(&data, options.join.as_deref(), Role::Gateway, "") => identity?,
+        () = &mut terminated => return Ok(()),
+    };
     let identity = identity.context("this gateway has not joined a fleet yet: pass --join TOKEN")?;
 
     let table = Arc::new(RouteTable::new(dialer.clone()));
@@ -103,7 +108,6 @@ async fn run(options: Options) -> Result<()> {
         options.hosted_in.unwrap_or_default(),
     )?;
 
-    let terminated = process::termination()?;
     let mut listeners = vec![bind(options.listen, None, &identity.name).await?];
     if let Some(address) = options.tls_listen {
         listeners.push(bind(address, tls, &identity.name).await?);

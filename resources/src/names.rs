@@ -17,6 +17,11 @@ pub struct ObjectKey {
 }
 
 impl ObjectKey {
+    /// The host that always leads to the service with this key.
+    pub fn host(&self) -> String {
+        format!("{}.{}", self.name, self.namespace)
+    }
+
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
         Self {
             namespace: namespace.into(),

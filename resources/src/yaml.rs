@@ -4,11 +4,11 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub(crate) fn read<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saphyr::Error> {
+    // One anchor may well be used a hundred times. The limits on nodes and text bound what aliases expand to.
+    let budget = serde_saphyr::budget! { enforce_alias_anchor_ratio: false };
     // No snippet: these errors reach logs and statuses, and the text may be a Serve config.
-    serde_saphyr::from_multiple_with_options(
-        text,
-        serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: true },
-    )
+    let options = serde_saphyr::options! { budget: budget, with_snippet: false, legacy_octal_numbers: true };
+    serde_saphyr::from_multiple_with_options(text, options)
 }
 
 /// The documents in YAML or JSON text, read as kubectl reads them. Empty documents are left out.
@@ -33,17 +33,19 @@ pub fn documents(text: &str) -> Result<Vec<Value>, String> {
 /// messages add a few of their own.
 pub(crate) fn check_depth(value: &Value) -> Result<(), String> {
     const MAX_DEPTH: usize = 64;
-    fn depth(value: &Value) -> usize {
-        match value {
-            Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-            Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
-            _ => 0,
-        }
-    }
     if depth(value) > MAX_DEPTH {
         return Err(format!("it is nested more than {MAX_DEPTH} deep"));
     }
     Ok(())
+}
+
+/// How many lists and objects are inside one another.
+pub fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
 }
 
 /// Parses JSON that is not valid YAML: objects with no separator, as `jq` prints them, and strings with control

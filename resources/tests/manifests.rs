@@ -303,3 +303,54 @@ fn what_is_too_deep_to_be_read_from_the_store_is_refused() {
     let refusal = read(&service.to_string()).expect_err("a refusal").to_string();
     assert!(refusal.contains("app.yaml") && refusal.contains("deep"), "{refusal}");
 }
+
+#[test]
+fn one_anchor_can_be_used_a_hundred_times() {
+    let (mut document, ..) = example_documents();
+    document["spec"]["rayService"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["tolerations"] = json!("@");
+    let tolerations = format!("[&any {{operator: Exists}}{}]", ", *any".repeat(120));
+    let spec = service(&document.to_string().replace("\"@\"", &tolerations)).spec;
+    assert_eq!(spec.ray_service.to_string().matches("Exists").count(), 121);
+}
+
+#[test]
+fn the_files_of_an_apply_share_one_budget_for_their_aliases() {
+    let text = format!(
+        "{{apiVersion: v1, kind: Secret, data: [&text {}{}]}}",
+        "x".repeat(10_000),
+        ", *text".repeat(1000)
+    );
+    let with_files = |count| {
+        let mut sources = vec![
+            Source {
+                name: "large.yaml",
+                text: &text
+            };
+            count
+        ];
+        sources.push(Source {
+            name: "app.yaml",
+            text: EXAMPLE,
+        });
+        manifest::read(&sources, "default")
+    };
+    with_files(3).unwrap();
+    let refusal = with_files(4).unwrap_err().to_string();
+    assert!(
+        refusal.contains("large.yaml") && refusal.contains("apply it in parts"),
+        "{refusal}"
+    );
+}
+
+#[test]
+fn a_config_map_counts_for_each_service_that_names_it() {
+    let (mut service, _, mut code) = example_documents();
+    code["data"]["large"] = "x".repeat(500_000).into();
+    let mut text = code.to_string();
+    for number in 0..70 {
+        service["metadata"]["name"] = format!("s{number}").into();
+        text += &format!("\n---\n{service}");
+    }
+    let refusal = read(&text).map(drop).unwrap_err().to_string();
+    assert!(refusal.contains("apply it in parts"), "{refusal}");
+}

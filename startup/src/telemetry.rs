@@ -4,9 +4,13 @@ use std::{io::IsTerminal, net::SocketAddr, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use tracing_appender::non_blocking::NonBlockingBuilder;
 use tracing_subscriber::{EnvFilter, Layer, fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
 use crate::{process, traces};
+
+/// A thread of its own writes the log, and further lines are dropped, so that a blocked pipe stops nothing.
+const MAX_UNWRITTEN_LINES: usize = 20_000;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Telemetry")]
@@ -46,7 +50,10 @@ impl Telemetry {
             Ok(exporter) => exporter,
             Err(error) => return process::exit_code(Err(error)),
         };
-        let logs = fmt::layer().with_writer(std::io::stderr);
+        let (writer, flush_on_drop) = NonBlockingBuilder::default()
+            .buffered_lines_limit(MAX_UNWRITTEN_LINES)
+            .finish(std::io::stderr());
+        let logs = fmt::layer().with_writer(writer);
         let logs = match self.log_format {
             LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).boxed(),
             LogFormat::Json => logs
@@ -71,7 +78,11 @@ impl Telemetry {
                 tracing::error!(cause = process::describe(&error), "stopping");
                 ExitCode::FAILURE
             }
-            (outcome, _) => process::exit_code(outcome),
+            (outcome, _) => {
+                // So that the error is the last line.
+                drop(flush_on_drop);
+                process::exit_code(outcome)
+            }
         }
     }
 }

@@ -27,6 +27,7 @@ mod roles;
 mod rollouts;
 mod stores;
 mod support;
+mod tenants;
 mod traffic;
 mod upgrades;
 
@@ -64,6 +65,10 @@ fn all_tests() -> Vec<Test> {
             roles::every_call_is_open_only_to_its_roles,
             roles::editors_and_viewers_keep_to_their_namespaces_until_they_are_revoked,
             roles::an_oidc_tokens_groups_decide_its_roles,
+            tenants::quotas_and_tied_hosts_hold_and_what_is_accepted_can_be_listed,
+            tenants::a_log_that_nobody_reads_stops_nothing,
+            tenants::a_backup_goes_through_a_link_or_a_pipe,
+            tenants::a_gateway_that_waits_to_join_can_be_stopped,
             identity::a_token_admits_only_whom_it_was_made_for,
             identity::a_name_belongs_to_one_cluster_until_an_admin_resets_it,
             identity::certificates_are_renewed_and_the_ca_is_replaced_without_a_restart,

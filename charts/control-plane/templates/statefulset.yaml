@@ -8,6 +8,7 @@
 {{- with .Values.sealKey.value }}{{ $_ := set $inline "key" (b64enc .) }}{{ end }}
 {{- with $etcd.password }}{{ $_ := set $inline "password" (b64enc .) }}{{ end }}
 {{- with .Values.oidc }}{{ $_ := set $inline "oidc.json" (toJson . | b64enc) }}{{ end }}
+{{- with .Values.tenants }}{{ $_ := set $inline "tenants.json" (toJson . | b64enc) }}{{ end }}
 {{- $flags := dict
   "listen" "[::]:7443"
   "data-dir" (printf "/var/lib/rayfleet/%s" (required "volume.folder is missing" .Values.volume.folder))
@@ -25,6 +26,7 @@
   (list "key-file" (.Values.sealKey.existingSecret | default (hasKey $inline "key" | ternary $own "")) "key")
   (list "etcd-password-file" ($etcd.existingPasswordSecret | default (hasKey $inline "password" | ternary $own "")) "password")
   (list "oidc" (hasKey $inline "oidc.json" | ternary $own "") "oidc.json")
+  (list "tenants" (hasKey $inline "tenants.json" | ternary $own "") "tenants.json")
   (list "etcd-ca" $etcd.caSecret "ca.crt")
   (list "etcd-cert" $etcd.clientSecret "tls.crt")
   (list "etcd-key" $etcd.clientSecret "tls.key")

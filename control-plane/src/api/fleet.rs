@@ -21,6 +21,7 @@ use crate::{
 };
 
 const MAX_MEMBER_LABELS: usize = 64;
+const MAX_LOSSES: usize = 1000;
 const MAX_ADDRESS_RANGES: usize = 64;
 
 fn or_default(namespace: &str) -> &str {
@@ -89,7 +90,10 @@ impl FleetApi for Api {
             expected_versions,
             take_over,
         } = request;
+        let permit = self.limits.begin_costly_call(&caller).await?;
+        let parser_permit = permit.clone();
         let parsed = tokio::task::spawn_blocking(move || {
+            let _permit = parser_permit;
             let sources: Vec<_> = manifests
                 .iter()
                 .map(|Manifest { name, text }| manifest::Source { name, text })
@@ -111,7 +115,11 @@ impl FleetApi for Api {
             adopt,
         };
         if dry_run {
-            return self.query(move |data, now| query::dry_run(data, apply, now)).await;
+            let previewed = self.query(move |data, now| {
+                let _permit = permit;
+                query::dry_run(data, apply, now)
+            });
+            return previewed.await;
         }
         Ok(Response::new(self.fleet.apply(&caller.actor, apply).await?))
     }
@@ -334,10 +342,15 @@ impl FleetApi for Api {
 
     async fn what_if(&self, request: Request<WhatIfRequest>) -> Reply<WhatIfResponse> {
         let (caller, WhatIfRequest { lose }) = into_parts(request)?;
-        let mut response = self
-            .fleet
-            .query(move |data, now| query::what_if(data, &lose, now))
-            .await?;
+        if lose.len() > MAX_LOSSES {
+            return Err(invalid(format!("lose: takes at most {MAX_LOSSES} names and labels")));
+        }
+        let permit = self.limits.begin_costly_call(&caller).await?;
+        let simulated = self.fleet.query(move |data, now| {
+            let _permit = permit;
+            query::what_if(data, &lose, now)
+        });
+        let mut response = simulated.await?;
         let may_see = |service: &ServiceRef| caller.is_in(Role::Viewer, &service.namespace);
         response
             .services

@@ -30,7 +30,7 @@ use tower::ServiceExt;
 use tracing::{Instrument, Span};
 
 use self::{
-    limits::{FailedJoins, Watches},
+    limits::{CallPermit, CallerLimits, FailedJoins},
     status::{internal, invalid},
 };
 use crate::{
@@ -77,7 +77,7 @@ pub struct Api {
     settings: Arc<Settings>,
     refused_peers: Arc<RefusedPeers>,
     failed_joins: FailedJoins,
-    watches: Watches,
+    limits: CallerLimits,
 }
 
 #[derive(Clone)]
@@ -100,7 +100,7 @@ impl Api {
             settings,
             refused_peers,
             failed_joins: FailedJoins::default(),
-            watches: Watches::default(),
+            limits: CallerLimits::default(),
         }
     }
 
@@ -157,16 +157,22 @@ impl Server {
         &self.api.fleet
     }
 
-    /// A caller is refused before its body is read.
     pub async fn answer(self, mut request: http::Request<Incoming>, peer: Peer) -> http::Response<Body> {
-        request.extensions_mut().insert(peer.clone());
+        let permit = CallPermit::default();
+        request.extensions_mut().insert(peer);
+        request.extensions_mut().insert(permit.clone());
+        self.route(request).await.map(|body| permit.hold_until_sent(body))
+    }
+
+    /// A caller is refused before its body is read.
+    async fn route(self, mut request: http::Request<Incoming>) -> http::Response<Body> {
         if !is_grpc(&request) {
             let Ok(response) = self.web.oneshot(request).await;
             return response.map(Body::new);
         }
         let mut span = Span::none();
         if let Some(role) = permissions::role_for(request.uri().path()) {
-            match self.api.authenticate(role, request.headers(), &peer).await {
+            match self.api.admit(role, request.headers(), request.extensions()).await {
                 Ok(caller) => drop(request.extensions_mut().insert(caller)),
                 Err(refusal) => return refusal.into_http(),
             }

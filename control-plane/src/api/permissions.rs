@@ -1,10 +1,10 @@
 //! Who may make which call. The calls about services go on to check the namespace.
 
-use http::{HeaderMap, header::AUTHORIZATION};
+use http::{Extensions, HeaderMap, header::AUTHORIZATION};
 use rayfleet_startup::{join::Role, tls, token::JoinToken};
 use tonic::Status;
 
-use super::{Api, Peer};
+use super::{Api, Peer, internal, limits::CallPermit};
 use crate::{error::Error, identity::Principal};
 
 /// The role that a call needs, or `None` if anyone may make it. What is not named here is for admins, so that a new call cannot be left open.
@@ -31,7 +31,15 @@ pub fn role_for(path: &str) -> Option<Role> {
 }
 
 impl Api {
-    pub(super) async fn authenticate(&self, role: Role, headers: &HeaderMap, peer: &Peer) -> Result<Principal, Status> {
+    /// Finds out who calls, checks the role, and waits until that caller may begin another call.
+    pub(super) async fn admit(
+        &self,
+        role: Role,
+        headers: &HeaderMap,
+        extensions: &Extensions,
+    ) -> Result<Principal, Status> {
+        let known = extensions.get::<Peer>().zip(extensions.get::<CallPermit>());
+        let (peer, permit) = known.ok_or_else(|| internal("the peer is not known"))?;
         let caller = self.identify(headers, peer).await;
         let caller = caller.inspect_err(|_| {
             self.refused_peers
@@ -44,6 +52,7 @@ impl Api {
                 caller.actor
             )));
         }
+        permit.set(self.limits.begin_call(&caller).await?);
         Ok(caller)
     }
 

@@ -95,7 +95,7 @@ impl Api {
             ),
         };
         let published = &self.fleet.published;
-        let permit = self.watches.begin(&caller)?;
+        let permit = self.limits.begin_watch(&caller)?;
         let distrusted = published.trust.distrusted(&caller);
         let mut watch = Watch {
             namespaces: NamespaceFilter::new(caller, namespace)?,

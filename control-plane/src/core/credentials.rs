@@ -1,6 +1,6 @@
 //! The keys, API tokens and join tokens that the fleet trusts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rayfleet_planner::Time;
 use rayfleet_proto::TrustedIdentity;
@@ -58,6 +58,12 @@ impl Credentials {
             }
         }
         ids
+    }
+
+    /// The namespaces that an API token names.
+    pub(super) fn granted_namespaces(&self) -> BTreeSet<&str> {
+        let granted = self.identities.values().flat_map(|record| &record.grant.namespaces);
+        granted.map(String::as_str).collect()
     }
 
     /// All that have not expired, by role and name.

@@ -4,18 +4,20 @@ use std::sync::Arc;
 
 use rayfleet_planner::{self as planner, Observed, Plan, Time};
 use rayfleet_proto::{Position, Route};
-use rayfleet_resources::names::{MemberName, ObjectKey};
+use rayfleet_resources::names::ObjectKey;
 
 use super::{
-    Service, ServiceView, credentials::Credentials, event_log::EventLog, members::Members,
+    Config, Service, ServiceView, credentials::Credentials, event_log::EventLog, members::Members,
     pinned_clusters::PinnedClusters, recovery::Recovery, services::Services, step::Step, templates::ComputeTemplates,
-    work_queue::Change,
+    usage::StoreUsage, work_queue::Change,
 };
 use crate::{
+    error::Result,
     store::{
         Contents, Generation,
-        records::{MemberRecord, Root, SettingsRecord},
+        records::{MemberRecord, Record, Root, SettingsRecord},
     },
+    tenants::Tenants,
     traffic::{Gateways, Traced, TrafficPlan},
 };
 
@@ -36,10 +38,13 @@ pub struct FleetData {
     pub templates: ComputeTemplates,
     pub credentials: Credentials,
     pub events: EventLog,
+    pub tenants: Arc<Tenants>,
+    pub usage: StoreUsage,
 }
 
 impl FleetData {
-    pub(super) fn load(mut stored: Contents, root: Root, hosted_in: Option<MemberName>, now: Time) -> Self {
+    pub(super) fn load(mut stored: Contents, root: Root, config: Config, now: Time) -> Self {
+        let usage = StoreUsage::of(&stored);
         let settings = match stored.take_each::<SettingsRecord>().next() {
             None => SettingsRecord::default(),
             Some((_, Ok(settings))) => settings,
@@ -49,7 +54,7 @@ impl FleetData {
         let mut recovery = Recovery::new(&settings, stored.take());
         let mut fleet = planner::Fleet {
             is_frozen: settings.frozen,
-            control_plane_in: hosted_in,
+            control_plane_in: config.hosted_in,
             ..Default::default()
         };
         let mut members = Members::default();
@@ -75,6 +80,8 @@ impl FleetData {
             templates: ComputeTemplates::new(stored.take()),
             credentials: Credentials::new(stored.take(), stored.take()),
             events: EventLog::new(stored.take()),
+            tenants: config.tenants,
+            usage,
         }
     }
 
@@ -99,6 +106,13 @@ impl FleetData {
             epoch: self.root.epoch,
             generation: self.generation,
         }
+    }
+
+    /// Fails if storing this record would take its namespace above its quota.
+    pub(super) fn check_quota<R: Record>(&self, key: &ObjectKey, record: &R) -> Result<()> {
+        let mut usage = self.usage.clone();
+        usage.add(key, record);
+        usage.check_growth(&self.usage, &key.namespace, self.tenants.quota(&key.namespace))
     }
 
     /// What the planner is told of a service's copies.

@@ -23,9 +23,10 @@ mod templates;
 #[cfg(test)]
 pub(crate) mod tests;
 mod trace;
+mod usage;
 mod work_queue;
 
-use std::mem;
+use std::{mem, sync::Arc};
 
 use rayfleet_planner::Time;
 use rayfleet_resources::names::MemberName;
@@ -45,7 +46,16 @@ use self::{
 use crate::{
     error::Result,
     store::{Contents, records::Root},
+    tenants::Tenants,
 };
+
+/// What the command line tells the core.
+#[derive(Clone, Default)]
+pub struct Config {
+    /// The member that the control plane runs in, if any.
+    pub hosted_in: Option<MemberName>,
+    pub tenants: Arc<Tenants>,
+}
 
 /// The state of one term of a leader.
 pub struct FleetState {
@@ -54,10 +64,10 @@ pub struct FleetState {
 }
 
 impl FleetState {
-    /// `hosted_in` is the member that the control plane runs in, if any. The first event must be [`Event::Start`].
-    pub fn load(stored: Contents, root: Root, hosted_in: Option<MemberName>, now: Time) -> Self {
+    /// The first event must be [`Event::Start`].
+    pub fn load(stored: Contents, root: Root, config: Config, now: Time) -> Self {
         Self {
-            data: FleetData::load(stored, root, hosted_in, now),
+            data: FleetData::load(stored, root, config, now),
             queue: WorkQueue::default(),
         }
     }
@@ -154,6 +164,7 @@ impl FleetState {
         for event in &mut effects.events {
             self.data.events.append(event, &mut effects.transaction);
         }
+        self.data.usage.follow(&effects.transaction);
         if !effects.transaction.is_empty() {
             self.data.generation += 1;
         }

@@ -16,12 +16,12 @@ use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation, jwk::Jwk};
 use parking_lot::RwLock;
 use rayfleet_planner::Time;
-use rayfleet_startup::{connect, process::describe, tls};
+use rayfleet_startup::{connect, join::Role, process::describe, tls};
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::{
     sync::Mutex,
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::Principal;
@@ -43,14 +43,29 @@ struct Config {
     ca_file: Option<PathBuf>,
     username_claim: Option<String>,
     groups_claim: Option<String>,
-    groups: BTreeMap<String, Grant>,
+    groups: BTreeMap<String, Group>,
 }
 
-#[derive(Default)]
-struct Keys {
-    all: Vec<(Option<String>, DecodingKey)>,
-    fetched: Option<Instant>,
+/// Unlike a stored `Grant` this refuses unknown fields, since a misspelt `namespaces` would go unnoticed on an admin.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Group {
+    role: Role,
+    #[serde(default)]
+    namespaces: Vec<String>,
 }
+
+impl Group {
+    fn grant(&self) -> Grant {
+        Grant {
+            role: self.role,
+            namespaces: self.namespaces.clone(),
+        }
+    }
+}
+
+/// Each key with its id.
+type Keys = Vec<(Option<String>, DecodingKey)>;
 
 pub struct Oidc {
     config: Config,
@@ -67,8 +82,9 @@ impl Oidc {
                 config.issuer.starts_with("https://"),
                 "issuer: must start with https://"
             );
-            for (name, grant) in &config.groups {
-                grant
+            for (name, group) in &config.groups {
+                group
+                    .grant()
                     .problems()
                     .into_result()
                     .with_context(|| format!("groups.{name}"))?;
@@ -84,7 +100,7 @@ impl Oidc {
         read().with_context(|| format!("--oidc {}", path.display()))
     }
 
-    pub async fn verify(self: &Arc<Self>, token: &str) -> Result<Principal, Error> {
+    pub async fn verify(&self, token: &str) -> Result<Principal, Error> {
         let claims = self
             .claims(token)
             .await
@@ -103,7 +119,7 @@ impl Oidc {
         let grants = listed
             .iter()
             .filter_map(|group| groups.get(group.as_str()?))
-            .cloned()
+            .map(Group::grant)
             .collect();
         let expires = Some(Time((claims["exp"].as_f64().unwrap_or(0.0) * 1e3) as u64));
         Ok(Principal {
@@ -115,30 +131,19 @@ impl Oidc {
         })
     }
 
-    async fn claims(self: &Arc<Self>, token: &str) -> Result<Value> {
+    async fn claims(&self, token: &str) -> Result<Value> {
         let header = jsonwebtoken::decode_header(token)
             .ok()
             .context("it is neither an API token nor a JWT")?;
         let find = || {
             let keys = self.keys.read();
-            let key = keys
-                .all
-                .iter()
-                .find(|(id, _)| *id == header.kid || header.kid.is_none());
-            (
-                key.map(|(_, key)| key.clone()),
-                keys.fetched.is_some_and(|at| at.elapsed() < KEYS_KEPT_FOR),
-            )
+            let key = keys.iter().find(|(id, _)| *id == header.kid || header.kid.is_none());
+            key.map(|(_, key)| key.clone())
         };
-        match find() {
-            (Some(_), true) => {}
-            (Some(_), false) if self.last_attempt.try_lock().is_err() => {}
-            (Some(_), false) => drop(tokio::spawn(self.clone().refresh())),
-            (None, _) => self.clone().refresh().await,
+        if find().is_none() {
+            self.refresh().await;
         }
-        let key = find()
-            .0
-            .context("its key is not one of the provider's, or those cannot be fetched")?;
+        let key = find().context("its key is not one of the provider's, or those cannot be fetched")?;
         // The key decides which algorithms are possible, and never the token.
         let mut validation = Validation::new_for_family(key.family());
         validation.set_issuer(&[&self.config.issuer]);
@@ -148,7 +153,15 @@ impl Oidc {
         Ok(jsonwebtoken::decode(token, &key, &validation)?.claims)
     }
 
-    async fn refresh(self: Arc<Self>) {
+    /// Fetches the keys even while no token arrives, so that the next token does not meet a withdrawn one.
+    pub async fn refresh_forever(self: Arc<Self>) {
+        loop {
+            sleep(KEYS_KEPT_FOR).await;
+            self.refresh().await;
+        }
+    }
+
+    async fn refresh(&self) {
         let mut last_attempt = self.last_attempt.lock().await;
         if last_attempt.is_some_and(|at| at.elapsed() < SHORTEST_PAUSE) {
             return;
@@ -191,13 +204,9 @@ impl Oidc {
                 let key = Jwk::deserialize(key).ok()?;
                 Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?))
             });
-        let all = usable
+        Ok(usable
             .filter(|(_, key)| key.family() != AlgorithmFamily::Hmac)
-            .collect();
-        Ok(Keys {
-            all,
-            fetched: Some(Instant::now()),
-        })
+            .collect())
     }
 
     async fn fetch(&self, url: &str) -> Result<Value> {
@@ -214,5 +223,19 @@ impl Oidc {
         Ok(serde_json::from_slice(
             &body.map_err(|error| anyhow!(error))?.to_bytes(),
         )?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_misspelt_limit_does_not_make_a_full_admin() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = "{issuer: 'https://login.invalid', audience: a, groups: {ml: {role: admin, namespace: [ml]}}}";
+        fs::write(&file, text).unwrap();
+        let error = describe(&Oidc::read(file.path()).err().unwrap());
+        assert!(error.contains("unknown field `namespace`"), "{error}");
     }
 }

@@ -18,7 +18,6 @@ use std::{
 
 use rayfleet_planner::Catalog;
 use rayfleet_probe::Dialer;
-use rayfleet_resources::names::MemberName;
 use tokio::{sync::mpsc, task::yield_now};
 
 pub use self::{handle::FleetHandle, publisher::DECISIONS};
@@ -29,7 +28,7 @@ use self::{
 };
 use crate::{
     clock,
-    core::{Effects, Event, FleetData, FleetState, Reply},
+    core::{Config, Effects, Event, FleetData, FleetState, Reply},
     error::Result,
     store::{self, Contents, Store, Writer, records::Root},
 };
@@ -57,11 +56,11 @@ impl Runtime {
         stored: Contents,
         root: Root,
         dialer: Dialer,
-        hosted_in: Option<MemberName>,
+        config: Config,
     ) -> Result<(Self, FleetHandle), store::Error> {
         let writer = Writer::new(store.clone(), stored.revision);
         let published = Arc::new(Published::new(&root, stored.revision));
-        let state = FleetState::load(stored, root, hosted_in, clock::now());
+        let state = FleetState::load(stored, root, config, clock::now());
         warm_cache(state.data());
         let (request_sender, requests) = mpsc::channel(QUEUE_LENGTH);
         let (connect_sender, connects) = mpsc::channel(QUEUE_LENGTH);

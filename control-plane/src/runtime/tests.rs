@@ -22,7 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{FleetHandle, Runtime};
 use crate::{
     core::{
-        Command, Observation,
+        Command, Config, Observation,
         tests::{apply, join, key, manifest, root},
     },
     error::Error,
@@ -72,7 +72,7 @@ impl TestRuntime {
     pub async fn start() -> Self {
         let store = Arc::<MemoryStore>::default();
         let dialer = Dialer::new(&DialOptions::default()).unwrap();
-        let (runtime, fleet) = Runtime::start(store.clone(), Contents::default(), root(), dialer, None)
+        let (runtime, fleet) = Runtime::start(store.clone(), Contents::default(), root(), dialer, Config::default())
             .await
             .unwrap();
         Self {

@@ -35,6 +35,14 @@ impl Transaction {
         self.0.is_empty()
     }
 
+    /// Each key in order, with the size of its value. `None` deletes the key.
+    pub fn sizes(&self) -> impl Iterator<Item = (&str, Option<usize>)> {
+        let size = |value: &serde_json::Result<Vec<u8>>| value.as_ref().map_or(0, Vec::len);
+        self.0
+            .iter()
+            .map(move |(key, value)| (key.as_str(), value.as_ref().map(size)))
+    }
+
     pub fn encode(self) -> Result<Writes, Error> {
         let encode = |(key, value): (String, Option<serde_json::Result<_>>)| match value.transpose() {
             Ok(value) => Ok((key, value)),

@@ -12,7 +12,7 @@ use crate::{convert::service_ref, store::records::ServiceRecord};
 fn route_without_backends(key: &ObjectKey, traffic: &Traffic, failover: &Failover) -> proto::Route {
     proto::Route {
         service: service_ref(key),
-        hosts: vec![format!("{}.{}", key.name, key.namespace)],
+        hosts: vec![key.host()],
         retry_always: traffic.retry == Retry::Always,
         hold_millis: traffic.hold.millis(),
         response_timeout_millis: traffic.response_timeout.map_or(0, |timeout| timeout.millis()),

@@ -9,7 +9,8 @@ use std::{
 use rand::Rng;
 use rayfleet_control_plane::{
     core::{
-        Command, Effects, Event, FleetState, Instruction, Observation, Origin, Reply, ServiceView, SessionId, Updates,
+        Command, Config, Effects, Event, FleetState, Instruction, Observation, Origin, Reply, ServiceView, SessionId,
+        Updates,
     },
     error::{Error, Result},
     traffic::Traced,
@@ -98,7 +99,7 @@ pub fn first_fence() -> Fence {
 }
 
 pub fn load(store: &Store, now: Time) -> FleetState {
-    FleetState::load(store.contents.clone(), store.root(), None, now)
+    FleetState::load(store.contents.clone(), store.root(), Config::default(), now)
 }
 
 impl Term {

@@ -74,6 +74,11 @@ impl SavedRoutes {
                 Ok(line) => updates.push(line.table),
                 // A crash has cut the last change short, so it was never acknowledged.
                 Err(_) if !updates.is_empty() && lines.peek().is_none() => {}
+                // The control plane sends a whole table anyway. Until then the gateway is not ready.
+                Err(error) if error.is::<serde_json::Error>() => {
+                    tracing::warn!(file = %self.path.display(), %error, "ignoring a damaged route table");
+                    return Ok(Vec::new());
+                }
                 Err(error) => return Err(error).with_context(|| format!("reading {}", self.path.display())),
             }
         }
@@ -153,6 +158,8 @@ mod tests {
         fs::write(&saved.path, &whole[..whole.len() - 5]).unwrap();
         assert_eq!(saved.load().unwrap(), updates[..1]);
         fs::write(&saved.path, &whole[5..]).unwrap();
+        assert_eq!(saved.load().unwrap(), []);
+        fs::write(&saved.path, r#"{"format": 2}"#).unwrap();
         assert!(saved.load().is_err());
     }
 }

@@ -25,10 +25,21 @@ pub struct RouteTable {
 #[derive(Default)]
 struct Index {
     by_name: BTreeMap<ServiceRef, Arc<Service>>,
-    by_host: HashMap<String, Arc<Service>>,
+    /// By `NAME.NAMESPACE`, which belongs to its service even if another has declared it.
+    by_own_host: HashMap<String, Arc<Service>>,
+    by_declared_host: HashMap<String, Arc<Service>>,
 }
 
 impl Index {
+    /// The map in which `host` leads to this service.
+    fn hosts_for(&mut self, service: &ServiceRef, host: &str) -> &mut HashMap<String, Arc<Service>> {
+        if host.split_once('.') == Some((&service.name, &service.namespace)) {
+            &mut self.by_own_host
+        } else {
+            &mut self.by_declared_host
+        }
+    }
+
     /// The new route of each service that the update changes. `None` removes the service.
     fn changed_routes(&self, update: StreamRoutesResponse) -> BTreeMap<ServiceRef, Option<proto::Route>> {
         let mut changed: BTreeMap<_, _> = update.removed.into_iter().map(|name| (name, None)).collect();
@@ -83,7 +94,13 @@ impl RouteTable {
     }
 
     pub fn find(&self, host: &str) -> Option<Arc<Service>> {
-        self.index.read().as_ref()?.by_host.get(host).cloned()
+        let index = self.index.read();
+        let index = index.as_ref()?;
+        index
+            .by_own_host
+            .get(host)
+            .or_else(|| index.by_declared_host.get(host))
+            .cloned()
     }
 
     /// All services, in the order of their names.
@@ -110,9 +127,12 @@ impl RouteTable {
         let changed = index.changed_routes(update);
 
         // All old hosts go first, since one update may pass a host from one service to another.
-        for service in changed.keys().filter_map(|name| index.by_name.get(name)) {
-            for host in &service.route().config.hosts {
-                index.by_host.remove(host);
+        for name in changed.keys() {
+            let Some(route) = index.by_name.get(name).map(|service| service.route()) else {
+                continue;
+            };
+            for host in &route.config.hosts {
+                index.hosts_for(name, host).remove(host);
             }
         }
         for (name, config) in changed {
@@ -121,9 +141,9 @@ impl RouteTable {
                 .remove(&name)
                 .unwrap_or_else(|| Arc::new(Service::new(name.clone())));
             if let Some(config) = &config {
-                index
-                    .by_host
-                    .extend(config.hosts.iter().map(|host| (host.clone(), service.clone())));
+                for host in &config.hosts {
+                    index.hosts_for(&name, host).insert(host.clone(), service.clone());
+                }
                 index.by_name.insert(name, service.clone());
             }
             self.replace_route(&service, config.unwrap_or_default());

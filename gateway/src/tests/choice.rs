@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use rand::{SeedableRng, rngs::StdRng};
 use rayfleet_probe::Health;
-use rayfleet_proto::{Route, Tier};
+use rayfleet_proto::{Route, ServiceRef, StreamRoutesResponse, Tier};
 use tokio::time::Instant;
 
 use super::{
@@ -201,4 +201,29 @@ async fn each_answer_is_reported_once_even_after_the_service_was_idle() {
     assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "500 0");
     assert_eq!(take_counts(), [(2, 1)]);
     assert_eq!(take_counts(), []);
+}
+
+#[tokio::test]
+async fn a_services_own_host_comes_before_one_that_another_has_declared() {
+    let gateway = Gateway::start_empty(&[], None).await;
+    let other = ServiceRef::new("dev", "mine");
+    let declaring = Route {
+        service: Some(other.clone()),
+        ..route(&[])
+    };
+    for (routes, removed) in [
+        (vec![declaring.clone(), route(&[])], Vec::new()),
+        (vec![declaring], Vec::new()),
+        (Vec::new(), vec![other]),
+    ] {
+        gateway.table.apply(StreamRoutesResponse {
+            routes,
+            removed,
+            ..Default::default()
+        });
+        assert_eq!(
+            gateway.table.find("chat.ml").unwrap().name,
+            ServiceRef::new("ml", "chat")
+        );
+    }
 }

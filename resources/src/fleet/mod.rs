@@ -25,6 +25,8 @@ use crate::{
 
 pub const API_VERSION: &str = "rayfleet.dev/v1";
 pub const KIND: &str = "FleetService";
+/// The API returns a spec as a protobuf `Struct`, in which each level takes up to three of the hundred that clients decode.
+pub const MAX_SPEC_DEPTH: usize = 30;
 /// The annotation that holds the request body of a service that was created through KubeRay's API server routes. Those
 /// routes return it when the service is read.
 pub const API_SERVER_BODY: &str = "rayfleet.dev/api-server-body";
@@ -68,14 +70,14 @@ impl FleetServiceSpec {
     pub fn named_config_maps(&self) -> BTreeSet<String> {
         let patches = self.overrides.iter().flat_map(|entry| &entry.patch);
         patches
-            .chain([&self.ray_service.tree()])
-            .flat_map(references::config_maps)
+            .chain([&self.ray_service])
+            .flat_map(|text| references::config_maps(&text.tree()))
             .collect()
     }
 
     /// Every host that the service answers to, `NAME.NAMESPACE` first.
     pub fn hosts(&self, key: &ObjectKey) -> Vec<String> {
-        let own = format!("{}.{}", key.name, key.namespace);
+        let own = key.host();
         let others = self.traffic.hosts.iter().filter(|host| **host != own).cloned();
         [own.clone()].into_iter().chain(others).collect()
     }

@@ -19,7 +19,7 @@ pub struct Override {
     pub member_selector: Selector,
     /// A JSON Patch on `rayService`.
     #[schemars(with = "Vec<crate::ray::Embedded<Value>>")]
-    pub patch: Vec<Value>,
+    pub patch: Vec<JsonText>,
 }
 
 #[derive(Clone, PartialEq, Serialize)]
@@ -76,7 +76,7 @@ impl Revision {
         {
             for (step, operation) in entry.patch.iter().enumerate() {
                 let field = format!("overrides[{index}].patch[{step}]");
-                apply(&mut ray_service, operation).map_err(|problem| Problems(vec![problem.under(&field)]))?;
+                apply(&mut ray_service, &operation.tree()).map_err(|problem| Problems(vec![problem.under(&field)]))?;
             }
         }
 

@@ -118,6 +118,11 @@ pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
     } else {
         take("spec")
     };
+    problems.require(
+        yaml::depth(&spec) <= fleet::MAX_SPEC_DEPTH,
+        "spec",
+        format_args!("is nested more than {} deep", fleet::MAX_SPEC_DEPTH),
+    );
     let spec = problems.keep("spec", problem::parse(&spec));
     problems.refuse_unknown("", &fields);
     let (Some(metadata), Some(spec)) = (known_metadata, spec) else {

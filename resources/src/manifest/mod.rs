@@ -1,5 +1,6 @@
 //! Turns the files that a user applies into services.
 
+mod budget;
 mod document;
 mod error;
 mod exports;
@@ -14,7 +15,7 @@ use std::{
 };
 
 pub use self::error::{Invalid, ManifestError};
-use self::{document::Body, error::MAX_REPORTED, lines::LineIndex};
+use self::{budget::Budget, document::Body, error::MAX_REPORTED, lines::LineIndex};
 use crate::{
     Problem, Problems,
     fleet::{ConfigMap, FleetService, FleetServiceSpec},
@@ -102,6 +103,7 @@ struct Origin {
 struct Reader<'a> {
     sources: &'a [Source<'a>],
     line_indexes: Vec<OnceCell<LineIndex>>,
+    budget: Budget,
     errors: Vec<ManifestError>,
     notices: Vec<String>,
 }
@@ -128,11 +130,12 @@ pub fn read(sources: &[Source<'_>], namespace: &str) -> Result<Input, Invalid> {
     let mut reader = Reader {
         sources,
         line_indexes,
+        budget: Budget::default(),
         errors: Vec::new(),
         notices: Vec::new(),
     };
-    let documents = reader.read_documents(namespace);
-    let services = reader.assemble(documents);
+    let documents = reader.read_documents(namespace).map_err(input_error)?;
+    let services = reader.assemble(documents).map_err(input_error)?;
     if !reader.errors.is_empty() {
         return Err(Invalid(reader.errors));
     }
@@ -199,7 +202,8 @@ impl Reader<'_> {
         }
     }
 
-    fn read_documents(&mut self, namespace: &str) -> Vec<(Origin, Body)> {
+    /// Fails only when the budget is spent. Other errors are collected.
+    fn read_documents(&mut self, namespace: &str) -> Result<Vec<(Origin, Body)>, String> {
         let mut documents = Vec::new();
         for (source, Source { name, text }) in self.sources.iter().enumerate() {
             let values = yaml::documents(text).unwrap_or_else(|cause| {
@@ -212,6 +216,8 @@ impl Reader<'_> {
                 }
                 Vec::new()
             });
+            values.iter().for_each(|value| self.budget.charge_document(value));
+            self.budget.check()?;
             for (path, value) in (0..)
                 .zip(values)
                 .flat_map(|(index, it)| document::unwrap_list(format!("[{index}]"), it))
@@ -235,10 +241,10 @@ impl Reader<'_> {
                 }
             }
         }
-        documents
+        Ok(documents)
     }
 
-    fn assemble(&mut self, documents: Vec<(Origin, Body)>) -> Vec<Submitted> {
+    fn assemble(&mut self, documents: Vec<(Origin, Body)>) -> Result<Vec<Submitted>, String> {
         let mut config_maps = BTreeMap::new();
         let mut services = Vec::new();
         let mut service_keys = BTreeSet::new();
@@ -267,6 +273,8 @@ impl Reader<'_> {
             for name in service.spec.named_config_maps() {
                 let key = ObjectKey::new(&service.key.namespace, &name);
                 if let Some((_, Ok(data))) = config_maps.get(&key) {
+                    self.budget.charge_config_map(data);
+                    self.budget.check()?;
                     service.spec.config_maps.retain(|map| map.name != name);
                     service.spec.config_maps.push(ConfigMap {
                         name,
@@ -286,7 +294,7 @@ impl Reader<'_> {
                 self.add_errors(&origin, problems);
             }
         }
-        services.into_iter().map(|(_, submitted)| submitted).collect()
+        Ok(services.into_iter().map(|(_, submitted)| submitted).collect())
     }
 
     fn check(&mut self, origin: &Origin, service: &FleetService) {

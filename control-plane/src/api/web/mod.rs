@@ -20,7 +20,7 @@ use tokio::time::timeout;
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
-use super::{Api, MAX_REQUEST_BYTES, internal, invalid};
+use super::{Api, MAX_REQUEST_BYTES, invalid};
 use crate::identity::Principal;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -108,8 +108,7 @@ impl Api {
                 "a change from a web page needs a bearer token",
             ));
         }
-        let peer = head.extensions.get().ok_or_else(|| internal("the peer is not known"))?;
-        let caller = self.authenticate(role, &head.headers, peer).await?;
+        let caller = self.admit(role, &head.headers, &head.extensions).await?;
         let body = timeout(BODY_TIMEOUT, axum::body::to_bytes(body, MAX_REQUEST_BYTES))
             .await
             .ok()

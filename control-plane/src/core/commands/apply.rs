@@ -13,7 +13,7 @@ use crate::{
     convert::service_ref,
     core::{
         Apply, FleetData, Preconditions, recovery,
-        services::revision_id,
+        services::{check_hosts, revision_id},
         step::{Step, Subject},
         work_queue::Change,
     },
@@ -113,9 +113,9 @@ pub fn validate_apply(data: &FleetData, request: Apply, now: Time) -> Result<Val
     let is_changed = |(key, record): &(&ObjectKey, &ServiceRecord)| {
         data.services.get(key).is_none_or(|service| *service.record != **record)
     };
-    data.services
-        .hosts
-        .check(&records.iter().filter(is_changed).collect())?;
+    let changed = records.iter().filter(is_changed).collect();
+    check_hosts(data, &changed)?;
+    check_quotas(data, &changed, now)?;
     if data.fleet.is_frozen && preconditions.source == Source::Api {
         response
             .warnings
@@ -214,6 +214,40 @@ fn require_reports(data: &FleetData, key: &ObjectKey) -> Result<()> {
     }
 }
 
+fn check_quotas(data: &FleetData, changed: &BTreeMap<&ObjectKey, &ServiceRecord>, now: Time) -> Result<()> {
+    let mut usage = data.usage.clone();
+    for (key, record) in changed {
+        let version = next_version(data);
+        usage.add(
+            key,
+            &ServiceRecord {
+                version,
+                ..(*record).clone()
+            },
+        );
+        if let Some(revision) = new_revision(data, key, record, now) {
+            usage.add(revision_id(key, record.revision), &revision);
+        }
+    }
+    changed
+        .keys()
+        .try_for_each(|key| usage.check_growth(&data.usage, &key.namespace, data.tenants.quota(&key.namespace)))
+}
+
+/// The epoch keeps a restored store from giving out a version a second time.
+fn next_version(data: &FleetData) -> u64 {
+    (data.root.epoch << 32).wrapping_add(data.generation + 1)
+}
+
+/// `None` if the record's revision is stored already.
+fn new_revision(data: &FleetData, key: &ObjectKey, record: &ServiceRecord, now: Time) -> Option<RevisionRecord> {
+    let before = data.services.get(key).map(|service| service.record.revision);
+    (before != Some(record.revision)).then(|| RevisionRecord {
+        contents: record.spec.revision(),
+        created: now,
+    })
+}
+
 /// Checks each combination of overrides that some selected member would get.
 fn check_overrides(data: &FleetData, service: &FleetService) -> Result<()> {
     if service.spec.overrides.is_empty() {
@@ -239,18 +273,9 @@ fn check_overrides(data: &FleetData, service: &FleetService) -> Result<()> {
 
 /// Stores a service's new record, with its revision if that is new.
 pub fn store_record(data: &mut FleetData, key: ObjectKey, mut record: ServiceRecord, step: &mut Step) {
-    // The epoch keeps a restored store from giving out a version a second time.
-    record.version = (data.root.epoch << 32).wrapping_add(data.generation + 1);
+    record.version = next_version(data);
     step.put(&key, &record);
-    if data
-        .services
-        .get(&key)
-        .is_none_or(|before| before.record.revision != record.revision)
-    {
-        let revision = RevisionRecord {
-            contents: record.spec.revision(),
-            created: step.now,
-        };
+    if let Some(revision) = new_revision(data, &key, &record, step.now) {
         step.put(revision_id(&key, record.revision), &revision);
     }
     let caught_up = recovery::caught_up(data, &key, &record);

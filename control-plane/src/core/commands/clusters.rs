@@ -65,6 +65,7 @@ pub fn create(
             "the cluster takes more than {MAX_RECORD_BYTES} bytes"
         )));
     }
+    data.check_quota(&key, &record)?;
     store(data, &key, record, Action::ClusterPinned, step);
     Ok(data.clusters.require(&key)?.describe(&data.members))
 }

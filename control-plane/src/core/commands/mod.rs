@@ -8,6 +8,8 @@ mod members;
 mod rollouts;
 mod sessions;
 
+use rayfleet_resources::names::ObjectKey;
+
 pub use self::apply::validate_apply;
 use super::{Command, FleetData, Reply, recovery, step::Step};
 use crate::error::Result;
@@ -44,7 +46,10 @@ pub fn run(command: Command, data: &mut FleetData, step: &mut Step) -> Result<Re
             return clusters::create(data, *body, member, step).map(|cluster| Reply::ClusterCreated(cluster.into()));
         }
         Command::DeleteCluster(key) => clusters::delete(data, &key, step)?,
-        Command::CreateTemplate(template) => data.templates.create(*template, step)?,
+        Command::CreateTemplate(template) => {
+            data.check_quota(&ObjectKey::new(&template.namespace, &template.name), &*template)?;
+            data.templates.create(*template, step)?;
+        }
         Command::DeleteTemplate(key) => data.templates.delete(key, step)?,
 
         Command::CreateJoinToken { id, token } => identities::create_join_token(data, id, token, step)?,

@@ -5,7 +5,7 @@ use rayfleet_proto::{Position, Route};
 use rayfleet_reasons::Reason;
 
 use crate::{
-    core::{FleetData, event_log::EventLog},
+    core::{Config, FleetData, event_log::EventLog},
     reasons::Action,
     store::{
         self, Contents, Transaction, Writes,
@@ -64,7 +64,7 @@ fn complete_inherited_routes(
     store::migrate(backup, &mut root, &mut migration);
     contents.apply(&migration.encode()?);
 
-    let data = FleetData::load(contents, root, None, now);
+    let data = FleetData::load(contents, root, Config::default(), now);
     for key in data.recovery.inherited.keys() {
         if let Some(route) = data.route(key) {
             transaction.put(

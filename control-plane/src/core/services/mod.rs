@@ -16,6 +16,7 @@ use rpds::RedBlackTreeMapSync;
 
 use self::hosts::Hosts;
 pub use self::{
+    hosts::check_hosts,
     instruction::Instruction,
     report::{drop_foreign_addresses, may_report},
     service::Service,
@@ -33,7 +34,7 @@ use crate::{
 #[derive(Clone, Default)]
 pub struct Services {
     by_key: RedBlackTreeMapSync<ObjectKey, Service>,
-    pub(super) hosts: Hosts,
+    hosts: Hosts,
 }
 
 pub fn revision_id(key: &ObjectKey, number: RevisionNumber) -> String {

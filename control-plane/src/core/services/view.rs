@@ -6,7 +6,7 @@ use prost::Message;
 use rayfleet_planner::{self as planner, Capacity, Outcome, Phase, Time};
 use rayfleet_proto::{self as proto, Condition, CopyStatus, ServiceMetadata, ServiceStatus};
 use rayfleet_reasons::Reason;
-use rayfleet_resources::{fleet, names::ObjectKey};
+use rayfleet_resources::{fleet, names::ObjectKey, yaml};
 
 use super::{Service, report::CopyReport};
 use crate::{
@@ -109,11 +109,14 @@ impl ServiceView {
         self.record.as_deref()
     }
 
+    /// Release 0.1.0 stored specs that are too deep for a client to decode. Those are left out, so that a list works.
     pub fn whole(&self) -> proto::FleetService {
         let spec = self
             .record
             .as_ref()
-            .and_then(|record| proto::json::to_struct(serde_json::json!(record.spec)));
+            .map(|record| serde_json::json!(record.spec))
+            .filter(|spec| yaml::depth(spec) <= fleet::MAX_SPEC_DEPTH)
+            .and_then(proto::json::to_struct);
         proto::FleetService {
             spec,
             ..self.without_spec()

@@ -4,6 +4,7 @@ mod commands;
 mod liveness;
 mod purity;
 mod restore;
+mod tenants;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -16,7 +17,7 @@ use rayfleet_resources::{manifest, names::ObjectKey};
 use rayfleet_startup::join::Role;
 use serde_json::{Value, json};
 
-use super::{Apply, Command, Effects, Event, FleetState, Observation, Origin, Preconditions, Reply, SessionId};
+use super::{Apply, Command, Config, Effects, Event, FleetState, Observation, Origin, Preconditions, Reply, SessionId};
 use crate::{
     convert::service_ref,
     error::Result,
@@ -118,7 +119,11 @@ struct Fleet {
 
 impl Fleet {
     fn load(store: Contents, now: Time) -> Self {
-        let state = FleetState::load(store.clone(), Root::of(&store).unwrap().unwrap(), None, now);
+        Self::load_with(store, Config::default(), now)
+    }
+
+    fn load_with(store: Contents, config: Config, now: Time) -> Self {
+        let state = FleetState::load(store.clone(), Root::of(&store).unwrap().unwrap(), config, now);
         let mut fleet = Self {
             state,
             store,
