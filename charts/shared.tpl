@@ -86,7 +86,7 @@ spec:
         {{- range .Values.env }}
         - {{ toJson . }}
         {{- end }}
-      command: [{{ include "rayfleet.name" . }}]
+      command: {{ .command | default (list (include "rayfleet.name" .)) | toJson }}
       args:
         - --metrics-listen=[::]:9090
         {{- include "rayfleet.flags" (dict "log-format" .Values.log.format "otlp-endpoint" .Values.otlpEndpoint) | trim | nindent 8 }}
@@ -158,20 +158,24 @@ data:
 {{- end }}
 {{- end }}
 
-{{/* The start of the Service before a control plane or a gateway, up to its ports. */}}
+{{/* A Service before a control plane or a gateway, without its ports. Takes the root, a name and the settings. */}}
 {{- define "rayfleet.service" -}}
+{{- $root := index . 0 }}
+{{- $service := index . 2 -}}
 apiVersion: v1
 kind: Service
-metadata: {{- include "rayfleet.metadata" . | nindent 2 }}
-  annotations: {{ toJson .Values.service.annotations }}
+metadata:
+  name: {{ index . 1 }}
+  namespace: {{ $root.Release.Namespace | quote }}
+  labels: {{- include "rayfleet.selector" $root | nindent 4 }}
+  annotations: {{ toJson $service.annotations }}
 spec:
-  type: {{ .Values.service.type }}
-  {{- with .Values.service.sourceRanges }}
-  {{- if ne $.Values.service.type "LoadBalancer" }}{{ fail "service.sourceRanges needs the type LoadBalancer" }}{{ end }}
+  type: {{ $service.type }}
+  {{- with $service.sourceRanges }}
+  {{- if ne $service.type "LoadBalancer" }}{{ fail "service.sourceRanges needs the type LoadBalancer" }}{{ end }}
   loadBalancerSourceRanges: {{ toJson . }}
   {{- end }}
-  selector: {{- include "rayfleet.selector" . | nindent 4 }}
-  ports:
+  selector: {{- include "rayfleet.selector" $root | nindent 4 }}
 {{- end }}
 
 {{- define "rayfleet.claim" -}}

@@ -32,6 +32,7 @@ etcd:
   existingPasswordSecret: ""
 
 # The key that encrypts the CA's key in the store and in backups. Make one with `openssl rand -hex 32`, and keep a copy.
+# It is required with etcd. Otherwise the control plane generates one on its volume.
 sealKey:
   value: ""
   # Or a Secret of your own, with the key "key".
@@ -39,6 +40,9 @@ sealKey:
 
 # A Secret with the tls.crt and tls.key of your own CA. It is used at the first start.
 caSecret: ""
+
+# A Secret of type kubernetes.io/tls, with the certificate that browsers get for the status page.
+tlsSecret: ""
 
 # The contents of the file for --oidc, such as {issuer: ..., audience: ..., groups: {...}}.
 oidc: {}

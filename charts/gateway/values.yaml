@@ -13,13 +13,41 @@ replicas: 2
 volume: {size: 1Gi, storageClass: ""}
 
 service:
+  # A LoadBalancer is made only once sourceRanges says who may reach it. 0.0.0.0/0 means everyone.
   type: LoadBalancer
+  # Turn this off to serve only TLS.
+  http: true
   port: 80
   nodePort: null
   tlsPort: 443
   tlsNodePort: null
   annotations: {}
   sourceRanges: []
+  # Local keeps the clients' addresses behind a load balancer that passes packets through.
+  externalTrafficPolicy: Local
+
+# Where the members that have no address dial this gateway. Only the fleet's members are let in.
+tunnel:
+  # The HOST:PORT at which they reach the Service rayfleet-gateway-tunnel. Without it, the gateway takes no tunnels.
+  advertise: ""
+  service:
+    type: LoadBalancer
+    port: 7444
+    nodePort: null
+    annotations: {}
+    sourceRanges: []
+
+# If namespaces are listed, the gateway serves only their services.
+namespaces: []
+# Serve a service only at its traffic.hosts, and not at NAME.NAMESPACE.
+declaredHostsOnly: false
+
+# Keep the X-Forwarded-* headers of an HTTP proxy in front.
+behindProxy: false
+# Take the clients' addresses from the PROXY protocol of a TCP load balancer in front.
+proxyProtocol: false
+# If CIDRs are listed, those two apply only to connections from them.
+trustedProxies: []
 
 # Secrets of type kubernetes.io/tls. If any are listed, the gateway also serves TLS.
 tlsSecrets: []

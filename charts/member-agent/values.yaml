@@ -20,21 +20,41 @@ watchNamespaces: []
 # KubeRay, has installed them.
 crds: auto
 
-# Ray Serve has no authentication, so a copy is reachable from outside only if you choose one of these.
+# How gateways reach this member. By default nothing is exposed, and the member ingress dials the gateways.
 expose:
-  # Use node ports, which gateways reach at this host.
+  # Expose the ingress on a node port, which gateways reach at this host.
   nodeAddress: ""
-  # Use a Service of type LoadBalancer for each copy.
+  # A fixed node port for the ingress.
+  nodePort: null
+  # Or expose it through a Service of type LoadBalancer.
   loadBalancer: false
-  # The CIDRs that may reach those load balancers.
+  loadBalancerClass: ""
+  # The CIDRs that may reach the load balancers.
   sourceRanges: []
-  # Use your own ingress, which must route each copy's URL to the Service NAME-fleet-svc.
+  # For the Services that are exposed.
+  annotations: {}
+  # Run no ingress, and expose each copy in one of those two ways, for a load balancer of your own. Ray Serve has no
+  # authentication and no encryption, so with loadBalancer this needs sourceRanges or annotations.
+  plain: false
+  # Or run no ingress, and use an ingress controller of your own. It must route each copy's URL to the Service
+  # NAME-fleet-svc.
   urlTemplate: ""  # https://{name}.{namespace}.east.example.com
   grpcUrlTemplate: ""  # Defaults to urlTemplate.
   # Used with urlTemplate. A HOST:PORT that passes TCP through to the port "wake" of the Service rayfleet-agent.
   wakeAddress: ""
   # A fixed node port for /ready, for the health checks of your own load balancer.
   readyNodePort: null
+
+# The member ingress. It shares the image, the log settings and the placement of the agent.
+ingress:
+  # A stand-alone Ray operator needs none.
+  replicas: 2
+  # A pod that is being stopped accepts requests for shutdownDelaySeconds. Those in flight then have
+  # shutdownLimitSeconds to finish.
+  shutdownDelaySeconds: 5
+  shutdownLimitSeconds: 300
+  resources:
+    requests: {cpu: 100m, memory: 64Mi}
 
 # The pools that a node autoscaler can grow, so that placement counts nodes that do not exist yet. A pool's existing
 # nodes are recognized by its labels.

@@ -23,6 +23,8 @@ pub async fn create_token(connection: Connection, options: TokenOptions) -> Resu
         member,
         gateway,
         user,
+        client: client_name,
+        services,
         label,
         address_range,
         role,
@@ -31,12 +33,14 @@ pub async fn create_token(connection: Connection, options: TokenOptions) -> Resu
         helm,
     } = options;
     let ttl = Some(ttl.into());
-    if let Some((name, role)) = user.zip(role) {
+    let as_client = client_name.map(|name| (name, "client".to_owned()));
+    if let Some((name, role)) = user.zip(role).or(as_client) {
         let request = CreateApiTokenRequest {
             name,
             role,
             namespaces,
             ttl,
+            services,
         };
         return output::line(client(connection).create_api_token(request).await?.into_inner().token);
     }
@@ -64,7 +68,11 @@ fn helm_line(charts: &str, is_member: bool, token: &str) -> String {
     } else {
         String::new()
     };
-    format!("helm install {release} {source}{version} --namespace rayfleet --create-namespace --set join.token={token}")
+    // printf is built into the shell, so the token shows in no process's arguments.
+    format!(
+        "printf %s {token} | helm install {release} {source}{version} --namespace rayfleet --create-namespace \
+         --set-file join.token=/dev/stdin"
+    )
 }
 
 fn identity_table(identities: Vec<TrustedIdentity>) -> Result<()> {
@@ -75,7 +83,7 @@ fn identity_table(identities: Vec<TrustedIdentity>) -> Result<()> {
             it.kind,
             it.role,
             it.name,
-            it.namespaces.join(","),
+            [it.namespaces, it.services].concat().join(","),
             time(it.create_time),
             time(it.expire_time),
         ]
@@ -139,9 +147,14 @@ pub async fn rotate(connection: Connection, RotateOptions { cert, key, overlap }
 pub async fn backup(connection: Connection, out: &Path) -> Result<()> {
     let mut parts = client(connection).backup(BackupRequest {}).await?.into_inner();
     let mut file = Vec::new();
-    while let Some(BackupResponse { part, unsealed }) = parts.message().await? {
-        if unsealed && file.is_empty() {
-            output::warning("the control plane has no --key-file, so whoever can read this backup is an admin");
+    while let Some(BackupResponse {
+        part, seal_key_file, ..
+    }) = parts.message().await?
+    {
+        if !seal_key_file.is_empty() && file.is_empty() {
+            output::warning(&format!(
+                "this backup cannot be restored without the control plane's {seal_key_file}: keep a copy apart from it"
+            ));
         }
         file.extend(part);
     }

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, str::FromStr, time::Duration};
 
-use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, builder::ArgPredicate};
 
 use rayfleet_proto::phases;
 
@@ -26,7 +26,7 @@ pub enum Command {
     Apply(ApplyOptions),
     /// Show what an apply would change. Exits with 1 if there are differences
     Diff(Files),
-    /// List services, members or pinned clusters
+    /// List services, members, pinned clusters or gateway replicas
     Get(GetOptions),
     /// Show the details and the latest events of a service, a member or a pinned cluster
     Describe { kind: Kind, name: String },
@@ -330,6 +330,8 @@ pub enum Kind {
     Members,
     #[value(alias = "cluster")]
     Clusters,
+    #[value(alias = "gateway")]
+    Gateways,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -393,7 +395,7 @@ pub struct Output {
 
 #[derive(Subcommand)]
 pub enum Token {
-    /// Print a token for --join, or with --user an API token
+    /// Print a token for --join, with --user an API token, or with --client a client key
     Create(TokenOptions),
 }
 
@@ -409,22 +411,28 @@ pub struct TokenOptions {
     /// Make an API token for a person or a program. Events record its actions under this name
     #[arg(long, value_name = "NAME", group = "subject", requires = "role")]
     pub user: Option<String>,
-    #[arg(long, conflicts_with_all = ["member", "gateway"], value_parser = ["admin", "editor", "viewer"])]
+    /// Make a key with which a client calls the services that have `traffic.access: Key`
+    #[arg(long, value_name = "NAME", group = "subject", requires = "services")]
+    pub client: Option<String>,
+    /// The services that the client may call
+    #[arg(long, value_name = "NAMESPACE/NAME,...", conflicts_with_all = ["member", "gateway", "user"], value_delimiter = ',')]
+    pub services: Vec<String>,
+    #[arg(long, conflicts_with_all = ["member", "gateway", "client"], value_parser = ["admin", "editor", "viewer"])]
     pub role: Option<String>,
     /// The namespaces in which an editor or a viewer has that role; * means all
     #[arg(long, value_name = "NAME,...", requires = "role", value_delimiter = ',')]
     pub namespaces: Vec<String>,
     /// Accept only addresses in this range from the member; may be repeated
-    #[arg(long, value_name = "CIDR", conflicts_with_all = ["gateway", "user"])]
+    #[arg(long, value_name = "CIDR", conflicts_with_all = ["gateway", "user", "client"])]
     pub address_range: Vec<String>,
     /// A label for the member; may be repeated
-    #[arg(long, value_name = "K=V", conflicts_with_all = ["gateway", "user"], value_parser = label)]
+    #[arg(long, value_name = "K=V", conflicts_with_all = ["gateway", "user", "client"], value_parser = label)]
     pub label: Vec<(String, String)>,
     /// Print the whole `helm install` line, for the charts in this folder or oci:// repository
-    #[arg(long, value_name = "CHARTS", num_args = 0..=1, default_missing_value = "./charts", conflicts_with = "user")]
+    #[arg(long, value_name = "CHARTS", num_args = 0..=1, default_missing_value = "./charts", conflicts_with_all = ["user", "client"])]
     pub helm: Option<String>,
-    /// How long the token can be used
-    #[arg(long, default_value = "24h", value_parser = humantime::parse_duration)]
+    /// How long the token can be used. For a client the default is 365d
+    #[arg(long, default_value = "24h", default_value_if("client", ArgPredicate::IsPresent, "365d"), value_parser = humantime::parse_duration)]
     pub ttl: Duration,
 }
 

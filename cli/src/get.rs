@@ -52,13 +52,13 @@ pub async fn get(globals: &GlobalOptions, mut options: GetOptions) -> Result<()>
         "--member and --phase are for services"
     );
     ensure!(
-        options.kind != Kind::Clusters || options.selector.is_none(),
+        matches!(options.kind, Kind::Services | Kind::Members) || options.selector.is_none(),
         "--selector is for services and members"
     );
     match options.kind {
         Kind::Services if options.watch => watch_services(globals, namespace, options).await,
         Kind::Services => services(globals.client().await?, namespace, options).await,
-        Kind::Members | Kind::Clusters => poll(globals.client().await?, namespace, options).await,
+        Kind::Members | Kind::Clusters | Kind::Gateways => poll(globals.client().await?, namespace, options).await,
     }
 }
 
@@ -196,22 +196,34 @@ async fn poll(mut client: Client, namespace: String, options: GetOptions) -> Res
     let mut is_first = true;
     let mut table = match options.kind {
         Kind::Members => Table::new(&MEMBER_COLUMNS),
+        Kind::Gateways => Table::new(&[
+            "NAME",
+            "REPLICA",
+            "ID",
+            "STATE",
+            "HEARTBEAT",
+            "VERSION",
+            "HOSTED-IN",
+            "TUNNEL",
+        ]),
         _ => Table::new(&["NAMESPACE", "NAME", "MEMBER", "STATE", "AGE", "MESSAGE"]),
     };
     loop {
         let mut items = match options.kind {
             Kind::Members => members(&mut client, &options, is_first).await?,
+            Kind::Gateways => gateways(&mut client, &options).await?,
             _ => clusters(&mut client, &namespace, &options).await?,
         };
         items.retain(|(item, row)| {
-            row_has_changed(&mut printed, format!("{}{}", item["namespace"], item["name"]), row, 4)
+            let key = format!("{}{}{}", item["namespace"], item["name"], item["id"]);
+            row_has_changed(&mut printed, key, row, 4)
         });
         let (items, rows): (Vec<_>, Vec<_>) = items.into_iter().unzip();
         if !format.is_structured() {
             table.print(rows)?;
         } else if options.watch {
             items.into_iter().try_for_each(|item| print_document(format, item))?;
-        } else if options.name.is_some() {
+        } else if options.name.is_some() && options.kind != Kind::Gateways {
             format.print(items.first())?;
         } else {
             format.print(output::list(items))?;
@@ -263,6 +275,38 @@ async fn members(client: &mut Client, options: &GetOptions, should_warn: bool) -
         .filter(|member: &Member| selector.matches(&member.labels));
     Ok(members
         .map(|member| (serde_json::json!(member), member_row(member)))
+        .collect())
+}
+
+/// A name selects all the replicas of one gateway.
+async fn gateways(client: &mut Client, options: &GetOptions) -> Result<Items> {
+    let mut replicas = client
+        .list_gateways(ListGatewaysRequest {})
+        .await?
+        .into_inner()
+        .gateways;
+    if let Some(name) = &options.name {
+        replicas.retain(|replica| replica.name == *name);
+        ensure!(
+            !replicas.is_empty(),
+            tonic::Status::not_found(format!("the gateway {name} has no replica"))
+        );
+    }
+    let row = |it: GatewayReplica| {
+        vec![
+            it.name,
+            it.replica,
+            format!("{:.12}", it.id),
+            it.state,
+            age(it.last_heartbeat_time),
+            it.version,
+            it.hosted_in,
+            it.tunnel_address,
+        ]
+    };
+    Ok(replicas
+        .into_iter()
+        .map(|it| (serde_json::json!(it), row(it)))
         .collect())
 }
 

@@ -41,6 +41,9 @@ pub async fn run() -> ExitCode {
     let metrics_listen = telemetry.metrics_listen;
     match command {
         Some(Command::Restore { from, storage }) => telemetry.run_program(PROGRAM, restore::run(&from, &storage)).await,
+        Some(Command::SealKey { data_dir }) => {
+            rayfleet_startup::process::exit_code(identity::print_generated_key(&data_dir))
+        }
         None => {
             telemetry
                 .run_program(PROGRAM, replica::run(storage, serving, metrics_listen))

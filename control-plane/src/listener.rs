@@ -20,7 +20,12 @@ use hyper_util::{
     server::conn::auto,
 };
 use parking_lot::Mutex;
-use rayfleet_startup::{caller::Caller, listen, tls};
+use rayfleet_startup::{
+    caller::Caller,
+    listen,
+    strangers::{Stranger, Strangers},
+    tls,
+};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::copy_bidirectional,
@@ -38,6 +43,10 @@ use crate::{
 };
 
 const MAX_CONNECTIONS: usize = 20_000;
+/// Of those, the ones that have shown no certificate and no token yet. The oldest makes way for a new one.
+const MAX_STRANGERS: usize = 4096;
+/// The same for those that have shown only a token, so that no tenant can keep out agents, gateways and admins.
+const MAX_TOKEN_CONNECTIONS: usize = 8192;
 const MAX_STREAMS: u32 = 256;
 const MAX_HEADER_BYTES: u32 = 32 << 10;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -64,6 +73,8 @@ pub struct Listener {
     /// `None` until the store has been read once.
     acceptor: Mutex<Option<TlsAcceptor>>,
     pub refused_peers: Arc<RefusedPeers>,
+    strangers: Arc<Strangers>,
+    token_callers: Arc<Strangers>,
 }
 
 impl Listener {
@@ -74,6 +85,8 @@ impl Listener {
             is_taking_over: false.into(),
             acceptor: Mutex::default(),
             refused_peers: Arc::default(),
+            strangers: Strangers::new(MAX_STRANGERS),
+            token_callers: Strangers::new(MAX_TOKEN_CONNECTIONS),
         });
         tokio::spawn(listener.clone().accept(socket));
         listener
@@ -106,8 +119,10 @@ impl Listener {
     async fn accept(self: Arc<Self>, socket: TcpListener) {
         let on_connection = |stream, peer: SocketAddr, permit| {
             let listener = self.clone();
+            let stranger = self.strangers.arrive();
             tokio::spawn(async move {
-                if let Err(cause) = listener.handle(stream, peer.ip()).await {
+                let handled = stranger.unless_evicted(listener.handle(stream, peer.ip(), &stranger));
+                if let Some(Err(cause)) = handled.await {
                     tracing::debug!(%peer, %cause, "a connection ended early");
                 }
                 drop(permit);
@@ -116,7 +131,7 @@ impl Listener {
         listen::accept(socket, Arc::new(Semaphore::new(MAX_CONNECTIONS)), on_connection).await;
     }
 
-    async fn handle(self: Arc<Self>, stream: TcpStream, address: IpAddr) -> Result<()> {
+    async fn handle(self: Arc<Self>, stream: TcpStream, address: IpAddr, stranger: &Stranger) -> Result<()> {
         stream.set_nodelay(true)?;
         // HTTP/1.1 has no pings, and a quiet watch would outlive a client that has vanished.
         let keep_alive = TcpKeepalive::new()
@@ -134,7 +149,11 @@ impl Listener {
             let _ = states.changed().await;
         };
         let server = match state {
-            LeadershipState::Following(leader) => return forward(stream, &leader, term_ends).await,
+            LeadershipState::Following(leader) => {
+                // Only the leader can tell who it is, and closes the connection if need be.
+                stranger.admit();
+                return forward(stream, &leader, term_ends).await;
+            }
             LeadershipState::Idle if self.is_taking_over.load(Ordering::Relaxed) => return Ok(()),
             LeadershipState::Idle => None,
             LeadershipState::Leading(server) => Some(server),
@@ -145,14 +164,23 @@ impl Listener {
         let handshake = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await?;
         let stream = handshake.inspect_err(|error| self.record_failed_handshake(address, error))?;
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let key_id = certificate
-            .and_then(|der| Caller::from_certificate(der))
-            .map(|caller| caller.key_id);
-        let peer = Peer { address, key_id };
-        serve(stream, term_ends, move |request| {
+        let peer = Peer {
+            address,
+            certificate: certificate.and_then(|der| Caller::from_certificate(der)),
+            authenticated: Arc::default(),
+        };
+        let mut served = pin!(serve(stream, term_ends, |request| {
             self.clone().answer(server.clone(), peer.clone(), request)
-        })
-        .await
+        }));
+        tokio::select! {
+            outcome = &mut served => return outcome,
+            () = peer.authenticated.notified() => stranger.admit(),
+        }
+        if peer.certificate.is_some() {
+            return served.await;
+        }
+        let place = self.token_callers.arrive();
+        place.unless_evicted(served).await.unwrap_or(Ok(()))
     }
 
     fn record_failed_handshake(&self, address: IpAddr, error: &io::Error) {

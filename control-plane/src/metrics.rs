@@ -20,6 +20,10 @@ use crate::{
 const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl MetricsSource for Listener {
+    fn is_alive(&self) -> bool {
+        !matches!(self.state(), LeadershipState::Leading(server) if server.fleet().published.is_stuck())
+    }
+
     fn is_ready(&self) -> bool {
         !matches!(self.state(), LeadershipState::Idle)
     }

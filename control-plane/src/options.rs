@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
 use http::uri::Authority as HostAndPort;
 use rayfleet_probe::DialOptions;
@@ -47,6 +47,11 @@ pub enum Command {
         #[command(flatten)]
         storage: Storage,
     },
+    /// Print the seal key that was generated for lack of a --key-file. No backup can be restored without it
+    SealKey {
+        #[arg(long, value_name = "DIR")]
+        data_dir: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -54,7 +59,8 @@ pub struct Storage {
     /// Holds admin.yaml, which is the CLI's config, and the store unless that is in etcd
     #[arg(long, value_name = "DIR", required = true)]
     data_dir: Option<PathBuf>,
-    /// Seal the CA's key, in the store and in backups, with the secret in this file
+    /// Seal the CA's key, in the store and in backups, with the secret in this file. It is required with --etcd [default:
+    /// seal.key in --data-dir, which is generated]
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
     #[command(flatten)]
@@ -87,6 +93,9 @@ pub struct Serving {
     /// Take the bearer tokens of the OpenID Connect provider that this file describes
     #[arg(long, value_name = "FILE")]
     pub oidc: Option<PathBuf>,
+    /// Holds your own tls.crt and tls.key, for browsers and other clients that ask for a name which they cover
+    #[arg(long, value_name = "DIR")]
+    pub tls_dir: Option<PathBuf>,
     /// Take the namespaces' quotas, and the hosts that are tied to them, from this file
     #[arg(long, value_name = "FILE")]
     pub tenants: Option<PathBuf>,
@@ -114,15 +123,17 @@ impl Storage {
     }
 
     pub fn seal(&self) -> Result<Seal> {
-        Seal::read(self.key_file.as_deref())
+        Seal::open(self.key_file.as_deref(), self.data_dir()?)
     }
 
     pub fn open(&self, seal: &Seal) -> Result<Backend> {
         files::create_private_dir(self.data_dir()?)?;
         if let Some(etcd) = self.etcd.client()? {
-            if !seal.is_present() {
-                tracing::warn!("without --key-file, whoever can read etcd has the CA's key, and so is an admin");
-            }
+            ensure!(
+                self.key_file.is_some(),
+                "--etcd needs a --key-file, the same for every replica, to seal the CA's key. Make one with \
+                 `openssl rand -hex 32`"
+            );
             return Ok(Backend::Etcd(etcd));
         }
         let store = EmbeddedStore::open(&self.data_dir()?.join("store.redb"), |stored| {

@@ -7,12 +7,13 @@ use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use rayfleet_probe::Dialer;
 use rayfleet_startup::{
+    certificates::Certificates,
     listen,
     metrics::{self, MetricsServer},
     process::{self, describe},
 };
-use tokio::time::sleep;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::{runtime::Handle, task::spawn_blocking, time::sleep};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     admin_config,
@@ -43,6 +44,7 @@ struct Replica {
     gitops: Option<GitOps>,
     config: Config,
     hosts: Vec<String>,
+    own_certificates: Option<Arc<Certificates>>,
     own_authority: Option<AuthorityRecord>,
     admin_config: PathBuf,
     lease: Mutex<Option<Arc<LeaderLease>>>,
@@ -108,6 +110,7 @@ pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<Sock
             .iter()
             .map(|address| address.host().trim_matches(['[', ']']).to_owned())
             .collect(),
+        own_certificates: options.tls_dir.map(Certificates::watch).transpose()?,
         own_authority,
         admin_config: storage.data_dir()?.join("admin.yaml"),
         lease: Mutex::default(),
@@ -207,7 +210,8 @@ impl Replica {
     /// Opens the fleet's CA, and gives the listener a certificate from it.
     fn install_authority(&self, root: &Root) -> Result<Authority> {
         let authority = root.open_authority(&self.settings.seal)?;
-        self.listener.set_acceptor(authority.acceptor(&self.hosts)?);
+        self.listener
+            .set_acceptor(authority.acceptor(&self.hosts, self.own_certificates.clone())?);
         metrics::record_certificate_expiry("ca", &authority.bundle);
         Ok(authority)
     }
@@ -247,6 +251,7 @@ impl Replica {
     }
 
     async fn lead(&self, store: Arc<dyn Store>) -> Result<()> {
+        clock::follow_wall_clock();
         let mut stored = store.read().await?;
         let root = self.prepare_store(&*store, &mut stored).await?;
         if self
@@ -257,6 +262,10 @@ impl Replica {
             tracing::warn!("--ca-cert counts only at the first start; `rayfleet ca rotate` replaces the fleet's CA");
         }
         let authority = Arc::new(self.install_authority(&root)?);
+        self.dialer
+            .links
+            .trust
+            .set_credentials(&authority.prober_credentials()?)?;
         self.listener.prepare_to_lead();
         tracing::info!(fleet = root.id, epoch = root.epoch, "leading");
         let (runtime, fleet) = Runtime::start(store, stored, root, self.dialer.clone(), self.config.clone()).await?;
@@ -273,8 +282,11 @@ impl Replica {
             };
             gitops.run(fleet).await
         };
-        // The runtime has a task of its own, so that nothing else in this term can hold it up.
-        let runtime = AbortOnDropHandle::new(tokio::spawn(runtime.run()));
+        // The runtime has a thread of its own, so that it and the streams which feed it cannot hold each other up.
+        let term = CancellationToken::new();
+        let running = term.clone().run_until_cancelled_owned(runtime.run());
+        let runtime = spawn_blocking(move || Handle::current().block_on(running).unwrap_or(Ok(())));
+        let _ends_with_term = term.drop_guard();
         tokio::select! {
             ended = self.with_admin_config(&authority, async { Ok(runtime.await??) }) => ended,
             never = gitops => match never {},

@@ -13,6 +13,9 @@ const DEFAULT_QUOTA: Amount = Amount {
     bytes: 256 << 20,
 };
 
+/// Half of etcd's default quota, which leaves room for its history and for the fleet's own records.
+const DEFAULT_TOTAL_BYTES: u64 = 1 << 30;
+
 /// What a namespace stores, or may store.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Amount {
@@ -24,8 +27,10 @@ pub struct Amount {
 
 /// The contents of the file for `--tenants`.
 #[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Tenants {
+    /// For all namespaces together.
+    total_storage: Option<Quantity>,
     /// For every namespace.
     quota: Quota,
     namespaces: BTreeMap<String, Tenant>,
@@ -84,6 +89,11 @@ impl Tenants {
         }
         problems.into_result()?;
         Ok(tenants)
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.total_storage
+            .map_or(DEFAULT_TOTAL_BYTES, |size| size.millis() / 1000)
     }
 
     pub fn quota(&self, namespace: &str) -> Amount {

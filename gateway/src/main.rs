@@ -22,25 +22,27 @@ mod wake;
 
 use std::{net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use http::uri::Authority;
 use rayfleet_probe::{DialOptions, Dialer};
 use rayfleet_startup::{
+    certificates,
     join::{self, Role},
     listen,
     metrics::MetricsServer,
     process,
-    renewal::{AddressOptions, CertificateRenewer},
+    renewal::{AddressOptions, CertificateRenewer, host_and_port},
     telemetry::Telemetry,
 };
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 use crate::{
-    control::{DataDir, Link},
-    listener::{Listener, ListenerOptions, certificates},
+    control::{DataDir, Introduction, Link},
+    listener::{Listener, ListenerOptions},
     proxy::{Proxy, ProxyOptions},
-    routing::RouteTable,
-    wake::Waker,
+    routing::{RouteTable, Scope},
 };
 
 const PROGRAM: &str = "rayfleet-gateway";
@@ -56,8 +58,8 @@ struct Options {
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
     /// Where to serve HTTP/1.1 and HTTP/2, such as 0.0.0.0:8080
-    #[arg(long, value_name = "ADDR")]
-    listen: SocketAddr,
+    #[arg(long, value_name = "ADDR", required_unless_present = "tls_listen")]
+    listen: Option<SocketAddr>,
     /// Where to serve them over TLS
     #[arg(long, value_name = "ADDR", requires = "tls_dir")]
     tls_listen: Option<SocketAddr>,
@@ -67,6 +69,17 @@ struct Options {
     /// The member that it runs in, if any, so that `Protected` can reckon with losing it too
     #[arg(long, value_name = "MEMBER")]
     hosted_in: Option<String>,
+    /// Where to take the tunnels of members that have no address, such as 0.0.0.0:7444
+    #[arg(long, value_name = "ADDR")]
+    tunnel_listen: Option<SocketAddr>,
+    /// Where those members reach it. Replicas behind one load balancer give the same [default: --tunnel-listen]
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port, requires = "tunnel_listen")]
+    tunnel_advertise: Option<Authority>,
+    /// What `rayfleet get gateways` calls this replica
+    #[arg(long, value_name = "NAME", env = "POD_NAME", default_value = "", hide_default_value = true, value_parser = replica_name)]
+    replica_name: String,
+    #[command(flatten)]
+    scope: Scope,
     #[command(flatten)]
     proxy: ProxyOptions,
     #[command(flatten)]
@@ -91,7 +104,7 @@ async fn run(options: Options) -> Result<()> {
     // Before the join, which may wait for ever: the first process of a container ignores a signal that it does not handle.
     let mut terminated = Box::pin(process::termination()?);
     let dialer = Dialer::new(&options.dial)?;
-    let tls = options.tls_dir.map(certificates::acceptor).transpose()?;
+    let tls = options.tls_dir.map(certificates::server_config).transpose()?;
     let metrics_server = MetricsServer::open(PROGRAM, options.telemetry.metrics_listen).await?;
     let data = DataDir::open(options.data_dir)?;
     let identity = tokio::select! {
@@ -100,28 +113,55 @@ async fn run(options: Options) -> Result<()> {
     };
     let identity = identity.context("this gateway has not joined a fleet yet: pass --join TOKEN")?;
 
-    let table = Arc::new(RouteTable::new(dialer.clone()));
-    let link = Link::restore(
-        table.clone(),
-        &data,
-        identity.initial_fence(),
-        options.hosted_in.unwrap_or_default(),
-    )?;
+    dialer.links.trust.set_credentials(&identity.credentials)?;
+    let mut tunnel_address = String::new();
+    if let Some(address) = options.tunnel_listen {
+        let socket = listen::bind(address).await?;
+        tunnel_address = advertised(socket.local_addr()?, options.tunnel_advertise)?;
+        dialer.links.accept_tunnels(socket);
+    }
 
-    let mut listeners = vec![bind(options.listen, None, &identity.name).await?];
+    let table = Arc::new(RouteTable::new(dialer.clone(), options.scope));
+    let introduction = Introduction {
+        replica: options.replica_name,
+        hosted_in: options.hosted_in.unwrap_or_default(),
+        tunnel_address,
+    };
+    let link = Link::restore(table.clone(), &data, identity.initial_fence(), introduction)?;
+
+    let mut listeners = Vec::new();
+    if let Some(address) = options.listen {
+        listeners.push(bind(address, None, &identity.name).await?);
+    }
     if let Some(address) = options.tls_listen {
-        listeners.push(bind(address, tls, &identity.name).await?);
+        listeners.push(bind(address, tls.map(Into::into), &identity.name).await?);
     }
     let renewer = CertificateRenewer::new(data, identity, options.addresses);
-    let waker = Waker {
-        identity: renewer.identity.subscribe(),
-        dialer,
-    };
-    let proxy = Arc::new(Proxy::new(table, options.proxy, Some(waker)));
+    let proxy = Arc::new(Proxy::new(table, options.proxy));
     metrics_server.show(proxy.clone());
-    tokio::spawn(link.run(renewer));
+    let stopped = CancellationToken::new();
+    let link = tokio::spawn(link.run(renewer, stopped.clone().cancelled_owned()));
     proxy.serve(listeners, options.listener, terminated).await;
-    Ok(())
+    stopped.cancel();
+    Ok(link.await?)
+}
+
+fn replica_name(text: &str) -> Result<String, &'static str> {
+    if !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err("expected ASCII characters, with no space");
+    }
+    Ok(text.to_owned())
+}
+
+fn advertised(listening: SocketAddr, given: Option<Authority>) -> Result<String> {
+    if let Some(given) = given {
+        return Ok(given.to_string());
+    }
+    ensure!(
+        !listening.ip().is_unspecified(),
+        "--tunnel-listen {listening} is no address to connect to: add --tunnel-advertise HOST:PORT"
+    );
+    Ok(listening.to_string())
 }
 
 async fn bind(address: SocketAddr, tls: Option<TlsAcceptor>, gateway: &str) -> Result<Listener> {

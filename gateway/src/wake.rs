@@ -10,13 +10,11 @@ use std::{
 
 use anyhow::Result;
 use hyper_util::rt::TokioIo;
-use rayfleet_probe::{Address, Dialer, Endpoint};
+use rayfleet_link::Target;
+use rayfleet_probe::{Address, Destination, Dialer, Endpoint};
 use rayfleet_proto::{WakeRequest, wake_api_client::WakeApiClient};
-use rayfleet_startup::{join::Identity, process::describe, tls::agent_name};
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, timeout},
-};
+use rayfleet_startup::{process::describe, tls::agent_name};
+use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 
 use crate::routing::{Backend, Route, Service};
@@ -28,7 +26,6 @@ pub const NEXT_STANDBY_AFTER: Duration = Duration::from_secs(120);
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Waker {
-    pub identity: watch::Receiver<Identity>,
     pub dialer: Dialer,
 }
 
@@ -56,12 +53,22 @@ impl Waker {
 
     /// Connects through the dialer, since the member chose this address too.
     async fn connect(&self, member: &str, address: &Address) -> Result<Channel> {
-        let tls = self.identity.borrow().credentials.client_tls(&agent_name(member));
-        let endpoint = rayfleet_startup::connect::endpoint(address.to_string())?.tls_config(tls)?;
-        let agent = Arc::new(Endpoint::new(self.dialer.clone(), address.clone()));
+        let destination = Destination {
+            member,
+            target: Target::Agent,
+        };
+        let agent = Arc::new(Endpoint::new(self.dialer.clone(), address.clone(), destination));
+        let trust = self.dialer.links.trust.clone();
+        let member: Arc<str> = member.into();
+        // The connector does the TLS, so tonic is given a plain address.
+        let endpoint = rayfleet_startup::connect::endpoint(format!("http://{}", agent_name(&member)))?;
         let connector = tower::service_fn(move |_| {
-            let agent = agent.clone();
-            async move { agent.connect_tcp().await.map(TokioIo::new) }
+            let (agent, trust, member) = (agent.clone(), trust.clone(), member.clone());
+            async move {
+                let stream = agent.open().await?;
+                let session = trust.connect_to_member(stream, &agent_name(&member), &member).await?;
+                std::io::Result::Ok(TokioIo::new(session.stream))
+            }
         });
         Ok(endpoint.connect_with_connector(connector).await?)
     }

@@ -3,6 +3,8 @@
 #[cfg(test)]
 mod fakes;
 mod fleet;
+mod identity;
+mod ingress;
 mod kubernetes;
 mod leader_election;
 mod metrics;
@@ -13,15 +15,16 @@ mod ray;
 mod samples;
 mod serve;
 
-use std::{process::ExitCode, sync::Arc};
+use std::{process::ExitCode, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
-use clap::Parser;
+use anyhow::Result;
+use clap::{Parser, Subcommand};
 use kube::Client;
 use rayfleet_resources::names;
 use rayfleet_startup::{metrics::MetricsServer, process, telemetry::Telemetry};
 
 use crate::{
+    ingress::Drain,
     kubernetes::{Caches, Scope},
     leader_election::LeaderElection,
     metrics::AgentMetrics,
@@ -31,13 +34,17 @@ use crate::{
 };
 
 const PROGRAM: &str = "rayfleet-agent";
+/// How long an agent that serves the ingress itself gives the requests in flight when it stops.
+const DRAIN_LIMIT: Duration = Duration::from_secs(300);
 
 /// Runs RayServices and RayClusters in one Kubernetes cluster, on its own or as a member of a fleet.
 ///
 /// It uses $KUBECONFIG, or its pod's service account.
 #[derive(Parser)]
-#[command(name = PROGRAM, version)]
+#[command(name = PROGRAM, version, args_conflicts_with_subcommands = true)]
 struct Options {
+    #[command(subcommand)]
+    command: Option<Command>,
     #[command(flatten)]
     fleet: fleet::Options,
     /// Who turns RayServices into pods
@@ -63,35 +70,47 @@ struct Options {
     telemetry: Telemetry,
 }
 
+#[derive(Subcommand)]
+enum Command {
+    /// Serve only the member ingress, beside an agent that has --separate-ingress
+    Ingress(ingress::program::Options),
+}
+
 #[tokio::main]
 async fn main() -> ExitCode {
-    let options = Options::parse();
-    options.telemetry.clone().run_program(PROGRAM, run(options)).await
+    let mut options = Options::parse();
+    match options.command.take() {
+        Some(Command::Ingress(options)) => {
+            let telemetry = options.telemetry.clone();
+            telemetry
+                .run_program(ingress::program::PROGRAM, ingress::program::run(options))
+                .await
+        }
+        None => options.telemetry.clone().run_program(PROGRAM, run(options)).await,
+    }
 }
 
 async fn run(mut options: Options) -> Result<()> {
     let terminated = process::termination()?;
-    let mut config = kube::Config::infer().await.context("finding the Kubernetes API")?;
-    config.headers.push((
-        http::header::USER_AGENT,
-        http::HeaderValue::from_static(rayfleet_startup::USER_AGENT),
-    ));
-    let client = Client::try_from(config).context("connecting to the Kubernetes API")?;
+    options.fleet.exposure.validate()?;
+    let client = kubernetes::connect().await?;
     let name = options
         .replica_name
         .take()
         .unwrap_or_else(|| format!("agent-{:08x}", rand::random::<u32>()));
     let election = LeaderElection::start(&client, name);
-    // Every pass can be cut at any line, so there is nothing to finish.
+    let drain = Drain::default();
+    // Every pass can be cut at any line, so there is none to finish.
     let outcome = tokio::select! {
-        outcome = operate(&client, &election, options) => outcome,
+        outcome = operate(&client, &election, &drain, options) => outcome,
         () = terminated => Ok(()),
     };
     election.release().await;
+    drain.run(DRAIN_LIMIT).await;
     outcome
 }
 
-async fn operate(client: &Client, election: &LeaderElection, options: Options) -> Result<()> {
+async fn operate(client: &Client, election: &LeaderElection, drain: &Drain, options: Options) -> Result<()> {
     let metrics_server = MetricsServer::open(PROGRAM, options.telemetry.metrics_listen).await?;
     let scope = Scope(options.watch_namespace.into_iter().collect());
     let caches = Caches::start(client, scope).await;
@@ -112,6 +131,6 @@ async fn operate(client: &Client, election: &LeaderElection, options: Options) -
     );
     tokio::select! {
         outcome = modes.run(&caches, election, options.ray_operator) => outcome,
-        outcome = fleet::run(monitors, &modes, election, options.fleet) => outcome,
+        outcome = fleet::run(monitors, &modes, election, drain, options.fleet) => outcome,
     }
 }

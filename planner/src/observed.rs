@@ -14,6 +14,8 @@ pub struct Observed {
     pub copies: BTreeMap<MemberName, ObservedCopy>,
     /// Every known gateway routes by the previous plan.
     pub route_acknowledged: bool,
+    /// The names of some of the gateway replicas that do not.
+    pub awaited_gateways: Vec<String>,
     /// Whether each object that a member's agent has looked for exists.
     pub dependencies: BTreeMap<MemberName, BTreeMap<Dependency, bool>>,
     /// The responses of the last good revision.
@@ -55,6 +57,7 @@ pub struct Report {
     pub ignored: Option<String>,
     pub address: Option<String>,
     pub grpc_address: Option<String>,
+    pub next_address: Option<String>,
     pub wake_address: Option<String>,
     pub behind_ingress: bool,
     /// 0 if it is not known.

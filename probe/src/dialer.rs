@@ -16,14 +16,14 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::either::Either;
 
-use crate::Address;
+use crate::{Address, Connection, Links, Scheme};
 
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
 /// When one of a copy's nodes dies, its probes reach the others. Only TCP can tell that this peer is gone.
 #[cfg(target_os = "linux")]
 const TCP_USER_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+pub type Stream = Either<Connection, Box<TlsStream<Connection>>>;
 
 #[derive(Args, Default)]
 pub struct DialOptions {
@@ -48,6 +48,7 @@ pub struct Dialer {
     allow_loopback: bool,
     /// By [`Protocol`].
     tls: [TlsConnector; 2],
+    pub links: Arc<Links>,
 }
 
 /// Whether the error is ENFILE or EMFILE.
@@ -66,11 +67,12 @@ impl Dialer {
         Ok(Self {
             allow_loopback: options.allow_loopback,
             tls,
+            links: Links::new(),
         })
     }
 
-    pub(crate) async fn secure(&self, stream: TcpStream, address: &Address, protocol: Protocol) -> io::Result<Stream> {
-        if !address.is_tls() {
+    pub(crate) async fn secure(&self, stream: Connection, address: &Address, protocol: Protocol) -> io::Result<Stream> {
+        if address.scheme() != Scheme::Https {
             return Ok(Either::Left(stream));
         }
         let name = ServerName::try_from(address.host_and_port().0.to_owned()).map_err(io::Error::other)?;

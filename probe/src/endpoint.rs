@@ -1,94 +1,80 @@
 //! One address, with what has been learned about the way there.
 
-use std::{collections::HashSet, io, net::SocketAddr};
+use std::{io, sync::Arc};
 
-use futures::{StreamExt, stream::FuturesUnordered};
-use parking_lot::Mutex;
-use tokio::{
-    net::TcpStream,
-    time::{Instant, sleep, timeout},
+use rayfleet_link as link;
+use tokio::time::timeout;
+
+use crate::{
+    Address, Connection, Connector, Dialer, Path, Protocol, dialer::Stream, links::MemberLinks, resolver::Resolver,
+    round_trip::RoundTrip,
 };
 
-use crate::{Address, Dialer, Protocol, dialer::Stream, resolver::Resolver, round_trip::RoundTrip};
-
-/// A connection is tried this often, so that neither a lost packet nor one dead pod behind a Service holds it up.
-pub(crate) const ATTEMPTS: u32 = 5;
-/// No more of a name's addresses are tried for one connection.
-const MAX_TARGETS: usize = 16;
+/// What an address is meant to lead to. A member ingress is asked for it by name.
+pub struct Destination<'a> {
+    pub member: &'a str,
+    pub target: link::Target,
+}
 
 pub struct Endpoint {
     pub address: Address,
-    dialer: Dialer,
-    resolver: Resolver,
-    round_trip: Mutex<RoundTrip>,
+    pub(crate) connector: Connector,
+    way: Way,
+}
+
+enum Way {
+    Direct(Resolver),
+    ThroughIngress(MemberLinks, Arc<link::Target>),
 }
 
 impl Endpoint {
-    pub fn new(dialer: Dialer, address: Address) -> Self {
-        let (host, port) = address.host_and_port();
-        Self {
-            resolver: Resolver::new(host, port),
-            address,
-            dialer,
-            round_trip: Mutex::default(),
+    pub fn new(dialer: Dialer, address: Address, destination: Destination<'_>) -> Self {
+        match dialer.links.to_member(&dialer, destination.member, &address) {
+            Some(links) => Self {
+                way: Way::ThroughIngress(links, destination.target.into()),
+                connector: Connector::new(dialer),
+                address,
+            },
+            None => Self::direct(dialer, address),
         }
     }
 
-    pub async fn connect(&self, protocol: Protocol) -> io::Result<Stream> {
-        self.secure(self.connect_tcp().await?, protocol).await
+    /// Connects to the address's host and port, whatever its scheme.
+    pub fn direct(dialer: Dialer, address: Address) -> Self {
+        let (host, port) = address.host_and_port();
+        Self {
+            way: Way::Direct(Resolver::new(host, port)),
+            connector: Connector::new(dialer),
+            address,
+        }
     }
 
-    pub async fn connect_tcp(&self) -> io::Result<TcpStream> {
-        self.connect_to_any(&self.resolve().await?).await
+    /// A connection that is ready for HTTP.
+    pub async fn connect(&self, protocol: Protocol) -> io::Result<Stream> {
+        self.secure(self.open().await?, protocol).await
+    }
+
+    /// A connection without the TLS that an `https` address calls for.
+    pub async fn open(&self) -> io::Result<Connection> {
+        self.connector.connect_to_any(&self.paths().await?).await
     }
 
     pub(crate) fn round_trip(&self) -> RoundTrip {
-        *self.round_trip.lock()
+        self.connector.round_trip()
     }
 
-    pub(crate) async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
-        let mut targets = self.resolver.addresses().await?;
-        targets.truncate(MAX_TARGETS);
-        Ok(targets)
-    }
-
-    /// Takes the targets in turn. Fails once each of them has refused an attempt.
-    pub(crate) async fn connect_to_any(&self, targets: &[SocketAddr]) -> io::Result<TcpStream> {
-        let round_trip = self.round_trip();
-        let attempt = async |(&target, number): (&SocketAddr, u32)| {
-            if number > 0 {
-                sleep(round_trip.attempt_delay(number)).await;
+    pub(crate) async fn paths(&self) -> io::Result<Vec<Path>> {
+        Ok(match &self.way {
+            Way::Direct(resolver) => resolver.addresses().await?.into_iter().map(Path::Socket).collect(),
+            Way::ThroughIngress(member, target) => {
+                let links = member.set().links().await?.into_iter();
+                links.map(|link| Path::Link(link, target.clone())).collect()
             }
-            let started = Instant::now();
-            let stream = self.dialer.connect_tcp(target).await.map_err(|cause| (target, cause))?;
-            self.round_trip.lock().record(started.elapsed());
-            Ok(stream)
-        };
-        let turns = targets.iter().cycle().take(targets.len().max(ATTEMPTS as usize));
-        let mut attempts = FuturesUnordered::new();
-        for turn in turns.zip(0..) {
-            attempts.push(attempt(turn));
-        }
-        let first_success = async {
-            let mut refused = HashSet::new();
-            while let Some(outcome) = attempts.next().await {
-                match outcome {
-                    Ok(stream) => return Ok(stream),
-                    Err((target, cause)) => {
-                        refused.insert(target);
-                        if targets.iter().all(|target| refused.contains(target)) {
-                            return Err(cause);
-                        }
-                    }
-                }
-            }
-            Err(io::ErrorKind::NotFound.into())
-        };
-        timeout(round_trip.connect_timeout(), first_success).await?
+        })
     }
 
-    pub(crate) async fn secure(&self, stream: TcpStream, protocol: Protocol) -> io::Result<Stream> {
-        let handshake = self.dialer.secure(stream, &self.address, protocol);
+    pub(crate) async fn secure(&self, connection: Connection, protocol: Protocol) -> io::Result<Stream> {
+        let handshake = self.connector.dialer.secure(connection, &self.address, protocol);
         timeout(self.round_trip().handshake_timeout(), handshake).await?
     }
 }
@@ -101,7 +87,7 @@ mod tests {
     use tokio::net::TcpListener;
 
     use super::*;
-    use crate::DialOptions;
+    use crate::{DialOptions, connector::ATTEMPTS};
 
     /// The instruction "return 0".
     const DROP_ALL: SockFilter = SockFilter::new(6, 0, 0, 0);
@@ -112,15 +98,15 @@ mod tests {
             copy_ca: None,
         };
         let address = format!("http://{host}:{}", listener.local_addr().unwrap().port());
-        Endpoint::new(Dialer::new(&options).unwrap(), address.parse().unwrap())
+        Endpoint::direct(Dialer::new(&options).unwrap(), address.parse().unwrap())
     }
 
     #[tokio::test]
     async fn a_name_that_resolves_to_loopback_is_refused() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let refusal = endpoint("localhost", &listener, false).connect_tcp().await.unwrap_err();
+        let refusal = endpoint("localhost", &listener, false).open().await.err().unwrap();
         assert_eq!(refusal.kind(), ErrorKind::PermissionDenied);
-        endpoint("localhost", &listener, true).connect_tcp().await.unwrap();
+        endpoint("localhost", &listener, true).open().await.unwrap();
     }
 
     #[tokio::test]
@@ -128,10 +114,10 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let endpoint = endpoint("127.0.0.1", &listener, true);
         let good = listener.local_addr().unwrap();
-        let targets = [([127, 0, 0, 2], good.port()).into(), good];
+        let targets = [([127, 0, 0, 2], good.port()).into(), good].map(Path::Socket);
         let socket = SockRef::from(&listener);
         socket.attach_filter(&[DROP_ALL]).unwrap();
-        let mut connecting = pin!(endpoint.connect_to_any(&targets));
+        let mut connecting = pin!(endpoint.connector.connect_to_any(&targets));
         let after_the_second_refusal = endpoint.round_trip().attempt_delay(2) + Duration::from_millis(20);
         assert!(timeout(after_the_second_refusal, &mut connecting).await.is_err());
         socket.detach_filter().unwrap();
@@ -146,7 +132,7 @@ mod tests {
         let socket = SockRef::from(&listener);
         socket.attach_filter(&[DROP_ALL]).unwrap();
         let delay = |number| endpoint.round_trip().attempt_delay(number);
-        let mut connecting = pin!(endpoint.connect_tcp());
+        let mut connecting = pin!(endpoint.open());
         let before_the_last = (delay(ATTEMPTS - 2) + delay(ATTEMPTS - 1)) / 2;
         assert!(timeout(before_the_last, &mut connecting).await.is_err());
         socket.detach_filter().unwrap();

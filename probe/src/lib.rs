@@ -2,14 +2,18 @@
 //! this, so that both follow the same rules.
 
 mod address;
+mod connector;
 mod dialer;
 mod endpoint;
+mod links;
 mod prober;
 mod resolver;
 mod round_trip;
 mod target;
 
-pub use address::{Address, AddressError};
+pub use address::{Address, AddressError, Scheme};
+pub use connector::{Connection, Connector, Path};
 pub use dialer::{DialOptions, Dialer, Protocol};
-pub use endpoint::Endpoint;
+pub use endpoint::{Destination, Endpoint};
+pub use links::Links;
 pub use prober::{Health, ProbeGroup, ProbeStatus, Prober};

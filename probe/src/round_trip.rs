@@ -53,7 +53,7 @@ impl RoundTrip {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::endpoint::ATTEMPTS;
+    use crate::connector::ATTEMPTS;
 
     #[test]
     fn every_attempt_to_connect_can_be_answered_before_the_connection_is_overdue() {

@@ -16,12 +16,9 @@ use futures::{StreamExt, future::ready, stream::FuturesUnordered};
 use http::{Request, header};
 use http_body_util::Empty;
 use hyper_util::rt::TokioIo;
-use tokio::{
-    net::TcpStream,
-    time::{Instant, sleep, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Endpoint, Health, Protocol, dialer::is_out_of_files};
+use crate::{Connection, Endpoint, Health, Protocol, dialer::is_out_of_files};
 
 /// Answered by Serve's proxy, so a busy replica does not delay it.
 const PROBE_PATH: &str = "/-/healthz";
@@ -84,10 +81,10 @@ impl Target {
         Some(finding)
     }
 
-    /// Each probe opens its own connection, so that it reaches the pods that the member's Service selects now.
-    async fn connect(&self, mut report: impl FnMut(Health)) -> io::Result<TcpStream> {
-        let targets = self.endpoint.resolve().await?;
-        let mut connecting = pin!(self.endpoint.connect_to_any(&targets));
+    /// Each probe opens its own connection, so that it reaches the pods that would get a request now.
+    async fn connect(&self, mut report: impl FnMut(Health)) -> io::Result<Connection> {
+        let paths = self.endpoint.paths().await?;
+        let mut connecting = pin!(self.endpoint.connector.connect_to_any(&paths));
         let mut overdue_after = self.endpoint.round_trip().connect_overdue_after();
         loop {
             match timeout(overdue_after, &mut connecting).await {
@@ -98,7 +95,7 @@ impl Target {
         }
     }
 
-    async fn await_answer(&self, stream: TcpStream, confirms: bool, report: impl FnMut(Health)) -> Option<Finding> {
+    async fn await_answer(&self, stream: Connection, confirms: bool, report: impl FnMut(Health)) -> Option<Finding> {
         let overdue_after = self.endpoint.round_trip().answer_overdue_after();
         let another_passes = async {
             sleep(overdue_after / 2).await;
@@ -124,7 +121,7 @@ impl Target {
 
     async fn any_passes(&self, count: usize) -> bool {
         let probe = async |_| {
-            let stream = self.endpoint.connect_tcp().await.ok()?;
+            let stream = self.endpoint.open().await.ok()?;
             Some(self.ask(stream).await.ok()?.health)
         };
         let probes: FuturesUnordered<_> = (0..count).map(probe).collect();
@@ -167,7 +164,7 @@ impl Target {
     }
 
     /// Returns an error if the TLS handshake fails.
-    async fn ask(&self, stream: TcpStream) -> io::Result<Finding> {
+    async fn ask(&self, stream: Connection) -> io::Result<Finding> {
         let stream = self.endpoint.secure(stream, Protocol::Http1).await?;
         let exchange = async {
             let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.ok()?;

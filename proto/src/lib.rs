@@ -83,6 +83,10 @@ impl fmt::Display for Position {
 /// The keys of the gRPC metadata with which agents and gateways open their streams.
 pub const POSITION_KEY: &str = "rayfleet-position";
 pub const CLUSTER_ID_KEY: &str = "rayfleet-cluster-id";
+pub const POSITION_PROOF_KEY: &str = "rayfleet-position-proof";
+pub const REPLICA_KEY: &str = "rayfleet-replica";
+pub const VERSION_KEY: &str = "rayfleet-version";
+pub const TUNNEL_ADDRESS_KEY: &str = "rayfleet-tunnel-address";
 
 impl Fence {
     pub fn position(&self) -> Position {
@@ -97,6 +101,9 @@ impl Fence {
         let mut request = tonic::Request::new(message);
         if let Ok(position) = self.position().to_string().parse() {
             request.metadata_mut().insert(POSITION_KEY, position);
+        }
+        if let Ok(proof) = self.proof.parse() {
+            request.metadata_mut().insert(POSITION_PROOF_KEY, proof);
         }
         request
     }
@@ -163,6 +170,7 @@ mod tests {
             fleet_id: fleet_id.into(),
             epoch,
             generation,
+            ..Fence::default()
         }
     }
 

@@ -21,7 +21,14 @@ reasons! {
         /// is 400.
         #[action = "Check the client's connection and its timeouts, then send the request again."]
         IncompleteBody = "IncompleteBody",
-        /// No service has the request's host. The status is 404.
+        /// The service has `traffic.access: Key`, and the request has no key, or one that is unknown, has expired or was
+        /// revoked. The status is 401.
+        #[action = "Send a key from `rayfleet token create --client`, as `Authorization: Bearer KEY`."]
+        KeyRequired = "KeyRequired",
+        /// The request's key is valid, but is for other services. The status is 403.
+        #[action = "Create a key whose `--services` include this one."]
+        KeyNotAllowed = "KeyNotAllowed",
+        /// No service that this gateway serves has the request's host. The status is 404.
         #[action = "Use the host `NAME.NAMESPACE`, or add the host to the service's `traffic.hosts`."]
         UnknownHost = "UnknownHost",
         /// The request is a gRPC call, and no copy of the service has a gRPC port. The status is `UNIMPLEMENTED`.

@@ -43,6 +43,7 @@ fn schema_override(path: &str) -> Option<Value> {
             ".service.type",
             json!({"enum": ["ClusterIP", "NodePort", "LoadBalancer"]}),
         ),
+        (".externalTrafficPolicy", json!({"enum": ["Cluster", "Local"]})),
         (".resources", json!({"type": "object"})),
         (".podSecurityContext", json!({"type": "object"})),
         (".image.tag", json!({"type": ["string", "number"]})),

@@ -6,7 +6,7 @@ use rcgen::{CertificateParams, KeyPair};
 use serde::{Deserialize, Serialize};
 use tonic::Code;
 
-use crate::{connect, files, reconnect::Reconnect, tls::Credentials, token::JoinToken};
+use crate::{connect, files, reconnect::Reconnect, rotation::SpareKeys, tls::Credentials, token::JoinToken};
 
 const FORMAT: u32 = 1;
 
@@ -17,6 +17,8 @@ pub enum Role {
     Admin,
     Editor,
     Viewer,
+    /// Calls services through a gateway, and has no rights in the control plane.
+    Client,
     Member,
     Gateway,
 }
@@ -25,10 +27,17 @@ impl std::str::FromStr for Role {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {
-        [Self::Admin, Self::Editor, Self::Viewer, Self::Member, Self::Gateway]
-            .into_iter()
-            .find(|role| role.as_str() == text)
-            .ok_or(())
+        [
+            Self::Admin,
+            Self::Editor,
+            Self::Viewer,
+            Self::Client,
+            Self::Member,
+            Self::Gateway,
+        ]
+        .into_iter()
+        .find(|role| role.as_str() == text)
+        .ok_or(())
     }
 }
 
@@ -38,6 +47,7 @@ impl Role {
             Self::Admin => "admin",
             Self::Editor => "editor",
             Self::Viewer => "viewer",
+            Self::Client => "client",
             Self::Member => "member",
             Self::Gateway => "gateway",
         }
@@ -50,6 +60,8 @@ pub struct Identity {
     pub name: String,
     pub fleet_id: String,
     pub credentials: Credentials,
+    #[serde(default, skip_serializing_if = "SpareKeys::is_empty")]
+    pub spare_keys: SpareKeys,
 }
 
 impl Identity {
@@ -110,6 +122,14 @@ pub async fn save(store: &impl IdentityStore, identity: Identity) -> Result<()> 
     save_stage(store, Stage::Joined(identity)).await
 }
 
+/// `None` if the store holds no completed join.
+pub async fn load(store: &impl IdentityStore) -> Result<Option<Identity>> {
+    Ok(match load_stage(store).await? {
+        Some(Stage::Joined(identity)) => Some(identity),
+        _ => None,
+    })
+}
+
 /// Parses a saved identity. `None` if the JSON cannot be read, or the join was not completed.
 pub fn decode(json: &[u8]) -> Option<Identity> {
     let Stage::Joined(identity) = files::decode_versioned::<Stored>(json, FORMAT).ok()?.stage else {
@@ -162,6 +182,7 @@ pub async fn load_or_join(
         name,
         fleet_id,
         credentials,
+        spare_keys: SpareKeys::default(),
     };
     save(store, identity.clone()).await?;
     tracing::info!(name = identity.name, "joined the fleet");

@@ -1,6 +1,7 @@
 //! What every rayfleet program needs to start: telemetry, signals, listeners, TLS, and joining the fleet.
 
 pub mod caller;
+pub mod certificates;
 pub mod config;
 pub mod connect;
 pub mod files;
@@ -11,6 +12,8 @@ mod pin;
 pub mod process;
 pub mod reconnect;
 pub mod renewal;
+pub mod rotation;
+pub mod strangers;
 pub mod telemetry;
 pub mod tls;
 pub mod token;

@@ -68,6 +68,11 @@ impl Registry {
 }
 
 pub trait MetricsSource: Send + Sync + 'static {
+    /// False if only a restart would help.
+    fn is_alive(&self) -> bool {
+        true
+    }
+
     fn is_ready(&self) -> bool;
     fn measure(&self, registry: &mut Registry) -> impl Future<Output = ()> + Send;
 }
@@ -104,6 +109,9 @@ impl<T: MetricsSource> MetricsServer<T> {
 
     async fn respond(&self, path: &str) -> Response<String> {
         match path {
+            "/healthz" if self.source.get().is_some_and(|it| !it.is_alive()) => {
+                listen::text(StatusCode::SERVICE_UNAVAILABLE, "stuck")
+            }
             "/healthz" => listen::text(StatusCode::OK, "ok"),
             "/readyz" if self.source.get().is_some_and(|it| it.is_ready()) => listen::text(StatusCode::OK, "ready"),
             "/readyz" => listen::text(StatusCode::SERVICE_UNAVAILABLE, "not ready"),

@@ -11,7 +11,10 @@ use clap::Args;
 use http::uri::Authority;
 use rayfleet_proto::{RenewRequest, RenewResponse, join_api_client::JoinApiClient};
 use rcgen::KeyPair;
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::{Mutex, watch},
+    time::timeout,
+};
 use tonic::transport::Channel;
 
 use crate::{
@@ -49,6 +52,12 @@ impl AddressOptions {
     }
 }
 
+pub(crate) async fn request_renewal(channel: Channel, request: RenewRequest) -> Result<RenewResponse> {
+    let mut client = JoinApiClient::new(channel);
+    let response = timeout(CALL_TIMEOUT, client.renew(request)).await;
+    Ok(response.context("renewing the certificate")??.into_inner())
+}
+
 impl Credentials {
     /// Fetches a new certificate and the current CAs and addresses. The call presents no client certificate, so it
     /// works after that has expired. Credentials without a key get only the CAs and addresses.
@@ -62,16 +71,14 @@ impl Credentials {
             .transpose()?;
         let request = RenewRequest {
             certificate_request: key.iter().map(join::signing_request).collect::<Result<_>>()?,
+            ..RenewRequest::default()
         };
-        let mut client = JoinApiClient::new(channel);
-        let response = timeout(CALL_TIMEOUT, client.renew(request))
-            .await
-            .context("renewing the certificate")??;
         let RenewResponse {
             certificate,
             authority,
             addresses,
-        } = response.into_inner();
+            ..
+        } = request_renewal(channel, request).await?;
         Ok(Self {
             addresses,
             authority,
@@ -81,7 +88,7 @@ impl Credentials {
     }
 
     /// When the certificate was issued, and its lifetime. `None` if it cannot be parsed.
-    fn validity(&self) -> Option<(SystemTime, Duration)> {
+    pub fn validity(&self) -> Option<(SystemTime, Duration)> {
         let (_, pem) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()).ok()?;
         let validity = pem.parse_x509().ok()?.validity().clone();
         let time = |seconds: i64| Some(UNIX_EPOCH + Duration::from_secs(seconds.try_into().ok()?));
@@ -98,9 +105,12 @@ impl Credentials {
             .is_none_or(|(issued, lifetime)| SystemTime::now() >= issued + lifetime / 3)
     }
 
-    /// Whether `newer` is worth saving: the certificate is due for renewal, or the CAs or addresses have changed.
+    /// Whether `newer` is worth saving: the certificate is due for renewal, or anything else has changed.
     pub fn is_outdated_by(&self, newer: &Self) -> bool {
-        self.is_due_for_renewal() || (&self.authority, &self.addresses) != (&newer.authority, &newer.addresses)
+        self.is_due_for_renewal()
+            || self.key != newer.key
+            || self.authority != newer.authority
+            || self.addresses != newer.addresses
     }
 }
 
@@ -109,6 +119,8 @@ pub struct CertificateRenewer<S> {
     pub identity: watch::Sender<Identity>,
     options: AddressOptions,
     is_unsaved: AtomicBool,
+    /// Held while the identity is changed or saved, so that no older one is written over a newer one.
+    turn: Mutex<()>,
 }
 
 impl<S: IdentityStore> CertificateRenewer<S> {
@@ -118,6 +130,7 @@ impl<S: IdentityStore> CertificateRenewer<S> {
             identity: watch::Sender::new(identity),
             options,
             is_unsaved: AtomicBool::new(false),
+            turn: Mutex::new(()),
         }
     }
 
@@ -137,11 +150,43 @@ impl<S: IdentityStore> CertificateRenewer<S> {
     }
 
     async fn renew(&self) -> Result<()> {
-        let newer = self.credentials().renewed().await?;
-        if self.identity.borrow().credentials.is_outdated_by(&newer) {
-            tracing::info!(addresses = ?newer.addresses, "renewed the certificate");
+        let channel = self.credentials().public().connect().await?;
+        let _turn = self.turn.lock().await;
+        let mut identity = self.identity.borrow().clone();
+        if identity.credentials.is_due_for_renewal() && identity.spare_keys.next.is_none() {
+            identity = self.with_next_key(identity).await?;
+        }
+        let newer = identity.renewed(channel).await?;
+        if identity.credentials.is_outdated_by(&newer.credentials) {
+            tracing::info!(addresses = ?newer.credentials.addresses, "renewed the certificate");
             self.is_unsaved.store(true, Ordering::Relaxed);
-            self.identity.send_modify(|identity| identity.credentials = newer);
+            self.identity.send_replace(newer);
+        }
+        Ok(())
+    }
+
+    /// If the next key cannot be saved, the present one has to do for another lifetime.
+    async fn with_next_key(&self, identity: Identity) -> Result<Identity> {
+        let mut prepared = identity.clone();
+        prepared.spare_keys.next = Some(KeyPair::generate()?.serialize_pem());
+        if self.save(prepared.clone()).await.is_err() {
+            return Ok(identity);
+        }
+        self.identity.send_replace(prepared.clone());
+        Ok(prepared)
+    }
+
+    async fn save(&self, identity: Identity) -> Result<()> {
+        let saved = timeout(CALL_TIMEOUT, join::save(&self.store, identity)).await;
+        saved.context("saving")?
+    }
+
+    /// Takes up what another replica has saved in the same store.
+    pub async fn reload(&self) -> Result<()> {
+        let _turn = self.turn.lock().await;
+        if let Some(saved) = join::load(&self.store).await? {
+            self.is_unsaved.store(false, Ordering::Relaxed);
+            self.identity.send_replace(saved);
         }
         Ok(())
     }
@@ -176,12 +221,10 @@ impl<S: IdentityStore> CertificateRenewer<S> {
         } else {
             Ok(())
         };
+        let _turn = self.turn.lock().await;
         let identity = changes.borrow_and_update().clone();
         if self.is_unsaved.swap(false, Ordering::Relaxed) {
-            let saved = timeout(CALL_TIMEOUT, join::save(&self.store, identity))
-                .await
-                .context("saving")
-                .flatten();
+            let saved = self.save(identity).await;
             saved.inspect_err(|_| self.is_unsaved.store(true, Ordering::Relaxed))?;
         }
         renewed

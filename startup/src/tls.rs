@@ -10,14 +10,13 @@ use rustls::{
 };
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
+use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
 /// The name in every control plane's certificate. Clients check it instead of the address, which may change.
 pub const SERVER_NAME: &str = "control-plane.rayfleet";
 
 /// How far certificates are backdated, so that they are valid on a machine whose clock is behind.
 pub const CLOCK_SKEW: Duration = Duration::from_secs(3600);
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 /// The interval between HTTP/2 pings. A dead link is noticed after one interval and one timeout.
 pub const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(2);
 pub const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -69,14 +68,6 @@ impl Credentials {
         } else {
             tls.identity(Identity::from_pem(&self.certificate, &self.key))
         }
-    }
-
-    /// A server config that accepts only clients with a certificate from the fleet's CA.
-    pub fn server_tls(&self) -> ServerTlsConfig {
-        ServerTlsConfig::new()
-            .identity(Identity::from_pem(&self.certificate, &self.key))
-            .client_ca_root(Certificate::from_pem(&self.authority))
-            .timeout(HANDSHAKE_TIMEOUT)
     }
 }
 

@@ -90,6 +90,10 @@ pub async fn a_token_admits_only_whom_it_was_made_for(fleet: &mut Fleet) -> Resu
         .err()
         .context("it joined")?;
     assert_eq!(limited.code(), tonic::Code::ResourceExhausted);
+    let token = fleet
+        .rayfleet(&["token", "create", "--gateway=behind-the-same-address"])
+        .await?;
+    join_with(&MemoryStore::default(), &token, Role::Gateway, "").await?;
     Ok(())
 }
 

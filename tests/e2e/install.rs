@@ -19,6 +19,7 @@ const GATEWAY: &str = "statefulset/rayfleet-gateway";
 const AGENT: &str = "deployment/rayfleet-agent";
 const API_PORT: u16 = 30443;
 const GATEWAY_PORT: u16 = 30080;
+const TUNNEL_PORT: u16 = 30744;
 /// Long enough to join, and over before the test needs it to be.
 const TOKEN_TTL: &str = "--ttl=100s";
 
@@ -76,22 +77,26 @@ async fn install_gateway(fleet: &mut Fleet, mut values: Value) -> Result<()> {
         .trim()
         .into();
     (values["service"]["type"], values["service"]["nodePort"]) = (json!("NodePort"), json!(GATEWAY_PORT));
+    let tunnel_address = format!("{}:{TUNNEL_PORT}", fleet.members["hub"].address);
+    values["tunnel"] = json!({"advertise": tunnel_address, "service": {"type": "NodePort", "nodePort": TUNNEL_PORT}});
     fleet.members["hub"].helm("gateway", values).await?;
     fleet.gateway.address = (fleet.members["hub"].address, GATEWAY_PORT).into();
     fleet.members["hub"].until_rolled_out(GATEWAY).await
 }
 
-/// Installs `east` by the line that the CLI prints, and `west` with rights in one namespace and a Secret of its own.
+/// Installs `east` by the line that the CLI prints, and `west` with a node port, rights in one namespace and a Secret of its own.
 async fn install_agents(fleet: &Fleet, shared: &Value) -> Result<()> {
     let (east, west) = (&fleet.members["east"], &fleet.members["west"]);
     let line = fleet
         .rayfleet(&["token", "create", "--member=east", TOKEN_TTL, "--helm"])
         .await?;
-    let line = format!("{} --set expose.nodeAddress={} --values -", line.trim(), east.address);
+    let values = fleet.path("values.json");
+    fs::write(&values, shared.to_string())?;
+    let line = format!("{} --values {}", line.trim(), values.display());
     east.command("sh")
         .current_dir(repository())
         .args(["-c", &line])
-        .run_with_input(&shared.to_string())
+        .run()
         .await?;
 
     let token = fleet.rayfleet(&["token", "create", "--member=west", TOKEN_TTL]).await?;
@@ -411,6 +416,17 @@ pub async fn the_agents_chart_keeps_its_own_crds_and_leaves_any_other_alone(flee
         Member::start_light(&fleet.lab, "ours"),
         Member::start_light(&fleet.lab, "theirs")
     )?;
+    let public = json!({"expose": {"loadBalancer": true, "plain": true}});
+    assert!(failure(ours.helm("member-agent", public).await).contains("would publish every model"));
+    let front_door = async || kubectl(&ours, "get service rayfleet-gateway --output=jsonpath={.spec.type}").await;
+    ours.helm("gateway", json!({})).await?;
+    assert_eq!(front_door().await?, "ClusterIP");
+    ours.helm("gateway", json!({"service": {"sourceRanges": ["10.0.0.0/8"]}}))
+        .await?;
+    assert_eq!(front_door().await?, "LoadBalancer");
+    let unlimited = failure(ours.helm("gateway", json!({"service": {"sourceRanges": []}})).await);
+    assert!(unlimited.contains("set service.sourceRanges"), "{unlimited}");
+
     let misspelt = failure(ours.helm("member-agent", json!({"expose": {"nodeAdress": "x"}})).await);
     assert!(misspelt.contains("nodeAdress"), "{misspelt}");
     theirs.install_crds().await?;

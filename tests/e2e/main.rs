@@ -1,6 +1,7 @@
 //! The end-to-end tests. They run one after another inside the lab, and most of them share three clusters.
 //! `./dev test` leaves out those under `extended`. The code that they share is in `support`.
 
+mod abuse;
 mod agent;
 mod api;
 mod api_server;
@@ -9,8 +10,10 @@ mod cli;
 mod drains;
 mod failover;
 mod features;
+mod gateways;
 mod gitops;
 mod identity;
+mod ingress;
 mod install;
 mod kuberay;
 mod lifecycle;
@@ -72,6 +75,11 @@ fn all_tests() -> Vec<Test> {
             identity::a_token_admits_only_whom_it_was_made_for,
             identity::a_name_belongs_to_one_cluster_until_an_admin_resets_it,
             identity::certificates_are_renewed_and_the_ca_is_replaced_without_a_restart,
+            gateways::a_drain_names_the_replica_that_it_waits_for_until_that_leaves_or_is_revoked,
+            gateways::an_edited_route_table_freezes_nothing_and_is_replaced,
+            gateways::client_keys_hold_without_the_control_plane_and_can_be_revoked,
+            gateways::a_renewal_changes_the_key_and_an_older_backup_still_lets_the_gateway_in,
+            ingress::a_bare_agent_serves_the_ingress_itself_at_an_address_or_through_a_tunnel,
             recovery::a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing,
             stores::the_store_and_the_backup_of_every_release_open_whole,
             stores::an_agent_carries_on_from_the_objects_of_every_release,
@@ -97,6 +105,8 @@ fn all_tests() -> Vec<Test> {
         ),
         tests!("extended::", NoMembers:
             identity::the_control_plane_can_move_and_be_reached_through_a_proxy,
+            ingress::it_restarts_and_serves_with_expired_certificates_and_no_control_plane_agent_or_api,
+            abuse::a_dead_member_is_replaced_while_tenants_do_their_worst,
             ray_cluster::redis_keys_have_one_user_and_a_failed_cleanup_says_what_it_left,
             ray_service::rotation_has_a_limit_and_is_only_for_what_once_ran,
             ray_service::a_missed_deadline_frees_the_pods_and_suspend_and_none_do_as_they_say,
@@ -110,7 +120,10 @@ fn all_tests() -> Vec<Test> {
             stores::a_full_disk_is_named_and_loses_nothing,
             stores::a_backup_restores_whole_and_only_into_an_empty_store,
         ),
-        tests!("extended::etcd::", OnEtcd: recovery::one_bad_record_affects_one_service_and_a_newer_store_is_refused),
+        tests!("extended::etcd::", OnEtcd:
+            recovery::one_bad_record_affects_one_service_and_a_newer_store_is_refused,
+            stores::the_fleets_history_does_not_fill_etcd,
+        ),
         tests!("etcd::", Replicated:
             replicas::a_paused_or_deposed_leader_changes_nothing_and_without_a_quorum_writes_say_so,
         ),
@@ -121,6 +134,10 @@ fn all_tests() -> Vec<Test> {
             api::grpcurl_and_python_read_global_status,
         ),
         tests!("extended::", ThreeClusters:
+            ingress::it_lets_in_only_gateways_shows_no_prompt_and_restarts_without_a_failed_request,
+            ingress::members_with_no_way_in_fail_over_to_a_hot_standby,
+            ingress::members_with_no_way_in_fail_over_to_a_warm_standby,
+            ingress::a_member_leaves_plain_exposure_without_moving_its_traffic,
             outage::a_control_plane_restart_disturbs_nothing_even_with_an_agent_cut_off,
             api_server::a_cluster_from_a_compute_template_runs_with_its_volume_and_its_ingress,
             page::it_follows_a_failover_and_shows_rays_markup_as_text,

@@ -212,7 +212,11 @@ pub async fn many_services_are_orphaned_at_once_and_none_stays_exposed(fleet: &m
             east.list("services")
                 .await?
                 .iter()
-                .filter(|it| it["spec"]["type"] == "NodePort")
+                .filter(|it| {
+                    it["metadata"]["name"]
+                        .as_str()
+                        .is_some_and(|name| name.ends_with("-fleet-svc"))
+                })
                 .count(),
         )
     };

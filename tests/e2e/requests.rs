@@ -185,7 +185,12 @@ pub async fn the_death_of_one_node_of_several_fails_no_request(fleet: &mut Fleet
     let doomed = pods.iter().find(|pod| pod["spec"]["nodeName"] == extra_node);
     let doomed = text(&doomed.context("no pod is on the extra node")?["metadata"]["name"]);
     let load = load_on_east(fleet).await?;
-    assert!(load.with_report(|report| report.answers.iter().any(|answer| answer.pod == doomed)));
+    // A proxy prefers its own node's replica, and the gateway's few connections may all lead to the other one at first.
+    until("the doomed pod answers", RAY_TIMEOUT_SECONDS, async || {
+        ensure!(load.with_report(|report| report.answers.iter().any(|answer| answer.pod == doomed)));
+        Ok(())
+    })
+    .await?;
 
     fleet.member("east")?.kill_node(&extra_node).await?;
     let east = &fleet.members["east"];

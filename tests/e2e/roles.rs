@@ -36,7 +36,7 @@ const OPEN_TO: [(&str, &str); 7] = [
     (
         "viewer editor admin",
         "GetService ListServices WatchServices GetMember ListMembers ListRevisions ExplainService ListEvents WhatIf \
-         GetFleetSummary ListClusters",
+         GetFleetSummary ListClusters ListGateways",
     ),
     (
         "editor admin",
@@ -48,7 +48,7 @@ const OPEN_TO: [(&str, &str); 7] = [
          RotateAuthority Backup ListDifferences",
     ),
     ("member", "Session"),
-    ("gateway", "StreamRoutes OfferRoutes"),
+    ("gateway", "StreamRoutes OfferRoutes Leave"),
     ("", "Wake"),
 ];
 

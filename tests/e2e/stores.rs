@@ -215,7 +215,7 @@ pub async fn a_backup_restores_whole_and_only_into_an_empty_store(fleet: &mut Fl
         .await?;
     let (before, backup) = (contents(fleet).await?, fleet.backup("backup.json").await?);
     let whole = fs::read_to_string(&backup)?;
-    assert_eq!(whole.contains("PRIVATE KEY"), fleet.etcd.is_none());
+    assert!(!whole.contains("PRIVATE KEY"));
     fleet.control_plane.kill().await?;
     if let Some(folder) = std::env::var_os("NEW_FIXTURE").filter(|_| fleet.etcd.is_none()) {
         let folder = Path::new(&folder);
@@ -301,6 +301,7 @@ pub async fn the_store_and_the_backup_of_every_release_open_whole(fleet: &mut Fl
             .await?;
         fleet.start_control_planes().await?;
         assert_eq!(contents(fleet).await?, expected, "the store of {name}");
+        assert!(!fs::read_to_string(fleet.backup("sealed.json").await?)?.contains("PRIVATE KEY"));
 
         fleet.control_plane.kill().await?;
         fleet.restore(&folder.join("backup.json")).await?;
@@ -422,5 +423,25 @@ pub async fn an_agent_carries_on_from_the_objects_of_every_release(fleet: &mut F
         .await?;
         fleet.member("east")?.stop_agent().await?;
     }
+    Ok(())
+}
+
+pub async fn the_fleets_history_does_not_fill_etcd(fleet: &mut Fleet) -> Result<()> {
+    const QUOTA_BYTES: usize = 150 << 20;
+    const SERVICE_BYTES: usize = 400_000;
+    let etcd = fleet.etcd()?;
+    etcd.kill(0).await?;
+    etcd.flags.push(format!("--quota-backend-bytes={QUOTA_BYTES}"));
+    etcd.revive().await?;
+    fleet.leader().await?;
+    // Each apply stores the service and a revision, so this writes twice the quota.
+    for round in 0..QUOTA_BYTES / SERVICE_BYTES {
+        fleet
+            .api()
+            .await?
+            .apply_services(batch("churn", (1, SERVICE_BYTES + round))?)
+            .await?;
+    }
+    assert_eq!(fleet.etcd()?.ctl(&["alarm", "list"]).await?, "");
     Ok(())
 }

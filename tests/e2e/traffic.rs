@@ -1,17 +1,19 @@
 //! Every protocol through the gateway, and the two ways in which traffic moves without the control plane.
 
-use std::{fs, net::SocketAddr, process::Stdio, time::Duration};
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr},
+    process::Stdio,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
-use rayfleet_lab::{Fleet, HUB, Member, ask, get, repository, until};
-use rayfleet_proto::{ServiceRef, WakeRequest, wake_api_client::WakeApiClient};
-use rayfleet_startup::{config, tls};
+use rayfleet_lab::{Exposure, Fleet, HUB, Member, ask, get, repository, until};
 use serde_json::json;
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     time::{Instant, timeout},
 };
-use tonic::{Code, transport::Endpoint};
 
 use crate::support::{
     example::{HOST, MIN_ANSWERS, NAME, ask_directly, in_two_members, node_port, run_in, stop_load},
@@ -28,6 +30,15 @@ async fn agent_port(member: &Member, name: &str) -> Result<SocketAddr> {
         .kubectl(&["get", "--namespace=rayfleet", "service/rayfleet-agent", &path])
         .await?;
     Ok((member.address, port.parse()?).into())
+}
+
+async fn agent_pods(member: &Member) -> Result<Vec<IpAddr>> {
+    let selector = "--selector=app.kubernetes.io/name=rayfleet-agent";
+    let output = "--output=jsonpath={..status.podIP}";
+    let addresses = member
+        .kubectl(&["get", "--namespace=rayfleet", "pods", selector, output])
+        .await?;
+    addresses.split(' ').map(|address| Ok(address.parse()?)).collect()
 }
 
 /// What `/ready` says, and what it says when it is asked for the role too.
@@ -100,20 +111,8 @@ pub async fn a_gateway_wakes_a_warm_standby_with_the_control_plane_dead(fleet: &
     let load = example.deploy_under_load(fleet).await?;
     fleet.until_gateway_has_saved("TIER_ASLEEP").await?;
     let west = &fleet.members["west"];
-    let ready = agent_port(west, "ready").await?;
+    let ready = SocketAddr::new(agent_pods(west).await?[0], 8081);
     until_ready_says(ready, ["503 not serving", "503 not active"]).await?;
-
-    let admin = config::read(&fleet.admin_config())?.client_tls(&tls::agent_name("west"));
-    let agent = Endpoint::from_shared(format!("https://{}", agent_port(west, "wake").await?))?.tls_config(admin)?;
-    let request = WakeRequest {
-        service: Some(ServiceRef::new("default", NAME)),
-    };
-    let refusal = WakeApiClient::new(agent.connect().await?)
-        .wake(request)
-        .await
-        .err()
-        .context("an admin woke it")?;
-    assert_eq!(refusal.code(), Code::PermissionDenied);
 
     fleet.control_plane.kill().await?;
     fleet.member("east")?.kill().await?;
@@ -150,6 +149,9 @@ async fn haproxy_config(fleet: &Fleet, frontend: SocketAddr) -> Result<String> {
 }
 
 pub async fn haproxy_follows_the_agents_also_with_the_control_plane_dead(fleet: &mut Fleet) -> Result<()> {
+    for name in ["east", "west"] {
+        fleet.member(name)?.set_exposure(Exposure::Plain).await?;
+    }
     in_two_members()?.deploy(fleet).await?;
     let frontend = SocketAddr::from((HUB, 9080));
     let _haproxy = fleet.lab.start_haproxy(&haproxy_config(fleet, frontend).await?)?;
@@ -181,16 +183,9 @@ pub async fn haproxy_follows_the_agents_also_with_the_control_plane_dead(fleet: 
     .await?;
     west.kubectl(&["rollout", "status", "--namespace=rayfleet", "deployment/rayfleet-agent"])
         .await?;
-    let addresses = west
-        .kubectl(&[
-            "get",
-            "--namespace=rayfleet",
-            "pods",
-            "--output=jsonpath={..status.podIP}",
-        ])
-        .await?;
-    assert_eq!(addresses.split(' ').count(), 2);
-    for address in addresses.split(' ') {
+    let addresses = agent_pods(west).await?;
+    assert_eq!(addresses.len(), 2);
+    for address in addresses {
         until_ready_says(format!("{address}:8081").parse()?, ["200 ready", "503 not active"]).await?;
     }
     west.kubectl(&[

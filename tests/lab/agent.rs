@@ -8,7 +8,46 @@ use tokio::process::Child;
 
 use crate::{Member, Run, Usage, repository};
 
+/// Tells a member's agent and ingress from those of the other members.
+const MEMBER_VARIABLE: &str = "LAB_MEMBER";
+
+/// How gateways reach a member.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Exposure {
+    /// Its ingress dials the gateways.
+    Tunnel,
+    /// Its ingress has a node port.
+    NodePort,
+    /// Each copy has a node port.
+    Plain,
+}
+
 impl Member {
+    fn exposure_flags(&self) -> Vec<String> {
+        let address = format!("--node-address={}", self.address);
+        match self.exposure {
+            Exposure::Tunnel => Vec::new(),
+            Exposure::NodePort => vec![address],
+            Exposure::Plain => vec![address, "--plain".to_owned()],
+        }
+    }
+
+    /// Upgrades the chart of a whole cluster, and waits for its new agent.
+    pub async fn set_exposure(&mut self, exposure: Exposure) -> Result<()> {
+        if self.exposure == exposure {
+            return Ok(());
+        }
+        self.exposure = exposure;
+        let address = if exposure == Exposure::Tunnel {
+            String::new()
+        } else {
+            self.address.to_string()
+        };
+        let expose = json!({"nodeAddress": address, "plain": exposure == Exposure::Plain});
+        self.helm("member-agent", json!({"expose": expose})).await?;
+        self.until_rolled_out("deployment/rayfleet-agent").await
+    }
+
     /// Installs the chart, or for a light member the CRDs, and starts the agent.
     pub async fn start_agent(&mut self, token: Option<&str>) -> Result<()> {
         if self.is_light() || env::var_os("KUBERAY_CRDS").is_some() {
@@ -21,11 +60,22 @@ impl Member {
                 .await;
         }
         // No CPU, so that two pods of one core each fit beside it on a machine with two.
-        let (join, resources) = (
-            json!({"token": token.unwrap_or_default()}),
-            json!({"requests": {"cpu": "0"}}),
-        );
-        let values = json!({"join": join, "expose": {"nodeAddress": self.address}, "resources": resources});
+        let resources = json!({"requests": {"cpu": "0"}});
+        let mut values = json!({
+            "join": {"token": token.unwrap_or_default()},
+            "resources": resources,
+            "env": [{"name": MEMBER_VARIABLE, "value": self.address}],
+        });
+        // An earlier release's chart refuses the values that it does not know.
+        if self.charts.join("member-agent/templates/ingress.yaml").exists() {
+            values["ingress"] = json!({"resources": resources});
+        }
+        if self.exposure != Exposure::Tunnel {
+            values["expose"]["nodeAddress"] = json!(self.address);
+        }
+        if self.exposure == Exposure::Plain {
+            values["expose"]["plain"] = json!(true);
+        }
         self.helm("member-agent", values).await.map(drop)
     }
 
@@ -46,10 +96,9 @@ impl Member {
     pub fn run_agent(&self, replica: &str, flags: &[&str]) -> Result<Child> {
         let mut agent = self.command("rayfleet-agent");
         agent
-            .args([
-                format!("--node-address={}", self.address),
-                format!("--replica-name={replica}"),
-            ])
+            .env(MEMBER_VARIABLE, self.address.to_string())
+            .args(self.exposure_flags())
+            .arg(format!("--replica-name={replica}"))
             .args(flags);
         agent.start(&self.logs.join(format!("{replica}.log")))
     }
@@ -60,18 +109,42 @@ impl Member {
     }
 
     /// The lab's `/proc` has the processes of its pods too, and no others.
-    fn agent_id(&self) -> Result<u32> {
-        let flag = format!("--node-address={}", self.address);
-        let is_agent = |id: &u32| {
-            let line = fs::read_to_string(format!("/proc/{id}/cmdline")).unwrap_or_default();
+    fn process_ids(&self, of_ingress: bool) -> Result<Vec<u32>> {
+        let mark = format!("{MEMBER_VARIABLE}={}\0", self.address);
+        let is_wanted = |id: &u32| {
+            let read = |file| fs::read_to_string(format!("/proc/{id}/{file}")).unwrap_or_default();
+            let line = read("cmdline");
             let mut words = line.split('\0');
-            words.next().is_some_and(|program| program.ends_with("rayfleet-agent")) && words.any(|word| word == flag)
+            words.next().is_some_and(|program| program.ends_with("rayfleet-agent"))
+                && (words.next() == Some("ingress")) == of_ingress
+                && read("environ").contains(&mark)
         };
-        let mut ids = fs::read_dir("/proc")?
+        let ids = fs::read_dir("/proc")?
             .flatten()
             .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        ids.find(is_agent)
-            .with_context(|| format!("no agent runs in {}", self.name))
+        Ok(ids.filter(is_wanted).collect())
+    }
+
+    fn agent_id(&self) -> Result<u32> {
+        let id = self.process_ids(false)?.pop();
+        id.with_context(|| format!("no agent runs in {}", self.name))
+    }
+
+    async fn kill_process(&self, id: u32) -> Result<()> {
+        self.command("bash")
+            .args(["-c", &format!("kill -KILL {id}")])
+            .run()
+            .await
+            .map(drop)
+    }
+
+    /// Kills so many replicas of the ingress with SIGKILL. Their kubelet starts them again.
+    pub async fn crash_ingress(&self, replicas: usize) -> Result<()> {
+        let ids = self.process_ids(true)?;
+        for id in ids.get(..replicas).context("too few replicas of the ingress run")? {
+            self.kill_process(*id).await?;
+        }
+        Ok(())
     }
 
     pub fn agent_usage(&self) -> Result<Usage> {
@@ -80,11 +153,7 @@ impl Member {
 
     /// Kills the agent with SIGKILL. Its kubelet starts it again.
     pub async fn crash_agent(&self) -> Result<()> {
-        self.command("bash")
-            .args(["-c", &format!("kill -KILL {}", self.agent_id()?)])
-            .run()
-            .await
-            .map(drop)
+        self.kill_process(self.agent_id()?).await
     }
 
     /// Starts KubeRay's operator, whose binary `$KUBERAY_OPERATOR` names. It is killed when the result is dropped.
@@ -112,9 +181,15 @@ impl Member {
             "--replicas=0",
         ])
         .await?;
-        self.kubectl(&["wait", "--namespace=rayfleet", "--for=delete", "pods", "--all"])
-            .await
-            .map(drop)
+        self.kubectl(&[
+            "wait",
+            "--namespace=rayfleet",
+            "--for=delete",
+            "pods",
+            "--selector=app.kubernetes.io/name=rayfleet-agent",
+        ])
+        .await
+        .map(drop)
     }
 
     /// Starts the agent with the identity that it has saved, if any, and with these flags beside its usual ones.
@@ -123,10 +198,17 @@ impl Member {
             self.agent = Some(self.run_agent("agent", flags)?);
             return Ok(());
         }
-        let address = format!("--node-address={}", self.address);
+        let usual = [
+            "--separate-ingress",
+            "--listen=[::]:8081",
+            "--wake-listen=[::]:8443",
+            "--metrics-listen=[::]:9090",
+        ];
+        let mut arguments = self.exposure_flags();
+        arguments.extend(usual.iter().chain(flags).map(ToString::to_string));
         let patch = json!([
             {"op": "replace", "path": "/spec/replicas", "value": 1},
-            {"op": "replace", "path": "/spec/template/spec/containers/0/args", "value": ([&[&*address, "--listen=[::]:8081", "--wake-listen=[::]:8443", "--metrics-listen=[::]:9090"], flags].concat())},
+            {"op": "replace", "path": "/spec/template/spec/containers/0/args", "value": arguments},
         ]);
         let patch = format!("--patch={patch}");
         self.kubectl(&[

@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokio::{process::Command, sync::OnceCell};
 use tonic::transport::Channel;
 
-use crate::{Etcd, Lab, Member, Run, Server, until};
+use crate::{Etcd, Exposure, Lab, Member, Run, Server, until};
 
 /// The time limit for waiting on Ray, which is slow to start when several clusters share two cores.
 const RAY_TIMEOUT_SECONDS: u64 = 300;
@@ -54,14 +54,21 @@ impl Fleet {
         }
         fleet.start_control_planes().await?;
         let token = fleet.rayfleet(&["token", "create", "--gateway", "edge"]).await?;
-        fleet.gateway.flags.push(format!("--join={}", token.trim()));
+        fleet.gateway.join_token = Some(token.trim().to_owned());
         fleet.gateway.start().await?;
         Ok(fleet)
     }
 
-    /// Starts whole clusters, each in its own region, and waits until their agents have joined.
+    /// Starts whole clusters, each in its own region, and waits until their agents have joined. They take turns in how
+    /// they are exposed, so that every test covers both ways.
     pub async fn add_members(&mut self, names: &[&str]) -> Result<()> {
-        let members = try_join_all(names.iter().map(|name| Member::start(&self.lab, name))).await?;
+        self.gateway.takes_tunnels = true;
+        self.gateway.stop().await?;
+        self.gateway.start().await?;
+        let mut members = try_join_all(names.iter().map(|name| Member::start(&self.lab, name))).await?;
+        for member in members.iter_mut().step_by(2) {
+            member.exposure = Exposure::Tunnel;
+        }
         self.join(members).await
     }
 
@@ -208,6 +215,21 @@ impl Fleet {
             let status = self.status(name).await?;
             ensure!(test(&status), "it is {} with {:?}", status.phase, Self::copies(&status));
             Ok(status)
+        })
+        .await
+    }
+
+    /// Waits until the service's copies are reached through the ingress, and their own Services are closed.
+    pub async fn until_no_copy_is_exposed(&self, name: &str) -> Result<()> {
+        until(&format!("no copy of {name} is exposed"), 120, async || {
+            for copy in self.status(name).await?.copies {
+                ensure!(!copy.address.starts_with("http"), "{copy:?}");
+                let service = self.members[&copy.member]
+                    .get(&format!("service/{name}-fleet-svc"))
+                    .await?;
+                ensure!(service["spec"]["type"] == "ClusterIP", "{service}");
+            }
+            Ok(())
         })
         .await
     }

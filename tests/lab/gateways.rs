@@ -24,6 +24,8 @@ impl Gateways {
         fleet.gateway.start().await?;
         let mut second = Server::new(&fleet.lab, "second-replica", "gateway", 8300)?;
         second.flags.clone_from(&fleet.gateway.flags);
+        second.join_token.clone_from(&fleet.gateway.join_token);
+        second.takes_tunnels = fleet.gateway.takes_tunnels;
         second.start().await?;
 
         let address = SocketAddr::from((HUB, 9080));
@@ -62,7 +64,7 @@ impl Gateways {
         for replica in [&mut fleet.gateway, &mut self.second] {
             replica.stop().await?;
             // Without its token, so that it cannot get by with a new identity.
-            replica.flags.retain(|flag| !flag.starts_with("--join"));
+            replica.join_token = None;
             replica.start().await?;
             until("the load balancer uses both replicas", 60, async || {
                 let answer = get(self.monitor, "/both").await?;

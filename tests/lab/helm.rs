@@ -22,6 +22,7 @@ impl Member {
             "upgrade",
             "--install",
             "--reset-then-reuse-values",
+            "--force-conflicts",
             "--namespace=rayfleet",
             "--create-namespace",
             "--values=-",

@@ -28,6 +28,7 @@ mod usage;
 mod wait;
 mod watch;
 
+pub use agent::Exposure;
 pub use browser::Browser;
 pub use caller::{Answer, Caller, USER_AGENT, ask, get, metric, metric_in, store_commits};
 pub use etcd::Etcd;

@@ -3,7 +3,7 @@
 use std::{
     fs,
     net::{Ipv4Addr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tokio::process::{Child, Command};
 
-use crate::{Lab, Run, lab::BRIDGE, link::FarLink, node::Node, node_config, repository, until};
+use crate::{Exposure, Lab, Run, lab::BRIDGE, link::FarLink, node::Node, node_config, repository, until};
 
 /// The label and the taint of a node that [`Member::add_node`] has made. `assets/node.sh` sets them.
 pub const EXTRA_NODE: &str = "lab/extra";
@@ -22,6 +22,8 @@ pub struct Member {
     pub address: Ipv4Addr,
     /// The folder that `helm` takes charts from.
     pub charts: PathBuf,
+    /// Set it before the agent starts, or call [`Self::set_exposure`].
+    pub exposure: Exposure,
     lab: Arc<Lab>,
     pub(crate) logs: PathBuf,
     /// The node with the API server, the agent and the member's address.
@@ -55,6 +57,7 @@ impl Member {
             name: name.to_owned(),
             address: node.address,
             charts: repository().join("charts"),
+            exposure: Exposure::NodePort,
             lab: lab.clone(),
             logs: node.logs.clone(),
             node,
@@ -156,6 +159,46 @@ impl Member {
             self.interface()
         ))
         .await
+    }
+
+    /// No connection from the hub gets into the member, except to the API server, through which the test looks.
+    pub async fn drop_inbound_connections(&self) -> Result<()> {
+        let pods = self.node.pod_range.as_ref().context("a light member has no pods")?;
+        let rule = format!(
+            "ip daddr {{ {}, {pods} }} tcp dport != {} tcp flags & (syn | ack) == syn drop",
+            self.address,
+            node_config::API_PORT
+        );
+        self.nft(&format!(
+            "table ip {} {{ chain output {{ type filter hook output priority 0; {rule}; }}; }}",
+            self.interface()
+        ))
+        .await
+    }
+
+    /// Pods can no longer reach the API server. It lasts until the node is killed.
+    pub async fn cut_pods_off_from_api(&self) -> Result<()> {
+        let pods = self.node.pod_range.as_ref().context("a light member has no pods")?;
+        let rule = format!("ip saddr {pods} tcp dport {} drop", node_config::API_PORT);
+        let script = format!("table ip lab {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}\n");
+        let node = format!("--net=/proc/{}/ns/net", self.node_id().context("it is not running")?);
+        let mut nft = self.lab.command("nsenter");
+        nft.args([&node, "nft", "--file", "-"])
+            .run_with_input(&script)
+            .await
+            .map(drop)
+    }
+
+    /// Writes every packet on the member's link into a file, until the result is dropped.
+    pub async fn capture(&self, file: &Path) -> Result<Child> {
+        let mut capture = self.lab.server_command("python");
+        capture
+            .arg(repository().join("tests/assets/capture.py"))
+            .arg(self.interface())
+            .arg(file);
+        let capture = capture.start(&self.logs.join("capture.log"))?;
+        until("the capture has begun", 30, async || Ok(fs::metadata(file)?)).await?;
+        Ok(capture)
     }
 
     /// Undoes any fault, and removes the extra nodes. A cluster that was killed starts again with what it had on disk.

@@ -1,6 +1,9 @@
 //! A fleet's control plane as a whole: its replicas, its store, and its backups.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 use rayfleet_proto::ListMembersRequest;
@@ -81,7 +84,13 @@ impl Fleet {
 
     /// Restores into a new data folder, and returns what the command prints. The control plane must be stopped.
     pub async fn restore(&mut self, backup: &Path) -> Result<String> {
+        let seal_key = self.control_plane.data_dir.join("seal.key");
         self.control_plane.data_dir = self.path(&format!("restored-{:08x}", rand::random::<u32>()));
+        // As the manual says, the generated key is kept.
+        if seal_key.exists() {
+            fs::create_dir(&self.control_plane.data_dir)?;
+            fs::copy(seal_key, self.control_plane.data_dir.join("seal.key"))?;
+        }
         self.control_plane
             .command(&["restore"])
             .arg("--from")

@@ -24,6 +24,9 @@ pub struct Server {
     /// Flags about the store, for the next start and for `restore`.
     pub store_flags: Vec<String>,
     pub kubeconfig: Option<PathBuf>,
+    pub join_token: Option<String>,
+    /// A gateway then has `--tunnel-listen` at its next start.
+    pub takes_tunnels: bool,
     lab: Arc<Lab>,
     program: String,
     process: Option<Child>,
@@ -38,6 +41,8 @@ impl Server {
             flags: Vec::new(),
             store_flags: Vec::new(),
             kubeconfig: None,
+            join_token: None,
+            takes_tunnels: false,
             lab: lab.clone(),
             program: format!("rayfleet-{program}"),
             process: None,
@@ -53,17 +58,18 @@ impl Server {
             .arg(&self.data_dir)
             .args(&self.store_flags);
         command.envs(self.kubeconfig.iter().map(|path| ("KUBECONFIG", path)));
+        command.envs(self.join_token.iter().map(|token| ("RAYFLEET_JOIN", token)));
         command
     }
 
     /// Starts the server unless it is running, and waits until it listens.
     pub async fn start(&mut self) -> Result<()> {
         if self.process.is_none() {
-            self.process = Some(
-                self.command(&[&format!("--listen={}", self.address)])
-                    .args(&self.flags)
-                    .start(&self.log)?,
-            );
+            let mut command = self.command(&[&format!("--listen={}", self.address)]);
+            if self.takes_tunnels {
+                command.arg(format!("--tunnel-listen={HUB}:{}", self.address.port() + 20_000));
+            }
+            self.process = Some(command.args(&self.flags).start(&self.log)?);
         }
         let what = format!("{} is listening (see {})", self.address, self.log.display());
         until(&what, 60, async || {

@@ -213,6 +213,11 @@ spec:
                 type: object
               traffic:
                 properties:
+                  access:
+                    enum:
+                    - Open
+                    - Key
+                    type: string
                   drain:
                     type: string
                   hold:

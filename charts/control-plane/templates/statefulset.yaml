@@ -3,6 +3,9 @@
 {{- $replicas := $isOnEtcd | ternary (int $etcd.replicas) 1 }}
 {{- if and $etcd.peerAddress (gt $replicas 1) }}{{ fail "etcd.peerAddress is one replica's: set etcd.replicas to 1" }}{{ end }}
 {{- if and $isOnEtcd .Values.hostedIn }}{{ fail "hostedIn is for the one replica on a volume, not for etcd" }}{{ end }}
+{{- if and $isOnEtcd (not (or .Values.sealKey.value .Values.sealKey.existingSecret)) }}
+{{- fail "with etcd the replicas need one key to seal the CA's key: set sealKey.value or sealKey.existingSecret" }}
+{{- end }}
 {{- $own := "rayfleet-control-plane" }}
 {{- $inline := dict }}
 {{- with .Values.sealKey.value }}{{ $_ := set $inline "key" (b64enc .) }}{{ end }}
@@ -40,6 +43,11 @@
 {{- $sources = append $sources (dict "secret" (dict "name" . "items" (list (dict "key" (last $file) "path" (first $file))))) }}
 {{- end }}
 {{- end }}
+{{- with .Values.tlsSecret }}
+{{- $_ := set $flags "tls-dir" "/etc/rayfleet/tls" }}
+{{- $items := list (dict "key" "tls.crt" "path" "tls/tls.crt") (dict "key" "tls.key" "path" "tls/tls.key") }}
+{{- $sources = append $sources (dict "secret" (dict "name" . "items" $items)) }}
+{{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {{- include "rayfleet.metadata" . | nindent 2 }}
@@ -67,7 +75,8 @@ spec:
         - {name: data, emptyDir: {}}
         {{- end }}
 ---
-{{ include "rayfleet.service" . }}
+{{ include "rayfleet.service" (list . $own .Values.service) }}
+  ports:
     - {name: api, port: {{ int .Values.service.port }}, targetPort: api{{ with .Values.service.nodePort }}, nodePort: {{ int . }}{{ end }}}
 {{- if $inline }}
 ---

@@ -1,6 +1,14 @@
 {{- $tls := not (empty .Values.tlsSecrets) }}
+{{- if not (or $tls .Values.service.http) }}{{ fail "without service.http the gateway needs tlsSecrets" }}{{ end }}
 {{- $flags := dict
-  "listen" "[::]:8080"
+  "listen" (.Values.service.http | ternary "[::]:8080" "")
+  "tunnel-listen" (empty .Values.tunnel.advertise | ternary "" "[::]:7444")
+  "tunnel-advertise" .Values.tunnel.advertise
+  "namespace" .Values.namespaces
+  "declared-hosts-only" .Values.declaredHostsOnly
+  "behind-proxy" .Values.behindProxy
+  "proxy-protocol" .Values.proxyProtocol
+  "trusted-proxy" .Values.trustedProxies
   "data-dir" "/var/lib/rayfleet/data"
   "tls-listen" ($tls | ternary "[::]:8443" "")
   "tls-dir" ($tls | ternary "/etc/rayfleet/tls" "")
@@ -26,6 +34,7 @@ spec:
           ports:
             - {name: http, containerPort: 8080}
             - {name: https, containerPort: 8443}
+            - {name: tunnel, containerPort: 7444}
             - {name: metrics, containerPort: 9090}
           volumeMounts:
             - {name: data, mountPath: /var/lib/rayfleet}
@@ -37,11 +46,5 @@ spec:
         {{- range $index, $name := .Values.tlsSecrets }}
         - {name: tls-{{ $index }}, secret: {secretName: {{ quote $name }}}}
         {{- end }}
----
-{{ include "rayfleet.service" . }}
-    - {name: http, port: {{ int .Values.service.port }}, targetPort: http{{ with .Values.service.nodePort }}, nodePort: {{ int . }}{{ end }}}
-    {{- if $tls }}
-    - {name: https, port: {{ int .Values.service.tlsPort }}, targetPort: https{{ with .Values.service.tlsNodePort }}, nodePort: {{ int . }}{{ end }}}
-    {{- end }}
 ---
 {{ include "rayfleet.companions" (list . .Values.replicas false) }}

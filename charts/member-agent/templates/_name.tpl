@@ -1,1 +1,1 @@
-{{- define "rayfleet.name" }}rayfleet-agent{{ end }}
+{{- define "rayfleet.name" }}{{ .name | default "rayfleet-agent" }}{{ end }}

@@ -11,6 +11,17 @@
 {{- fail "set only one of expose.nodeAddress, expose.loadBalancer and expose.urlTemplate" }}
 {{- end }}
 {{- if and $expose.sourceRanges (not $expose.loadBalancer) }}{{ fail "expose.sourceRanges needs expose.loadBalancer" }}{{ end }}
+{{- if and $expose.plain (not (or $expose.nodeAddress $expose.loadBalancer)) }}
+{{- fail "expose.plain needs expose.nodeAddress or expose.loadBalancer" }}
+{{- end }}
+{{- if and $expose.plain $expose.loadBalancer (not (or $expose.sourceRanges $expose.annotations)) }}
+{{- fail "expose.plain would publish every model: set expose.sourceRanges, or expose.annotations that make the load balancers internal" }}
+{{- end }}
+{{- if and $expose.readyNodePort (not (or $expose.plain $expose.urlTemplate)) }}
+{{- fail "expose.readyNodePort is for a load balancer of your own, which cannot pass the member ingress: set expose.plain=true" }}
+{{- end }}
+{{- $annotations := list }}
+{{- range $key, $value := $expose.annotations }}{{ $annotations = append $annotations (printf "%s=%v" $key $value) }}{{ end }}
 {{- $flags := dict
   "listen" "[::]:8081"
   "wake-listen" "[::]:8443"
@@ -23,7 +34,11 @@
   "node-pool" .Values.nodePools
   "node-address" $expose.nodeAddress
   "load-balancer" $expose.loadBalancer
+  "separate-ingress" true
+  "plain" $expose.plain
   "source-range" $expose.sourceRanges
+  "service-annotation" $annotations
+  "load-balancer-class" $expose.loadBalancerClass
   "url-template" $expose.urlTemplate
   "grpc-url-template" $expose.grpcUrlTemplate
   "wake-address" $expose.wakeAddress

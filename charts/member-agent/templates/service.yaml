@@ -1,12 +1,13 @@
+{{- $expose := .Values.expose }}
 apiVersion: v1
 kind: Service
 metadata: {{- include "rayfleet.metadata" . | nindent 2 }}
+{{- if $expose.plain }}
+{{- include "agent.exposed" . }}
+{{- else }}
 spec:
-  {{- $expose := .Values.expose }}
-  type: {{ if $expose.loadBalancer }}LoadBalancer{{ else if or $expose.nodeAddress $expose.readyNodePort }}NodePort{{ else }}ClusterIP{{ end }}
-  {{- with $expose.sourceRanges }}
-  loadBalancerSourceRanges: {{ toJson . }}
-  {{- end }}
+  type: {{ if $expose.readyNodePort }}NodePort{{ else }}ClusterIP{{ end }}
+{{- end }}
   selector: {{- include "rayfleet.selector" . | nindent 4 }}
   ports:
     - name: ready

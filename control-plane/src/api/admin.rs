@@ -3,6 +3,8 @@
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use rayfleet_proto::{admin_api_server::AdminApi, *};
+use rayfleet_resources::names::ObjectKey;
+use rayfleet_startup::{join::Role, tls};
 use tonic::{Request, Response};
 
 use super::{Api, Reply, Stream, internal, into_parts, invalid, up_to_a_year};
@@ -21,6 +23,13 @@ use crate::{
 const MAX_NAME_BYTES: usize = 128;
 const BACKUP_PART_BYTES: usize = 1 << 20;
 
+/// Returns a key and its id. Unlike a token, it says nothing of the control plane.
+fn new_client_key() -> (String, String) {
+    let key = format!("rfk_{}", hex::encode(rand::random::<[u8; 32]>()));
+    let id = tls::fingerprint(key.as_bytes());
+    (key, id)
+}
+
 #[tonic::async_trait]
 impl AdminApi for Api {
     async fn create_api_token(&self, request: Request<CreateApiTokenRequest>) -> Reply<CreateApiTokenResponse> {
@@ -31,12 +40,22 @@ impl AdminApi for Api {
                 role,
                 namespaces,
                 ttl,
+                services,
             },
         ) = into_parts(request)?;
         let role = role
             .parse()
-            .map_err(|()| invalid("role: must be admin, editor or viewer"))?;
-        let grant = Grant { role, namespaces };
+            .map_err(|()| invalid("role: must be admin, editor, viewer or client"))?;
+        let service = |text: &String| {
+            text.split_once('/')
+                .map(|(namespace, name)| ObjectKey::new(namespace, name))
+        };
+        let services = services.iter().map(service).collect::<Option<_>>();
+        let grant = Grant {
+            role,
+            namespaces,
+            services: services.ok_or_else(|| invalid("services: write each as NAMESPACE/NAME"))?,
+        };
         let mut problems = grant.problems();
         let is_plain = (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic());
         problems.require(
@@ -46,13 +65,12 @@ impl AdminApi for Api {
         );
         problems.into_result().map_err(Error::from)?;
         let expires = clock::now() + up_to_a_year("ttl", ttl)?;
-        let record = IdentityRecord {
-            name,
-            grant,
-            created: clock::now(),
-            expires: Some(expires),
+        let record = IdentityRecord::new(name, grant, clock::now(), Some(expires));
+        let (token, id) = if role == Role::Client {
+            new_client_key()
+        } else {
+            self.new_token()
         };
-        let (token, id) = self.new_token();
         self.fleet
             .command(&caller.actor, Command::CreateApiToken { id, token: record })
             .await?;
@@ -118,13 +136,18 @@ impl AdminApi for Api {
     async fn backup(&self, request: Request<BackupRequest>) -> Reply<Self::BackupStream> {
         tracing::info!(by = into_parts(request)?.0.actor, "taking a backup");
         let stored = self.fleet.read_store().await?;
-        let unsealed = !self.settings.seal.is_present();
+        let seal_key_file = self
+            .settings
+            .seal
+            .generated_file()
+            .map(|path| path.display().to_string());
         let encoded = tokio::task::spawn_blocking(|| backup::encode(stored, clock::now())).await;
         let file = Bytes::from(encoded.map_err(internal)?.map_err(internal)?);
         let parts = stream::iter((0..file.len()).step_by(BACKUP_PART_BYTES)).map(move |start| {
             Ok(BackupResponse {
                 part: file[start..file.len().min(start + BACKUP_PART_BYTES)].to_vec(),
-                unsealed,
+                unsealed: false,
+                seal_key_file: seal_key_file.clone().unwrap_or_default(),
             })
         });
         Ok(Response::new(parts.boxed()))

@@ -229,6 +229,10 @@ impl FleetApi for Api {
         .await
     }
 
+    async fn list_gateways(&self, _: Request<ListGatewaysRequest>) -> Reply<ListGatewaysResponse> {
+        self.query(|data, _| Ok(query::gateways(data))).await
+    }
+
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
         let (caller, request) = into_parts(request)?;
         let record = token_record(request)?;

@@ -24,7 +24,8 @@ use rayfleet_proto::{
     DESCRIPTORS, MAX_MESSAGE_BYTES, admin_api_server::AdminApiServer, agent_api_server::AgentApiServer,
     fleet_api_server::FleetApiServer, gateway_api_server::GatewayApiServer, join_api_server::JoinApiServer, well_known,
 };
-use rayfleet_startup::{join::Role, step, tls, token::JoinToken, traces};
+use rayfleet_startup::{caller::Caller, join::Role, step, tls, token::JoinToken, traces};
+use tokio::sync::Notify;
 use tonic::{Request, Response, Status, body::Body, service::Routes};
 use tower::ServiceExt;
 use tracing::{Instrument, Span};
@@ -67,8 +68,10 @@ pub struct Settings {
 #[derive(Clone)]
 pub struct Peer {
     pub address: IpAddr,
-    /// From its certificate, if it showed one.
-    pub key_id: Option<String>,
+    /// What its certificate says, if it showed one.
+    pub certificate: Option<Caller>,
+    /// Notified when one of its calls turns out to come from someone who is trusted.
+    pub authenticated: Arc<Notify>,
 }
 
 pub struct Api {

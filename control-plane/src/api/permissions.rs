@@ -19,7 +19,7 @@ pub fn role_for(path: &str) -> Option<Role> {
             | (
                 "FleetApi",
                 "GetService" | "ListServices" | "WatchServices" | "ListRevisions" | "ExplainService" | "ListEvents"
-                | "GetMember" | "ListMembers" | "WhatIf" | "GetFleetSummary" | "ListClusters",
+                | "GetMember" | "ListMembers" | "ListGateways" | "WhatIf" | "GetFleetSummary" | "ListClusters",
             ) => Role::Viewer,
             (
                 "FleetApi",
@@ -45,6 +45,7 @@ impl Api {
             self.refused_peers
                 .record(peer.address, "it has no key or token that is trusted")
         })?;
+        peer.authenticated.notify_one();
         if !caller.is(role) {
             return Err(Status::permission_denied(format!(
                 "this call needs the role {}, which {} lacks",
@@ -59,11 +60,8 @@ impl Api {
     async fn identify(&self, headers: &HeaderMap, peer: &Peer) -> Result<Principal, Error> {
         let unknown = || Error::Unauthenticated("this call needs a client certificate or a bearer token".into());
         let Some(header) = headers.get(AUTHORIZATION) else {
-            return self
-                .fleet
-                .published
-                .trust
-                .key(peer.key_id.as_deref().ok_or_else(unknown)?);
+            let holder = peer.certificate.as_ref().ok_or_else(unknown)?;
+            return self.fleet.published.trust.key(&holder.id, &holder.key_id);
         };
         let words = header.to_str().ok().and_then(|text| text.split_once(' '));
         let (_, token) = words

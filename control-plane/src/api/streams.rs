@@ -4,28 +4,34 @@ use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use rayfleet_proto::{
-    CLUSTER_ID_KEY, ClusterInstruction, OfferRoutesRequest, OfferRoutesResponse, POSITION_KEY, Position, Route,
-    ServiceRef, SessionRequest, SessionResponse, StreamRoutesRequest, StreamRoutesResponse, agent_api_server::AgentApi,
+    CLUSTER_ID_KEY, ClusterInstruction, LeaveRequest, LeaveResponse, OfferRoutesRequest, OfferRoutesResponse,
+    POSITION_KEY, POSITION_PROOF_KEY, Position, REPLICA_KEY, Route, ServiceRef, SessionRequest, SessionResponse,
+    StreamRoutesRequest, StreamRoutesResponse, TUNNEL_ADDRESS_KEY, VERSION_KEY, agent_api_server::AgentApi,
     gateway_api_server::GatewayApi,
 };
 use rayfleet_resources::names::MemberName;
+use rayfleet_startup::renewal::host_and_port;
+use tokio_stream::wrappers::WatchStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Reply, Stream, batches, internal, into_parts, peer};
+use super::{Api, Reply, Stream, batches, internal, into_parts, invalid, peer};
 use crate::{
     core::{Command, Instruction, Observation},
     error::Error,
-    identity::Principal,
+    identity::{Authority, Principal},
     runtime::{
-        FleetHandle,
+        FleetHandle, Published,
         watch_map::{Batch, Change, Subscriber},
     },
+    store::records::GatewayRecord,
     traffic::Traced,
 };
 
 /// So many of the largest instructions fit in one message.
 const INSTRUCTIONS_IN_A_MESSAGE: usize = 32;
 const MAX_OBSERVATIONS_AT_ONCE: usize = 256;
+/// For what a gateway says of itself. It is enough for a DNS name and a port.
+const MAX_LABEL_CHARS: usize = 260;
 
 impl Api {
     /// Sends `outgoing` until the peer's messages end, or the caller is no longer trusted. The messages have their own
@@ -147,19 +153,27 @@ impl AgentApi for Api {
         let instructions = published.instructions(&member);
         let services = messages(instructions.services.subscribe(), service_instructions);
         let clusters = messages(instructions.clusters.subscribe(), cluster_instructions);
+        let gateways = WatchStream::new(published.gateways.subscribe()).map(|directory| {
+            let response = SessionResponse {
+                gateways: Some(directory),
+                ..SessionResponse::default()
+            };
+            Ok((0, response))
+        });
         // The two maps are not published in step, and an agent refuses a fence that goes back.
         let mut newest = if position.epoch == published.fence(0).epoch {
             position.generation
         } else {
             0
         };
-        let outgoing = stream::select(services, clusters).map_ok(move |(generation, response)| {
-            newest = newest.max(generation);
-            SessionResponse {
-                fence: Some(published.fence(newest)),
-                ..response
-            }
-        });
+        let outgoing =
+            stream::select_all([services, clusters, gateways.boxed()]).map_ok(move |(generation, response)| {
+                newest = newest.max(generation);
+                SessionResponse {
+                    fence: Some(published.fence(newest)),
+                    ..response
+                }
+            });
         let incoming = incoming.map_ok(move |message| Observation::Agent {
             member: member.clone(),
             session,
@@ -169,11 +183,8 @@ impl AgentApi for Api {
     }
 }
 
-fn route_update(batch: Batch<Traced<Route>>) -> StreamRoutesResponse {
-    let mut update = StreamRoutesResponse {
-        complete: batch.complete,
-        ..Default::default()
-    };
+fn add_routes(update: &mut StreamRoutesResponse, batch: Batch<Traced<Route>>) {
+    update.complete = batch.complete;
     for (key, route) in batch.changes {
         let Some(route) = route else {
             update.removed.push(ServiceRef::new(key.namespace, key.name));
@@ -184,7 +195,41 @@ fn route_update(batch: Batch<Traced<Route>>) -> StreamRoutesResponse {
             update.traceparents.push(route.traceparent.clone());
         }
     }
-    update
+}
+
+/// The first is the whole table, with the access list.
+fn route_updates(
+    published: Arc<Published>,
+    authority: Arc<Authority>,
+) -> impl futures::Stream<Item = Result<StreamRoutesResponse, Status>> {
+    let routes = batches(published.routes.subscribe()).map_ok(Some);
+    let access_changes = WatchStream::from_changes(published.access.subscribe()).map(|_| Ok(None));
+    let mut generation = 0;
+    let routes_first = |(): &mut ()| stream::PollNext::Left;
+    stream::select_with_strategy(routes, access_changes, routes_first).map_ok(move |batch| {
+        let mut update = StreamRoutesResponse::default();
+        if batch.as_ref().is_none_or(|batch| batch.complete) {
+            update.access = Some(published.access.borrow().clone());
+        }
+        if let Some(batch) = batch {
+            generation = batch.generation;
+            add_routes(&mut update, batch);
+        }
+        let mut fence = published.fence(generation);
+        fence.proof = authority.proof_of(fence.position());
+        update.fence = Some(fence);
+        update
+    })
+}
+
+fn tunnel_address(text: &str) -> Result<Option<String>, Status> {
+    if text.is_empty() {
+        return Ok(None);
+    }
+    if text.len() > MAX_LABEL_CHARS || host_and_port(text).is_err() {
+        return Err(invalid(format!("{TUNNEL_ADDRESS_KEY}: expected HOST:PORT")));
+    }
+    Ok(Some(text.to_owned()))
 }
 
 #[tonic::async_trait]
@@ -193,22 +238,30 @@ impl GatewayApi for Api {
 
     async fn stream_routes(&self, request: Request<Streaming<StreamRoutesRequest>>) -> Reply<Self::StreamRoutesStream> {
         let position = position(&request);
+        let is_position_proven = self
+            .authority
+            .is_proof_of(position, metadata(&request, POSITION_PROOF_KEY));
+        let replica = format!("{:.MAX_LABEL_CHARS$}", metadata(&request, REPLICA_KEY));
+        let version = format!("{:.MAX_LABEL_CHARS$}", metadata(&request, VERSION_KEY));
+        let tunnel_address = tunnel_address(metadata(&request, TUNNEL_ADDRESS_KEY))?;
         let (caller, incoming) = into_parts(request)?;
         let id: Arc<str> = caller.id.as_deref().unwrap_or_default().into();
         let session = self.fleet.new_session();
         let connect = Command::ConnectGateway {
             id: id.clone(),
-            name: caller.name.clone(),
+            record: GatewayRecord {
+                name: caller.name.clone(),
+                replica,
+                version,
+            },
+            tunnel_address,
+            is_position_proven,
             session,
             position,
         };
         self.fleet.command(&caller.actor, connect).await?;
 
-        let published = self.fleet.published.clone();
-        let outgoing = batches(published.routes.subscribe()).map_ok(move |batch| StreamRoutesResponse {
-            fence: Some(published.fence(batch.generation)),
-            ..route_update(batch)
-        });
+        let outgoing = route_updates(self.fleet.published.clone(), self.authority.clone());
         let incoming = incoming.map_ok(move |message| Observation::Gateway {
             id: id.clone(),
             session,
@@ -224,5 +277,11 @@ impl GatewayApi for Api {
             .command(&caller.actor, Command::OfferRoutes { position, routes })
             .await?;
         Ok(Response::new(OfferRoutesResponse {}))
+    }
+
+    async fn leave(&self, request: Request<LeaveRequest>) -> Reply<LeaveResponse> {
+        let (caller, _) = into_parts(request)?;
+        let id = caller.id.as_deref().unwrap_or_default().into();
+        self.command(&caller, Command::ForgetGateway { id }).await
     }
 }

@@ -1,6 +1,6 @@
 //! The keys, API tokens and join tokens that the fleet trusts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use rayfleet_planner::Time;
 use rayfleet_proto::TrustedIdentity;
@@ -11,25 +11,47 @@ use super::step::Step;
 use crate::{
     convert::timestamp,
     error::{Error, Result},
-    store::records::{IdentityRecord, TokenRecord},
+    store::{
+        Contents,
+        records::{IdentityRecord, RevocationRecord, TokenRecord},
+    },
 };
 
 /// Of join tokens and API tokens together.
 const MAX_TOKENS: usize = 20_000;
+
+/// Of each role. Every peer is sent the whole list, and a member keeps it in a Secret.
+const MAX_REVOCATIONS: usize = 5000;
 
 #[derive(Clone)]
 pub struct Credentials {
     /// Keys and API tokens, by id.
     identities: RedBlackTreeMapSync<String, IdentityRecord>,
     join_tokens: RedBlackTreeMapSync<String, TokenRecord>,
+    revocations: RedBlackTreeMapSync<String, RevocationRecord>,
 }
 
 impl Credentials {
-    pub(super) fn new(identities: BTreeMap<String, IdentityRecord>, tokens: BTreeMap<String, TokenRecord>) -> Self {
+    pub(super) fn load(stored: &mut Contents) -> Self {
         Self {
-            identities: identities.into_iter().collect(),
-            join_tokens: tokens.into_iter().collect(),
+            identities: stored.take().into_iter().collect(),
+            join_tokens: stored.take().into_iter().collect(),
+            revocations: stored.take().into_iter().collect(),
         }
+    }
+
+    pub(super) fn with_role(&self, role: Role) -> impl Iterator<Item = (&String, &IdentityRecord)> {
+        self.identities
+            .iter()
+            .filter(move |(_, record)| record.grant.role == role)
+    }
+
+    pub(super) fn revoked(&self, role: Role) -> impl Iterator<Item = (&String, &RevocationRecord)> {
+        self.revocations.iter().filter(move |(_, record)| record.role == role)
+    }
+
+    pub(super) fn is_revoked(&self, id: &str) -> bool {
+        self.revocations.contains_key(id)
     }
 
     pub fn identity(&self, id: &str) -> Option<&IdentityRecord> {
@@ -74,6 +96,7 @@ impl Credentials {
             role: record.grant.role.as_str().to_owned(),
             name: record.name.clone(),
             namespaces: record.grant.namespaces.clone(),
+            services: record.grant.services.iter().map(ToString::to_string).collect(),
             create_time: Some(timestamp(record.created)),
             expire_time: record.expires.map(timestamp),
         });
@@ -101,10 +124,12 @@ impl Credentials {
             .iter()
             .map(|(id, record)| (id.clone(), Some(record.clone())));
         step.effects.identities.extend(all);
+        step.are_peers_outdated = true;
     }
 
     pub(super) fn trust(&mut self, id: String, record: IdentityRecord, step: &mut Step) {
         step.put(&id, &record);
+        step.are_peers_outdated |= record.grant.role == Role::Client;
         step.effects.identities.push((id.clone(), Some(record.clone())));
         self.identities.insert_mut(id, record);
     }
@@ -118,11 +143,31 @@ impl Credentials {
         for id in ids {
             if self.join_tokens.remove_mut(&id) {
                 step.delete::<TokenRecord>(id);
-            } else if self.identities.remove_mut(&id) {
+            } else if let Some(role) = self.identities.get(&id).map(|record| record.grant.role) {
+                self.identities.remove_mut(&id);
                 step.delete::<IdentityRecord>(&id);
+                if matches!(role, Role::Member | Role::Gateway) {
+                    self.record_revocation(&id, role, step);
+                }
+                step.are_peers_outdated |= matches!(role, Role::Member | Role::Gateway | Role::Client);
                 step.effects.identities.push((id, None));
             }
         }
+    }
+
+    /// Gateways and ingresses accept each other by certificate, so they must be told which ones no longer count. A list of
+    /// those that do count would cut off whatever joined after the backup that a store is restored from.
+    fn record_revocation(&mut self, id: &str, role: Role, step: &mut Step) {
+        if self.revoked(role).count() >= MAX_REVOCATIONS
+            && let Some((oldest, _)) = self.revoked(role).min_by_key(|(_, record)| record.time)
+        {
+            let oldest = oldest.clone();
+            self.revocations.remove_mut(&oldest);
+            step.delete::<RevocationRecord>(oldest);
+        }
+        let record = RevocationRecord { role, time: step.now };
+        step.put(id, &record);
+        self.revocations.insert_mut(id.to_owned(), record);
     }
 
     /// Expired tokens are deleted only here, so that an idle fleet writes nothing.

@@ -7,7 +7,7 @@ use rayfleet_proto::{Position, Route};
 use rayfleet_resources::names::ObjectKey;
 
 use super::{
-    Config, Service, ServiceView, credentials::Credentials, event_log::EventLog, members::Members,
+    Config, Service, ServiceView, credentials::Credentials, event_log::EventLog, members::Members, peers,
     pinned_clusters::PinnedClusters, recovery::Recovery, services::Services, step::Step, templates::ComputeTemplates,
     usage::StoreUsage, work_queue::Change,
 };
@@ -78,7 +78,7 @@ impl FleetData {
             recovery,
             clusters: PinnedClusters::new(stored.take()),
             templates: ComputeTemplates::new(stored.take()),
-            credentials: Credentials::new(stored.take(), stored.take()),
+            credentials: Credentials::load(&mut stored),
             events: EventLog::new(stored.take()),
             tenants: config.tenants,
             usage,
@@ -112,7 +112,7 @@ impl FleetData {
     pub(super) fn check_quota<R: Record>(&self, key: &ObjectKey, record: &R) -> Result<()> {
         let mut usage = self.usage.clone();
         usage.add(key, record);
-        usage.check_growth(&self.usage, &key.namespace, self.tenants.quota(&key.namespace))
+        usage.check_growth(&self.usage, &key.namespace, &self.tenants)
     }
 
     /// What the planner is told of a service's copies.
@@ -123,6 +123,7 @@ impl FleetData {
         let route_acknowledged = !is_replaced && self.gateways.is_in_force(self.route_generation(key));
         Observed {
             route_acknowledged,
+            awaited_gateways: self.gateways.behind(self.route_generation(key)),
             ..service.observations.for_planner(key, &service.plan, &self.gateways)
         }
     }
@@ -135,7 +136,9 @@ impl FleetData {
     pub(super) fn route(&self, key: &ObjectKey) -> Option<Traced<Route>> {
         let service = self.services.get(key);
         let planned = service.map(|service| service.route(key, &self.fleet.members));
-        let value = self.recovery.amend_route(key, planned, &self.services)?;
+        let mut value = self.recovery.amend_route(key, planned, &self.services)?;
+        // A service whose spec is lost must not become open.
+        value.needs_key |= service.is_none() && peers::has_client_key(self, key);
         Some(Traced {
             value,
             traceparent: service.map(|service| service.trace.latest.clone()).unwrap_or_default(),

@@ -6,7 +6,7 @@ use rayfleet_proto::{ClusterInstruction, Route};
 use rayfleet_resources::names::{MemberName, ObjectKey};
 use tracing::Span;
 
-use super::{Instruction, Reply, ServiceView};
+use super::{Instruction, Peers, Reply, ServiceView};
 use crate::{
     error::Result,
     store::{
@@ -34,6 +34,8 @@ pub struct Effects {
     pub services: Updates<ServiceView>,
     /// The keys and API tokens that become trusted, or with `None` stop being trusted, by id.
     pub identities: Vec<(String, Option<IdentityRecord>)>,
+    /// `None` if they are as before.
+    pub peers: Option<Peers>,
     /// For each service named: all the addresses that the control plane itself must probe now, by member.
     pub probes: Vec<(ObjectKey, BTreeMap<MemberName, String>)>,
     /// The events in the transaction, for the log and the metrics.
@@ -56,6 +58,7 @@ impl Default for Effects {
             removed_members: Vec::new(),
             services: Vec::new(),
             identities: Vec::new(),
+            peers: None,
             probes: Vec::new(),
             events: Vec::new(),
             spans: Vec::new(),

@@ -14,7 +14,7 @@ use rayfleet_resources::{
 };
 use rayfleet_startup::join::Role;
 
-use crate::store::records::{AuthorityRecord, IdentityRecord, MemberUse, Source, TokenRecord};
+use crate::store::records::{AuthorityRecord, GatewayRecord, IdentityRecord, MemberUse, Source, TokenRecord};
 
 pub enum Event {
     /// A term begins. Every service is planned and published, so that the first route table is the whole one.
@@ -126,6 +126,12 @@ pub enum Command {
         key_id: String,
         cluster_id: String,
     },
+    /// An agent or a gateway changes its key. `from` and `to` are fingerprints.
+    ReplaceKey {
+        id: String,
+        from: String,
+        to: String,
+    },
     /// Trusts the key in a replica's `admin.yaml`.
     TrustReplica {
         key_id: String,
@@ -148,9 +154,16 @@ pub enum Command {
     },
     ConnectGateway {
         id: Arc<str>,
-        name: String,
+        record: GatewayRecord,
+        tunnel_address: Option<String>,
+        /// The control plane really has issued `position`.
+        is_position_proven: bool,
         session: SessionId,
         position: Position,
+    },
+    /// A gateway replica has stopped serving.
+    ForgetGateway {
+        id: Arc<str>,
     },
     /// A gateway offers the table that it holds from an earlier epoch.
     OfferRoutes {

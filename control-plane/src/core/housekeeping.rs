@@ -3,11 +3,10 @@
 use rayfleet_planner::Time;
 
 use super::{
-    FleetData, recovery,
+    FleetData, commands, recovery,
     step::{Step, Subject},
-    work_queue::Change,
 };
-use crate::{reasons::Action, store::records::GatewayRecord};
+use crate::reasons::Action;
 
 pub fn is_due(data: &FleetData, now: Time) -> bool {
     data.recovery.are_routes_outdated()
@@ -19,18 +18,12 @@ pub fn is_due(data: &FleetData, now: Time) -> bool {
 pub fn run(data: &mut FleetData, step: &mut Step) {
     recovery::sync_inherited_routes(data, step);
     data.clusters.collect_deleted(step);
-    forget_expired_gateways(data, step);
+    for id in data.gateways.expired(step.now) {
+        commands::forget_gateway(data, &id, step);
+    }
     if data.root.has_overlap_ended(step.now) {
         data.root.outgoing = None;
         step.record(Subject::Fleet, Action::AuthorityRetired);
         data.store_root(step);
-    }
-}
-
-fn forget_expired_gateways(data: &mut FleetData, step: &mut Step) {
-    for id in data.gateways.remove_expired(step.now) {
-        step.delete::<GatewayRecord>(&id);
-        data.services.forget_gateway(&id);
-        step.changes.extend([Change::Acknowledgement, Change::Fleet]);
     }
 }

@@ -14,6 +14,7 @@ mod keyed_queue;
 mod liveness;
 mod members;
 mod observations;
+mod peers;
 mod pinned_clusters;
 mod planning;
 mod recovery;
@@ -36,6 +37,7 @@ pub use self::{
     data::FleetData,
     effects::{Effects, Updates},
     event::{Apply, Command, Event, Observation, Origin, Preconditions, Reply, SessionId},
+    peers::Peers,
     recovery::restore,
     services::{Instruction, Service, ServiceView},
 };
@@ -159,6 +161,7 @@ impl FleetState {
             mut effects,
             mut changes,
             outdated_routes,
+            are_peers_outdated,
             ..
         } = step;
         for event in &mut effects.events {
@@ -176,6 +179,7 @@ impl FleetState {
                 effects.routes.push((key, route));
             }
         }
+        effects.peers = are_peers_outdated.then(|| Peers::of(&self.data));
         self.enqueue(changes);
         effects
     }

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use prost::Message;
 use rayfleet_planner::{Inventory, ResponseCounts, Time};
 use rayfleet_proto::{self as proto, CopyRef, InventoryUpdate, SessionRequest, StreamRoutesRequest};
 use rayfleet_resources::{
@@ -15,6 +16,11 @@ use crate::{convert::service_key, error::Result};
 
 /// Twice what Kubernetes supports. A member's further nodes are left out.
 const MAX_NODES: usize = 10_000;
+/// A larger node is left out too.
+const MAX_NODE_BYTES: usize = 32 << 10;
+const MAX_REPORT_BYTES: usize = 128 << 10;
+const MAX_TEXT_BYTES: usize = 4 << 10;
+const MAX_CONDITIONS: usize = 16;
 
 pub fn record(observation: Observation, data: &mut FleetData, now: Time) -> Result<Vec<Change>> {
     match observation {
@@ -106,6 +112,7 @@ fn agent_message(
 fn copy_report(data: &mut FleetData, name: &MemberName, mut report: proto::CopyReport) -> Option<Change> {
     let key = service_key(report.service.as_ref())?;
     let member = data.members.get_mut(name)?;
+    shorten(&mut report);
     drop_foreign_addresses(&mut report, &member.record.address_ranges);
     match data.services.get_mut(&key) {
         // The agent confirms a removal only once, and may say more before the next plan has taken note of it.
@@ -126,6 +133,21 @@ fn copy_report(data: &mut FleetData, name: &MemberName, mut report: proto::CopyR
     }
 }
 
+/// Keeps what decisions need of a report that is too large, and drops what is only shown.
+fn shorten(report: &mut proto::CopyReport) {
+    if report.encoded_len() <= MAX_REPORT_BYTES {
+        return;
+    }
+    report.applications.clear();
+    report
+        .conditions
+        .retain(|condition| condition.encoded_len() <= MAX_TEXT_BYTES);
+    report.conditions.truncate(MAX_CONDITIONS);
+    for text in [&mut report.fault_message, &mut report.ignored] {
+        *text = text[..text.floor_char_boundary(MAX_TEXT_BYTES)].to_owned();
+    }
+}
+
 fn update_inventory(inventory: &mut Inventory, update: InventoryUpdate) {
     if update.complete {
         inventory.nodes.clear();
@@ -138,7 +160,10 @@ fn update_inventory(inventory: &mut Inventory, update: InventoryUpdate) {
         labels,
         taints,
         free,
-    } in update.nodes
+    } in update
+        .nodes
+        .into_iter()
+        .filter(|node| node.encoded_len() <= MAX_NODE_BYTES)
     {
         let taints = taints
             .into_iter()

@@ -1,13 +1,13 @@
 //! Runs the planner on queued services, and turns each outcome into effects.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use rayfleet_planner::{self as planner, Observed, Outcome, Plan, Time};
 use rayfleet_resources::names::{MemberName, ObjectKey};
 
 use super::{
     FleetData, Service, ServiceView,
-    services::revision_id,
+    services::{is_tunnel, revision_id},
     step::Step,
     work_queue::{Change, Waits, WorkQueue},
 };
@@ -15,6 +15,9 @@ use crate::{
     store::records::{EventRecord, RevisionRecord, ServiceRecord},
     traffic::Traced,
 };
+
+/// A drain's message names the gateways that it waits for, and only the last one's confirmation causes a new plan.
+const BLOCKED_DRAIN_RECHECK: Duration = Duration::from_secs(3);
 
 /// The plans share the step's transaction, so that a member's death costs one disk sync and not hundreds. What they
 /// change is queued only after the step, since some of the planner's steps wait for the one before to be stored.
@@ -59,7 +62,9 @@ fn plan_service(data: &mut FleetData, key: &ObjectKey, step: &mut Step) -> Optio
         step.changes.extend(members.iter().cloned().map(Change::Copy));
     }
 
-    instruct(data, key, members, step);
+    // No gateway has seen the route of a plan that has only just changed.
+    let acknowledged = (observed.route_acknowledged && !has_plan_changed).then_some(&observed);
+    instruct(data, key, members, acknowledged, step);
     step.outdated_routes.push(key.clone());
     let service = data.services.get_mut(key)?;
     if service.is_finished() {
@@ -71,15 +76,18 @@ fn plan_service(data: &mut FleetData, key: &ObjectKey, step: &mut Step) -> Optio
         service.view = Some(Arc::new(view));
         step.effects.services.push((key.clone(), service.view.clone()));
     }
+    let is_blocked = !observed.route_acknowledged && service.plan.copies.values().any(|copy| copy.is_draining());
+    let recheck = is_blocked.then(|| step.now + BLOCKED_DRAIN_RECHECK);
     let route_generation = data.route_generation(key);
     Some(Waits {
-        timer: outcome.replan_at,
+        timer: outcome.replan_at.into_iter().chain(recheck).min(),
         members: outcome.waits_for_members,
         acknowledgement: (!observed.route_acknowledged).then_some(route_generation),
     })
 }
 
-/// The control plane probes only an address that nobody has reached yet, and the copies of a late member.
+/// The control plane probes only an address that nobody has reached yet, and the copies of a late member. Only gateways
+/// have tunnels.
 fn aim_probes(data: &mut FleetData, key: &ObjectKey, step: &mut Step) -> Option<()> {
     let service = data.services.get_mut(key)?;
     let targets = service.plan.copies.iter().filter_map(|(member, copy)| {
@@ -87,7 +95,7 @@ fn aim_probes(data: &mut FleetData, key: &ObjectKey, step: &mut Step) -> Option<
             .members
             .get(member)
             .is_some_and(|member| member.liveness.state.is_late);
-        let address = copy.serving_address()?;
+        let address = copy.serving_address().filter(|address| !is_tunnel(address))?;
         (is_late || !copy.health.reached).then(|| (member.clone(), address.to_owned()))
     });
     let targets = targets.collect();
@@ -137,7 +145,13 @@ fn store_plan(key: &ObjectKey, service: &mut Service, outcome: &Outcome, step: &
 }
 
 /// Brings the instructions of these members, and their lists of services, up to date.
-fn instruct(data: &mut FleetData, key: &ObjectKey, members: BTreeSet<MemberName>, step: &mut Step) {
+fn instruct(
+    data: &mut FleetData,
+    key: &ObjectKey,
+    members: BTreeSet<MemberName>,
+    acknowledged: Option<&Observed>,
+    step: &mut Step,
+) {
     let Some(service) = data.services.get(key) else { return };
     for name in members {
         data.members
@@ -149,7 +163,8 @@ fn instruct(data: &mut FleetData, key: &ObjectKey, members: BTreeSet<MemberName>
         let instruction = if data.recovery.is_restoring() {
             None
         } else {
-            service.instruction(&name, &member.record.labels)
+            let address_change = service.address_change(&name, acknowledged, &data.gateways);
+            service.instruction(&name, &member.record.labels, address_change)
         };
         let traced = instruction.map(|value| {
             Arc::new(Traced {

@@ -21,6 +21,8 @@ pub struct Step {
     pub changes: Vec<Change>,
     /// The services whose routes are built again once the transaction's generation is known.
     pub outdated_routes: Vec<ObjectKey>,
+    /// What gateways and members are told about each other may have changed.
+    pub are_peers_outdated: bool,
 }
 
 /// What an event in the log is about.
@@ -39,6 +41,7 @@ impl Step {
             effects: Effects::default(),
             changes: Vec::new(),
             outdated_routes: Vec::new(),
+            are_peers_outdated: false,
         }
     }
 

@@ -9,7 +9,7 @@ use crate::{
         Contents, Transaction,
         records::{ClusterRecord, Record, RevisionRecord, ServiceRecord},
     },
-    tenants::Amount,
+    tenants::{Amount, Tenants},
 };
 
 #[derive(Clone, Default)]
@@ -17,6 +17,7 @@ pub struct StoreUsage {
     /// The size of each record that counts, by its key in the store.
     sizes: RedBlackTreeMapSync<String, usize>,
     by_namespace: RedBlackTreeMapSync<String, Amount>,
+    total_bytes: u64,
 }
 
 /// The kind and the namespace of a record that a tenant asked for. `None` for the fleet's own records.
@@ -59,7 +60,16 @@ impl StoreUsage {
     }
 
     /// A namespace that is above a quota keeps what it has, but cannot add to it.
-    pub(super) fn check_growth(&self, before: &Self, namespace: &str, quota: Amount) -> Result<()> {
+    pub(super) fn check_growth(&self, before: &Self, namespace: &str, tenants: &Tenants) -> Result<()> {
+        // Stopping short of a full store keeps failovers, deletions and backups working.
+        if self.total_bytes > before.total_bytes && self.total_bytes > tenants.total_bytes() {
+            return Err(Error::LimitReached(format!(
+                "all namespaces together may have {} bytes in the store: delete something, or ask an admin to raise \
+                 totalStorage",
+                tenants.total_bytes()
+            )));
+        }
+        let quota = tenants.quota(namespace);
         let (before, after) = (before.amount(namespace), self.amount(namespace));
         for (what, before, after, limit) in [
             ("services", before.services, after.services, quota.services),
@@ -83,6 +93,7 @@ impl StoreUsage {
         let before = self.sizes.get(key).copied();
         let mut amount = self.amount(namespace);
         amount.bytes = amount.bytes + size.unwrap_or(0) as u64 - before.unwrap_or(0) as u64;
+        self.total_bytes = self.total_bytes + size.unwrap_or(0) as u64 - before.unwrap_or(0) as u64;
         let count = match kind {
             ServiceRecord::PREFIX => Some(&mut amount.services),
             ClusterRecord::PREFIX => Some(&mut amount.clusters),

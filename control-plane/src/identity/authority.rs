@@ -3,9 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use aws_lc_rs::hmac;
+use rayfleet_proto::Position;
 use rayfleet_startup::{
+    certificates::Certificates,
     join::Role,
-    tls::{self, CLOCK_SKEW},
+    tls::{self, CLOCK_SKEW, Credentials},
 };
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
@@ -14,13 +17,14 @@ use rcgen::{
 use rustls::{
     RootCertStore, ServerConfig,
     pki_types::{CertificateDer, UnixTime},
-    server::WebPkiClientVerifier,
+    server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier},
+    sign::CertifiedKey,
 };
 use time::OffsetDateTime;
 use tokio_rustls::TlsAcceptor;
 
 use super::Seal;
-use crate::store::records::{AuthorityRecord, Root, StoredKey};
+use crate::store::records::{AuthorityRecord, Root};
 
 pub const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -36,6 +40,19 @@ pub struct Authority {
     pub bundle: String,
     /// Only a holder of the CA's key can know this. A replica shows it to have the key in its `admin.yaml` trusted.
     pub replica_secret: String,
+}
+
+#[derive(Debug)]
+struct ServerCertificates {
+    fleets: Arc<CertifiedKey>,
+    own: Option<Arc<Certificates>>,
+}
+
+impl ResolvesServerCert for ServerCertificates {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let own = self.own.as_ref().and_then(|own| own.covering(&hello));
+        Some(own.unwrap_or_else(|| self.fleets.clone()))
+    }
 }
 
 fn params(name: &str, hosts: Vec<String>, lifetime: Duration) -> Result<CertificateParams> {
@@ -132,7 +149,7 @@ impl Root {
         )
     }
 
-    /// Seals the keys that were stored before there was a key file.
+    /// Seals the keys that were stored plain, or before there was a key file.
     pub fn seal(&mut self, seal: &Seal) -> Result<()> {
         for record in self
             .outgoing
@@ -140,8 +157,8 @@ impl Root {
             .map(|it| &mut it.authority)
             .chain([&mut self.authority])
         {
-            if let StoredKey::Plain(pem) = &record.key {
-                record.key = seal.seal(pem)?;
+            if !seal.is_current(&record.key) {
+                record.key = seal.seal(&seal.unseal(&record.key)?)?;
             }
         }
         Ok(())
@@ -168,7 +185,40 @@ impl Authority {
         tls::fingerprint(&self.newest.certificate)
     }
 
-    pub fn issue(&self, role: Role, name: &str, key: &impl PublicKeyData, lifetime: Duration) -> Result<String> {
+    /// A message authentication code that only a holder of the CA's key can make.
+    pub fn proof_of(&self, position: Position) -> String {
+        hex::encode(hmac::sign(&self.position_key(), position.to_string().as_bytes()))
+    }
+
+    pub fn is_proof_of(&self, position: Position, proof: &str) -> bool {
+        let proof = hex::decode(proof).unwrap_or_default();
+        hmac::verify(&self.position_key(), position.to_string().as_bytes(), &proof).is_ok()
+    }
+
+    fn position_key(&self) -> hmac::Key {
+        hmac::Key::new(hmac::HMAC_SHA256, self.replica_secret.as_bytes())
+    }
+
+    /// The credentials with which the control plane probes copies through their members' ingresses, as a gateway would.
+    pub fn prober_credentials(&self) -> Result<Credentials> {
+        let key = KeyPair::generate()?;
+        Ok(Credentials {
+            addresses: Vec::new(),
+            authority: self.bundle.clone(),
+            certificate: self.issue(Role::Gateway, tls::SERVER_NAME, tls::SERVER_NAME, &key, 10 * YEAR)?,
+            key: key.serialize_pem(),
+        })
+    }
+
+    /// `id` stays the same when the holder's key changes.
+    pub fn issue(
+        &self,
+        role: Role,
+        name: &str,
+        id: &str,
+        key: &impl PublicKeyData,
+        lifetime: Duration,
+    ) -> Result<String> {
         // Gateways call a member's agent too.
         let is_server = role == Role::Member;
         let mut params = params(
@@ -177,6 +227,7 @@ impl Authority {
             lifetime,
         )?;
         params.distinguished_name.push(DnType::OrganizationName, role.as_str());
+        params.distinguished_name.push(DnType::OrganizationalUnitName, id);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         params
             .extended_key_usages
@@ -185,10 +236,11 @@ impl Authority {
     }
 
     /// The acceptor's key never leaves this process. `hosts` are for clients that check the address.
-    pub fn acceptor(&self, hosts: &[String]) -> Result<TlsAcceptor> {
+    /// A client that asks for a name which one of `own` covers gets that certificate instead.
+    pub fn acceptor(&self, hosts: &[String], own: Option<Arc<Certificates>>) -> Result<TlsAcceptor> {
         let key = KeyPair::generate()?;
-        let own = [tls::SERVER_NAME, "localhost", "127.0.0.1"].map(str::to_owned);
-        let mut params = params(tls::SERVER_NAME, [&own, hosts].concat(), 10 * YEAR)?;
+        let fixed = [tls::SERVER_NAME, "localhost", "127.0.0.1"].map(str::to_owned);
+        let mut params = params(tls::SERVER_NAME, [&fixed, hosts].concat(), 10 * YEAR)?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         // The outgoing CA's comes first, since everyone trusts that. A client with only a pin finds its own in the rest.
         let (mut chain, mut roots) = (Vec::new(), RootCertStore::empty());
@@ -204,7 +256,10 @@ impl Authority {
         let builder = ServerConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
         let mut config = builder
             .with_client_cert_verifier(clients.build()?)
-            .with_single_cert(chain, key.into())?;
+            .with_cert_resolver(Arc::new(ServerCertificates {
+                fleets: CertifiedKey::from_der(chain, key.into(), &tls::provider())?.into(),
+                own,
+            }));
         config.alpn_protocols = vec!["h2".into(), "http/1.1".into()];
         Ok(Arc::new(config).into())
     }
@@ -212,7 +267,6 @@ impl Authority {
 
 #[cfg(test)]
 mod tests {
-    use rayfleet_startup::tls::Credentials;
     use rustls::{HandshakeKind, NamedGroup};
     use tokio::net::TcpListener;
 
@@ -220,7 +274,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_link_agrees_on_a_post_quantum_key_at_the_first_try() -> Result<()> {
-        let (seal, listener) = (Seal::read(None)?, TcpListener::bind("127.0.0.1:0").await?);
+        let folder = tempfile::tempdir()?;
+        let seal = Seal::open(None, folder.path())?;
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
         let authority = Authority::load(&AuthorityRecord::generate(&seal)?, None, &seal)?;
         let (addresses, bundle) = (vec![listener.local_addr()?.to_string()], authority.bundle.clone());
         let credentials = Credentials {
@@ -228,7 +284,12 @@ mod tests {
             authority: bundle,
             ..Credentials::default()
         };
-        let accept = async { Ok(authority.acceptor(&[])?.accept(listener.accept().await?.0).await?) };
+        let accept = async {
+            Ok(authority
+                .acceptor(&[], None)?
+                .accept(listener.accept().await?.0)
+                .await?)
+        };
         let (stream, _channel) = tokio::try_join!(accept, credentials.connect())?;
         let (_, session) = stream.get_ref();
         assert_eq!(

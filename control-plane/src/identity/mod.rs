@@ -12,7 +12,7 @@ use rayfleet_planner::Time;
 use rayfleet_resources::{Problems, names};
 use rayfleet_startup::join::Role;
 pub use refused_peers::RefusedPeers;
-pub use seal::Seal;
+pub use seal::{Seal, print_generated_key};
 pub use trust_store::TrustStore;
 
 use crate::{
@@ -21,6 +21,7 @@ use crate::{
 };
 
 const MAX_NAMESPACES: usize = 256;
+const MAX_SERVICES: usize = 256;
 const EVERY_NAMESPACE: &str = "*";
 
 impl Grant {
@@ -34,7 +35,18 @@ impl Grant {
                 let cause = format_args!("name 1 to {MAX_NAMESPACES}, or * for all");
                 problems.require((1..=MAX_NAMESPACES).contains(&count), "namespaces", cause);
             }
-            Role::Member | Role::Gateway => problems.require(false, "role", "must be admin, editor or viewer"),
+            Role::Client => problems.require(count == 0, "namespaces", "a client is given services instead"),
+            Role::Member | Role::Gateway => problems.require(false, "role", "must be admin, editor, viewer or client"),
+        }
+        if self.role == Role::Client {
+            let cause = format_args!("name 1 to {MAX_SERVICES}");
+            problems.require((1..=MAX_SERVICES).contains(&self.services.len()), "services", cause);
+        } else {
+            problems.require(self.services.is_empty(), "services", "only a client has them");
+        }
+        for service in self.services.iter().take(MAX_SERVICES) {
+            problems.check("services", names::dns_label(&service.namespace));
+            problems.check("services", names::dns_label(&service.name));
         }
         for namespace in self
             .namespaces

@@ -58,6 +58,7 @@ struct Group {
 impl Group {
     fn grant(&self) -> Grant {
         Grant {
+            services: Vec::new(),
             role: self.role,
             namespaces: self.namespaces.clone(),
         }

@@ -32,10 +32,18 @@ impl TrustStore {
         });
     }
 
-    pub fn key(&self, id: &str) -> Result<Principal> {
+    /// The fingerprint of the key that an identity has now.
+    pub fn trusted_key(&self, id: &str) -> Option<String> {
+        let all = self.0.borrow();
+        let record = all.get(id).filter(|record| record.expires.is_none())?;
+        Some(record.key.clone().unwrap_or_else(|| id.to_owned()))
+    }
+
+    pub fn key(&self, id: &str, key_id: &str) -> Result<Principal> {
         let refusal = "this key is not trusted: it was revoked or replaced, or the store is older than it. Delete the \
             saved identity, and join with a new token";
-        self.find(id, |expires| expires.is_none())
+        let is_trusted = self.trusted_key(id).as_deref() == Some(key_id);
+        self.find(id, |_| is_trusted)
             .ok_or_else(|| Error::Unauthenticated(refusal.into()))
     }
 

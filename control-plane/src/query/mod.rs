@@ -4,6 +4,7 @@ mod differences;
 mod dry_run;
 mod events;
 mod explain;
+mod gateways;
 mod members;
 pub(crate) mod services;
 mod what_if;
@@ -13,6 +14,7 @@ pub use self::{
     dry_run::dry_run,
     events::{EventFilter, events},
     explain::{explain, revisions},
+    gateways::gateways,
     members::{member, members},
     what_if::what_if,
 };

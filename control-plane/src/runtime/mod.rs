@@ -7,6 +7,7 @@ mod publisher;
 #[cfg(test)]
 pub mod tests;
 pub mod watch_map;
+mod watchdog;
 
 use std::{
     mem,
@@ -20,11 +21,13 @@ use rayfleet_planner::Catalog;
 use rayfleet_probe::Dialer;
 use tokio::{sync::mpsc, task::yield_now};
 
-pub use self::{handle::FleetHandle, publisher::DECISIONS};
+pub use self::{
+    handle::FleetHandle,
+    publisher::{DECISIONS, Published},
+};
 use self::{
     handle::Request,
     observer::{Arrival, Observer},
-    publisher::Published,
 };
 use crate::{
     clock,
@@ -92,7 +95,12 @@ impl Runtime {
         while !self.has_term_ended {
             tokio::select! {
                 biased;
-                arrival = self.observer.wait() => self.observer.deliver(arrival, &mut self.state),
+                arrival = self.observer.wait() => {
+                    self.observer.has_kept_peer_waiting |= !self.connects.is_empty();
+                    self.observer.deliver(arrival, &mut self.state);
+                    self.published.record_turn();
+                    self.has_term_ended |= clock::has_drifted();
+                }
                 Some(connect) = self.connects.recv() => self.serve(connect).await?,
                 Some(request) = self.requests.recv() => self.serve(request).await?,
                 () = yield_now(), if self.state.has_work() => {}
@@ -151,6 +159,8 @@ impl Runtime {
                 biased;
                 outcome = &mut commit => return outcome,
                 arrival = self.observer.wait() => {
+                    self.observer.has_kept_peer_waiting |= !self.connects.is_empty();
+                    self.published.record_turn();
                     if !matches!(arrival, Arrival::Tick) || self.connects.is_empty() {
                         self.observer.deliver(arrival, &mut self.state);
                     }

@@ -1,6 +1,6 @@
 //! Gathers the observations for the core: what agents and gateways send, probe results, and the ticks of the clock.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use rayfleet_planner::Time;
 use rayfleet_probe::Dialer;
@@ -9,7 +9,10 @@ use tokio::{
     time::{Interval, MissedTickBehavior, interval},
 };
 
-use super::probes::Probes;
+use super::{
+    probes::Probes,
+    watchdog::{STALL, Watchdog},
+};
 use crate::{
     clock,
     core::{Event, FleetState, Observation},
@@ -18,8 +21,6 @@ use crate::{
 
 /// How often timers and silences are checked.
 const TICK: Duration = Duration::from_millis(50);
-/// A longer gap between ticks means that this process stood still, and could not have heard anyone.
-const STALL: Duration = Duration::from_secs(1);
 
 /// All that has arrived on one stream. The reply ends the stream if a newer one has replaced it.
 pub struct Batch {
@@ -39,6 +40,9 @@ pub struct Observer {
     ticks: Interval,
     /// `None` until peers can connect. There are no ticks before that.
     last_tick: Option<Time>,
+    watchdog: Watchdog,
+    /// A peer has waited to connect since the last tick, and so could send no heartbeat.
+    pub has_kept_peer_waiting: bool,
 }
 
 fn observe(state: &mut FleetState, observation: Observation) -> Result<()> {
@@ -57,6 +61,8 @@ impl Observer {
             probes: Probes::new(dialer),
             ticks,
             last_tick: None,
+            watchdog: Watchdog::start(),
+            has_kept_peer_waiting: false,
         }
     }
 
@@ -97,7 +103,9 @@ impl Observer {
 
     fn tick(&mut self, state: &mut FleetState) {
         let now = clock::now();
-        if self.last_tick.replace(now).is_some_and(|last| now > last + STALL) {
+        let is_late = self.last_tick.replace(now).is_some_and(|last| now > last + STALL);
+        let has_kept_peer_waiting = mem::take(&mut self.has_kept_peer_waiting);
+        if self.watchdog.take_stall() || (is_late && has_kept_peer_waiting) {
             tracing::warn!("this process stood still, or waited for its store; members get a fresh grace period");
             let _ = observe(state, Observation::Stalled);
         }

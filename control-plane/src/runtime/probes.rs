@@ -7,7 +7,8 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rayfleet_probe::{Dialer, Endpoint, ProbeGroup, Prober};
+use rayfleet_link::{Port, Target};
+use rayfleet_probe::{Address, Destination, Dialer, Endpoint, ProbeGroup, Prober};
 use rayfleet_resources::names::{MemberName, ObjectKey};
 use tokio::sync::Notify;
 
@@ -62,7 +63,17 @@ impl Probes {
     }
 
     fn start(&mut self, key: &ObjectKey, member: &MemberName, address: &str) -> Option<Prober> {
-        let endpoint = Arc::new(Endpoint::new(self.dialer.clone(), address.parse().ok()?));
+        let address: Address = address.parse().ok()?;
+        let target = Target::Copy {
+            namespace: key.namespace.clone(),
+            name: key.name.clone(),
+            port: Port::Http,
+        };
+        let endpoint = Arc::new(Endpoint::new(
+            self.dialer.clone(),
+            address,
+            Destination { member, target },
+        ));
         let group = self.groups.get(member).and_then(Weak::upgrade).unwrap_or_default();
         self.groups.insert(member.clone(), Arc::downgrade(&group));
         let changed = self.changed.clone();

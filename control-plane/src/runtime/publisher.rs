@@ -4,12 +4,14 @@ use std::{
     collections::BTreeMap,
     mem,
     sync::{Arc, LazyLock},
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, family::Family};
-use rayfleet_proto::{ClusterInstruction, Fence, Route};
+use rayfleet_proto::{AccessList, ClusterInstruction, Fence, GatewayDirectory, Route};
 use rayfleet_resources::names::MemberName;
+use tokio::sync::watch;
 
 use super::watch_map::WatchMap;
 use crate::{
@@ -22,13 +24,19 @@ use crate::{
     traffic::Traced,
 };
 
+const STUCK_AFTER: Duration = Duration::from_secs(10);
+
 pub static DECISIONS: LazyLock<Family<[(&str, String); 1], Counter>> = LazyLock::new(Family::default);
 
 pub struct Published {
     pub services: Arc<WatchMap<ServiceView>>,
     pub routes: Arc<WatchMap<Traced<Route>>>,
     pub trust: TrustStore,
+    pub access: watch::Sender<AccessList>,
+    pub gateways: watch::Sender<GatewayDirectory>,
     members: Mutex<BTreeMap<MemberName, MemberInstructions>>,
+    /// When the runtime last looked for heartbeats.
+    last_turn: Mutex<Instant>,
     fleet_id: String,
     epoch: u64,
 }
@@ -46,10 +54,22 @@ impl Published {
             services: WatchMap::with_history(generation),
             routes: WatchMap::new(generation),
             trust: TrustStore::default(),
+            access: watch::Sender::default(),
+            gateways: watch::Sender::default(),
             members: Mutex::default(),
+            last_turn: Mutex::new(Instant::now()),
             fleet_id: root.id.clone(),
             epoch: root.epoch,
         }
+    }
+
+    pub(super) fn record_turn(&self) {
+        *self.last_turn.lock() = Instant::now();
+    }
+
+    /// Whether the runtime has stopped noticing failures.
+    pub fn is_stuck(&self) -> bool {
+        self.last_turn.lock().elapsed() > STUCK_AFTER
     }
 
     pub fn fence(&self, generation: Generation) -> Fence {
@@ -57,6 +77,7 @@ impl Published {
             fleet_id: self.fleet_id.clone(),
             epoch: self.epoch,
             generation,
+            proof: String::new(),
         }
     }
 
@@ -72,6 +93,10 @@ impl Published {
     pub(super) fn publish(&self, effects: &mut Effects) {
         let generation = effects.generation;
         self.trust.update(mem::take(&mut effects.identities));
+        if let Some(peers) = effects.peers.take() {
+            send_if_different(&self.access, peers.for_gateways);
+            send_if_different(&self.gateways, peers.for_members);
+        }
         self.routes.publish(generation, mem::take(&mut effects.routes));
         for (member, updates) in mem::take(&mut effects.instructions) {
             self.instructions(&member).services.publish(generation, updates);
@@ -84,6 +109,12 @@ impl Published {
         }
         self.services.publish(generation, mem::take(&mut effects.services));
         effects.events.iter().for_each(announce);
+    }
+}
+
+fn send_if_different<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
+    if *sender.borrow() != value {
+        sender.send_replace(value);
     }
 }
 

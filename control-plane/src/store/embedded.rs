@@ -1,7 +1,7 @@
 //! The store as one redb file.
 
 use std::{
-    fs::{File, OpenOptions},
+    fs::{self, File, OpenOptions},
     io::Read,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
@@ -36,6 +36,18 @@ fn open_private(path: &Path) -> std::io::Result<File> {
         .truncate(false)
         .mode(0o600)
         .open(path)
+}
+
+/// A new store is made under another name, so that a full disk cannot leave half of one.
+fn open_database(path: &Path) -> Result<Database, redb::Error> {
+    if fs::metadata(path)?.len() == 0 {
+        let draft = path.with_extension("new");
+        open_private(&draft)?.set_len(0)?;
+        drop(Database::create(&draft)?);
+        fs::rename(&draft, path)?;
+        File::open(path.parent().unwrap_or(Path::new(".")))?.sync_all()?;
+    }
+    Ok(Database::builder().set_cache_size(CACHE_BYTES).create(path)?)
 }
 
 fn read(database: &Database, is_wanted: fn(&str) -> bool) -> Result<Contents, redb::Error> {
@@ -99,9 +111,8 @@ impl EmbeddedStore {
         let (path, database) = (self.path.clone(), self.database.clone());
         let finished = tokio::task::spawn_blocking(move || {
             let mut kept = database.lock();
-            let open = || Database::builder().set_cache_size(CACHE_BYTES).create(&path);
             let attempt = || {
-                let database = kept.take().map_or_else(open, Ok)?;
+                let database = kept.take().map_or_else(|| open_database(&path), Ok)?;
                 work(&database).inspect(|_| *kept = Some(database))
             };
             attempt().map_err(|error: redb::Error| format!("{}: {error}", path.display()))
@@ -150,8 +161,6 @@ impl Store for EmbeddedStore {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     fn writes(writes: &[(&str, Option<&str>)]) -> Writes {

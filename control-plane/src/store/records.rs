@@ -195,10 +195,21 @@ pub struct MemberRecord {
     pub usage: MemberUse,
 }
 
-/// A gateway replica that may hold a route table, by the id of its key.
-#[derive(Serialize, Deserialize)]
+/// A gateway replica that may hold a route table, by its id.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct GatewayRecord {
     pub name: String,
+    /// What the replica calls itself.
+    pub replica: String,
+    pub version: String,
+}
+
+/// A gateway's or a member's key that its peers must refuse, by its id.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RevocationRecord {
+    pub role: Role,
+    pub time: Time,
 }
 
 /// A role, and for an editor or a viewer the namespaces in which it holds.
@@ -207,10 +218,14 @@ pub struct Grant {
     pub role: Role,
     #[serde(default)]
     pub namespaces: Vec<String>,
+    /// The services that a client may call.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<ObjectKey>,
 }
 
-/// A key by its id, or an API token by the hash of its secret.
+/// A key by the fingerprint of the one that its holder joined with, or an API token by the hash of its secret.
 #[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct IdentityRecord {
     pub name: String,
     #[serde(flatten)]
@@ -218,6 +233,25 @@ pub struct IdentityRecord {
     pub created: Time,
     /// Every token has this, and no key.
     pub expires: Option<Time>,
+    /// The fingerprint of the holder's present key. `None` while that is the one it joined with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    /// Where members dial this gateway replica. It is kept here so that they go on dialling while the replica is away.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tunnel_address: Option<String>,
+}
+
+impl IdentityRecord {
+    pub fn new(name: String, grant: Grant, created: Time, expires: Option<Time>) -> Self {
+        Self {
+            name,
+            grant,
+            created,
+            expires,
+            key: None,
+            tunnel_address: None,
+        }
+    }
 }
 
 /// A join token, by the hash of its secret, which is itself never stored.
@@ -268,6 +302,10 @@ impl Record for MemberRecord {
 
 impl Record for GatewayRecord {
     const PREFIX: &str = "gateways/";
+}
+
+impl Record for RevocationRecord {
+    const PREFIX: &str = "revocations/";
 }
 
 impl Record for TokenRecord {

@@ -7,9 +7,11 @@ use std::{
 };
 
 use rayfleet_planner::Time;
+use rayfleet_proto::GatewayReplica;
 use rayfleet_resources::names::{MemberName, ObjectKey};
 
 use crate::{
+    convert::timestamp,
     error::{Error, Result},
     store::{Generation, records::GatewayRecord},
 };
@@ -19,13 +21,13 @@ const SILENT_AFTER: Duration = Duration::from_secs(3);
 /// Until then a replica may still route by an old table, so drains wait for it.
 const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
 
-/// By the id of the replica's key.
+/// By the replica's id.
 #[derive(Clone)]
 pub struct Gateways(BTreeMap<Arc<str>, Gateway>);
 
 #[derive(Clone, Default)]
 struct Gateway {
-    name: String,
+    record: GatewayRecord,
     session: Option<u64>,
     last_heartbeat: Time,
     is_silent: bool,
@@ -37,6 +39,13 @@ struct Gateway {
 }
 
 impl Gateway {
+    fn label(&self, id: &str) -> String {
+        match &*self.record.replica {
+            "" => format!("{} ({id:.12})", self.record.name),
+            replica => format!("{}/{replica} ({id:.12})", self.record.name),
+        }
+    }
+
     fn has_expired(&self, now: Time) -> bool {
         now >= self.last_heartbeat + FORGET_AFTER
     }
@@ -44,8 +53,8 @@ impl Gateway {
 
 impl Gateways {
     pub fn new(records: BTreeMap<String, GatewayRecord>, now: Time) -> Self {
-        let stored = |GatewayRecord { name }| Gateway {
-            name,
+        let stored = |record| Gateway {
+            record,
             last_heartbeat: now,
             ..Gateway::default()
         };
@@ -59,6 +68,39 @@ impl Gateways {
 
     pub fn contains(&self, id: &str) -> bool {
         self.0.contains_key(id)
+    }
+
+    pub fn record(&self, id: &str) -> Option<&GatewayRecord> {
+        self.0.get(id).map(|gateway| &gateway.record)
+    }
+
+    /// The first few replicas that do not route by this generation yet.
+    pub fn behind(&self, generation: Generation) -> Vec<String> {
+        let behind = self.0.iter().filter(|(_, gateway)| gateway.acknowledged < generation);
+        behind.take(3).map(|(id, gateway)| gateway.label(id)).collect()
+    }
+
+    /// `newest` is the generation of the latest change of a route.
+    pub fn describe(&self, newest: Generation) -> impl Iterator<Item = GatewayReplica> {
+        self.0.iter().map(move |(id, gateway)| {
+            let state = if gateway.is_silent || gateway.session.is_none() {
+                "Silent"
+            } else if gateway.acknowledged < newest {
+                "Behind"
+            } else {
+                "Ready"
+            };
+            GatewayReplica {
+                name: gateway.record.name.clone(),
+                replica: gateway.record.replica.clone(),
+                id: id.to_string(),
+                state: state.to_owned(),
+                last_heartbeat_time: gateway.session.map(|_| timestamp(gateway.last_heartbeat)),
+                version: gateway.record.version.clone(),
+                hosted_in: gateway.hosted_in.clone(),
+                tunnel_address: String::new(),
+            }
+        })
     }
 
     pub fn is_live(&self, id: &str) -> bool {
@@ -94,9 +136,9 @@ impl Gateways {
         is_shared.then_some(host)
     }
 
-    pub fn open_session(&mut self, id: Arc<str>, name: String, session: u64, now: Time) {
+    pub fn open_session(&mut self, id: Arc<str>, record: GatewayRecord, session: u64, now: Time) {
         let gateway = self.0.entry(id).or_default();
-        gateway.name = name;
+        gateway.record = record;
         gateway.session = Some(session);
         gateway.last_heartbeat = now;
     }
@@ -142,7 +184,11 @@ impl Gateways {
         for (id, gateway) in &mut self.0 {
             let is_silent = now >= gateway.last_heartbeat + SILENT_AFTER;
             if gateway.is_silent != is_silent {
-                tracing::info!(gateway = gateway.name, is_silent, "a gateway replica's state changed");
+                tracing::info!(
+                    gateway = gateway.label(id),
+                    is_silent,
+                    "a gateway replica's state changed"
+                );
                 gateway.is_silent = is_silent;
                 changed.push(id.clone());
             }
@@ -154,16 +200,20 @@ impl Gateways {
         self.0.values().any(|gateway| gateway.has_expired(now))
     }
 
-    /// Returns the ids of the replicas that were forgotten.
-    pub fn remove_expired(&mut self, now: Time) -> Vec<Arc<str>> {
+    pub fn expired(&self, now: Time) -> Vec<Arc<str>> {
         let mut ids = Vec::new();
-        for (id, gateway) in self.0.extract_if(.., |_, gateway| gateway.has_expired(now)) {
+        for (id, gateway) in self.0.iter().filter(|(_, gateway)| gateway.has_expired(now)) {
             tracing::warn!(
-                gateway = gateway.name,
+                gateway = gateway.label(id),
                 "forgetting a replica that has been away for {FORGET_AFTER:?}"
             );
-            ids.push(id);
+            ids.push(id.clone());
         }
         ids
+    }
+
+    /// Returns whether there was such a replica.
+    pub fn remove(&mut self, id: &str) -> bool {
+        self.0.remove(id).is_some()
     }
 }

@@ -49,6 +49,11 @@ impl TrafficPlan {
         self.0.get(key).map(|(route, _)| route.as_ref())
     }
 
+    /// The generation of the latest change of a route that still exists.
+    pub fn newest_generation(&self) -> Generation {
+        self.0.values().map(|(_, generation)| *generation).max().unwrap_or(0)
+    }
+
     /// A sink that has this generation in force routes the service as planned. `None` if it has no route yet.
     pub fn generation_of(&self, key: &ObjectKey) -> Option<Generation> {
         self.0.get(key).map(|(_, generation)| *generation)

@@ -3,7 +3,7 @@
 use rayfleet_planner::{Members, Plan, PlannedCopy, Tier};
 use rayfleet_proto as proto;
 use rayfleet_resources::{
-    fleet::{Failover, REGION_LABEL, Retry, Traffic},
+    fleet::{Access, Failover, REGION_LABEL, Retry, Traffic},
     names::ObjectKey,
 };
 
@@ -14,6 +14,7 @@ fn route_without_backends(key: &ObjectKey, traffic: &Traffic, failover: &Failove
         service: service_ref(key),
         hosts: vec![key.host()],
         retry_always: traffic.retry == Retry::Always,
+        needs_key: traffic.access == Access::Key,
         hold_millis: traffic.hold.millis(),
         response_timeout_millis: traffic.response_timeout.map_or(0, |timeout| timeout.millis()),
         silence_millis: failover.member_after.millis(),
@@ -59,6 +60,7 @@ fn backend(member: &str, copy: &PlannedCopy, members: &Members) -> Option<proto:
         // What is known of a copy without replicas says nothing of it once it has been woken.
         serving: it.serving || !copy.serves_in_part(),
     });
+    let next_address = copy.endpoints.next_address.as_deref().filter(|next| *next != address);
     Some(proto::Backend {
         member: member.to_owned(),
         address: address.to_owned(),
@@ -70,6 +72,7 @@ fn backend(member: &str, copy: &PlannedCopy, members: &Members) -> Option<proto:
         doubted: tier == proto::Tier::LastResort && !copy.health.can_serve && !copy.serves_in_part(),
         applications: applications.collect(),
         max_ongoing_requests: copy.endpoints.max_ongoing_requests,
+        next_address: next_address.unwrap_or_default().to_owned(),
         behind_ingress: copy.endpoints.behind_ingress,
     })
 }

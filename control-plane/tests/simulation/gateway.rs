@@ -134,6 +134,7 @@ impl Entry {
                     answering,
                     ever_answered: self.ever_answered.contains(member),
                     fails_requests: false,
+                    next_answering: false,
                 });
             }
         }
@@ -225,7 +226,9 @@ impl World {
         let position = self.gateway.fence.position();
         self.insist(Command::ConnectGateway {
             id: GATEWAY.into(),
-            name: GATEWAY.into(),
+            record: Default::default(),
+            tunnel_address: None,
+            is_position_proven: true,
             session,
             position,
         });

@@ -92,6 +92,7 @@ impl<V: PartialEq> Feed<V> {
 /// That of a peer which has joined, and has been told nothing yet.
 pub fn first_fence() -> Fence {
     Fence {
+        proof: String::new(),
         fleet_id: FLEET_ID.into(),
         epoch: 0,
         generation: 0,
@@ -142,7 +143,7 @@ impl Term {
         Some(SessionResponse {
             fence: self.fence(generation),
             instructions,
-            clusters: Vec::new(),
+            ..SessionResponse::default()
         })
     }
 

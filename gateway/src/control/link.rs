@@ -4,12 +4,16 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use rayfleet_proto::{
-    Fence, MAX_MESSAGE_BYTES, OfferRoutesRequest, StreamRoutesRequest, StreamRoutesResponse,
-    gateway_api_client::GatewayApiClient,
+    Fence, LeaveRequest, MAX_MESSAGE_BYTES, OfferRoutesRequest, REPLICA_KEY, StreamRoutesRequest, StreamRoutesResponse,
+    TUNNEL_ADDRESS_KEY, VERSION_KEY, gateway_api_client::GatewayApiClient,
 };
-use rayfleet_startup::{metrics, process::describe, reconnect::Reconnect, renewal::CertificateRenewer, step};
-use tokio::{sync::mpsc, time::sleep};
+use rayfleet_startup::{VERSION, metrics, process::describe, reconnect::Reconnect, renewal::CertificateRenewer, step};
+use tokio::{
+    sync::mpsc,
+    time::{sleep, timeout},
+};
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::Code;
 
 use super::{
     DataDir,
@@ -19,34 +23,48 @@ use super::{
 use crate::routing::RouteTable;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(3);
 const STREAM_ENDED: &str = "the control plane ended the stream";
+
+/// What a replica tells the control plane about itself.
+pub struct Introduction {
+    pub replica: String,
+    pub hosted_in: String,
+    pub tunnel_address: String,
+}
 
 pub struct Link {
     table: Arc<RouteTable>,
     /// The fence of `table`.
     fence: Fence,
     saved: SavedRoutes,
-    hosted_in: String,
+    introduction: Introduction,
     /// The last epoch of the control plane to which the table was offered.
     offered_epoch: u64,
 }
 
 impl Link {
     /// Fills `table` from the saved routes. `fence` is the lowest that the gateway's identity accepts.
-    pub fn restore(table: Arc<RouteTable>, data: &DataDir, mut fence: Fence, hosted_in: String) -> Result<Self> {
+    pub fn restore(
+        table: Arc<RouteTable>,
+        data: &DataDir,
+        mut fence: Fence,
+        introduction: Introduction,
+    ) -> Result<Self> {
         let saved = data.routes();
         saved.restore(&table, &mut fence)?;
         Ok(Self {
             table,
             fence,
             saved,
-            hosted_in,
+            introduction,
             offered_epoch: 0,
         })
     }
 
-    /// Stays linked, and renews the gateway's certificate, for ever.
-    pub async fn run(mut self, renewer: CertificateRenewer<DataDir>) {
+    /// Stays linked, and renews the gateway's certificate, until `stopped` resolves. Then it says goodbye.
+    pub async fn run(mut self, renewer: CertificateRenewer<DataDir>, stopped: impl Future<Output = ()>) {
+        let trust = self.table.dialer.links.trust.clone();
         let stay_linked = async {
             let mut reconnect = Reconnect::default();
             loop {
@@ -54,16 +72,46 @@ impl Link {
                 reconnect.wait_before_retry(&error).await;
             }
         };
-        tokio::join!(stay_linked, renewer.refresh_periodically());
+        tokio::select! {
+            () = stay_linked => {}
+            never = renewer.refresh_periodically() => match never {},
+            () = trust.follow(renewer.identity.subscribe()) => {}
+            () = stopped => {}
+        }
+        let leave = async {
+            anyhow::Ok(
+                GatewayApiClient::new(renewer.connect().await?)
+                    .leave(LeaveRequest {})
+                    .await?,
+            )
+        };
+        if !matches!(timeout(GOODBYE_TIMEOUT, leave).await, Ok(Ok(_))) {
+            tracing::warn!(
+                "could not say goodbye to the control plane; drains may wait for this replica for 10 minutes"
+            );
+        }
     }
 
     async fn stream(&mut self, renewer: &CertificateRenewer<DataDir>) -> Result<Infallible> {
         let mut client = GatewayApiClient::new(renewer.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (reports, outgoing) = mpsc::channel(1);
-        let mut updates = client
-            .stream_routes(self.fence.request(ReceiverStream::new(outgoing)))
-            .await?
-            .into_inner();
+        let mut request = self.fence.request(ReceiverStream::new(outgoing));
+        for (key, value) in [
+            (REPLICA_KEY, &*self.introduction.replica),
+            (VERSION_KEY, VERSION),
+            (TUNNEL_ADDRESS_KEY, &self.introduction.tunnel_address),
+        ] {
+            request.metadata_mut().insert(key, value.parse()?);
+        }
+        let updates = client.stream_routes(request).await;
+        // The saved position was edited. The routes stay in use until the next stream replaces them.
+        if updates
+            .as_ref()
+            .is_err_and(|status| status.code() == Code::PermissionDenied)
+        {
+            self.fence = renewer.identity.borrow().initial_fence();
+        }
+        let mut updates = updates?.into_inner();
         let first = updates.message().await?.context(STREAM_ENDED)?;
         let epoch = first.fence.as_ref().map_or(0, |fence| fence.epoch);
         if self.table.is_loaded() && epoch > self.fence.epoch.max(self.offered_epoch) {
@@ -86,7 +134,7 @@ impl Link {
         }
         loop {
             if let Some(update) = &unsaved {
-                match self.saved.save(update, || self.table.routes()).await {
+                match self.saved.save(update, || self.table.whole()).await {
                     Ok(()) => {
                         unsaved = None;
                         saved_generation = self.fence.generation;
@@ -133,7 +181,7 @@ impl Link {
             probes,
             draining,
             answers,
-            hosted_in: self.hosted_in.clone(),
+            hosted_in: self.introduction.hosted_in.clone(),
         }
     }
 }

@@ -5,4 +5,7 @@ mod link;
 pub mod report;
 mod saved_routes;
 
-pub use self::{data_dir::DataDir, link::Link};
+pub use self::{
+    data_dir::DataDir,
+    link::{Introduction, Link},
+};

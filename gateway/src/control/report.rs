@@ -1,5 +1,6 @@
 //! What the gateway tells the control plane. A report visits only the services where something has happened.
 
+use rayfleet_probe::{Health, Prober};
 use rayfleet_proto::{AnswerCount, CopyRef, ProbeResult, Tier};
 
 use crate::{
@@ -27,11 +28,13 @@ pub fn take_probe_results(changes: &Changes) -> Vec<ProbeResult> {
         {
             let status = backend.upstream.prober.status();
             let Some(answering) = status.answers() else { continue };
+            let next = backend.upstream.next_prober.as_ref().map(Prober::status);
             results.push(ProbeResult {
                 copy: Some(service.copy_ref(&backend.upstream)),
                 address: backend.upstream.addresses.http.to_string(),
                 answering,
                 ever_answered: status.ever_answered,
+                next_answering: next.is_some_and(|next| next.health == Health::Healthy),
                 fails_requests: service.route().applications.worst_standing(&backend.upstream.member)
                     == Standing::Failing,
             });

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use rayfleet_proto::{Fence, Route, StreamRoutesResponse};
+use rayfleet_proto::{Fence, StreamRoutesResponse};
 use rayfleet_startup::files;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
@@ -85,8 +85,12 @@ impl SavedRoutes {
         Ok(updates)
     }
 
-    /// Returns once `update` is on disk. `all_routes` gives the table with that update applied.
-    pub async fn save(&mut self, update: &StreamRoutesResponse, all_routes: impl FnOnce() -> Vec<Route>) -> Result<()> {
+    /// Returns once `update` is on disk. `whole` gives the table with that update applied.
+    pub async fn save(
+        &mut self,
+        update: &StreamRoutesResponse,
+        whole: impl FnOnce() -> StreamRoutesResponse,
+    ) -> Result<()> {
         // If this write fails or is cancelled, the next one rewrites the file.
         let appendable_bytes = mem::take(&mut self.appendable_bytes);
         let path = self.path.clone();
@@ -101,9 +105,7 @@ impl SavedRoutes {
         }
         let table = StreamRoutesResponse {
             fence: update.fence.clone(),
-            complete: true,
-            routes: all_routes(),
-            ..Default::default()
+            ..whole()
         };
         let rewrite = move || {
             let line = encode_line(&table)?;
@@ -119,7 +121,7 @@ impl SavedRoutes {
 mod tests {
     use std::fs;
 
-    use rayfleet_proto::ServiceRef;
+    use rayfleet_proto::{Route, ServiceRef};
 
     use super::*;
 
@@ -127,7 +129,10 @@ mod tests {
     async fn changes_are_appended_until_they_outgrow_the_table_and_a_torn_one_is_dropped() {
         let folder = tempfile::tempdir().unwrap();
         let mut saved = SavedRoutes::new(folder.path().join("routes.json"));
-        let all = || vec![Route::default(); 3];
+        let all = || StreamRoutesResponse {
+            routes: vec![Route::default(); 3],
+            ..Default::default()
+        };
         let change = StreamRoutesResponse {
             removed: vec![ServiceRef::new("ml", "chat")],
             ..Default::default()
@@ -154,7 +159,7 @@ mod tests {
             .unwrap();
         saved.save(&change, all).await.unwrap();
         let (whole, updates) = (fs::read(&saved.path).unwrap(), saved.load().unwrap());
-        assert_eq!((&updates[0].routes, &updates[1]), (&all(), &change));
+        assert_eq!((&updates[0], &updates[1]), (&all(), &change));
         fs::write(&saved.path, &whole[..whole.len() - 5]).unwrap();
         assert_eq!(saved.load().unwrap(), updates[..1]);
         fs::write(&saved.path, &whole[5..]).unwrap();

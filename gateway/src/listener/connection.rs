@@ -17,6 +17,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto,
 };
+use rayfleet_startup::strangers::{Stranger, Strangers};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
@@ -25,7 +26,10 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::{Client, Handler, MAX_HEAD_BYTES};
+use super::{
+    Client, Handler, MAX_HEAD_BYTES,
+    unfinished_heads::{Handling, HeadLimited},
+};
 use crate::message::{Body, BoxError, STREAM_WINDOW, full_body, headers};
 
 const MAX_STREAMS: u32 = 256;
@@ -55,27 +59,40 @@ pub fn builder(idle_timeout: Duration) -> auto::Builder<TokioExecutor> {
     builder
 }
 
-pub struct Connection<H> {
-    pub builder: Arc<auto::Builder<TokioExecutor>>,
+/// What all connections share.
+pub struct Connections<H> {
+    pub builder: auto::Builder<TokioExecutor>,
     pub handler: Arc<H>,
-    pub client: Arc<Client>,
     pub shutdown: CancellationToken,
     pub idle_timeout: Duration,
+    pub large_heads: Arc<Strangers>,
 }
 
-impl<H: Handler> Connection<H> {
-    pub async fn run(self, stream: TcpStream, tls: Option<TlsAcceptor>) -> Result<(), BoxError> {
+impl<H: Handler> Connections<H> {
+    pub async fn run(
+        &self,
+        stream: TcpStream,
+        tls: Option<TlsAcceptor>,
+        client: Arc<Client>,
+        stranger: &Stranger,
+    ) -> Result<(), BoxError> {
         stream.set_nodelay(true)?;
         #[cfg(target_os = "linux")]
         socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(STALL_TIMEOUT))?;
         match tls {
             // Boxed, so that a plain connection does not take the memory of a TLS session.
-            Some(tls) => Box::pin(self.serve_tls(stream, tls)).await,
-            None => self.serve_http(stream).await,
+            Some(tls) => Box::pin(self.serve_tls(stream, tls, client, stranger)).await,
+            None => self.serve_http(stream, client, stranger).await,
         }
     }
 
-    async fn serve_tls(&self, stream: TcpStream, tls: TlsAcceptor) -> Result<(), BoxError> {
+    async fn serve_tls(
+        &self,
+        stream: TcpStream,
+        tls: TlsAcceptor,
+        client: Arc<Client>,
+        stranger: &Stranger,
+    ) -> Result<(), BoxError> {
         let grace_ended = async {
             self.shutdown.cancelled().await;
             sleep(FIRST_REQUEST_GRACE).await;
@@ -84,29 +101,47 @@ impl<H: Handler> Connection<H> {
             handshake = timeout(STALL_TIMEOUT, tls.accept(stream)) => handshake??,
             () = grace_ended => return Err("the gateway is stopping".into()),
         };
-        self.serve_http(stream).await
+        self.serve_http(stream, client, stranger).await
     }
 
-    async fn serve_http(&self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<(), BoxError> {
+    async fn serve_http(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        client: Arc<Client>,
+        stranger: &Stranger,
+    ) -> Result<(), BoxError> {
         let activity = Activity::default();
+        let handling = Handling::default();
+        let stream = HeadLimited::new(stream, handling.clone(), self.large_heads.clone());
         let service = service_fn(|request: Request<Incoming>| {
             activity.record(request.version());
             let handler = self.handler.clone();
-            let client = self.client.clone();
+            let guard = handling.begin();
+            if activity.requests() == 1 {
+                stranger.admit();
+            }
+            let client = client.clone();
             // Boxed, so that an idle connection does not take the memory of a request.
             Box::pin(async move {
                 if has_oversized_head(&request) {
                     return Ok(head_too_large());
                 }
-                Ok::<_, Infallible>(handler.handle(request, client).await)
+                let response = handler.handle(request, client).await;
+                // What a WebSocket sends from now on is no head.
+                if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+                    guard.keep_forever();
+                }
+                Ok::<_, Infallible>(response)
             })
         });
         let mut connection = pin!(
             self.builder
                 .serve_connection_with_upgrades(TokioIo::new(stream), service)
         );
+        // A token of its own, so that the connections do not all poll one lock.
+        let shutdown = self.shutdown.child_token();
         let shutting_down = async {
-            self.shutdown.cancelled().await;
+            shutdown.cancelled().await;
             if activity.requests() == 0 {
                 sleep(FIRST_REQUEST_GRACE).await;
             }

@@ -1,7 +1,8 @@
 //! Accepts clients' connections, within limits, and drains them at shutdown.
 
-pub mod certificates;
 mod connection;
+mod proxy_protocol;
+mod unfinished_heads;
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -13,9 +14,10 @@ use clap::Args;
 use futures::future::join_all;
 use http::{Request, Response};
 use hyper::body::Incoming;
-use rayfleet_startup::listen;
+use ipnet::IpNet;
+use rayfleet_startup::{listen, strangers::Strangers};
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{sleep, timeout},
 };
@@ -25,15 +27,28 @@ use tokio_util::{
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
-use self::connection::Connection;
+use self::connection::Connections;
+pub use self::unfinished_heads::MAX_LARGE_HEADS;
 use crate::message::Body;
 
 const MAX_CONNECTIONS: usize = 50_000;
+/// Of those, the ones that have not sent a request yet. The oldest makes way for a new one.
+const MAX_STRANGERS: usize = 20_000;
+const PROXY_HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 pub const MAX_HEAD_BYTES: u32 = 128 << 10;
 
 #[derive(Args)]
 #[group(skip)]
 pub struct ListenerOptions {
+    /// Keep the Forwarded and X-Forwarded-* headers that an HTTP proxy in front has set
+    #[arg(long)]
+    behind_proxy: bool,
+    /// Take each client's address from the PROXY protocol header of a TCP load balancer in front
+    #[arg(long)]
+    proxy_protocol: bool,
+    /// Apply those two only to connections from this range; may be repeated [default: to all]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    trusted_proxy: Vec<IpNet>,
     /// Close a client's connection after this long without a request. Keep it above your load balancer's own limit
     #[arg(long, value_name = "DURATION", default_value = "75s", value_parser = idle_timeout)]
     idle_timeout: Duration,
@@ -43,6 +58,12 @@ pub struct ListenerOptions {
     /// Then give the requests in flight this long
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
     shutdown_limit: Duration,
+}
+
+impl ListenerOptions {
+    fn trusts(&self, peer: IpAddr) -> bool {
+        self.trusted_proxy.is_empty() || self.trusted_proxy.iter().any(|range| range.contains(&peer))
+    }
 }
 
 fn idle_timeout(text: &str) -> Result<Duration, String> {
@@ -62,6 +83,8 @@ pub struct Listener {
 pub struct Client {
     pub address: IpAddr,
     pub is_tls: bool,
+    /// It is an HTTP proxy whose forwarding headers count.
+    pub is_proxy: bool,
     _slot: OwnedSemaphorePermit,
     _open: TaskTrackerToken,
 }
@@ -78,28 +101,40 @@ pub async fn serve(
     options: ListenerOptions,
     terminated: impl Future<Output = ()>,
 ) {
-    let builder = Arc::new(connection::builder(options.idle_timeout));
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let open = TaskTracker::new();
     let shutdown = CancellationToken::new();
+    let strangers = Strangers::new(MAX_STRANGERS);
+    let shared = Arc::new(Connections {
+        builder: connection::builder(options.idle_timeout),
+        handler,
+        shutdown: shutdown.clone(),
+        idle_timeout: options.idle_timeout,
+        large_heads: Strangers::new(MAX_LARGE_HEADS),
+    });
     let accept = async |Listener { socket, tls }| {
-        let spawn_connection = |stream, peer: SocketAddr, slot| {
-            let client = Client {
+        let spawn_connection = |mut stream: TcpStream, peer: SocketAddr, slot| {
+            let is_trusted = options.trusts(peer.ip());
+            let mut client = Client {
                 address: peer.ip(),
                 is_tls: tls.is_some(),
+                is_proxy: options.behind_proxy && is_trusted,
                 _slot: slot,
                 _open: open.token(),
             };
-            let connection = Connection {
-                builder: builder.clone(),
-                handler: handler.clone(),
-                client: Arc::new(client),
-                shutdown: shutdown.child_token(),
-                idle_timeout: options.idle_timeout,
-            };
+            let stranger = strangers.arrive();
+            let has_proxy_header = options.proxy_protocol && is_trusted;
+            let shared = shared.clone();
             let tls = tls.clone();
             tokio::spawn(async move {
-                if let Err(cause) = connection.run(stream, tls).await {
+                let run = async {
+                    if has_proxy_header {
+                        let named = timeout(PROXY_HEADER_TIMEOUT, proxy_protocol::read_client(&mut stream)).await??;
+                        client.address = named.unwrap_or(client.address);
+                    }
+                    shared.run(stream, tls, Arc::new(client), &stranger).await
+                };
+                if let Some(Err(cause)) = stranger.unless_evicted(run).await {
                     tracing::debug!(%peer, %cause, "a connection ended early");
                 }
             });

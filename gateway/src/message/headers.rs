@@ -21,6 +21,7 @@ pub const DELIVERIES: HeaderName = HeaderName::from_static("x-rayfleet-deliverie
 /// Marks an answer that comes from the gateway itself, with the reason.
 pub const ERROR: HeaderName = HeaderName::from_static("x-rayfleet-error");
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
@@ -112,7 +113,7 @@ pub struct Hop<'a> {
     pub client: IpAddr,
     pub is_tls: bool,
     pub authority: &'a Authority,
-    /// Whether to keep the `X-Forwarded-Host` and `X-Forwarded-Proto` that arrive.
+    /// Whether to keep the forwarding headers that arrive. Anyone could have written them.
     pub is_trusted: bool,
 }
 
@@ -135,6 +136,11 @@ pub fn rewrite_request(head: &mut Parts, kind: RequestKind, hop: &Hop<'_>) {
 }
 
 fn add_forwarding_headers(headers: &mut HeaderMap, version: Version, hop: &Hop<'_>) {
+    if !hop.is_trusted {
+        for name in [FORWARDED, FORWARDED_FOR, REAL_IP] {
+            headers.remove(name);
+        }
+    }
     let scheme = if hop.is_tls { "https" } else { "http" };
     let authority = hop.authority.as_str();
     let client = hop.client.to_canonical();

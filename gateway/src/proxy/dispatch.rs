@@ -144,10 +144,8 @@ impl Dispatch<'_> {
         let now = Instant::now();
         let action = self.decide(event, route, now);
         // A standby would not have the port either.
-        if action != Action::Fail(GatewayError::NoGrpcPort)
-            && let Some(waker) = &self.proxy.waker
-        {
-            waker.wake_if_needed(self.service, route);
+        if action != Action::Fail(GatewayError::NoGrpcPort) {
+            self.proxy.waker.wake_if_needed(self.service, route);
         }
         let (attempt, wait_for) = match action {
             Action::Send(index) | Action::Hedge(index) => (Some(self.new_attempt(route, index, now)), WaitFor::Answer),

@@ -26,6 +26,16 @@ fn describe(error: GatewayError) -> Description {
             invalid("it needs one Host and one length, and no CONNECT or transfer coding but chunked")
         }
         GatewayError::IncompleteBody => invalid("the request's body did not arrive whole"),
+        GatewayError::KeyRequired => new(
+            StatusCode::UNAUTHORIZED,
+            Code::Unauthenticated,
+            "this service needs a valid client key, as Authorization: Bearer KEY",
+        ),
+        GatewayError::KeyNotAllowed => new(
+            StatusCode::FORBIDDEN,
+            Code::PermissionDenied,
+            "the client key is not for this service",
+        ),
         GatewayError::UnknownHost => not_found("no service has this host; try NAME.NAMESPACE"),
         GatewayError::NoGrpcPort => not_found("this service has no port whose name holds both serve and grpc"),
         GatewayError::NoRouteTable => unavailable("this gateway has no route table yet"),
@@ -72,6 +82,9 @@ pub fn error(error: GatewayError, kind: RequestKind) -> Response<Body> {
     // Nobody can tell where the next request would begin.
     if status == StatusCode::BAD_REQUEST {
         headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    if status == StatusCode::UNAUTHORIZED {
+        headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
     if status == StatusCode::SERVICE_UNAVAILABLE {
         headers.insert(header::RETRY_AFTER, HeaderValue::from_static("5"));

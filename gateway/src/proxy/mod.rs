@@ -45,9 +45,6 @@ pub struct ProxyOptions {
     /// With this many of this replica's requests in flight on each of those, other regions share the load
     #[arg(long, value_name = "REQUESTS", default_value = "100", requires = "region")]
     spill_above: usize,
-    /// Pass on the X-Forwarded-Host and X-Forwarded-Proto that a proxy in front has set
-    #[arg(long)]
-    behind_proxy: bool,
     /// For all the requests that wait, and all the bodies that are kept for sending again. Each service has a share
     #[arg(long, value_name = "MIB", default_value = "256", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     memory_limit: u32,
@@ -75,20 +72,25 @@ pub struct Proxy {
     /// Counts the responses that ended in an error after they had begun to reach the client.
     pub cut_streams: Arc<AtomicU64>,
     table: Arc<RouteTable>,
-    waker: Option<Arc<Waker>>,
+    waker: Arc<Waker>,
     errors: ErrorCounts,
+    /// The members that were expected to dial in at the start have done so, or have had their time.
+    has_warmed_up: AtomicBool,
     is_terminating: AtomicBool,
 }
 
 impl Proxy {
-    pub fn new(table: Arc<RouteTable>, options: ProxyOptions, waker: Option<Waker>) -> Self {
+    pub fn new(table: Arc<RouteTable>, options: ProxyOptions) -> Self {
         Self {
             memory: Memory::new((options.memory_limit as usize) << 20),
             options,
             cut_streams: Arc::default(),
+            waker: Arc::new(Waker {
+                dialer: table.dialer.clone(),
+            }),
             table,
-            waker: waker.map(Arc::new),
             errors: ErrorCounts::default(),
+            has_warmed_up: AtomicBool::new(false),
             is_terminating: AtomicBool::new(false),
         }
     }
@@ -118,6 +120,9 @@ impl Proxy {
         client: Arc<Client>,
     ) -> Result<Response<Body>, GatewayError> {
         let Destination { service, authority } = routing::resolve(&self.table, &head)?;
+        if service.route().config.needs_key {
+            self.table.access().admit(&service.name, &mut head.headers)?;
+        }
         let arrived = Instant::now();
         let replay_limit = usize::from(self.options.replay_limit) << 20;
         let mut body_memory = self.memory.reservation(&service.memory);
@@ -128,7 +133,7 @@ impl Proxy {
             client: client.address,
             is_tls: client.is_tls,
             authority: &authority,
-            is_trusted: self.options.behind_proxy,
+            is_trusted: client.is_proxy,
         };
         headers::rewrite_request(&mut head, kind, &hop);
         let metrics = service.metrics.get_or_init(Default::default);

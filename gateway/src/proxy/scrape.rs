@@ -89,7 +89,10 @@ impl Samples {
 
 impl MetricsSource for Proxy {
     fn is_ready(&self) -> bool {
-        self.table.is_loaded() && !self.is_terminating.load(Ordering::Relaxed)
+        if self.table.is_loaded() && !self.table.dialer.links.awaits_tunnels() {
+            self.has_warmed_up.store(true, Ordering::Relaxed);
+        }
+        self.has_warmed_up.load(Ordering::Relaxed) && !self.is_terminating.load(Ordering::Relaxed)
     }
 
     async fn measure(&self, registry: &mut Registry) {
@@ -149,6 +152,12 @@ impl MetricsSource for Proxy {
             "gateway_memory_bytes",
             "A service's buffered bodies and held requests",
             memory,
+        );
+        let links = self.table.dialer.links.counts().into_iter();
+        registry.gauges(
+            "gateway_member_links",
+            "The links to a member's ingress that answer",
+            links.map(|(member, count)| (vec![("member", member)], count as f64)),
         );
         let limit = [(Labels::new(), self.memory.limit as f64)];
         registry.gauges("gateway_memory_limit_bytes", "The value of --memory-limit", limit);

@@ -1,9 +1,11 @@
 //! From a request to its service, and to what the balancer and the retries need to know about it.
 
+mod access;
 mod applications;
 mod changes;
 mod request;
 mod route;
+mod scope;
 mod service;
 mod table;
 
@@ -14,6 +16,7 @@ pub use self::{
     changes::Changes,
     request::{Destination, RequestAttributes, resolve},
     route::{Backend, Route},
+    scope::Scope,
     service::Service,
     table::RouteTable,
 };

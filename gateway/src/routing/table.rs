@@ -11,12 +11,14 @@ use rayfleet_probe::{Dialer, ProbeGroup};
 use rayfleet_proto::{self as proto, ServiceRef, StreamRoutesResponse, Tier};
 use tokio::time::{Instant, sleep};
 
-use super::{Backend, Changes, Route, Service};
+use super::{Backend, Changes, Route, Scope, Service, access::Access};
 use crate::upstream::{Addresses, MAX_CONNECTION_AGE, Upstream};
 
 pub struct RouteTable {
     pub changes: Arc<Changes>,
-    dialer: Dialer,
+    pub dialer: Dialer,
+    scope: Scope,
+    access: RwLock<Arc<Access>>,
     /// `None` until a table has been received or read from disk.
     index: RwLock<Option<Index>>,
     probe_groups: Mutex<HashMap<String, Weak<ProbeGroup>>>,
@@ -73,6 +75,7 @@ fn parse_addresses(backend: &proto::Backend) -> Option<Addresses> {
     Some(Addresses {
         http: backend.address.parse().ok()?,
         grpc: backend.grpc_address.parse().ok(),
+        next: backend.next_address.parse().ok(),
         wake,
         // An `https` address can be nothing else, whatever a table of format 1 says.
         is_ingress: backend.behind_ingress || backend.address.starts_with("https:"),
@@ -80,10 +83,12 @@ fn parse_addresses(backend: &proto::Backend) -> Option<Addresses> {
 }
 
 impl RouteTable {
-    pub fn new(dialer: Dialer) -> Self {
+    pub fn new(dialer: Dialer, scope: Scope) -> Self {
         Self {
             changes: Arc::default(),
             dialer,
+            scope,
+            access: RwLock::default(),
             index: RwLock::default(),
             probe_groups: Mutex::default(),
         }
@@ -93,14 +98,19 @@ impl RouteTable {
         self.index.read().is_some()
     }
 
+    pub fn access(&self) -> Arc<Access> {
+        self.access.read().clone()
+    }
+
     pub fn find(&self, host: &str) -> Option<Arc<Service>> {
         let index = self.index.read();
         let index = index.as_ref()?;
-        index
-            .by_own_host
-            .get(host)
-            .or_else(|| index.by_declared_host.get(host))
-            .cloned()
+        let service = match index.by_own_host.get(host) {
+            Some(_) if self.scope.declared_hosts_only => return None,
+            Some(service) => service,
+            None => index.by_declared_host.get(host)?,
+        };
+        self.scope.includes(&service.name).then(|| service.clone())
     }
 
     /// All services, in the order of their names.
@@ -121,7 +131,21 @@ impl RouteTable {
             .collect()
     }
 
-    pub fn apply(&self, update: StreamRoutesResponse) {
+    /// The whole table, without a fence.
+    pub fn whole(&self) -> StreamRoutesResponse {
+        StreamRoutesResponse {
+            complete: true,
+            routes: self.routes(),
+            access: Some(self.access().list.clone()),
+            ..Default::default()
+        }
+    }
+
+    pub fn apply(&self, mut update: StreamRoutesResponse) {
+        if let Some(list) = update.access.take() {
+            self.dialer.links.trust.set_revoked(&list.revoked_members);
+            *self.access.write() = Arc::new(Access::new(list));
+        }
         let mut index = self.index.write();
         let index = index.get_or_insert_default();
         let changed = index.changed_routes(update);
@@ -159,7 +183,13 @@ impl RouteTable {
             .map(|backend| backend.upstream.clone())
             .collect();
         let mut backends = Vec::new();
-        for backend in &config.backends {
+        // A route that is out of scope is kept, for a restart with another scope. Its copies are not even probed.
+        let planned = if self.scope.includes(&service.name) {
+            &config.backends[..]
+        } else {
+            &[]
+        };
+        for backend in planned {
             let Some(addresses) = parse_addresses(backend) else {
                 tracing::warn!(service = %service.name, member = backend.member, "ignoring a copy whose address is not valid");
                 continue;
@@ -194,9 +224,11 @@ impl RouteTable {
     }
 
     fn start_upstream(&self, service: &Arc<Service>, member: &str, addresses: Addresses) -> Arc<Upstream> {
+        let name = &service.name;
         let service = Arc::downgrade(service);
         let changes = self.changes.clone();
         Upstream::start(
+            name,
             member,
             addresses,
             self.dialer.clone(),

@@ -25,9 +25,8 @@ use crate::{
     listener::{Listener, ListenerOptions},
     proxy::{Proxy, ProxyOptions, snapshot},
     queue::HELD_REQUEST_BYTES,
-    routing::{RouteTable, Service},
+    routing::{RouteTable, Scope, Service},
     upstream::Upstream,
-    wake::Waker,
 };
 
 const TEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -40,6 +39,8 @@ struct Flags {
     listener: ListenerOptions,
     #[command(flatten)]
     dial: DialOptions,
+    #[command(flatten)]
+    scope: Scope,
 }
 
 pub struct Gateway {
@@ -62,26 +63,19 @@ pub fn route(copies: &[&MockCopy]) -> Route {
         service: Some(ServiceRef::new("ml", "chat")),
         hosts: vec!["chat.ml".into()],
         backends: copies.iter().enumerate().map(backend).collect(),
-        retry_always: false,
-        binding_weights: false,
-        uncertain: false,
         hold_millis: 20_000,
         silence_millis: 20_000,
-        response_timeout_millis: 0,
+        ..Route::default()
     }
 }
 
 impl Gateway {
     pub async fn start_empty(flags: &[&str], tls: Option<TlsAcceptor>) -> Self {
-        Self::launch(flags, tls, None).await
-    }
-
-    pub async fn launch(flags: &[&str], tls: Option<TlsAcceptor>, waker: Option<Waker>) -> Self {
         let flags = Flags::parse_from(["gateway", "--allow-loopback"].iter().chain(flags));
         let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = socket.local_addr().unwrap();
-        let table = Arc::new(RouteTable::new(Dialer::new(&flags.dial).unwrap()));
-        let proxy = Arc::new(Proxy::new(table.clone(), flags.proxy, waker));
+        let table = Arc::new(RouteTable::new(Dialer::new(&flags.dial).unwrap(), flags.scope));
+        let proxy = Arc::new(Proxy::new(table.clone(), flags.proxy));
         let terminate = Arc::new(Notify::new());
         let serve = proxy.clone().serve(
             vec![Listener { socket, tls }],

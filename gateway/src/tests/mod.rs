@@ -1,14 +1,17 @@
-//! Tests of the whole gateway but for its link, against faults that a real Ray cannot be made to show on cue.
+//! Tests of the whole gateway but for its link to the control plane, against faults that a real Ray cannot be made to show on cue.
 
 mod applications;
 mod bad_copies;
 mod choice;
 mod failures;
+mod front_door;
 mod grpc;
 mod harness;
 mod imports;
 mod limits;
+mod links;
 mod mock_copy;
+mod mock_member;
 mod protocols;
 mod replicas;
 mod waking;

@@ -8,6 +8,7 @@ use http_body_util::{BodyExt, Full};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rayfleet_probe::Health;
 use rayfleet_proto::Route;
+use rayfleet_startup::certificates;
 use rustls::{ClientConfig, RootCertStore, pki_types::CertificateDer};
 use tokio::{io::AsyncWriteExt, net::TcpStream};
 use tokio_rustls::{TlsConnector, client::TlsStream};
@@ -16,7 +17,6 @@ use super::{
     harness::{Gateway, read_rest, read_through, request, route, until},
     mock_copy::{Behaviour::*, MockCopy},
 };
-use crate::listener::certificates;
 
 const TRACE: &str = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
 
@@ -86,7 +86,7 @@ async fn requests_are_routed_by_host_and_their_headers_follow_the_rfcs() {
     let head = copy.received.borrow()[0].clone();
     for line in [
         "host: Chat.ML.:8080",
-        "x-forwarded-for: 192.0.2.1, 127.0.0.1",
+        "x-forwarded-for: 127.0.0.1",
         "x-forwarded-proto: http",
         "forwarded: for=127.0.0.1;proto=http;host=\"Chat.ML.:8080\"",
         "via: 1.1 rayfleet",
@@ -99,6 +99,7 @@ async fn requests_are_routed_by_host_and_their_headers_follow_the_rfcs() {
     let behind_proxy = Gateway::start_with(&["--behind-proxy"], route(&[&copy])).await;
     assert_eq!(behind_proxy.outcome_of(request("GET", &headers, "")).await, "200 0");
     assert!(copy.received.borrow()[1].contains("x-forwarded-proto: https"));
+    assert!(copy.received.borrow()[1].contains("x-forwarded-for: 192.0.2.1, 127.0.0.1"));
 }
 
 #[tokio::test]
@@ -127,7 +128,11 @@ async fn certificates_are_chosen_by_name_and_reloaded_and_tls_carries_http_2() {
         issue(&folder.path().join("a"), "other.ml"),
         issue(&folder.path().join("b"), "chat.ml"),
     );
-    let gateway = Gateway::start_empty(&[], Some(certificates::acceptor(folder.path().into()).unwrap())).await;
+    let gateway = Gateway::start_empty(
+        &[],
+        Some(certificates::server_config(folder.path().into()).unwrap().into()),
+    )
+    .await;
     gateway.set(route(&[&copy]));
     connect(&gateway, "other.ml", &other).await.unwrap();
     let stream = TokioIo::new(connect(&gateway, "chat.ml", &first).await.unwrap());
@@ -159,7 +164,7 @@ async fn certificates_are_chosen_by_name_and_reloaded_and_tls_carries_http_2() {
     );
 
     fs::write(folder.path().join("a/tls.key"), "half written").unwrap();
-    let error = format!("{:#}", certificates::acceptor(folder.path().into()).err().unwrap());
+    let error = format!("{:#}", certificates::server_config(folder.path().into()).err().unwrap());
     assert!(error.ends_with("/a: tls.key holds no PEM key"), "{error}");
 }
 
@@ -167,7 +172,11 @@ async fn certificates_are_chosen_by_name_and_reloaded_and_tls_carries_http_2() {
 async fn a_copy_behind_tls_is_used_only_if_its_certificate_is_trusted() {
     let (folder, copy) = (tempfile::tempdir().unwrap(), MockCopy::start(Echo).await);
     issue(folder.path(), "localhost");
-    let ingress = Gateway::start_empty(&[], Some(certificates::acceptor(folder.path().into()).unwrap())).await;
+    let ingress = Gateway::start_empty(
+        &[],
+        Some(certificates::server_config(folder.path().into()).unwrap().into()),
+    )
+    .await;
     ingress.set(Route {
         hosts: vec!["localhost".into()],
         ..route(&[&copy])

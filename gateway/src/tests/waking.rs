@@ -8,65 +8,28 @@ use std::{
     time::Duration,
 };
 
-use rayfleet_probe::{DialOptions, Dialer, Health};
+use futures::FutureExt;
+use hyper::server::conn::http2;
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    service::TowerToHyperService,
+};
+use rayfleet_link::accept_peers;
+use rayfleet_probe::Health;
 use rayfleet_proto::{
     Route, ServiceRef, Tier, WakeRequest, WakeResponse,
     wake_api_server::{WakeApi, WakeApiServer},
 };
-use rayfleet_startup::{
-    join::Identity,
-    tls::{Credentials, agent_name},
-};
-use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
-use tokio::{net::TcpListener, sync::watch};
-use tonic::{
-    Request, Response, Status,
-    transport::{Server, server::TcpIncoming},
-};
+use rayfleet_startup::join::Role;
+use tokio::net::TcpListener;
+use tonic::{Request, Response, Status};
 
 use super::{
     harness::{Gateway, advance_time, outcome, request, route, until},
     mock_copy::{Behaviour::*, MockCopy},
+    mock_member::{Authority, trust_in},
 };
-use crate::{
-    balance::CopyState,
-    wake::{NEXT_STANDBY_AFTER, Waker},
-};
-
-/// The fleet's CA.
-struct Authority {
-    issuer: Issuer<'static, KeyPair>,
-    pem: String,
-}
-
-impl Authority {
-    fn new() -> Self {
-        let key = KeyPair::generate().unwrap();
-        let mut params = CertificateParams::default();
-        params.distinguished_name.push(DnType::CommonName, "fleet");
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let pem = params.self_signed(&key).unwrap().pem();
-        Self {
-            issuer: Issuer::new(params, key),
-            pem,
-        }
-    }
-
-    fn issue(&self, name: String) -> Credentials {
-        let key = KeyPair::generate().unwrap();
-        let certificate = CertificateParams::new([name])
-            .unwrap()
-            .signed_by(&key, &self.issuer)
-            .unwrap()
-            .pem();
-        Credentials {
-            addresses: Vec::new(),
-            authority: self.pem.clone(),
-            certificate,
-            key: key.serialize_pem(),
-        }
-    }
-}
+use crate::{balance::CopyState, wake::NEXT_STANDBY_AFTER};
 
 #[derive(Default)]
 struct MockAgent {
@@ -100,12 +63,15 @@ impl MockAgent {
             address: format!("https://{}", listener.local_addr().unwrap()),
             ..Self::default()
         });
-        let mut server = Server::builder()
-            .tls_config(authority.issue(agent_name(member)).server_tls())
-            .unwrap();
-        let router = server.add_service(WakeApiServer::from_arc(agent.clone()));
-        // A delayed packet would outlast the call timeout on a clock that a test advances.
-        tokio::spawn(router.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))));
+        let api = WakeApiServer::from_arc(agent.clone());
+        let trust = trust_in(Role::Gateway, &authority.issue(Role::Member, member));
+        tokio::spawn(accept_peers(listener, trust, move |session| {
+            let service = TowerToHyperService::new(api.clone());
+            let builder = http2::Builder::new(TokioExecutor::new());
+            builder
+                .serve_connection(TokioIo::new(session.stream), service)
+                .map(drop)
+        }));
         agent
     }
 
@@ -147,25 +113,9 @@ impl Fleet {
             backend.set_tier(Tier::Asleep);
             backend.wake_address = agent.address.clone();
         }
-        let identity = Identity {
-            name: "edge".into(),
-            fleet_id: "fleet".into(),
-            credentials: authority.issue("edge".into()),
-        };
-        let dialer = Dialer::new(&DialOptions {
-            allow_loopback: true,
-            copy_ca: None,
-        })
-        .unwrap();
-        let gateway = Gateway::launch(
-            &[],
-            None,
-            Some(Waker {
-                identity: watch::channel(identity).1,
-                dialer,
-            }),
-        )
-        .await;
+        let gateway = Gateway::start_empty(&[], None).await;
+        let credentials = authority.issue(Role::Gateway, "edge");
+        gateway.table.dialer.links.trust.set_credentials(&credentials).unwrap();
         gateway.set_until_probed(route).await;
         Self {
             gateway,

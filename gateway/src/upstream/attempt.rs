@@ -171,7 +171,7 @@ fn build_request(source: &ForwardedRequest, address: &Address, is_ingress: bool)
     let uri = if source.kind == RequestKind::Grpc {
         let host = headers.remove(header::HOST).ok_or("it has no host")?;
         Uri::builder()
-            .scheme(address.scheme())
+            .scheme(address.request_scheme())
             .authority(host.as_bytes())
             .path_and_query(path)
             .build()?

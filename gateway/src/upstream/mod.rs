@@ -16,7 +16,9 @@ use std::{
 
 use http::HeaderValue;
 use parking_lot::Mutex;
-use rayfleet_probe::{Address, Dialer, Endpoint, Health, ProbeGroup, Prober};
+use rayfleet_link::{Port, Target};
+use rayfleet_probe::{Address, Destination, Dialer, Endpoint, Health, ProbeGroup, Prober};
+use rayfleet_proto::ServiceRef;
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout_at},
@@ -41,6 +43,8 @@ use crate::message::{BoxError, RequestKind};
 pub struct Addresses {
     pub http: Address,
     pub grpc: Option<Address>,
+    /// The address that the copy is about to move to.
+    pub next: Option<Address>,
     /// The address of the member's agent, if the copy is a warm standby.
     pub wake: Option<Address>,
     /// The addresses are those of the member's own ingress, which routes by its own name for the copy.
@@ -51,6 +55,8 @@ pub struct Upstream {
     pub member: Arc<str>,
     pub addresses: Addresses,
     pub prober: Prober,
+    /// Probes [`Addresses::next`].
+    pub next_prober: Option<Prober>,
     pub outcomes: Mutex<Outcomes>,
     /// Held by the one attempt that may go on after another copy has answered its request.
     pub late_answer_slot: Arc<Semaphore>,
@@ -65,15 +71,26 @@ pub struct Upstream {
 impl Upstream {
     /// Starts to probe the copy. `on_change` runs whenever the probes find something new.
     pub fn start(
+        service: &ServiceRef,
         member: &str,
         addresses: Addresses,
         dialer: Dialer,
         group: Arc<ProbeGroup>,
-        on_change: impl Fn() + Send + Sync + 'static,
+        on_change: impl Fn() + Clone + Send + Sync + 'static,
     ) -> Arc<Self> {
         let pool = Arc::<Pool>::default();
-        let http = Arc::new(Endpoint::new(dialer.clone(), addresses.http.clone()));
-        let grpc = addresses.grpc.clone().map(|address| Endpoint::new(dialer, address));
+        let endpoint = |address: &Address, port| {
+            let target = Target::Copy {
+                namespace: service.namespace.clone(),
+                name: service.name.clone(),
+                port,
+            };
+            Endpoint::new(dialer.clone(), address.clone(), Destination { member, target })
+        };
+        let http = Arc::new(endpoint(&addresses.http, Port::Http));
+        let grpc = addresses.grpc.as_ref().map(|address| endpoint(address, Port::Grpc));
+        let next = addresses.next.as_ref().map(|address| endpoint(address, Port::Http));
+        let next_prober = next.map(|next| Prober::start(next.into(), group.clone(), on_change.clone()));
         let probed_pool = pool.clone();
         let prober = Prober::start(http.clone(), group, move || {
             probed_pool.discard_all();
@@ -83,6 +100,7 @@ impl Upstream {
             member: member.into(),
             addresses,
             prober,
+            next_prober,
             outcomes: Mutex::default(),
             late_answer_slot: Arc::new(Semaphore::new(1)),
             http,

@@ -6,10 +6,7 @@ use anyhow::{Result, ensure};
 use kube::ResourceExt;
 use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy, ray::RayService};
 
-use crate::kubernetes::Caches;
-
-/// Holds the fleet's id. The agent changes no RayService or ConfigMap for a fleet without it.
-pub const FLEET_LABEL: &str = "rayfleet.dev/fleet";
+use crate::kubernetes::{Caches, FLEET_LABEL};
 
 pub fn belongs_to(object: &impl ResourceExt, fleet_id: &str) -> bool {
     object.labels().get(FLEET_LABEL).is_some_and(|fleet| fleet == fleet_id)
@@ -18,6 +15,8 @@ pub fn belongs_to(object: &impl ResourceExt, fleet_id: &str) -> bool {
 pub struct Membership {
     pub caches: Arc<Caches>,
     pub fleet_id: String,
+    /// The member's name.
+    pub name: String,
     pub namespaces: NamespacePolicy,
 }
 

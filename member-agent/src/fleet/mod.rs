@@ -4,11 +4,11 @@
 mod copies;
 mod dependencies;
 mod exposure;
-mod identity;
 mod inventory;
 mod listeners;
 mod membership;
 mod options;
+mod own_ingress;
 mod pinned_clusters;
 mod report_tracker;
 mod session;
@@ -17,14 +17,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rayfleet_startup::{join, renewal::CertificateRenewer};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 pub use self::options::Options;
 use self::{
-    copies::Copies, dependencies::Dependencies, identity::IdentitySecret, inventory::Inventory, membership::Membership,
+    copies::Copies, dependencies::Dependencies, inventory::Inventory, membership::Membership,
     pinned_clusters::PinnedClusters, session::Session,
 };
 use crate::{
+    identity::{self, IdentitySecret},
+    ingress::Drain,
     kubernetes::{Workers, controller, key_of},
     leader_election::LeaderElection,
     mode::{Mode, ModeSwitch},
@@ -36,10 +38,11 @@ pub async fn run(
     monitors: Arc<ServeMonitors>,
     modes: &ModeSwitch,
     election: &LeaderElection,
+    drain: &Drain,
     options: Options,
 ) -> Result<()> {
     let listeners = listeners::serve(monitors.clone(), options.listen, options.wake_listen);
-    tokio::try_join!(listeners, lead(monitors, modes, election, options)).map(drop)
+    tokio::try_join!(listeners, lead(monitors, modes, election, drain, options)).map(drop)
 }
 
 /// The part that only the leader runs.
@@ -47,6 +50,7 @@ async fn lead(
     monitors: Arc<ServeMonitors>,
     modes: &ModeSwitch,
     election: &LeaderElection,
+    drain: &Drain,
     options: Options,
 ) -> Result<()> {
     let Options {
@@ -55,6 +59,8 @@ async fn lead(
         node_pool,
         addresses,
         allow_namespace,
+        separate_ingress,
+        ingress_listen,
         ..
     } = options;
     let caches = monitors.caches.clone();
@@ -66,15 +72,22 @@ async fn lead(
         tracing::info!("no identity and no --join: running as a stand-alone Ray operator");
         return std::future::pending().await;
     };
-    if !exposure.is_chosen() {
-        tracing::warn!(
-            "no gateway can reach this member's copies: set --node-address, --load-balancer or --url-template"
-        );
+    let exposure = Arc::new(exposure);
+    if exposure.uses_ingress() && !separate_ingress {
+        own_ingress::start(
+            monitors.clone(),
+            exposure.clone(),
+            ingress_listen,
+            leading.clone(),
+            drain.clone(),
+        )
+        .await?;
     }
     let allowed = allow_namespace.into_iter().chain(caches.scope.0.clone()).collect();
     let membership = Arc::new(Membership {
         caches: caches.clone(),
         fleet_id: identity.fleet_id.clone(),
+        name: identity.name.clone(),
         namespaces: options::namespace_policy(allowed, caches.client.default_namespace()),
     });
 
@@ -104,9 +117,11 @@ async fn lead(
         dependencies,
         reports_ready,
         leadership: election.states(),
+        gateways: watch::Sender::default(),
     };
     tokio::select! {
+        biased;
+        never = session.keep_gateways_saved() => match never {},
         outcome = session.keep_connected(leading) => outcome,
-        never = session.renewer.refresh_periodically() => match never {},
     }
 }

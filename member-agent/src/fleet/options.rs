@@ -30,6 +30,18 @@ pub struct Options {
     /// Where to let the fleet's gateways wake a warm standby
     #[arg(long, value_name = "ADDR")]
     pub wake_listen: Option<SocketAddr>,
+    /// Leave the member ingress to `rayfleet-agent ingress`, and its Service to whoever runs that
+    #[arg(long)]
+    pub separate_ingress: bool,
+    /// Where this agent serves the ingress, for its node port or load balancer [default: any free port]
+    #[arg(
+        long,
+        value_name = "ADDR",
+        default_value = "[::]:0",
+        hide_default_value = true,
+        conflicts_with = "separate_ingress"
+    )]
+    pub ingress_listen: SocketAddr,
     #[command(flatten)]
     pub exposure: Exposure,
     /// Room that a node autoscaler would add, as `{maxNodes: 4, labels: {pool: gpu}, allocatable: {cpu: 8, ...},

@@ -10,11 +10,8 @@ use rayfleet_resources::{names::ObjectKey, ray::RayCluster};
 use serde_json::json;
 use tokio::sync::Notify;
 
-use super::{
-    membership::{FLEET_LABEL, Membership},
-    report_tracker::ReportTracker,
-};
-use crate::kubernetes::{Next, Reconcile, conditions, controller, ensure, is_deleting, namespaces, write};
+use super::{membership::Membership, report_tracker::ReportTracker};
+use crate::kubernetes::{FLEET_LABEL, Next, Reconcile, conditions, controller, ensure, is_deleting, namespaces, write};
 
 const ID: &str = "rayfleet.dev/pinned";
 

@@ -4,7 +4,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use rayfleet_proto::{
-    CLUSTER_ID_KEY, ClusterInstruction, Fence, Instruction, MAX_MESSAGE_BYTES, SessionRequest,
+    CLUSTER_ID_KEY, ClusterInstruction, Fence, GatewayDirectory, Instruction, MAX_MESSAGE_BYTES, SessionRequest,
     agent_api_client::AgentApiClient,
 };
 use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy};
@@ -19,12 +19,12 @@ use tonic::{Code, Status};
 use super::{
     copies::{Copies, assignment},
     dependencies::Dependencies,
-    identity::IdentitySecret,
     inventory::{Inventory, LastSent},
     membership::Membership,
     pinned_clusters::PinnedClusters,
 };
 use crate::{
+    identity::IdentitySecret,
     kubernetes::{Permit, Workers},
     leader_election::LeadershipState,
 };
@@ -41,6 +41,8 @@ pub struct Session {
     pub inventory: Arc<Inventory>,
     pub reports_ready: Arc<Notify>,
     pub leadership: watch::Receiver<LeadershipState>,
+    /// The newest that the control plane has sent.
+    pub gateways: watch::Sender<GatewayDirectory>,
 }
 
 impl Session {
@@ -58,26 +60,55 @@ impl Session {
             generation,
             ..self.renewer.identity.borrow().initial_fence()
         };
-        let mut reconnect = Reconnect::default();
-        let mut is_new_leader = true;
         loop {
             leading.wait_for(|is_leading| *is_leading).await?;
-            if is_new_leader {
-                self.copies.reporter.wait_for_replica_counts().await;
+            tokio::select! {
+                never = self.lead(&mut fence) => match never {},
+                _ = leading.wait_for(|is_leading| !is_leading) => {}
             }
-            let error = tokio::select! {
-                Err(error) = self.run(&mut fence) => error,
-                _ = leading.wait_for(|is_leading| !is_leading) => anyhow!("the agent's lease has run out"),
-            };
-            is_new_leader = !*leading.borrow();
-            if error
-                .downcast_ref::<Status>()
-                .is_some_and(|status| status.code() == Code::Unauthenticated)
-            {
-                self.copies.table.forget_instructions();
-                self.clusters.reconciler.forget_instructions();
-            }
+            tracing::warn!("the agent's lease has run out, so it leaves the control plane");
+            metrics::set_control_plane_linked(false);
+        }
+    }
+
+    /// Only the leader renews, since each renewal changes the key that all replicas share.
+    async fn lead(&self, fence: &mut Fence) -> Infallible {
+        let mut reconnect = Reconnect::default();
+        while let Err(error) = self.renewer.reload().await {
             reconnect.wait_before_retry(&error).await;
+        }
+        self.copies.reporter.wait_for_replica_counts().await;
+        let stay_linked = async {
+            loop {
+                let Err(error) = self.run(fence).await;
+                if error
+                    .downcast_ref::<Status>()
+                    .is_some_and(|status| status.code() == Code::Unauthenticated)
+                {
+                    self.copies.table.forget_instructions();
+                    self.clusters.reconciler.forget_instructions();
+                }
+                reconnect.wait_before_retry(&error).await;
+            }
+        };
+        tokio::select! {
+            never = stay_linked => never,
+            never = self.renewer.refresh_periodically() => never,
+        }
+    }
+
+    /// The ingress reads the directory from the Secret, and so has it while no agent runs.
+    pub async fn keep_gateways_saved(&self) -> Infallible {
+        let secret = IdentitySecret::new(&self.membership.caches.client);
+        let mut directories = self.gateways.subscribe();
+        loop {
+            let _ = directories.changed().await;
+            let directory = directories.borrow_and_update().clone();
+            if let Err(error) = secret.save_gateways(&directory).await {
+                tracing::warn!(%error, "cannot tell the ingress about the gateways; trying again");
+                sleep(HEARTBEAT).await;
+                directories.mark_changed();
+            }
         }
     }
 
@@ -123,6 +154,9 @@ impl Session {
                     let message = message?.context("the control plane ended the session")?;
                     fence.advance(message.fence.as_ref()).map_err(|cause| anyhow!("refused instructions: {cause}"))?;
                     message.instructions.into_iter().for_each(|instruction| self.instruct_copy(instruction, fence));
+                    if let Some(gateways) = message.gateways {
+                        self.gateways.send_replace(gateways);
+                    }
                     message.clusters.into_iter().for_each(|instruction| self.instruct_cluster(instruction));
                 }
                 () = self.reports_ready.notified() => {}

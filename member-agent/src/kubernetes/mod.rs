@@ -15,6 +15,7 @@ pub mod write;
 
 use std::sync::Arc;
 
+use anyhow::{Context, Result};
 pub use backoff::Backoff;
 pub use cache::{Cache, Scope, controller};
 pub use events::Events;
@@ -32,6 +33,13 @@ pub use workers::{FAILED_PASSES, Next, PASS_SECONDS, Permit, Reconcile, Workers}
 
 /// The name of the Service that the chart puts before the agent's own listeners.
 pub const AGENT_SERVICE: &str = "rayfleet-agent";
+
+/// The name of the Service before the member ingress, in the agent's namespace.
+pub const INGRESS_SERVICE: &str = "rayfleet-ingress";
+/// Holds the fleet's id. The agent changes no RayService or ConfigMap for a fleet without it.
+pub const FLEET_LABEL: &str = "rayfleet.dev/fleet";
+/// Follows a copy's name in that of the Service which leads to its Serve proxies.
+pub const COPY_SERVICE_SUFFIX: &str = "-fleet-svc";
 
 pub struct Caches {
     pub client: Client,
@@ -60,8 +68,7 @@ impl Caches {
             // No one label is on all of these, so the others are dropped as they arrive.
             Cache::within(&with_own, client, Config::default(), |service: Service| {
                 let is_owned = controller(&service).is_some_and(|owner| owner.api_version.starts_with("ray.io/"));
-                (is_owned || selected_cluster(&service).is_some() || key_of(&service).name == AGENT_SERVICE)
-                    .then_some(service)
+                (is_owned || selected_cluster(&service).is_some() || is_agents_own(&service)).then_some(service)
             }),
             Cache::within(&scope, client, Config::default().labels(labels::CLUSTER), Some),
             Cache::within(&scope, client, Config::default(), Some),
@@ -79,6 +86,20 @@ impl Caches {
             disruption_budgets,
         })
     }
+}
+
+/// Uses $KUBECONFIG, or the pod's service account. It makes no request.
+pub async fn connect() -> Result<Client> {
+    let mut config = kube::Config::infer().await.context("finding the Kubernetes API")?;
+    config.headers.push((
+        http::header::USER_AGENT,
+        http::HeaderValue::from_static(rayfleet_startup::USER_AGENT),
+    ));
+    Client::try_from(config).context("connecting to the Kubernetes API")
+}
+
+pub fn is_agents_own(service: &Service) -> bool {
+    [AGENT_SERVICE, INGRESS_SERVICE].contains(&&*key_of(service).name)
 }
 
 pub fn key_of(object: &impl Resource) -> ObjectKey {

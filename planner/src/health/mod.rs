@@ -36,6 +36,7 @@ pub(crate) fn record_reports<'a>(view: &View<'a>) -> Decisions<'a> {
             let endpoints = Endpoints {
                 address: report.address.clone(),
                 grpc_address: report.grpc_address.clone(),
+                next_address: report.next_address.clone(),
                 wake_address: report
                     .wake_address
                     .as_ref()

@@ -40,6 +40,9 @@ pub(crate) struct Previous {
 pub struct Endpoints {
     pub address: Option<String>,
     pub grpc_address: Option<String>,
+    /// The address of the member ingress, while the copy is still exposed plainly too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_address: Option<String>,
     /// Where a gateway can ask the copy's agent to wake it.
     pub wake_address: Option<String>,
     /// How many times that is known to have happened.
@@ -383,7 +386,9 @@ impl PlannedCopy {
     }
 
     pub(crate) fn set_endpoints(&mut self, endpoints: Endpoints) {
-        if endpoints.address != self.endpoints.address {
+        // An agent moves to the next address only once the gateways have reached it.
+        let is_next = endpoints.address.is_some() && endpoints.address == self.endpoints.next_address;
+        if endpoints.address != self.endpoints.address && !is_next {
             self.health.reached = false;
         }
         self.endpoints = endpoints;

@@ -71,7 +71,7 @@ reasons! {
         #[action = "Wait if an application is loading. Otherwise see each copy's applications."]
         SomeApplicationsServing { members: Vec<MemberName> } = "SomeApplicationsServing",
         /// False. A copy runs replicas, but no probe has ever reached its address.
-        #[action = "Check the agent's `--node-address` or `--load-balancer`, and the network."]
+        #[action = "Check the log of the member's ingress, and the network. A member without an address needs a gateway with `--tunnel-listen`."]
         AddressUnreachable { members: Vec<MemberName> } = "AddressUnreachable",
         /// False. No copy can answer requests.
         #[action = "Wait if the service is starting. Otherwise see the condition `Placed`, and each copy's health."]
@@ -130,8 +130,8 @@ reasons! {
         Moving { members: Vec<MemberName> } = "Moving",
         /// True. A copy has left the route table. It waits for the gateways to confirm that, for its requests to end,
         /// or for the fleet to be unfrozen.
-        #[action = "Wait. If the gateways do not confirm, check that all of them are connected."]
-        Draining { members: Vec<MemberName>, is_frozen: bool, is_acknowledged: bool } = "Draining",
+        #[action = "Wait. If a gateway replica does not confirm, read its log. If it is gone for good, `rayfleet revoke` its id."]
+        Draining { members: Vec<MemberName>, is_frozen: bool, is_acknowledged: bool, awaited_gateways: Vec<String> } = "Draining",
         /// True. An agent has been told to delete a copy, and has not yet confirmed that it is gone.
         #[action = "Wait. If the member is gone for good, run `rayfleet delete member`."]
         Removing { members: Vec<MemberName> } = "Removing",

@@ -222,8 +222,8 @@ impl Display for Availability {
             }
             Self::AddressUnreachable { members } => write!(
                 f,
-                "no probe has reached the copy in {}: check the agent's --node-address or --load-balancer, and the \
-                network",
+                "no probe has reached the copy in {}: check its member's ingress and the network. A member without \
+                an address needs a gateway with --tunnel-listen",
                 List(members)
             ),
             Self::NoCopyServing => f.write_str("no copy can answer requests"),
@@ -307,11 +307,16 @@ impl Display for Progress {
                 members,
                 is_frozen,
                 is_acknowledged,
+                awaited_gateways,
             } => {
                 let awaited = match (is_frozen, is_acknowledged) {
-                    (true, _) => "the fleet to be unfrozen",
-                    (false, true) => "its requests to end",
-                    (false, false) => "every gateway to confirm",
+                    (true, _) => "the fleet to be unfrozen".to_owned(),
+                    (false, true) => "its requests to end".to_owned(),
+                    (false, false) if awaited_gateways.is_empty() => "every gateway to confirm".to_owned(),
+                    (false, false) => format!(
+                        "every gateway to confirm. Still behind: {}",
+                        awaited_gateways.join(", ")
+                    ),
                 };
                 write!(
                     f,

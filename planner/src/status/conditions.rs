@@ -124,6 +124,7 @@ fn removal_progress(view: &View<'_>) -> Option<Progress> {
             members,
             is_frozen: view.fleet.is_frozen,
             is_acknowledged,
+            awaited_gateways: view.observed.awaited_gateways.clone(),
         });
     }
     members_with(view, |copy| copy.is_removing()).map(|members| Progress::Removing { members })

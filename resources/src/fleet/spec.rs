@@ -172,6 +172,7 @@ pub struct Traffic {
     pub min_drain: Period,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub response_timeout: Option<Period>,
+    pub access: Access,
 }
 
 impl Default for Traffic {
@@ -183,8 +184,15 @@ impl Default for Traffic {
             drain: Healing::default().drain.into(),
             min_drain: Period::seconds(0),
             response_timeout: None,
+            access: Access::Open,
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Access {
+    Open,
+    Key,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

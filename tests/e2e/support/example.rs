@@ -1,6 +1,9 @@
 //! The example application, and what the tests ask about it.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 pub use rayfleet_lab::example::{Example, HEAD, HOST, MIN_ANSWERS, NAME};
@@ -87,9 +90,13 @@ pub async fn node_port(member: &Member, service: &str, port: &str) -> Result<Soc
         .into())
 }
 
-/// Sends one request to a member's copy, without the gateway.
+/// Sends one request to a member's copy, without the gateway. The hub has a route to the pods, as no outsider would.
 pub async fn ask_directly(member: &Member) -> Result<Answer> {
-    ask(node_port(member, "fleet-svc", "serve").await?, HOST, 0, Duration::ZERO).await
+    let selector = format!("--selector=kubernetes.io/service-name={NAME}-fleet-svc");
+    let ready = "--output=jsonpath={..endpoints[?(@.conditions.ready==true)].addresses[0]}";
+    let pods = member.kubectl(&["get", "endpointslices", &selector, ready]).await?;
+    let pod = pods.split_whitespace().next().context("no proxy is ready")?;
+    ask((pod.parse::<IpAddr>()?, 8000).into(), HOST, 0, Duration::ZERO).await
 }
 
 /// Runs a shell command in the Ray container of the cluster's head or of its only worker.

@@ -157,7 +157,7 @@ pub async fn prometheus_finds_every_metric(fleet: &Fleet, clusters: &[&Member]) 
     assert!(metrics.len() > 15, "{metrics:?}");
     let facts = [
         &format!("count(up == 1) == {}", targets.len()),
-        "count(count by (program) (rayfleet_build_info)) == 3",
+        "count(count by (program) (rayfleet_build_info)) == 4",
         r#"rayfleet_copy_traffic_percent{fleet_service="default/word-count", member="east"} == 100"#,
         r#"sum(rayfleet_gateway_requests_total{code="2xx"}) > 0"#,
     ];

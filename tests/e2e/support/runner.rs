@@ -50,8 +50,13 @@ impl Test {
         if fleet.members.is_empty() {
             fleet.add_members(&["east", "west", "north"]).await?;
         }
+        let exposures: Vec<_> = fleet.members.values().map(|member| member.exposure).collect();
         (self.function)(fleet).await?;
-        clean_up(fleet).await.context("cleaning up")
+        clean_up(fleet).await.context("cleaning up")?;
+        for (member, exposure) in fleet.members.values_mut().zip(exposures) {
+            member.set_exposure(exposure).await?;
+        }
+        Ok(())
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fs, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use rayfleet_lab::{
-    Fleet, HUB, Lab, Load, ask,
+    Exposure, Fleet, HUB, Lab, Load, ask,
     example::{Example, HOST, MIN_ANSWERS, NAME},
     metric, time_of, until,
 };
@@ -186,6 +186,13 @@ async fn fail_over_behind_haproxy(
     (name, settings, limit): (&str, &str, &str),
     figures: &mut Figures,
 ) -> Result<()> {
+    for member in fleet.members.values_mut() {
+        member.set_exposure(Exposure::Plain).await?;
+    }
+    let is_plain = |status: &ServiceStatus| status.copies.iter().all(|copy| copy.address.starts_with("http://"));
+    fleet
+        .until_status(NAME, "its copies are exposed plainly", is_plain)
+        .await?;
     let ((status, members), frontend) = (until_at_rest(fleet, Standby::Hot).await?, SocketAddr::from((HUB, 9080)));
     let [first, second] = members.map(|member| {
         status

@@ -60,8 +60,8 @@ async fn main() -> ExitCode {
 
 async fn soak(fleet: &mut Fleet, &Options { seed, minutes, rate }: &Options) -> Result<()> {
     let metrics = fleet.control_plane.expose_metrics().await?;
-    let mut gateways = Gateways::start(fleet).await?;
     fleet.add_members(&MEMBERS).await?;
+    let mut gateways = Gateways::start(fleet).await?;
     let (mut revision, mut memory) = (Revision::default(), Memory::default());
     revision.example()?.deploy(fleet).await?;
     checks::starving_moves_nothing(fleet).await?;

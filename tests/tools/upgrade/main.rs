@@ -97,9 +97,11 @@ async fn upgrade_under_load(fleet: &mut Fleet, programs: &Programs, options: &Op
             .await?;
         member.until_rolled_out("deployment/rayfleet-agent").await?;
     }
+    // Each member has an agent, and two replicas of its ingress.
     programs
-        .until_only_new_ones_run("rayfleet-agent", MEMBERS.len())
+        .until_only_new_ones_run("rayfleet-agent", MEMBERS.len() * 3)
         .await?;
+    fleet.until_no_copy_is_exposed(NAME).await?;
     until_at_rest(fleet, &load).await?;
 
     println!("Applying a new revision, which Ray can take without a restart");

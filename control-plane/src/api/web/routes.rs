@@ -105,6 +105,7 @@ pub static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
         DELETE "/members/{name}" unary remove_member;
         PUT "/members/{name}/use" unary set_member_use;
         POST "/members/{name}/reset" unary reset_member;
+        GET "/gateways" unary list_gateways;
         PUT "/frozen" unary set_frozen;
         POST "/join-tokens" unary create_token;
         POST "/api-tokens" unary create_api_token;

@@ -231,7 +231,7 @@ fn check_quotas(data: &FleetData, changed: &BTreeMap<&ObjectKey, &ServiceRecord>
     }
     changed
         .keys()
-        .try_for_each(|key| usage.check_growth(&data.usage, &key.namespace, data.tenants.quota(&key.namespace)))
+        .try_for_each(|key| usage.check_growth(&data.usage, &key.namespace, &data.tenants))
 }
 
 /// The epoch keeps a restored store from giving out a version a second time.

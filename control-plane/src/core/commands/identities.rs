@@ -7,6 +7,7 @@ use rayfleet_proto::TrustedIdentity;
 use rayfleet_resources::names::MemberName;
 use rayfleet_startup::join::Role;
 
+use super::sessions;
 use crate::{
     core::{
         FleetData,
@@ -36,7 +37,10 @@ pub fn create_join_token(data: &mut FleetData, id: String, token: TokenRecord, s
 
 pub fn create_api_token(data: &mut FleetData, id: String, token: IdentityRecord, step: &mut Step) -> Result<()> {
     data.credentials.make_room_for_token(step)?;
-    let purpose = TokenFor::Namespaces(token.grant.namespaces.clone());
+    let purpose = match token.grant.role {
+        Role::Client => TokenFor::Namespaces(token.grant.services.iter().map(ToString::to_string).collect()),
+        _ => TokenFor::Namespaces(token.grant.namespaces.clone()),
+    };
     step.record(
         Subject::Fleet,
         Action::TokenCreated {
@@ -53,13 +57,9 @@ fn trust_key(data: &mut FleetData, key_id: String, role: Role, name: &str, step:
     let grant = Grant {
         role,
         namespaces: Vec::new(),
+        services: Vec::new(),
     };
-    let record = IdentityRecord {
-        name: name.to_owned(),
-        grant,
-        created: step.now,
-        expires: None,
-    };
+    let record = IdentityRecord::new(name.to_owned(), grant, step.now, None);
     data.credentials.trust(key_id, record, step);
 }
 
@@ -98,6 +98,9 @@ pub fn join(
     if token.role != role {
         return refusal(&format!("the token is for a {}", token.role.as_str()));
     }
+    if data.credentials.is_revoked(&key_id) {
+        return refusal("this key was revoked: delete the saved identity, and join again");
+    }
     if let Some(holder) = data.credentials.identity(&key_id) {
         if holder.grant.role != role || holder.name != token.name {
             return refusal("this key has another name");
@@ -131,6 +134,22 @@ pub fn join(
         data.credentials.put_join_token(token_id, used, step);
     }
     trust_key(data, key_id, role, &token.name, step);
+    Ok(())
+}
+
+/// An admin's key stays, since several people may hold copies of one config.
+pub fn replace_key(data: &mut FleetData, id: String, from: &str, to: String, step: &mut Step) -> Result<()> {
+    let may_replace = |record: &&IdentityRecord| {
+        matches!(record.grant.role, Role::Member | Role::Gateway) && record.key.as_deref().unwrap_or(&id) == from
+    };
+    let Some(record) = data.credentials.identity(&id).filter(may_replace) else {
+        return Err(Error::Unauthenticated("this key cannot be replaced".into()));
+    };
+    let record = IdentityRecord {
+        key: Some(to),
+        ..record.clone()
+    };
+    data.credentials.trust(id, record, step);
     Ok(())
 }
 
@@ -196,6 +215,9 @@ pub fn revoke(data: &mut FleetData, subject: &str, step: &mut Step) -> Result<Ve
     );
     data.credentials
         .revoke(revoked.iter().map(|identity| identity.id.clone()), step);
+    for identity in &revoked {
+        sessions::forget_gateway(data, &identity.id, step);
+    }
     Ok(revoked)
 }
 

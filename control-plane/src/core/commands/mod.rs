@@ -10,7 +10,7 @@ mod sessions;
 
 use rayfleet_resources::names::ObjectKey;
 
-pub use self::apply::validate_apply;
+pub use self::{apply::validate_apply, sessions::forget_gateway};
 use super::{Command, FleetData, Reply, recovery, step::Step};
 use crate::error::Result;
 
@@ -62,6 +62,7 @@ pub fn run(command: Command, data: &mut FleetData, step: &mut Step) -> Result<Re
         } => {
             identities::join(data, token_id, role, key_id, cluster_id, step)?;
         }
+        Command::ReplaceKey { id, from, to } => identities::replace_key(data, id, &from, to, step)?,
         Command::TrustReplica { key_id } => identities::trust_replica(data, key_id, step),
         Command::Revoke { subject } => return identities::revoke(data, &subject, step).map(Reply::Revoked),
         Command::RotateAuthority {
@@ -81,12 +82,17 @@ pub fn run(command: Command, data: &mut FleetData, step: &mut Step) -> Result<Re
         }
         Command::ConnectGateway {
             id,
-            name,
+            record,
+            tunnel_address,
+            is_position_proven,
             session,
             position,
         } => {
-            sessions::connect_gateway(data, id, name, session, position, step)?;
+            sessions::check_gateway_position(data, position, is_position_proven, step)?;
+            sessions::connect_gateway(data, id.clone(), record, session, step);
+            sessions::set_tunnel_address(data, &id, tunnel_address, step);
         }
+        Command::ForgetGateway { id } => forget_gateway(data, &id, step),
         Command::OfferRoutes { position, routes } => recovery::inherit_routes(data, position, routes, step),
     }
     Ok(Reply::Done)

@@ -11,10 +11,11 @@ use crate::{
         FleetData, SessionId,
         recovery::Mode,
         step::{Step, Subject},
+        work_queue::Change,
     },
     error::{Error, Result},
     reasons::Action,
-    store::records::GatewayRecord,
+    store::records::{GatewayRecord, IdentityRecord},
 };
 
 /// Epochs are seconds since 1970, so an honest one is far below this.
@@ -52,24 +53,51 @@ pub fn connect_agent(
     Err(store_is_older())
 }
 
-pub fn connect_gateway(
-    data: &mut FleetData,
-    id: Arc<str>,
-    name: String,
-    session: SessionId,
-    theirs: Position,
-    step: &mut Step,
-) -> Result<()> {
-    if theirs > data.position() {
-        enter_restore_mode(data, theirs, step);
-        return Err(store_is_older());
+/// Without the proof, one stolen or edited gateway could freeze the fleet.
+pub fn check_gateway_position(data: &mut FleetData, theirs: Position, is_proven: bool, step: &mut Step) -> Result<()> {
+    if theirs <= data.position() {
+        return Ok(());
     }
+    if !is_proven {
+        return Err(Error::Forbidden(format!(
+            "nothing proves that a route table of the position {theirs} was ever issued"
+        )));
+    }
+    enter_restore_mode(data, theirs, step);
+    Err(store_is_older())
+}
+
+pub fn connect_gateway(data: &mut FleetData, id: Arc<str>, record: GatewayRecord, session: SessionId, step: &mut Step) {
     // The replica is stored before it gets a table, so that drains wait for it even after a restart.
-    if !data.gateways.contains(&id) {
-        step.put(&id, &GatewayRecord { name: name.clone() });
+    if data.gateways.record(&id) != Some(&record) {
+        step.put(&id, &record);
+        step.are_peers_outdated = true;
     }
-    data.gateways.open_session(id, name, session.0, step.now);
-    Ok(())
+    data.gateways.open_session(id, record, session.0, step.now);
+}
+
+pub fn set_tunnel_address(data: &mut FleetData, id: &str, tunnel_address: Option<String>, step: &mut Step) {
+    if let Some(identity) = data.credentials.identity(id)
+        && identity.tunnel_address != tunnel_address
+    {
+        let identity = IdentityRecord {
+            tunnel_address,
+            ..identity.clone()
+        };
+        data.credentials.trust(id.to_owned(), identity, step);
+        step.are_peers_outdated = true;
+    }
+}
+
+/// Drains no longer wait for the replica, and its probes no longer count.
+pub fn forget_gateway(data: &mut FleetData, id: &str, step: &mut Step) {
+    if !data.gateways.remove(id) {
+        return;
+    }
+    step.delete::<GatewayRecord>(id);
+    data.services.forget_gateway(id);
+    step.changes.extend([Change::Acknowledgement, Change::Fleet]);
+    step.are_peers_outdated = true;
 }
 
 /// Freezes the fleet, in an epoch that the peer will accept.

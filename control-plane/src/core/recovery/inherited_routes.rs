@@ -54,9 +54,14 @@ fn has_allowed_addresses(data: &FleetData, backend: &Backend) -> bool {
         .members
         .get(&backend.member)
         .map_or(&[][..], |member| &member.record.address_ranges);
-    [&backend.address, &backend.grpc_address, &backend.wake_address]
-        .iter()
-        .all(|address| may_report(address, ranges))
+    [
+        &backend.address,
+        &backend.grpc_address,
+        &backend.next_address,
+        &backend.wake_address,
+    ]
+    .iter()
+    .all(|address| may_report(address, ranges))
 }
 
 /// `None` removes a route.

@@ -5,13 +5,17 @@ use std::{
     sync::Arc,
 };
 
-use rayfleet_planner::PlannedCopy;
-use rayfleet_proto::{self as proto, instruction::Action};
+use rayfleet_planner::{Observed, PlannedCopy};
+use rayfleet_proto::{self as proto, AddressChange, instruction::Action};
 use rayfleet_reasons::Reason;
-use rayfleet_resources::{fleet::JsonText, names::ObjectKey, ray::Dependency};
+use rayfleet_resources::{
+    fleet::JsonText,
+    names::{MemberName, ObjectKey},
+    ray::Dependency,
+};
 
 use super::Service;
-use crate::{convert::service_ref, store::records::RevisionRecord};
+use crate::{convert::service_ref, store::records::RevisionRecord, traffic::Gateways};
 
 /// An instruction that shares its large parts with the service until it is sent. The default one says nothing, and
 /// so ends the checks of an earlier one.
@@ -75,14 +79,52 @@ impl Task {
 }
 
 impl Service {
+    /// A copy leaves its plain address as traffic leaves a copy: the new way is proven first, and the old one closed last.
+    /// `acknowledged` is `None` until every gateway routes by the present plan.
+    pub fn address_change(
+        &self,
+        member: &MemberName,
+        acknowledged: Option<&Observed>,
+        gateways: &Gateways,
+    ) -> AddressChange {
+        let endpoints = self.plan.copies.get(member).map(|copy| &copy.endpoints);
+        let Some(endpoints) = endpoints.filter(|endpoints| endpoints.next_address.is_some()) else {
+            return AddressChange::Unspecified;
+        };
+        if endpoints.address == endpoints.next_address {
+            let is_in_use = acknowledged.is_none_or(|it| it.copies.get(member).is_some_and(|copy| copy.has_requests));
+            return if is_in_use {
+                AddressChange::Switch
+            } else {
+                AddressChange::Close
+            };
+        }
+        if acknowledged.is_some() && self.observations.is_next_address_reached(member, gateways) {
+            AddressChange::Switch
+        } else {
+            AddressChange::Unspecified
+        }
+    }
+
     /// `None` if the member has no part in the service.
-    pub fn instruction(&self, member: &str, labels: &BTreeMap<String, String>) -> Option<Instruction> {
-        let task = self.plan.copies.get(member).and_then(|copy| self.task(copy, labels));
+    pub fn instruction(
+        &self,
+        member: &str,
+        labels: &BTreeMap<String, String>,
+        address_change: AddressChange,
+    ) -> Option<Instruction> {
+        let copy = self.plan.copies.get(member);
+        let task = copy.and_then(|copy| self.task(copy, labels, address_change));
         let checks = self.checks.get(member).cloned().unwrap_or_default();
         (task.is_some() || !checks.is_empty()).then_some(Instruction { task, checks })
     }
 
-    fn task(&self, copy: &PlannedCopy, member_labels: &BTreeMap<String, String>) -> Option<Task> {
+    fn task(
+        &self,
+        copy: &PlannedCopy,
+        member_labels: &BTreeMap<String, String>,
+        address_change: AddressChange,
+    ) -> Option<Task> {
         let record = &self.record;
         if copy.is_removing() {
             return Some(Task::Remove { orphan: record.orphan });
@@ -96,6 +138,7 @@ impl Service {
             rebuild: copy.rebuild,
             known_wakes: copy.endpoints.wakes,
             role: self.plan.advertised_role(copy).name().to_owned(),
+            address_change: address_change.into(),
             ..proto::Assignment::default()
         };
         Some(Task::Run {

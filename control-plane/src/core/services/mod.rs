@@ -18,7 +18,7 @@ use self::hosts::Hosts;
 pub use self::{
     hosts::check_hosts,
     instruction::Instruction,
-    report::{drop_foreign_addresses, may_report},
+    report::{drop_foreign_addresses, is_tunnel, may_report},
     service::Service,
     view::ServiceView,
 };

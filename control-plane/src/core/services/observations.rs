@@ -38,10 +38,11 @@ struct ProbeOfCopy {
     answers: Option<bool>,
     ever_answered: bool,
     fails_requests: bool,
+    next_answers: bool,
 }
 
 impl Observations {
-    /// All but `route_acknowledged`, which is no observation of a copy.
+    /// All but the gateways' acknowledgements, which are no observations of a copy.
     pub fn for_planner(&self, key: &ObjectKey, plan: &Plan, gateways: &Gateways) -> Observed {
         let copies = plan.copies.iter().map(|(member, copy)| {
             let probes = self
@@ -66,6 +67,7 @@ impl Observations {
         Observed {
             copies: copies.collect(),
             route_acknowledged: false,
+            awaited_gateways: Vec::new(),
             dependencies: self.dependencies.clone(),
             baseline: self.baseline,
             simulated_replacement: self.simulated_replacement.clone(),
@@ -84,7 +86,17 @@ impl Observations {
             answers: Some(result.answering),
             ever_answered: result.ever_answered,
             fails_requests: result.fails_requests,
+            next_answers: result.next_answering,
         });
+    }
+
+    /// Whether every live gateway that has ever reached the copy reaches it at its next address too.
+    pub fn is_next_address_reached(&self, member: &MemberName, gateways: &Gateways) -> bool {
+        self.probes
+            .iter()
+            .filter(|probe| probe.member == *member && probe.ever_answered)
+            .filter(|probe| probe.gateway.as_ref().is_some_and(|id| gateways.is_live(id)))
+            .all(|probe| probe.next_answers)
     }
 
     pub fn is_probed_by(&self, gateway: &str) -> bool {
@@ -112,6 +124,7 @@ impl Observations {
                     answers: None,
                     ever_answered: false,
                     fails_requests: false,
+                    next_answers: false,
                 });
             }
         }

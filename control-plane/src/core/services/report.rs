@@ -5,7 +5,7 @@ use std::{mem, net::IpAddr};
 use ipnet::IpNet;
 use prost::Message;
 use rayfleet_planner::{ApplicationRoute, Fault, FaultKind, Report};
-use rayfleet_probe::Address;
+use rayfleet_probe::{Address, Scheme};
 use rayfleet_proto::{self as proto, CopyStatus};
 use rayfleet_reasons::{Reason, member::APPLIED};
 use rayfleet_resources::names::RevisionNumber;
@@ -82,6 +82,7 @@ fn for_planner(message: &proto::CopyReport) -> Report {
         ignored: non_empty(&message.ignored),
         address: non_empty(&message.address),
         grpc_address: non_empty(&message.grpc_address),
+        next_address: non_empty(&message.next_address),
         wake_address: non_empty(&message.wake_address),
         behind_ingress: message.behind_ingress,
         max_ongoing_requests: message.max_ongoing_requests,
@@ -103,21 +104,32 @@ fn applications(routes: &[proto::ApplicationRoute]) -> Vec<ApplicationRoute> {
     routes.iter().map(application).collect()
 }
 
-/// A host name counts as outside every range, since its member could point it anywhere.
+pub fn is_tunnel(address: &str) -> bool {
+    address.parse().is_ok_and(|it: Address| it.scheme() == Scheme::Tunnel)
+}
+
+/// A host name counts as outside every range, since its member could point it anywhere. Nobody dials a tunnel.
 pub fn may_report(address: &str, ranges: &[IpNet]) -> bool {
     let is_allowed = |address: Address| {
         let ip = address.host_and_port().0.parse::<IpAddr>();
-        ranges.is_empty() || ip.is_ok_and(|ip| ranges.iter().any(|range| range.contains(&ip.to_canonical())))
+        ranges.is_empty()
+            || address.scheme() == Scheme::Tunnel
+            || ip.is_ok_and(|ip| ranges.iter().any(|range| range.contains(&ip.to_canonical())))
     };
     address.is_empty() || address.parse().is_ok_and(is_allowed)
 }
 
 pub fn drop_foreign_addresses(report: &mut proto::CopyReport, ranges: &[IpNet]) {
     let mut refused = None;
-    for address in [&mut report.address, &mut report.grpc_address, &mut report.wake_address] {
+    for address in [
+        &mut report.address,
+        &mut report.grpc_address,
+        &mut report.next_address,
+        &mut report.wake_address,
+    ] {
         if !may_report(address, ranges) {
             refused = Some(RecordProblem::AddressRefused {
-                address: mem::take(address),
+                address: format!("{:.300}", mem::take(address)),
             });
         }
     }

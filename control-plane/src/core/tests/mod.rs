@@ -269,7 +269,9 @@ impl Fleet {
     fn connect_gateway(&mut self, position: Position) -> Result<Reply> {
         self.command(Command::ConnectGateway {
             id: "edge".into(),
-            name: "edge".into(),
+            record: Default::default(),
+            tunnel_address: None,
+            is_position_proven: true,
             session: SESSION,
             position,
         })
@@ -300,6 +302,7 @@ impl Fleet {
             answering,
             ever_answered: true,
             fails_requests: false,
+            next_answering: false,
         }]);
     }
 

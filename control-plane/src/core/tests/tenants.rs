@@ -39,6 +39,7 @@ impl Fleet {
             preconditions: Preconditions::default(),
             orphan: false,
         };
+        self.connect_gateway(Default::default()).unwrap();
         self.command(delete).unwrap();
         self.wait(2, &[]);
     }
@@ -120,4 +121,15 @@ fn old_revisions_count_towards_storage_until_they_are_gone() {
     assert_eq!(fleet.state.data().usage.amount("dev"), counted);
     fleet.delete("dev", "chat");
     assert_eq!(fleet.state.data().usage.amount("dev"), Amount::default());
+}
+
+#[test]
+fn all_namespaces_together_stop_short_of_a_full_store_and_can_still_delete() {
+    let mut fleet = Fleet::with_members(&[]).restarted_with("totalStorage: 50k");
+    fleet.apply_spec("a/chat", with_file("a")).unwrap();
+    fleet.apply_spec("b/chat", with_file("b")).unwrap();
+    let refusal = fleet.apply_spec("c/chat", with_file("c")).unwrap_err();
+    assert!(refusal.to_string().contains("totalStorage"), "{refusal}");
+    fleet.delete("a", "chat");
+    fleet.apply_spec("c/chat", with_file("c")).unwrap();
 }

@@ -5,6 +5,7 @@
 //! - `records/KEY`;
 //! - `journal/REVISION/PART`: a transaction that is too large for etcd, until it has been spread over the records.
 
+mod compaction;
 mod election;
 mod pages;
 mod transactions;
@@ -71,6 +72,7 @@ pub struct Etcd {
     preferred: AtomicUsize,
     options: ConnectOptions,
     prefix: String,
+    history: compaction::History,
 }
 
 impl EtcdOptions {
@@ -104,6 +106,7 @@ impl EtcdOptions {
             preferred: AtomicUsize::new(0),
             options,
             prefix: self.etcd_prefix.clone(),
+            history: Default::default(),
         };
         Ok((!self.etcd.is_empty()).then(|| Arc::new(etcd)))
     }

@@ -171,6 +171,10 @@ impl Store for LeaderLease {
     }
 
     async fn commit(&self, after: Generation, writes: Writes) -> Result<(), Error> {
+        let sizes = writes
+            .iter()
+            .map(|(key, value)| key.len() + value.as_ref().map_or(0, Vec::len));
+        self.etcd.limit_history(sizes.sum()).await;
         let mut parts = split(writes);
         if parts.len() == 1 {
             return self.advance(after, self.operations(parts.remove(0))).await;

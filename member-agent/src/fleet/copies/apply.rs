@@ -15,9 +15,9 @@ use serde_json::json;
 
 use super::assignment;
 use crate::{
-    fleet::membership::{FLEET_LABEL, belongs_to},
+    fleet::membership::belongs_to,
     kubernetes::{
-        Caches,
+        Caches, FLEET_LABEL,
         ensure::{self, Outcome},
         is_deleting, namespaces,
         write::{self, FIELD_MANAGER},

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tracing::Span;
 
 use super::apply::Applier;
-use crate::fleet::membership::FLEET_LABEL;
+use crate::kubernetes::FLEET_LABEL;
 
 const REVISION: &str = "rayfleet.dev/revision";
 const CAPACITY: &str = "rayfleet.dev/capacity-percent";

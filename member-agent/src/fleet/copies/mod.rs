@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use self::{beside_kuberay::BesideKubeRay, reconciler::CopyReconciler, reporter::Reporter, table::CopyTable};
 use super::{exposure::Exposure, membership::Membership};
 use crate::{
-    kubernetes::{AGENT_SERVICE, Permit, Workers, key_of, owner_key},
+    kubernetes::{Permit, Workers, is_agents_own, key_of, owner_key},
     mode::{Mode, ModeSwitch},
     operator::ray_service,
     serve::ServeMonitors,
@@ -32,13 +32,12 @@ impl Copies {
     pub fn start(
         membership: &Arc<Membership>,
         monitors: Arc<ServeMonitors>,
-        exposure: Exposure,
+        exposure: Arc<Exposure>,
         modes: &ModeSwitch,
         leading: Permit,
         reports_ready: Arc<Notify>,
     ) -> Self {
         let caches = &membership.caches;
-        let exposure = Arc::new(exposure);
         let table = Arc::new(CopyTable::new(reports_ready));
 
         let reconciler = CopyReconciler {
@@ -74,10 +73,10 @@ impl Copies {
             is_operating: modes.permit(&[Mode::Operating]),
             is_stood_down: modes.permit(&[Mode::StoodDown]),
         });
-        // Every report holds the wake address, which comes from the agent's own Service.
+        // Every report holds an address that comes from one of the agent's own Services.
         let for_address = reporter.clone();
         caches.services.listen(move |service| {
-            if key_of(service).name == AGENT_SERVICE {
+            if is_agents_own(service) {
                 for_address.report_everything();
             }
         });

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use anyhow::Result;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, ResourceExt, api::DeleteParams};
-use rayfleet_proto::instruction::Action;
+use rayfleet_proto::{AddressChange, instruction::Action};
 use rayfleet_resources::{manifest::references::config_maps, names::ObjectKey, ray::RayService};
 use rayfleet_startup::step;
 use serde_json::json;
@@ -16,11 +16,8 @@ use super::{
     table::{ApplyOutcome, CopyInstruction, CopyTable},
 };
 use crate::{
-    fleet::{
-        exposure::Exposure,
-        membership::{FLEET_LABEL, Membership},
-    },
-    kubernetes::{Next, Reconcile, ensure, is_deleting, key_of, write},
+    fleet::{exposure::Exposure, membership::Membership},
+    kubernetes::{FLEET_LABEL, Next, Reconcile, ensure, is_deleting, key_of, write},
     operator::ray_service::serve_service,
 };
 
@@ -94,22 +91,23 @@ impl CopyReconciler {
             None => Ok(()),
         };
         // Whatever became of the assignment, gateways must be able to reach the copy that runs.
-        self.expose(key).await?;
+        let may_close = matches!(
+            instruction.map(|it| &it.action),
+            Some(Action::Run(assignment)) if assignment.address_change() == AddressChange::Close
+        );
+        self.expose(key, may_close).await?;
         applied.map(|()| None)
     }
 
-    async fn expose(&self, key: &ObjectKey) -> Result<()> {
+    async fn expose(&self, key: &ObjectKey, may_close: bool) -> Result<()> {
         let caches = &self.membership.caches;
         let Some(service) = self.membership.copy(key) else {
             return Ok(());
         };
-        if !self.exposure.is_chosen() {
-            return ensure::prune_services(caches, &*service, |owned| key_of(owned) == Exposure::key(key)).await;
-        }
         if !is_deleting(&*service)
             && !service.spec.suspend
             && let Some(serve) = serve_service(caches, &service)
-            && let Some(exposed) = self.exposure.service(&service, &serve)
+            && let Some(exposed) = self.exposure.service(caches, &service, &serve, may_close)
         {
             ensure::service(caches, &*service, exposed).await?;
         }

@@ -86,6 +86,7 @@ pub fn of(
         report.fault_message.clone_from(&unsettled.message);
     }
     (report.address, report.grpc_address, report.wake_address) = (addresses.http, addresses.grpc, addresses.wake);
+    report.next_address = addresses.next;
     report.behind_ingress = addresses.behind_ingress;
     (report.wakes, report.rebuild) = (assignment::wakes(service), assignment::rebuild(service));
     report.conditions.extend(status.conditions.into_iter().map(condition));

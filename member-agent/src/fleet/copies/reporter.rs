@@ -66,7 +66,9 @@ impl Reporter {
             .map(|service| self.status_of(service))
             .unwrap_or_default();
         let contents = service.as_ref().and_then(|service| self.contents(service, &observed));
-        let addresses = self.exposure.addresses(&self.membership.caches, &key);
+        let addresses = self
+            .exposure
+            .addresses(&self.membership, &key, self.table.has_switched(&key));
         let mut report = report::of(&key, service.as_deref(), observed.status, addresses, outcome.as_ref());
         report.ignored = observed.ignored;
         report.replicas_unknown = report.serving && contents.is_none();
@@ -129,6 +131,7 @@ mod tests {
             membership: Arc::new(Membership {
                 caches,
                 fleet_id: "ours".to_owned(),
+                name: "east".to_owned(),
                 namespaces: NamespacePolicy::default(),
             }),
             exposure: Arc::new(Exposure::from_arg_matches(&no_flags).unwrap()),

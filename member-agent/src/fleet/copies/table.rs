@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use rayfleet_proto::{Position, instruction::Action};
+use rayfleet_proto::{AddressChange, Position, instruction::Action};
 use rayfleet_resources::names::ObjectKey;
 use tokio::sync::Notify;
 
@@ -46,6 +46,8 @@ struct Rows {
     outcomes: BTreeMap<ObjectKey, ApplyOutcome>,
     /// What Ray says of the copies that KubeRay runs.
     observed: BTreeMap<ObjectKey, ObservedStatus>,
+    /// The copies that the gateways have reached through the ingress, while they were exposed plainly too.
+    switched: BTreeSet<ObjectKey>,
     dirty: BTreeSet<ObjectKey>,
 }
 
@@ -58,12 +60,16 @@ impl CopyTable {
     }
 
     pub fn instruct(&self, key: ObjectKey, action: Action, position: Position, traceparent: String) {
+        let has_switched = matches!(&action, Action::Run(it) if it.address_change() != AddressChange::Unspecified);
         let instruction = CopyInstruction {
             action,
             position,
             traceparent: Mutex::new(Some(traceparent)),
         };
         let mut rows = self.rows.lock();
+        if has_switched {
+            rows.switched.insert(key.clone());
+        }
         rows.outcomes.remove(&key);
         rows.instructions.insert(key, Arc::new(instruction));
     }
@@ -75,6 +81,10 @@ impl CopyTable {
 
     pub fn instruction(&self, key: &ObjectKey) -> Option<Arc<CopyInstruction>> {
         self.rows.lock().instructions.get(key).cloned()
+    }
+
+    pub fn has_switched(&self, key: &ObjectKey) -> bool {
+        self.rows.lock().switched.contains(key)
     }
 
     pub fn instructed_keys(&self) -> Vec<ObjectKey> {
@@ -137,6 +147,7 @@ impl CopyTable {
             if matches!(outcome, Some(ApplyOutcome::Gone)) {
                 rows.outcomes.remove(&key);
                 rows.instructions.remove(&key);
+                rows.switched.remove(&key);
             }
             dirty.push(DirtyCopy { key, outcome });
         }

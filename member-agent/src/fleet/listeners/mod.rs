@@ -1,7 +1,6 @@
 //! The two listeners that every replica serves, whether or not it leads.
 
 mod health_checks;
-mod incoming;
 mod readiness;
 mod wake;
 
@@ -9,6 +8,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use anyhow::Result;
 use rayfleet_startup::listen::bind;
+use tokio::net::TcpListener;
 
 use self::readiness::Readiness;
 use crate::serve::ServeMonitors;
@@ -22,4 +22,9 @@ pub async fn serve(monitors: Arc<ServeMonitors>, ready: Option<SocketAddr>, wake
         Some(address) => wake::serve(bind(address).await?, readiness).await,
         None => Ok(()),
     }
+}
+
+/// For an ingress in this process.
+pub async fn serve_wake(monitors: Arc<ServeMonitors>, listener: TcpListener) -> Result<()> {
+    wake::serve(listener, Arc::new(Readiness::new(monitors))).await
 }

@@ -17,8 +17,8 @@ use tokio::{
 };
 
 use crate::{
-    fleet::{exposure::Exposure, membership::FLEET_LABEL},
-    kubernetes::{Caches, conditions, is_deleting, key_of},
+    fleet::exposure::Exposure,
+    kubernetes::{Caches, FLEET_LABEL, conditions, is_deleting, key_of},
     operator::{ray_cluster::redis, ray_service::ServeObserver},
     ray::cluster::SERVE_PORT,
     serve::{ServeMonitors, Trigger},

@@ -1,96 +1,99 @@
 //! `WakeApi`: a gateway that has no serving copy raises this member's standby, without the control plane.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use futures::StreamExt;
+use hyper::server::conn::http2;
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use rayfleet_link::{Session, Trust, accept_peers};
 use rayfleet_proto::{
     WakeRequest, WakeResponse,
     wake_api_server::{WakeApi, WakeApiServer},
 };
 use rayfleet_resources::names::ObjectKey;
-use rayfleet_startup::{
-    caller::Caller,
-    join::{Identity, Role},
-    tls,
+use rayfleet_startup::{join::Role, tls};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::watch,
+    time::timeout,
 };
-use tokio::{net::TcpListener, sync::Semaphore};
-use tonic::{Request, Response, Status, service::interceptor::InterceptedService, transport::Server};
+use tonic::{Request, Response, Status};
 
-use super::{incoming, readiness::Readiness};
+use super::readiness::Readiness;
 use crate::{
-    fleet::{copies::assignment, identity::IdentitySecret, membership::belongs_to},
+    fleet::{copies::assignment, membership::belongs_to},
+    identity::Admission,
     kubernetes::{is_deleting, write},
 };
 
 const MAX_REQUEST_BYTES: usize = 4 << 10;
-const MAX_CONNECTIONS: usize = 512;
 const MAX_STREAMS: u32 = 256;
-/// A certificate is checked only when its connection opens.
-const MAX_CONNECTION_AGE: Duration = Duration::from_secs(600);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Answers one connection.
 struct WakeService {
     readiness: Arc<Readiness>,
     fleet_id: String,
+    gateway: String,
 }
 
-/// The server starts again with each new certificate.
 pub async fn serve(listener: TcpListener, readiness: Arc<Readiness>) -> Result<()> {
-    let mut identities = pin!(IdentitySecret::new(&readiness.caches.client).follow());
-    let mut next = identities.next().await;
-    while let Some(identity) = next {
-        next = tokio::select! {
-            next = identities.next() => next,
-            outcome = serve_as(identity, &listener, readiness.clone()) => return outcome,
+    let trust = Trust::new(Role::Gateway);
+    let (fleet_ids, fleet_id) = watch::channel(String::new());
+    let followed = trust.clone();
+    Admission::follow(&readiness.caches.client, move |admission| {
+        fleet_ids.send_replace(admission.identity.fleet_id.clone());
+        admission.apply_to(&followed);
+    })
+    .await;
+    let answer = move |session: Session<TcpStream>| {
+        let service = WakeService {
+            readiness: readiness.clone(),
+            fleet_id: fleet_id.borrow().clone(),
+            gateway: session.peer.name.clone(),
         };
-    }
+        answer(session, service)
+    };
+    accept_peers(listener, trust, answer).await;
     Ok(())
 }
 
-async fn serve_as(identity: Identity, listener: &TcpListener, readiness: Arc<Readiness>) -> Result<()> {
-    let connections = incoming::connections(listener, Semaphore::new(MAX_CONNECTIONS).into());
-    let api = WakeApiServer::new(WakeService {
-        readiness,
-        fleet_id: identity.fleet_id,
-    });
-    let gateways_only = |request: Request<()>| Caller::of(&request)?.require(Role::Gateway).map(|_| request);
-    Server::builder()
-        .tls_config(identity.credentials.server_tls())?
-        .timeout(CALL_TIMEOUT)
-        .max_connection_age(MAX_CONNECTION_AGE)
+async fn answer(session: Session<TcpStream>, service: WakeService) {
+    let api = WakeApiServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES);
+    let connection = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
         .max_concurrent_streams(MAX_STREAMS)
-        .http2_keepalive_interval(Some(tls::KEEP_ALIVE_INTERVAL * 5))
-        .add_service(InterceptedService::new(
-            api.max_decoding_message_size(MAX_REQUEST_BYTES),
-            gateways_only,
-        ))
-        .serve_with_incoming(connections)
-        .await?;
-    Ok(())
+        .keep_alive_interval(tls::KEEP_ALIVE_INTERVAL * 5)
+        .serve_connection(TokioIo::new(session.stream), TowerToHyperService::new(api));
+    tokio::select! {
+        _ = connection => {}
+        _ = session.revoked => {}
+    }
 }
 
 #[tonic::async_trait]
 impl WakeApi for WakeService {
     async fn wake(&self, request: Request<WakeRequest>) -> Result<Response<WakeResponse>, Status> {
-        let gateway = Caller::of(&request)?.name;
         let service = request.into_inner().service.unwrap_or_default();
         let key = ObjectKey::new(service.namespace, service.name);
-        Ok(Response::new(WakeResponse {
-            serving: self.wake_copy(&key, &gateway).await?,
-        }))
+        let woken = timeout(CALL_TIMEOUT, self.wake_copy(&key)).await;
+        let serving = woken.map_err(|_| Status::unavailable("the Kubernetes API does not answer"))??;
+        Ok(Response::new(WakeResponse { serving }))
     }
 }
 
 impl WakeService {
     /// Raises the copy to full capacity, and returns whether it serves already.
-    async fn wake_copy(&self, key: &ObjectKey, gateway: &str) -> Result<bool, Status> {
+    async fn wake_copy(&self, key: &ObjectKey) -> Result<bool, Status> {
         let copy = (self.readiness.copy(key))
             .filter(|copy| belongs_to(&**copy, &self.fleet_id) && !is_deleting(&**copy))
             .ok_or_else(|| Status::not_found("there is no such copy here"))?;
         if let Some(patch) = assignment::wake_patch(&copy) {
             match write::merge_if_unchanged(&self.readiness.caches.client, &*copy, patch).await {
-                Ok(_) => tracing::info!(service = %key, gateway, "woken by a gateway"),
+                Ok(_) => tracing::info!(service = %key, gateway = self.gateway, "woken by a gateway"),
                 // The gateway asks again in a moment.
                 Err(error) if write::is_conflict(&error) => {}
                 Err(error) => return Err(Status::unavailable(write::explain(&error))),
@@ -138,8 +141,9 @@ mod tests {
         let service = WakeService {
             readiness,
             fleet_id: fleet_id.to_owned(),
+            gateway: "edge".to_owned(),
         };
-        let outcome = service.wake_copy(&ObjectKey::new("ml", "chat"), "gateway").await;
+        let outcome = service.wake_copy(&ObjectKey::new("ml", "chat")).await;
         let outcome = outcome.map(|is_serving| assert!(!is_serving, "it has no replica yet"));
         (outcome.map_err(|status| status.code()), patches.lock().clone())
     }

@@ -1,4 +1,4 @@
-//! The listener's TLS certificates: chosen by SNI, and reloaded when their files change.
+//! The user's own TLS certificates: chosen by SNI, and reloaded when their files change.
 
 use std::{
     fs,
@@ -10,7 +10,6 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::RwLock;
-use rayfleet_startup::tls;
 use rustls::{
     ServerConfig,
     client::verify_server_name,
@@ -19,7 +18,8 @@ use rustls::{
     server::{ClientHello, ParsedCertificate, ResolvesServerCert},
     sign::CertifiedKey,
 };
-use tokio_rustls::TlsAcceptor;
+
+use crate::tls;
 
 /// Polling also follows the symbolic links by which Kubernetes swaps a mounted Secret.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
@@ -27,7 +27,7 @@ const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
 
 #[derive(Debug)]
-struct Resolver(RwLock<Vec<Arc<CertifiedKey>>>);
+pub struct Certificates(RwLock<Vec<Arc<CertifiedKey>>>);
 
 /// The contents of one folder's two files.
 #[derive(PartialEq)]
@@ -37,22 +37,41 @@ struct PemFiles {
     key: Vec<u8>,
 }
 
-/// An acceptor that serves the certificates in `folder`, and reloads them for as long as it exists.
-pub fn acceptor(folder: PathBuf) -> Result<TlsAcceptor> {
-    let builder = ServerConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
-    let files = read_all(&folder)?;
-    let resolver = Arc::new(Resolver(parse_all(&files)?.into()));
-    let weak_resolver = Arc::downgrade(&resolver);
-    thread::spawn(move || reload_forever(&weak_resolver, &folder, files));
-    let mut config = builder.with_no_client_auth().with_cert_resolver(resolver);
-    config.alpn_protocols = vec!["h2".into(), "http/1.1".into()];
-    Ok(Arc::new(config).into())
+impl Certificates {
+    /// Reads the certificates in `folder`, and reloads them for as long as the result exists.
+    pub fn watch(folder: PathBuf) -> Result<Arc<Self>> {
+        let files = read_all(&folder)?;
+        let certificates = Arc::new(Self(parse_all(&files)?.into()));
+        let weak = Arc::downgrade(&certificates);
+        thread::spawn(move || reload_forever(&weak, &folder, files));
+        Ok(certificates)
+    }
+
+    /// The first certificate that covers the name which the client asks for.
+    pub fn covering(&self, hello: &ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let name = ServerName::try_from(hello.server_name()?).ok()?;
+        self.0
+            .read()
+            .iter()
+            .find(|certificate| covers(certificate, &name))
+            .cloned()
+    }
 }
 
-fn reload_forever(resolver: &Weak<Resolver>, folder: &Path, mut in_use: Vec<PemFiles>) {
+/// A server that has only the certificates in `folder`.
+pub fn server_config(folder: PathBuf) -> Result<Arc<ServerConfig>> {
+    let builder = ServerConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
+    let mut config = builder
+        .with_no_client_auth()
+        .with_cert_resolver(Certificates::watch(folder)?);
+    config.alpn_protocols = vec!["h2".into(), "http/1.1".into()];
+    Ok(Arc::new(config))
+}
+
+fn reload_forever(certificates: &Weak<Certificates>, folder: &Path, mut in_use: Vec<PemFiles>) {
     let mut last_error = None;
-    while let Some(resolver) = resolver.upgrade() {
-        let cause = reload(&resolver, folder, &mut in_use)
+    while let Some(certificates) = certificates.upgrade() {
+        let cause = reload(&certificates, folder, &mut in_use)
             .err()
             .map(|error| format!("{error:#}"));
         if cause.is_some() && cause != last_error {
@@ -63,11 +82,11 @@ fn reload_forever(resolver: &Weak<Resolver>, folder: &Path, mut in_use: Vec<PemF
     }
 }
 
-fn reload(resolver: &Resolver, folder: &Path, in_use: &mut Vec<PemFiles>) -> Result<()> {
+fn reload(certificates: &Certificates, folder: &Path, in_use: &mut Vec<PemFiles>) -> Result<()> {
     let files = read_all(folder)?;
     if files != *in_use {
-        let certificates = parse_all(&files)?;
-        *resolver.0.write() = certificates;
+        let parsed = parse_all(&files)?;
+        *certificates.0.write() = parsed;
         *in_use = files;
         tracing::info!(count = in_use.len(), "the certificates have changed");
     }
@@ -125,12 +144,9 @@ fn covers(certificate: &CertifiedKey, name: &ServerName<'_>) -> bool {
     parsed.is_ok_and(|parsed| verify_server_name(&parsed, name).is_ok())
 }
 
-impl ResolvesServerCert for Resolver {
+impl ResolvesServerCert for Certificates {
     /// The first certificate that covers the name, or else the first of all.
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let name = hello.server_name().and_then(|name| ServerName::try_from(name).ok());
-        let all = self.0.read();
-        let matching = name.and_then(|name| all.iter().find(|certificate| covers(certificate, &name)));
-        matching.or(all.first()).cloned()
+        self.covering(&hello).or_else(|| self.0.read().first().cloned())
     }
 }

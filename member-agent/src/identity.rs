@@ -1,8 +1,8 @@
-//! Who this agent is: its cluster, and the Secret in its own namespace that holds its key and certificate.
+//! Who this agent is: its cluster, and the Secret in its own namespace that holds its key, its certificate
+//! and what it knows of the gateways.
 
 use anyhow::{Context, Result};
 use backon::{ExponentialBuilder, Retryable};
-use futures::{Stream, StreamExt};
 use k8s_openapi::{
     ByteString,
     api::core::v1::{Namespace, Secret},
@@ -10,15 +10,27 @@ use k8s_openapi::{
 use kube::{
     Api, Client,
     api::{Patch, PatchParams},
-    runtime::{WatchStreamExt, watcher},
+    runtime::watcher,
 };
-use rayfleet_startup::join::{self, Identity, IdentityStore};
+use rayfleet_link::Trust;
+use rayfleet_proto::GatewayDirectory;
+use rayfleet_resources::names::ObjectKey;
+use rayfleet_startup::{
+    files,
+    join::{self, Identity, IdentityStore},
+};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::kubernetes::write::{FIELD_MANAGER, explain};
+use crate::kubernetes::{
+    Cache, Scope,
+    write::{FIELD_MANAGER, explain},
+};
 
 const NAME: &str = "rayfleet-agent-identity";
 const KEY: &str = "identity.json";
+const GATEWAYS_KEY: &str = "gateways.json";
+const GATEWAYS_FORMAT: u32 = 1;
 
 pub struct IdentitySecret(Api<Secret>);
 
@@ -27,11 +39,69 @@ impl IdentitySecret {
         Self(Api::default_namespaced(client.clone()))
     }
 
-    /// The identity that the leader has saved, now and after each renewal.
-    pub fn follow(self) -> impl Stream<Item = Identity> {
+    /// Writes nothing if the Secret has this directory already.
+    pub async fn save_gateways(&self, gateways: &GatewayDirectory) -> Result<()> {
+        let live = with_retries(|| self.0.get(NAME)).await?;
+        if saved_gateways(&live) == *gateways {
+            return Ok(());
+        }
+        let contents = serde_json::to_vec(&StoredGateways {
+            format: GATEWAYS_FORMAT,
+            gateways: gateways.clone(),
+        })?;
+        let patch = Patch::Merge(json!({"data": {GATEWAYS_KEY: ByteString(contents)}}));
+        let params = PatchParams::default();
+        with_retries(|| self.0.patch(NAME, &params, &patch)).await.map(drop)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredGateways {
+    format: u32,
+    gateways: GatewayDirectory,
+}
+
+fn saved_gateways(secret: &Secret) -> GatewayDirectory {
+    let json = secret.data.as_ref().and_then(|data| data.get(GATEWAYS_KEY));
+    let stored = json.and_then(|json| files::decode_versioned::<StoredGateways>(&json.0, GATEWAYS_FORMAT).ok());
+    stored.map(|stored| stored.gateways).unwrap_or_default()
+}
+
+/// What it takes to let the fleet's gateways in, and nobody else.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Admission {
+    pub identity: Identity,
+    pub gateways: GatewayDirectory,
+}
+
+impl Admission {
+    /// Calls `on_change` with what the leader has saved, now and after each change. Returns once the Secret has been
+    /// looked for.
+    pub async fn follow(client: &Client, on_change: impl Fn(Self) + Send + Sync + 'static) {
+        let key = ObjectKey::new(client.default_namespace(), NAME);
+        let scope = Scope([key.namespace.clone()].into());
         let config = watcher::Config::default().fields(&format!("metadata.name={NAME}"));
-        let secrets = watcher(self.0, config).default_backoff().applied_objects();
-        secrets.filter_map(async |secret| join::decode(&secret.ok()?.data?.get(KEY)?.0))
+        let secrets = Cache::<Secret>::within(&scope, client, config, Some).await;
+        let current = secrets.clone();
+        secrets.listen(move |_| {
+            if let Some(admission) = current.get(&key).and_then(|secret| Self::of(&secret)) {
+                on_change(admission);
+            }
+        });
+    }
+
+    fn of(secret: &Secret) -> Option<Self> {
+        Some(Self {
+            identity: join::decode(&secret.data.as_ref()?.get(KEY)?.0)?,
+            gateways: saved_gateways(secret),
+        })
+    }
+
+    pub fn apply_to(&self, trust: &Trust) {
+        trust.set_revoked(&self.gateways.revoked);
+        if let Err(error) = trust.set_credentials(&self.identity.credentials) {
+            tracing::error!(%error, "cannot use the certificate in the Secret {NAME}");
+        }
     }
 }
 

@@ -1,0 +1,155 @@
+//! Mutual TLS between gateways and members, which needs no control plane.
+
+use std::{
+    collections::HashSet,
+    future::pending,
+    io::{self, ErrorKind},
+    pin::Pin,
+    sync::Arc,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use anyhow::{Context, Result};
+use rayfleet_startup::{
+    caller::Caller,
+    join::{Identity, Role},
+    tls::{self, Credentials},
+};
+use rustls::{
+    ClientConfig, RootCertStore, ServerConfig,
+    client::Resumption,
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    server::WebPkiClientVerifier,
+    version::TLS13,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::watch,
+    time::timeout,
+};
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+
+use crate::verifier::PeerVerifier;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// This program's certificate, and whom it accepts at the other end.
+pub struct Trust {
+    peer_role: Role,
+    /// `None` until this program has joined the fleet.
+    configs: watch::Sender<Option<(TlsConnector, TlsAcceptor)>>,
+    revoked: watch::Sender<HashSet<String>>,
+}
+
+/// A connection whose other end has proved who it is.
+pub struct Session<S> {
+    pub stream: TlsStream<S>,
+    pub peer: Caller,
+    /// Resolves when the peer is revoked.
+    pub revoked: Pin<Box<dyn Future<Output = io::Error> + Send + Sync>>,
+}
+
+impl Trust {
+    pub fn new(peer_role: Role) -> Arc<Self> {
+        Arc::new(Self {
+            peer_role,
+            configs: watch::Sender::default(),
+            revoked: watch::Sender::default(),
+        })
+    }
+
+    /// Connections that are open stay so.
+    pub fn set_credentials(&self, credentials: &Credentials) -> Result<()> {
+        let mut roots = RootCertStore::empty();
+        for authority in CertificateDer::pem_slice_iter(credentials.authority.as_bytes()) {
+            roots.add(authority?)?;
+        }
+        let (issued, _) = credentials.validity().context("the certificate cannot be read")?;
+        let verifier = Arc::new(PeerVerifier {
+            chain: WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider()).build()?,
+            role: self.peer_role,
+            revoked: self.revoked.subscribe(),
+            last_renewal: UnixTime::since_unix_epoch(issued.duration_since(UNIX_EPOCH)?),
+        });
+        let chain = vec![CertificateDer::from_pem_slice(credentials.certificate.as_bytes())?];
+        let key = PrivateKeyDer::from_pem_slice(credentials.key.as_bytes())?;
+
+        // No session is resumed, since that would skip the check of the certificate.
+        let mut client = ClientConfig::builder_with_provider(tls::provider())
+            .with_protocol_versions(&[&TLS13])?
+            .dangerous()
+            .with_custom_certificate_verifier(verifier.clone())
+            .with_client_auth_cert(chain.clone(), key.clone_key())?;
+        client.resumption = Resumption::disabled();
+        client.alpn_protocols = vec!["h2".into()];
+        let mut server = ServerConfig::builder_with_provider(tls::provider())
+            .with_protocol_versions(&[&TLS13])?
+            .with_client_cert_verifier(verifier)
+            .with_single_cert(chain, key)?;
+        server.send_tls13_tickets = 0;
+        server.alpn_protocols = vec!["h2".into()];
+        self.configs
+            .send_replace(Some((Arc::new(client).into(), Arc::new(server).into())));
+        Ok(())
+    }
+
+    /// Takes up each renewal, for as long as there can be one.
+    pub async fn follow(&self, mut identity: watch::Receiver<Identity>) {
+        while identity.changed().await.is_ok() {
+            if let Err(error) = self.set_credentials(&identity.borrow().credentials) {
+                tracing::error!(%error, "cannot use the renewed certificate");
+            }
+        }
+    }
+
+    /// Takes the ids of all revoked peers, and ends their connections.
+    pub fn set_revoked(&self, ids: &[String]) {
+        self.revoked.send_replace(ids.iter().cloned().collect());
+    }
+
+    fn configs(&self) -> io::Result<(TlsConnector, TlsAcceptor)> {
+        let configs = self.configs.borrow().clone();
+        configs.ok_or_else(|| io::Error::other("this program has not joined a fleet yet"))
+    }
+
+    /// `host` is only sent as the server name, for proxies that route by it.
+    pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(&self, stream: S, host: &str) -> io::Result<Session<S>> {
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        let handshake = self.configs()?.0.connect(name, stream);
+        self.session(timeout(HANDSHAKE_TIMEOUT, handshake).await??.into())
+    }
+
+    /// Like [`Self::connect`], and fails unless the peer is this member.
+    pub async fn connect_to_member<S>(&self, stream: S, host: &str, member: &str) -> io::Result<Session<S>>
+    where
+        S: AsyncRead + AsyncWrite + Unpin,
+    {
+        let session = self.connect(stream, host).await?;
+        if session.peer.name != member {
+            let cause = format!("it is the member {}, and not {member}", session.peer.name);
+            return Err(io::Error::new(ErrorKind::InvalidData, cause));
+        }
+        Ok(session)
+    }
+
+    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(&self, stream: S) -> io::Result<Session<S>> {
+        let handshake = self.configs()?.1.accept(stream);
+        self.session(timeout(HANDSHAKE_TIMEOUT, handshake).await??.into())
+    }
+
+    fn session<S>(&self, stream: TlsStream<S>) -> io::Result<Session<S>> {
+        let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let peer = certificate
+            .and_then(|der| Caller::from_certificate(der))
+            .ok_or(ErrorKind::InvalidData)?;
+        let mut revoked = self.revoked.subscribe();
+        let id = peer.id.clone();
+        let revoked = Box::pin(async move {
+            if revoked.wait_for(|ids| ids.contains(&id)).await.is_err() {
+                pending::<()>().await;
+            }
+            io::Error::new(ErrorKind::PermissionDenied, "the peer has been revoked")
+        });
+        Ok(Session { stream, peer, revoked })
+    }
+}
