@@ -45,7 +45,7 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         from: PathBuf,
         #[command(flatten)]
-        storage: Storage,
+        storage: Box<Storage>,
     },
     /// Print the seal key that was generated for lack of a --key-file. No backup can be restored without it
     SealKey {

@@ -122,6 +122,8 @@ pub async fn a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing(
     fs::copy(fleet.path("old.redb"), fleet.control_plane.data_dir.join("store.redb"))?;
     fleet.gateway.start().await?;
     fleet.start_control_planes().await?;
+    // The gateway has a route that can wake the copy which the store does not know.
+    let differences = [differences[0], differences[1], "later east InheritedRoute"];
     until_differences(fleet, &differences).await?;
     assert!(fleet.rayfleet(&["events"]).await?.contains("StoreSetBack"));
     nothing_changes(fleet, &before).await?;
@@ -134,7 +136,7 @@ pub async fn a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing(
     nothing_changes(fleet, &before).await?;
     edited.apply(fleet).await?;
     fleet.rayfleet(&["unfreeze"]).await?;
-    until_differences(fleet, &differences[..1]).await?;
+    until_differences(fleet, &[differences[0], differences[2]]).await?;
     assert_eq!(fleet.status(NAME).await?.revision, 3);
     nothing_changes(fleet, &before).await
 }
