@@ -14,14 +14,17 @@ use http::{Request, StatusCode};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{
-    CONNECTION_WINDOW, LinkSet, MAX_HEADER_BYTES, MAX_STREAMS, STREAM_WINDOW, Session, Stream, Target,
+    CONNECTION_WINDOW, LinkSet, LinkStatus, MAX_HEADER_BYTES, MAX_STREAMS, STREAM_WINDOW, Session, Stream, Target,
     link_set::LinkId,
     ping::{Answer, keep_pinging},
     stream::broken,
 };
 
 #[derive(Clone)]
-pub struct Link(SendRequest<Bytes>);
+pub struct Link {
+    sender: SendRequest<Bytes>,
+    pub(crate) status: LinkStatus,
+}
 
 impl Link {
     /// Fails with `ConnectionRefused` if the ingress has nothing that takes the connection, and with `TimedOut` if what
@@ -29,10 +32,10 @@ impl Link {
     pub async fn open(&self, target: &Target) -> io::Result<Stream> {
         let request = Request::connect(target.to_string()).body(());
         let request = request.map_err(|cause| io::Error::new(ErrorKind::InvalidInput, cause))?;
-        let (response, sender) = self.0.clone().send_request(request, false).map_err(refused)?;
+        let (response, sender) = self.sender.clone().send_request(request, false).map_err(refused)?;
         let response = response.await.map_err(refused)?;
         match response.status() {
-            StatusCode::OK => Ok(Stream::new(sender, response.into_body())),
+            StatusCode::OK => Ok(Stream::new(sender, response.into_body(), self.status.clone())),
             StatusCode::GATEWAY_TIMEOUT => Err(ErrorKind::TimedOut.into()),
             _ => Err(ErrorKind::ConnectionRefused.into()),
         }
@@ -40,7 +43,7 @@ impl Link {
 
     /// Whether the ingress has said that it takes no more streams.
     fn is_draining(&mut self) -> bool {
-        let ready = self.0.poll_ready(&mut Context::from_waker(Waker::noop()));
+        let ready = self.sender.poll_ready(&mut Context::from_waker(Waker::noop()));
         matches!(ready, Poll::Ready(Err(_)))
     }
 }
@@ -68,7 +71,11 @@ where
     let (sender, mut connection) = handshake.await.map_err(broken)?;
     let pings = connection.ping_pong();
 
-    let mut unlisted = Some(Link(sender.clone()));
+    let link = Link {
+        sender,
+        status: LinkStatus::default(),
+    };
+    let mut unlisted = Some(link.clone());
     let report = |answer: Answer| {
         let link = unlisted.take();
         if let Some(set) = set.upgrade() {
@@ -76,7 +83,7 @@ where
         }
     };
     // h2 closes the connection only when no handle is left, so this one goes with the set.
-    let mut watched = Some(Link(sender));
+    let mut watched = Some(link);
     let driven = poll_fn(|context| {
         if set.strong_count() == 0 {
             watched = None;

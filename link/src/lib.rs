@@ -17,9 +17,9 @@ pub use client::Link;
 pub use link_set::LinkSet;
 pub use listener::accept_peers;
 pub use server::{IngressLink, LinkState};
-pub use stream::Stream;
+pub use stream::{LinkStatus, Stream};
 pub use target::{Port, Target};
-pub use trust::{Session, Trust};
+pub use trust::{MAX_REVOCATIONS, Session, Trust, keep_revocations};
 
 /// What one stream may have unread. It allows 4 MiB a second at a round trip of 250 ms.
 const STREAM_WINDOW: u32 = 1 << 20;

@@ -21,6 +21,8 @@ use crate::{Link, Session, client, ping::Answer};
 /// With those that are stalled or draining.
 const MAX_LINKS: usize = 64;
 
+const MAX_ROUND_TRIP: Duration = Duration::from_millis(500);
+
 pub(crate) type LinkId = usize;
 
 pub struct LinkSet {
@@ -67,7 +69,8 @@ impl State {
 
     /// A link that was in order is likely to be replaced at once, as when one replica of the ingress stops.
     fn retire(&mut self, id: LinkId, successor: Option<Entry>) {
-        if let Some(Entry::Answering(_)) = self.links.remove(&id) {
+        if let Some(Entry::Answering(link)) = self.links.remove(&id) {
+            link.status.set_doubtful(true);
             self.expected_until = Instant::now() + Duration::from_millis(300) + self.round_trip * 4;
         }
         self.links.extend(successor.map(|entry| (id, entry)));
@@ -181,7 +184,7 @@ impl LinkSet {
     pub(crate) fn record_ping(&self, id: LinkId, new: Option<Link>, answer: Answer) {
         self.state.send_if_modified(|state| {
             if let Answer::RoundTrip(round_trip) = answer {
-                state.round_trip = round_trip;
+                state.round_trip = round_trip.min(MAX_ROUND_TRIP);
             }
             let entry = match (state.links.get(&id), new, answer) {
                 (Some(Entry::Starting), Some(link), _) => {
@@ -192,6 +195,9 @@ impl LinkSet {
                 (Some(Entry::Answering(link)), _, Answer::Overdue) => Entry::Stalled(link.clone()),
                 _ => return false,
             };
+            if let Entry::Answering(link) | Entry::Stalled(link) = &entry {
+                link.status.set_doubtful(matches!(entry, Entry::Stalled(_)));
+            }
             state.links.insert(id, entry);
             true
         });

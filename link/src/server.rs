@@ -12,13 +12,13 @@ use h2::{
 };
 use http::{Method, Request, Response, StatusCode};
 use tokio::{
-    io::{AsyncRead, AsyncWrite, copy_bidirectional},
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, sink, split},
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    CONNECTION_WINDOW, MAX_HEADER_BYTES, MAX_STREAMS, STREAM_WINDOW, Session, Stream, Target,
+    CONNECTION_WINDOW, LinkStatus, MAX_HEADER_BYTES, MAX_STREAMS, STREAM_WINDOW, Session, Stream, Target,
     ping::{Answer, keep_pinging},
     stream::broken,
 };
@@ -67,6 +67,7 @@ where
         });
         let accepting = async {
             let mut is_draining = false;
+            let mut outdated = session.outdated;
             loop {
                 tokio::select! {
                     next = connection.accept() => match next {
@@ -74,7 +75,7 @@ where
                         Some(Err(cause)) => return Err(broken(cause)),
                         None => return Ok(()),
                     },
-                    () = self.drain.cancelled(), if !is_draining => {
+                    _ = self.drain.run_until_cancelled(&mut outdated), if !is_draining => {
                         is_draining = true;
                         connection.graceful_shutdown();
                     }
@@ -112,12 +113,31 @@ async fn relay<T: AsyncRead + AsyncWrite + Unpin>(
     receiver: RecvStream,
     mut response: SendResponse<Bytes>,
 ) {
-    let mut pod = match connecting.await {
+    let pod = match connecting.await {
         Ok(pod) => pod,
         Err(cause) if cause.kind() == ErrorKind::TimedOut => return refuse(&mut response, StatusCode::GATEWAY_TIMEOUT),
         Err(_) => return refuse(&mut response, StatusCode::SERVICE_UNAVAILABLE),
     };
     if let Ok(sender) = response.send_response(Response::new(()), false) {
-        let _ = copy_bidirectional(&mut Stream::new(sender, receiver), &mut pod).await;
+        let _ = splice(Stream::new(sender, receiver, LinkStatus::default()), pod).await;
     }
+}
+
+async fn splice(gateway: Stream, pod: impl AsyncRead + AsyncWrite) -> io::Result<()> {
+    let (mut from_gateway, mut to_gateway) = split(gateway);
+    let (mut from_pod, mut to_pod) = split(pod);
+    let upload = async {
+        match copy(&mut from_gateway, &mut to_pod).await {
+            Ok(_) => drop(to_pod.shutdown().await),
+            Err(cause) if cause.get_ref().is_some_and(|it| it.is::<h2::Error>()) => return Err(cause),
+            // The pod may have answered without reading it all. A reset would discard that answer on its way.
+            Err(_) => drop(copy(&mut from_gateway, &mut sink()).await?),
+        }
+        Ok(())
+    };
+    let download = async {
+        copy(&mut from_pod, &mut to_gateway).await?;
+        to_gateway.shutdown().await
+    };
+    tokio::try_join!(upload, download).map(drop)
 }

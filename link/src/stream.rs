@@ -3,6 +3,10 @@
 use std::{
     io::{self, ErrorKind},
     pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     task::{Context, Poll, ready},
 };
 
@@ -10,8 +14,23 @@ use bytes::Bytes;
 use h2::{RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+/// Whether a link has stalled or is draining. A connection on it should then get no further request.
+#[derive(Clone, Default)]
+pub struct LinkStatus(Arc<AtomicBool>);
+
+impl LinkStatus {
+    pub fn is_doubtful(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_doubtful(&self, is_doubtful: bool) {
+        self.0.store(is_doubtful, Ordering::Relaxed);
+    }
+}
+
 /// Dropping it before both directions have ended resets it.
 pub struct Stream {
+    pub link: LinkStatus,
     sender: SendStream<Bytes>,
     receiver: RecvStream,
     unread: Bytes,
@@ -22,8 +41,9 @@ pub(crate) fn broken(cause: h2::Error) -> io::Error {
 }
 
 impl Stream {
-    pub(crate) fn new(sender: SendStream<Bytes>, receiver: RecvStream) -> Self {
+    pub(crate) fn new(sender: SendStream<Bytes>, receiver: RecvStream, link: LinkStatus) -> Self {
         Self {
+            link,
             sender,
             receiver,
             unread: Bytes::new(),

@@ -25,7 +25,7 @@ use rustls::{
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::watch,
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
@@ -33,11 +33,25 @@ use crate::verifier::PeerVerifier;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Of each role. Every peer is sent the whole list, and a member keeps it in a Secret.
+pub const MAX_REVOCATIONS: usize = 5000;
+/// How long a connection may go on after a CA that may have signed for its peer has been retired.
+const RETIRED_CA_GRACE: Duration = Duration::from_secs(600);
+
+/// Adds the ids that were revoked `before`, since a store that is restored from a backup has forgotten the latest.
+pub fn keep_revocations(newest: &mut Vec<String>, before: &[String]) {
+    let known: HashSet<_> = newest.iter().cloned().collect();
+    newest.extend(before.iter().filter(|id| !known.contains(*id)).cloned());
+    newest.truncate(MAX_REVOCATIONS);
+}
+
 /// This program's certificate, and whom it accepts at the other end.
 pub struct Trust {
     peer_role: Role,
     /// `None` until this program has joined the fleet.
     configs: watch::Sender<Option<(TlsConnector, TlsAcceptor)>>,
+    /// The CAs, in PEM.
+    authorities: watch::Sender<String>,
     revoked: watch::Sender<HashSet<String>>,
 }
 
@@ -45,7 +59,9 @@ pub struct Trust {
 pub struct Session<S> {
     pub stream: TlsStream<S>,
     pub peer: Caller,
-    /// Resolves when the peer is revoked.
+    /// Resolves when one of the CAs that it was checked against is no longer trusted. It should be replaced then.
+    pub outdated: Pin<Box<dyn Future<Output = ()> + Send + Sync>>,
+    /// Resolves when the peer is revoked, or the connection has been outdated for too long.
     pub revoked: Pin<Box<dyn Future<Output = io::Error> + Send + Sync>>,
 }
 
@@ -54,6 +70,7 @@ impl Trust {
         Arc::new(Self {
             peer_role,
             configs: watch::Sender::default(),
+            authorities: watch::Sender::default(),
             revoked: watch::Sender::default(),
         })
     }
@@ -90,6 +107,7 @@ impl Trust {
         server.alpn_protocols = vec!["h2".into()];
         self.configs
             .send_replace(Some((Arc::new(client).into(), Arc::new(server).into())));
+        self.authorities.send_replace(credentials.authority.clone());
         Ok(())
     }
 
@@ -142,14 +160,32 @@ impl Trust {
         let peer = certificate
             .and_then(|der| Caller::from_certificate(der))
             .ok_or(ErrorKind::InvalidData)?;
-        let mut revoked = self.revoked.subscribe();
         let id = peer.id.clone();
-        let revoked = Box::pin(async move {
-            if revoked.wait_for(|ids| ids.contains(&id)).await.is_err() {
-                pending::<()>().await;
+        let is_listed = until(self.revoked.subscribe(), move |ids| ids.contains(&id));
+        let outdated = self.until_a_ca_is_retired();
+        let revoked = async {
+            tokio::select! {
+                () = is_listed => {}
+                () = async { outdated.await; sleep(RETIRED_CA_GRACE).await } => {}
             }
-            io::Error::new(ErrorKind::PermissionDenied, "the peer has been revoked")
-        });
-        Ok(Session { stream, peer, revoked })
+            io::Error::new(ErrorKind::PermissionDenied, "the peer is no longer trusted")
+        };
+        Ok(Session {
+            stream,
+            peer,
+            outdated: Box::pin(self.until_a_ca_is_retired()),
+            revoked: Box::pin(revoked),
+        })
+    }
+
+    fn until_a_ca_is_retired(&self) -> impl Future<Output = ()> + use<> {
+        let before = self.authorities.borrow().clone();
+        until(self.authorities.subscribe(), move |now| !now.contains(&before))
+    }
+}
+
+async fn until<T>(mut values: watch::Receiver<T>, is_reached: impl FnMut(&T) -> bool) {
+    if values.wait_for(is_reached).await.is_err() {
+        pending().await
     }
 }

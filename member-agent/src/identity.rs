@@ -12,7 +12,7 @@ use kube::{
     api::{Patch, PatchParams},
     runtime::watcher,
 };
-use rayfleet_link::Trust;
+use rayfleet_link::{Trust, keep_revocations};
 use rayfleet_proto::GatewayDirectory;
 use rayfleet_resources::names::ObjectKey;
 use rayfleet_startup::{
@@ -40,14 +40,15 @@ impl IdentitySecret {
     }
 
     /// Writes nothing if the Secret has this directory already.
-    pub async fn save_gateways(&self, gateways: &GatewayDirectory) -> Result<()> {
-        let live = with_retries(|| self.0.get(NAME)).await?;
-        if saved_gateways(&live) == *gateways {
+    pub async fn save_gateways(&self, mut gateways: GatewayDirectory) -> Result<()> {
+        let saved = saved_gateways(&with_retries(|| self.0.get(NAME)).await?);
+        keep_revocations(&mut gateways.revoked, &saved.revoked);
+        if saved == gateways {
             return Ok(());
         }
         let contents = serde_json::to_vec(&StoredGateways {
             format: GATEWAYS_FORMAT,
-            gateways: gateways.clone(),
+            gateways,
         })?;
         let patch = Patch::Merge(json!({"data": {GATEWAYS_KEY: ByteString(contents)}}));
         let params = PatchParams::default();

@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Args;
+use rayfleet_link::LinkStatus;
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
@@ -49,6 +50,14 @@ pub struct Dialer {
     /// By [`Protocol`].
     tls: [TlsConnector; 2],
     pub links: Arc<Links>,
+}
+
+/// `None` unless the stream passes through a member ingress.
+pub fn link_status(stream: &Stream) -> Option<LinkStatus> {
+    match stream {
+        Either::Left(Either::Right(stream)) => Some(stream.link.clone()),
+        _ => None,
+    }
 }
 
 /// Whether the error is ENFILE or EMFILE.

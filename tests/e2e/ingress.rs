@@ -193,7 +193,7 @@ pub async fn a_member_leaves_plain_exposure_without_moving_its_traffic(fleet: &m
     let load = load_on_east(fleet).await?;
     let before = latest_event(fleet).await?;
     let long = tokio::spawn(ask(fleet.gateway.address, HOST, 0, Duration::from_secs(30)));
-    fleet.member("east")?.set_exposure(Exposure::NodePort).await?;
+    fleet.member("east")?.set_exposure(Exposure::Tunnel).await?;
     fleet.until_no_copy_is_exposed(NAME).await?;
     let long = long.await??;
     assert!(long.member == "east" && !long.was_repeated);

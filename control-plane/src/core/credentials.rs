@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use rayfleet_link::MAX_REVOCATIONS;
 use rayfleet_planner::Time;
 use rayfleet_proto::TrustedIdentity;
 use rayfleet_startup::join::Role;
@@ -19,9 +20,6 @@ use crate::{
 
 /// Of join tokens and API tokens together.
 const MAX_TOKENS: usize = 20_000;
-
-/// Of each role. Every peer is sent the whole list, and a member keeps it in a Secret.
-const MAX_REVOCATIONS: usize = 5000;
 
 #[derive(Clone)]
 pub struct Credentials {

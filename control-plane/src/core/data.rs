@@ -7,7 +7,7 @@ use rayfleet_proto::{Position, Route};
 use rayfleet_resources::names::ObjectKey;
 
 use super::{
-    Config, Service, ServiceView, credentials::Credentials, event_log::EventLog, members::Members, peers,
+    Config, Service, ServiceView, credentials::Credentials, event_log::EventLog, members::Members,
     pinned_clusters::PinnedClusters, recovery::Recovery, services::Services, step::Step, templates::ComputeTemplates,
     usage::StoreUsage, work_queue::Change,
 };
@@ -136,9 +136,7 @@ impl FleetData {
     pub(super) fn route(&self, key: &ObjectKey) -> Option<Traced<Route>> {
         let service = self.services.get(key);
         let planned = service.map(|service| service.route(key, &self.fleet.members));
-        let mut value = self.recovery.amend_route(key, planned, &self.services)?;
-        // A service whose spec is lost must not become open.
-        value.needs_key |= service.is_none() && peers::has_client_key(self, key);
+        let value = self.recovery.amend_route(key, planned, &self.services)?;
         Some(Traced {
             value,
             traceparent: service.map(|service| service.trace.latest.clone()).unwrap_or_default(),

@@ -3,7 +3,6 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use rayfleet_proto::{AccessList, ClientKey, GatewayDirectory, TunnelAddress};
-use rayfleet_resources::names::ObjectKey;
 use rayfleet_startup::join::Role;
 
 use super::FleetData;
@@ -43,12 +42,6 @@ fn client_keys(data: &FleetData) -> Vec<ClientKey> {
         expires: record.expires.unwrap_or_default().0 / 1000,
     });
     keys.collect()
-}
-
-/// Whether some client key names the service, which then most likely needs one.
-pub(super) fn has_client_key(data: &FleetData, service: &ObjectKey) -> bool {
-    let mut clients = data.credentials.with_role(Role::Client);
-    clients.any(|(_, record)| record.grant.services.contains(service))
 }
 
 /// If there are too many addresses, those without a running replica are left out first.

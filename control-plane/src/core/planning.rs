@@ -163,7 +163,7 @@ fn instruct(
         let instruction = if data.recovery.is_restoring() {
             None
         } else {
-            let address_change = service.address_change(&name, acknowledged, &data.gateways);
+            let address_change = service.address_change(&name, acknowledged);
             service.instruction(&name, &member.record.labels, address_change)
         };
         let traced = instruction.map(|value| {

@@ -24,17 +24,18 @@ pub fn take_probe_results(changes: &Changes) -> Vec<ProbeResult> {
             .route()
             .backends
             .iter()
-            .filter(|backend| backend.tier != Tier::Asleep)
+            .filter(|backend| backend.tier != Tier::Asleep || backend.upstream.next_prober.is_some())
         {
             let status = backend.upstream.prober.status();
             let Some(answering) = status.answers() else { continue };
+            // An error from the copy shows that the way there works.
             let next = backend.upstream.next_prober.as_ref().map(Prober::status);
             results.push(ProbeResult {
                 copy: Some(service.copy_ref(&backend.upstream)),
                 address: backend.upstream.addresses.http.to_string(),
                 answering,
                 ever_answered: status.ever_answered,
-                next_answering: next.is_some_and(|next| next.health == Health::Healthy),
+                next_answering: next.is_some_and(|next| next.health == Health::Healthy || next.got_error),
                 fails_requests: service.route().applications.worst_standing(&backend.upstream.member)
                     == Standing::Failing,
             });

@@ -7,6 +7,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock};
+use rayfleet_link::keep_revocations;
 use rayfleet_probe::{Dialer, ProbeGroup};
 use rayfleet_proto::{self as proto, ServiceRef, StreamRoutesResponse, Tier};
 use tokio::time::{Instant, sleep};
@@ -142,7 +143,8 @@ impl RouteTable {
     }
 
     pub fn apply(&self, mut update: StreamRoutesResponse) {
-        if let Some(list) = update.access.take() {
+        if let Some(mut list) = update.access.take() {
+            keep_revocations(&mut list.revoked_members, &self.access().list.revoked_members);
             self.dialer.links.trust.set_revoked(&list.revoked_members);
             *self.access.write() = Arc::new(Access::new(list));
         }

@@ -231,3 +231,27 @@ async fn an_expired_certificate_counts_only_until_the_other_side_has_renewed_its
     ingress.trust.set_credentials(&renewed).unwrap();
     assert!(!is_let_in(&ingress, &gateway).await);
 }
+
+#[tokio::test]
+async fn a_kept_connection_gets_no_request_once_its_link_is_draining() {
+    let fleet = Fleet::start().await;
+    fleet.copy.switch_to(EchoKeepAlive);
+    let [old] = fleet.tunnel_from().await;
+    assert_eq!(fleet.post().await, "200 0");
+    fleet.ingress_of("0").dial(fleet.tunnel_address).await;
+    until(|| fleet.links() == 2).await;
+    old.drain.cancel();
+    until(|| fleet.links() == 1).await;
+    assert_eq!(fleet.post().await, "200 0");
+    let received = fleet.copy.received.borrow().clone();
+    assert_ne!(received[0], received[1], "each names its connection");
+}
+
+#[tokio::test]
+async fn a_link_is_replaced_when_a_ca_is_retired() {
+    let fleet = Fleet::start().await;
+    let [ingress] = fleet.tunnel_from().await;
+    let successor = Authority::new().issue(Role::Member, "0");
+    ingress.trust.set_credentials(&successor).unwrap();
+    until(|| ingress.links.is_empty()).await;
+}

@@ -9,7 +9,8 @@ use hyper::{
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
-use rayfleet_probe::{Endpoint, Health, Prober, Protocol};
+use rayfleet_link::LinkStatus;
+use rayfleet_probe::{Endpoint, Health, Prober, Protocol, link_status};
 use tokio::time::Instant;
 
 use crate::message::{Body, BoxError, STREAM_WINDOW};
@@ -74,11 +75,13 @@ impl Connections {
 pub struct Connection<S> {
     sender: S,
     opened: Instant,
+    link: Option<LinkStatus>,
 }
 
 impl<S> Connection<S> {
+    /// Whether it should get no new request.
     fn is_old(&self) -> bool {
-        self.opened.elapsed() >= MAX_CONNECTION_AGE
+        self.opened.elapsed() >= MAX_CONNECTION_AGE || self.link.as_ref().is_some_and(LinkStatus::is_doubtful)
     }
 }
 
@@ -170,9 +173,10 @@ impl Pool {
     async fn connect_http1(endpoint: &Endpoint) -> Result<Http1Connection, BoxError> {
         let opened = Instant::now();
         let stream = endpoint.connect(Protocol::Http1).await?;
+        let link = link_status(&stream);
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());
-        Ok(Connection { sender, opened })
+        Ok(Connection { sender, opened, link })
     }
 
     pub async fn send_http2(
@@ -198,6 +202,7 @@ impl Pool {
         }
         let opened = Instant::now();
         let stream = endpoint.connect(Protocol::Http2).await?;
+        let link = link_status(&stream);
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
             .initial_stream_window_size(STREAM_WINDOW)
@@ -209,6 +214,7 @@ impl Pool {
             shared.push_back(Connection {
                 sender: sender.clone(),
                 opened,
+                link,
             });
         }
         Ok(sender)

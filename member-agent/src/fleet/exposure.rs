@@ -214,7 +214,7 @@ impl Exposure {
         } else {
             String::new()
         };
-        if is_open(&service) && !direct.http.is_empty() && !has_switched {
+        if is_open(&service) && !has_switched {
             return Addresses {
                 wake: ingress,
                 next,

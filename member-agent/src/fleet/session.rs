@@ -104,7 +104,7 @@ impl Session {
         loop {
             let _ = directories.changed().await;
             let directory = directories.borrow_and_update().clone();
-            if let Err(error) = secret.save_gateways(&directory).await {
+            if let Err(error) = secret.save_gateways(directory).await {
                 tracing::warn!(%error, "cannot tell the ingress about the gateways; trying again");
                 sleep(HEARTBEAT).await;
                 directories.mark_changed();

@@ -56,11 +56,13 @@ struct Metrics {
     state: State,
     drain: Drain,
     is_ready: AtomicBool,
+    dials: bool,
 }
 
 impl MetricsSource for Metrics {
     fn is_ready(&self) -> bool {
-        self.is_ready.load(Ordering::Relaxed)
+        // A pod that cannot get out must not replace one that can.
+        self.is_ready.load(Ordering::Relaxed) && !(self.dials && self.state.lacks_tunnel())
     }
 
     async fn measure(&self, registry: &mut Registry) {
@@ -83,6 +85,7 @@ pub async fn run(options: Options) -> Result<()> {
     let drain = Drain::default();
     let metrics = Arc::new(Metrics {
         is_ready: state.restore(&options.data_dir).into(),
+        dials: options.listen.is_none(),
         state: state.clone(),
         drain: drain.clone(),
     });

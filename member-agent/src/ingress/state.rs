@@ -3,6 +3,10 @@
 use std::{
     convert::Infallible,
     path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -29,6 +33,8 @@ pub struct State {
     /// `None` until the agent has joined a fleet.
     pub admission: watch::Sender<Option<Admission>>,
     pub proxies: watch::Sender<Proxies>,
+    /// Some gateway has answered on a tunnel since the start.
+    pub has_tunnelled: Arc<AtomicBool>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -39,6 +45,13 @@ struct Saved {
 }
 
 impl State {
+    /// Whether there are gateways to dial, and none has answered yet.
+    pub fn lacks_tunnel(&self) -> bool {
+        let admission = self.admission.borrow();
+        let mut tunnels = admission.iter().flat_map(|admission| &admission.gateways.tunnels);
+        tunnels.any(|tunnel| !tunnel.replicas.is_empty()) && !self.has_tunnelled.load(Ordering::Relaxed)
+    }
+
     /// Returns whether there was a file. One that cannot be used is only logged, since Kubernetes has it all.
     pub fn restore(&self, folder: &Path) -> bool {
         let path = folder.join(FILE);

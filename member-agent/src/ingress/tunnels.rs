@@ -4,12 +4,13 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     convert::Infallible,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 use backon::{BackoffBuilder, ExponentialBuilder};
+use futures::{StreamExt, stream::FuturesUnordered};
 use http::Uri;
 use rayfleet_link::{LinkState, Session};
 use rayfleet_startup::{connect, process::describe};
@@ -137,27 +138,18 @@ impl Dialler {
         }
     }
 
-    /// Dials as often as it takes to reach each replica, if the load balancer takes them in turn.
+    /// Dials as often as it takes to reach each replica, if the load balancer takes them in turn. The dials overlap, so that
+    /// one to a replica that is gone holds up no other.
     async fn dial_round(&mut self) {
         let replicas = self.open.borrow().replicas(&self.expected.borrow()).len();
-        for _ in 0..replicas.max(1) * LINKS_PER_REPLICA {
-            match self.dial().await {
+        let dial = |_| dial(self.ingress.clone(), self.address.clone());
+        let mut attempts: FuturesUnordered<_> = (0..replicas.max(1) * LINKS_PER_REPLICA).map(dial).collect();
+        while let Some(outcome) = attempts.next().await {
+            match outcome {
                 Ok(session) => self.keep_if_needed(session),
-                Err(error) => return self.record_failure(&error),
-            }
-            if self.is_complete() {
-                return;
+                Err(error) => self.record_failure(&error),
             }
         }
-    }
-
-    async fn dial(&self) -> Result<Session<TcpStream>> {
-        let uri: Uri = format!("https://{}", self.address).parse()?;
-        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
-        let stream = timeout(CONNECT_TIMEOUT, connect::dial(uri))
-            .await
-            .context("connecting")??;
-        Ok(self.ingress.trust.connect(stream.into_inner(), &host).await?)
     }
 
     fn record_failure(&mut self, error: &anyhow::Error) {
@@ -184,7 +176,9 @@ impl Dialler {
         open.send_modify(|open| drop(open.links.insert(number, (replica.clone(), LinkState::Answering))));
         let ingress = self.ingress.clone();
         tokio::spawn(async move {
+            let has_tunnelled = ingress.state.has_tunnelled.clone();
             let report = |state| {
+                has_tunnelled.store(true, Ordering::Relaxed);
                 open.send_if_modified(|open| {
                     let link = open.links.get_mut(&number);
                     link.is_some_and(|(_, before)| std::mem::replace(before, state) != state)
@@ -198,4 +192,13 @@ impl Dialler {
             });
         });
     }
+}
+
+async fn dial(ingress: Arc<Ingress>, address: String) -> Result<Session<TcpStream>> {
+    let uri: Uri = format!("https://{address}").parse()?;
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+    let stream = timeout(CONNECT_TIMEOUT, connect::dial(uri))
+        .await
+        .context("connecting")??;
+    Ok(ingress.trust.connect(stream.into_inner(), &host).await?)
 }

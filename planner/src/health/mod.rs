@@ -32,10 +32,15 @@ pub(crate) fn record_reports<'a>(view: &View<'a>) -> Decisions<'a> {
         if report.serving && (was_woken || copy.capacity_percent > 0) && !copy.health.has_served {
             decisions.change(copy, CopyChange::MarkServed);
         }
-        if report.address.is_some() {
+        if report.address.is_some() || report.next_address.is_some() {
+            // An agent that has lost its --node-address no longer knows the address that it is leaving.
+            let (address, grpc_address) = match &report.address {
+                Some(_) => (&report.address, &report.grpc_address),
+                None => (&copy.endpoints.address, &copy.endpoints.grpc_address),
+            };
             let endpoints = Endpoints {
-                address: report.address.clone(),
-                grpc_address: report.grpc_address.clone(),
+                address: address.clone(),
+                grpc_address: grpc_address.clone(),
                 next_address: report.next_address.clone(),
                 wake_address: report
                     .wake_address

@@ -254,6 +254,11 @@ impl PlannedCopy {
             .zip(self.endpoints.wake_address.as_deref())
     }
 
+    /// Gateways report on a warm standby only while it is about to change its address.
+    pub fn is_probed_by_gateways(&self) -> bool {
+        self.route().is_some() || (self.warm_standby().is_some() && self.endpoints.next_address.is_some())
+    }
+
     /// The copy's address and tier in the route table. `None` if it is not routed.
     pub fn route(&self) -> Option<(&str, Tier)> {
         if self.is_draining() {

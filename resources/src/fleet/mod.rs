@@ -20,7 +20,10 @@ pub use spec::*;
 use crate::{
     manifest::references,
     names::ObjectKey,
-    ray::{annotations::Annotations, healing},
+    ray::{
+        annotations::{Annotations, NEEDS_KEY},
+        healing,
+    },
 };
 
 pub const API_VERSION: &str = "rayfleet.dev/v1";
@@ -61,6 +64,8 @@ impl FleetServiceSpec {
                     .as_ref()
                     .map(|probe| (healing::PROBE, probe.to_json())),
             );
+        let needs_key = (self.traffic.access == Access::Key).then(|| (NEEDS_KEY, "true".to_owned()));
+        let changed = changed.chain(needs_key);
         let own = own.clone().into_iter().filter(|(name, _)| name != API_SERVER_BODY);
         own.chain(changed.map(|(name, value)| (name.to_owned(), value)))
             .collect()

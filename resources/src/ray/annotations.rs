@@ -17,6 +17,9 @@ pub const KUBERAY_VERSION: &str = "ray.io/kuberay-version";
 /// The W3C trace context of whatever last changed a RayService.
 pub const TRACEPARENT: &str = "rayfleet.dev/traceparent";
 
+/// `true` on a copy whose service needs a client key, so that a control plane which has lost the spec keeps it closed.
+pub const NEEDS_KEY: &str = "rayfleet.dev/needs-key";
+
 pub type Annotations = BTreeMap<String, String>;
 
 pub fn is_on(annotations: &Annotations, name: &str) -> bool {

@@ -125,7 +125,7 @@ pub fn join(
         revoke_surplus_gateway_keys(data, &token.name, step);
         step.record(Subject::Fleet, action);
     } else {
-        admit_member(data, &token, cluster_id, step)?;
+        admit_member(data, &token, &key_id, cluster_id, step)?;
         step.record(Subject::Member(&token.name), action);
         let used = TokenRecord {
             used_by: Some(key_id.clone()),
@@ -167,7 +167,13 @@ fn revoke_surplus_gateway_keys(data: &mut FleetData, name: &str, step: &mut Step
 }
 
 /// A member that joins again loses its old key, and keeps the settings that the token does not give.
-fn admit_member(data: &mut FleetData, token: &TokenRecord, cluster_id: String, step: &mut Step) -> Result<()> {
+fn admit_member(
+    data: &mut FleetData,
+    token: &TokenRecord,
+    key_id: &str,
+    cluster_id: String,
+    step: &mut Step,
+) -> Result<()> {
     let name = MemberName::from(token.name.as_str());
     let mut record = match data.members.get(&name) {
         Some(member) => {
@@ -186,7 +192,9 @@ fn admit_member(data: &mut FleetData, token: &TokenRecord, cluster_id: String, s
     record.ahead_in = None;
     record.joined = step.now;
     step.put(&name, &record);
-    let old_keys = data.credentials.identities_of(Role::Member, &name);
+    let mut old_keys = data.credentials.identities_of(Role::Member, &name);
+    // An agent that could not save its certificate comes back with the same key.
+    old_keys.retain(|id| id != key_id);
     data.credentials.revoke(old_keys, step);
     step.changes
         .push(data.members.insert(&name, record, step.now, &mut data.fleet.members));

@@ -110,6 +110,7 @@ pub fn sync_inherited_routes(data: &mut FleetData, step: &mut Step) {
                     Some(service) => service.route(key, &data.fleet.members),
                     None => default_route(key),
                 });
+            route.needs_key |= copy.needs_key;
             add_backend(route, backend);
         }
     }

@@ -105,8 +105,13 @@ impl Recovery {
                 ..inherited.cloned().unwrap_or_else(|| default_route(key))
             });
         }
-        if inherited.is_some() && (planned.is_none() || self.is_restoring()) {
-            return inherited.cloned();
+        if let Some(inherited) = inherited
+            && (planned.is_none() || self.is_restoring())
+        {
+            return Some(Route {
+                needs_key: inherited.needs_key || planned.is_some_and(|planned| planned.needs_key),
+                ..inherited.clone()
+            });
         }
         let mut route = planned?;
         for (other, theirs) in &self.inherited {

@@ -16,6 +16,7 @@ pub struct UnmanagedCopy {
     pub revision: RevisionNumber,
     pub capacity_percent: u32,
     pub rebuild: u32,
+    pub needs_key: bool,
     /// `None` unless the copy serves.
     pub backend: Option<Backend>,
 }
@@ -70,6 +71,7 @@ impl UnmanagedCopies {
             grpc_address,
             behind_ingress,
             serving,
+            needs_key,
             ..
         } = report;
         let backend = (serving && !address.is_empty()).then(|| Backend {
@@ -86,6 +88,7 @@ impl UnmanagedCopies {
                 revision: RevisionNumber(revision),
                 capacity_percent,
                 rebuild,
+                needs_key,
                 backend,
             },
         );

@@ -15,7 +15,7 @@ use rayfleet_resources::{
 };
 
 use super::Service;
-use crate::{convert::service_ref, store::records::RevisionRecord, traffic::Gateways};
+use crate::{convert::service_ref, store::records::RevisionRecord};
 
 /// An instruction that shares its large parts with the service until it is sent. The default one says nothing, and
 /// so ends the checks of an earlier one.
@@ -81,12 +81,7 @@ impl Task {
 impl Service {
     /// A copy leaves its plain address as traffic leaves a copy: the new way is proven first, and the old one closed last.
     /// `acknowledged` is `None` until every gateway routes by the present plan.
-    pub fn address_change(
-        &self,
-        member: &MemberName,
-        acknowledged: Option<&Observed>,
-        gateways: &Gateways,
-    ) -> AddressChange {
+    pub fn address_change(&self, member: &MemberName, acknowledged: Option<&Observed>) -> AddressChange {
         let endpoints = self.plan.copies.get(member).map(|copy| &copy.endpoints);
         let Some(endpoints) = endpoints.filter(|endpoints| endpoints.next_address.is_some()) else {
             return AddressChange::Unspecified;
@@ -99,7 +94,8 @@ impl Service {
                 AddressChange::Close
             };
         }
-        if acknowledged.is_some() && self.observations.is_next_address_reached(member, gateways) {
+        let is_proven = acknowledged.is_some() && self.observations.is_next_address_reached(member);
+        if is_proven || endpoints.address.is_none() {
             AddressChange::Switch
         } else {
             AddressChange::Unspecified

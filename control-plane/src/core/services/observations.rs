@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use rayfleet_planner::{Observed, ObservedCopy, Outcome, Plan, Probe, Refusal, ResponseCounts};
+use rayfleet_planner::{Observed, ObservedCopy, Outcome, Plan, PlannedCopy, Probe, Refusal, ResponseCounts};
 use rayfleet_proto::{self as proto, DependencyReport, ProbeResult};
 use rayfleet_resources::{
     names::{MemberName, ObjectKey},
@@ -90,13 +90,15 @@ impl Observations {
         });
     }
 
-    /// Whether every live gateway that has ever reached the copy reaches it at its next address too.
-    pub fn is_next_address_reached(&self, member: &MemberName, gateways: &Gateways) -> bool {
-        self.probes
-            .iter()
-            .filter(|probe| probe.member == *member && probe.ever_answered)
-            .filter(|probe| probe.gateway.as_ref().is_some_and(|id| gateways.is_live(id)))
-            .all(|probe| probe.next_answers)
+    /// Whether some gateway reaches the copy at its next address, and so does each that has reached the present one. A
+    /// silent gateway counts too, since it may still be serving.
+    pub fn is_next_address_reached(&self, member: &MemberName) -> bool {
+        let of_gateways = || {
+            let own = self.probes.iter().filter(|probe| probe.member == *member);
+            own.filter(|probe| probe.gateway.is_some())
+        };
+        of_gateways().any(|probe| probe.next_answers)
+            && of_gateways().all(|probe| probe.next_answers || !probe.ever_answered)
     }
 
     pub fn is_probed_by(&self, gateway: &str) -> bool {
@@ -215,13 +217,12 @@ impl Observations {
         self.reports.retain(|member, _| after.copies.contains_key(member));
         self.growth_refusals
             .retain(|member, _| after.copies.get(member).is_some_and(|copy| copy.is_active()));
-        // Gateways probe only the copies that are routed.
         self.probes.retain(|probe| {
             probe.gateway.is_none()
                 || after
                     .copies
                     .get(&probe.member)
-                    .is_some_and(|copy| copy.route().is_some())
+                    .is_some_and(PlannedCopy::is_probed_by_gateways)
         });
     }
 }

@@ -1,5 +1,6 @@
 //! Feeds the core events, and reads its effects. The simulation in `tests/` covers the planning under faults.
 
+mod addresses;
 mod commands;
 mod liveness;
 mod purity;

@@ -168,3 +168,20 @@ fn a_store_of_format_1_is_migrated_once_and_a_damaged_plan_stays_as_it_is() {
     assert_eq!(migrated.routes, fleet.routes);
     assert_eq!(migrated.actions, fleet.actions);
 }
+
+#[test]
+fn a_service_that_needs_a_key_is_not_opened_by_a_restore() {
+    let fleet = Fleet::serving();
+    let mut restored = fleet.restored_from(fleet.store.clone());
+    let keyed = CopyReport {
+        needs_key: true,
+        ..serving("newer", "west", 1)
+    };
+    restored.connect("west", vec![keyed, serving("open", "west", 1)]);
+    restored.wait(1, &["west"]);
+    assert!(restored.routes[&key("newer")].needs_key && !restored.routes[&key("open")].needs_key);
+
+    let closed = manifest("open", json!({"traffic": {"access": "Key"}}));
+    restored.command(apply(closed)).unwrap();
+    assert!(restored.routes[&key("open")].needs_key);
+}

@@ -1,6 +1,7 @@
 //! What the control plane is told about a copy.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::ResourceExt;
 use rayfleet_proto::{self as proto, CopyReport, Fault, ServiceRef, well_known::Timestamp};
 use rayfleet_reasons::{
     Reason,
@@ -8,7 +9,9 @@ use rayfleet_reasons::{
 };
 use rayfleet_resources::{
     names::ObjectKey,
-    ray::{ApplicationStatus, DISRUPTED, READY, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN},
+    ray::{
+        ApplicationStatus, DISRUPTED, READY, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN, annotations,
+    },
 };
 
 use super::{assignment, table::ApplyOutcome};
@@ -86,6 +89,7 @@ pub fn of(
         report.fault_message.clone_from(&unsettled.message);
     }
     (report.address, report.grpc_address, report.wake_address) = (addresses.http, addresses.grpc, addresses.wake);
+    report.needs_key = annotations::is_on(service.annotations(), annotations::NEEDS_KEY);
     report.next_address = addresses.next;
     report.behind_ingress = addresses.behind_ingress;
     (report.wakes, report.rebuild) = (assignment::wakes(service), assignment::rebuild(service));
