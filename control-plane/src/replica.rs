@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     admin_config,
-    api::{Api, Settings},
+    api::{Api, CallerThreads, Settings},
     clock,
     core::Config,
     gitops::GitOps,
@@ -96,6 +96,7 @@ pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<Sock
         certificate_lifetime: options.certificate_lifetime,
         seal,
         oidc,
+        caller_threads: CallerThreads::start()?,
     };
     let replica = Replica {
         settings: Arc::new(settings),

@@ -1,6 +1,7 @@
 //! All that a leader serves: gRPC, and on the same port the rest.
 
 mod admin;
+mod caller_threads;
 mod fleet;
 mod join;
 mod limits;
@@ -30,6 +31,7 @@ use tonic::{Request, Response, Status, body::Body, service::Routes};
 use tower::ServiceExt;
 use tracing::{Instrument, Span};
 
+pub use self::caller_threads::CallerThreads;
 use self::{
     limits::{CallPermit, CallerLimits, FailedJoins},
     status::{internal, invalid},
@@ -62,6 +64,7 @@ pub struct Settings {
     pub certificate_lifetime: Duration,
     pub seal: Seal,
     pub oidc: Option<Arc<Oidc>>,
+    pub caller_threads: CallerThreads,
 }
 
 /// The other end of a connection.
@@ -164,7 +167,14 @@ impl Server {
         let permit = CallPermit::default();
         request.extensions_mut().insert(peer);
         request.extensions_mut().insert(permit.clone());
-        self.route(request).await.map(|body| permit.hold_until_sent(body))
+        let role = permissions::role_for(request.uri().path());
+        let response = if matches!(role, None | Some(Role::Member | Role::Gateway)) {
+            self.route(request).await
+        } else {
+            let threads = self.api.settings.caller_threads.clone();
+            threads.answer(self.route(request)).await
+        };
+        response.map(|body| permit.hold_until_sent(body))
     }
 
     /// A caller is refused before its body is read.

@@ -105,9 +105,11 @@ impl Runtime {
                 Some(request) = self.requests.recv() => self.serve(request).await?,
                 () = yield_now(), if self.state.has_work() => {}
             }
-            // Only the requests that are here now, so that a stream of them cannot starve the planning.
+            // Only the requests that are here now, and only for a round, so that they cannot starve the planning.
+            let started = Instant::now();
             for _ in 0..self.connects.len() + self.requests.len() {
                 if !self.has_term_ended
+                    && started.elapsed() < ROUND
                     && let Ok(request) = self.connects.try_recv().or_else(|_| self.requests.try_recv())
                 {
                     self.serve(request).await?;
