@@ -44,6 +44,8 @@ impl FarLink {
                 fs::write(format!("/proc/sys/net/ipv4/conf/{device}/{setting}"), value)?;
             }
         }
+        // The kernel would find a packet's local socket before it routes it, and then refuse to forward it.
+        fs::write("/proc/sys/net/ipv4/ip_early_demux", "0")?;
 
         let sources = [Some(node.address.to_string()), node.pod_range.clone()];
         let rules_for = |peer| {
