@@ -6,6 +6,7 @@
 use std::{env, sync::LazyLock};
 
 use rayfleet_kuberay_api::{Cluster, ComputeTemplate, Service, Templates, parse};
+use rayfleet_openai::{Answer, Call, Next, Request};
 use rayfleet_resources::{
     fleet::{self, FleetServiceSpec},
     manifest::{self, Input, Source},
@@ -19,6 +20,7 @@ static PARSER: LazyLock<fn(&str)> = LazyLock::new(|| match env::var("FUZZ_PARSER
     Ok("tokens") => tokens,
     Ok("quantities") => quantities,
     Ok("bodies") => bodies,
+    Ok("events") => events,
     _ => panic!("run this through ./dev fuzz"),
 });
 
@@ -96,4 +98,36 @@ fn bodies(text: &str) {
         .and_then(|it| manifest::read_object("body", &it).ok())
         .into_iter()
         .for_each(assert_round_trips);
+}
+
+/// Takes the first line as a request, and the rest as the streams of its copies, with a form feed after each. However
+/// the bytes are split, the client gets the same, and every continuation is JSON again.
+fn events(text: &str) {
+    let (body, streams) = text.split_once('\n').unwrap_or((text, ""));
+    let Some(request) = Request::parse(body.as_bytes()) else {
+        return;
+    };
+    request.prefix();
+    let relay = |call, size| {
+        let mut answer = Answer::new(call, &request, request.obstacle(call));
+        let mut out = Vec::new();
+        for stream in streams.split('\x0c') {
+            let _ = stream
+                .as_bytes()
+                .chunks(size)
+                .try_for_each(|part| answer.receive(part, &mut out));
+            if answer.has_ended() {
+                break;
+            }
+            match answer.next(&request, &mut out) {
+                Ok(Next::Send(body)) => assert!(Request::parse(&body).is_some()),
+                Ok(Next::SendAgain) => {}
+                Ok(Next::Ended) | Err(_) => break,
+            }
+        }
+        out
+    };
+    for call in [Call::Chat, Call::Completion] {
+        assert_eq!(relay(call, 1), relay(call, 4096));
+    }
 }

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# install-tools.sh [all [ray-versions]]
-# Installs what the lab needs into $RAYFLEET_TOOLS. `all` adds what only the tests need, and `ray-versions` adds the
-# versions in ray-versions.txt, which only the extended tests need. Finished steps are skipped.
+# install-tools.sh [llm | all [extended]]
+# Installs what the lab needs into $RAYFLEET_TOOLS. `llm` adds a language model, and `all` what only the tests need.
+# `extended` adds the model and the versions in ray-versions.txt, for the extended tests. Finished steps are skipped.
 set -euo pipefail
 
 tools=${RAYFLEET_TOOLS:?run this through ./dev}
@@ -12,6 +12,7 @@ conda_packages=(kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm et
 python_packages=('ray[serve]==2.61.0' 'ruff~=0.17.0' 'mypy~=2.5.0')
 linters=(buf actionlint)
 stub_packages=('grpcio-tools~=1.76' 'mypy-protobuf>=3.6' types-grpcio types-protobuf)
+llm_packages=(gguf huggingface_hub ml_dtypes 'openai>=2' safetensors)
 # command:package
 system_packages=(cc:build-essential crun:crun ip:iproute2 nft:nftables conntrack:conntrack unshare:util-linux)
 [ "${1:-}" != all ] || system_packages+=(buildah:buildah chromium:chromium chromedriver:chromium-driver curl:curl)
@@ -99,6 +100,23 @@ install_programs() {
   "$1/bin/python" -m pip install -q --root-user-action=ignore "${python_packages[@]}"
 }
 
+install_llm_python() {
+  "$tools/env/bin/python" -m venv "$1"
+  "$1/bin/pip" install -q --disable-pip-version-check "${llm_packages[@]}"
+}
+
+install_engine() { "$tools/installer/bin/python" "$here/conda_install.py" "$1" "$tools/downloads" 'llama.cpp * cpu*'; }
+
+make_model() { mkdir "$1" && "$tools/llm-python/bin/python" "$here/../tests/assets/make_model.py" "$1/smol.gguf"; }
+
+add_llm_python() { step llm-python "${llm_packages[*]}" "Installing ${llm_packages[*]} into $tools" install_llm_python; }
+
+add_llm() {
+  add_llm_python
+  step engine llama.cpp "Installing llama.cpp into $tools" install_engine
+  step models smol "Downloading SmolLM2-135M-Instruct from Hugging Face into $tools" make_model
+}
+
 # install_ray FOLDER VERSION [LIMIT...]: on the lab's own Python, since every pod has that one mounted.
 install_ray() {
   "$tools/env/bin/python" -m venv "$1"
@@ -118,11 +136,14 @@ step proxies "haproxy nginx" "Unpacking HAProxy and nginx into $tools" unpack_pr
 step installer py-rattler-0.30 "Installing a conda-forge client into $tools" install_conda_client
 step env "${conda_packages[*]} ${python_packages[*]}" \
   "Installing Kubernetes, etcd, helm, grpcurl, protoc and Python into $tools" install_programs
+[ "${1:-}" != llm ] || add_llm
 [ "${1:-}" = all ] || exit 0
 step prometheus "prometheus promtool" "Unpacking Prometheus into $tools" unpack_prometheus
 step linters "${linters[*]}" "Installing ${linters[*]} into $tools" install_linters
 step grpc "${stub_packages[*]}" "Installing gRPC for Python into $tools" install_grpc_tools
-[ "${2:-}" = ray-versions ] || exit 0
+add_llm_python
+[ "${2:-}" = extended ] || exit 0
+add_llm
 mapfile -t ray_versions < <(grep '^[0-9]' "$here/ray-versions.txt")
 for line in "${ray_versions[@]}"; do
   read -ra words <<<"$line"

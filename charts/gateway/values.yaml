@@ -41,6 +41,8 @@ tunnel:
 namespaces: []
 # Serve a service only at its traffic.hosts, and not at NAME.NAMESPACE.
 declaredHostsOnly: false
+# The NAMESPACE/NAME of the service, or the shared host, that gets the requests whose host is unknown.
+defaultService: ""
 
 # Keep the X-Forwarded-* headers of an HTTP proxy in front.
 behindProxy: false

@@ -273,6 +273,44 @@ reasons! {
     }
 }
 
+reasons! {
+    /// The reason of the condition `Resumable`.
+    pub enum Resumption {
+        /// The engine of each revision that runs has continued a chat answer when a gateway asked it to.
+        #[action = "Nothing."]
+        EngineContinues = "EngineContinues",
+        /// A revision's engine began a new answer, or refused, when a gateway asked it to continue one. Its chat streams
+        /// end with an error event when they are cut.
+        #[action = "Use an engine that knows `continue_final_message`, and see that the application passes it on."]
+        EngineStartsAfresh { revision: RevisionNumber } = "EngineStartsAfresh",
+        /// A gateway's test request got an error, or an answer without text or `usage`. The gateway asks again, and
+        /// continues no chat stream of that revision meanwhile.
+        #[action = "The gateway's log has the cause. The request has no `Authorization`, and names the first model."]
+        CheckInconclusive { revision: RevisionNumber } = "CheckInconclusive",
+        /// No gateway has asked a revision's engine to continue an answer yet. One does as soon as a copy serves it.
+        #[action = "If a copy serves, check with `rayfleet get gateways` that a gateway of this release is linked."]
+        NotChecked { revision: RevisionNumber } = "NotChecked",
+    }
+}
+
+impl Display for Resumption {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::EngineContinues => f.write_str("the engine continues an answer that was cut"),
+            Self::EngineStartsAfresh { revision } => {
+                write!(f, "the engine of revision {revision} does not continue a chat answer")
+            }
+            Self::CheckInconclusive { revision } => {
+                write!(
+                    f,
+                    "revision {revision} gave no usable answer to a gateway's test request"
+                )
+            }
+            Self::NotChecked { revision } => write!(f, "no gateway has tested revision {revision} yet"),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::fmt::Write;
@@ -291,6 +329,12 @@ mod tests {
             title: "Damaged records and refused addresses",
             introduction: "The control plane adds these to a service's conditions, or to a copy's.",
             rows: RecordProblem::ROWS,
+        },
+        Section {
+            title: "The condition `Resumable`",
+            introduction: "Only a service that [resumes token streams](llm.md) has this condition. It is true with the \
+                           first of these reasons.",
+            rows: Resumption::ROWS,
         },
         Section {
             title: "A member's state",

@@ -109,8 +109,7 @@ impl Tenants {
 
     /// The namespaces with the narrowest pattern that matches `host`. It is empty if the host is tied to none.
     pub fn owners_of(&self, host: &str) -> Vec<&str> {
-        let wildcards = host.match_indices('.').map(|(dot, _)| format!("*{}", &host[dot..]));
-        for pattern in [host.to_owned()].into_iter().chain(wildcards) {
+        for pattern in [host.to_owned()].into_iter().chain(names::wildcards_over(host)) {
             let owners = self.namespaces.iter().filter(|(_, it)| it.hosts.contains(&pattern));
             let owners: Vec<_> = owners.map(|(namespace, _)| namespace.as_str()).collect();
             if !owners.is_empty() {
@@ -118,6 +117,15 @@ impl Tenants {
             }
         }
         Vec::new()
+    }
+
+    /// Whether `host` is a wildcard that covers a host which is tied only to other namespaces.
+    pub fn covers_foreign_host(&self, host: &str, namespace: &str) -> bool {
+        let Some(suffix) = host.strip_prefix('*') else {
+            return false;
+        };
+        let mut patterns = self.namespaces.values().flat_map(|tenant| &tenant.hosts);
+        patterns.any(|pattern| pattern.ends_with(suffix) && !self.owners_of(pattern).contains(&namespace))
     }
 }
 

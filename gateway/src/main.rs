@@ -5,6 +5,7 @@
 
 mod balance;
 mod control;
+mod engines;
 mod listener;
 mod memory;
 mod message;

@@ -83,6 +83,11 @@ impl Reservation<'_> {
         fits
     }
 
+    /// Like [`Self::grow`], to a total. It never shrinks.
+    pub fn grow_to(&mut self, bytes: usize, purpose: Purpose) -> bool {
+        bytes <= self.bytes || self.grow(bytes - self.bytes, purpose)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.bytes == 0
     }

@@ -1,15 +1,23 @@
 //! The counters that requests update.
 
 use std::{
-    sync::atomic::{AtomicU64, Ordering},
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
 use http::StatusCode;
+use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::Histogram;
 use rayfleet_reasons::gateway::GatewayError;
 
 const BUCKETS: [f64; 10] = [0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
+const BETWEEN_TOKENS_BUCKETS: [f64; 9] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0];
+/// Beyond it, the members that have no stream open are forgotten.
+const MAX_STREAM_MEMBERS: usize = 64;
 
 pub struct ServiceMetrics {
     /// By the first digit of the status, from 1xx to 5xx.
@@ -18,6 +26,31 @@ pub struct ServiceMetrics {
     /// The requests whose body streamed through for lack of memory.
     pub unbuffered: AtomicU64,
     pub response_start_seconds: Histogram,
+    /// By member. They outlast a copy, so that the streams which its death has cut are still scraped.
+    pub streams: Mutex<BTreeMap<Arc<str>, Arc<StreamMetrics>>>,
+}
+
+/// The token streams of one service in one member.
+pub struct StreamMetrics {
+    pub first_token_seconds: Histogram,
+    pub between_tokens_seconds: Histogram,
+    pub tokens: AtomicU64,
+    /// Those that broke off there, and that a copy then took up.
+    pub continued: AtomicU64,
+    /// Those that broke off there, and ended with an error event.
+    pub cut: AtomicU64,
+}
+
+impl Default for StreamMetrics {
+    fn default() -> Self {
+        Self {
+            first_token_seconds: Histogram::new(BUCKETS),
+            between_tokens_seconds: Histogram::new(BETWEEN_TOKENS_BUCKETS),
+            tokens: AtomicU64::new(0),
+            continued: AtomicU64::new(0),
+            cut: AtomicU64::new(0),
+        }
+    }
 }
 
 impl Default for ServiceMetrics {
@@ -27,11 +60,20 @@ impl Default for ServiceMetrics {
             resent: AtomicU64::new(0),
             unbuffered: AtomicU64::new(0),
             response_start_seconds: Histogram::new(BUCKETS),
+            streams: Mutex::default(),
         }
     }
 }
 
 impl ServiceMetrics {
+    pub fn streams_in(&self, member: &Arc<str>) -> Arc<StreamMetrics> {
+        let mut all = self.streams.lock();
+        if all.len() >= MAX_STREAM_MEMBERS && !all.contains_key(member) {
+            all.retain(|_, metrics| Arc::strong_count(metrics) > 1);
+        }
+        all.entry(member.clone()).or_default().clone()
+    }
+
     pub fn record(&self, status: StatusCode, was_resent: bool, response_start: Duration) {
         let class = usize::from(status.as_u16() / 100).clamp(1, 5);
         self.responses[class - 1].fetch_add(1, Ordering::Relaxed);

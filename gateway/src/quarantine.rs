@@ -7,20 +7,19 @@ use std::{
     collections::{HashMap, HashSet},
     hash::{BuildHasher, RandomState},
     sync::{
-        Arc, LazyLock, OnceLock,
+        LazyLock, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
     time::Duration,
 };
 
 use parking_lot::{Mutex, RwLock};
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, sleep, timeout},
-};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::time::Instant;
 
-use crate::message::ForwardedRequest;
+use crate::{
+    message::ForwardedRequest,
+    queue::{Turn, Turns},
+};
 
 const MAX_DEATHS: u32 = 2;
 pub const REMEMBER_FOR: Duration = Duration::from_secs(600);
@@ -66,7 +65,7 @@ pub struct Quarantine {
     body_lengths: RwLock<HashSet<usize>>,
     /// Fingerprints of answered requests. A new one replaces whichever has its slot.
     answered: OnceLock<Box<[AtomicU64; ANSWERED_SLOTS]>>,
-    turn: Arc<Semaphore>,
+    turns: Turns,
 }
 
 impl Default for Quarantine {
@@ -75,7 +74,7 @@ impl Default for Quarantine {
             deaths: Mutex::default(),
             body_lengths: RwLock::default(),
             answered: OnceLock::new(),
-            turn: Arc::new(Semaphore::new(1)),
+            turns: Turns::new(1, TURN),
         }
     }
 }
@@ -132,12 +131,8 @@ impl Quarantine {
     }
 
     /// Waits until no other request that has seen a death is being sent again. Dropping the result ends the turn.
-    pub async fn wait_for_turn(&self) -> AbortOnDropHandle<()> {
-        let permit = timeout(MAX_WAIT_FOR_TURN, self.turn.clone().acquire_owned()).await;
-        AbortOnDropHandle::new(tokio::spawn(async move {
-            sleep(TURN).await;
-            drop(permit);
-        }))
+    pub async fn wait_for_turn(&self) -> Turn {
+        self.turns.wait(MAX_WAIT_FOR_TURN).await
     }
 
     pub fn forget_old_deaths(&self) {

@@ -161,6 +161,19 @@ impl ServiceStatus {
     }
 }
 
+impl Route {
+    /// Empty if the service does not speak OpenAI's API, or its models are not known.
+    pub fn models(&self) -> &[String] {
+        self.open_ai.as_ref().map_or(&[], |api| &api.models)
+    }
+
+    /// Whether a request's model can choose between the two routes, so that they may have the same host.
+    pub fn can_share_host_with(&self, other: &Self) -> bool {
+        let namespaces = [self, other].map(|route| route.service.as_ref().map(|service| &service.namespace));
+        namespaces[0] == namespaces[1] && !self.models().is_empty() && !other.models().is_empty()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::Fence;

@@ -2,12 +2,20 @@
 
 use crate::{Reason, Section, reasons};
 
-pub const SECTIONS: &[Section] = &[Section {
-    title: "Gateway errors",
-    introduction: "When the gateway answers a request itself, the response's `X-Rayfleet-Error` header has one of \
+pub const SECTIONS: &[Section] = &[
+    Section {
+        title: "Gateway errors",
+        introduction: "When the gateway answers a request itself, the response's `X-Rayfleet-Error` header has one of \
                    these reasons. The metric `rayfleet_gateway_refusals_total` counts them in its `reason` label.",
-    rows: GatewayError::ROWS,
-}];
+        rows: GatewayError::ROWS,
+    },
+    Section {
+        title: "Errors in token streams",
+        introduction: "When a [token stream](llm.md) cannot be brought to its end, its last event has one of these as \
+                   `error.code`.",
+        rows: StreamError::ROWS,
+    },
+];
 
 reasons! {
     /// Why the gateway answered a request itself.
@@ -31,6 +39,13 @@ reasons! {
         /// No service that this gateway serves has the request's host. The status is 404.
         #[action = "Use the host `NAME.NAMESPACE`, or add the host to the service's `traffic.hosts`."]
         UnknownHost = "UnknownHost",
+        /// Several services share the request's host, and the request names no model: its body is not a JSON object
+        /// with `model`, or is too large to be buffered. The status is 400.
+        #[action = "Give `model` in the body, or use the host `NAME.NAMESPACE` of the service."]
+        ModelRequired = "ModelRequired",
+        /// Several services share the request's host, and none that the caller may use has the model. The status is 404.
+        #[action = "Take a model from `/v1/models`, or check the client key."]
+        UnknownModel = "UnknownModel",
         /// The request is a gRPC call, and no copy of the service has a gRPC port. The status is `UNIMPLEMENTED`.
         #[action = "Give the head's container a port whose name holds both `serve` and `grpc`, such as `serve-grpc`."]
         NoGrpcPort = "NoGrpcPort",
@@ -62,5 +77,19 @@ reasons! {
         #[action = "Do not send the same request again. Find in the replicas' logs why it ends their process, for \
                     example by using up their memory."]
         Quarantined = "Quarantined",
+    }
+}
+
+reasons! {
+    /// Why a token stream has ended before its answer was whole.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum StreamError {
+        /// The stream broke off, and is of a kind that cannot be continued. The message says why not.
+        #[action = "Discard what has arrived, and send the request again."]
+        NotResumable = "NotResumable",
+        /// The stream broke off, and no copy of its revision continued it within `traffic.hold`, or it has broken off
+        /// too often.
+        #[action = "Send the request again. Run `rayfleet explain` on the service if that fails too."]
+        ResumeFailed = "ResumeFailed",
     }
 }

@@ -42,6 +42,11 @@ impl fmt::Display for ObjectKey {
     }
 }
 
+/// The wildcards that match `host`, the narrowest first.
+pub fn wildcards_over(host: &str) -> impl Iterator<Item = String> {
+    host.match_indices('.').map(|(dot, _)| format!("*{}", &host[dot..]))
+}
+
 /// The name of a member of the fleet. It is cheap to clone, and a map with such keys can be searched by `&str`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(from = "String", into = "String")]

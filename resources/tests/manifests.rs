@@ -354,3 +354,42 @@ fn a_config_map_counts_for_each_service_that_names_it() {
     let refusal = read(&text).map(drop).unwrap_err().to_string();
     assert!(refusal.contains("apply it in parts"), "{refusal}");
 }
+
+#[test]
+fn the_language_model_examples_are_valid_and_name_their_models() {
+    for (example, model) in [
+        (include_str!("../../examples/storyteller.yaml"), "smol"),
+        (include_str!("../../examples/llm-on-gpus.yaml"), "qwen2.5-7b"),
+    ] {
+        let service = service(example);
+        let settings = service.spec.open_ai().unwrap().settings;
+        assert!(settings.resume_streams && settings.models == [model] && service.warnings().is_empty());
+    }
+}
+
+#[test]
+fn an_empty_open_ai_marks_a_service_and_mistakes_in_traffic_are_named() {
+    let with_traffic = |traffic: Value| {
+        let (mut fleet, _, code) = example_documents();
+        fleet["spec"]["traffic"] = traffic;
+        read(&format!("{fleet}\n---\n{code}")).map_err(|invalid| invalid.to_string())
+    };
+    let marked = with_traffic(json!({"openAI": {}})).unwrap().services.remove(0).service;
+    assert!(marked.spec.open_ai().is_some());
+    for (traffic, field) in [
+        (json!({"openAi": {}}), "openAI"),
+        (
+            json!({"openAI": {"streamIdleTimeout": "0s"}}),
+            "traffic.openAI.streamIdleTimeout",
+        ),
+        (json!({"openAI": {"models": [""]}}), "traffic.openAI.models[0]"),
+        (json!({"affinity": {}}), "traffic.affinity: needs `header`"),
+        (json!({"affinity": {"header": "x session"}}), "traffic.affinity.header"),
+        (json!({"affinity": {"promptPrefix": true}}), "needs traffic.openAI"),
+        (json!({"hosts": ["*.ml"]}), "two labels"),
+        (json!({"hosts": ["a.*.example.com"]}), "traffic.hosts[0]"),
+    ] {
+        let error = with_traffic(traffic).err().unwrap();
+        assert!(error.contains(field), "{error}");
+    }
+}

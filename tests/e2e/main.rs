@@ -31,6 +31,7 @@ mod rollouts;
 mod stores;
 mod support;
 mod tenants;
+mod token_streams;
 mod traffic;
 mod upgrades;
 
@@ -166,6 +167,9 @@ fn all_tests() -> Vec<Test> {
             applications::one_serves_while_another_cannot_be_imported_and_that_is_tried_again,
             applications::a_probe_finds_a_copy_that_only_hangs_while_it_has_no_traffic,
             requests::a_far_and_lossy_link_fails_nothing_and_moves_nothing,
+            token_streams::a_real_models_story_is_the_same_after_each_fault,
+            token_streams::a_real_models_story_is_the_same_with_the_control_plane_dead,
+            token_streams::an_engine_that_starts_afresh_shows_in_the_status_and_its_cut_streams_raise,
         ),
         other_ray_versions().flat_map(tests_on_ray).collect(),
         tests!("", ThreeClusters: replicas::a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member),

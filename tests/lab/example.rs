@@ -30,7 +30,12 @@ pub struct Example {
 
 impl Example {
     pub fn read() -> Result<Self> {
-        let text = fs::read_to_string(repository().join("examples/word-count.yaml"))?;
+        Self::read_named(NAME)
+    }
+
+    /// Any example that is a service and a ConfigMap with one file.
+    pub(crate) fn read_named(name: &str) -> Result<Self> {
+        let text = fs::read_to_string(repository().join(format!("examples/{name}.yaml")))?;
         let documents: Vec<Value> = serde_saphyr::from_multiple(&text)?;
         let [service, code] = documents
             .try_into()
@@ -56,7 +61,11 @@ impl Example {
 
     /// Panics if the code does not contain `old`, since the test would then run without its edit.
     pub fn with_code_edit(mut self, old: &str, new: &str) -> Self {
-        let file = &mut self.code["data"]["word_count.py"];
+        let mut files = self.code["data"]
+            .as_object_mut()
+            .into_iter()
+            .flat_map(|data| data.values_mut());
+        let file = files.next().expect("the example has code");
         assert!(text(file).contains(old), "the example's code does not contain {old:?}");
         *file = text(file).replace(old, new).into();
         self
@@ -148,7 +157,9 @@ impl Example {
     pub async fn deploy(&self, fleet: &Fleet) -> Result<()> {
         self.apply(fleet).await?;
         fleet
-            .until_status(NAME, "it is healthy", |status| status.phase == "Healthy")
+            .until_status(text(&self.service["metadata"]["name"]), "it is healthy", |status| {
+                status.phase == "Healthy"
+            })
             .await
             .map(drop)
     }

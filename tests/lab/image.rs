@@ -51,6 +51,10 @@ impl Lab {
         Ok(())
     }
 
+    pub(crate) fn has_model(&self) -> bool {
+        self.tools.with_file_name("models").join(".installed").exists()
+    }
+
     fn has_ray(&self, version: &str) -> bool {
         self.ray_environment(version).join(".installed").exists()
     }
@@ -104,9 +108,14 @@ pub async fn build(lab: &Lab) -> Result<()> {
     let layer = write_layer(lab, &folder).await?;
 
     let tools = lab.tools.display().to_string();
-    let path = format!("{tools}/bin:{PROGRAMS_MOUNT}:/usr/bin:/usr/sbin");
+    let engine = lab.tools.with_file_name("engine").display().to_string();
+    let path = format!("{tools}/bin:{PROGRAMS_MOUNT}:/usr/bin:/usr/sbin:{engine}/bin");
     let mut mounts =
         json!({"/usr": "/usr", "/etc/alternatives": "/etc/alternatives", &tools: tools, PROGRAMS_MOUNT: lab.programs});
+    if lab.has_model() {
+        mounts[&engine] = json!(engine);
+        mounts["/models"] = json!(lab.tools.with_file_name("models"));
+    }
     let tags = [RAY_IMAGE.to_owned(), format!("rayfleet:{VERSION}")];
     let mut images = vec![write_config(&folder, "main", &tags, &layer, &path)?];
     for version in other_ray_versions().filter(|version| lab.has_ray(version)) {

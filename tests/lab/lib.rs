@@ -23,6 +23,7 @@ pub mod releases;
 mod replicas;
 pub mod sandbox;
 mod server;
+pub mod story;
 pub mod tools;
 mod usage;
 mod wait;

@@ -218,6 +218,15 @@ spec:
                     - Open
                     - Key
                     type: string
+                  affinity:
+                    nullable: true
+                    properties:
+                      header:
+                        nullable: true
+                        type: string
+                      promptPrefix:
+                        type: boolean
+                    type: object
                   drain:
                     type: string
                   hold:
@@ -228,6 +237,18 @@ spec:
                     type: array
                   minDrain:
                     type: string
+                  openAI:
+                    nullable: true
+                    properties:
+                      models:
+                        items:
+                          type: string
+                        type: array
+                      resumeStreams:
+                        type: boolean
+                      streamIdleTimeout:
+                        type: string
+                    type: object
                   responseTimeout:
                     nullable: true
                     type: string

@@ -6,6 +6,7 @@
   "tunnel-advertise" .Values.tunnel.advertise
   "namespace" .Values.namespaces
   "declared-hosts-only" .Values.declaredHostsOnly
+  "default-service" .Values.defaultService
   "behind-proxy" .Values.behindProxy
   "proxy-protocol" .Values.proxyProtocol
   "trusted-proxy" .Values.trustedProxies

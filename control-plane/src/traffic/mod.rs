@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub use gateways::Gateways;
 use rayfleet_proto::Route;
 use rayfleet_resources::names::ObjectKey;
-pub use routes::{default_route, planned_route};
+pub use routes::{default_route, open_ai, planned_route};
 use rpds::RedBlackTreeMapSync;
 
 use crate::store::Generation;

@@ -1,9 +1,9 @@
 //! A service's route, as its plan has it.
 
-use rayfleet_planner::{Members, Plan, PlannedCopy, Tier};
+use rayfleet_planner::{Members, Plan, PlannedCopy, Tier, Update};
 use rayfleet_proto as proto;
 use rayfleet_resources::{
-    fleet::{Access, Failover, REGION_LABEL, Retry, Traffic},
+    fleet::{Access, Failover, FleetServiceSpec, REGION_LABEL, Retry, Traffic},
     names::ObjectKey,
 };
 
@@ -18,6 +18,10 @@ fn route_without_backends(key: &ObjectKey, traffic: &Traffic, failover: &Failove
         hold_millis: traffic.hold.millis(),
         response_timeout_millis: traffic.response_timeout.map_or(0, |timeout| timeout.millis()),
         silence_millis: failover.member_after.millis(),
+        affinity: traffic.affinity.as_ref().map(|affinity| proto::Affinity {
+            header: affinity.header.clone().unwrap_or_default(),
+            prompt_prefix: affinity.prompt_prefix,
+        }),
         ..proto::Route::default()
     }
 }
@@ -27,23 +31,43 @@ pub fn default_route(key: &ObjectKey) -> proto::Route {
     route_without_backends(key, &Traffic::default(), &Failover::default())
 }
 
-pub fn planned_route(key: &ObjectKey, record: &ServiceRecord, plan: &Plan, members: &Members) -> proto::Route {
+/// This may parse the Serve config, so the caller keeps the result.
+pub fn open_ai(spec: &FleetServiceSpec) -> Option<proto::OpenAi> {
+    let api = spec.open_ai()?;
+    Some(proto::OpenAi {
+        models: api.settings.models,
+        resume_streams: api.settings.resume_streams,
+        stream_idle_millis: api.settings.stream_idle_timeout.millis(),
+        base_paths: api.base_paths,
+        at_any_path: spec.traffic.open_ai.is_some(),
+    })
+}
+
+pub fn planned_route(
+    key: &ObjectKey,
+    record: &ServiceRecord,
+    open_ai: Option<&proto::OpenAi>,
+    plan: &Plan,
+    members: &Members,
+) -> proto::Route {
     let spec = &record.spec;
+    let resumes_streams = open_ai.is_some_and(|api| api.resume_streams);
     let is_shifting = plan.copies.values().any(|copy| copy.is_relocating() && copy.weight > 0);
     proto::Route {
         hosts: record.hosts(key),
         backends: plan
             .copies
             .iter()
-            .filter_map(|(member, copy)| backend(member, copy, members))
+            .filter_map(|(member, copy)| backend(member, copy, members, resumes_streams))
             .collect(),
+        open_ai: open_ai.cloned(),
         binding_weights: is_shifting || !spec.placement.weights.is_empty(),
         ..route_without_backends(key, &spec.traffic, &spec.failover)
     }
 }
 
 /// `None` if gateways can neither use the copy nor wake it.
-fn backend(member: &str, copy: &PlannedCopy, members: &Members) -> Option<proto::Backend> {
+fn backend(member: &str, copy: &PlannedCopy, members: &Members, needs_revision: bool) -> Option<proto::Backend> {
     let (address, tier, wake_address) = match copy.route() {
         Some((address, Tier::Primary)) => (address, proto::Tier::Primary, ""),
         Some((address, Tier::Standby)) => (address, proto::Tier::Standby, ""),
@@ -61,6 +85,7 @@ fn backend(member: &str, copy: &PlannedCopy, members: &Members) -> Option<proto:
         serving: it.serving || !copy.serves_in_part(),
     });
     let next_address = copy.endpoints.next_address.as_deref().filter(|next| *next != address);
+    let is_changing = matches!(copy.update(), Update::Deploying { .. });
     Some(proto::Backend {
         member: member.to_owned(),
         address: address.to_owned(),
@@ -74,5 +99,10 @@ fn backend(member: &str, copy: &PlannedCopy, members: &Members) -> Option<proto:
         max_ongoing_requests: copy.endpoints.max_ongoing_requests,
         next_address: next_address.unwrap_or_default().to_owned(),
         behind_ingress: copy.endpoints.behind_ingress,
+        revision: if needs_revision && !is_changing {
+            copy.revision.0
+        } else {
+            0
+        },
     })
 }

@@ -134,7 +134,7 @@ impl Entry {
                     answering,
                     ever_answered: self.ever_answered.contains(member),
                     fails_requests: false,
-                    next_answering: false,
+                    ..ProbeResult::default()
                 });
             }
         }

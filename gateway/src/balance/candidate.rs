@@ -73,6 +73,8 @@ pub struct Candidate<'a> {
     pub region: &'a str,
     pub weight: u32,
     pub has_grpc_port: bool,
+    /// 0 if it is not known.
+    pub revision: u32,
     pub load: Load,
 }
 
@@ -82,7 +84,12 @@ impl Candidate<'_> {
         matches!(self.tier, Tier::LastResort | Tier::Unspecified)
     }
 
-    pub fn has_port(&self, request: &RequestAttributes) -> bool {
+    /// Whether the copy has the port and the revision that the request needs.
+    pub fn suits(&self, request: &RequestAttributes) -> bool {
+        self.has_port(request) && request.revision.is_none_or(|revision| revision == self.revision)
+    }
+
+    pub(super) fn has_port(&self, request: &RequestAttributes) -> bool {
         request.kind != RequestKind::Grpc || self.has_grpc_port
     }
 }

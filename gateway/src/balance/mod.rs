@@ -1,5 +1,6 @@
 //! Chooses a copy for a request. The choice is a pure function of the candidates, the request and a random source.
 
+mod affinity;
 mod candidate;
 #[cfg(test)]
 pub mod tests;
@@ -90,7 +91,7 @@ impl Balancer<'_> {
     }
 
     /// The index of the chosen candidate, or `None` if none is usable. The state decides first, then the eligibility,
-    /// the room, the tier, the region and the weights.
+    /// the room, the tier, the affinity or else the region, and the weights.
     pub fn choose(
         &self,
         request: &RequestAttributes,
@@ -106,7 +107,7 @@ impl Balancer<'_> {
         let avoids_suspects = has(CopyState::Suspect) && has(CopyState::Healthy) && rng.random();
         let rank = |candidate: &Candidate<'_>| {
             let eligibility = eligibility(candidate);
-            if eligibility == Eligibility::Excluded || !candidate.has_port(request) {
+            if eligibility == Eligibility::Excluded || !candidate.suits(request) {
                 return None;
             }
             Some(Rank {
@@ -121,9 +122,14 @@ impl Balancer<'_> {
         if best.room == Room::Full {
             return self.shortest_queue(is_best);
         }
-        let chosen = self.choose_by_tier(is_best, rng)?;
+        let chosen = self.choose_by_tier(request, is_best, rng)?;
         let load = self.candidates[chosen].load;
-        if !load.is_ramping_up() || rng.random_bool(load.ramp()) {
+        // Requests that belong together return together.
+        let mut is_within_ramp = || match request.affinity {
+            Some(affinity) => affinity::draw(affinity, "") < load.ramp(),
+            None => rng.random_bool(load.ramp()),
+        };
+        if !load.is_ramping_up() || is_within_ramp() {
             return Some(chosen);
         }
         let can_stand_in = |candidate: &Candidate<'_>| {
@@ -131,7 +137,7 @@ impl Balancer<'_> {
                 && matches!(candidate.tier, Tier::Primary | Tier::Standby)
                 && !candidate.load.is_ramping_up()
         };
-        self.choose_by_tier(can_stand_in, rng).or(Some(chosen))
+        self.choose_by_tier(request, can_stand_in, rng).or(Some(chosen))
     }
 
     /// `None` if a copy in this state must get no request.
@@ -162,7 +168,12 @@ impl Balancer<'_> {
         Some(index)
     }
 
-    fn choose_by_tier(&self, is_allowed: impl Fn(&Candidate<'_>) -> bool, rng: &mut impl Rng) -> Option<usize> {
+    fn choose_by_tier(
+        &self,
+        request: &RequestAttributes,
+        is_allowed: impl Fn(&Candidate<'_>) -> bool,
+        rng: &mut impl Rng,
+    ) -> Option<usize> {
         let allowed = self
             .candidates
             .iter()
@@ -170,9 +181,10 @@ impl Balancer<'_> {
             .filter(|(_, candidate)| is_allowed(candidate));
         let best_tier = allowed.clone().map(|(_, candidate)| tier_order(candidate)).min()?;
         let in_tier = allowed.filter(|(_, candidate)| tier_order(candidate) == best_tier);
-        match self.locality {
-            Some(locality) => choose_by_region(in_tier, locality, rng),
-            None => choose_by_weight(in_tier, rng),
+        match (request.affinity, self.locality) {
+            (Some(affinity), _) => affinity::choose(in_tier, affinity),
+            (None, Some(locality)) => choose_by_region(in_tier, locality, rng),
+            (None, None) => choose_by_weight(in_tier, rng),
         }
     }
 }

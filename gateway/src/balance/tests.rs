@@ -16,6 +16,8 @@ pub const GET: RequestAttributes = RequestAttributes {
     kind: RequestKind::Http,
     is_replayable: true,
     is_retryable: true,
+    affinity: None,
+    revision: None,
 };
 
 /// Idle copies of equal weight, each in a region with its member's name.
@@ -27,6 +29,7 @@ pub fn candidates(copies: impl IntoIterator<Item = (Tier, CopyState)>) -> Vec<Ca
         region: member,
         weight: 1,
         has_grpc_port: false,
+        revision: 1,
         load: Load::default(),
     };
     copies.into_iter().zip(MEMBERS.iter()).map(candidate).collect()
@@ -233,4 +236,32 @@ fn overflow_goes_to_a_standby_with_room_and_else_to_the_shortest_queue() {
             "{tier:?} {in_flight:?}"
         );
     }
+}
+
+#[test]
+fn affinity_follows_the_weights_moves_only_a_lost_copys_share_and_yields_to_load() {
+    let choices = |candidates: &[Candidate<'_>]| -> Vec<_> {
+        let request = |affinity| RequestAttributes {
+            affinity: Some(affinity),
+            ..GET
+        };
+        (0..4000)
+            .map(|it| choose(candidates, request(it), Eligibility::Preferred).unwrap())
+            .collect()
+    };
+    let mut copies = candidates([(Primary, Healthy); 3]);
+    copies[2].weight = 2;
+    let before = choices(&copies);
+    let percent = |index| (before.iter().filter(|it| **it == index).count() + 100) / 200 * 5;
+    assert_eq!([0, 1, 2].map(percent), [25, 25, 50]);
+
+    let has_moved_only_first =
+        |after: Vec<usize>| before.iter().zip(after).all(|(old, new)| (*old == new) == (*old != 0));
+    copies[0].load.in_flight = 8;
+    assert_eq!(choices(&copies), before);
+    copies[0].load.in_flight = 12;
+    assert!(has_moved_only_first(choices(&copies)));
+    copies[0].load.in_flight = 0;
+    copies[0].state = Down;
+    assert!(has_moved_only_first(choices(&copies)));
 }

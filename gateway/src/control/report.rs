@@ -30,7 +30,10 @@ pub fn take_probe_results(changes: &Changes) -> Vec<ProbeResult> {
             let Some(answering) = status.answers() else { continue };
             // An error from the copy shows that the way there works.
             let next = backend.upstream.next_prober.as_ref().map(Prober::status);
+            let revision = backend.upstream.revision();
             results.push(ProbeResult {
+                revision,
+                continuation: service.engines.get(revision).into(),
                 copy: Some(service.copy_ref(&backend.upstream)),
                 address: backend.upstream.addresses.http.to_string(),
                 answering,

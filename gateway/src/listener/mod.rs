@@ -91,7 +91,11 @@ pub struct Client {
 
 /// Answers the requests that the listeners receive.
 pub trait Handler: Send + Sync + 'static {
-    fn handle(&self, request: Request<Incoming>, client: Arc<Client>) -> impl Future<Output = Response<Body>> + Send;
+    fn handle(
+        self: &Arc<Self>,
+        request: Request<Incoming>,
+        client: Arc<Client>,
+    ) -> impl Future<Output = Response<Body>> + Send;
 }
 
 /// Serves until `terminated` resolves, then lets the requests in flight finish.

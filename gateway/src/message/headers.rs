@@ -20,6 +20,7 @@ pub const MEMBER: HeaderName = HeaderName::from_static("x-rayfleet-member");
 pub const DELIVERIES: HeaderName = HeaderName::from_static("x-rayfleet-deliveries");
 /// Marks an answer that comes from the gateway itself, with the reason.
 pub const ERROR: HeaderName = HeaderName::from_static("x-rayfleet-error");
+pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");

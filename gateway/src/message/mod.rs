@@ -5,8 +5,14 @@ pub mod headers;
 mod outcome;
 mod request_body;
 
+use std::sync::Arc;
+
 use bytes::Bytes;
-use http::{HeaderMap, Method, Version, header::UPGRADE, request::Parts};
+use http::{
+    HeaderMap, Method, Version,
+    header::{CONTENT_LENGTH, UPGRADE},
+    request::Parts,
+};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 pub use outcome::Outcome;
 pub use request_body::RequestBody;
@@ -50,4 +56,35 @@ pub struct ForwardedRequest {
     pub head: Parts,
     pub kind: RequestKind,
     pub body: RequestBody,
+    pub hints: Hints,
+}
+
+impl ForwardedRequest {
+    pub fn with_body(&self, body: Vec<u8>) -> Self {
+        Self::new(self.head.clone(), body, self.hints.clone())
+    }
+
+    /// A plain HTTP request whose body the gateway has written.
+    pub fn new(mut head: Parts, body: Vec<u8>, hints: Hints) -> Self {
+        head.headers.insert(CONTENT_LENGTH, body.len().into());
+        Self {
+            head,
+            kind: RequestKind::Http,
+            body: body.into(),
+            hints,
+        }
+    }
+}
+
+/// What a request's content says about where it should go, and how often.
+#[derive(Clone, Default)]
+pub struct Hints {
+    /// It only computes an answer, so it is safe to run twice.
+    pub changes_nothing: bool,
+    /// Requests with the same value should go to the same copy.
+    pub affinity: Option<u64>,
+    /// Only a copy that runs this revision may have it.
+    pub revision: Option<u32>,
+    /// The member whose copy has broken off the answer that this request goes on with.
+    pub avoided: Option<Arc<str>>,
 }

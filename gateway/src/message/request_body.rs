@@ -46,6 +46,17 @@ struct Remainder {
     has_failed: AtomicBool,
 }
 
+impl From<Vec<u8>> for RequestBody {
+    fn from(whole: Vec<u8>) -> Self {
+        Self {
+            buffered: whole.into(),
+            remainder: None,
+            idle_timeout: IDLE_TIMEOUT,
+            lacked_memory: false,
+        }
+    }
+}
+
 impl RequestBody {
     /// Buffers as many bytes as `limit` and `memory` allow.
     pub async fn read(

@@ -32,14 +32,18 @@ pub async fn dispatch(
     let mut route = service.subscribe();
     let attributes = RequestAttributes::of(request, &route.borrow());
     let outliers = route.borrow().applications.of(request).outliers.clone();
-    let trial = outliers.lock().take_trial(arrived);
+    // An answer that has broken off once is not risked on a copy that is known to fail.
+    let trial = match request.hints.avoided {
+        Some(_) => None,
+        None => outliers.lock().take_trial(arrived),
+    };
     let mut dispatch = Dispatch {
         proxy,
         service,
         request,
         arrived,
         is_retryable: attributes.is_retryable,
-        retry: Retry::new(attributes, trial),
+        retry: Retry::new(attributes, trial).avoiding(request.hints.avoided.clone()),
         attempts: Attempts::new(service, &proxy.table.changes, outliers),
         last_error: None,
     };

@@ -37,6 +37,8 @@ fn describe(error: GatewayError) -> Description {
             "the client key is not for this service",
         ),
         GatewayError::UnknownHost => not_found("no service has this host; try NAME.NAMESPACE"),
+        GatewayError::ModelRequired => invalid("several services share this host, so the JSON body must name a model"),
+        GatewayError::UnknownModel => not_found("this host has no such model, or the client key is not for it"),
         GatewayError::NoGrpcPort => not_found("this service has no port whose name holds both serve and grpc"),
         GatewayError::NoRouteTable => unavailable("this gateway has no route table yet"),
         GatewayError::NoCopyServing => unavailable("no copy of this service can answer now"),
@@ -64,7 +66,15 @@ pub fn status(error: GatewayError) -> StatusCode {
     describe(error).status
 }
 
-pub fn error(error: GatewayError, kind: RequestKind) -> Response<Body> {
+pub fn message(error: GatewayError) -> &'static str {
+    describe(error).message
+}
+
+pub fn json(value: &serde_json::Value) -> Response<Body> {
+    text(StatusCode::OK, "application/json", &value.to_string())
+}
+
+pub fn error(error: GatewayError, kind: RequestKind, speaks_open_ai: bool) -> Response<Body> {
     let Description {
         status,
         grpc_code,
@@ -74,6 +84,17 @@ pub fn error(error: GatewayError, kind: RequestKind) -> Response<Body> {
         tonic::Status::new(grpc_code, message)
             .into_http::<()>()
             .map(|()| full_body(""))
+    } else if speaks_open_ai {
+        let kind = if status.is_client_error() {
+            "invalid_request_error"
+        } else {
+            "server_error"
+        };
+        text(
+            status,
+            "application/json",
+            &rayfleet_openai::error_json(kind, error.name(), message),
+        )
     } else {
         text(status, "text/plain", message)
     };

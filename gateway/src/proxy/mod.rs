@@ -2,9 +2,12 @@
 
 mod attempts;
 mod dispatch;
+mod engine_check;
+mod hints;
 mod local_reply;
 mod scrape;
 pub mod snapshot;
+mod token_stream;
 mod websocket;
 
 use std::sync::{
@@ -20,17 +23,17 @@ use rayfleet_reasons::gateway::GatewayError;
 use rayfleet_startup::metrics::MetricsSource;
 use tokio::time::Instant;
 
-use self::{dispatch::dispatch, websocket::Tunnel};
+use self::{dispatch::dispatch, token_stream::TokenStream, websocket::Tunnel};
 use crate::{
     balance::Locality,
     listener::{self, Client, Handler, Listener, ListenerOptions},
     memory::Memory,
     message::{
-        Body, ForwardedRequest, RequestBody, RequestKind, full_body,
+        Body, ForwardedRequest, Hints, RequestBody, RequestKind, full_body,
         headers::{self, Hop},
     },
     metrics::ErrorCounts,
-    routing::{self, Destination, Route, RouteTable},
+    routing::{self, Destination, Models, Route, RouteTable, Service},
     wake::Waker,
 };
 
@@ -109,30 +112,37 @@ impl Proxy {
         tokio::select! {
             () = listener::serve(listeners, self.clone(), options, turned_unready) => {}
             never = self.table.clean_up_forever() => match never {},
+            never = engine_check::check_forever(&self) => match never {},
         }
     }
 
     async fn forward(
-        &self,
+        self: &Arc<Self>,
+        Destination { services, authority }: &Destination,
         mut head: Parts,
         body: Incoming,
         kind: RequestKind,
         client: Arc<Client>,
     ) -> Result<Response<Body>, GatewayError> {
-        let Destination { service, authority } = routing::resolve(&self.table, &head)?;
-        if service.route().config.needs_key {
-            self.table.access().admit(&service.name, &mut head.headers)?;
+        let models = self.admit(services, &mut head)?;
+        if let Some(list) = models.as_ref().and_then(|models| models.list_for(&head)) {
+            return Ok(local_reply::json(&list));
         }
+        // On a shared host, a body's memory is charged before its service is known.
+        let mut service = models.as_ref().map_or(&services[0], Models::first);
         let arrived = Instant::now();
         let replay_limit = usize::from(self.options.replay_limit) << 20;
         let mut body_memory = self.memory.reservation(&service.memory);
         let body = RequestBody::read(body, kind, replay_limit, &mut body_memory)
             .await
             .map_err(|_| GatewayError::IncompleteBody)?;
+        if let Some(models) = &models {
+            service = models.choose(&head, &body)?;
+        }
         let hop = Hop {
             client: client.address,
             is_tls: client.is_tls,
-            authority: &authority,
+            authority,
             is_trusted: client.is_proxy,
         };
         headers::rewrite_request(&mut head, kind, &hop);
@@ -141,9 +151,17 @@ impl Proxy {
             metrics.unbuffered.fetch_add(1, Ordering::Relaxed);
         }
         let client_upgrade = head.extensions.remove::<OnUpgrade>();
-        let request = Arc::new(ForwardedRequest { head, kind, body });
+        let mut request = ForwardedRequest {
+            head,
+            kind,
+            body,
+            hints: Hints::default(),
+        };
+        let streamed_call = hints::read(&mut request, &service.route().config);
+        let mut request = Arc::new(request);
+        let stream = streamed_call.and_then(|call| TokenStream::prepare(call, &mut request, &service.route(), arrived));
 
-        let outcome = dispatch(self, &service, &request, arrived).await;
+        let outcome = dispatch(self, service, &request, arrived).await;
         match &outcome {
             Ok(response) => {
                 let was_resent = response.headers().contains_key(headers::DELIVERIES);
@@ -165,24 +183,46 @@ impl Proxy {
             };
             return Ok(tunnel.start(response));
         }
-        Ok(response.map(BodyExt::boxed_unsync))
+        match stream {
+            Some(stream) if token_stream::is_readable(&response) => {
+                Ok(stream.relay(response, self.clone(), service.clone()))
+            }
+            _ => Ok(response.map(BodyExt::boxed_unsync)),
+        }
+    }
+
+    /// Checks the client's key. Returns `None` unless several services share the host.
+    fn admit<'a>(&self, services: &'a [Arc<Service>], head: &mut Parts) -> Result<Option<Models<'a>>, GatewayError> {
+        let [service] = services else {
+            return Models::admit(services, &self.table.access(), &mut head.headers).map(Some);
+        };
+        if service.route().config.needs_key {
+            self.table.access().admit(&service.name, &mut head.headers)?;
+        }
+        Ok(None)
+    }
+
+    fn refuse(&self, error: GatewayError, kind: RequestKind, service: Option<&Service>) -> Response<Body> {
+        self.errors.record(error);
+        let speaks_open_ai = service.is_some_and(|service| service.route().config.open_ai.is_some());
+        local_reply::error(error, kind, speaks_open_ai)
     }
 }
 
 impl Handler for Proxy {
-    async fn handle(&self, request: Request<Incoming>, client: Arc<Client>) -> Response<Body> {
+    async fn handle(self: &Arc<Self>, request: Request<Incoming>, client: Arc<Client>) -> Response<Body> {
         let (head, body) = request.into_parts();
         let kind = RequestKind::of(&head);
         let is_head_request = head.method == Method::HEAD;
         let mut reply = if head.uri.path() == READY_PATH {
             local_reply::readiness(self.is_ready(), self.cut_streams.load(Ordering::Relaxed))
         } else {
-            match self.forward(head, body, kind, client).await {
-                Ok(response) => return response,
-                Err(error) => {
-                    self.errors.record(error);
-                    local_reply::error(error, kind)
-                }
+            match routing::resolve(&self.table, &head) {
+                Ok(destination) => match self.forward(&destination, head, body, kind, client).await {
+                    Ok(response) => return response,
+                    Err(error) => self.refuse(error, kind, Some(&destination.services[0])),
+                },
+                Err(error) => self.refuse(error, kind, None),
             }
         };
         // hyper drops the body by itself only in HTTP/1.1.

@@ -11,7 +11,7 @@ use rayfleet_reasons::{Reason, gateway::GatewayError};
 use rayfleet_startup::metrics::{Labels, MetricsSource, Registry};
 
 use super::Proxy;
-use crate::{message::Outcome, outlier::Standing, routing::Service, upstream::Upstream};
+use crate::{message::Outcome, metrics::StreamMetrics, outlier::Standing, routing::Service, upstream::Upstream};
 
 /// A metric family whose histograms are owned by the services.
 #[derive(Debug, Default)]
@@ -41,6 +41,50 @@ struct Samples {
     attempts: Vec<(Labels, u64)>,
     memory: Vec<(Labels, f64)>,
     unbuffered: Vec<(Labels, u64)>,
+    streams: StreamSamples,
+}
+
+#[derive(Default)]
+struct StreamSamples {
+    first_token: Histograms,
+    between_tokens: Histograms,
+    tokens: Vec<(Labels, u64)>,
+    broken: Vec<(Labels, u64)>,
+}
+
+impl StreamSamples {
+    fn add(&mut self, labels: Labels, metrics: &StreamMetrics) {
+        self.first_token
+            .0
+            .push((labels.clone(), metrics.first_token_seconds.clone()));
+        self.between_tokens
+            .0
+            .push((labels.clone(), metrics.between_tokens_seconds.clone()));
+        for (outcome, count) in [("Continued", &metrics.continued), ("Cut", &metrics.cut)] {
+            let labels = [labels.clone(), vec![("outcome", outcome.to_owned())]].concat();
+            self.broken.push((labels, count.load(Ordering::Relaxed)));
+        }
+        self.tokens.push((labels, metrics.tokens.load(Ordering::Relaxed)));
+    }
+
+    fn register(self, registry: &mut Registry) {
+        registry.add(
+            "gateway_first_token_seconds",
+            "From a request's head to its stream's first token",
+            self.first_token,
+        );
+        registry.add(
+            "gateway_between_tokens_seconds",
+            "The pauses between a stream's tokens",
+            self.between_tokens,
+        );
+        registry.counters("gateway_tokens", "The tokens that streams have brought", self.tokens);
+        registry.counters(
+            "gateway_broken_token_streams",
+            "Those that broke off in a member, by what followed",
+            self.broken,
+        );
+    }
 }
 
 impl Samples {
@@ -52,6 +96,10 @@ impl Samples {
             self.add_copy(labels, &backend.upstream, standing);
         }
         let Some(metrics) = service.metrics.get() else { return };
+        for (member, streams) in metrics.streams.lock().iter() {
+            self.streams
+                .add(vec![name.clone(), ("member", member.to_string())], streams);
+        }
         for (class, count) in (1..).zip(&metrics.responses) {
             self.responses.push((
                 vec![name.clone(), ("code", format!("{class}xx"))],
@@ -110,7 +158,9 @@ impl MetricsSource for Proxy {
             attempts,
             memory,
             unbuffered,
+            streams,
         } = samples;
+        streams.register(registry);
         let errors = GatewayError::ALL
             .iter()
             .map(|error| (vec![("reason", error.name().to_owned())], self.errors.get(*error)));

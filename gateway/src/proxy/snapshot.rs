@@ -34,6 +34,7 @@ fn candidate<'a>(backend: &'a Backend, application: &Application, now: Instant) 
         region: &backend.region,
         weight: backend.weight,
         has_grpc_port: upstream.addresses.grpc.is_some(),
+        revision: upstream.revision(),
         load: Load {
             in_flight: upstream.in_flight(),
             limit: limits.into_iter().flatten().min(),

@@ -1,6 +1,7 @@
 //! Holds a service's requests while no copy can serve them.
 
 mod slow_start;
+mod turns;
 
 use std::sync::{Arc, Weak};
 
@@ -8,6 +9,7 @@ use parking_lot::Mutex;
 use rayfleet_reasons::gateway::GatewayError;
 
 use self::slow_start::SlowStart;
+pub use self::turns::{Turn, Turns};
 use crate::memory::{Purpose, Reservation};
 
 /// The memory that a held request is charged beside its headers and its body: mostly its connection's buffers.

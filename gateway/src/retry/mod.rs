@@ -108,6 +108,8 @@ pub struct Retry {
     request: RequestAttributes,
     /// An ejected copy that should get the first attempt, to show whether it has recovered.
     trial: Option<Arc<str>>,
+    /// A member that gets the request only if no other is in as good a state.
+    avoided: Option<Arc<str>>,
     /// The members that have the request now.
     in_flight: Vec<Arc<str>>,
     history: History,
@@ -125,6 +127,7 @@ impl Retry {
         Self {
             request,
             trial,
+            avoided: None,
             in_flight: Vec::new(),
             history: History::default(),
             unpaid: None,
@@ -133,6 +136,10 @@ impl Retry {
             has_hedge_slot: false,
             needs_turn: None,
         }
+    }
+
+    pub fn avoiding(self, avoided: Option<Arc<str>>) -> Self {
+        Self { avoided, ..self }
     }
 
     pub fn handle(&mut self, event: Event, snapshot: &Snapshot<'_>, rng: &mut impl Rng) -> Action {
@@ -273,7 +280,7 @@ impl Retry {
     fn take_trial(&mut self, snapshot: &Snapshot<'_>) -> Option<usize> {
         let member = self.trial.take()?;
         let is_on_trial = |candidate: &Candidate<'_>| {
-            *candidate.member == member && candidate.state == CopyState::Outlier && candidate.has_port(&self.request)
+            *candidate.member == member && candidate.state == CopyState::Outlier && candidate.suits(&self.request)
         };
         snapshot.balancer.candidates.iter().position(is_on_trial)
     }
@@ -282,7 +289,8 @@ impl Retry {
         let eligibility = |candidate: &Candidate<'_>| {
             if self.history.is_cooling_down(candidate.member) || !self.is_worth_trying(candidate) {
                 Eligibility::Excluded
-            } else if self.history.was_delivered_to(candidate.member) {
+            } else if self.history.was_delivered_to(candidate.member) || self.avoided.as_ref() == Some(candidate.member)
+            {
                 Eligibility::Avoided
             } else if !self.history.is_empty() && candidate.state == CopyState::Suspect {
                 // A request has few attempts, and has used one.

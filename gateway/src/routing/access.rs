@@ -39,17 +39,22 @@ impl Access {
 
     /// Also takes the key out of the headers, so that it reaches no copy.
     pub fn admit(&self, service: &ServiceRef, headers: &mut HeaderMap) -> Result<(), GatewayError> {
-        let header = headers.remove(AUTHORIZATION).ok_or(GatewayError::KeyRequired)?;
-        let words = header.to_str().ok().and_then(|text| text.split_once(' '));
-        let (_, secret) = words
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .ok_or(GatewayError::KeyRequired)?;
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        match self.keys.get(&fingerprint(secret.trim().as_bytes())) {
-            Some(key) if key.expires <= now.as_secs() => Err(GatewayError::KeyRequired),
-            Some(key) if key.services.contains(service) => Ok(()),
+        match self.take_key(headers) {
+            Some(services) if services.contains(service) => Ok(()),
             Some(_) => Err(GatewayError::KeyNotAllowed),
             None => Err(GatewayError::KeyRequired),
         }
+    }
+
+    /// Takes a valid key out of the headers, and returns the services that it is for. Any other credential stays.
+    pub(super) fn take_key(&self, headers: &mut HeaderMap) -> Option<&BTreeSet<ServiceRef>> {
+        let (scheme, secret) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        let key = self.keys.get(&fingerprint(secret.trim().as_bytes()))?;
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        if !scheme.eq_ignore_ascii_case("bearer") || key.expires <= now.as_secs() {
+            return None;
+        }
+        headers.remove(AUTHORIZATION);
+        Some(&key.services)
     }
 }

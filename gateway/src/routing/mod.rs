@@ -3,6 +3,8 @@
 mod access;
 mod applications;
 mod changes;
+mod hosts;
+mod models;
 mod request;
 mod route;
 mod scope;
@@ -10,10 +12,11 @@ mod service;
 mod table;
 
 #[cfg(test)]
-pub use self::service::{MAX_HEDGES, MIN_RETRIES_PER_MINUTE};
+pub use self::service::{MAX_HEDGES, MAX_PREFILLS, MIN_RETRIES_PER_MINUTE};
 pub use self::{
     applications::{Application, SharedDetector},
     changes::Changes,
+    models::Models,
     request::{Destination, RequestAttributes, resolve},
     route::{Backend, Route},
     scope::Scope,

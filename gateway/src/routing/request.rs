@@ -1,35 +1,34 @@
 //! Reads a request's head.
 
-use std::{borrow::Cow, sync::Arc};
+use std::borrow::Cow;
 
 use http::{
-    HeaderName, Method,
+    Method,
     header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING},
     request::Parts,
     uri::Authority,
 };
 use rayfleet_reasons::gateway::GatewayError;
 
-use super::{Route, RouteTable, Service};
+use super::{Route, RouteTable, hosts::Services};
 use crate::message::{ForwardedRequest, RequestKind, headers};
 
-const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
-
 pub struct Destination {
-    pub service: Arc<Service>,
+    /// Never empty. If there are several, the request's model chooses among them.
+    pub services: Services,
     /// The host and port, as the client wrote them.
     pub authority: Authority,
 }
 
-/// Finds the service that a request is for.
+/// Finds the services that have a request's host.
 pub fn resolve(table: &RouteTable, head: &Parts) -> Result<Destination, GatewayError> {
     if is_malformed(head) {
         return Err(GatewayError::BadRequest);
     }
     if let Some(authority) = authority(head)
-        && let Some(service) = table.find(&normalized_host(&authority))
+        && let Some(services) = table.find(&normalized_host(&authority))
     {
-        return Ok(Destination { service, authority });
+        return Ok(Destination { services, authority });
     }
     Err(if table.is_loaded() {
         GatewayError::UnknownHost
@@ -80,18 +79,31 @@ pub struct RequestAttributes {
     pub is_replayable: bool,
     /// The request is replayable, and is safe to run twice.
     pub is_retryable: bool,
+    /// Requests with the same value should go to the same copy.
+    pub affinity: Option<u64>,
+    /// Only a copy that runs this revision may have the request.
+    pub revision: Option<u32>,
 }
 
 impl RequestAttributes {
     pub fn of(request: &ForwardedRequest, route: &Route) -> Self {
-        let ForwardedRequest { head, kind, body } = request;
+        let ForwardedRequest {
+            head,
+            kind,
+            body,
+            hints,
+        } = request;
         let is_replayable = body.is_replayable();
-        let is_safe_to_repeat =
-            route.config.retry_always || head.method.is_idempotent() || head.headers.contains_key(IDEMPOTENCY_KEY);
+        let is_safe_to_repeat = route.config.retry_always
+            || hints.changes_nothing
+            || head.method.is_idempotent()
+            || head.headers.contains_key(headers::IDEMPOTENCY_KEY);
         Self {
             kind: *kind,
             is_replayable,
             is_retryable: is_replayable && is_safe_to_repeat,
+            affinity: hints.affinity,
+            revision: hints.revision,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rayfleet_probe::Address;
+use rayfleet_probe::{Address, Health};
 use rayfleet_proto::{self as proto, Tier};
 
 use super::applications::{Application, Applications};
@@ -29,6 +29,11 @@ pub struct Backend {
 }
 
 impl Backend {
+    /// Whether the copy has replicas, passes its probes, and is not doubted.
+    pub fn is_sound(&self) -> bool {
+        self.upstream.health() == Health::Healthy && !self.upstream.is_asleep() && !self.is_doubted
+    }
+
     pub fn is_doubted_for(&self, application: &Application) -> bool {
         self.is_doubted || application.is_down_in(&self.upstream.member)
     }
@@ -49,6 +54,12 @@ impl Route {
     pub fn response_timeout(&self) -> Option<Duration> {
         let millis = self.config.response_timeout_millis;
         (millis > 0).then(|| Duration::from_millis(millis.into()))
+    }
+
+    /// How long a token stream may go without a token. A stream that outlasts its service keeps to the default.
+    pub fn stream_idle_timeout(&self) -> Duration {
+        let millis = self.config.open_ai.as_ref().map(|api| api.stream_idle_millis);
+        Duration::from_millis(millis.unwrap_or(120_000).into())
     }
 
     /// Each warm standby, with the address of its member's agent.

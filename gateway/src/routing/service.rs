@@ -10,7 +10,14 @@ use tokio::sync::{Semaphore, watch};
 use tower::retry::budget::TpsBudget;
 
 use super::Route;
-use crate::{memory::Usage, metrics::ServiceMetrics, quarantine::Quarantine, queue::Queue, upstream::Upstream};
+use crate::{
+    engines::Engines,
+    memory::Usage,
+    metrics::ServiceMetrics,
+    quarantine::Quarantine,
+    queue::{Queue, Turns},
+    upstream::Upstream,
+};
 
 /// At most this many requests are hedged at once from copies that are slow, rather than down. They may be slow
 /// because the service is overloaded, and doubling its requests would then overload the other copies too.
@@ -19,6 +26,11 @@ pub const MAX_HEDGES: usize = 16;
 /// Each of a service's two budgets for retries: this many, plus [`RETRY_RATIO`] of all.
 pub const MIN_RETRIES_PER_MINUTE: u32 = 600;
 const RETRY_RATIO: f32 = 0.2;
+
+/// So many continuations of token streams may be waiting for their first token, since each is a whole prefill.
+pub const MAX_PREFILLS: usize = 32;
+/// One that takes longer than this holds up the next no more.
+const PREFILL_TURN: Duration = Duration::from_secs(5);
 
 pub struct Service {
     pub name: ServiceRef,
@@ -29,6 +41,8 @@ pub struct Service {
     /// For those that were answered with an error. It is apart, so that bad requests cannot use up the other.
     pub error_budget: TpsBudget,
     pub quarantine: Quarantine,
+    pub engines: Engines,
+    pub prefills: Turns,
     /// The service's part of `--memory-limit`.
     pub memory: Usage,
     /// A task is keeping one of the service's warm standbys awake.
@@ -50,6 +64,8 @@ impl Service {
             retry_budget: budget(),
             error_budget: budget(),
             quarantine: Quarantine::default(),
+            engines: Engines::default(),
+            prefills: Turns::new(MAX_PREFILLS, PREFILL_TURN),
             memory: Usage::default(),
             is_waking: AtomicBool::new(false),
             metrics: OnceLock::new(),

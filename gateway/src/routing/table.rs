@@ -12,7 +12,11 @@ use rayfleet_probe::{Dialer, ProbeGroup};
 use rayfleet_proto::{self as proto, ServiceRef, StreamRoutesResponse, Tier};
 use tokio::time::{Instant, sleep};
 
-use super::{Backend, Changes, Route, Scope, Service, access::Access};
+use super::{
+    Backend, Changes, Route, Scope, Service,
+    access::Access,
+    hosts::{Hosts, Services},
+};
 use crate::upstream::{Addresses, MAX_CONNECTION_AGE, Upstream};
 
 pub struct RouteTable {
@@ -28,21 +32,12 @@ pub struct RouteTable {
 #[derive(Default)]
 struct Index {
     by_name: BTreeMap<ServiceRef, Arc<Service>>,
-    /// By `NAME.NAMESPACE`, which belongs to its service even if another has declared it.
-    by_own_host: HashMap<String, Arc<Service>>,
-    by_declared_host: HashMap<String, Arc<Service>>,
+    hosts: Hosts,
+    /// The services that resume token streams.
+    resuming: BTreeMap<ServiceRef, Arc<Service>>,
 }
 
 impl Index {
-    /// The map in which `host` leads to this service.
-    fn hosts_for(&mut self, service: &ServiceRef, host: &str) -> &mut HashMap<String, Arc<Service>> {
-        if host.split_once('.') == Some((&service.name, &service.namespace)) {
-            &mut self.by_own_host
-        } else {
-            &mut self.by_declared_host
-        }
-    }
-
     /// The new route of each service that the update changes. `None` removes the service.
     fn changed_routes(&self, update: StreamRoutesResponse) -> BTreeMap<ServiceRef, Option<proto::Route>> {
         let mut changed: BTreeMap<_, _> = update.removed.into_iter().map(|name| (name, None)).collect();
@@ -103,15 +98,30 @@ impl RouteTable {
         self.access.read().clone()
     }
 
-    pub fn find(&self, host: &str) -> Option<Arc<Service>> {
+    /// A host that is known but is not served here never leads to the default service, which would get requests and
+    /// credentials that were meant for another.
+    pub fn find(&self, host: &str) -> Option<Services> {
         let index = self.index.read();
-        let index = index.as_ref()?;
-        let service = match index.by_own_host.get(host) {
-            Some(_) if self.scope.declared_hosts_only => return None,
-            Some(service) => service,
-            None => index.by_declared_host.get(host)?,
+        let hosts = &index.as_ref()?.hosts;
+        let default = || {
+            let host = self.scope.default_service.as_ref()?;
+            hosts.own(host).or_else(|| hosts.declared(host))
         };
-        self.scope.includes(&service.name).then(|| service.clone())
+        let services = match hosts.own(host) {
+            Some(_) if self.scope.declared_hosts_only => return None,
+            Some(services) => services,
+            None => hosts.declared(host).or_else(default)?,
+        };
+        self.scope.includes(&services.first()?.name).then(|| services.clone())
+    }
+
+    pub fn resuming_services(&self) -> Vec<Arc<Service>> {
+        let index = self.index.read();
+        index
+            .iter()
+            .flat_map(|index| index.resuming.values())
+            .cloned()
+            .collect()
     }
 
     /// All services, in the order of their names.
@@ -154,11 +164,9 @@ impl RouteTable {
 
         // All old hosts go first, since one update may pass a host from one service to another.
         for name in changed.keys() {
-            let Some(route) = index.by_name.get(name).map(|service| service.route()) else {
-                continue;
-            };
-            for host in &route.config.hosts {
-                index.hosts_for(name, host).remove(host);
+            if let Some(service) = index.by_name.get(name) {
+                index.hosts.remove(service);
+                index.resuming.remove(name);
             }
         }
         for (name, config) in changed {
@@ -167,8 +175,9 @@ impl RouteTable {
                 .remove(&name)
                 .unwrap_or_else(|| Arc::new(Service::new(name.clone())));
             if let Some(config) = &config {
-                for host in &config.hosts {
-                    index.hosts_for(&name, host).insert(host.clone(), service.clone());
+                index.hosts.add(&service, config);
+                if config.open_ai.as_ref().is_some_and(|api| api.resume_streams) {
+                    index.resuming.insert(name.clone(), service.clone());
                 }
                 index.by_name.insert(name, service.clone());
             }
@@ -203,6 +212,7 @@ impl RouteTable {
                 Some(position) => previous.swap_remove(position),
                 None => self.start_upstream(service, &backend.member, addresses),
             };
+            upstream.set_revision(backend.revision);
             backends.push(Backend {
                 region: backend.region.clone(),
                 tier: backend.tier(),

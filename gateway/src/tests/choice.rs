@@ -221,9 +221,6 @@ async fn a_services_own_host_comes_before_one_that_another_has_declared() {
             removed,
             ..Default::default()
         });
-        assert_eq!(
-            gateway.table.find("chat.ml").unwrap().name,
-            ServiceRef::new("ml", "chat")
-        );
+        assert_eq!(gateway.service().name, ServiceRef::new("ml", "chat"));
     }
 }

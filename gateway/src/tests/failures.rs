@@ -304,7 +304,7 @@ async fn past_the_retry_budget_only_a_dead_copys_requests_are_sent_again() {
         ..route(&[&first, &second])
     })
     .await;
-    let service = gateway.table.find("chat.ml").unwrap();
+    let service = gateway.service();
     assert_eq!(
         (0..).take_while(|_| service.retry_budget.withdraw()).count(),
         MIN_RETRIES_PER_MINUTE as usize

@@ -53,16 +53,20 @@ pub struct Gateway {
 
 /// The first copy is the primary, named `0`, and the others are standbys.
 pub fn route(copies: &[&MockCopy]) -> Route {
-    let backend = |(index, copy): (usize, &&MockCopy)| Backend {
+    route_to(copies.iter().map(|copy| copy.address))
+}
+
+pub fn route_to(addresses: impl Iterator<Item = SocketAddr>) -> Route {
+    let backend = |(index, address): (usize, SocketAddr)| Backend {
         member: index.to_string(),
-        address: format!("http://{}", copy.address),
+        address: format!("http://{address}"),
         tier: if index == 0 { Tier::Primary } else { Tier::Standby }.into(),
         ..Backend::default()
     };
     Route {
         service: Some(ServiceRef::new("ml", "chat")),
         hosts: vec!["chat.ml".into()],
-        backends: copies.iter().enumerate().map(backend).collect(),
+        backends: addresses.enumerate().map(backend).collect(),
         hold_millis: 20_000,
         silence_millis: 20_000,
         ..Route::default()
@@ -114,7 +118,7 @@ impl Gateway {
     }
 
     pub fn service(&self) -> Arc<Service> {
-        self.table.find("chat.ml").unwrap()
+        self.table.find("chat.ml").unwrap()[0].clone()
     }
 
     pub fn memory_used(&self) -> usize {
@@ -131,9 +135,7 @@ impl Gateway {
     }
 
     pub fn upstream(&self, index: usize) -> Arc<Upstream> {
-        self.table.find("chat.ml").unwrap().route().backends[index]
-            .upstream
-            .clone()
+        self.service().route().backends[index].upstream.clone()
     }
 
     /// For what no HTTP library would send.

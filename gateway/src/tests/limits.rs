@@ -248,7 +248,7 @@ async fn one_services_unfinished_uploads_leave_anothers_requests_retryable() {
     );
     let unfinished = head + &"a".repeat(UPLOAD_BYTES);
     let _clients = join_all((0..16).map(|_| gateway.send_bytes(&unfinished))).await;
-    let service = gateway.table.find("uploads.ml").unwrap();
+    let service = gateway.table.find("uploads.ml").unwrap()[0].clone();
     let unbuffered = || {
         service
             .metrics

@@ -134,12 +134,7 @@ impl Fleet {
     }
 
     fn is_waking(&self) -> bool {
-        self.gateway
-            .table
-            .find("chat.ml")
-            .unwrap()
-            .is_waking
-            .load(Ordering::Relaxed)
+        self.gateway.service().is_waking.load(Ordering::Relaxed)
     }
 }
 

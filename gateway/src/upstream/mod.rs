@@ -9,7 +9,7 @@ mod response_body;
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
     time::Duration,
 };
@@ -66,6 +66,7 @@ pub struct Upstream {
     pool: Arc<Pool>,
     in_flight: InFlightCount,
     is_woken: AtomicBool,
+    revision: AtomicU32,
 }
 
 impl Upstream {
@@ -109,6 +110,7 @@ impl Upstream {
             pool,
             in_flight: InFlightCount::default(),
             is_woken: AtomicBool::new(false),
+            revision: AtomicU32::new(0),
         })
     }
 
@@ -137,6 +139,15 @@ impl Upstream {
     /// Records whether a warm standby serves, and returns whether that is a change.
     pub fn set_woken(&self, is_woken: bool) -> bool {
         self.is_woken.swap(is_woken, Ordering::Relaxed) != is_woken
+    }
+
+    /// 0 if it is not known. It is kept here, since a stream may need it after its copy has left the route.
+    pub fn revision(&self) -> u32 {
+        self.revision.load(Ordering::Relaxed)
+    }
+
+    pub fn set_revision(&self, revision: u32) {
+        self.revision.store(revision, Ordering::Relaxed);
     }
 
     pub fn close_old_connections(&self) {

@@ -19,7 +19,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
-use super::{InFlightGuard, pool::Http1Connection};
+use super::{InFlightGuard, Upstream, pool::Http1Connection};
 use crate::message::{
     BoxError, Outcome, RequestKind,
     grpc::{self, FirstMessage, Progress},
@@ -40,7 +40,7 @@ pub struct ResponseBody {
     silence_limit: Duration,
     /// Restarts after each frame, which is a sign of life whatever the probes say.
     silence: Option<BoxFuture<'static, BoxError>>,
-    cut_streams: Arc<AtomicU64>,
+    cut_streams: Option<Arc<AtomicU64>>,
 }
 
 impl ResponseBody {
@@ -58,10 +58,19 @@ impl ResponseBody {
             guard,
             silence_limit,
             silence: None,
-            cut_streams,
+            cut_streams: Some(cut_streams),
         };
         body.finish_if_read(false);
         body
+    }
+
+    pub fn upstream(&self) -> &Arc<Upstream> {
+        self.guard.upstream()
+    }
+
+    /// For a reader that may hide a cut from the client.
+    pub fn leave_cut_uncounted(&mut self) {
+        self.cut_streams = None;
     }
 
     /// For a WebSocket, which stays in flight after its empty response.
@@ -181,7 +190,9 @@ impl Body for ResponseBody {
         };
         if let Some(Err(cause)) = &frame {
             tracing::debug!(address = %self.guard.upstream().addresses.http, %cause, "a response was cut");
-            self.cut_streams.fetch_add(1, Ordering::Relaxed);
+            if let Some(count) = &self.cut_streams {
+                count.fetch_add(1, Ordering::Relaxed);
+            }
             self.unread = None;
         }
         Poll::Ready(frame)

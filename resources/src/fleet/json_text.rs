@@ -17,6 +17,10 @@ impl From<Value> for JsonText {
 }
 
 impl JsonText {
+    pub(super) fn contains(&self, part: &str) -> bool {
+        self.0.get().contains(part)
+    }
+
     pub fn tree(&self) -> Value {
         serde_json::from_str(self.0.get()).unwrap_or_default()
     }

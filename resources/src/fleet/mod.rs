@@ -2,6 +2,7 @@
 
 mod definition;
 mod json_text;
+mod open_ai;
 mod period;
 mod revision;
 mod selector;
@@ -12,6 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use definition::definition;
 pub use json_text::JsonText;
+pub use open_ai::{OpenAi, OpenAiApi};
 pub use period::Period;
 pub use revision::{Override, Revision};
 pub use selector::Selector;

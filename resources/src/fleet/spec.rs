@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{JsonText, Override, Period, Selector};
+use super::{JsonText, OpenAi, Override, Period, Selector};
 use crate::ray::{Embedded, Probe, RayServiceSpec, healing::Healing};
 
 pub const REGION_LABEL: &str = "topology.kubernetes.io/region";
@@ -173,6 +173,10 @@ pub struct Traffic {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub response_timeout: Option<Period>,
     pub access: Access,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub affinity: Option<Affinity>,
+    #[serde(rename = "openAI", skip_serializing_if = "Option::is_none")]
+    pub open_ai: Option<OpenAi>,
 }
 
 impl Default for Traffic {
@@ -185,8 +189,18 @@ impl Default for Traffic {
             min_drain: Period::seconds(0),
             response_timeout: None,
             access: Access::Open,
+            affinity: None,
+            open_ai: None,
         }
     }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Affinity {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub header: Option<String>,
+    pub prompt_prefix: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -15,6 +15,8 @@ use crate::{
 /// A service is one record in the store, and etcd's requests hold 1.5 MiB.
 const MAX_SERVICE_BYTES: usize = 512 << 10;
 const MAX_HOSTS: usize = 64;
+const MAX_MODELS: usize = 256;
+const MAX_MODEL_BYTES: usize = 256;
 const MAX_OVERRIDES: usize = 64;
 const MAX_PATCH_OPERATIONS: usize = 64;
 
@@ -71,20 +73,9 @@ impl FleetServiceSpec {
             "failover.memberAfter",
             "must be at least 1s",
         );
-        problems.require(
-            self.traffic.response_timeout.is_none_or(|timeout| timeout.millis() > 0),
-            "traffic.responseTimeout",
-            "must be at least 1ms; leave it out for no limit",
-        );
-        let hosts = &self.traffic.hosts;
-        problems.require(
-            hosts.len() <= MAX_HOSTS,
-            "traffic.hosts",
-            format_args!("takes at most {MAX_HOSTS} hosts"),
-        );
-        for (index, host) in hosts.iter().enumerate() {
-            problems.check(format!("traffic.hosts[{index}]"), names::dns_subdomain(host));
-        }
+        self.check_traffic(&mut problems);
+        self.check_affinity(&mut problems);
+        self.check_open_ai(&mut problems);
         let steps = &self.rollout.steps;
         let are_steps = steps.is_sorted_by(|a, b| a < b) && steps.iter().all(|step| (1..=100).contains(step));
         problems.require(
@@ -119,6 +110,71 @@ impl FleetServiceSpec {
             {
                 return problems.nest("", alone);
             }
+        }
+    }
+
+    fn check_traffic(&self, problems: &mut Problems) {
+        problems.require(
+            self.traffic.response_timeout.is_none_or(|timeout| timeout.millis() > 0),
+            "traffic.responseTimeout",
+            "must be at least 1ms; leave it out for no limit",
+        );
+        let hosts = &self.traffic.hosts;
+        problems.require(
+            hosts.len() <= MAX_HOSTS,
+            "traffic.hosts",
+            format_args!("takes at most {MAX_HOSTS} hosts"),
+        );
+        for (index, host) in hosts.iter().enumerate() {
+            let field = format!("traffic.hosts[{index}]");
+            let domain = host.strip_prefix("*.");
+            problems.check(&field, names::dns_subdomain(domain.unwrap_or(host)));
+            // A shorter one would cover the hosts NAME.NAMESPACE.
+            problems.require(
+                domain.is_none_or(|domain| domain.contains('.')),
+                &field,
+                "a wildcard needs a domain of two labels or more, as in *.example.com",
+            );
+        }
+    }
+
+    fn check_affinity(&self, problems: &mut Problems) {
+        let Some(affinity) = &self.traffic.affinity else { return };
+        problems.require(
+            affinity.header.is_some() || affinity.prompt_prefix,
+            "traffic.affinity",
+            "needs `header`, or `promptPrefix: true`",
+        );
+        problems.require(
+            !affinity.prompt_prefix || self.open_ai().is_some(),
+            "traffic.affinity.promptPrefix",
+            "needs traffic.openAI, since the prompt is read from OpenAI's requests",
+        );
+        if let Some(header) = &affinity.header {
+            let is_name = (1..=128).contains(&header.len())
+                && header.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+            problems.require(is_name, "traffic.affinity.header", "must be the name of a header");
+        }
+    }
+
+    fn check_open_ai(&self, problems: &mut Problems) {
+        let Some(settings) = &self.traffic.open_ai else { return };
+        problems.require(
+            settings.stream_idle_timeout >= Period::seconds(1),
+            "traffic.openAI.streamIdleTimeout",
+            "must be at least 1s",
+        );
+        problems.require(
+            settings.models.len() <= MAX_MODELS,
+            "traffic.openAI.models",
+            format_args!("takes at most {MAX_MODELS} models"),
+        );
+        for (index, model) in settings.models.iter().enumerate() {
+            problems.require(
+                (1..=MAX_MODEL_BYTES).contains(&model.len()),
+                format!("traffic.openAI.models[{index}]"),
+                format_args!("must have from 1 to {MAX_MODEL_BYTES} bytes"),
+            );
         }
     }
 

@@ -9,6 +9,7 @@ mod gateway;
 mod loopback;
 mod ray_alone;
 mod scale;
+mod streams;
 
 use std::{net::SocketAddr, process::ExitCode};
 
@@ -41,6 +42,12 @@ enum Benchmark {
     Delivery,
     /// The gateway beside HAProxy and nginx
     Gateway,
+    /// Token streams: what reading them costs, and with a real model, the pause at a seam and the gain of affinity
+    Streams {
+        /// Only the cost of reading, which is the part to profile
+        #[arg(long)]
+        without_ray: bool,
+    },
     /// The control plane and a gateway, with many fake members
     Scale(scale::Scale),
     #[command(hide = true)]
@@ -60,6 +67,8 @@ async fn main() -> ExitCode {
         }
         Benchmark::Delivery => sandbox::run_in_lab(async |lab| delivery::run(&lab, runs).await).await,
         Benchmark::Gateway => exit_code(gateway::run(runs).await),
+        Benchmark::Streams { without_ray: true } => exit_code(gateway::run_token_streams(runs).await),
+        Benchmark::Streams { .. } => sandbox::run_in_lab(async |lab| streams::run(&lab, runs).await).await,
         Benchmark::Scale(options) => exit_code(scale::run(options, runs).await),
         Benchmark::BareProxy { listen, backend } => exit_code(gateway::bare::serve(listen, backend).await),
     }

@@ -30,23 +30,27 @@ pub async fn start(lab: &Arc<Lab>) -> Result<Fleet> {
     Ok(fleet)
 }
 
-pub async fn run(mut fleet: Fleet, page: &str) -> Result<Fleet> {
+pub async fn run(mut fleet: Fleet, page: &str, llm: bool) -> Result<Fleet> {
     println!("\nWatch it on the status page. Your browser does not know the demo's CA, and will warn:\n  {page}");
-    let outcome = kill_the_active_cluster(&mut fleet).await;
+    let outcome = if llm {
+        crate::story::tell(&mut fleet).await
+    } else {
+        kill_the_active_cluster(&mut fleet).await
+    };
     if outcome.is_err() {
         fleet.save_state().await?;
     }
     outcome.map(|()| fleet)
 }
 
-async fn kill_the_active_cluster(fleet: &mut Fleet) -> Result<()> {
-    println!("\n$ rayfleet apply -f examples/{NAME}.yaml --wait");
+pub async fn apply_example(fleet: &Fleet, name: &str) -> Result<()> {
+    println!("\n$ rayfleet apply -f examples/{name}.yaml --wait");
     let applied = Instant::now();
     let mut apply = fleet.cli();
     apply.current_dir(repository()).args([
         "apply",
         "-f",
-        &format!("examples/{NAME}.yaml"),
+        &format!("examples/{name}.yaml"),
         "--wait",
         "--timeout=10m",
     ]);
@@ -56,7 +60,12 @@ async fn kill_the_active_cluster(fleet: &mut Fleet) -> Result<()> {
         Instant::now(),
         "Ray Serve runs in east, with a hot standby in west",
     );
-    show(fleet).await?;
+    show(fleet, name).await
+}
+
+async fn kill_the_active_cluster(fleet: &mut Fleet) -> Result<()> {
+    let applied = Instant::now();
+    apply_example(fleet, NAME).await?;
 
     println!("\nSending 50 POSTs a second through the gateway. Each takes up to 0.5 s, and the client never retries");
     let load = Load::start(fleet.gateway.address, HOST);
@@ -95,7 +104,7 @@ async fn kill_the_active_cluster(fleet: &mut Fleet) -> Result<()> {
     );
 
     let report = load.stop().await?;
-    show(fleet).await?;
+    show(fleet, NAME).await?;
     println!("\n{report}");
     println!(
         "The slowest of those that the kill caught took {:.2} s",
@@ -110,8 +119,8 @@ fn print_step(since: Instant, at: Instant, text: &str) {
     println!("  +{:5.1} s  {text}", (at - since).as_secs_f64());
 }
 
-async fn show(fleet: &Fleet) -> Result<()> {
-    let output = fleet.rayfleet(&["get", "services", NAME]).await?;
-    println!("\n$ rayfleet get services {NAME}\n{}", output.trim_end());
+async fn show(fleet: &Fleet, name: &str) -> Result<()> {
+    let output = fleet.rayfleet(&["get", "services", name]).await?;
+    println!("\n$ rayfleet get services {name}\n{}", output.trim_end());
     Ok(())
 }

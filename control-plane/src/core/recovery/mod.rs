@@ -116,7 +116,7 @@ impl Recovery {
         let mut route = planned?;
         for (other, theirs) in &self.inherited {
             let is_newer = other != key && (self.is_restoring() || services.get(other).is_none());
-            if is_newer {
+            if is_newer && !route.can_share_host_with(theirs) {
                 route.hosts.retain(|host| !theirs.hosts.contains(host));
             }
         }

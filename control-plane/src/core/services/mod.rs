@@ -5,6 +5,7 @@ mod hosts;
 mod instruction;
 mod observations;
 mod report;
+mod resumption;
 mod service;
 mod view;
 
@@ -59,7 +60,7 @@ impl Services {
                 .and_then(|service| recovery.require_readable_members(&service.plan).map(|()| service));
             match service {
                 Ok(service) => {
-                    services.hosts.replace(&key, None, &service.record);
+                    services.hosts.claim(&key, &service.record);
                     services.by_key.insert_mut(key, service);
                 }
                 Err(cause) => {
@@ -102,8 +103,10 @@ impl Services {
     /// Adds a service, or gives one a new record.
     pub(super) fn set_record(&mut self, key: &ObjectKey, record: ServiceRecord, now: Time) {
         let before = self.by_key.get_mut(key);
-        self.hosts
-            .replace(key, before.as_ref().map(|service| &*service.record), &record);
+        if let Some(before) = &before {
+            self.hosts.release(key, &before.record);
+        }
+        self.hosts.claim(key, &record);
         match before {
             Some(service) => service.set_record(record, now),
             None => self.by_key.insert_mut(key.clone(), Service::new(record, now)),

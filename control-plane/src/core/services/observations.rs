@@ -6,9 +6,9 @@ use std::{
 };
 
 use rayfleet_planner::{Observed, ObservedCopy, Outcome, Plan, PlannedCopy, Probe, Refusal, ResponseCounts};
-use rayfleet_proto::{self as proto, DependencyReport, ProbeResult};
+use rayfleet_proto::{self as proto, Continuation, DependencyReport, ProbeResult};
 use rayfleet_resources::{
-    names::{MemberName, ObjectKey},
+    names::{MemberName, ObjectKey, RevisionNumber},
     ray::Dependency,
 };
 
@@ -39,6 +39,7 @@ struct ProbeOfCopy {
     ever_answered: bool,
     fails_requests: bool,
     next_answers: bool,
+    engine: Option<(RevisionNumber, Continuation)>,
 }
 
 impl Observations {
@@ -82,6 +83,7 @@ impl Observations {
         self.probes.push(ProbeOfCopy {
             gateway: Some(id.clone()),
             member,
+            engine: Some((RevisionNumber(result.revision), result.continuation())),
             address: result.address,
             answers: Some(result.answering),
             ever_answered: result.ever_answered,
@@ -99,6 +101,13 @@ impl Observations {
         };
         of_gateways().any(|probe| probe.next_answers)
             && of_gateways().all(|probe| probe.next_answers || !probe.ever_answered)
+    }
+
+    /// Whether some gateway has found this of the revision's engine.
+    pub fn has_found(&self, revision: RevisionNumber, continuation: Continuation) -> bool {
+        self.probes
+            .iter()
+            .any(|probe| probe.engine == Some((revision, continuation)))
     }
 
     pub fn is_probed_by(&self, gateway: &str) -> bool {
@@ -127,6 +136,7 @@ impl Observations {
                     ever_answered: false,
                     fails_requests: false,
                     next_answers: false,
+                    engine: None,
                 });
             }
         }

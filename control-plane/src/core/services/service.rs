@@ -6,7 +6,7 @@ use std::{
 };
 
 use rayfleet_planner::{self as planner, Desired, Plan, Report, Time};
-use rayfleet_proto::Route;
+use rayfleet_proto::{OpenAi, Route};
 use rayfleet_resources::{
     names::{MemberName, ObjectKey, RevisionNumber},
     ray::Dependency,
@@ -16,7 +16,7 @@ use super::{ServiceView, catalog::Catalog, observations::Observations};
 use crate::{
     core::trace::Trace,
     store::records::{RevisionRecord, ServiceRecord},
-    traffic::planned_route,
+    traffic::{open_ai, planned_route},
 };
 
 /// So many of a service's newest revisions are kept, beside those that are in use.
@@ -25,6 +25,8 @@ const HISTORY: u32 = 10;
 #[derive(Clone)]
 pub struct Service {
     pub record: Arc<ServiceRecord>,
+    /// Derived from the record.
+    pub open_ai: Option<Arc<OpenAi>>,
     pub catalog: Catalog,
     pub plan: Plan,
     pub observations: Observations,
@@ -38,6 +40,7 @@ pub struct Service {
 impl Service {
     fn with_catalog(record: ServiceRecord, catalog: Catalog) -> Self {
         Self {
+            open_ai: open_ai(&record.spec).map(Arc::new),
             record: record.into(),
             catalog,
             plan: Plan::default(),
@@ -86,6 +89,7 @@ impl Service {
             // A revision that is tried again starts with a clean slate.
             self.observations.reset_responses();
         }
+        self.open_ai = open_ai(&record.spec).map(Arc::new);
         self.record = record.into();
     }
 
@@ -102,7 +106,7 @@ impl Service {
     }
 
     pub fn route(&self, key: &ObjectKey, members: &planner::Members) -> Route {
-        planned_route(key, &self.record, &self.plan, members)
+        planned_route(key, &self.record, self.open_ai.as_deref(), &self.plan, members)
     }
 
     pub fn report(&self, member: &str) -> Option<&Report> {

@@ -3,15 +3,15 @@
 use std::{ops::Deref, sync::Arc};
 
 use prost::Message;
-use rayfleet_planner::{self as planner, Capacity, Outcome, Phase, Time};
+use rayfleet_planner::{Capacity, Outcome, Phase, Time};
 use rayfleet_proto::{self as proto, Condition, CopyStatus, ServiceMetadata, ServiceStatus};
 use rayfleet_reasons::Reason;
 use rayfleet_resources::{fleet, names::ObjectKey, yaml};
 
-use super::{Service, report::CopyReport};
+use super::{Service, report::CopyReport, resumption::resumption};
 use crate::{
     convert::{condition, quantities, timestamp},
-    reasons::RecordProblem,
+    reasons::{RecordProblem, Resumption},
     store::records::ServiceRecord,
 };
 
@@ -49,7 +49,13 @@ impl ServiceView {
             ("Placed", &summary.placed),
             ("Progressing", &summary.progressing),
             ("Protected", &summary.protected),
-        ];
+        ]
+        .map(|(kind, planned)| condition(kind, planned.is_true(), planned.name(), planned.to_string()));
+        let resumable = resumption(service).map(|reason| {
+            let is_true = matches!(reason, Resumption::EngineContinues);
+            condition("Resumable", is_true, reason.name(), reason.to_string())
+        });
+        let conditions = conditions.into_iter().chain(resumable);
         let copies = plan
             .copies
             .iter()
@@ -71,9 +77,7 @@ impl ServiceView {
             phase: summary.phase.name().to_owned(),
             observed_generation: record.generation,
             copies: copies.collect(),
-            conditions: conditions
-                .map(|(kind, planned)| timed_condition(kind, planned, before, now))
-                .into(),
+            conditions: conditions.map(|new| with_transition_time(new, before, now)).collect(),
             revision: record.revision.0,
             last_good_revision: plan.revisions.good.unwrap_or_default().0,
             rollout_paused: record.paused,
@@ -136,9 +140,8 @@ impl ServiceView {
     }
 }
 
-fn timed_condition(kind: &str, planned: &planner::Condition, before: Option<&ServiceStatus>, now: Time) -> Condition {
-    let new = condition(kind, planned.is_true(), planned.name(), planned.to_string());
-    let last_transition_time = match before.and_then(|status| status.condition(kind)) {
+fn with_transition_time(new: Condition, before: Option<&ServiceStatus>, now: Time) -> Condition {
+    let last_transition_time = match before.and_then(|status| status.condition(&new.r#type)) {
         Some(old) if old.status == new.status => old.last_transition_time,
         _ => Some(timestamp(now)),
     };

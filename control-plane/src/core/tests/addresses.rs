@@ -27,6 +27,7 @@ impl Fleet {
             ever_answered: true,
             fails_requests: false,
             next_answering,
+            ..ProbeResult::default()
         }]);
     }
 

@@ -5,6 +5,7 @@ mod commands;
 mod liveness;
 mod purity;
 mod restore;
+mod resumption;
 mod tenants;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -303,7 +304,7 @@ impl Fleet {
             answering,
             ever_answered: true,
             fails_requests: false,
-            next_answering: false,
+            ..ProbeResult::default()
         }]);
     }
 

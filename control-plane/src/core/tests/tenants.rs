@@ -87,6 +87,63 @@ fn a_tied_host_is_only_for_its_namespace() {
 }
 
 #[test]
+fn a_wildcard_neither_covers_nor_loses_another_namespaces_host() {
+    let tenants = "namespaces: {ml: {hosts: [chat.tied.com]}}";
+    let mut fleet = Fleet::with_members(&[]).restarted_with(tenants);
+    fleet.claim("ml/chat", "a.chat.example.com").unwrap();
+    fleet.claim("ml/rest", "*.example.com").unwrap();
+    fleet.claim("ml/more", "more.example.com").unwrap();
+    fleet.claim("ml/other", "api.other.com").unwrap();
+    for (host, cause) in [
+        ("*.tied.com", "covers a host that is tied to another namespace"),
+        ("*.other.com", "covers a host of a service in another namespace"),
+        (
+            "new.example.com",
+            "is under a wildcard of a service in another namespace",
+        ),
+        (
+            "*.new.example.com",
+            "is under a wildcard of a service in another namespace",
+        ),
+    ] {
+        let refusal = fleet.claim("dev/mine", host).unwrap_err();
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+    fleet.claim("dev/mine", "*.another.com").unwrap();
+}
+
+#[test]
+fn services_share_a_host_only_within_a_namespace_and_with_models_of_their_own() {
+    let spec = |models: &[&str]| json!({"traffic": {"hosts": ["llm.example.com"], "openAI": {"models": models}}});
+    let mut fleet = Fleet::with_members(&[]);
+    fleet.apply_spec("ml/small", spec(&["small"])).unwrap();
+    fleet.apply_spec("ml/large", spec(&["large"])).unwrap();
+    let mut fleet = fleet.restarted_with("");
+    for (service, models, cause) in [
+        (
+            "dev/tiny",
+            &["tiny"][..],
+            "already belongs to a service in another namespace",
+        ),
+        (
+            "ml/tiny",
+            &["tiny", "small"],
+            "already has the model \"small\", in ml/small",
+        ),
+        ("ml/small", &[], "both need traffic.openAI.models"),
+    ] {
+        let refusal = fleet.apply_spec(service, spec(models)).unwrap_err().to_string();
+        assert!(refusal.ends_with(cause), "{refusal}");
+    }
+    fleet.delete("ml", "small");
+    fleet.apply_spec("ml/large", spec(&["large", "small"])).unwrap();
+    assert_eq!(
+        fleet.routes[&ObjectKey::new("ml", "large")].models(),
+        ["large", "small"]
+    );
+}
+
+#[test]
 fn a_namespace_at_its_quota_can_change_and_delete_but_not_grow_and_others_go_on() {
     let mut fleet = Fleet::with_members(&[]);
     for service in ["dev/a", "dev/b", "dev/c"] {

@@ -16,9 +16,18 @@ use hyper_util::rt::TokioIo;
 use tokio::{net::TcpSocket, time::sleep};
 
 pub const STREAM_PATH: &str = "/tokens";
-const TOKEN_PERIOD: Duration = Duration::from_secs(1);
+pub const CHAT_PATH: &str = "/v1/chat/completions";
+pub const SLOW_CHAT_PATH: &str = "/slow/v1/chat/completions";
 
-/// Starts a server that sends back each request's body, or at [`STREAM_PATH`] tokens without end.
+/// As vLLM writes it when it is asked for the usage in each chunk.
+fn chunk(number: u64) -> Bytes {
+    let choice = r#"{"index":0,"delta":{"content":" token"},"logprobs":null,"finish_reason":null}"#;
+    let usage = format!(r#"{{"prompt_tokens":0,"total_tokens":{number},"completion_tokens":{number}}}"#);
+    let envelope = r#""id":"chatcmpl-0123456789abcdef0123456789abcdef","object":"chat.completion.chunk","created":1767225600,"model":"bench""#;
+    format!("data: {{{envelope},\"choices\":[{choice}],\"usage\":{usage}}}\n\n").into()
+}
+
+/// Starts a server that sends back each request's body, or at the paths above tokens without end.
 pub fn start() -> Result<SocketAddr> {
     let socket = TcpSocket::new_v4()?;
     socket.set_nodelay(true)?;
@@ -26,17 +35,21 @@ pub fn start() -> Result<SocketAddr> {
     let listener = socket.listen(4096)?;
     let address = listener.local_addr()?;
     let answer = async |request: Request<Incoming>| {
-        if request.uri().path() != STREAM_PATH {
-            return anyhow::Ok(Response::new(Either::Left(Full::new(
-                request.collect().await?.to_bytes(),
-            ))));
-        }
-        let tokens = stream::unfold(Duration::ZERO, async |pause| {
-            sleep(pause).await;
-            Some((
-                Ok::<_, Infallible>(Frame::data(Bytes::from("data: token\n\n"))),
-                TOKEN_PERIOD,
-            ))
+        let (event, period): (fn(u64) -> Bytes, _) = match request.uri().path() {
+            STREAM_PATH => (|_| Bytes::from("data: token\n\n"), Duration::from_secs(1)),
+            SLOW_CHAT_PATH => (chunk, Duration::from_secs(1)),
+            CHAT_PATH => (chunk, Duration::from_millis(25)),
+            _ => {
+                return anyhow::Ok(Response::new(Either::Left(Full::new(
+                    request.collect().await?.to_bytes(),
+                ))));
+            }
+        };
+        let tokens = stream::unfold(1, move |number| async move {
+            if number > 1 {
+                sleep(period).await;
+            }
+            Some((Ok::<_, Infallible>(Frame::data(event(number))), number + 1))
         });
         Ok(Response::builder()
             .header(header::CONTENT_TYPE, "text/event-stream")

@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use super::{
-    backend::STREAM_PATH,
+    backend::{CHAT_PATH, STREAM_PATH},
     proxies::{HOST, Proxy},
 };
 use crate::figures::percentile;
@@ -27,6 +27,8 @@ const STREAMS: usize = 5000;
 const CONNECTIONS: usize = 32;
 const RUN: Duration = Duration::from_secs(3);
 const BODY: &str = r#"{"prompt": "Count the words in this small body, please.", "max_tokens": 16}"#;
+const CHAT_BODY: &str = r#"{"messages": [{"role": "user", "content": "Tell me a story."}], "stream": true}"#;
+const FAST_STREAMS: usize = 400;
 
 struct Connection(http1::SendRequest<Full<Bytes>>);
 
@@ -45,7 +47,12 @@ impl Connection {
             .header(header::HOST, HOST)
             .header(header::USER_AGENT, USER_AGENT)
             .header(header::CONTENT_TYPE, "application/json");
-        Ok(self.0.send_request(request.body(BODY.into())?).await?)
+        let body = if ["/", STREAM_PATH].contains(&path) {
+            BODY
+        } else {
+            CHAT_BODY
+        };
+        Ok(self.0.send_request(request.body(body.into())?).await?)
     }
 
     async fn echo(&mut self) -> Result<()> {
@@ -95,11 +102,35 @@ pub async fn latency(address: SocketAddr) -> Result<[f64; 2]> {
     Ok([50, 99].map(|percent| percentile(&mut times, percent)))
 }
 
+/// Reads streams that are open already, each with 40 tokens a second.
+pub async fn events_a_cpu_second(proxy: &Proxy) -> Result<f64> {
+    let open = async |_| Connection::open(proxy.address).await?.post(CHAT_PATH).await;
+    let streams = try_join_all((0..FAST_STREAMS).map(open)).await?;
+    let before = proxy.usage.cpu_seconds()?;
+    let end = Instant::now() + 2 * RUN;
+    let read = move |mut stream: Response<Incoming>| async move {
+        let mut count = 0.0;
+        while Instant::now() < end {
+            let frame = stream.frame().await.context("a stream has ended")??;
+            let data = frame.into_data().unwrap_or_default();
+            count += str::from_utf8(&data)?.matches(r#"" token""#).count() as f64;
+        }
+        anyhow::Ok((count, stream))
+    };
+    let (mut events, mut open) = (0.0, Vec::new());
+    for outcome in try_join_all(streams.into_iter().map(|stream| tokio::spawn(read(stream)))).await? {
+        let (count, stream) = outcome?;
+        events += count;
+        open.push(stream);
+    }
+    Ok(events / (proxy.usage.cpu_seconds()? - before))
+}
+
 /// Resident memory, once every stream has carried a few tokens.
-pub async fn mib_with_streams(proxy: &Proxy) -> Result<f64> {
+pub async fn mib_with_streams(proxy: &Proxy, path: &str) -> Result<f64> {
     let mut streams = Vec::new();
     while streams.len() < STREAMS {
-        let open = async |_| Connection::open(proxy.address).await?.post(STREAM_PATH).await;
+        let open = async |_| Connection::open(proxy.address).await?.post(path).await;
         streams.extend(try_join_all((0..STREAMS / 20).map(open)).await?);
     }
     for _ in 0..3 {

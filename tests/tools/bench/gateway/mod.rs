@@ -30,11 +30,32 @@ pub async fn run(runs: u8) -> Result<()> {
             if name != proxies::BARE {
                 figures.record(
                     format!("{name}: with 5,000 streams, MiB"),
-                    loads::mib_with_streams(&proxy).await?,
+                    loads::mib_with_streams(&proxy, backend::STREAM_PATH).await?,
                 );
             }
         }
     }
     figures.print("The gateway");
+    Ok(())
+}
+
+/// The same token streams, read by the gateway and only passed on by the others.
+pub async fn run_token_streams(runs: u8) -> Result<()> {
+    let (backend, mut figures) = (backend::start()?, Figures::default());
+    for _ in 0..runs {
+        for name in [proxies::RESUMING, "rayfleet", "HAProxy", "nginx"] {
+            let folder = tempfile::tempdir()?;
+            let proxy = proxies::start(name, folder.path(), backend).await?;
+            figures.record(
+                format!("{name}: token events a CPU-second"),
+                loads::events_a_cpu_second(&proxy).await?,
+            );
+            figures.record(
+                format!("{name}: with 5,000 streams, MiB"),
+                loads::mib_with_streams(&proxy, backend::SLOW_CHAT_PATH).await?,
+            );
+        }
+    }
+    figures.print("Token streams through a proxy");
     Ok(())
 }

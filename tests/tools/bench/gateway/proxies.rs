@@ -14,6 +14,7 @@ use crate::loopback::{free_address, program};
 
 pub const HOST: &str = "bench.default";
 pub const BARE: &str = "hyper alone";
+pub const RESUMING: &str = "rayfleet with resumeStreams";
 pub const NAMES: [&str; 4] = ["rayfleet", "HAProxy", "nginx", BARE];
 const CONNECTIONS: usize = 6000;
 
@@ -26,7 +27,7 @@ pub struct Proxy {
 pub async fn start(name: &str, folder: &Path, backend: SocketAddr) -> Result<Proxy> {
     let address = free_address()?;
     let process = match name {
-        "rayfleet" => gateway(folder, address, backend).await?,
+        "rayfleet" | RESUMING => gateway(folder, address, backend, name == RESUMING).await?,
         "HAProxy" => haproxy(folder, address, backend)?,
         "nginx" => nginx(folder, address, backend)?,
         _ => Command::new(env::current_exe()?)
@@ -45,7 +46,7 @@ pub async fn start(name: &str, folder: &Path, backend: SocketAddr) -> Result<Pro
 }
 
 /// The gateway joins a real fleet, and is then started again with a route to the backend in its saved table.
-async fn gateway(folder: &Path, address: SocketAddr, backend: SocketAddr) -> Result<Child> {
+async fn gateway(folder: &Path, address: SocketAddr, backend: SocketAddr, resumes_streams: bool) -> Result<Child> {
     let mut control_plane = program(folder, "rayfleet-control-plane")?;
     control_plane.args(["--data-dir=fleet", &format!("--listen={}", free_address()?)]);
     let mut control_plane = control_plane.start(&folder.join("control-plane.log"))?;
@@ -82,6 +83,10 @@ async fn gateway(folder: &Path, address: SocketAddr, backend: SocketAddr) -> Res
         "holdMillis": 30_000,
         "silenceMillis": 5000,
     }]);
+    if resumes_streams {
+        table["table"]["routes"][0]["openAi"] =
+            json!({"resumeStreams": true, "streamIdleMillis": 120_000, "atAnyPath": true});
+    }
     fs::write(saved, table.to_string())?;
     gateway.start(&folder.join("gateway.log"))
 }

@@ -1,0 +1,50 @@
+use rayfleet_proto::{Continuation, CopyRef, ProbeResult};
+use serde_json::json;
+
+use super::{Fleet, address, apply, key, manifest};
+use crate::convert::service_ref;
+
+impl Fleet {
+    fn gateway_finds(&mut self, revision: u32, continuation: Continuation) {
+        let copy = CopyRef {
+            service: service_ref(&key("chat")),
+            member: "east".into(),
+        };
+        self.gateway_sends(vec![ProbeResult {
+            copy: Some(copy),
+            address: address("east"),
+            answering: true,
+            ever_answered: true,
+            revision,
+            continuation: continuation.into(),
+            ..ProbeResult::default()
+        }]);
+    }
+
+    fn resumable(&self) -> Option<String> {
+        let view = self.state.data().services.get(&key("chat"))?.view.clone()?;
+        let condition = view.status.as_ref()?.condition("Resumable")?;
+        Some(format!("{} {}", condition.status, condition.reason))
+    }
+}
+
+#[test]
+fn only_what_a_gateway_has_found_of_the_running_revision_makes_a_service_resumable() {
+    let mut fleet = Fleet::serving();
+    assert_eq!(
+        (fleet.resumable(), fleet.routes[&key("chat")].backends[0].revision),
+        (None, 0)
+    );
+    let spec = json!({"traffic": {"openAI": {"resumeStreams": true}}});
+    fleet.command(apply(manifest("chat", spec))).unwrap();
+    assert_eq!(fleet.routes[&key("chat")].backends[0].revision, 1);
+    for (revision, found, expected) in [
+        (7, Continuation::Continues, "False NotChecked"),
+        (1, Continuation::Inconclusive, "False CheckInconclusive"),
+        (1, Continuation::StartsAfresh, "False EngineStartsAfresh"),
+        (1, Continuation::Continues, "True EngineContinues"),
+    ] {
+        fleet.gateway_finds(revision, found);
+        assert_eq!(fleet.resumable().unwrap(), expected);
+    }
+}
