@@ -356,5 +356,6 @@ async fn streams_beyond_the_services_share_of_memory_go_on_but_cannot_be_continu
     first.set_fault(Some((3, Fault::BreakOff)));
     let error = clients.pop().unwrap().error().await;
     assert!(error.contains("memory"), "{error}");
-    clients.swap_remove(0).assert_whole().await;
+    // These are within the share. They break together, and the reserve has room for only a few of their continuations.
+    join_all(clients.drain(..40).map(Client::assert_whole)).await;
 }

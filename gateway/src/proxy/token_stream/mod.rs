@@ -156,11 +156,18 @@ impl TokenStream {
         source.record_progress(now);
     }
 
+    /// What is kept so that the answer can be continued.
+    fn bytes(&self) -> usize {
+        let body = self.request.as_ref().and_then(|request| request.body.whole());
+        body.map_or(0, <[u8]>::len) + self.answer.bytes()
+    }
+
     /// Charges the request and the text to the service. If it has had its share, the answer gives them up.
     fn keep_within(&mut self, memory: &mut Reservation<'_>) {
-        let Some(request) = &self.request else { return };
-        let needed = request.body.whole().map_or(0, <[u8]>::len) + self.answer.bytes();
-        let fits = memory.grow_to(needed, Purpose::Upload);
+        if self.request.is_none() {
+            return;
+        }
+        let fits = memory.grow_to(self.bytes(), Purpose::Upload);
         if !fits {
             self.answer.obstruct(Obstacle::Memory);
         }

@@ -16,7 +16,7 @@ use super::{
     source::{Broken, Cause, Source},
 };
 use crate::{
-    memory::Purpose,
+    memory::{Purpose, Reservation},
     message::{ForwardedRequest, headers},
     proxy::{Proxy, dispatch::dispatch, local_reply},
     routing::Service,
@@ -26,7 +26,7 @@ use crate::{
 const MAX_RESUMPTIONS: usize = 4;
 /// Probes need this long to show that a copy whose connections broke has died.
 const PROBE_TIME: Duration = Duration::from_millis(700);
-/// The pause before a copy that had no room is asked again.
+/// The pause before room that was lacking, in a copy or in memory, is asked for again.
 const BUSY_PAUSE: Duration = Duration::from_millis(500);
 
 /// The end of an answer that is not whole.
@@ -109,20 +109,33 @@ impl<'a> Resumer<'a> {
 
         let hold = self.service.route().hold();
         let turn = self.service.prefills.wait(hold).await;
+        let _memory = self
+            .reserve(stream.bytes(), Instant::now() + hold)
+            .await
+            .map_err(refused)?;
         let Some(mut request) = next_request(stream, out).map_err(refused)? else {
             return Ok(None);
         };
         request.hints.avoided = Some(broken.upstream.member.clone());
-        let mut memory = self.proxy.memory.reservation(&self.service.memory);
-        if !memory.grow(request.body.whole().map_or(0, <[u8]>::len), Purpose::Waiting) {
-            return Err(refused(Obstacle::Memory));
-        }
         let body = self.send(Arc::new(request), Instant::now() + hold).await;
         Ok(Some(Source::new(
             body.map_err(|why| failed(&why))?,
             self.service,
             Some(turn),
         )))
+    }
+
+    /// A continuation's request is a second copy of the first. When many streams break at once, they take turns with the
+    /// service's reserve, which each needs only until its response begins.
+    async fn reserve(&self, bytes: usize, deadline: Instant) -> Result<Reservation<'a>, Obstacle> {
+        let mut memory = self.proxy.memory.reservation(&self.service.memory);
+        while !memory.grow(bytes, Purpose::Waiting) {
+            if Instant::now() >= deadline {
+                return Err(Obstacle::Memory);
+            }
+            sleep(BUSY_PAUSE).await;
+        }
+        Ok(memory)
     }
 
     /// With no copy at all, one may still come in time.
