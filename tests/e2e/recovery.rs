@@ -76,7 +76,7 @@ pub async fn a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing(
         })
         .await?;
     fleet.members["east"].until_count("rayservices", 2).await?;
-    fleet.until_gateway_has_saved("later").await?;
+    fleet.until_gateway_has_backend("later").await?;
     let before = copies(fleet).await?;
 
     fleet.control_plane.kill().await?;
@@ -91,7 +91,7 @@ pub async fn a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing(
         .await?;
     assert!(fleet.refusals().await?.contains("another fleet's CA"));
     nothing_changes(fleet, &before).await?;
-    fleet.until_gateway_has_saved("later").await?;
+    fleet.until_gateway_has_backend("later").await?;
 
     let differences = ["later east UnknownCopy", "word-count east OtherRevision"];
     fleet.control_plane.kill().await?;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use rayfleet_proto::{
-    GetMemberRequest, GetServiceRequest, ListMembersRequest, ServiceStatus, StreamRoutesResponse,
+    GetMemberRequest, GetServiceRequest, ListMembersRequest, Route, ServiceStatus, StreamRoutesResponse,
     fleet_api_client::FleetApiClient,
 };
 use rayfleet_startup::config;
@@ -274,23 +274,41 @@ impl Fleet {
 
     pub async fn until_gateway_has_saved(&self, part: &str) -> Result<()> {
         until(&format!("the gateway's saved table has {part}"), 30, async || {
-            let mut routes = BTreeMap::new();
-            for line in fs::read_to_string(self.gateway.data_dir.join("routes.json"))?.lines() {
-                let update: StreamRoutesResponse =
-                    serde_json::from_value(serde_json::from_str::<Value>(line)?["table"].take())?;
-                routes.extend(update.removed.into_iter().map(|name| (Some(name), None)));
-                routes.extend(
-                    update
-                        .routes
-                        .into_iter()
-                        .map(|route| (route.service.clone(), Some(route))),
-                );
-            }
-            let table = serde_json::to_string(&routes.values().collect::<Vec<_>>())?;
+            let table = serde_json::to_string(&self.saved_routes()?)?;
             ensure!(table.contains(part), "{table}");
             Ok(())
         })
         .await
+    }
+
+    /// A route is saved as soon as its service is applied, but gets a backend only when an agent has reported one.
+    pub async fn until_gateway_has_backend(&self, service: &str) -> Result<()> {
+        until(
+            &format!("the gateway has saved a backend of {service}"),
+            30,
+            async || {
+                let routes = self.saved_routes()?;
+                let route = routes
+                    .iter()
+                    .find(|route| route.service.as_ref().is_some_and(|it| it.name == service));
+                ensure!(route.is_some_and(|route| !route.backends.is_empty()), "{route:?}");
+                Ok(())
+            },
+        )
+        .await
+    }
+
+    fn saved_routes(&self) -> Result<Vec<Route>> {
+        let mut routes = BTreeMap::new();
+        for line in fs::read_to_string(self.gateway.data_dir.join("routes.json"))?.lines() {
+            let update: StreamRoutesResponse =
+                serde_json::from_value(serde_json::from_str::<Value>(line)?["table"].take())?;
+            for name in update.removed {
+                routes.remove(&Some(name));
+            }
+            routes.extend(update.routes.into_iter().map(|route| (route.service.clone(), route)));
+        }
+        Ok(routes.into_values().collect())
     }
 
     /// Writes the state of the fleet and of each member beside their logs.
