@@ -60,7 +60,7 @@ macro_rules! tests {
 }
 
 macro_rules! on_both_stores {
-    ($($tests:tt)+) => { [tests!("", NoMembers: $($tests)+), tests!("etcd::", OnEtcd: $($tests)+)].concat() };
+    ($($tests:tt)+) => { [tests!("", NoMembers: $($tests)+), tests!("extended::etcd::", OnEtcd: $($tests)+)].concat() };
 }
 
 fn all_tests() -> Vec<Test> {
@@ -75,7 +75,6 @@ fn all_tests() -> Vec<Test> {
             tenants::a_gateway_that_waits_to_join_can_be_stopped,
             identity::a_token_admits_only_whom_it_was_made_for,
             identity::a_name_belongs_to_one_cluster_until_an_admin_resets_it,
-            identity::certificates_are_renewed_and_the_ca_is_replaced_without_a_restart,
             gateways::a_drain_names_the_replica_that_it_waits_for_until_that_leaves_or_is_revoked,
             gateways::an_edited_route_table_freezes_nothing_and_is_replaced,
             gateways::client_keys_hold_without_the_control_plane_and_can_be_revoked,
@@ -89,22 +88,23 @@ fn all_tests() -> Vec<Test> {
             rest::a_service_is_driven_over_rest_and_every_documented_route_keeps_to_its_role,
             api_server::the_same_body_changes_nothing_and_what_was_made_outlasts_a_restart,
             cli::it_has_kubectls_habits,
-            page::it_asks_for_a_token_and_stays_small_with_a_thousand_services,
-            gitops::a_service_has_one_source_and_only_a_deliberate_delete_deletes_it,
             install::the_agents_chart_keeps_its_own_crds_and_leaves_any_other_alone,
             install::a_fleet_from_the_charts_is_driven_by_kubectl_watched_upgraded_and_survives_a_death,
-            agent::a_copy_is_repaired_and_then_nothing_is_written,
             agent::what_the_fleet_does_not_own_is_left_alone,
             agent::without_a_token_it_is_a_stand_alone_operator,
             ray_cluster::its_children_follow_the_spec_under_the_longest_name,
             ray_service::cheap_changes_go_in_place_and_an_idle_service_costs_nothing,
-            ray_service::an_upgrade_switches_only_when_all_is_well_and_survives_restarts,
             kuberay::a_service_is_adopted_watched_and_taken_over_without_a_restart,
             placement::a_copy_goes_where_its_pods_fit_and_its_secret_is_with_that_members_overrides,
             placement::orders_survive_a_restart_and_orphans_keep_running,
             placement::many_services_are_orphaned_at_once_and_none_stays_exposed,
         ),
         tests!("extended::", NoMembers:
+            identity::certificates_are_renewed_and_the_ca_is_replaced_without_a_restart,
+            page::it_asks_for_a_token_and_stays_small_with_a_thousand_services,
+            gitops::a_service_has_one_source_and_only_a_deliberate_delete_deletes_it,
+            agent::a_copy_is_repaired_and_then_nothing_is_written,
+            ray_service::an_upgrade_switches_only_when_all_is_well_and_survives_restarts,
             identity::the_control_plane_can_move_and_be_reached_through_a_proxy,
             ingress::it_restarts_and_serves_with_expired_certificates_and_no_control_plane_agent_or_api,
             abuse::a_dead_member_is_replaced_while_tenants_do_their_worst,
@@ -132,9 +132,9 @@ fn all_tests() -> Vec<Test> {
             failover::a_hot_standby_loses_no_request_and_the_returning_copy_is_removed,
             traffic::a_gateway_wakes_a_warm_standby_with_the_control_plane_dead,
             requests::a_replicas_death_fails_no_request_and_a_poisonous_one_costs_two,
-            api::grpcurl_and_python_read_global_status,
         ),
         tests!("extended::", ThreeClusters:
+            api::grpcurl_and_python_read_global_status,
             ingress::it_lets_in_only_gateways_shows_no_prompt_and_restarts_without_a_failed_request,
             ingress::members_with_no_way_in_fail_over_to_a_hot_standby,
             ingress::members_with_no_way_in_fail_over_to_a_warm_standby,
@@ -172,7 +172,7 @@ fn all_tests() -> Vec<Test> {
             token_streams::an_engine_that_starts_afresh_shows_in_the_status_and_its_cut_streams_raise,
         ),
         other_ray_versions().flat_map(tests_on_ray).collect(),
-        tests!("", ThreeClusters: replicas::a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member),
+        tests!("extended::", ThreeClusters: replicas::a_fleet_moves_to_etcd_and_survives_its_leader_dying_with_a_member),
         match std::env::var_os("KUBERAY_OPERATOR") {
             Some(_) => tests!("extended::", NoMembers: kuberay::the_real_operator_hands_over_and_takes_back_under_load),
             None => Vec::new(),
