@@ -14,7 +14,7 @@ use crate::support::{
 
 pub async fn one_serves_while_another_cannot_be_imported_and_that_is_tried_again(fleet: &mut Fleet) -> Result<()> {
     let applications = json!([
-        {"name": NAME, "import_path": "word_count:app", "deployments": [{"name": "WordCount", "max_ongoing_requests": 200, "ray_actor_options": {"num_cpus": 0}}]},
+        {"name": NAME, "import_path": "word_count:app", "deployments": [{"name": "WordCount", "max_ongoing_requests": 200}]},
         {"name": "late", "route_prefix": "/late", "import_path": "late:app"},
     ]);
     let mut example = (Example::read()?.without_standby())
@@ -24,7 +24,7 @@ pub async fn one_serves_while_another_cannot_be_imported_and_that_is_tried_again
         )
         .with(
             "rayService.rayClusterConfig.workerGroupSpecs.0.rayStartParams.num-cpus",
-            json!("2"),
+            json!("3"),
         );
     example.code["data"]["late.py"] = "open('/tmp/mended').close()\nfrom word_count import app\n".into();
     example.apply(fleet).await?;

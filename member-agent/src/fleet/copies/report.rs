@@ -107,6 +107,14 @@ pub fn of(
     report
 }
 
+/// An application that runs serves only if some Serve proxy takes requests for it.
+pub fn reachable(mut routes: Vec<proto::ApplicationRoute>, endpoints: i32) -> Vec<proto::ApplicationRoute> {
+    for route in &mut routes {
+        route.serving &= endpoints > 0;
+    }
+    routes
+}
+
 /// The control plane rolls a revision back, or moves a copy, by this.
 fn fault(reason: UnhealthyReason, status: &RayServiceStatus) -> Fault {
     let active = &status.active_service_status;
@@ -189,5 +197,26 @@ fn application(
         status,
         message,
         deployments: deployments.collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_application_behind_no_ready_proxy_does_not_serve() {
+        let routes = [true, false].map(|serving| proto::ApplicationRoute {
+            serving,
+            ..Default::default()
+        });
+        let serving = |endpoints| -> Vec<_> {
+            reachable(routes.to_vec(), endpoints)
+                .iter()
+                .map(|it| it.serving)
+                .collect()
+        };
+        assert_eq!(serving(1), [true, false]);
+        assert_eq!(serving(0), [false, false]);
     }
 }

@@ -69,6 +69,7 @@ impl Reporter {
         let addresses = self
             .exposure
             .addresses(&self.membership, &key, self.table.has_switched(&key));
+        let endpoints = observed.status.num_serve_endpoints;
         let mut report = report::of(&key, service.as_deref(), observed.status, addresses, outcome.as_ref());
         report.ignored = observed.ignored;
         report.replicas_unknown = report.serving && contents.is_none();
@@ -79,7 +80,7 @@ impl Reporter {
         }
         // The status lists none while Ray cannot be asked, and the contents are then out of date.
         if !report.applications.is_empty() {
-            report.application_routes = contents.applications;
+            report.application_routes = report::reachable(contents.applications, endpoints);
         }
         if *self.is_stood_down.borrow() {
             report.conditions.push(report::stood_down());
