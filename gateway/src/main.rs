@@ -114,7 +114,10 @@ async fn run(options: Options) -> Result<()> {
     };
     let identity = identity.context("this gateway has not joined a fleet yet: pass --join TOKEN")?;
 
-    dialer.links.trust.set_credentials(&identity.credentials)?;
+    // Copies that are not behind a member ingress need no certificate, so the saved routes are still of use.
+    if let Err(error) = dialer.links.trust.set_credentials(&identity.credentials) {
+        tracing::error!(%error, "cannot use the certificate in identity.json, so no member ingress can be reached");
+    }
     let mut tunnel_address = String::new();
     if let Some(address) = options.tunnel_listen {
         let socket = listen::bind(address).await?;

@@ -74,6 +74,21 @@ pub async fn an_edited_route_table_freezes_nothing_and_is_replaced(fleet: &mut F
     Ok(())
 }
 
+/// The service has no copy, so its route gives 503 where an unknown host gets 404.
+pub async fn an_unreadable_certificate_leaves_the_saved_routes_in_use(fleet: &mut Fleet) -> Result<()> {
+    Example::read()?.with("traffic.hold", json!("0s")).apply(fleet).await?;
+    fleet.until_gateway_has_saved(HOST).await?;
+    fleet.gateway.kill().await?;
+    let path = fleet.gateway.data_dir.join("identity.json");
+    let mut saved: Value = serde_json::from_slice(&fs::read(&path)?)?;
+    saved["joined"]["credentials"]["certificate"] = json!("");
+    fs::write(&path, saved.to_string())?;
+    fleet.gateway.start().await?;
+    fleet.gateway.until_logged("cannot use the certificate").await?;
+    assert_eq!(status_with_key(fleet, "none").await?, "503");
+    Ok(())
+}
+
 async fn status_with_key(fleet: &Fleet, key: &str) -> Result<String> {
     let mut curl = fleet.lab.command("curl");
     curl.args([

@@ -77,6 +77,7 @@ fn all_tests() -> Vec<Test> {
             identity::a_name_belongs_to_one_cluster_until_an_admin_resets_it,
             gateways::a_drain_names_the_replica_that_it_waits_for_until_that_leaves_or_is_revoked,
             gateways::an_edited_route_table_freezes_nothing_and_is_replaced,
+            gateways::an_unreadable_certificate_leaves_the_saved_routes_in_use,
             gateways::client_keys_hold_without_the_control_plane_and_can_be_revoked,
             gateways::a_renewal_changes_the_key_and_an_older_backup_still_lets_the_gateway_in,
             ingress::a_bare_agent_serves_the_ingress_itself_at_an_address_or_through_a_tunnel,
