@@ -1,7 +1,7 @@
-use rayfleet_proto::{AddressChange, CopyRef, CopyReport, ProbeResult};
+use rayfleet_proto::{AddressChange, CopyReport, ProbeResult};
 
-use super::{Fleet, address, key, serving};
-use crate::{convert::service_ref, core::Command};
+use super::{Fleet, address, answered, key, serving};
+use crate::core::Command;
 
 const INGRESS: &str = "tunnel://east";
 
@@ -16,18 +16,9 @@ impl Fleet {
     }
 
     fn gateway_probes_next_address(&mut self, next_answering: bool) {
-        let copy = CopyRef {
-            service: service_ref(&key("chat")),
-            member: "east".into(),
-        };
         self.gateway_sends(vec![ProbeResult {
-            copy: Some(copy),
-            address: address("east"),
-            answering: true,
-            ever_answered: true,
-            fails_requests: false,
             next_answering,
-            ..ProbeResult::default()
+            ..answered("chat", "east")
         }]);
     }
 

@@ -93,6 +93,21 @@ fn address(member: &str) -> String {
     format!("http://{member}.invalid:8000")
 }
 
+/// A gateway's report of a copy that answers its probes.
+fn answered(service: &str, member: &str) -> ProbeResult {
+    let copy = CopyRef {
+        service: service_ref(&key(service)),
+        member: member.into(),
+    };
+    ProbeResult {
+        copy: Some(copy),
+        address: address(member),
+        answering: true,
+        ever_answered: true,
+        ..ProbeResult::default()
+    }
+}
+
 fn serving(service: &str, member: &str, revision: u32) -> CopyReport {
     CopyReport {
         service: service_ref(&key(service)),
@@ -294,17 +309,9 @@ impl Fleet {
     }
 
     fn gateway_probes(&mut self, service: &str, member: &str, answering: bool) {
-        let copy = Some(CopyRef {
-            service: service_ref(&key(service)),
-            member: member.into(),
-        });
         self.gateway_sends(vec![ProbeResult {
-            copy,
-            address: address(member),
             answering,
-            ever_answered: true,
-            fails_requests: false,
-            ..ProbeResult::default()
+            ..answered(service, member)
         }]);
     }
 

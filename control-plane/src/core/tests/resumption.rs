@@ -1,23 +1,14 @@
-use rayfleet_proto::{Continuation, CopyRef, ProbeResult};
+use rayfleet_proto::{Continuation, ProbeResult};
 use serde_json::json;
 
-use super::{Fleet, address, apply, key, manifest};
-use crate::convert::service_ref;
+use super::{Fleet, answered, apply, key, manifest};
 
 impl Fleet {
     fn gateway_finds(&mut self, revision: u32, continuation: Continuation) {
-        let copy = CopyRef {
-            service: service_ref(&key("chat")),
-            member: "east".into(),
-        };
         self.gateway_sends(vec![ProbeResult {
-            copy: Some(copy),
-            address: address("east"),
-            answering: true,
-            ever_answered: true,
             revision,
             continuation: continuation.into(),
-            ..ProbeResult::default()
+            ..answered("chat", "east")
         }]);
     }
 
