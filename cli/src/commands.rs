@@ -39,6 +39,9 @@ pub enum Command {
     /// Follow and control a service's revisions
     #[command(subcommand)]
     Rollout(Rollout),
+    /// Change a member's labels
+    #[command(subcommand)]
+    Label(Label),
     /// Stop placing new copies in a member
     Cordon { member: String },
     /// Undo a cordon or a drain
@@ -434,6 +437,27 @@ pub struct TokenOptions {
     /// How long the token can be used. For a client the default is 365d
     #[arg(long, default_value = "24h", default_value_if("client", ArgPredicate::IsPresent, "365d"), value_parser = humantime::parse_duration)]
     pub ttl: Duration,
+}
+
+#[derive(Subcommand)]
+pub enum Label {
+    /// Set or remove labels. A number in rayfleet.dev/cost makes a member the later choice among equals
+    #[command(alias = "members")]
+    Member {
+        name: String,
+        /// KEY=VALUE sets a label, and KEY- removes it
+        #[arg(required = true, value_name = "KEY=VALUE|KEY-", value_parser = label_change)]
+        changes: Vec<(String, Option<String>)>,
+    },
+}
+
+/// The value is `None` for a removal.
+fn label_change(text: &str) -> Result<(String, Option<String>), &'static str> {
+    match (text.split_once('='), text.strip_suffix('-')) {
+        (Some((key, value)), _) => Ok((key.to_owned(), Some(value.to_owned()))),
+        (None, Some(key)) => Ok((key.to_owned(), None)),
+        (None, None) => Err("write KEY=VALUE to set a label, or KEY- to remove one"),
+    }
 }
 
 fn label(text: &str) -> Result<(String, String), &'static str> {

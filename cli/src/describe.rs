@@ -75,6 +75,7 @@ async fn service(client: &mut Client, name: ServiceRef) -> Result<ServiceRef> {
         ),
         ("Labels", key_values(&metadata.labels)),
         ("Source", metadata.source),
+        ("Standby GPUs", status.standby_gpus.to_string()),
         ("Created", time(metadata.creation_timestamp)),
         ("Deleted", time(metadata.deletion_timestamp)),
     ])?;
@@ -183,6 +184,7 @@ pub async fn fleet(mut client: Client, format: Format) -> Result<()> {
         ("Unprotected", summary.unprotected_services.to_string()),
         ("Members", counts(&summary.members)),
         ("Free GPUs", summary.free_gpus.to_string()),
+        ("Standby GPUs", summary.standby_gpus.to_string()),
         ("Gateway replicas", summary.gateway_replicas.to_string()),
         ("Frozen", summary.frozen.to_string()),
     ])

@@ -55,6 +55,7 @@ async fn run(globals: GlobalOptions, command: Command) -> Result<()> {
         Command::Wait(options) => wait::wait(globals, options).await,
         Command::Delete(options) => operations::delete(globals, options).await,
         Command::Rollout(action) => operations::rollout(globals, action).await,
+        Command::Label(label) => operations::label(globals, label).await,
         Command::Cordon { member } => {
             operations::set_member_use(globals, &member, MemberUse::Cordoned, "is cordoned").await
         }

@@ -1,4 +1,4 @@
-//! The commands that operate the fleet: cordon, drain, failover, freeze, delete and rollout.
+//! The commands that operate the fleet: label, cordon, drain, failover, freeze, delete and rollout.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use tonic::Code;
 
 use crate::{
     Client,
-    commands::{Delete, DeleteFlags, DeleteOptions, Files, Rollout, Wait},
+    commands::{Delete, DeleteFlags, DeleteOptions, Files, Label, Rollout, Wait},
     connection::GlobalOptions,
     files, get, output, queries, wait,
 };
@@ -23,6 +23,21 @@ pub async fn set_member_use(globals: &GlobalOptions, name: &str, usage: MemberUs
         })
         .await?;
     output::line(format_args!("{name} {message}"))
+}
+
+pub async fn label(globals: &GlobalOptions, Label::Member { name, changes }: Label) -> Result<()> {
+    let mut request = LabelMemberRequest {
+        name: name.clone(),
+        ..Default::default()
+    };
+    for (key, value) in changes {
+        match value {
+            Some(value) => drop(request.set.insert(key, value)),
+            None => request.remove.push(key),
+        }
+    }
+    globals.client().await?.label_member(request).await?;
+    output::line(format_args!("{name} is labelled"))
 }
 
 pub async fn drain(globals: &GlobalOptions, name: String, wait: Wait) -> Result<()> {

@@ -57,17 +57,27 @@ pub async fn what_if(mut client: Client, lose: Vec<String>, format: Format) -> R
     let affected = response.services.len();
     let down = response.services.iter().filter(|service| !service.survives).count();
     let rows = response.services.into_iter().map(|it| {
-        let unplaced = if it.unplaced.is_empty() || !it.survives {
+        let unplaced = if it.unplaced.is_empty() || !it.survives || !it.preempted.is_empty() {
             String::new()
         } else {
             format!("; no new copy fits: {}", it.unplaced)
+        };
+        let victims: Vec<_> = it
+            .preempted
+            .into_iter()
+            .map(|copy| format!("{} in {}", name(copy.service), copy.member))
+            .collect();
+        let preempted = if victims.is_empty() {
+            String::new()
+        } else {
+            format!("; {} would give way", victims.join(", "))
         };
         [
             name(it.service),
             it.survives.to_string(),
             it.reason,
             it.new_copies.join(","),
-            it.message + &unplaced,
+            it.message + &preempted + &unplaced,
         ]
     });
     output::table(["SERVICE", "SURVIVES", "REASON", "NEW COPIES", "MESSAGE"], rows)?;

@@ -30,7 +30,7 @@ function showSummary(services, members, summary) {
     tile("Protected", services.filter(isProtected).length, unless(unprotected, services, "unprotected", "All protected")),
     tile("Members", members.length, summary.frozen ? mark("The fleet is frozen") : unless(silent, members, "not heard", "All ready")),
     tile("Gateway replicas", summary.gatewayReplicas, summary.gatewayReplicas > 0 ? mark("Linked", "good") : mark("None is heard", "bad")),
-    tile("Free GPUs", summary.freeGpus, muted("In ready members")),
+    tile("Free GPUs", summary.freeGpus, muted(`In ready members. Standbys hold ${summary.standbyGpus}`)),
   );
 }
 

@@ -108,6 +108,11 @@ fn measure_services(services: &[Arc<ServiceView>], registry: &mut Registry) {
     flag("service_launched", "1 once a replica of some revision has run", |it| {
         it.last_good_revision > 0
     });
+    flag(
+        "service_short_of_capacity",
+        "1 while its condition Sufficient is false",
+        |it| it.condition("Sufficient").is_some() && !it.holds("Sufficient"),
+    );
     flag("service_healthy", "1 in the phase Healthy", ServiceStatus::is_healthy);
     flag(
         "service_rollout_failed",
@@ -118,6 +123,13 @@ fn measure_services(services: &[Arc<ServiceView>], registry: &mut Registry) {
         "service_rollout_pending",
         "1 while the newest revision is neither good, failed nor paused",
         |it| it.revision != it.last_good_revision && it.failure().is_none() && !it.rollout_paused,
+    );
+    registry.gauges(
+        "service_standby_gpus",
+        "Those that its standbys hold",
+        existing
+            .iter()
+            .map(|(labels, status)| (labels.clone(), status.standby_gpus)),
     );
     let copies = || {
         existing.iter().flat_map(|(labels, status)| {

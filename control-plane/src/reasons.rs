@@ -1,6 +1,9 @@
 //! The reasons that the control plane itself gives, with their texts. The planner has those of its decisions.
 
-use std::fmt::{self, Display, Formatter};
+use std::{
+    collections::BTreeMap,
+    fmt::{self, Display, Formatter},
+};
 
 use rayfleet_planner::CopyRole;
 use rayfleet_proto::TrustedIdentity;
@@ -47,6 +50,9 @@ reasons! {
         /// A member was cordoned. It keeps its copies, and gets no new ones.
         #[action = "Run `rayfleet uncordon` when it should take copies again."]
         MemberCordoned = "MemberCordoned",
+        /// A member's labels were changed. The message has the new ones.
+        #[action = "Nothing. Copies whose `memberSelector` no longer matches move to other members."]
+        MemberLabelled { labels: BTreeMap<String, String> } = "MemberLabelled",
         /// A member is being drained. Its copies move to other members.
         #[action = "Run `rayfleet uncordon` when it should take copies again."]
         MemberDraining = "MemberDraining",
@@ -162,6 +168,10 @@ impl Display for Action {
                     .map(|it| format!("{}/{} {:.12}", it.role, it.name, it.id))
                     .collect();
                 f.write_str(&names.join(", "))
+            }
+            Self::MemberLabelled { labels } => {
+                let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+                f.write_str(&labels.join(","))
             }
             Self::AuthorityRotated => f.write_str("both CAs are trusted until the overlap ends"),
             Self::AuthorityRetired => f.write_str("the old CA is no longer trusted"),

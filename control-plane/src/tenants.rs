@@ -1,4 +1,4 @@
-//! What an admin allows each namespace: its quota, and the hosts that are tied to it.
+//! What an admin allows each namespace: its quota, its highest priority, and the hosts that are tied to it.
 
 use std::{collections::BTreeMap, fs, path::Path};
 
@@ -33,13 +33,16 @@ pub struct Tenants {
     total_storage: Option<Quantity>,
     /// For every namespace.
     quota: Quota,
+    /// The highest `placement.priority`, for every namespace.
+    max_priority: Option<i32>,
     namespaces: BTreeMap<String, Tenant>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct Tenant {
     quota: Quota,
+    max_priority: Option<i32>,
     /// Each is a host, or `*.` and a domain.
     hosts: Vec<String>,
 }
@@ -101,6 +104,11 @@ impl Tenants {
         self.namespaces
             .get(namespace)
             .map_or(common, |tenant| tenant.quota.or(common))
+    }
+
+    pub fn max_priority(&self, namespace: &str) -> i32 {
+        let own = self.namespaces.get(namespace).and_then(|tenant| tenant.max_priority);
+        own.or(self.max_priority).unwrap_or(i32::MAX)
     }
 
     pub fn has(&self, namespace: &str) -> bool {

@@ -6,7 +6,7 @@ pub use crate::reasons::CommandRefusal;
 use crate::{
     CopyReason, Desired, Eviction, Fleet, Observed, Plan, Time, Verdict,
     decision::{CopyChange, Decisions},
-    placement::candidates,
+    placement::candidates::{self, WithoutRoom},
     reasons::CommandObstacle,
     steps,
     view::{CopyView, View},
@@ -61,7 +61,7 @@ fn fail_over<'a>(
     if let Some(member) = to {
         return Err(CommandObstacle::NoReadyStandby { member: member.clone() }.into());
     }
-    candidates::replacement(view).map_err(CommandRefusal::Placement)?;
+    candidates::replacement(view, WithoutRoom::Preempt).map_err(CommandRefusal::Placement)?;
     Ok(evict(active, Eviction::ManualFailover))
 }
 
@@ -73,7 +73,7 @@ fn fail_back<'a>(view: &View<'a>) -> Result<Decisions<'a>, CommandObstacle> {
     }
     // A standby would take the role, and the preferred member only the standby's place.
     let has_standbys = view.desired.spec.placement.standby.count > 0;
-    match candidates::replacement(view) {
+    match candidates::replacement(view, WithoutRoom::Preempt) {
         Ok(new) if !has_standbys && view.preference(new.member) < active.preference => {
             Ok(evict(active, Eviction::FailedBack))
         }

@@ -1,10 +1,10 @@
 //! What a step returns.
 
-use rayfleet_resources::names::{MemberName, RevisionNumber};
+use rayfleet_resources::names::{MemberName, ObjectKey, RevisionNumber};
 
 use crate::{
-    CopyHealth, CopyReason, Endpoints, Eviction, Failure, PlannedCopy, Refusal, Time, Verdict, plan::NewRevision,
-    view::CopyView,
+    CopyHealth, CopyReason, CopySize, Demand, Endpoints, Eviction, Failure, Overflow, PlannedCopy, Refusal,
+    StartupTimes, Time, Verdict, plan::NewRevision, reasons::Sufficiency, view::CopyView,
 };
 
 pub(crate) enum Decision<'a> {
@@ -19,6 +19,11 @@ pub(crate) enum Decision<'a> {
         until: Time,
     },
     StopAvoidingMember(MemberName),
+    /// No copy is to wait for nodes in the member again.
+    MarkTried(&'a MemberName),
+    ForgetTried,
+    SetDemand(Demand),
+    SetStartupTimes(StartupTimes),
     /// The service had no good revision, and this one has run.
     SetFirstGoodRevision(RevisionNumber),
     /// The revision has been rolled out to the end.
@@ -28,6 +33,7 @@ pub(crate) enum Decision<'a> {
     SetBaselineErrorPercent(Option<u64>),
     ReportUnplaced(Refusal),
     ReportStalled(Refusal),
+    ReportSufficiency(Sufficiency),
     ReplanAt(Time),
 }
 
@@ -37,6 +43,7 @@ pub(crate) enum CopyChange {
     SetEndpoints(Endpoints),
     SetHealth(CopyHealth),
     MarkServed,
+    MarkStarted,
     Wake,
     EndBackoff,
     Rebuild,
@@ -50,6 +57,8 @@ pub(crate) enum CopyChange {
     EndRelocation,
     Drain(CopyReason),
     Remove,
+    SetPreempts(Vec<ObjectKey>),
+    SetOverflow(Option<Overflow>),
 
     // Failback
     SetDisplaced(bool),
@@ -67,6 +76,7 @@ pub(crate) enum CopyChange {
     // Traffic
     SetWeight(u32),
     Scale(u32),
+    Resize(CopySize),
     StartDrainTimer,
     ResetDrainTimer,
 }

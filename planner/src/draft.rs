@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use rayfleet_resources::names::MemberName;
 
 use crate::{
-    Desired, Fleet, Observed, ObservedCopy, Plan, PlannedCopy, Presence, ResponseCounts, Time, Verdict,
+    Desired, Fleet, Observed, ObservedCopy, Plan, PlannedCopy, Presence, ResponseCounts, Room, Saturation, Time,
+    Verdict,
     decision::{CopyChange, Decision, Decisions},
     view::{CopyView, View},
 };
@@ -15,6 +16,10 @@ static NOTHING_OBSERVED: ObservedCopy = ObservedCopy {
     probes: Vec::new(),
     has_requests: false,
     responses: ResponseCounts { total: 0, errors: 0 },
+    saturation: Saturation {
+        full: None,
+        short_since: None,
+    },
 };
 
 pub(crate) struct Draft<'a> {
@@ -33,6 +38,10 @@ impl<'a> Draft<'a> {
             revisions: previous.revisions.clone(),
             flaps: previous.flaps.clone(),
             avoided: previous.avoided.clone(),
+            tried: previous.tried.clone(),
+            demand: previous.demand.clone(),
+            startup: previous.startup,
+            sufficiency: None,
             unplaced: None,
             stalled: None,
         };
@@ -63,6 +72,9 @@ impl<'a> Draft<'a> {
             revisions,
             mut flaps,
             avoided,
+            tried,
+            demand,
+            startup,
             ..
         } = self.view;
         let copies: BTreeMap<_, _> = copies
@@ -75,6 +87,9 @@ impl<'a> Draft<'a> {
             revisions,
             flaps,
             avoided,
+            tried,
+            demand,
+            startup,
         }
     }
 
@@ -115,7 +130,8 @@ impl<'a> Draft<'a> {
     fn apply_one(&mut self, decision: Decision<'a>) {
         let view = &mut self.view;
         match decision {
-            Decision::Place(member, planned) => {
+            Decision::Place(member, mut planned) => {
+                planned.placed_at = (planned.room != Room::Awaited).then_some(view.now);
                 let copy = self.new_copy(member, *planned);
                 self.view.copies.push(copy);
             }
@@ -138,12 +154,19 @@ impl<'a> Draft<'a> {
             Decision::StopAvoidingMember(member) => {
                 view.avoided.remove(&member);
             }
+            Decision::MarkTried(member) => {
+                view.tried.insert(member.clone());
+            }
+            Decision::ForgetTried => view.tried.clear(),
+            Decision::SetDemand(demand) => view.demand = demand,
+            Decision::SetStartupTimes(times) => view.startup = times,
             Decision::SetFirstGoodRevision(revision) => view.revisions.good = Some(revision),
             Decision::CompleteRollout(revision) => view.revisions.mark_good(revision),
             Decision::FailRevision(revision, failure) => view.revisions.mark_failed(revision, failure),
             Decision::SetBaselineErrorPercent(percent) => view.revisions.baseline_error_percent = percent,
             Decision::ReportUnplaced(refusal) => view.unplaced = Some(refusal),
             Decision::ReportStalled(refusal) => view.stalled = Some(refusal),
+            Decision::ReportSufficiency(sufficiency) => view.sufficiency = Some(sufficiency),
             Decision::ReplanAt(time) => self.replan_at = Some(self.replan_at.map_or(time, |other| other.min(time))),
         }
     }
@@ -173,6 +196,7 @@ fn change_copy(copy: &mut CopyView<'_>, change: CopyChange, now: Time) {
         CopyChange::SetEndpoints(endpoints) => planned.set_endpoints(endpoints),
         CopyChange::SetHealth(health) => planned.set_health(health),
         CopyChange::MarkServed => planned.health.has_served = true,
+        CopyChange::MarkStarted => planned.mark_started(),
         CopyChange::Wake => planned.wake(),
         CopyChange::EndBackoff => planned.health.backoff_until = None,
         CopyChange::Rebuild => planned.rebuild(),
@@ -185,6 +209,8 @@ fn change_copy(copy: &mut CopyView<'_>, change: CopyChange, now: Time) {
         CopyChange::EndRelocation => planned.end_relocation(),
         CopyChange::Drain(reason) => planned.drain(reason),
         CopyChange::Remove => planned.remove(),
+        CopyChange::SetPreempts(victims) => planned.preempts = victims,
+        CopyChange::SetOverflow(overflow) => planned.overflow = overflow,
 
         CopyChange::SetDisplaced(displaced) => planned.failback.displaced = displaced,
         CopyChange::StartFailbackTimer => planned.failback.steady_since = Some(now),
@@ -198,6 +224,7 @@ fn change_copy(copy: &mut CopyView<'_>, change: CopyChange, now: Time) {
 
         CopyChange::SetWeight(weight) => planned.set_weight(weight),
         CopyChange::Scale(percent) => planned.scale(percent),
+        CopyChange::Resize(size) => planned.size = size,
         CopyChange::StartDrainTimer => planned.drain_started = Some(now),
         CopyChange::ResetDrainTimer => planned.drain_started = None,
     }

@@ -145,6 +145,7 @@ impl From<Plan> for crate::Plan {
                 .into_iter()
                 .map(|(member, until)| (member.into(), Time(until)))
                 .collect(),
+            ..Self::default()
         }
     }
 }
@@ -201,6 +202,11 @@ impl PlannedCopy {
                 displaced: self.displaced,
                 steady_since: self.steady_since.map(Time),
             },
+            room: plan::Room::Seen,
+            preempts: Vec::new(),
+            overflow: None,
+            size: plan::CopySize::default(),
+            placed_at: None,
         }
     }
 

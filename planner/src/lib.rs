@@ -28,10 +28,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use desired::{Catalog, Desired};
 pub use fleet::{Capacity, Fleet, Inventory, Member, Members, PendingPlacement, Presence};
-pub use observed::{Fault, FaultKind, Observed, ObservedCopy, Probe, Report, ResponseCounts};
+pub use observed::{
+    DeploymentSize, Fault, FaultKind, Observed, ObservedCopy, Probe, Report, ResponseCounts, Saturation,
+};
 pub use plan::{
-    ApplicationRoute, CopyHealth, Endpoints, Eviction, Failure, Lifecycle, Plan, PlannedCopy, Relocation, Revisions,
-    RunningCopy, Tier, Update,
+    ApplicationRoute, CopyHealth, CopySize, Demand, Endpoints, Eviction, Failure, Lifecycle, Overflow, Plan,
+    PlannedCopy, Relocation, Revisions, Room, RunningCopy, StartupTimes, Tier, Update,
 };
 use rayfleet_resources::{names::MemberName, ray::Dependency};
 pub use reasons::{
@@ -70,7 +72,7 @@ pub fn plan(desired: Desired<'_>, previous: &Plan, fleet: &Fleet, observed: &Obs
             .collect(),
         summary: status::summarize(view),
         checks: placement::dependencies::checks(view),
-        waits_for_members: view.unplaced.is_some() || view.stalled.is_some(),
+        waits_for_members: view.waits_for_members(),
         awaited: view.awaited_member().cloned(),
         replan_at: draft.replan_at(),
         plan: draft.into_plan(),

@@ -1,13 +1,13 @@
 //! What agents, gateways and probers report about one service. None of it is stored.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use rayfleet_resources::{
     names::{MemberName, RevisionNumber},
     ray::Dependency,
 };
 
-use crate::{ApplicationRoute, Refusal};
+use crate::{ApplicationRoute, Refusal, Time};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Observed {
@@ -35,6 +35,43 @@ pub struct ObservedCopy {
     pub has_requests: bool,
     /// The copy's responses since it settled on its revision.
     pub responses: ResponseCounts,
+    pub saturation: Saturation,
+}
+
+/// For how long a copy has had less capacity than it needs.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Saturation {
+    /// The first and the last time that gateways found the copy full, with no gap of [`Self::GAP`] in between.
+    pub full: Option<(Time, Time)>,
+    /// Since when its agent has said that Ray cannot place replicas.
+    pub short_since: Option<Time>,
+}
+
+impl Saturation {
+    pub const GAP: Duration = Duration::from_secs(10);
+
+    /// Returns whether the copy has only now become full.
+    pub fn record_full(&mut self, now: Time) -> bool {
+        let ongoing = self.full.filter(|(_, last)| now < *last + Self::GAP);
+        self.full = Some((ongoing.map_or(now, |(first, _)| first), now));
+        ongoing.is_none()
+    }
+
+    pub fn record_shortage(&mut self, is_short: bool, now: Time) {
+        self.short_since = is_short.then(|| self.short_since.unwrap_or(now));
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct DeploymentSize {
+    /// How many replicas Ray wants.
+    pub target: u32,
+    pub running: u32,
+    pub is_autoscaled: bool,
+    /// The most replicas that a higher minimum can lead to. 0 if the deployment's minimum cannot be raised.
+    pub limit: u32,
+    /// 0 if it is not known.
+    pub startup_seconds: u32,
 }
 
 /// An agent's latest report on its copy.
@@ -68,6 +105,8 @@ pub struct Report {
     pub is_disrupted: bool,
     /// Empty unless there are several.
     pub applications: Vec<ApplicationRoute>,
+    /// By the deployment's id. Empty while Ray cannot be asked, or has not built the applications.
+    pub deployments: Vec<(String, DeploymentSize)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

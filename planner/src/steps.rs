@@ -4,9 +4,9 @@ use crate::{
     Desired, Fleet, Observed, Plan, Time,
     draft::Draft,
     health,
-    placement::{eviction, failback, new_copies, removal, roles},
+    placement::{eviction, failback, new_copies, overflow, preemption, removal, roles, waiting},
     rollout::{relocation, trial, updates},
-    traffic::{scaling, weights},
+    traffic::{demand, scaling, weights},
 };
 
 /// Takes in what was observed, and gives each copy its verdict. No role, revision or weight changes.
@@ -21,6 +21,7 @@ pub(crate) fn assess<'a>(
     draft.run(eviction::expire_avoided_members);
     draft.run(health::record_reports);
     draft.run(health::judge_copies);
+    draft.run(health::startup::record);
     draft
 }
 
@@ -34,7 +35,11 @@ pub(crate) fn decide(draft: &mut Draft<'_>) {
         draft.run(updates::update_next);
         draft.run(weights::share_traffic);
         draft.run(scaling::scale_copies);
+        draft.run(demand::measure);
+        draft.run(demand::follow);
     }
+    draft.run(preemption::take_room);
+    draft.run(waiting::report);
     draft.run(removal::forget_gone);
     draft.run(removal::remove_drained);
 }
@@ -49,6 +54,7 @@ fn judge_revision(draft: &mut Draft<'_>) {
 }
 
 fn place(draft: &mut Draft<'_>) {
+    draft.run(preemption::give_way);
     draft.run(eviction::keep_recovered);
     draft.run(eviction::cancel_failed_command);
     draft.run_for_each(eviction::unhealthy_copies(draft.view()), eviction::evict_if_overdue);
@@ -56,7 +62,11 @@ fn place(draft: &mut Draft<'_>) {
     draft.run(roles::promote_standbys);
     draft.run(roles::restore_returned);
     draft.run_for_each(failback::candidates(draft.view()), failback::fail_back_if_steady);
+    draft.run(waiting::swap_with_standbys);
+    draft.run(overflow::keep_track);
+    draft.run(overflow::release);
     draft.run_while_placing(new_copies::place_one);
+    draft.run(overflow::grow);
     draft.run(roles::demote_excess_actives);
     draft.run(removal::drain_surplus);
 }

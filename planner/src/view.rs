@@ -1,6 +1,11 @@
 //! What a step reads: the inputs, and the plan as the steps before it have left it. A step cannot change a view.
 
-use std::{collections::BTreeMap, ops::Deref, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Deref,
+    sync::Arc,
+    time::Duration,
+};
 
 use rayfleet_resources::{
     names::{MemberName, RevisionNumber},
@@ -8,8 +13,8 @@ use rayfleet_resources::{
 };
 
 use crate::{
-    Desired, Fault, Fleet, Observed, ObservedCopy, Obstacle, PlannedCopy, Presence, Refusal, Report, Revisions, Time,
-    Verdict, plan::Flaps,
+    Demand, Desired, Fault, FaultKind, Fleet, Observed, ObservedCopy, Obstacle, PlannedCopy, Presence, Refusal, Report,
+    Revisions, StartupTimes, Time, Verdict, plan::Flaps, reasons::Sufficiency,
 };
 
 /// The `preference` of a member that is not in `prefer`.
@@ -25,6 +30,11 @@ pub(crate) struct View<'a> {
     pub revisions: Revisions,
     pub flaps: BTreeMap<MemberName, Flaps>,
     pub avoided: BTreeMap<MemberName, Time>,
+    pub tried: BTreeSet<MemberName>,
+    pub demand: Demand,
+    pub startup: StartupTimes,
+    /// `None` while the copies that the spec asks for have room for the load.
+    pub sufficiency: Option<Sufficiency>,
     /// Why a copy that is wanted, or one that should move, has no member.
     pub unplaced: Option<Refusal>,
     /// What the rollout waits for, other than its own copies.
@@ -66,6 +76,7 @@ pub(crate) enum TakeoverReadiness {
     StartingAtFullCapacity,
     Idle,
     Starting,
+    AwaitingRoom,
 }
 
 impl<'a> CopyView<'a> {
@@ -97,6 +108,7 @@ impl<'a> CopyView<'a> {
         match self.verdict {
             Verdict::Serving => Some(TakeoverReadiness::Serving),
             Verdict::ManagementFault if is_full => Some(TakeoverReadiness::ServingWithoutAgent),
+            Verdict::Starting if self.awaits_room() => Some(TakeoverReadiness::AwaitingRoom),
             Verdict::Starting if is_full => Some(TakeoverReadiness::StartingAtFullCapacity),
             Verdict::Idle => Some(TakeoverReadiness::Idle),
             Verdict::Starting => Some(TakeoverReadiness::Starting),
@@ -137,6 +149,25 @@ impl<'a> CopyView<'a> {
             .is_some_and(|report| report.settled && report.capacity_percent == self.capacity_percent)
     }
 
+    /// Whether the copy runs as many replicas as it has been told to keep, as far as it can be told.
+    pub fn has_reached_its_size(&self) -> bool {
+        let mut deployments = self.report().into_iter().flat_map(|report| &report.deployments);
+        deployments.all(|(id, size)| {
+            let least = self.size.min_replicas.get(id).copied().unwrap_or(0);
+            size.running >= (least.saturating_mul(self.capacity_percent) / 100).min(size.limit)
+        })
+    }
+
+    /// Whether some of the copy's pods or replicas have found no room.
+    pub fn lacks_room(&self) -> bool {
+        let is_short = self.is_live() && self.observed.saturation.short_since.is_some();
+        is_short || self.is_unschedulable()
+    }
+
+    pub fn is_unschedulable(&self) -> bool {
+        self.fault().is_some_and(|fault| fault.kind == FaultKind::Unschedulable)
+    }
+
     /// One gateway's word is enough, since the others may have too few of the service's requests to tell.
     pub fn fails_requests(&self) -> bool {
         self.observed.probes.iter().any(|probe| probe.fails_requests)
@@ -150,8 +181,10 @@ impl<'a> CopyView<'a> {
 
 /// The copies.
 impl<'a> View<'a> {
+    /// Those that the spec asks for, and those that have been added for overflow.
     pub fn wanted_copies(&self) -> usize {
         self.desired.spec.placement.wanted_copies()
+            + self.count(|copy| copy.in_service() && copy.is_added_for_overflow())
     }
 
     pub fn wanted_actives(&self) -> usize {
@@ -222,10 +255,21 @@ impl View<'_> {
 
     /// The member whose agent must report before a new copy can be placed.
     pub fn awaited_member(&self) -> Option<&MemberName> {
-        self.unplaced
-            .iter()
-            .chain(&self.stalled)
-            .find_map(Refusal::awaited_member)
+        self.refusals().find_map(Refusal::awaited_member)
+    }
+
+    /// Whether a change in any member could let the service make progress.
+    pub fn waits_for_members(&self) -> bool {
+        let needs_room = |copy: &CopyView<'_>| copy.awaits_room() || copy.lacks_room() || !copy.preempts.is_empty();
+        self.refusals().next().is_some() || self.any(needs_room)
+    }
+
+    fn refusals(&self) -> impl Iterator<Item = &Refusal> {
+        let of_overflow = match &self.sufficiency {
+            Some(Sufficiency::OverflowRefused { refusal }) => Some(refusal),
+            _ => None,
+        };
+        self.unplaced.iter().chain(&self.stalled).chain(of_overflow)
     }
 }
 

@@ -92,8 +92,8 @@ reasons! {
         /// Replicas run, but no Serve proxy is ready to take requests.
         #[action = "Check the pods' readiness and their `serve` port."]
         NoEndpoint = "NoEndpoint",
-        /// A pod cannot be scheduled.
-        #[action = "Add nodes, or lower the pods' requests or the workers' replicas."]
+        /// A pod cannot be scheduled, or no Ray node has room for a replica.
+        #[action = "Add nodes, raise the workers' `maxReplicas`, or lower the requests."]
         NoRoom = "NoRoom",
         /// The RayCluster reports `ReplicaFailure`: a pod or a Service could not be created or deleted.
         #[action = "Read the message. Check the pod template, the quotas and the admission policies."]

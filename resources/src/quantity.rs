@@ -17,7 +17,7 @@ pub struct Quantity {
 /// Whether a container's or a group's resource is a GPU, or a slice of one.
 pub fn is_gpu(resource: &str) -> bool {
     let name = resource.to_ascii_lowercase();
-    name.ends_with("gpu") || name.starts_with("nvidia.com/mig-")
+    name.ends_with("gpu") || name.starts_with("nvidia.com/mig-") || name.starts_with("claims/gpu.")
 }
 
 impl Quantity {

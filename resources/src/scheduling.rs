@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::quantity::Quantity;
+use crate::quantity::{Quantity, is_gpu};
 
 /// Thousandths of each resource, by name.
 pub type Amounts = BTreeMap<String, u64>;
@@ -16,6 +16,20 @@ pub struct Node {
     pub labels: Labels,
     pub taints: Vec<Taint>,
     pub free: Amounts,
+    /// The node is one that a declared pool could add. It may have labels and resources that the pool does not name.
+    pub is_declared: bool,
+}
+
+impl Node {
+    /// Whether the node is taken to have enough of a resource that it does not list. A pool that names any resource
+    /// must name its GPUs.
+    pub fn is_assumed_to_have(&self, resource: &str) -> bool {
+        self.is_declared && !(is_gpu(resource) && self.free.keys().any(|name| name != "pods"))
+    }
+
+    fn may_get_label(&self, key: &str) -> bool {
+        self.is_declared && !self.labels.contains_key(key)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -82,10 +96,13 @@ impl Constraints {
                 || (taint.effect == "NoSchedule" && requests.contains_key(&taint.key))
                 || self.tolerations.iter().any(|toleration| toleration.tolerates(taint))
         };
-        let is_met = |term: &Vec<Requirement>| term.iter().all(|requirement| requirement.is_met(&node.labels));
+        let is_met = |term: &Vec<Requirement>| {
+            term.iter()
+                .all(|it| it.is_met(&node.labels) || node.may_get_label(&it.key))
+        };
         self.node_selector
             .iter()
-            .all(|(key, value)| node.labels.get(key) == Some(value))
+            .all(|(key, value)| node.labels.get(key) == Some(value) || node.may_get_label(key))
             && (self.terms.is_empty() || self.terms.iter().any(is_met))
             && node.taints.iter().all(is_tolerated)
     }
@@ -160,6 +177,20 @@ pub fn pod_requests(spec: &Value) -> Amounts {
     running
 }
 
+/// The names of the ResourceClaimTemplates in a pod's spec.
+pub fn claim_templates(spec: &Value) -> Vec<String> {
+    items(&spec["resourceClaims"])
+        .filter_map(|claim| Some(claim["resourceClaimTemplateName"].as_str()?.to_owned()))
+        .collect()
+}
+
+/// How many GPUs and MIG slices these amounts have.
+pub fn gpus(amounts: &Amounts) -> u32 {
+    let of_gpus = amounts.iter().filter(|(resource, _)| is_gpu(resource));
+    let count = of_gpus.fold(0, |sum, (_, millis)| (millis / 1000).saturating_add(sum));
+    count.try_into().unwrap_or(u32::MAX)
+}
+
 /// Formats amounts as in `cpu=4 memory=16Gi`.
 pub fn describe(amounts: &Amounts) -> String {
     let shown = amounts.iter().filter(|(name, amount)| *name != "pods" && **amount > 0);
@@ -198,7 +229,7 @@ mod tests {
         let node = Node {
             labels: parse_or_default(&json!({"zone": "a", "size": "80"})),
             taints,
-            free: Amounts::new(),
+            ..Node::default()
         };
         let affinity = |terms: Value| {
             let required = json!({"nodeSelectorTerms": terms});

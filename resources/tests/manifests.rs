@@ -34,6 +34,7 @@ fn a_plain_ray_service_gets_the_defaults_and_the_config_maps_that_it_names() {
         "placement": {
             "memberSelector": {}, "prefer": [], "spreadBy": "topology.kubernetes.io/region", "active": 1, "capacity": "Full",
             "standby": {"count": 0, "capacityPercent": 0}, "weights": {}, "priority": 0,
+            "preemptible": "Standbys", "overflow": {"maxCopies": 0, "after": "30s", "calm": "10m"},
         },
         "health": {"period": "1s", "failureThreshold": 3, "startupDeadline": "30m", "rotateAfter": "1m"},
         "failover": {"memberAfter": "5s", "appAfter": "2m", "failback": "Automatic", "failbackAfter": "5m"},

@@ -6,6 +6,7 @@ mod agent;
 mod api;
 mod api_server;
 mod applications;
+mod capacity;
 mod cli;
 mod drains;
 mod failover;
@@ -97,6 +98,7 @@ fn all_tests() -> Vec<Test> {
             ray_service::cheap_changes_go_in_place_and_an_idle_service_costs_nothing,
             kuberay::a_service_is_adopted_watched_and_taken_over_without_a_restart,
             placement::a_copy_goes_where_its_pods_fit_and_its_secret_is_with_that_members_overrides,
+            placement::cost_placeholders_and_claims_decide_where_a_copy_goes,
             placement::orders_survive_a_restart_and_orphans_keep_running,
             placement::many_services_are_orphaned_at_once_and_none_stays_exposed,
         ),
@@ -168,6 +170,13 @@ fn all_tests() -> Vec<Test> {
             applications::one_serves_while_another_cannot_be_imported_and_that_is_tried_again,
             applications::a_probe_finds_a_copy_that_only_hangs_while_it_has_no_traffic,
             requests::a_far_and_lossy_link_fails_nothing_and_moves_nothing,
+            capacity::a_hot_standby_follows_an_autoscaled_service_and_takes_its_whole_load,
+            capacity::a_planned_move_grows_its_target_first,
+            capacity::overflow_raises_the_standby_then_adds_a_copy_and_both_go_again,
+            capacity::a_service_at_zero_wakes_and_a_copy_that_gets_no_gpu_leaves_the_request_to_another,
+            capacity::a_share_that_would_cut_a_gang_is_rounded_up,
+            capacity::with_a_slow_node_autoscaler_the_defaults_place_serve_and_fail_over,
+            capacity::a_failover_takes_the_only_gpu_from_a_lower_standby_which_returns,
             token_streams::a_real_models_story_is_the_same_after_each_fault,
             token_streams::a_real_models_story_is_the_same_with_the_control_plane_dead,
             token_streams::an_engine_that_starts_afresh_shows_in_the_status_and_its_cut_streams_raise,

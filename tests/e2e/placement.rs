@@ -105,11 +105,106 @@ pub async fn a_copy_goes_where_its_pods_fit_and_its_secret_is_with_that_members_
     let waiting = fleet.json(&["get", "services", NAME, "--namespace=ml"]).await?;
     assert_eq!(waiting["status"]["conditions"][1]["reason"], "NoRoom");
     east.kubectl(&["delete", "pod", "job", "--force"]).await?;
-    until("it is in east, in a new namespace", 30, async || {
+    until("it has room in east, in a new namespace", 30, async || {
+        let service = fleet.json(&["get", "services", NAME, "--namespace=ml"]).await?;
+        ensure!(service["status"]["conditions"][1]["status"] == "True", "{service}");
         east.kubectl(&["get", "rayservice", NAME, "--namespace=ml"]).await
     })
     .await
     .map(drop)
+}
+
+/// Two GPUs that are given out by claims, and a template that asks for both.
+async fn add_claimable_gpus(member: &Member) -> Result<()> {
+    let driver = "gpu.example.com";
+    let object = |kind, name, spec| json!({"apiVersion": "resource.k8s.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+    let selector = json!({"cel": {"expression": format!("device.driver == '{driver}'")}});
+    let slice = json!({
+        "driver": driver,
+        "nodeName": "node",
+        "pool": {"name": "node", "generation": 1, "resourceSliceCount": 1},
+        "devices": [{"name": "gpu-0"}, {"name": "gpu-1"}],
+    });
+    let claim = |count| json!({"devices": {"requests": [{"name": "gpu", "exactly": {"deviceClassName": "large", "count": count}}]}});
+    for object in [
+        object("DeviceClass", "large", json!({"selectors": [selector]})),
+        object("ResourceSlice", "node", slice),
+        object("ResourceClaimTemplate", "two-gpus", json!({"spec": claim(2)})),
+        object("ResourceClaim", "job", claim(1)),
+    ] {
+        member.apply(&object).await?;
+    }
+    Ok(())
+}
+
+pub async fn cost_placeholders_and_claims_decide_where_a_copy_goes(fleet: &mut Fleet) -> Result<()> {
+    with_two_members(fleet).await?;
+    let (east, west) = (&fleet.members["east"], &fleet.members["west"]);
+    let until_first = async |example: &Example, member: &str| {
+        until(&format!("a copy would go to {member}"), 30, async || {
+            let preview = example.apply_with(fleet, &["--dry-run"]).await?;
+            ensure!(preview.lines().any(|line| line.starts_with(member)), "{preview}");
+            Ok(())
+        })
+        .await
+    };
+    for member in [east, west] {
+        add_node(member, "node", 4, json!([])).await?;
+        add_claimable_gpus(member).await?;
+        until_free_gpus(fleet, &member.name, "4").await?;
+    }
+    let example = Example::read()?.without_standby().with("placement.prefer", json!([]));
+    let with_gpus = example
+        .clone()
+        .with(&format!("{HEAD}.resources.limits"), json!({"nvidia.com/gpu": 3}));
+    until_first(&with_gpus, "east").await?;
+    let error = fleet
+        .rayfleet(&["label", "member", "east", "rayfleet.dev/cost=high"])
+        .await;
+    assert!(error.is_err_and(|it| it.to_string().contains("must be a number")));
+    fleet
+        .rayfleet(&["label", "member", "east", "rayfleet.dev/cost=2.5"])
+        .await?;
+    until_first(&with_gpus, "west").await?;
+
+    let class = json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "spare"}, "value": -1});
+    west.apply(&class).await?;
+    for (name, class, gpus) in [("placeholder", json!("spare"), 3), ("job", Value::Null, 1)] {
+        let container = json!({"name": "pause", "image": "pause", "resources": {"limits": {"nvidia.com/gpu": gpus}}});
+        let spec = json!({"nodeName": "node", "priorityClassName": class, "containers": [container]});
+        west.apply(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}))
+            .await?;
+    }
+    until_free_gpus(fleet, "west", "3").await?;
+
+    let claims = json!([{"name": "gpus", "resourceClaimTemplateName": "two-gpus"}]);
+    let with_claim = example.with(
+        "rayService.rayClusterConfig.headGroupSpec.template.spec.resourceClaims",
+        claims,
+    );
+    until_first(&with_claim, "west").await?;
+    let result = json!({"request": "gpu", "driver": "gpu.example.com", "pool": "node", "device": "gpu-0"});
+    west.patch(
+        "resourceclaim/job",
+        json!({"status": {"allocation": {"devices": {"results": [result]}}}}),
+    )
+    .await?;
+    until_first(&with_claim, "east").await?;
+
+    let patch = json!([{"op": "add", "path": "/rayClusterDeletionDelaySeconds", "value": 7}]);
+    let overrides = json!([{"memberSelector": {"matchLabels": {"cloud": "a"}}, "patch": patch}]);
+    with_claim.with("overrides", overrides).apply(fleet).await?;
+    east.until_object("rayservice/word-count", "exists", |_| true).await?;
+    let error = fleet.rayfleet(&["label", "member", "east", "cloud=a"]).await;
+    assert!(error.is_err_and(|it| it.to_string().contains("other overrides")));
+    fleet
+        .rayfleet(&["label", "member", "east", "cloud=b", "rayfleet.dev/cost-"])
+        .await?;
+    fleet.control_plane.kill().await?;
+    fleet.control_plane.start().await?;
+    let labels = fleet.json(&["get", "members", "east"]).await?["labels"].take();
+    assert_eq!(labels, json!({"cloud": "b", "topology.kubernetes.io/region": "east"}));
+    Ok(())
 }
 
 pub async fn orders_survive_a_restart_and_orphans_keep_running(fleet: &mut Fleet) -> Result<()> {

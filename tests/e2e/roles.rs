@@ -44,7 +44,7 @@ const OPEN_TO: [(&str, &str); 7] = [
     ),
     (
         "admin",
-        "CreateToken SetMemberUse RemoveMember SetFrozen CreateApiToken ListIdentities Revoke ResetMember \
+        "CreateToken SetMemberUse LabelMember RemoveMember SetFrozen CreateApiToken ListIdentities Revoke ResetMember \
          RotateAuthority Backup ListDifferences",
     ),
     ("member", "Session"),

@@ -171,6 +171,21 @@ spec:
                           type: string
                         type: object
                     type: object
+                  overflow:
+                    properties:
+                      after:
+                        type: string
+                      calm:
+                        type: string
+                      maxCopies:
+                        type: integer
+                    type: object
+                  preemptible:
+                    enum:
+                    - Nothing
+                    - Standbys
+                    - Everything
+                    type: string
                   prefer:
                     items:
                       type: string

@@ -71,6 +71,9 @@
 - apiGroups: [""]
   resources: [nodes]
   verbs: [list, watch]
+- apiGroups: [resource.k8s.io]
+  resources: [deviceclasses, resourceslices, resourceclaims, resourceclaimtemplates]
+  verbs: [list, watch]
 {{- end }}
 
 {{- define "agent.rulesAtHome" }}

@@ -20,7 +20,6 @@ use crate::{
     store::records::{self, TokenRecord},
 };
 
-const MAX_MEMBER_LABELS: usize = 64;
 const MAX_LOSSES: usize = 1000;
 const MAX_ADDRESS_RANGES: usize = 64;
 
@@ -45,16 +44,11 @@ fn token_record(request: CreateTokenRequest) -> Result<TokenRecord, Status> {
     let ttl = up_to_a_year("ttl", request.ttl)?;
     let mut problems = Problems::default();
     problems.check(role.as_str(), names::dns_label(&name));
-    names::check_labels(&mut problems, "labels", &labels);
+    core::check_member_labels(&mut problems, &labels);
     problems.require(
         role == Role::Member || labels.is_empty(),
         "labels",
         "only members have labels",
-    );
-    problems.require(
-        labels.len() <= MAX_MEMBER_LABELS,
-        "labels",
-        format_args!("at most {MAX_MEMBER_LABELS} are allowed"),
     );
     let address_ranges: Vec<_> = request
         .address_ranges
@@ -262,6 +256,13 @@ impl FleetApi for Api {
         .await
     }
 
+    async fn label_member(&self, request: Request<LabelMemberRequest>) -> Reply<LabelMemberResponse> {
+        let (caller, LabelMemberRequest { name, set, remove }) = into_parts(request)?;
+        let member = name.into();
+        self.command(&caller, Command::LabelMember { member, set, remove })
+            .await
+    }
+
     async fn remove_member(&self, request: Request<RemoveMemberRequest>) -> Reply<RemoveMemberResponse> {
         let (caller, RemoveMemberRequest { name }) = into_parts(request)?;
         match self
@@ -359,6 +360,11 @@ impl FleetApi for Api {
         response
             .services
             .retain(|impact| impact.service.as_ref().is_some_and(may_see));
+        for impact in &mut response.services {
+            impact
+                .preempted
+                .retain(|copy| copy.service.as_ref().is_some_and(may_see));
+        }
         Ok(Response::new(response))
     }
 }

@@ -52,11 +52,9 @@ impl FleetData {
             Some((_, Err(_))) => SettingsRecord::after_restore(Position::default()),
         };
         let mut recovery = Recovery::new(&settings, stored.take());
-        let mut fleet = planner::Fleet {
-            is_frozen: settings.frozen,
-            control_plane_in: config.hosted_in,
-            ..Default::default()
-        };
+        let mut fleet = planner::Fleet::default();
+        fleet.is_frozen = settings.frozen;
+        fleet.control_plane_in = config.hosted_in;
         let mut members = Members::default();
         for (name, record) in stored.take_each::<MemberRecord>() {
             match record {

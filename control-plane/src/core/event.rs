@@ -99,6 +99,11 @@ pub enum Command {
         member: MemberName,
         usage: MemberUse,
     },
+    LabelMember {
+        member: MemberName,
+        set: BTreeMap<String, String>,
+        remove: Vec<String>,
+    },
     RemoveMember(MemberName),
     ResetMember(MemberName),
     SetFrozen(bool),

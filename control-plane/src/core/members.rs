@@ -9,7 +9,9 @@ use rayfleet_planner::{self as planner, Presence, Time};
 use rayfleet_proto as proto;
 use rayfleet_reasons::Reason;
 use rayfleet_resources::{
-    names::{MemberName, ObjectKey},
+    Problems,
+    fleet::{COST_LABEL, parse_cost},
+    names::{self, MemberName, ObjectKey},
     namespaces::NamespacePolicy,
 };
 
@@ -23,6 +25,20 @@ use crate::{
 const MAX_VERSION_CHARS: usize = 64;
 const MAX_NAMESPACE_PATTERNS: usize = 1000;
 const MAX_NAMESPACE_PATTERN_BYTES: usize = 64;
+
+const MAX_MEMBER_LABELS: usize = 64;
+
+pub fn check_member_labels(problems: &mut Problems, labels: &BTreeMap<String, String>) {
+    names::check_labels(problems, "labels", labels);
+    problems.require(
+        labels.len() <= MAX_MEMBER_LABELS,
+        "labels",
+        format_args!("at most {MAX_MEMBER_LABELS} are allowed"),
+    );
+    if let Some(cost) = labels.get(COST_LABEL) {
+        problems.check(format!("labels[{COST_LABEL}]"), parse_cost(cost).map(drop));
+    }
+}
 
 #[derive(Clone)]
 pub struct Member {

@@ -32,7 +32,11 @@ use std::{mem, sync::Arc};
 use rayfleet_planner::Time;
 use rayfleet_resources::names::MemberName;
 
-pub(crate) use self::{commands::validate_apply, failure_simulations::simulate as simulate_failure, members::Member};
+pub(crate) use self::{
+    commands::validate_apply,
+    failure_simulations::simulate as simulate_failure,
+    members::{Member, check_member_labels},
+};
 pub use self::{
     data::FleetData,
     effects::{Effects, Updates},

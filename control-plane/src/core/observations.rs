@@ -83,7 +83,7 @@ fn agent_message(
         data.recovery.mark_routes_outdated();
     }
     for report in message.copies {
-        changes.extend(copy_report(data, member, report));
+        changes.extend(copy_report(data, member, report, now));
     }
     for report in message.clusters {
         data.clusters.record_report(member, report);
@@ -109,7 +109,7 @@ fn agent_message(
     Ok(changes)
 }
 
-fn copy_report(data: &mut FleetData, name: &MemberName, mut report: proto::CopyReport) -> Option<Change> {
+fn copy_report(data: &mut FleetData, name: &MemberName, mut report: proto::CopyReport, now: Time) -> Option<Change> {
     let key = service_key(report.service.as_ref())?;
     let member = data.members.get_mut(name)?;
     shorten(&mut report);
@@ -119,10 +119,7 @@ fn copy_report(data: &mut FleetData, name: &MemberName, mut report: proto::CopyR
         Some(service) if service.is_confirmed_gone_from(name) => None,
         Some(service) if service.plan.copies.contains_key(name) => {
             member.unmanaged.remove(&key);
-            service
-                .observations
-                .reports
-                .insert(name.clone(), Arc::new(report.into()));
+            service.observations.record_report(name, report, now);
             Some(Change::Service(key))
         }
         _ => {
@@ -160,6 +157,7 @@ fn update_inventory(inventory: &mut Inventory, update: InventoryUpdate) {
         labels,
         taints,
         free,
+        declared,
     } in update
         .nodes
         .into_iter()
@@ -175,15 +173,23 @@ fn update_inventory(inventory: &mut Inventory, update: InventoryUpdate) {
                     labels,
                     taints: taints.collect(),
                     free,
+                    is_declared: declared,
                 },
             );
         }
     }
-    let bound = update
-        .bound
-        .into_iter()
-        .filter_map(|pods| Some((service_key(pods.service.as_ref())?, pods.groups)));
-    inventory.bound = bound.collect();
+    inventory.bound.clear();
+    inventory.held.clear();
+    for pods in update.bound {
+        if let Some(key) = service_key(pods.service.as_ref()) {
+            let held = pods.nodes.into_iter().map(|(node, amounts)| (node, amounts.millis));
+            inventory.held.insert(key.clone(), held.collect());
+            inventory.bound.insert(key, pods.groups);
+        }
+    }
+    let templates = update.claim_templates.into_iter();
+    let templates = templates.filter_map(|it| Some((service_key(it.name.as_ref())?, it.devices?.millis)));
+    inventory.claim_templates = templates.collect();
 }
 
 fn copy_key(copy: Option<&CopyRef>) -> Option<(ObjectKey, MemberName)> {
@@ -238,8 +244,11 @@ fn gateway_message(
         if let Some((key, member)) = copy_key(count.copy.as_ref())
             && let Some(service) = data.services.get_mut(&key)
         {
+            let has_become_full = count.was_full
+                && service.plan.copies.contains_key(&member)
+                && service.observations.record_full(&member, now);
             let has_new_errors = service.observations.record_responses(member, counts, &service.plan);
-            if has_new_errors {
+            if has_new_errors || has_become_full {
                 changes.push(Change::Service(key));
             }
         }

@@ -134,6 +134,8 @@ fn store_plan(key: &ObjectKey, service: &mut Service, outcome: &Outcome, step: &
     service.observations.drop_outdated(&service.plan, outcome);
     service.checks.clone_from(&outcome.checks);
     if has_changed {
+        let victims = outcome.plan.copies.values().flat_map(|copy| &copy.preempts);
+        step.changes.extend(victims.cloned().map(Change::Service));
         service.plan = outcome.plan.clone();
         step.put(key, &service.plan);
         step.changes.push(Change::Service(key.clone()));

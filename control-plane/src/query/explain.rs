@@ -85,6 +85,6 @@ fn rank(service: &Service, member: &str) -> String {
         .position(|name| name == member)
     {
         Some(index) => format!("it is number {} in prefer", index + 1),
-        None => "it is ranked by spread and load".to_owned(),
+        None => "it is ranked by spread, cost and load".to_owned(),
     }
 }

@@ -2,7 +2,7 @@
 
 use rayfleet_proto::{self as proto, ListMembersResponse};
 use rayfleet_reasons::Reason;
-use rayfleet_resources::quantity::is_gpu;
+use rayfleet_resources::scheduling;
 
 use crate::{
     convert::{quantities, timestamp},
@@ -35,10 +35,6 @@ fn describe(data: &FleetData, name: &str, member: &Member) -> proto::Member {
         MemberUse::Draining => proto::MemberUse::Draining,
     };
     let free = data.fleet.capacity.free_in(name).unwrap_or_default();
-    let free_gpus = free
-        .iter()
-        .filter(|(resource, _)| is_gpu(resource))
-        .fold(0, |sum, (_, millis)| (millis / 1000).saturating_add(sum));
     proto::Member {
         name: name.to_owned(),
         labels: member.record.labels.clone(),
@@ -49,6 +45,6 @@ fn describe(data: &FleetData, name: &str, member: &Member) -> proto::Member {
         copies: member.services.len().try_into().unwrap_or(u32::MAX),
         r#use: usage.into(),
         free: quantities(&free),
-        free_gpus: free_gpus.try_into().unwrap_or(u32::MAX),
+        free_gpus: scheduling::gpus(&free),
     }
 }

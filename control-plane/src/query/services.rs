@@ -175,6 +175,7 @@ pub fn summary(data: &FleetData, views: &WatchMap<ServiceView>, caller: &Princip
             && caller.is_in(Role::Viewer, &metadata.namespace)
         {
             *summary.services.entry(status.phase.clone()).or_default() += 1;
+            summary.standby_gpus = summary.standby_gpus.saturating_add(status.standby_gpus);
             if !status.holds("Protected") && metadata.deletion_timestamp.is_none() {
                 summary.unprotected_services += 1;
             }

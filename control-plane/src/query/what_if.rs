@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rayfleet_planner::{FailureSimulation, Time};
-use rayfleet_proto::{ServiceFate, WhatIfResponse};
+use rayfleet_proto::{CopyRef, ServiceFate, WhatIfResponse};
 use rayfleet_resources::names::{MemberName, ObjectKey};
 
 use crate::{
@@ -56,7 +56,17 @@ fn describe(data: &FleetData, key: &ObjectKey, simulation: FailureSimulation) ->
             .get(key)
             .is_none_or(|it| !it.plan.copies.contains_key(member))
     };
+    let preempted = plan.copies.iter().flat_map(|(member, copy)| {
+        copy.preempts.iter().map(|victim| CopyRef {
+            service: service_ref(victim),
+            member: member.to_string(),
+        })
+    });
+    let recovery = impact.recovery();
     ServiceFate {
+        preempted: preempted.collect(),
+        immediate_percent: recovery.immediate_percent,
+        recovery_seconds: recovery.seconds.unwrap_or(0),
         service: service_ref(key),
         survives: impact.survives(),
         reason: impact.name().to_owned(),

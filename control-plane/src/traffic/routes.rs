@@ -91,6 +91,10 @@ fn backend(member: &str, copy: &PlannedCopy, members: &Members, needs_revision: 
         address: address.to_owned(),
         tier: tier.into(),
         weight: copy.weight,
+        overflow_rank: copy
+            .overflow
+            .filter(|_| tier == proto::Tier::Standby)
+            .map_or(0, |overflow| overflow.rank),
         grpc_address: copy.endpoints.grpc_address.clone().unwrap_or_default(),
         region: region.cloned().unwrap_or_default(),
         wake_address: wake_address.to_owned(),

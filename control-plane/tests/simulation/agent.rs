@@ -15,7 +15,7 @@ use rayfleet_proto::{
 use crate::{
     cluster::{Cluster, Config},
     runtime::first_fence,
-    service::{Service, build_number, index_of, reference},
+    service::{DEPLOYMENT, Service, build_number, index_of, reference},
     world::World,
 };
 
@@ -34,7 +34,7 @@ pub struct Session {
     removals: BTreeSet<usize>,
     /// By service: what to look for, and whether it was there at the last answer.
     checks: BTreeMap<usize, (Vec<Dependency>, Option<bool>)>,
-    last_scheduled: Vec<usize>,
+    last_inventory: InventoryUpdate,
 }
 
 enum News {
@@ -65,7 +65,7 @@ impl Session {
             last_reports: reports.collect(),
             removals: BTreeSet::new(),
             checks: BTreeMap::new(),
-            last_scheduled: cluster.scheduled(),
+            last_inventory: cluster.inventory(false),
         };
         let message = SessionRequest {
             copies: session.last_reports.values().cloned().collect(),
@@ -98,6 +98,9 @@ impl Session {
                     rebuild: run.rebuild,
                 };
                 cluster.assign(service, config, now, random);
+                let least = run.min_replicas.get(DEPLOYMENT).copied().unwrap_or(0);
+                let copy = cluster.copies.get_mut(&service).expect("it has just been assigned");
+                copy.min_replicas = services[service].is_autoscaled.then_some(least);
             }
             Action::Remove(_) => {
                 cluster.copies.remove(&service);
@@ -150,10 +153,10 @@ impl Session {
                 self.in_flight.push_back((now, News::Dependencies(report)));
             }
         }
-        if self.last_scheduled != cluster.scheduled() {
-            self.last_scheduled = cluster.scheduled();
-            self.in_flight
-                .push_back((now, News::Inventory(cluster.inventory(false))));
+        let inventory = cluster.inventory(false);
+        if self.last_inventory != inventory {
+            self.last_inventory = inventory.clone();
+            self.in_flight.push_back((now, News::Inventory(inventory)));
         }
     }
 

@@ -4,16 +4,21 @@ use std::{collections::BTreeMap, time::Duration};
 
 use rand::{Rng, rngs::StdRng};
 use rayfleet_planner::Time;
-use rayfleet_proto::{BoundPods, CopyReport, Fault, InventoryUpdate, Node};
+use rayfleet_proto::{Amounts, BoundPods, CopyReport, DeploymentSize, Fault, InventoryUpdate, Node};
 use rayfleet_resources::ray::labels::HEAD_GROUP;
 
-use crate::service::{Build, GPU, Quality, reference};
+use crate::service::{Build, DEPLOYMENT, GPU, MAX_REPLICAS, Quality, reference};
 
 const MAX_PODS: u64 = 110;
+const NODE: &str = "node";
+const NODE_START: Duration = Duration::from_secs(240);
 
 #[derive(Default)]
 pub struct Cluster {
     pub gpus: u64,
+    /// Its node autoscaler adds these, one at a time, for pods that wait. Nobody has declared them.
+    pub spare_gpus: u64,
+    waiting_since: Option<Time>,
     pub is_dead: bool,
     pub is_cut_from_control_plane: bool,
     pub is_cut_from_gateway: bool,
@@ -41,6 +46,10 @@ pub struct Copy {
     pub is_broken: bool,
     /// The copy has had no instruction since the store was restored.
     pub predates_restore: bool,
+    /// `None` if the service does not autoscale.
+    pub min_replicas: Option<u32>,
+    /// The load that the gateway sends it, in replicas.
+    pub load: u32,
     is_scheduled: bool,
     ready_at: Time,
 }
@@ -48,6 +57,20 @@ pub struct Copy {
 impl Copy {
     pub fn serves(&self) -> bool {
         !self.is_broken && self.running.is_some_and(|running| running.capacity_percent > 0)
+    }
+
+    fn at_capacity(&self, replicas: u32) -> u32 {
+        let percent = self.running.map_or(0, |running| running.capacity_percent);
+        (replicas * percent).div_ceil(100)
+    }
+
+    pub fn max_replicas(&self) -> u32 {
+        self.at_capacity(MAX_REPLICAS)
+    }
+
+    pub fn replicas(&self) -> u32 {
+        let least = self.at_capacity(self.min_replicas.map_or(MAX_REPLICAS, |least| least.max(1)));
+        self.load.max(least).min(self.max_replicas())
     }
 }
 
@@ -103,6 +126,8 @@ impl Cluster {
             running: None,
             is_broken: false,
             predates_restore: false,
+            min_replicas: None,
+            load: 0,
             is_scheduled: false,
             ready_at,
         };
@@ -126,14 +151,33 @@ impl Cluster {
         if self.is_dead {
             return;
         }
+        self.add_node_if_due(now);
+        let mut free = self.gpus - self.scheduled().len() as u64;
         for copy in self.copies.values_mut() {
-            copy.is_scheduled |= !self.is_jammed;
+            if !copy.is_scheduled && !self.is_jammed && free > 0 {
+                copy.is_scheduled = true;
+                free -= 1;
+            }
             // Without replicas, nothing shows that a revision is bad.
             let starts = copy.assigned.build.quality.starts() || copy.assigned.capacity_percent == 0;
             if copy.is_scheduled && now >= copy.ready_at && starts {
                 copy.running = Some(copy.assigned);
             }
         }
+    }
+
+    fn add_node_if_due(&mut self, now: Time) {
+        let is_needed = self.spare_gpus > 0 && self.copies.len() as u64 > self.gpus;
+        self.waiting_since = is_needed.then(|| self.waiting_since.unwrap_or(now));
+        if self.waiting_since.is_some_and(|since| since + NODE_START <= now) {
+            self.waiting_since = None;
+            self.spare_gpus -= 1;
+            self.gpus += 1;
+        }
+    }
+
+    pub fn is_adding_node(&self) -> bool {
+        self.waiting_since.is_some()
     }
 
     /// An empty report if there is no copy.
@@ -154,7 +198,19 @@ impl Cluster {
             _ => Fault::Ailing,
         };
         let replicas = copy.running.map_or(0, |running| running.capacity_percent.div_ceil(10));
+        let size = DeploymentSize {
+            target: copy.replicas(),
+            running: copy.replicas(),
+            autoscaled: copy.min_replicas.is_some(),
+            limit: copy.min_replicas.map_or(0, |_| copy.max_replicas()),
+            startup_seconds: 0,
+        };
         CopyReport {
+            deployments: copy
+                .running
+                .map(|_| (DEPLOYMENT.to_owned(), size))
+                .into_iter()
+                .collect(),
             revision: copy.assigned.revision,
             capacity_percent: copy.assigned.capacity_percent,
             rebuild: copy.assigned.rebuild,
@@ -183,19 +239,23 @@ impl Cluster {
             (GPU.into(), self.gpus.saturating_sub(pods) * 1000),
             ("pods".into(), (MAX_PODS - pods) * 1000),
         ];
+        let held = Amounts {
+            millis: [(GPU.into(), 1000), ("pods".into(), 1000)].into(),
+        };
         let bound = |service| BoundPods {
             service: reference(service),
             groups: [(HEAD_GROUP.into(), 1)].into(),
+            nodes: [(NODE.into(), held.clone())].into(),
         };
         InventoryUpdate {
             complete,
             nodes: vec![Node {
-                name: "node".into(),
+                name: NODE.into(),
                 free: free.into(),
                 ..Node::default()
             }],
-            removed_nodes: Vec::new(),
             bound: scheduled.into_iter().map(bound).collect(),
+            ..InventoryUpdate::default()
         }
     }
 }

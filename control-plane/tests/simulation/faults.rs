@@ -10,7 +10,6 @@ use crate::{
     world::{MEMBERS, World},
 };
 
-const SERVICES: usize = 2;
 const SECONDS_OF_FAULTS: u32 = 300;
 
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +30,7 @@ enum Event {
     RestartControlPlane,
     Revise(Quality),
     Resize,
+    ChangeLoad,
     Delete,
     TogglePause,
     ToggleFreeze,
@@ -41,7 +41,7 @@ enum Event {
 }
 
 /// With how often each happens.
-const EVENTS: [(Event, usize); 26] = [
+const EVENTS: [(Event, usize); 27] = [
     (Event::Kill, 10),
     (Event::CutManagement, 5),
     (Event::CutData, 4),
@@ -61,6 +61,7 @@ const EVENTS: [(Event, usize); 26] = [
     (Event::Revise(Quality::CrashLoops), 2),
     (Event::Revise(Quality::AnswersWithErrors), 2),
     (Event::Resize, 3),
+    (Event::ChangeLoad, 12),
     (Event::Delete, 1),
     (Event::TogglePause, 1),
     (Event::ToggleFreeze, 2),
@@ -73,8 +74,13 @@ const EVENTS: [(Event, usize); 26] = [
 /// Panics if a rule is broken.
 pub fn run(seed: u64, is_telling: bool) {
     let mut world = World::new(seed, is_telling, |random| {
-        (0..SERVICES).map(|_| Service::random(random)).collect()
+        (0..random.random_range(2..=3))
+            .map(|_| Service::random(random))
+            .collect()
     });
+    for cluster in world.clusters.values_mut() {
+        cluster.spare_gpus = pick(&mut world.random, &[0, 0, 0, 1]);
+    }
     let fault_rate = pick(&mut world.random, &[0.02, 0.05, 0.15]);
     // Few seeds have restores, since a frozen fleet does little else.
     let has_restores = world.random.random_bool(0.25);
@@ -91,6 +97,7 @@ pub fn run(seed: u64, is_telling: bool) {
         world.tick();
     }
     world.end_all_faults();
+    world.settle_under_load();
     world.come_to_rest();
 }
 
@@ -100,7 +107,7 @@ impl World {
         // The same few members are hit most, so that they flap.
         let member = pick(&mut self.random, &["a", "a", "a", "b", "b", "c", "d", "e"]);
         let event = pick(&mut self.random, &events);
-        let service = self.random.random_range(0..SERVICES);
+        let service = self.random.random_range(0..self.services.len());
         self.tell(|| format!("{event:?}, with member {member} and service {service}"));
         match event {
             Event::Kill => self.cluster(member).is_dead = true,
@@ -121,6 +128,7 @@ impl World {
             Event::Jam => self.cluster(member).is_jammed = true,
             Event::SlowDown => self.cluster(member).is_slow = true,
             Event::LoseSecret => self.cluster(member).lacks_secret = true,
+            Event::ChangeLoad => self.services[service].load = pick(&mut self.random, &[1, 3, 6, 6, 11, 30]),
             Event::Mend => self.mend(member),
             Event::MendAll => self.mend_all(),
             Event::ToggleGatewayLink => self.gateway.is_cut_off ^= true,

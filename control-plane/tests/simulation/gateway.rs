@@ -111,6 +111,35 @@ impl Entry {
                     copy: copy_ref(service, member),
                     answers: ANSWERS_EACH_SECOND,
                     errors,
+                    was_full: false,
+                });
+            }
+        }
+    }
+
+    /// Fills the primaries, and then the standbys in their order. A copy is full if load is left once it has its part.
+    fn spread_load(&mut self, service: usize, mut load: u32, clusters: &mut Clusters) {
+        for copy in clusters
+            .values_mut()
+            .filter_map(|cluster| cluster.copies.get_mut(&service))
+        {
+            copy.load = 0;
+        }
+        let mut backends: Vec<_> = self.route.iter().flat_map(|route| &route.backends).collect();
+        backends.retain(|it| {
+            matches!(it.tier(), Tier::Primary | Tier::Standby) && clusters[it.member.as_str()].answers(service)
+        });
+        backends.sort_by_key(|backend| (backend.tier(), backend.overflow_rank));
+        for Backend { member, .. } in backends {
+            let cluster = clusters.get_mut(member.as_str()).expect("a known member");
+            let copy = cluster.copies.get_mut(&service).expect("it answers");
+            copy.load = load.min(copy.max_replicas());
+            load -= copy.load;
+            if load > 0 {
+                self.answers.push(AnswerCount {
+                    copy: copy_ref(service, member),
+                    was_full: true,
+                    ..AnswerCount::default()
                 });
             }
         }
@@ -203,6 +232,7 @@ impl World {
             entry.answers.clear();
             if !self.gateway.is_idle {
                 entry.serve(service, &self.clusters, self.now, &mut self.random);
+                entry.spread_load(service, self.services[service].load, &mut self.clusters);
             }
         }
         let Some(session) = self.gateway.session else { return };

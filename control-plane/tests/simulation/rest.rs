@@ -2,27 +2,84 @@
 
 use std::time::Duration;
 
-use rayfleet_planner::{CopyRole, Time};
-use rayfleet_resources::fleet::{Capacity, Failback};
+use rayfleet_planner::{CopyReason, CopyRole, Time};
+use rayfleet_resources::fleet::{Capacity, Failback, Preemptible};
 
 use crate::{
     checker,
+    cluster::Cluster,
     runtime::Term,
+    service::DEPLOYMENT,
     world::{MEMBERS, SECOND, World},
 };
 
 /// Longer than the slowest start.
 const QUIET: Duration = Duration::from_secs(110);
 const DAY: Duration = Duration::from_secs(86_400);
+const MAX_TIME_UNDER_LOAD: Duration = Duration::from_secs(1500);
 const MAX_TICKS: usize = 4000;
 const IDLE_TICKS: usize = 10;
 
 impl World {
+    /// Under any steady load the plan must stop changing, which takes longer than `overflow.calm`. Then the load ends.
+    pub fn settle_under_load(&mut self) {
+        if self.services.iter().all(|service| service.load == 1) {
+            return;
+        }
+        self.last_change_of_plan = self.now;
+        let deadline = self.now + MAX_TIME_UNDER_LOAD;
+        while self.now < self.last_change_of_plan + QUIET {
+            self.require(self.now < deadline, "nothing oscillates under a steady load");
+            self.tick();
+        }
+        for index in 0..self.services.len() {
+            self.check_overflow(index);
+            self.services[index].load = 1;
+        }
+    }
+
+    /// A service carries its load, or says why not.
+    fn check_overflow(&self, index: usize) {
+        let view = self.running_term().views.get(&index);
+        let Some(status) = view.and_then(|view| view.status.as_ref()).filter(|it| it.is_healthy()) else {
+            return;
+        };
+        let copies = self.clusters.values().filter_map(|cluster| cluster.copies.get(&index));
+        let carried: u32 = copies.map(|copy| copy.load).sum();
+        self.require(
+            carried == self.services[index].load,
+            format_args!("service {index}: a healthy service carries its load\n{status:?}"),
+        );
+    }
+
+    /// Whether a copy that is failing over waits in a member where one standby of a lower priority would make room.
+    fn spares_a_standby(&self, index: usize) -> bool {
+        let services = &self.store.services;
+        let placement = |index: usize| services[index].record.as_ref().map(|record| &record.spec.placement);
+        let gives_way = |member: &str, other: usize| {
+            let (Some(own), Some(theirs)) = (placement(index), placement(other)) else {
+                return false;
+            };
+            let copies = &services[other].plan.copies;
+            let is_spare = copies
+                .get(member)
+                .is_some_and(|copy| !copy.is_active() && copy.weight == 0);
+            let is_served = copies.values().any(|copy| copy.weight > 0 && copy.health.can_serve);
+            is_spare && is_served && theirs.priority < own.priority && theirs.preemptible != Preemptible::Nothing
+        };
+        services[index].plan.copies.iter().any(|(member, copy)| {
+            let taken = services.iter().filter(|it| it.plan.copies.contains_key(member)).count();
+            let lacks_one = taken as u64 == self.clusters[member.as_str()].gpus + 1;
+            let is_failing_over = copy.is_active() && copy.awaits_room() && copy.reason == CopyReason::Replacement;
+            is_failing_over && lacks_one && (0..services.len()).any(|other| gives_way(member, other))
+        })
+    }
+
     pub fn come_to_rest(&mut self) {
         self.last_change_of_plan = self.now;
         for _ in 0..MAX_TICKS {
             self.tick();
-            if self.now < self.last_change_of_plan + QUIET {
+            if self.now < self.last_change_of_plan + QUIET || self.clusters.values().any(Cluster::is_adding_node) {
                 continue;
             }
             let Some(timer) = self.running_term().state.next_timer() else {
@@ -119,6 +176,11 @@ impl World {
                 .condition(kind)
                 .is_some_and(|it| matches!(it.reason.as_str(), "NoRoom" | "NotEnoughMembers"))
         };
+        require(!self.spares_a_standby(index), "scarce room goes to the higher priority");
+        require(
+            plan.copies.values().all(|copy| copy.overflow.is_none()),
+            "overflow ends with the load",
+        );
         if blames_room("Placed") || blames_room("Progressing") {
             return require(!MEMBERS.iter().any(has_room), "room is blamed only when there is none");
         }
@@ -145,6 +207,26 @@ impl World {
         } else {
             100
         };
+        let sizes = plan
+            .copies
+            .keys()
+            .filter_map(|member| self.clusters[&**member].copies.get(&index));
+        let sizes = sizes
+            .zip(plan.copies.values())
+            .filter(|(_, copy)| copy.weight > 0)
+            .map(|(real, _)| real.replicas());
+        let live_size = if placement.capacity == Capacity::Shared {
+            sizes.sum()
+        } else {
+            sizes.max().unwrap_or(0)
+        };
+        for copy in plan.copies.values().filter(|_| service.is_autoscaled) {
+            let least = copy.size.min_replicas.get(DEPLOYMENT).copied().unwrap_or(0);
+            require(
+                least == if copy.weight > 0 { 0 } else { live_size },
+                "only standbys are kept at the live size",
+            );
+        }
         let mut shape: Vec<_> = (plan.copies.iter())
             .map(|(member, copy)| {
                 (

@@ -6,8 +6,10 @@ use rayfleet_resources::names::ObjectKey;
 use serde_json::{Value, json};
 
 pub const GPU: &str = "nvidia.com/gpu";
+pub const DEPLOYMENT: &str = "model#Model";
+pub const MAX_REPLICAS: u32 = 4;
 const NAMESPACE: &str = "ml";
-const NAMES: [&str; 2] = ["first", "second"];
+const NAMES: [&str; 3] = ["first", "second", "third"];
 const BUILD_PREFIX: &str = "build-";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,6 +41,9 @@ pub struct Service {
     pub settings: Value,
     pub needs_secret: bool,
     pub is_deleted: bool,
+    pub is_autoscaled: bool,
+    /// How many replicas its requests need.
+    pub load: u32,
     builds: Vec<Build>,
 }
 
@@ -74,10 +79,14 @@ impl Service {
         settings["failover"]["failbackAfter"] = "20s".into();
         settings["rollout"]["bake"] = "5s".into();
         settings["traffic"]["drain"] = "10s".into();
+        settings["placement"]["overflow"]["after"] = "10s".into();
+        settings["placement"]["overflow"]["calm"] = "40s".into();
         Self {
             settings,
             needs_secret: false,
             is_deleted: false,
+            is_autoscaled: false,
+            load: 1,
             builds: vec![Build {
                 number: 0,
                 quality,
@@ -93,7 +102,9 @@ impl Service {
                 "active": pick(random, &[1, 1, 2]),
                 "capacity": pick(random, &["Full", "Shared"]),
                 "standby": {"count": pick(random, &[0, 1, 1]), "capacityPercent": pick(random, &[0, 30, 100])},
-                "priority": random.random_range(0..2),
+                "priority": random.random_range(0..3),
+                "preemptible": pick(random, &["Nothing", "Standbys", "Standbys", "Everything"]),
+                "overflow": {"maxCopies": pick(random, &[0, 1, 2])},
             },
             "failover": {"failback": pick(random, &["Automatic", "Manual", "Never"])},
             "rollout": {
@@ -108,6 +119,7 @@ impl Service {
         };
         Self {
             needs_secret: random.random_bool(0.5),
+            is_autoscaled: random.random_bool(0.5),
             ..Self::new(settings, quality)
         }
     }

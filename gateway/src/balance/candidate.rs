@@ -70,6 +70,8 @@ pub struct Candidate<'a> {
     pub member: &'a Arc<str>,
     pub state: CopyState,
     pub tier: Tier,
+    /// Copies that were added for overflow are filled in this order, so that the last one can go when it is idle.
+    pub overflow_rank: u32,
     pub region: &'a str,
     pub weight: u32,
     pub has_grpc_port: bool,

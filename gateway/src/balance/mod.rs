@@ -80,8 +80,12 @@ fn weight(candidate: &Candidate<'_>) -> u64 {
 }
 
 /// A tier that this release does not know comes last.
-fn tier_order(candidate: &Candidate<'_>) -> (bool, Tier) {
-    (candidate.tier == Tier::Unspecified, candidate.tier)
+fn tier_order(candidate: &Candidate<'_>) -> (bool, Tier, u32) {
+    (
+        candidate.tier == Tier::Unspecified,
+        candidate.tier,
+        candidate.overflow_rank,
+    )
 }
 
 impl Balancer<'_> {

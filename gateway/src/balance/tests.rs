@@ -26,6 +26,7 @@ pub fn candidates(copies: impl IntoIterator<Item = (Tier, CopyState)>) -> Vec<Ca
         member,
         state,
         tier,
+        overflow_rank: 0,
         region: member,
         weight: 1,
         has_grpc_port: false,
@@ -264,4 +265,15 @@ fn affinity_follows_the_weights_moves_only_a_lost_copys_share_and_yields_to_load
     copies[0].load.in_flight = 0;
     copies[0].state = Down;
     assert!(has_moved_only_first(choices(&copies)));
+}
+
+#[test]
+fn overflow_copies_are_filled_in_their_order() {
+    let mut copies = candidates([(Primary, Healthy), (Standby, Healthy), (Standby, Healthy)]);
+    copies[1].overflow_rank = 2;
+    copies[2].overflow_rank = 1;
+    for index in [0, 2, 1] {
+        assert_eq!(choose(&copies, GET, Eligibility::Preferred), Some(index));
+        copies[index].load.limit = Some(0);
+    }
 }

@@ -76,12 +76,13 @@ impl Usage {
                 self.draining.push(service.copy_ref(upstream));
             }
             let counts = upstream.outcomes.lock().take_counts();
-            if counts.responses > 0 {
+            if counts.responses > 0 || counts.was_full {
                 let copy = Some(service.copy_ref(upstream));
                 self.answers.push(AnswerCount {
                     copy,
                     answers: counts.responses,
                     errors: counts.errors,
+                    was_full: counts.was_full,
                 });
             }
         }

@@ -166,11 +166,15 @@ impl Dispatch<'_> {
 
     fn decide(&mut self, event: Event, route: &Route, now: Instant) -> Action {
         let application = route.applications.of(self.request);
+        let candidates = snapshot::candidates(route, application, now);
+        if matches!(event, Event::Arrived) {
+            snapshot::record_full_copies(route, &candidates);
+        }
         let snapshot = Snapshot {
             now: now - self.arrived,
             hold: route.hold(),
             balancer: Balancer {
-                candidates: &snapshot::candidates(route, application, now),
+                candidates: &candidates,
                 locality: self.proxy.options.locality(route),
             },
             outlooks: &self.attempts.outlooks(route, application),

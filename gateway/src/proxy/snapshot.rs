@@ -13,6 +13,15 @@ pub fn candidates<'a>(route: &'a Route, application: &Application, now: Instant)
     route.backends.iter().map(candidate).collect()
 }
 
+/// Notes for the control plane which copies a new request has found without room.
+pub fn record_full_copies(route: &Route, candidates: &[Candidate<'_>]) {
+    for (backend, candidate) in route.backends.iter().zip(candidates) {
+        if candidate.load.is_full() {
+            backend.upstream.outcomes.lock().record_full();
+        }
+    }
+}
+
 fn candidate<'a>(backend: &'a Backend, application: &Application, now: Instant) -> Candidate<'a> {
     let upstream = &backend.upstream;
     let standing = application.outliers.lock().standing(&upstream.member);
@@ -31,6 +40,7 @@ fn candidate<'a>(backend: &'a Backend, application: &Application, now: Instant) 
         member: &upstream.member,
         state: signals.into(),
         tier: backend.tier,
+        overflow_rank: backend.overflow_rank,
         region: &backend.region,
         weight: backend.weight,
         has_grpc_port: upstream.addresses.grpc.is_some(),

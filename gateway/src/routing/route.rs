@@ -20,6 +20,7 @@ pub struct Route {
 pub struct Backend {
     pub region: String,
     pub tier: Tier,
+    pub overflow_rank: u32,
     pub weight: u32,
     /// The control plane suspects that the copy's replicas are dead, even if its proxy passes the probes.
     pub(super) is_doubted: bool,

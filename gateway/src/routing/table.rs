@@ -217,6 +217,7 @@ impl RouteTable {
                 region: backend.region.clone(),
                 tier: backend.tier(),
                 weight: backend.weight,
+                overflow_rank: backend.overflow_rank,
                 is_doubted: backend.doubted,
                 max_ongoing_requests: (backend.max_ongoing_requests > 0)
                     .then_some(backend.max_ongoing_requests as usize),

@@ -60,6 +60,11 @@ async fn requests_beyond_what_a_copy_can_run_go_to_the_standby_and_do_not_queue(
     let running = [(); 2].map(|()| gateway.send(request("POST", &[], "")));
     until(|| first.count() == 2).await;
     assert_eq!(gateway.outcome_of(request("POST", &[], "")).await, "200 1");
+    let counts = report::take_usage(&gateway.table.changes).answers;
+    assert_eq!(
+        counts.iter().map(|count| count.was_full).collect::<Vec<_>>(),
+        [true, false]
+    );
     first.switch_to(Echo);
     assert_eq!(join_all(running.map(outcome)).await, ["200 0"; 2]);
     assert_eq!(gateway.outcome_of(request("POST", &[], "")).await, "200 0");

@@ -32,6 +32,8 @@ pub struct Counts {
     pub responses: u64,
     /// The responses that were server errors, and the attempts that timed out.
     pub errors: u64,
+    /// The copy has shed a request, or was full when one arrived.
+    pub was_full: bool,
 }
 
 impl Outcomes {
@@ -45,6 +47,7 @@ impl Outcomes {
             return;
         }
         self.consecutive_failures = 0;
+        self.unreported.was_full |= matches!(outcome, Outcome::Shed { .. });
         self.ejected_until = None;
         // A lack of room is no evidence about a revision, and nor is a request that has failed elsewhere.
         if !follows_error && !matches!(outcome, Outcome::Shed { .. }) {
@@ -65,6 +68,10 @@ impl Outcomes {
             in_flight,
             until: now + BUSY_TIME,
         });
+    }
+
+    pub fn record_full(&mut self) {
+        self.unreported.was_full = true;
     }
 
     pub fn is_ejected(&self, now: Instant) -> bool {

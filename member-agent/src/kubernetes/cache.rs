@@ -183,6 +183,10 @@ where
         }
     }
 
+    pub fn on_any_change(&self, listener: impl Fn() + Send + Sync + 'static) {
+        self.listen(move |_| listener());
+    }
+
     /// Calls `listener` with every object now, and with the old and the new one after each change.
     pub fn listen(&self, listener: impl Fn(&K) + Send + Sync + 'static) {
         let mut listeners = self.listeners.write();

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
+use jiff::Timestamp;
 use rayfleet_reasons::member::UnhealthyReason;
 use rayfleet_resources::ray::healing::Healing;
 use tokio::time::Instant;
@@ -10,7 +11,8 @@ use tokio::time::Instant;
 use super::{
     dashboard::AnswerTimeout,
     health::{HealthIssue, IssueKind, ServeHealth},
-    state::ServeState,
+    startup_times::StartupTimes,
+    state::{Contents, ServeState},
 };
 use crate::kubernetes::write;
 
@@ -38,11 +40,21 @@ pub struct HeadChecks {
     cause: String,
     last_answer: Option<Instant>,
     recovering_since: Option<Instant>,
+    startup_times: StartupTimes,
 }
 
 impl HeadChecks {
     pub fn accepted(&self) -> Option<&ServeState> {
         self.accepted.as_deref()
+    }
+
+    /// What runs, by the accepted answer.
+    pub fn contents(&self) -> Option<Contents> {
+        let mut contents = self.accepted()?.contents();
+        for (id, size) in &mut contents.deployments {
+            size.startup_seconds = self.startup_times.seconds(id);
+        }
+        Some(contents)
     }
 
     pub fn latest(&self) -> Option<Arc<ServeState>> {
@@ -68,6 +80,7 @@ impl HeadChecks {
 
     fn record_state(&mut self, state: Arc<ServeState>, threshold: u32) {
         self.last_answer = Some(Instant::now());
+        self.startup_times.record(&state, Timestamp::now());
         self.recovering_since = state
             .is_recovering()
             .then(|| self.recovering_since.unwrap_or_else(Instant::now));

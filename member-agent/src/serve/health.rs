@@ -10,7 +10,10 @@ use rayfleet_resources::ray::{
     ApplicationStatus, DeploymentStatus, REPLICA_FAILURE, RayCluster, RayClusterStatus, labels,
 };
 
-use super::state::{Application, Replica, ServeState};
+use super::{
+    shortage::{Shortage, UnplacedReplica},
+    state::{Application, Replica, ServeState},
+};
 use crate::kubernetes::{
     conditions::{self, shorten},
     elapsed, is_deleting, pod_failure, pods,
@@ -57,6 +60,7 @@ pub struct Health {
     pub issue: Option<HealthIssue>,
     /// Which pods Kubernetes is evicting, if that will cost so much that traffic should go elsewhere.
     pub disruption: Option<String>,
+    pub shortage: Option<Shortage>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -69,6 +73,7 @@ pub struct ServeHealth {
     /// Some application cannot answer, and not because it is still being deployed.
     pub has_outage: bool,
     pub running_replicas: u32,
+    pub unplaced: Option<UnplacedReplica>,
 }
 
 impl ServeHealth {
@@ -86,6 +91,7 @@ impl ServeHealth {
             all_answer: can_answer && unable().count() == 0,
             has_outage: unable().any(|application| !matches!(&*application.status, "NOT_STARTED" | "DEPLOYING")),
             running_replicas: state.running_replicas(),
+            unplaced: UnplacedReplica::of(state),
         }
     }
 }
@@ -111,7 +117,7 @@ fn describe(application: &Application) -> ApplicationStatus {
 /// model, or waiting for a node: one that crashes is replaced sooner than that.
 pub fn serve_issue(state: &ServeState, loading_after: Duration, now: Timestamp) -> Option<HealthIssue> {
     let is_loading = |replica: &Replica| {
-        replica.state == "STARTING" && now.as_second() as f64 - replica.start_time_s > loading_after.as_secs_f64()
+        replica.is_starting() && now.as_second() as f64 - replica.start_time_s > loading_after.as_secs_f64()
     };
     let issues = state
         .live_applications()
@@ -225,6 +231,12 @@ impl Health {
         {
             (issue.reason, issue.message) = cause;
         }
+        let shortage = serve
+            .as_ref()
+            .and_then(|serve| serve.unplaced.as_ref()?.shortage(all, now));
+        if let Some(shortage) = shortage.as_ref().filter(|shortage| shortage.is_total) {
+            issue = issue.or_else(|| Some(HealthIssue::starting(UnhealthyReason::NoRoom, &shortage.message)));
+        }
         let endpoints = all.iter().filter(|pod| is_endpoint(pod)).count();
         Self {
             cluster: cluster.name_any(),
@@ -233,6 +245,7 @@ impl Health {
             endpoints,
             issue,
             disruption: disruption(all),
+            shortage,
         }
     }
 

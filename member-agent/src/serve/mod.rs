@@ -6,6 +6,8 @@ pub mod drain;
 pub mod health;
 mod monitor;
 pub mod prober;
+pub mod shortage;
+mod startup_times;
 pub mod state;
 pub mod submission;
 #[cfg(test)]

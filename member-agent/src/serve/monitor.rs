@@ -216,7 +216,7 @@ impl ServeMonitor {
     }
 
     fn count_replicas(&self, head: &Head, checks: &HeadChecks) {
-        let Some(contents) = checks.accepted().map(ServeState::contents) else {
+        let Some(contents) = checks.contents() else {
             return;
         };
         let before = head.contents.lock().replace(contents.clone());

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use rayfleet_proto::ApplicationRoute;
-use rayfleet_resources::{digest, ray::ServeConfig};
-use serde::{Deserialize, Deserializer};
+use rayfleet_proto::{ApplicationRoute, DeploymentSize};
+use rayfleet_resources::{
+    digest,
+    ray::{ServeConfig, sizing},
+};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 /// The part of Ray's answer that the agent reads. It has no `Debug`, since it echoes the Serve config.
@@ -40,10 +43,14 @@ pub struct Deployment {
     pub replicas: Vec<Replica>,
 }
 
-#[derive(Clone, Default, Deserialize)]
+/// The settings in force, from the code and the Serve config together.
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct DeploymentConfig {
     pub max_ongoing_requests: Option<u64>,
+    pub num_replicas: Value,
+    pub autoscaling_config: Value,
+    pub gang_scheduling_config: Value,
 }
 
 /// What runs in a RayCluster.
@@ -54,6 +61,8 @@ pub struct Contents {
     pub max_ongoing_requests: u32,
     /// Empty unless there are several.
     pub applications: Vec<ApplicationRoute>,
+    /// By `sizing::deployment_id`.
+    pub deployments: BTreeMap<String, DeploymentSize>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -61,6 +70,9 @@ pub struct Contents {
 pub struct Replica {
     pub state: String,
     pub start_time_s: f64,
+    pub replica_id: String,
+    /// `None` until Ray has found a node for it.
+    pub node_ip: Option<String>,
 }
 
 fn null_as_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
@@ -70,6 +82,17 @@ fn null_as_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D
 impl Replica {
     pub fn is_running(&self) -> bool {
         matches!(&*self.state, "RUNNING" | "UPDATING" | "PENDING_MIGRATION")
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.state == "STARTING"
+    }
+}
+
+impl Deployment {
+    pub fn running_replicas(&self) -> u32 {
+        let running = self.replicas.iter().filter(|replica| replica.is_running());
+        running.count().try_into().unwrap_or(u32::MAX)
     }
 }
 
@@ -108,13 +131,8 @@ impl Application {
     /// That of the largest deployment, since not every Ray says which one takes the requests.
     fn max_ongoing_requests(&self) -> u64 {
         let of_deployment = |deployment: &Deployment| {
-            let running = deployment
-                .replicas
-                .iter()
-                .filter(|replica| replica.is_running())
-                .count();
             let each = deployment.deployment_config.max_ongoing_requests.unwrap_or(0);
-            each.saturating_mul(running as u64)
+            each.saturating_mul(deployment.running_replicas().into())
         };
         self.deployments.values().map(of_deployment).max().unwrap_or(0)
     }
@@ -148,7 +166,42 @@ impl ServeState {
             running_replicas: self.running_replicas(),
             max_ongoing_requests: applications.fold(0, u64::saturating_add).try_into().unwrap_or(u32::MAX),
             applications: self.application_routes(),
+            deployments: self.deployment_sizes(),
         }
+    }
+
+    fn deployment_sizes(&self) -> BTreeMap<String, DeploymentSize> {
+        let mut sizes = BTreeMap::new();
+        for (application_name, application) in self.live_applications() {
+            for (name, deployment) in &application.deployments {
+                let autoscaling = &deployment.deployment_config.autoscaling_config;
+                let declared = &sizing::deployment(&application.deployed_app_config, name)["autoscaling_config"];
+                let max_replicas = match autoscaling["max_replicas"].as_u64() {
+                    Some(max_replicas) if declared.is_object() => max_replicas,
+                    _ => 0,
+                };
+                let limit = sizing::at_capacity(max_replicas, self.target_capacity.unwrap_or(100.0));
+                let running = deployment.running_replicas();
+                let target = deployment.target_num_replicas.unwrap_or(running.into());
+                let size = DeploymentSize {
+                    target: target.try_into().unwrap_or(u32::MAX),
+                    running,
+                    autoscaled: autoscaling.is_object(),
+                    limit: limit.try_into().unwrap_or(u32::MAX),
+                    startup_seconds: 0,
+                };
+                sizes.insert(sizing::deployment_id(application_name, name), size);
+            }
+        }
+        sizes
+    }
+
+    /// Each deployment of the live applications, with its `sizing::deployment_id`.
+    pub fn deployments(&self) -> impl Iterator<Item = (String, &Deployment)> {
+        self.live_applications().flat_map(|(application_name, application)| {
+            let deployments = application.deployments.iter();
+            deployments.map(|(name, deployment)| (sizing::deployment_id(application_name, name), deployment))
+        })
     }
 
     fn application_routes(&self) -> Vec<ApplicationRoute> {

@@ -260,3 +260,37 @@ fn a_raycluster_is_disrupted_by_the_eviction_of_its_head_or_of_a_quarter_of_its_
     ));
     assert!(!is_disrupted("head ready, gpu-0 unready"));
 }
+
+#[test]
+fn a_replica_is_short_of_room_only_when_no_worker_is_on_its_way() {
+    let mut state = state("RUNNING", 1, &["STARTING"]);
+    for deployment in state
+        .applications
+        .values_mut()
+        .flat_map(|it| it.deployments.values_mut())
+    {
+        deployment.status = "UPSCALING".to_owned();
+    }
+    let is_total = |state: &ServeState, pods, second| {
+        let serve = Some(ServeHealth::of(state));
+        let health = Health::new(&samples::cluster(&[]), &samples::pods(pods), serve, None, at(second));
+        health.shortage.map(|shortage| shortage.is_total)
+    };
+    assert_eq!(is_total(&state, "head ready", 30), None);
+    assert_eq!(is_total(&state, "head ready", 31), Some(true));
+    assert_eq!(is_total(&state, "head ready, gpu-0 pulling", 999), None);
+    assert_eq!(is_total(&state, "head ready, gpu-0 unschedulable", 1), Some(true));
+
+    for deployment in state
+        .applications
+        .values_mut()
+        .flat_map(|it| it.deployments.values_mut())
+    {
+        let placed = json!({"state": "RUNNING", "node_ip": "10.0.0.1"});
+        deployment.replicas.push(serde_json::from_value(placed).unwrap());
+    }
+    assert_eq!(
+        is_total(&state, "head ready, gpu-0 ready, gpu-1 unschedulable", 1),
+        Some(false)
+    );
+}

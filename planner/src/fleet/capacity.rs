@@ -7,55 +7,61 @@ use std::{
 
 use rayfleet_resources::{
     names::{MemberName, ObjectKey},
-    ray::{GroupRequirements, Requirements},
-    scheduling::{self, Amounts, Node},
+    ray::Requirements,
+    scheduling::{self, Amounts},
 };
 
-use super::packing::{self, PendingPods};
-use crate::{Obstacle, reasons::AgentWait};
-
-/// What an agent reports of its cluster.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Inventory {
-    /// By name, with those that a node autoscaler would add. A member without nodes is assumed to fit everything.
-    pub nodes: BTreeMap<String, Node>,
-    /// How many pods of each group of each copy have a node, and so are no longer in `free`.
-    pub bound: BTreeMap<ObjectKey, BTreeMap<String, u64>>,
-}
-
-impl Inventory {
-    fn bound_pods(&self, key: &ObjectKey, group: &str) -> u64 {
-        self.bound
-            .get(key)
-            .and_then(|groups| groups.get(group))
-            .copied()
-            .unwrap_or(0)
-    }
-}
+use super::{
+    Inventory,
+    packing::{self, PendingPods},
+    preemption::Preemptible,
+};
+use crate::{Obstacle, Room, reasons::AgentWait};
 
 #[derive(Clone, Default)]
 pub struct Capacity(BTreeMap<MemberName, Arc<MemberCapacity>>);
 
 #[derive(Clone, Default)]
-struct MemberCapacity {
-    inventory: Option<Arc<Inventory>>,
-    reservations: BTreeMap<ObjectKey, Arc<Requirements>>,
+pub(super) struct MemberCapacity {
+    pub inventory: Option<Arc<Inventory>>,
+    pub reservations: BTreeMap<ObjectKey, Reservation>,
     /// A cache of what each node has left after the reservations.
     unreserved: OnceLock<Vec<Amounts>>,
 }
 
+#[derive(Clone, PartialEq)]
+pub(crate) struct Reservation {
+    pub requirements: Arc<Requirements>,
+    /// `None` if the copy gives way to nobody.
+    pub preemptible: Option<Preemptible>,
+}
+
+impl From<Requirements> for Reservation {
+    fn from(requirements: Requirements) -> Self {
+        Self {
+            requirements: requirements.into(),
+            preemptible: None,
+        }
+    }
+}
+
 impl MemberCapacity {
     fn unreserved(&self, inventory: &Inventory) -> &[Amounts] {
-        self.unreserved.get_or_init(|| {
-            let mut pending = Vec::new();
-            for (key, requirements) in &self.reservations {
-                for group in &requirements.groups {
-                    let pods = group.pods.saturating_sub(inventory.bound_pods(key, &group.name));
-                    pending.push(PendingPods { group, pods });
-                }
-            }
-            packing::free_after(&inventory.nodes, pending)
-        })
+        self.unreserved
+            .get_or_init(|| self.unreserved_for(inventory, None, &[]))
+    }
+
+    /// What each node would have for the copy of `own`, once the copies of `leaving` are gone.
+    pub fn unreserved_for(
+        &self,
+        inventory: &Inventory,
+        own: Option<&ObjectKey>,
+        leaving: &[ObjectKey],
+    ) -> Vec<Amounts> {
+        let others = self.reservations.iter();
+        let others = others.filter(|(key, _)| Some(*key) != own && !leaving.contains(key));
+        let pending = others.flat_map(|(key, reservation)| inventory.pending_pods(key, &reservation.requirements));
+        packing::free_after(&inventory.nodes, inventory.free_without(leaving), pending.collect())
     }
 }
 
@@ -85,30 +91,32 @@ impl Capacity {
     /// What a copy's pods take of their nodes.
     pub fn held_by(&self, member: &str, key: &ObjectKey) -> Amounts {
         let mut total = Amounts::new();
-        for group in self
-            .reservation(member, key)
-            .iter()
-            .flat_map(|requirements| &requirements.groups)
-        {
-            let pods = self.bound_pods(member, key, &group.name);
-            let all = group
-                .requests
-                .iter()
-                .map(|(name, amount)| (name.clone(), amount.saturating_mul(pods)));
-            scheduling::combine(&mut total, &all.collect(), u64::saturating_add);
+        let (Some(inventory), Some(reservation)) = (self.inventory(member), self.reservation(member, key)) else {
+            return total;
+        };
+        for group in &reservation.requirements.groups {
+            let pods = inventory.bound_pods(key, &group.name);
+            let mut all = inventory.with_devices(key, group).requests.clone();
+            all.values_mut()
+                .for_each(|amount| *amount = amount.saturating_mul(pods));
+            scheduling::combine(&mut total, &all, u64::saturating_add);
         }
         total
     }
 
-    pub(crate) fn reservation(&self, member: &str, key: &ObjectKey) -> Option<&Arc<Requirements>> {
+    pub(super) fn member(&self, member: &str) -> Option<&MemberCapacity> {
+        self.0.get(member).map(Arc::as_ref)
+    }
+
+    pub(crate) fn reservation(&self, member: &str, key: &ObjectKey) -> Option<&Reservation> {
         self.0.get(member)?.reservations.get(key)
     }
 
     /// `None` releases the reservation.
-    pub(crate) fn reserve(&mut self, member: &MemberName, key: &ObjectKey, requirements: Option<Arc<Requirements>>) {
+    pub(crate) fn reserve(&mut self, member: &MemberName, key: &ObjectKey, reservation: Option<Reservation>) {
         let reservations = &mut self.member_mut(member).reservations;
-        match requirements {
-            Some(requirements) => reservations.insert(key.clone(), requirements),
+        match reservation {
+            Some(reservation) => reservations.insert(key.clone(), reservation),
             None => reservations.remove(key),
         };
     }
@@ -122,13 +130,30 @@ impl Capacity {
             .fold(0, |sum, (_, pods)| sum.saturating_add(*pods))
     }
 
-    /// Why a copy's pods do not fit. Those that already run there, as an adopted RayService's do, need no more.
-    pub(crate) fn obstacle(&self, member: &str, key: &ObjectKey, requirements: &Requirements) -> Option<Obstacle> {
-        let pending = requirements.groups.iter().map(|group| PendingPods {
-            group,
-            pods: group.pods.saturating_sub(self.bound_pods(member, key, &group.name)),
-        });
-        self.obstacle_to(member, pending.collect())
+    /// Where a copy's pods fit. Those that already run there, as an adopted RayService's do, need no more.
+    pub(crate) fn room(&self, member: &str, key: &ObjectKey, requirements: &Requirements) -> Result<Room, Obstacle> {
+        self.room_if_gone(member, key, requirements, &[])
+    }
+
+    /// Like [`Self::room`], once the copies of `leaving` are gone.
+    pub(crate) fn room_if_gone(
+        &self,
+        member: &str,
+        key: &ObjectKey,
+        requirements: &Requirements,
+        leaving: &[ObjectKey],
+    ) -> Result<Room, Obstacle> {
+        let (capacity, inventory) = self.reported(member)?;
+        let pending = inventory.pending_pods(key, requirements).collect();
+        if leaving.is_empty() && !capacity.reservations.contains_key(key) {
+            fit(inventory, capacity.unreserved(inventory), pending)
+        } else {
+            fit(
+                inventory,
+                &capacity.unreserved_for(inventory, Some(key), leaving),
+                pending,
+            )
+        }
     }
 
     /// Gives each group of an autoscaled copy as many pods as the copy in `reference` has, up to `limit`.
@@ -146,52 +171,23 @@ impl Capacity {
         scaled
     }
 
-    /// Why Ray's autoscaler could not grow an autoscaled copy to the size of the one in `reference`.
-    pub(crate) fn obstacle_to_growth(
-        &self,
-        member: &str,
-        reference: &str,
-        key: &ObjectKey,
-        requirements: &Requirements,
-    ) -> Option<Obstacle> {
-        let is_reserved = self.reservation(member, key).is_some();
-        let growth = |group: &GroupRequirements| {
-            let reserved = if is_reserved { group.pods } else { 0 };
-            let present = self.bound_pods(member, key, &group.name).max(reserved);
-            self.bound_pods(reference, key, &group.name)
-                .max(group.pods)
-                .saturating_sub(present)
-        };
-        let pending = requirements.groups.iter().map(|group| PendingPods {
-            group,
-            pods: growth(group),
-        });
-        self.obstacle_to(member, pending.collect())
+    /// Why Ray's autoscaler could not grow an autoscaled copy to the size of `grown`.
+    pub(crate) fn obstacle_to_growth(&self, member: &str, key: &ObjectKey, grown: &Requirements) -> Option<Obstacle> {
+        self.room(member, key, grown)
+            .err()
             .filter(|obstacle| !obstacle.is_transient())
     }
 
-    fn obstacle_to(&self, member: &str, pending: Vec<PendingPods<'_>>) -> Option<Obstacle> {
-        let Some(
-            capacity @ MemberCapacity {
-                inventory: Some(inventory),
-                ..
-            },
-        ) = self.0.get(member).map(Arc::as_ref)
-        else {
-            return Some(Obstacle::waiting(AgentWait::Inventory));
-        };
-        if inventory.nodes.is_empty() {
-            return None;
-        }
-        let shortage = packing::shortage(&inventory.nodes, capacity.unreserved(inventory), pending)?;
-        Some(Obstacle::NoRoom { shortage })
+    fn reported(&self, member: &str) -> Result<(&MemberCapacity, &Inventory), Obstacle> {
+        let reported = self.member(member).zip(self.inventory(member));
+        reported.ok_or(Obstacle::waiting(AgentWait::Inventory))
     }
 
     fn inventory(&self, member: &str) -> Option<&Inventory> {
         self.0.get(member)?.inventory.as_deref()
     }
 
-    fn bound_pods(&self, member: &str, key: &ObjectKey, group: &str) -> u64 {
+    pub(crate) fn bound_pods(&self, member: &str, key: &ObjectKey, group: &str) -> u64 {
         self.inventory(member)
             .map_or(0, |inventory| inventory.bound_pods(key, group))
     }
@@ -201,4 +197,11 @@ impl Capacity {
         capacity.unreserved.take();
         capacity
     }
+}
+
+fn fit(inventory: &Inventory, free: &[Amounts], pending: Vec<PendingPods<'_>>) -> Result<Room, Obstacle> {
+    if inventory.nodes.is_empty() {
+        return Ok(Room::Seen);
+    }
+    packing::fit(&inventory.nodes, free, pending).map_err(|shortage| Obstacle::NoRoom { shortage })
 }

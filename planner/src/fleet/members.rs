@@ -6,7 +6,11 @@ use std::{
     time::Duration,
 };
 
-use rayfleet_resources::{names::MemberName, namespaces::NamespacePolicy};
+use rayfleet_resources::{
+    fleet::{COST_LABEL, parse_cost},
+    names::MemberName,
+    namespaces::NamespacePolicy,
+};
 
 use crate::Time;
 
@@ -38,7 +42,7 @@ pub struct Member {
 #[derive(Clone, Debug, Default)]
 pub struct Members {
     by_name: BTreeMap<MemberName, Entry>,
-    by_load: BTreeSet<(usize, MemberName)>,
+    by_expense: BTreeSet<(Expense, MemberName)>,
     /// The silent members, by their last heartbeat.
     silent: BTreeSet<(Time, MemberName)>,
     live: usize,
@@ -47,37 +51,49 @@ pub struct Members {
 #[derive(Clone, Debug)]
 struct Entry {
     member: Arc<Member>,
+    expense: Expense,
+}
+
+/// What speaks against one more copy in a member. Lower is better, and the first field that differs decides.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Expense {
+    /// From the member's cost label.
+    cost: u64,
     /// The copies that the member has, and those that wait for its agent.
     load: usize,
 }
 
 impl Members {
     pub fn insert(&mut self, name: MemberName, member: Member) {
-        let load = self.load(&name);
+        let cost = member.labels.get(COST_LABEL).and_then(|text| parse_cost(text).ok());
+        let expense = Expense {
+            cost: cost.unwrap_or(0),
+            ..self.expense(&name)
+        };
         self.remove(&name);
         if let Presence::Silent { since } = member.presence {
             self.silent.insert((since, name.clone()));
         }
         self.live += usize::from(member.presence == Presence::Live);
-        self.by_load.insert((load, name.clone()));
+        self.by_expense.insert((expense, name.clone()));
         self.by_name.insert(
             name,
             Entry {
                 member: member.into(),
-                load,
+                expense,
             },
         );
     }
 
     pub fn remove(&mut self, name: &str) {
-        let Some((name, Entry { member, load })) = self.by_name.remove_entry(name) else {
+        let Some((name, Entry { member, expense })) = self.by_name.remove_entry(name) else {
             return;
         };
         if let Presence::Silent { since } = member.presence {
             self.silent.remove(&(since, name.clone()));
         }
         self.live -= usize::from(member.presence == Presence::Live);
-        self.by_load.remove(&(load, name));
+        self.by_expense.remove(&(expense, name));
     }
 
     pub fn get(&self, name: &str) -> Option<&Member> {
@@ -107,25 +123,25 @@ impl Members {
         self.by_name.get_key_value(name).map(|(name, _)| name)
     }
 
-    pub(crate) fn load(&self, name: &str) -> usize {
-        self.by_name.get(name).map_or(0, |entry| entry.load)
+    pub(crate) fn expense(&self, name: &str) -> Expense {
+        self.by_name.get(name).map(|entry| entry.expense).unwrap_or_default()
     }
 
     pub(crate) fn has_live(&self) -> bool {
         self.live > 0
     }
 
-    /// Every member with its load, lowest load first, and then by name.
-    pub(crate) fn by_load(&self) -> impl Iterator<Item = (&MemberName, usize)> {
-        self.by_load.iter().map(|(load, name)| (name, *load))
+    /// Every member, by its expense and then by name.
+    pub(crate) fn by_expense(&self) -> impl Iterator<Item = (&MemberName, Expense)> {
+        self.by_expense.iter().map(|(expense, name)| (name, *expense))
     }
 
     pub(crate) fn add_load(&mut self, name: &MemberName, more: isize) {
         let Some(entry) = self.by_name.get_mut(name) else {
             return;
         };
-        self.by_load.remove(&(entry.load, name.clone()));
-        entry.load = entry.load.saturating_add_signed(more);
-        self.by_load.insert((entry.load, name.clone()));
+        self.by_expense.remove(&(entry.expense, name.clone()));
+        entry.expense.load = entry.expense.load.saturating_add_signed(more);
+        self.by_expense.insert((entry.expense, name.clone()));
     }
 }

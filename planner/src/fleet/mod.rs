@@ -1,12 +1,17 @@
 //! What all services share: the members, and their capacity.
 
 mod capacity;
+mod inventory;
 mod members;
 mod packing;
+pub(crate) mod preemption;
 
 use std::collections::BTreeMap;
 
-pub use capacity::{Capacity, Inventory};
+pub use capacity::Capacity;
+pub(crate) use capacity::Reservation;
+pub use inventory::Inventory;
+pub(crate) use members::Expense;
 pub use members::{Member, Members, Presence};
 use rayfleet_resources::names::{MemberName, ObjectKey};
 
@@ -22,6 +27,7 @@ pub struct Fleet {
     pub gateways_in: Option<MemberName>,
     /// The services whose next copy waits for a report from a member's agent.
     pub pending: BTreeMap<ObjectKey, PendingPlacement>,
+    pub(crate) preemptions: preemption::Preemptions,
 }
 
 #[derive(Clone, Debug, PartialEq)]

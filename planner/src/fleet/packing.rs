@@ -1,39 +1,45 @@
 //! Fits pods onto one member's nodes. Each slice of `Amounts` here has what is free on each node, in their order.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap};
 
 use rayfleet_resources::{
     ray::GroupRequirements,
     scheduling::{self, Amounts, Node},
 };
 
-use crate::reasons::Shortage;
+use crate::{Room, reasons::Shortage};
 
 type Nodes = BTreeMap<String, Node>;
 
 /// Pods of one group that need nodes.
 pub(super) struct PendingPods<'a> {
-    pub group: &'a GroupRequirements,
+    pub group: Cow<'a, GroupRequirements>,
     pub pods: u64,
 }
 
-/// What each node has left once the pending pods have their share.
-pub(super) fn free_after(nodes: &Nodes, pending: Vec<PendingPods<'_>>) -> Vec<Amounts> {
-    let mut free: Vec<_> = nodes.values().map(|node| node.free.clone()).collect();
+/// What each node has left of `free` once the pending pods have their share.
+pub(super) fn free_after(nodes: &Nodes, mut free: Vec<Amounts>, pending: Vec<PendingPods<'_>>) -> Vec<Amounts> {
     for PendingPods { group, pods } in largest_first(pending) {
-        let unplaced = pack(nodes, &mut free, group, pods);
+        let unplaced = pack(nodes, &mut free, &group, pods).unplaced;
         if unplaced > 0 {
-            subtract_across_nodes(nodes, &mut free, group, unplaced);
+            subtract_across_nodes(nodes, &mut free, &group, unplaced);
         }
     }
     free
 }
 
-/// Why the pending pods do not fit. `None` if they do.
-pub(super) fn shortage(nodes: &Nodes, free: &[Amounts], pending: Vec<PendingPods<'_>>) -> Option<Shortage> {
+/// On which kind of nodes the pending pods fit, or why they do not.
+pub(super) fn fit(nodes: &Nodes, free: &[Amounts], pending: Vec<PendingPods<'_>>) -> Result<Room, Shortage> {
     let mut free = free.to_vec();
+    let mut room = Room::Seen;
     for PendingPods { group, pods } in largest_first(pending) {
-        let unplaced = pack(nodes, &mut free, group, pods);
+        let Packed {
+            unplaced,
+            needs_declared_nodes,
+        } = pack(nodes, &mut free, &group, pods);
+        if needs_declared_nodes {
+            room = Room::Declared;
+        }
         if unplaced == 0 {
             continue;
         }
@@ -41,19 +47,19 @@ pub(super) fn shortage(nodes: &Nodes, free: &[Amounts], pending: Vec<PendingPods
             .values()
             .any(|node| group.constraints.admit(node, &group.requests))
         {
-            return Some(Shortage::NoMatchingNode {
+            return Err(Shortage::NoMatchingNode {
                 group: group.name.clone(),
             });
         }
         let requests = scheduling::describe(&group.requests);
-        return Some(Shortage::TooFewFit {
+        return Err(Shortage::TooFewFit {
             group: group.name.clone(),
             fitting: pods - unplaced,
             pods,
             requests,
         });
     }
-    None
+    Ok(room)
 }
 
 /// Extended resources, such as `nvidia.com/gpu`, have a slash in their name.
@@ -64,14 +70,18 @@ fn is_accelerator(resource: &str) -> bool {
 /// Sorts by accelerators, then by CPU, then by memory.
 fn largest_first(mut pending: Vec<PendingPods<'_>>) -> Vec<PendingPods<'_>> {
     pending.retain(|pending| pending.pods > 0);
-    pending.sort_by_key(|pending| {
+    pending.sort_by_cached_key(|pending| {
         let requests = &pending.group.requests;
         let accelerators = requests
             .iter()
             .filter(|(name, _)| is_accelerator(name))
-            .map(|(_, amount)| amount)
+            .map(|(_, amount)| *amount)
             .max();
-        Reverse((accelerators, requests.get("cpu"), requests.get("memory")))
+        Reverse((
+            accelerators,
+            requests.get("cpu").copied(),
+            requests.get("memory").copied(),
+        ))
     });
     pending
 }
@@ -79,19 +89,26 @@ fn largest_first(mut pending: Vec<PendingPods<'_>>) -> Vec<PendingPods<'_>> {
 /// Lower is better, and the first field that differs decides.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct NodeRank {
+    is_declared: bool,
     /// A node's accelerators are of no use once other pods have taken its CPU.
     strands_accelerators: bool,
     pods_that_fit: u64,
 }
 
-/// Puts whole pods on the nodes that they fill best, and returns how many found no node.
-fn pack(nodes: &Nodes, free: &mut [Amounts], group: &GroupRequirements, mut pods: u64) -> u64 {
+struct Packed {
+    unplaced: u64,
+    needs_declared_nodes: bool,
+}
+
+/// Puts whole pods on the nodes that they fill best.
+fn pack(nodes: &Nodes, free: &mut [Amounts], group: &GroupRequirements, mut pods: u64) -> Packed {
     let mut candidates = Vec::new();
     for (node, free) in nodes.values().zip(free) {
-        let fitting = group
-            .requests
-            .iter()
-            .map(|(name, amount)| free.get(name).unwrap_or(&0) / amount.max(&1));
+        let fitting = group.requests.iter().map(|(name, amount)| match free.get(name) {
+            Some(free) => free / amount.max(&1),
+            None if node.is_assumed_to_have(name) => u64::MAX,
+            None => 0,
+        });
         let pods_that_fit = fitting.min().unwrap_or(u64::MAX);
         if pods_that_fit > 0 && group.constraints.admit(node, &group.requests) {
             let strands_accelerators = free
@@ -99,6 +116,7 @@ fn pack(nodes: &Nodes, free: &mut [Amounts], group: &GroupRequirements, mut pods
                 .any(|(name, amount)| is_accelerator(name) && *amount > 0 && !group.requests.contains_key(name));
             candidates.push((
                 NodeRank {
+                    is_declared: node.is_declared,
                     strands_accelerators,
                     pods_that_fit,
                 },
@@ -107,16 +125,21 @@ fn pack(nodes: &Nodes, free: &mut [Amounts], group: &GroupRequirements, mut pods
         }
     }
     candidates.sort_by_key(|(rank, _)| *rank);
+    let mut needs_declared_nodes = false;
     for (rank, free) in candidates {
         let taken = rank.pods_that_fit.min(pods);
         pods -= taken;
+        needs_declared_nodes |= rank.is_declared && taken > 0;
         for (name, amount) in &group.requests {
             if let Some(free) = free.get_mut(name) {
                 *free -= amount * taken;
             }
         }
     }
-    pods
+    Packed {
+        unplaced: pods,
+        needs_declared_nodes,
+    }
 }
 
 /// Kubernetes may find nodes for reserved pods that this packing does not, so their share is not free either.

@@ -1,5 +1,6 @@
 //! How each copy is, by its two witnesses: its agent, and the probes of its address.
 
+pub(crate) mod startup;
 mod verdict;
 
 use std::time::Duration;

@@ -72,6 +72,7 @@ fn likely_destinations<'v>(view: &'v View<'_>, revision: RevisionNumber) -> Vec<
             }
         )
     };
+    let lacks_room = |obstacle: &Obstacle| matches!(obstacle, Obstacle::NoRoom { .. });
     let mut members = Vec::new();
     // Before any agent has connected, every service would look through the whole fleet in vain.
     if view.fleet.members.has_live() {
@@ -82,13 +83,16 @@ fn likely_destinations<'v>(view: &'v View<'_>, revision: RevisionNumber) -> Vec<
         });
         members.extend(promising.take(SHORTLIST));
     }
-    // What is known to be missing must stay known, or each failure simulation would ask for it again.
+    // What has kept a copy out, or let it wait for room, must stay known, or it would be asked for again and again.
+    let has_no_room_anywhere = members.is_empty() || matches!(view.observed.simulated_replacement, Some(Err(_)));
     for (member, found) in &view.observed.dependencies {
-        if found.values().all(|exists| *exists) || view.copy_in(member).is_some() {
+        if (found.values().all(|exists| *exists) && !has_no_room_anywhere) || view.copy_in(member).is_some() {
             continue;
         }
         let obstacle = candidates::obstacle(view, member, revision);
-        if obstacle.is_none_or(|it| is_promising(&it) || matches!(it, Obstacle::MissingDependency { .. })) {
+        if obstacle
+            .is_none_or(|it| is_promising(&it) || lacks_room(&it) || matches!(it, Obstacle::MissingDependency { .. }))
+        {
             members.push(member);
         }
     }

@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use rayfleet_resources::names::MemberName;
 
-use super::candidates;
+use super::{
+    candidates::{self, WithoutRoom},
+    waiting,
+};
 use crate::{
-    Eviction, FaultKind, Lifecycle, Refusal, Verdict,
+    Eviction, Lifecycle, Refusal, Room, Verdict,
     decision::{CopyChange, Decision, Decisions},
     reasons::ServiceObstacle,
     view::{CopyView, View},
@@ -67,10 +70,23 @@ pub fn cancel_failed_command<'a>(view: &View<'a>) -> Decisions<'a> {
         return decisions;
     };
     let app_after = view.desired.spec.failover.app_after.duration();
-    let counted = view.copies.iter().filter(|copy| copy.is_counted());
-    let unhealthy_since = counted.filter_map(|copy| copy.health.unhealthy_since).min();
-    let has_failed = unhealthy_since.is_some_and(|since| decisions.wait_until(since + app_after, view.now));
-    let has_no_member = || candidates::replacement(view).is_err_and(|refusal| refusal.awaited_member().is_none());
+    let deadline = |copy: &CopyView<'_>| {
+        let patience = if copy.is_unschedulable() {
+            app_after.max(waiting::NODE_WAIT)
+        } else {
+            app_after
+        };
+        Some(copy.health.unhealthy_since? + patience)
+    };
+    let first_deadline = view
+        .copies
+        .iter()
+        .filter(|copy| copy.is_counted())
+        .filter_map(deadline)
+        .min();
+    let has_failed = first_deadline.is_some_and(|deadline| decisions.wait_until(deadline, view.now));
+    let has_no_member =
+        || candidates::replacement(view, WithoutRoom::Preempt).is_err_and(|refusal| refusal.awaited_member().is_none());
     if has_failed || (view.lacks_copies() && has_no_member()) {
         decisions.change(evicted, CopyChange::CancelEviction);
     }
@@ -89,33 +105,49 @@ pub fn evict_if_overdue<'a>(view: &View<'a>, copy: &CopyView<'a>) -> Decisions<'
     let (Some(since), Some(cause)) = (copy.health.unhealthy_since, cause_for_eviction(view, copy)) else {
         return decisions;
     };
-    if !decisions.wait_until(since + view.desired.spec.failover.app_after.duration(), view.now) {
+    let without_room = if cause == Eviction::Unschedulable {
+        waiting::may_move(view, copy, since, &mut decisions)
+    } else {
+        let is_overdue = decisions.wait_until(since + view.desired.spec.failover.app_after.duration(), view.now);
+        is_overdue.then_some(WithoutRoom::Wait)
+    };
+    let Some(without_room) = without_room else {
         return decisions;
-    }
+    };
     let already_evicted = view.copies.iter().find(|other| is_evicted_as_unhealthy(other));
     if let (Eviction::ApplicationFailing, Some(other)) = (cause, already_evicted) {
         let obstacle = ServiceObstacle::ReplacementFailed {
             failing: copy.member.clone(),
             unreplaced: other.member.clone(),
         };
-        return keep_in_place(view, copy, Refusal::Service(obstacle));
+        decisions.push(Decision::ReportUnplaced(Refusal::Service(obstacle)));
+        rebuild_in_place(view, copy, &mut decisions);
+        return decisions;
     }
-    if let Err(refusal) = candidates::replacement(view) {
-        let refusal = Refusal::CannotEvict {
+    let replacement = candidates::replacement(view, without_room);
+    if !replacement.as_ref().is_ok_and(|it| it.room != Room::Awaited) {
+        rebuild_in_place(view, copy, &mut decisions);
+    }
+    if let Err(refusal) = replacement {
+        decisions.push(Decision::ReportUnplaced(Refusal::CannotEvict {
             member: copy.member.clone(),
             cause: refusal.into(),
-        };
-        return keep_in_place(view, copy, refusal);
+        }));
+        return decisions;
     }
 
     decisions.change(copy, CopyChange::Evict(cause));
     if cause == Eviction::Unschedulable {
-        decisions.push(Decision::AvoidMember {
-            member: copy.member,
-            until: view.now + AVOID_FOR,
-        });
-        // The copy never ran, and half-scheduled copies must not pile up in every member.
-        if already_evicted.is_some() || copy.is_relocating() {
+        decisions.push(Decision::MarkTried(copy.member));
+        // The member seemed to have room, and will seem so again.
+        if candidates::room(view, copy.member, copy.revision).is_ok() {
+            decisions.push(Decision::AvoidMember {
+                member: copy.member,
+                until: view.now + AVOID_FOR,
+            });
+        }
+        // Half-scheduled copies that never ran must not pile up in every member.
+        if !copy.health.has_served && (already_evicted.is_some() || copy.is_relocating()) {
             decisions.change(copy, CopyChange::Drain(cause.into()));
         }
     }
@@ -123,8 +155,7 @@ pub fn evict_if_overdue<'a>(view: &View<'a>, copy: &CopyView<'a>) -> Decisions<'
 }
 
 /// An agent replaces a RayCluster that it sees fail. A fault that only gateways see needs the control plane's word.
-fn keep_in_place<'a>(view: &View<'a>, copy: &CopyView<'a>, refusal: Refusal) -> Decisions<'a> {
-    let mut decisions = Decisions::from(Decision::ReportUnplaced(refusal));
+fn rebuild_in_place<'a>(view: &View<'a>, copy: &CopyView<'a>, decisions: &mut Decisions<'a>) {
     let can_rebuild = || {
         view.requirements(copy.member, copy.revision)
             .is_ok_and(|it| it.can_rebuild)
@@ -138,7 +169,6 @@ fn keep_in_place<'a>(view: &View<'a>, copy: &CopyView<'a>, refusal: Refusal) -> 
     {
         decisions.change(copy, CopyChange::Rebuild);
     }
-    decisions
 }
 
 /// `None` if moving the copy to another member would not help.
@@ -146,8 +176,7 @@ fn cause_for_eviction(view: &View<'_>, copy: &CopyView<'_>) -> Option<Eviction> 
     if !copy.is_live() || !(copy.in_service() || copy.is_relocating()) {
         return None;
     }
-    let is_unschedulable = copy.fault().is_some_and(|fault| fault.kind == FaultKind::Unschedulable);
-    if is_unschedulable && !copy.health.has_served {
+    if copy.is_unschedulable() && (!copy.health.has_served || copy.verdict == Verdict::Failing) {
         Some(Eviction::Unschedulable)
     } else if copy.verdict == Verdict::Failing && view.revision_works_elsewhere(copy) {
         Some(Eviction::ApplicationFailing)

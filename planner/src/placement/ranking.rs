@@ -4,7 +4,10 @@ use std::{cmp::Reverse, collections::BinaryHeap, iter};
 
 use rayfleet_resources::names::MemberName;
 
-use crate::view::{NOT_PREFERRED, View};
+use crate::{
+    fleet::Expense,
+    view::{NOT_PREFERRED, View},
+};
 
 /// Lower is better, and the first field that differs decides.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -15,8 +18,7 @@ struct MemberRank<'a> {
     copies_in_same_domain: usize,
     /// Other services are placed while this one waits for a member's agent, and it must not switch each time.
     is_not_awaited: bool,
-    /// The copies of all services that the member has, or that wait for it.
-    load: usize,
+    expense: Expense,
     name: &'a MemberName,
 }
 
@@ -35,26 +37,28 @@ pub fn free_members<'a>(view: &View<'a>) -> impl Iterator<Item = &'a MemberName>
     let domain = move |name: &str| members.get(name)?.labels.get(&placement.spread_by);
     let counted = view.copies.iter().filter(|copy| copy.is_counted());
     let used_domains: Vec<_> = counted.filter_map(|copy| domain(copy.member)).collect();
-    let rank = move |(name, load): (&'a MemberName, usize)| {
+    let rank = move |(name, expense): (&'a MemberName, Expense)| {
         let own_domain = domain(name);
         MemberRank {
             preference: view.preference(name),
             copies_in_same_domain: used_domains.iter().filter(|used| Some(**used) == own_domain).count(),
             is_not_awaited: Some(name) != awaited,
-            load,
+            expense,
             name,
         }
     };
 
-    let with_load = |name: &'a MemberName| (name, members.load(name));
+    let with_expense = |name: &'a MemberName| (name, members.expense(name));
     let first_mentions = placement
         .prefer
         .iter()
         .enumerate()
         .filter(|(place, name)| view.preference(name) == *place);
-    let preferred = first_mentions.filter_map(|(_, name)| members.name(name)).map(with_load);
-    let not_awaited = members.by_load().filter(move |(name, _)| Some(*name) != awaited);
-    let others = awaited.map(with_load).into_iter().chain(not_awaited);
+    let preferred = first_mentions
+        .filter_map(|(_, name)| members.name(name))
+        .map(with_expense);
+    let not_awaited = members.by_expense().filter(move |(name, _)| Some(*name) != awaited);
+    let others = awaited.map(with_expense).into_iter().chain(not_awaited);
     let others = others.filter(|(name, _)| view.preference(name) == NOT_PREFERRED);
     let mut unvisited = preferred
         .chain(others)

@@ -1,8 +1,8 @@
 //! How a copy goes: out of the route table, then drained, then deleted, then confirmed gone.
 
-use super::{failback, roles};
+use super::{failback, preemption, roles};
 use crate::{
-    CopyReason, PlannedCopy,
+    CopyReason, Eviction, PlannedCopy,
     decision::{CopyChange, Decision, Decisions},
     traffic::drain,
     view::{CopyView, View},
@@ -24,7 +24,7 @@ pub fn recall_if_nothing_else_serves<'a>(view: &View<'a>) -> Decisions<'a> {
         for copy in view
             .copies
             .iter()
-            .filter(|copy| copy.health.can_serve && !copy.is_removing())
+            .filter(|copy| copy.health.can_serve && !copy.is_removing() && copy.eviction() != Some(Eviction::Preempted))
         {
             decisions.change(copy, CopyChange::MakeStandby(CopyReason::MoveCancelled));
         }
@@ -36,11 +36,13 @@ pub fn recall_if_nothing_else_serves<'a>(view: &View<'a>) -> Decisions<'a> {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct KeepRank {
     is_not_active: bool,
+    takes_no_overflow: bool,
     /// Such a copy is kept on top of the others, unless it is needed as one of them.
     awaits_failback: bool,
     is_known_not_ready: bool,
     is_draining: bool,
     is_displaced: bool,
+    was_added_for_overflow: bool,
 }
 
 /// Keeps as many copies as the service asks for. Once those can all be relied on, drains the rest.
@@ -50,10 +52,12 @@ pub fn drain_surplus<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut kept = view.ranked(|copy| {
         copy.is_counted().then(|| KeepRank {
             is_not_active: !copy.is_active(),
+            takes_no_overflow: copy.overflow.is_none(),
             awaits_failback: awaits_failback(copy),
             is_known_not_ready: !copy.verdict.is_ready() && !copy.verdict.is_inconclusive(),
             is_draining: copy.is_draining(),
             is_displaced: copy.is_displaced(),
+            was_added_for_overflow: copy.reason == CopyReason::Overflow,
         })
     });
     kept.truncate(view.wanted_copies());
@@ -93,7 +97,8 @@ fn is_reliable(copy: &CopyView<'_>) -> bool {
     let has_its_capacity = copy
         .report()
         .is_some_and(|report| report.capacity_percent >= copy.capacity_percent);
-    copy.is_live() && copy.is_proven() && can_play_its_role && has_its_capacity
+    let is_still_growing = copy.is_active() && copy.weight == 0 && !copy.has_reached_its_size();
+    copy.is_live() && copy.is_proven() && can_play_its_role && has_its_capacity && !is_still_growing
 }
 
 /// Drops from the plan the copies whose agents have confirmed their deletion.
@@ -126,7 +131,9 @@ pub fn remove_drained<'a>(view: &View<'a>) -> Decisions<'a> {
         let gateways_know = view.observed.route_acknowledged && copy.before.is_some_and(PlannedCopy::is_draining);
         let has_drained = gateways_know && drain::wait_for_requests(view, copy, &mut decisions);
         let never_ran = copy.reason == CopyReason::Unschedulable && !copy.health.has_served;
-        if has_drained && !view.fleet.is_frozen && (is_safe || never_ran) {
+        let gives_way = copy.eviction() == Some(Eviction::Preempted)
+            && preemption::can_do_without(view, |other| other.verdict.answers());
+        if has_drained && !view.fleet.is_frozen && (is_safe || never_ran || gives_way) {
             decisions.change(copy, CopyChange::Remove);
         }
     }

@@ -1,9 +1,9 @@
 //! One copy in a plan, and every way in which it can change.
 
-use rayfleet_resources::names::RevisionNumber;
+use rayfleet_resources::names::{ObjectKey, RevisionNumber};
 use serde::{Deserialize, Serialize};
 
-use super::{Eviction, Lifecycle, Relocation, Update};
+use super::{CopySize, Eviction, Lifecycle, Overflow, Relocation, Update, is_default};
 use crate::{CopyReason, CopyRole, Time};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +25,30 @@ pub struct PlannedCopy {
     pub endpoints: Endpoints,
     pub health: CopyHealth,
     pub(crate) failback: Failback,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub room: Room,
+    /// The services of lower priority whose copies in this member must give way to this one, and are not gone yet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub preempts: Vec<ObjectKey>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub overflow: Option<Overflow>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub size: CopySize,
+    /// `None` once the copy has started, and if it had to wait for room.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) placed_at: Option<Time>,
+}
+
+/// What was known of the room for a copy when it was placed. It is `Seen` once the copy has started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Room {
+    /// Its pods fit on nodes that exist.
+    #[default]
+    Seen,
+    /// They fit once a declared pool has grown.
+    Declared,
+    /// They do not fit. They wait there for a node autoscaler, or for other copies to give way.
+    Awaited,
 }
 
 /// What a copy ran before, so that a rollback can return to the very RayCluster that still serves.
@@ -141,6 +165,11 @@ impl PlannedCopy {
             endpoints: Endpoints::default(),
             health: CopyHealth::default(),
             failback: Failback::default(),
+            room: Room::Seen,
+            preempts: Vec::new(),
+            overflow: None,
+            size: CopySize::default(),
+            placed_at: None,
         }
     }
 
@@ -210,6 +239,14 @@ impl PlannedCopy {
     /// Whether the copy lost its place through a failure, and has not been given one again.
     pub fn is_displaced(&self) -> bool {
         self.failback.displaced
+    }
+
+    pub fn awaits_room(&self) -> bool {
+        self.room == Room::Awaited
+    }
+
+    pub fn is_added_for_overflow(&self) -> bool {
+        self.overflow.is_some_and(|overflow| overflow.is_added)
     }
 
     pub fn is_proven(&self) -> bool {
@@ -383,6 +420,11 @@ impl PlannedCopy {
             self.health.has_served = false;
             self.health.can_serve = false;
         }
+    }
+
+    pub(crate) fn mark_started(&mut self) {
+        self.room = Room::Seen;
+        self.placed_at = None;
     }
 
     /// A gateway has had the agent start all replicas.

@@ -47,6 +47,7 @@ pub enum Eviction {
     FailedBack,
     Relocated,
     RelocationAbandoned,
+    Preempted,
 }
 
 impl From<Eviction> for CopyReason {
@@ -58,6 +59,7 @@ impl From<Eviction> for CopyReason {
             Eviction::FailedBack => Self::FailedBack,
             Eviction::Relocated => Self::Relocated,
             Eviction::RelocationAbandoned => Self::RelocationAbandoned,
+            Eviction::Preempted => Self::Preempted,
         }
     }
 }

@@ -4,15 +4,21 @@
 
 mod copy;
 mod lifecycle;
+mod size;
 mod update;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
-pub use copy::{ApplicationRoute, CopyHealth, Endpoints, PlannedCopy, RunningCopy, Tier};
+pub use copy::{ApplicationRoute, CopyHealth, Endpoints, PlannedCopy, Room, RunningCopy, Tier};
 pub(crate) use copy::{Failback, NewRevision, Previous};
 pub use lifecycle::{Eviction, Lifecycle, Relocation};
 use rayfleet_resources::names::{MemberName, RevisionNumber};
 use serde::{Deserialize, Serialize};
+pub(crate) use size::SizeMode;
+pub use size::{CopySize, Demand, Overflow, StartupTimes};
 pub use update::Update;
 
 use crate::{CopyRole, Desired, Time};
@@ -31,6 +37,17 @@ pub struct Plan {
     pub flaps: BTreeMap<MemberName, Flaps>,
     /// The members that get no copy of this service, and until when.
     pub avoided: BTreeMap<MemberName, Time>,
+    /// The members in which no copy waits for nodes again, until the service has all its copies.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tried: BTreeSet<MemberName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub demand: Demand,
+    #[serde(skip_serializing_if = "is_default")]
+    pub startup: StartupTimes,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Plan {

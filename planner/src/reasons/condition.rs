@@ -6,7 +6,7 @@ use rayfleet_reasons::{
 };
 use rayfleet_resources::names::{MemberName, RevisionNumber};
 
-use super::{Outage, Refusal};
+use super::{Outage, Recovery, Refusal};
 
 /// The state of one of a service's conditions.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +31,7 @@ pub enum Condition {
         lost: MemberName,
         outage: Outage,
     },
+    Sufficient(Sufficiency),
 }
 
 impl Condition {
@@ -43,6 +44,7 @@ impl Condition {
                 Progress::UpToDate { .. } | Progress::RolledBack { .. } | Progress::RolloutFailed { .. }
             ),
             Self::Protected(reason) => *reason != Protection::NoCopyServing,
+            Self::Sufficient(reason) => matches!(reason, Sufficiency::Overflowing { .. }),
             Self::Stalled { .. } => true,
             Self::Unplaced { .. } | Self::Unprotected { .. } => false,
         }
@@ -55,6 +57,7 @@ impl Condition {
             Self::Placed(reason) => reason.name(),
             Self::Progressing(reason) => reason.name(),
             Self::Protected(reason) => reason.name(),
+            Self::Sufficient(reason) => reason.name(),
             Self::Unplaced { refusal, .. } | Self::Stalled { refusal, .. } => refusal.name(),
             Self::Unprotected { outage, .. } => outage.name(),
         }
@@ -141,17 +144,39 @@ reasons! {
 reasons! {
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub enum Protection {
-        /// True. Another copy already serves, and would take the traffic at once.
+        /// True. Another copy already serves, and would take the traffic at once. The message says so if it would have
+        /// to grow for some of that.
         #[action = "Nothing."]
-        SecondCopyServing { lost: MemberName, survivor: MemberName } = "SecondCopyServing",
+        SecondCopyServing { lost: MemberName, survivor: MemberName, recovery: Recovery } = "SecondCopyServing",
         /// True. A standby would start its replicas, and requests would wait while the model loads.
         #[action = "For a faster failover, raise `standby.capacityPercent`."]
-        WarmStandby { lost: MemberName, standby: MemberName } = "WarmStandby",
+        WarmStandby { lost: MemberName, standby: MemberName, recovery: Recovery } = "WarmStandby",
         /// True. Another member has the capacity for a new copy, although it is not reserved.
         #[action = "Set `traffic.hold` above the time that a copy takes to start, or add a standby."]
-        ColdFailover { lost: MemberName, destination: MemberName } = "ColdFailover",
+        ColdFailover { lost: MemberName, destination: MemberName, recovery: Recovery } = "ColdFailover",
         /// False. No copy can answer requests.
         #[action = "See the conditions `Available` and `Placed`."]
         NoCopyServing = "NoCopyServing",
+    }
+}
+
+reasons! {
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub enum Sufficiency {
+        /// True. Standbys or added copies take the requests for which the others have no room.
+        #[action = "Nothing. They go after `placement.overflow.calm`."]
+        Overflowing { members: Vec<MemberName> } = "Overflowing",
+        /// False. Every copy is full, or cannot get the replicas that Ray wants, and overflow is off.
+        #[action = "Raise `max_replicas`, add nodes, or set `placement.overflow.maxCopies`."]
+        CapacityShort = "CapacityShort",
+        /// False. A standby is growing, or a copy is starting, to take the overflow.
+        #[action = "Wait."]
+        OverflowStarting { member: MemberName } = "OverflowStarting",
+        /// False. The copies are still full, and `placement.overflow.maxCopies` have been added.
+        #[action = "Raise `maxCopies` or `max_replicas`."]
+        OverflowExhausted { max_copies: u16 } = "OverflowExhausted",
+        /// False. The copies are full, and no member can take another.
+        #[action = "Read the obstacle in the message, or run `rayfleet explain`."]
+        OverflowRefused { refusal: Refusal } = "OverflowRefused",
     }
 }

@@ -56,5 +56,11 @@ reasons! {
         /// was lost.
         #[action = "See the condition `Progressing` for the state of the rollout."]
         RelocationAbandoned = "RelocationAbandoned",
+        /// The copy was added because the others were full. It goes after `placement.overflow.calm`.
+        #[action = "If this is common, raise `placement.active` or the service's replicas."]
+        Overflow = "Overflow",
+        /// The copy gives its room to a service of higher priority. Another is placed as soon as a member has room.
+        #[action = "Add room, raise `placement.priority`, or set `placement.preemptible`."]
+        Preempted = "Preempted",
     }
 }

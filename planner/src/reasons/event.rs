@@ -78,6 +78,12 @@ reasons! {
         /// A copy was told to run more or fewer replicas.
         #[action = "Nothing."]
         CapacityChanged { from: u32, to: u32 } = "CapacityChanged",
+        /// A standby runs at full capacity because the other copies are full, or no longer does.
+        #[action = "If this is common, raise `placement.active` or the service's replicas."]
+        OverflowChanged { takes_overflow: bool } = "OverflowChanged",
+        /// A copy has no room, so copies of lower priority in its member give way.
+        #[action = "Nothing. Each of those services has a `Preempted` event."]
+        Preempting { copies: usize } = "Preempting",
         /// A copy has left the plan, because it was deleted or its member was removed from the fleet.
         #[action = "If its member was removed, the copy still runs there. Delete it by hand."]
         CopyGone = "CopyGone",

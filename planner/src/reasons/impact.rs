@@ -19,14 +19,23 @@ reasons! {
         Unaffected = "Unaffected",
         /// Another copy already serves, and would take the traffic at once.
         #[action = "Nothing."]
-        TakenOver { by: MemberName } = "TakenOver",
+        TakenOver { by: MemberName, recovery: Recovery } = "TakenOver",
         /// A warm standby would start its replicas. Requests would wait while the model loads.
         #[action = "For a faster failover, raise `standby.capacityPercent`."]
-        Woken { standby: MemberName } = "Woken",
+        Woken { standby: MemberName, recovery: Recovery } = "Woken",
         /// A new copy would start in another member. Requests would wait for Ray, the image and the model.
         #[action = "Set `traffic.hold` above that time, or add a standby."]
-        Restarted { member: MemberName } = "Restarted",
+        Restarted { member: MemberName, recovery: Recovery } = "Restarted",
     }
+}
+
+/// How soon the survivors could carry today's load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recovery {
+    /// The share of it that they could take at once.
+    pub immediate_percent: u32,
+    /// How long the rest would take. `None` if there is no rest, or the fleet has not measured such a start.
+    pub seconds: Option<u32>,
 }
 
 /// Why a service would not survive.
@@ -61,6 +70,9 @@ reasons! {
         /// The copy that would take over must grow, but its agent is silent and cannot be told to.
         #[action = "Check that member's agent."]
         SurvivorSilent { member: MemberName } = "MemberSilent",
+        /// The service needs its standbys for today's load, so the survivors of a loss could not carry that.
+        #[action = "Raise `placement.active`, or add a standby."]
+        UsedByOverflow { members: Vec<MemberName> } = "UsedByOverflow",
         /// The KubeRay operator in the surviving member would not carry out the standby's growth.
         #[action = "Read in the message what it ignores. Upgrade that KubeRay, or use a standby at 100%."]
         IgnoredByKubeRay { member: MemberName, ignored: String } = "IgnoredByKubeRay",
@@ -70,6 +82,22 @@ reasons! {
 impl Impact {
     pub fn survives(&self) -> bool {
         matches!(self, Self::Survives(_))
+    }
+
+    pub fn recovery(&self) -> Recovery {
+        let immediate_percent = match self {
+            Self::Survives(
+                Survival::TakenOver { recovery, .. }
+                | Survival::Woken { recovery, .. }
+                | Survival::Restarted { recovery, .. },
+            ) => return *recovery,
+            Self::Survives(Survival::Unaffected) => 100,
+            Self::Down(_) => 0,
+        };
+        Recovery {
+            immediate_percent,
+            seconds: None,
+        }
     }
 
     pub fn name(&self) -> &'static str {

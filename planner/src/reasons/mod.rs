@@ -10,11 +10,11 @@ mod impact;
 mod refusal;
 mod text;
 
-pub use condition::{Availability, Condition, Placement, Progress, Protection};
+pub use condition::{Availability, Condition, Placement, Progress, Protection, Sufficiency};
 pub use copy::CopyReason;
 pub(crate) use event::FailureCause;
 pub use event::{AgentEvidence, Event, EventReason, Evidence, PlanChange};
-pub use impact::{Impact, Outage, Survival, Weakness};
+pub use impact::{Impact, Outage, Recovery, Survival, Weakness};
 use rayfleet_reasons::Section;
 pub use rayfleet_reasons::{
     Reason,
@@ -55,6 +55,12 @@ pub const SECTIONS: &[Section] = &[
         introduction: "`Protected` is true if the service would survive the loss of any one member. When it is \
             false, its reason can also be one of the weaknesses or obstacles below.",
         rows: Protection::ROWS,
+    },
+    Section {
+        title: "The condition `Sufficient`",
+        introduction: "`Sufficient` is present only while the copies that the spec asks for have too little capacity \
+            for the load, or overflow copies run.",
+        rows: Sufficiency::ROWS,
     },
     Section {
         title: "How a service would survive",

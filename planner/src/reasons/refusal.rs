@@ -22,11 +22,15 @@ reasons! {
         /// A copy of this service stayed unschedulable there in the last 30 minutes.
         #[action = "Fix what kept its pods from being scheduled. The member is tried again after that time."]
         RecentlyFailed = "RecentlyFailed",
+        /// A service of higher priority is taking the room that this service had there.
+        #[action = "Add room, raise `placement.priority`, or set `placement.preemptible`."]
+        Preempted { priority: i32 } = "Preempted",
         /// The spec is invalid after the overrides for this member are applied.
         #[action = "Correct the override. The message names the field."]
         OverrideInvalid { cause: String } = "OverrideInvalid",
-        /// The copy's pods do not fit on the member's nodes, or no node matches their constraints.
-        #[action = "Add or free nodes, declare a node autoscaler's pools with `--node-pool`, or lower the requests."]
+        /// The copy's pods do not fit on the member's nodes, or no node matches their constraints. If no member has
+        /// room, the copy waits for nodes in one of them.
+        #[action = "Wait for the node autoscaler. Or add or free nodes, declare a node autoscaler's pools with `--node-pool`, or lower the requests."]
         NoRoom { shortage: Shortage } = "NoRoom",
         /// A Secret, ConfigMap, service account or claim that the spec names does not exist in the member.
         #[action = "Create the object there. The message names it."]
@@ -146,6 +150,11 @@ pub enum Refusal {
     CannotRelocate {
         cause: Box<Refusal>,
     },
+    /// A copy has been placed in a member that has no room for it yet.
+    AwaitsRoom {
+        cause: Box<Refusal>,
+        is_preempting: bool,
+    },
 }
 
 impl Refusal {
@@ -166,7 +175,9 @@ impl Refusal {
             Self::Service(obstacle) => obstacle.name(),
             Self::Members(members) => members.best.obstacle.name(),
             Self::NoSuchMember => ServiceObstacle::NotEnoughMembers { unavailable: None }.name(),
-            Self::CannotEvict { cause, .. } | Self::CannotRelocate { cause } => cause.name(),
+            Self::CannotEvict { cause, .. } | Self::CannotRelocate { cause } | Self::AwaitsRoom { cause, .. } => {
+                cause.name()
+            }
         }
     }
 
@@ -175,7 +186,7 @@ impl Refusal {
         match self {
             Self::Members(members) if members.best.obstacle.is_transient() => Some(&members.best.member),
             Self::CannotEvict { cause, .. } | Self::CannotRelocate { cause } => cause.awaited_member(),
-            Self::Members(_) | Self::Service(_) | Self::NoSuchMember => None,
+            Self::Members(_) | Self::Service(_) | Self::NoSuchMember | Self::AwaitsRoom { .. } => None,
         }
     }
 }

@@ -1,6 +1,9 @@
 //! The message of every reason. No decision depends on this text.
 
-use std::fmt::{Display, Formatter, Result};
+use std::{
+    fmt::{Display, Formatter, Result},
+    time::Duration,
+};
 
 use rayfleet_reasons::Reason;
 use rayfleet_resources::fleet::Period;
@@ -8,9 +11,9 @@ use rayfleet_resources::fleet::Period;
 use super::{
     AgentEvidence, AgentWait, Availability, Blocked, BlockedMembers, CommandObstacle, CommandRefusal, Condition, Event,
     EventReason, Evidence, FailureCause, Impact, Obstacle, Outage, Placement, PlanChange, Progress, Protection,
-    Refusal, ServiceObstacle, Shortage, Survival, Weakness,
+    Recovery, Refusal, ServiceObstacle, Shortage, Sufficiency, Survival, Weakness,
 };
-use crate::ResponseCounts;
+use crate::{Eviction, ResponseCounts};
 
 /// Shows items with commas between them.
 struct List<'a, T>(&'a [T]);
@@ -33,6 +36,7 @@ impl Display for Obstacle {
             Self::NamespaceRefused => f.write_str("it does not let the fleet use this namespace"),
             Self::MemberSilent => f.write_str("its agent is silent"),
             Self::RecentlyFailed => f.write_str("a copy could not be scheduled there a short while ago"),
+            Self::Preempted { priority } => write!(f, "a service with the priority {priority} is taking its room"),
             Self::OverrideInvalid { cause } => f.write_str(cause),
             Self::NoRoom { shortage } => shortage.fmt(f),
             Self::MissingDependency { missing } => write!(f, "it lacks {}", List(missing)),
@@ -114,6 +118,14 @@ impl Display for Refusal {
             Self::NoSuchMember => f.write_str("there is no such member"),
             Self::CannotEvict { member, cause } => write!(f, "the copy in {member} cannot move: {cause}"),
             Self::CannotRelocate { cause } => write!(f, "no member can take the new revision: {cause}"),
+            Self::AwaitsRoom {
+                cause,
+                is_preempting: false,
+            } => write!(f, "a copy waits for nodes in {cause}"),
+            Self::AwaitsRoom {
+                cause,
+                is_preempting: true,
+            } => write!(f, "a copy waits for others to give way in {cause}"),
         }
     }
 }
@@ -145,10 +157,44 @@ impl Display for Impact {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         match self {
             Self::Survives(Survival::Unaffected) => f.write_str("its traffic goes elsewhere"),
-            Self::Survives(Survival::TakenOver { by }) => write!(f, "{by} would serve at once"),
-            Self::Survives(Survival::Woken { standby }) => write!(f, "{standby} would start its replicas"),
-            Self::Survives(Survival::Restarted { member }) => write!(f, "a new copy would start in {member}"),
+            Self::Survives(Survival::TakenOver { by, recovery }) => write!(f, "{by} would serve at once{recovery}"),
+            Self::Survives(Survival::Woken { standby, recovery }) => {
+                write!(f, "{standby} would start its replicas{recovery}")
+            }
+            Self::Survives(Survival::Restarted { member, recovery }) => {
+                write!(f, "a new copy would start in {member}{recovery}")
+            }
             Self::Down(outage) => outage.fmt(f),
+        }
+    }
+}
+
+/// The end of a sentence about the survivor.
+impl Display for Recovery {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        let time = self
+            .seconds
+            .map(|seconds| Period::from(Duration::from_secs(seconds.into())));
+        match (self.immediate_percent, time) {
+            (100.., _) | (0, None) => Ok(()),
+            (0, Some(time)) => write!(f, ", which takes about {time}"),
+            (percent, Some(time)) => write!(f, ": {percent}% of today's load, and the rest after about {time}"),
+            (percent, None) => write!(f, ": {percent}% of today's load, and the rest once it has grown"),
+        }
+    }
+}
+
+impl Display for Sufficiency {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        const FULL: &str = "every copy is full, or cannot get the replicas that it wants";
+        match self {
+            Self::Overflowing { members } => write!(f, "the overflow goes to {}", List(members)),
+            Self::CapacityShort => write!(f, "{FULL}, and placement.overflow.maxCopies is 0"),
+            Self::OverflowStarting { member } => write!(f, "{FULL}, so {member} is starting replicas"),
+            Self::OverflowExhausted { max_copies } => {
+                write!(f, "{FULL}, and placement.overflow.maxCopies is {max_copies}")
+            }
+            Self::OverflowRefused { refusal } => write!(f, "{FULL}, and no member can take another: {refusal}"),
         }
     }
 }
@@ -186,6 +232,7 @@ impl Display for Weakness {
                 f.write_str("it is not known yet where a new copy would go")
             }
             Self::SurvivorSilent { member } => write!(f, "{member} cannot be told to grow"),
+            Self::UsedByOverflow { members } => write!(f, "today's load already needs {} too", List(members)),
             Self::IgnoredByKubeRay { member, ignored } => write!(f, "{member}: {ignored}"),
         }
     }
@@ -204,6 +251,7 @@ impl Display for Condition {
             Self::Progressing(reason) => reason.fmt(f),
             Self::Stalled { revision, refusal } => write!(f, "revision {revision} waits: {refusal}"),
             Self::Protected(reason) => reason.fmt(f),
+            Self::Sufficient(reason) => reason.fmt(f),
             Self::Unprotected {
                 outage: Outage::Weakness(weakness @ Weakness::NoCopyServing),
                 ..
@@ -332,12 +380,27 @@ impl Display for Progress {
 impl Display for Protection {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         match self {
-            Self::SecondCopyServing { lost, survivor } => {
-                write!(f, "if {lost} were lost, {survivor} would serve at once")
+            Self::SecondCopyServing {
+                lost,
+                survivor,
+                recovery,
+            } => {
+                write!(f, "if {lost} were lost, {survivor} would serve at once{recovery}")
             }
-            Self::WarmStandby { lost, standby } => write!(f, "if {lost} were lost, {standby} would start its replicas"),
-            Self::ColdFailover { lost, destination } => {
-                write!(f, "if {lost} were lost, a new copy would start in {destination}")
+            Self::WarmStandby {
+                lost,
+                standby,
+                recovery,
+            } => write!(f, "if {lost} were lost, {standby} would start its replicas{recovery}"),
+            Self::ColdFailover {
+                lost,
+                destination,
+                recovery,
+            } => {
+                write!(
+                    f,
+                    "if {lost} were lost, a new copy would start in {destination}{recovery}"
+                )
             }
             Self::NoCopyServing => f.write_str("no copy can answer requests"),
         }
@@ -370,6 +433,7 @@ impl Display for PlanChange {
                 )
             }
             Self::RoleChanged { from, to, .. } => write!(f, "{} -> {}", from.name(), to.name()),
+            Self::Evicted(Eviction::Preempted) => f.write_str("gives its room to a service of higher priority"),
             Self::Evicted(_) => f.write_str("to be replaced"),
             Self::EvictionCancelled => f.write_str("kept after all"),
             Self::Other(reason) => reason.fmt(f),
@@ -393,6 +457,9 @@ impl Display for EventReason {
             Self::RevisionChanged { from, to, .. } => write!(f, "revision {from} -> {to}, in another RayCluster"),
             Self::TrafficMoved { from, to } => write!(f, "traffic {from}% -> {to}%"),
             Self::CapacityChanged { from, to } => write!(f, "capacity {from}% -> {to}%"),
+            Self::OverflowChanged { takes_overflow: true } => f.write_str("raised, since the other copies are full"),
+            Self::OverflowChanged { takes_overflow: false } => f.write_str("no longer needed for overflow"),
+            Self::Preempting { copies } => write!(f, "copies of lower priority that give way: {copies}"),
             Self::CopyGone => f.write_str("no longer a copy of the service"),
         }
     }

@@ -3,23 +3,21 @@
 use crate::{
     CopyReason, Eviction, Lifecycle, PlannedCopy, Refusal, Relocation, Update, Verdict,
     decision::{CopyChange, Decision, Decisions},
-    placement::candidates::{self, Destination},
+    placement::candidates::{self, Destination, WithoutRoom},
     view::{CopyView, View},
 };
 
 /// Places the copy that will take the place of `source`.
 pub(super) fn start<'a>(view: &View<'a>, source: &CopyView<'a>) -> Decision<'a> {
-    match candidates::destination(view, view.target_revision()) {
-        Ok(Destination { member, revision }) => {
+    match candidates::destination(view, view.target_revision(), WithoutRoom::Wait) {
+        Ok(Destination { member, revision, room }) => {
             let lifecycle = Lifecycle::Relocating(Relocation {
                 from: source.member.clone(),
                 step: 0,
             });
             let update = Update::Deploying { is_vacating: false };
-            Decision::Place(
-                member,
-                PlannedCopy::new(lifecycle, update, CopyReason::Relocating, revision, 100).into(),
-            )
+            let copy = PlannedCopy::new(lifecycle, update, CopyReason::Relocating, revision, 100);
+            Decision::Place(member, PlannedCopy { room, ..copy }.into())
         }
         Err(refusal) => Decision::ReportStalled(Refusal::CannotRelocate { cause: refusal.into() }),
     }

@@ -156,7 +156,8 @@ fn after_bake(view: &View<'_>, copy: &CopyView<'_>) -> Option<CopyChange> {
 /// The newest revision is good once every copy that can be reached has proven it.
 pub fn complete_rollout<'a>(view: &View<'a>) -> Decisions<'a> {
     let has_passed = |copy: &CopyView<'_>| view.is_on_trial(copy) && copy.is_proven();
-    let is_behind = |copy: &CopyView<'_>| view.is_in_rollout(copy) && copy.is_live() && !has_passed(copy);
+    let is_behind =
+        |copy: &CopyView<'_>| view.is_in_rollout(copy) && copy.is_live() && !copy.awaits_room() && !has_passed(copy);
     let is_unreported = |copy: &CopyView<'_>| copy.verdict == Verdict::Unknown && !copy.health.given_up;
     if view.any(has_passed) && !view.any(|copy| copy.is_relocating() || is_behind(copy) || is_unreported(copy)) {
         Decision::CompleteRollout(view.desired.revision).into()

@@ -127,7 +127,8 @@ fn next_to_update<'v, 'a>(view: &'v View<'a>) -> Option<&'v CopyView<'a>> {
 }
 
 fn blocks_next_update(view: &View<'_>, copy: &CopyView<'_>) -> bool {
-    let is_updating = view.is_in_rollout(copy) && copy.revision == view.target_revision() && !copy.is_proven();
+    let is_updating =
+        view.is_in_rollout(copy) && copy.revision == view.target_revision() && !copy.is_proven() && !copy.awaits_room();
     // Going back to a good revision must not wait for a copy that has troubles of its own.
     let is_worth_waiting_for = view.has_trial() || (copy.is_live() && copy.health.unhealthy_since.is_none());
     copy.is_relocating() || (is_updating && is_worth_waiting_for)
@@ -140,7 +141,9 @@ fn needs_no_care(view: &View<'_>, copy: &CopyView<'_>) -> bool {
 /// Whether neither the copy's present revision nor its replicas are worth keeping.
 fn has_nothing_to_lose(view: &View<'_>, copy: &CopyView<'_>) -> bool {
     let has_never_run = !copy.health.has_served && copy.verdict != Verdict::Idle;
-    if has_never_run && view.revisions.good != Some(copy.revision) {
+    // The new revision may be the very one that fits.
+    let is_stuck = copy.awaits_room() && copy.is_unschedulable();
+    if has_never_run && (view.revisions.good != Some(copy.revision) || is_stuck) {
         return true;
     }
     if view.revisions.good.is_none() && !copy.health.can_serve {
@@ -204,7 +207,7 @@ fn update_with_care<'a>(view: &View<'a>, copy: &CopyView<'a>, decisions: &mut De
 }
 
 fn can_stand_in(view: &View<'_>, copy: &CopyView<'_>) -> bool {
-    let is_able_standby = copy.is_live() && copy.takeover_readiness().is_some();
+    let is_able_standby = copy.is_live() && copy.takeover_readiness().is_some() && !copy.awaits_room();
     let is_serving_active = copy.holds_active_role() && copy.verdict == Verdict::Serving;
     (is_able_standby || is_serving_active) && !copy.is_draining() && !view.awaits_rollback(copy)
 }

@@ -7,6 +7,7 @@ use rayfleet_resources::{
 
 use crate::{
     Fleet, Member, Obstacle, Presence, Refusal,
+    fleet::Expense,
     reasons::{AgentWait, ServiceObstacle},
 };
 
@@ -16,7 +17,7 @@ struct PinnedRank {
     has_obstacle: bool,
     /// A lack of capacity is the most useful obstacle to report.
     has_other_obstacle_than_capacity: bool,
-    load: usize,
+    expense: Expense,
 }
 
 /// A `requested` member takes the cluster with or without capacity, as its own API server would.
@@ -38,7 +39,7 @@ pub fn place_pinned_cluster(
             Presence::Awaited => Some(Obstacle::waiting(AgentWait::Connection)),
             Presence::Live if !member.namespaces.allows(&key.namespace) => Some(Obstacle::NamespaceRefused),
             Presence::Live if requested.is_some() => None,
-            Presence::Live => fleet.capacity.obstacle(name, &key.pinned_cluster_key(), requirements),
+            Presence::Live => fleet.capacity.room(name, &key.pinned_cluster_key(), requirements).err(),
         }
     };
     let members = fleet
@@ -50,7 +51,7 @@ pub fn place_pinned_cluster(
         .min_by_key(|(name, obstacle)| PinnedRank {
             has_obstacle: obstacle.is_some(),
             has_other_obstacle_than_capacity: !matches!(obstacle, None | Some(Obstacle::NoRoom { .. })),
-            load: fleet.members.load(name),
+            expense: fleet.members.expense(name),
         });
     match best {
         Some((name, None)) => Ok(name.clone()),

@@ -7,7 +7,13 @@ use rayfleet_resources::{
     ray::Requirements,
 };
 
-use crate::{Desired, Fleet, Outcome, Plan, fleet::PendingPlacement};
+use crate::{
+    Desired, Fleet, Outcome, Plan,
+    fleet::{
+        PendingPlacement, Reservation,
+        preemption::{Preemptible, Preemption},
+    },
+};
 
 impl Fleet {
     /// Reserves capacity for the planned copies, and notes which member the service waits for. Returns whether
@@ -33,20 +39,26 @@ impl Fleet {
             .filter(|member| !plan.copies.contains_key(*member))
         {
             has_changed |= self.set_reservation(member, desired.key, None);
+            has_changed |= self.set_preemption(member, desired, &[]);
         }
         for (name, copy) in &plan.copies {
             let requirements = match self.members.get(name) {
                 Some(member) if !copy.is_removing() => desired.catalog.requirements(copy.revision, &member.labels).ok(),
                 _ => None,
             };
-            has_changed |= self.set_reservation(name, desired.key, requirements);
+            let reservation = requirements.map(|requirements| Reservation {
+                requirements,
+                preemptible: Preemptible::of(&desired.spec.placement, copy, plan.copies.iter()),
+            });
+            has_changed |= self.set_reservation(name, desired.key, reservation);
+            has_changed |= self.set_preemption(name, desired, &copy.preempts);
         }
         has_changed
     }
 
     /// Reserves capacity for a pinned cluster. `None` releases it.
     pub fn reserve_for_pinned(&mut self, member: &MemberName, key: &ObjectKey, requirements: Option<Requirements>) {
-        self.set_reservation(member, &key.pinned_cluster_key(), requirements.map(Arc::new));
+        self.set_reservation(member, &key.pinned_cluster_key(), requirements.map(Reservation::from));
     }
 
     /// `None` releases the reservation. Returns whether anything changed.
@@ -54,16 +66,37 @@ impl Fleet {
         &mut self,
         member: &MemberName,
         key: &ObjectKey,
-        requirements: Option<Arc<Requirements>>,
+        reservation: Option<Reservation>,
     ) -> bool {
         let before = self.capacity.reservation(member, key);
         // Comparing pointers first spares the deep comparison in the usual case.
-        if before.map(Arc::as_ptr) == requirements.as_ref().map(Arc::as_ptr) || before == requirements.as_ref() {
+        let is_shared = before.zip(reservation.as_ref()).is_some_and(|(before, after)| {
+            Arc::ptr_eq(&before.requirements, &after.requirements) && before.preemptible == after.preemptible
+        });
+        if is_shared || before == reservation.as_ref() {
             return false;
         }
-        let more_load = isize::from(requirements.is_some()) - isize::from(before.is_some());
+        let more_load = isize::from(reservation.is_some()) - isize::from(before.is_some());
         self.members.add_load(member, more_load);
-        self.capacity.reserve(member, key, requirements);
+        self.capacity.reserve(member, key, reservation);
+        true
+    }
+
+    /// Returns whether anything changed.
+    pub(super) fn set_preemption(&mut self, member: &MemberName, desired: Desired<'_>, victims: &[ObjectKey]) -> bool {
+        let preemption = (!victims.is_empty()).then(|| Preemption {
+            priority: desired.spec.placement.priority,
+            victims: victims.to_vec(),
+        });
+        if self.preemptions.get(member).and_then(|all| all.get(desired.key)) == preemption.as_ref() {
+            return false;
+        }
+        let mut all = self.preemptions.remove(member).unwrap_or_default();
+        all.remove(desired.key);
+        all.extend(preemption.map(|preemption| (desired.key.clone(), preemption)));
+        if !all.is_empty() {
+            self.preemptions.insert(member.clone(), all);
+        }
         true
     }
 

@@ -38,7 +38,7 @@ pub(super) fn placed(view: &View<'_>) -> Condition {
         Condition::Placed(Placement::Deleting)
     } else if let Some(refusal) = view.unplaced.clone() {
         Condition::Unplaced {
-            placed: view.count(CopyView::in_service),
+            placed: view.count(|copy| copy.in_service() && !copy.awaits_room()),
             wanted,
             refusal,
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rayfleet_resources::names::MemberName;
+use rayfleet_resources::names::{MemberName, ObjectKey};
 
 use crate::{
     Event, Evidence, Fleet, Observed, Outcome, Plan, PlannedCopy, Presence, Time,
@@ -72,12 +72,13 @@ fn changes(before: Option<&PlannedCopy>, after: &PlannedCopy) -> Vec<PlanChange>
         ..
     } = after;
     let Some(before) = before else {
-        return vec![PlanChange::Placed {
+        let placed = PlanChange::Placed {
             reason,
             role: after.role(),
             revision,
             capacity_percent,
-        }];
+        };
+        return [placed].into_iter().chain(preemption(&[], after)).collect();
     };
     let mut changes = Vec::new();
     if let (None, Some(cause)) = (before.eviction(), after.eviction()) {
@@ -114,6 +115,11 @@ fn changes(before: Option<&PlannedCopy>, after: &PlannedCopy) -> Vec<PlanChange>
             to: weight,
         }));
     }
+    if before.overflow.is_some() != after.overflow.is_some() {
+        let takes_overflow = after.overflow.is_some();
+        changes.push(PlanChange::Other(EventReason::OverflowChanged { takes_overflow }));
+    }
+    changes.extend(preemption(&before.preempts, after));
     if before.capacity_percent != capacity_percent {
         let change = EventReason::CapacityChanged {
             from: before.capacity_percent,
@@ -122,6 +128,12 @@ fn changes(before: Option<&PlannedCopy>, after: &PlannedCopy) -> Vec<PlanChange>
         changes.push(PlanChange::Other(change));
     }
     changes
+}
+
+/// The victims are not named, since they may be in namespaces that the reader may not see.
+fn preemption(before: &[ObjectKey], after: &PlannedCopy) -> Option<PlanChange> {
+    let copies = after.preempts.iter().filter(|victim| !before.contains(victim)).count();
+    (copies > 0).then_some(PlanChange::Other(EventReason::Preempting { copies }))
 }
 
 /// What the probers and the agent say about the copy in `member`.

@@ -3,6 +3,7 @@
 mod conditions;
 mod events;
 mod protection;
+mod recovery;
 
 pub use events::{events, evidence};
 pub(crate) use protection::impact;
@@ -21,6 +22,8 @@ pub struct Summary {
     pub placed: Condition,
     pub progressing: Condition,
     pub protected: Condition,
+    /// `None` while the copies that the spec asks for have room for the load.
+    pub sufficient: Option<Condition>,
 }
 
 pub(crate) fn summarize(view: &View<'_>) -> Summary {
@@ -33,7 +36,9 @@ pub(crate) fn summarize(view: &View<'_>) -> Summary {
     };
     let is_starting = matches!(progressing, Condition::Progressing(Progress::CopyStarting { .. }));
     let is_recovering = is_starting && view.any(|copy| copy.health.given_up);
-    let has_problem = !placed.is_true() || view.has_failed() || view.any(is_unhealthy) || is_recovering;
+    let sufficient = view.sufficiency.clone().map(Condition::Sufficient);
+    let is_short = sufficient.as_ref().is_some_and(|it| !it.is_true());
+    let has_problem = is_short || !placed.is_true() || view.has_failed() || view.any(is_unhealthy) || is_recovering;
     let phase = if view.desired.deleting {
         Phase::Updating
     } else if has_problem {
@@ -53,5 +58,6 @@ pub(crate) fn summarize(view: &View<'_>) -> Summary {
         placed,
         progressing,
         protected: protection::protected(view),
+        sufficient,
     }
 }

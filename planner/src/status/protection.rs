@@ -1,10 +1,16 @@
 //! What losing members would do to a service. The condition `Protected` and `what-if` both get their answer here.
 
+use std::cmp::Reverse;
+
 use rayfleet_resources::names::MemberName;
 
+use super::recovery;
 use crate::{
     Condition, Impact, Refusal, Verdict,
-    placement::{candidates, dependencies},
+    placement::{
+        candidates::{self, WithoutRoom},
+        dependencies, waiting,
+    },
     reasons::{Outage, Protection, Survival, Weakness},
     view::{CopyView, View},
 };
@@ -17,18 +23,29 @@ pub(super) fn protected(view: &View<'_>) -> Condition {
         .map(|copy| copy.member)
         .chain(&view.fleet.gateways_in);
     let impacts = members.map(|lost| (lost, impact(view, |member| member == lost)));
-    let Some((lost, worst)) = impacts.max_by_key(|(_, impact)| severity(impact)) else {
+    let Some((lost, worst)) =
+        impacts.max_by_key(|(_, impact)| (severity(impact), Reverse(impact.recovery().immediate_percent)))
+    else {
         return Condition::Protected(Protection::NoCopyServing);
     };
     let lost = lost.clone();
     let protection = match worst {
         Impact::Down(outage) => return Condition::Unprotected { lost, outage },
-        Impact::Survives(Survival::Restarted { member }) => Protection::ColdFailover {
+        Impact::Survives(Survival::Restarted { member, recovery }) => Protection::ColdFailover {
+            recovery,
             lost,
             destination: member,
         },
-        Impact::Survives(Survival::Woken { standby }) => Protection::WarmStandby { lost, standby },
-        Impact::Survives(Survival::TakenOver { by }) => Protection::SecondCopyServing { lost, survivor: by },
+        Impact::Survives(Survival::Woken { standby, recovery }) => Protection::WarmStandby {
+            lost,
+            standby,
+            recovery,
+        },
+        Impact::Survives(Survival::TakenOver { by, recovery }) => Protection::SecondCopyServing {
+            lost,
+            survivor: by,
+            recovery,
+        },
         Impact::Survives(Survival::Unaffected) => Protection::NoCopyServing,
     };
     Condition::Protected(protection)
@@ -63,26 +80,45 @@ pub(crate) fn impact(view: &View<'_>, is_lost: impl Fn(&MemberName) -> bool) -> 
         return Impact::Down(Outage::SurvivorBlocked(refusal.clone()));
     }
 
+    let needed = view.ranked(|copy| copy.overflow.filter(|it| it.calm_since.is_none()).map(|it| it.rank));
+    if !needed.is_empty() {
+        let members = needed.iter().map(|copy| copy.member.clone()).collect();
+        return Weakness::UsedByOverflow { members }.into();
+    }
+
     let survivors = view.ranked(|copy| {
         let can_take_over = copy.verdict.answers() || (copy.verdict == Verdict::Idle && copy.is_counted());
         let must_be_woken = !copy.verdict.answers();
         (can_take_over && !copy.is_draining() && !is_lost(copy.member)).then_some(must_be_woken)
     });
     let lost_control_plane = view.fleet.control_plane_in.as_ref().filter(|host| is_lost(host));
+    let serving: Vec<_> = survivors
+        .iter()
+        .copied()
+        .filter(|copy| copy.verdict.answers())
+        .collect();
     let takeovers = survivors
         .into_iter()
-        .map(|survivor| takeover(view, survivor, lost_control_plane));
+        .map(|survivor| takeover(view, survivor, &serving, lost_control_plane));
     let best = takeovers.min_by_key(|impact| !impact.survives());
     best.unwrap_or_else(|| without_survivor(view, lost_control_plane))
 }
 
-/// What would happen if `survivor` had to bear all the traffic.
-fn takeover(view: &View<'_>, survivor: &CopyView<'_>, lost_control_plane: Option<&MemberName>) -> Impact {
+/// What would happen if `survivor` had to bear the traffic, with the other survivors that are `serving`.
+fn takeover(
+    view: &View<'_>,
+    survivor: &CopyView<'_>,
+    serving: &[&CopyView<'_>],
+    lost_control_plane: Option<&MemberName>,
+) -> Impact {
     let member = survivor.member.clone();
     if let Some(outage) = obstacle_to_takeover(view, survivor) {
         Impact::Down(outage)
     } else if survivor.verdict.answers() {
-        Impact::Survives(Survival::TakenOver { by: member })
+        Impact::Survives(Survival::TakenOver {
+            by: member,
+            recovery: recovery::by_serving(view, serving),
+        })
     } else if let (Some(host), None) = (lost_control_plane, survivor.warm_standby()) {
         Weakness::ControlPlaneInMember {
             host: host.clone(),
@@ -90,7 +126,10 @@ fn takeover(view: &View<'_>, survivor: &CopyView<'_>, lost_control_plane: Option
         }
         .into()
     } else {
-        Impact::Survives(Survival::Woken { standby: member })
+        Impact::Survives(Survival::Woken {
+            standby: member,
+            recovery: recovery::after(view.startup.replica),
+        })
     }
 }
 
@@ -113,7 +152,7 @@ fn obstacle_to_takeover(view: &View<'_>, survivor: &CopyView<'_>) -> Option<Outa
 }
 
 fn without_survivor(view: &View<'_>, lost_control_plane: Option<&MemberName>) -> Impact {
-    if view.wanted_copies() > 1 {
+    if view.desired.spec.placement.wanted_copies() > 1 {
         return match why_a_copy_is_missing(view) {
             Some(refusal) => Impact::Down(Outage::SecondCopyUnplaced(refusal)),
             None => Weakness::NoSecondCopyReady { has_one_copy: false }.into(),
@@ -127,7 +166,10 @@ fn without_survivor(view: &View<'_>, lost_control_plane: Option<&MemberName>) ->
         .into();
     }
     match &view.observed.simulated_replacement {
-        Some(Ok(member)) => Impact::Survives(Survival::Restarted { member: member.clone() }),
+        Some(Ok(member)) => Impact::Survives(Survival::Restarted {
+            member: member.clone(),
+            recovery: recovery::after(view.startup.copy),
+        }),
         Some(Err(refusal)) => Impact::Down(Outage::NoReplacement(refusal.clone())),
         None => Weakness::NoSecondCopyReady { has_one_copy: true }.into(),
     }
@@ -137,7 +179,7 @@ fn without_survivor(view: &View<'_>, lost_control_plane: Option<&MemberName>) ->
 fn why_a_copy_is_missing(view: &View<'_>) -> Option<Refusal> {
     match &view.unplaced {
         Some(refusal) => Some(refusal.clone()),
-        None if view.lacks_copies() => candidates::replacement(view).err(),
-        None => None,
+        None if view.lacks_copies() => candidates::replacement(view, WithoutRoom::Refuse).err(),
+        None => view.copies.iter().find_map(|copy| waiting::refusal(view, copy)),
     }
 }

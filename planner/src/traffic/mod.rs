@@ -1,5 +1,6 @@
 //! Which copies get traffic, and how many replicas each runs for it.
 
+pub mod demand;
 pub mod drain;
 pub mod scaling;
 pub mod weights;

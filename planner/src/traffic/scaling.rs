@@ -89,7 +89,7 @@ fn wanted_percent(view: &View<'_>, copy: &CopyView<'_>, share: u32, stands_in: b
         share.max(copy.weight)
     };
     let awaits_failback = failback::automatic_target(view, copy).is_some();
-    if copy.is_relocating() {
+    if copy.is_relocating() || copy.overflow.is_some() {
         100
     } else if copy.is_active() {
         as_active

@@ -18,12 +18,15 @@ fn whole_pods_must_fit_on_nodes() {
         .set_nodes("b", &[7])
         .set_nodes("c", &[3, 4])
         .settle()
-        .expect(&[]);
-    world.expect_condition("Placed", "false NoRoom: 0 of 1 copies: a: 0 of the 2 pods of gpu fit");
+        .report_fault("a", FaultKind::Unschedulable);
+    world.expect_condition(
+        "Placed",
+        "false NoRoom: 0 of 1 copies: a copy waits for nodes in a: 0 of the 2 pods of gpu fit",
+    );
     world
         .set_nodes("c", &[4, 4])
         .settle()
-        .expect(&["c active Starting 100/0"]);
+        .expect(&["a standby Starting 100/0", "c active Starting 100/0"]);
 }
 
 #[test]
@@ -151,9 +154,9 @@ fn a_hundred_services_of_a_dead_member_are_placed_at_once_by_priority_and_no_gpu
         let place = outcome
             .plan
             .copies
-            .into_keys()
-            .map(String::from)
-            .find(|member| member != "a");
+            .into_iter()
+            .find(|(member, copy)| member.as_str() != "a" && !copy.awaits_room())
+            .map(|(member, _)| String::from(member));
         (
             spec.placement.priority,
             place.unwrap_or_else(|| outcome.summary.placed.name().to_owned()),

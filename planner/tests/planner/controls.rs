@@ -27,7 +27,7 @@ fn a_cordon_keeps_new_copies_out_and_a_drain_moves_the_old_ones() {
 }
 
 #[test]
-fn a_drain_with_nowhere_to_go_evicts_nothing() {
+fn a_drained_members_copy_serves_on_while_its_replacement_waits_for_nodes() {
     let mut world = World::running(json!({}));
     world
         .set_nodes("b", &[0])
@@ -36,8 +36,10 @@ fn a_drain_with_nowhere_to_go_evicts_nothing() {
     world
         .settle()
         .wait(3600)
-        .expect(&["a active Serving 100/100"])
+        .expect(&["a standby Serving 100/100", "b active Starting 100/0"])
         .expect_condition("Placed", "false NoRoom");
+    world.change_member("a", |it| it.is_draining = false).settle();
+    world.expect(&["a active Serving 100/100", "b removing Starting 100/0"]);
 }
 
 #[test]

@@ -2,12 +2,16 @@
 
 mod capacity;
 mod controls;
+mod demand;
 mod events;
 mod faults;
 mod migration;
+mod overflow;
 mod placement;
+mod preemption;
 mod protection;
 mod rollouts;
+mod waiting;
 mod world;
 
 use serde_json::{Value, json};

@@ -1,10 +1,19 @@
 //! Knowing beforehand whether a failover would work.
 
-use rayfleet_planner::{Desired, Impact, reasons::Survival, simulate_failure};
+use rayfleet_planner::{
+    Desired, Impact,
+    reasons::{Recovery, Survival},
+    simulate_failure,
+};
 use rayfleet_resources::{names::ObjectKey, ray::Dependency};
 use serde_json::json;
 
 use crate::{hot, warm, world::World};
+
+const UNMEASURED: Recovery = Recovery {
+    immediate_percent: 0,
+    seconds: None,
+};
 
 #[test]
 fn a_cold_failover_without_capacity_is_known_beforehand_and_the_answer_is_what_then_happens() {
@@ -19,7 +28,10 @@ fn a_cold_failover_without_capacity_is_known_beforehand_and_the_answer_is_what_t
     );
     assert_eq!(
         world.set_nodes("c", &[1]).simulate_loss(&["a"]),
-        Impact::Survives(Survival::Restarted { member: "c".into() })
+        Impact::Survives(Survival::Restarted {
+            member: "c".into(),
+            recovery: UNMEASURED
+        })
     );
     world.expect_condition("Protected", "true ColdFailover");
     world
@@ -50,7 +62,7 @@ fn standbys_that_the_autoscaler_could_not_all_grow_do_not_all_protect() {
     let (key, other) = (world.key.clone(), ObjectKey::new("ml", "other"));
     world.requirements().is_autoscaled = true;
     world.bind("a", &key, 4).set_nodes("b", &[3]).simulate_loss(&["a"]);
-    world.expect_condition("Protected", "false NoRoom: if a were lost: b: 2 of the 3");
+    world.expect_condition("Protected", "false NoRoom: if a were lost: b: 3 of the 4");
     world.set_nodes("b", &[7]).simulate_loss(&["a"]);
     world
         .expect_condition("Protected", "true WarmStandby")
@@ -81,7 +93,10 @@ fn an_autoscaled_copy_is_replaced_where_it_can_grow_or_at_least_run() {
     world.bind("a", &key, 4).set_nodes("b", &[2]).set_nodes("c", &[4]);
     assert_eq!(
         world.simulate_loss(&["a"]),
-        Impact::Survives(Survival::Restarted { member: "c".into() })
+        Impact::Survives(Survival::Restarted {
+            member: "c".into(),
+            recovery: UNMEASURED
+        })
     );
     assert!(matches!(
         world.set_nodes("b", &[0]).set_nodes("c", &[2]).simulate_loss(&["a"]),

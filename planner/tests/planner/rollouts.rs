@@ -280,6 +280,6 @@ fn a_relocation_with_nowhere_to_go_says_so() {
         .set_nodes("c", &[0])
         .add_revision()
         .settle()
-        .expect(&["a active Serving 100/100"]);
+        .expect(&["a active Serving 100/100", "b standby Starting 100/0"]);
     world.expect_condition("Progressing", "true NoRoom");
 }

@@ -363,6 +363,7 @@ impl World {
             placed,
             progressing,
             protected,
+            sufficient,
             ..
         } = &self.outcome().summary;
         let conditions = BTreeMap::from([
@@ -370,7 +371,11 @@ impl World {
             ("Progressing", progressing),
             ("Protected", protected),
         ]);
-        let condition = conditions[kind];
+        let condition = conditions
+            .get(kind)
+            .copied()
+            .or(sufficient.as_ref())
+            .expect("the condition is there");
         let actual = format!("{} {}: {condition}", condition.is_true(), condition.name());
         assert!(actual.starts_with(expected), "{actual}");
         self

@@ -9,6 +9,16 @@ use super::{JsonText, OpenAi, Override, Period, Selector};
 use crate::ray::{Embedded, Probe, RayServiceSpec, healing::Healing};
 
 pub const REGION_LABEL: &str = "topology.kubernetes.io/region";
+/// A member's label with a number. Among members that are otherwise equal, the one with the lowest gets a copy.
+pub const COST_LABEL: &str = "rayfleet.dev/cost";
+
+/// The value of a [`COST_LABEL`], in thousandths.
+pub fn parse_cost(text: &str) -> Result<u64, String> {
+    match text.parse::<f64>() {
+        Ok(cost) if (0.0..=1e9).contains(&cost) => Ok((cost * 1000.0).round() as u64),
+        _ => Err("must be a number from 0 to 1000000000, such as 2.5".to_owned()),
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -42,6 +52,8 @@ pub struct Placement {
     pub standby: Standby,
     pub weights: BTreeMap<String, u32>,
     pub priority: i32,
+    pub preemptible: Preemptible,
+    pub overflow: Overflow,
 }
 
 impl Default for Placement {
@@ -55,6 +67,8 @@ impl Default for Placement {
             standby: Standby::default(),
             weights: BTreeMap::new(),
             priority: 0,
+            preemptible: Preemptible::Standbys,
+            overflow: Overflow::default(),
         }
     }
 }
@@ -69,6 +83,31 @@ impl Placement {
 pub enum Capacity {
     Full,
     Shared,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Preemptible {
+    Nothing,
+    Standbys,
+    Everything,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Overflow {
+    pub max_copies: u16,
+    pub after: Period,
+    pub calm: Period,
+}
+
+impl Default for Overflow {
+    fn default() -> Self {
+        Self {
+            max_copies: 0,
+            after: Period::seconds(30),
+            calm: Period::seconds(10 * 60),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

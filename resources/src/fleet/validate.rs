@@ -207,6 +207,12 @@ impl FleetServiceSpec {
             "placement.standby.capacityPercent",
             "must be from 0 to 100",
         );
+        let overflow = &placement.overflow;
+        problems.require(
+            overflow.calm >= overflow.after,
+            "placement.overflow.calm",
+            "must be at least as long as `after`",
+        );
         if !placement.spread_by.is_empty() {
             problems.check("placement.spreadBy", names::label_key(&placement.spread_by));
         }

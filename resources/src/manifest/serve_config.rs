@@ -12,7 +12,7 @@ use super::{
 const TOP_LEVEL_KEYS: &str = "applications grpc_options http_options logging_config proxy_location target_capacity";
 const APPLICATION_KEYS: &str = "args autoscaling_policy deployments external_scaler_enabled host import_path logging_config \
     name port route_prefix runtime_env";
-const DEPLOYMENT_KEYS: &str = "autoscaling_config graceful_shutdown_timeout_s graceful_shutdown_wait_loop_s \
+const DEPLOYMENT_KEYS: &str = "autoscaling_config gang_scheduling_config graceful_shutdown_timeout_s graceful_shutdown_wait_loop_s \
     health_check_period_s health_check_timeout_s logging_config max_ongoing_requests max_queued_requests \
     max_replicas_per_node name num_replicas placement_group_bundles placement_group_strategy ray_actor_options \
     request_router_config user_config";

@@ -20,6 +20,9 @@ pub const TRACEPARENT: &str = "rayfleet.dev/traceparent";
 /// `true` on a copy whose service needs a client key, so that a control plane which has lost the spec keeps it closed.
 pub const NEEDS_KEY: &str = "rayfleet.dev/needs-key";
 
+/// `sizing::MinReplicas`, as JSON. Even an empty one lets the reconciler amend the Serve config, as `sizing` describes.
+pub const MIN_REPLICAS: &str = "rayfleet.dev/min-replicas";
+
 pub type Annotations = BTreeMap<String, String>;
 
 pub fn is_on(annotations: &Annotations, name: &str) -> bool {

@@ -12,6 +12,7 @@ mod probe;
 mod requirements;
 mod serve_config;
 mod service;
+pub mod sizing;
 mod validate;
 
 pub use cluster::*;

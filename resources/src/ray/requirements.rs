@@ -28,6 +28,8 @@ pub struct GroupRequirements {
     pub pods: u64,
     /// The resource requests of each pod.
     pub requests: Amounts,
+    /// The ResourceClaimTemplates that each pod names. Only a member knows which devices they stand for.
+    pub claim_templates: Vec<String>,
     pub constraints: Constraints,
 }
 
@@ -65,6 +67,7 @@ impl Requirements {
                 name: name.to_owned(),
                 pods,
                 requests,
+                claim_templates: scheduling::claim_templates(pod),
                 constraints,
             }
         };

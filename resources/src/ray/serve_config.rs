@@ -10,7 +10,7 @@ use crate::{Problem, Unknown, digest, problem, yaml};
 /// A parsed Serve config. It has no `Debug`, because it may hold secrets and must stay out of logs.
 #[derive(Clone)]
 pub struct ServeConfig {
-    json: Value,
+    pub(super) json: Value,
     applications: BTreeSet<String>,
 }
 

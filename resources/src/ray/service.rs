@@ -21,6 +21,8 @@ pub const SERVING: &str = "Serving";
 pub const SETTLED: &str = "Settled";
 /// The condition that Kubernetes is evicting the head, or many workers. It is present only while it is true.
 pub const DISRUPTED: &str = "Disrupted";
+/// The condition that Ray wants replicas for which the cluster has no room. It is present only while it is true.
+pub const SHORT_OF_REPLICAS: &str = "ShortOfReplicas";
 pub const SUSPENDING: &str = "Suspending";
 pub const SUSPENDED: &str = "Suspended";
 /// The condition that the built-in reconcilers leave the object alone, because KubeRay also runs in the cluster.

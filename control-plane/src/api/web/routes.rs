@@ -104,6 +104,7 @@ pub static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
         GET "/members/{name}" unary get_member;
         DELETE "/members/{name}" unary remove_member;
         PUT "/members/{name}/use" unary set_member_use;
+        POST "/members/{name}/labels" unary label_member;
         POST "/members/{name}/reset" unary reset_member;
         GET "/gateways" unary list_gateways;
         PUT "/frozen" unary set_frozen;

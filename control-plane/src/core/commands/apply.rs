@@ -88,6 +88,7 @@ pub fn validate_apply(data: &FleetData, request: Apply, now: Time) -> Result<Val
             .into_result()
             .map_err(|problems| Error::invalid(format!("{key}: {problems}")))?;
         check_overrides(data, &service)?;
+        check_priority(data, &service)?;
         response.warnings.extend(service.warnings());
 
         let mut record = next_record(before, service, adopt, now);
@@ -246,6 +247,15 @@ fn new_revision(data: &FleetData, key: &ObjectKey, record: &ServiceRecord, now: 
         contents: record.spec.revision(),
         created: now,
     })
+}
+
+fn check_priority(data: &FleetData, FleetService { key, spec, .. }: &FleetService) -> Result<()> {
+    let highest = data.tenants.max_priority(&key.namespace);
+    if spec.placement.priority <= highest {
+        return Ok(());
+    }
+    let cause = format_args!("an admin allows this namespace at most {highest}");
+    Err(Error::invalid(format!("{key}: spec.placement.priority: {cause}")))
 }
 
 /// Checks each combination of overrides that some selected member would get.

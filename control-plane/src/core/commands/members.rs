@@ -1,17 +1,19 @@
 //! An admin's commands for members, and for all of them at once.
 
+use std::collections::BTreeMap;
+
 use rayfleet_proto::RemoveMemberResponse;
-use rayfleet_resources::names::MemberName;
+use rayfleet_resources::{Problems, names::MemberName};
 
 use crate::{
     convert::service_ref,
     core::{
-        FleetData,
+        FleetData, check_member_labels,
         recovery::{self, Mode},
         step::{Step, Subject},
         work_queue::Change,
     },
-    error::Result,
+    error::{Error, Result},
     reasons::Action,
     store::records::{MemberRecord, MemberUse},
 };
@@ -26,6 +28,44 @@ pub fn set_use(data: &mut FleetData, name: &MemberName, usage: MemberUse, step: 
         MemberUse::Draining => Action::MemberDraining,
     };
     step.record(Subject::Member(name), action);
+    step.changes.push(data.members.sync(name, &mut data.fleet.members));
+    Ok(())
+}
+
+pub fn label(
+    data: &mut FleetData,
+    name: &MemberName,
+    set: BTreeMap<String, String>,
+    remove: &[String],
+    step: &mut Step,
+) -> Result<()> {
+    let before = &data.members.require(name)?.record.labels;
+    let mut labels = before.clone();
+    labels.retain(|key, _| !remove.contains(key));
+    labels.extend(set);
+    let mut problems = Problems::default();
+    check_member_labels(&mut problems, &labels);
+    problems
+        .into_result()
+        .map_err(|problems| Error::invalid(problems.to_string()))?;
+    if labels == *before {
+        return Ok(());
+    }
+    // Other overrides would change what a copy runs, with no revision to try first or to roll back to.
+    for key in data.members.services_in(name) {
+        let service = data.services.require(&key)?;
+        let copy = service.plan.copies.get(name);
+        let spec = |labels| copy.and_then(|copy| service.catalog.ray_service(copy.revision, labels));
+        if spec(before) != spec(&labels) {
+            return Err(Error::Precondition(format!(
+                "these labels would give the copy of {key} in {name} other overrides. Run `rayfleet drain {name} --wait` first"
+            )));
+        }
+    }
+    let record = &mut data.members.require_mut(name)?.record;
+    record.labels.clone_from(&labels);
+    step.put(name, record);
+    step.record(Subject::Member(name), Action::MemberLabelled { labels });
     step.changes.push(data.members.sync(name, &mut data.fleet.members));
     Ok(())
 }

@@ -38,6 +38,7 @@ pub fn run(command: Command, data: &mut FleetData, step: &mut Step) -> Result<Re
         }
 
         Command::SetMemberUse { member, usage } => members::set_use(data, &member, usage, step)?,
+        Command::LabelMember { member, set, remove } => members::label(data, &member, set, &remove, step)?,
         Command::RemoveMember(member) => return members::remove(data, member, step).map(Reply::MemberRemoved),
         Command::ResetMember(member) => members::reset(data, &member, step)?,
         Command::SetFrozen(frozen) => members::set_frozen(data, frozen, step),

@@ -125,6 +125,7 @@ impl Service {
         if copy.is_removing() {
             return Some(Task::Remove { orphan: record.orphan });
         }
+        let placement = &record.spec.placement;
         let settings = proto::Assignment {
             revision: copy.revision.0,
             capacity_percent: copy.capacity_percent,
@@ -135,6 +136,8 @@ impl Service {
             known_wakes: copy.endpoints.wakes,
             role: self.plan.advertised_role(copy).name().to_owned(),
             address_change: address_change.into(),
+            min_replicas: copy.size.min_replicas.clone(),
+            resizable: placement.wanted_copies() > 1 || placement.overflow.max_copies > 0,
             ..proto::Assignment::default()
         };
         Some(Task::Run {

@@ -5,7 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use rayfleet_planner::{Observed, ObservedCopy, Outcome, Plan, PlannedCopy, Probe, Refusal, ResponseCounts};
+use rayfleet_planner::{
+    Observed, ObservedCopy, Outcome, Plan, PlannedCopy, Probe, Refusal, ResponseCounts, Saturation, Time,
+};
 use rayfleet_proto::{self as proto, Continuation, DependencyReport, ProbeResult};
 use rayfleet_resources::{
     names::{MemberName, ObjectKey, RevisionNumber},
@@ -25,6 +27,8 @@ pub struct Observations {
     /// What each copy has answered on the revision that is being tried.
     responses: BTreeMap<MemberName, ResponseCounts>,
     baseline: ResponseCounts,
+    /// Only for the copies that have been saturated.
+    saturation: BTreeMap<MemberName, Saturation>,
     simulated_replacement: Option<Result<MemberName, Refusal>>,
     growth_refusals: BTreeMap<MemberName, Refusal>,
 }
@@ -62,6 +66,7 @@ impl Observations {
                 probes: probes.collect(),
                 has_requests: gateways.have_requests_on(key, member),
                 responses: self.responses.get(member).copied().unwrap_or_default(),
+                saturation: self.saturation.get(member).copied().unwrap_or_default(),
             };
             (member.clone(), observed)
         });
@@ -186,6 +191,19 @@ impl Observations {
         counts.errors > 0
     }
 
+    /// Returns whether the copy has only now become full.
+    pub fn record_full(&mut self, member: &MemberName, now: Time) -> bool {
+        self.saturation.entry(member.clone()).or_default().record_full(now)
+    }
+
+    pub fn record_report(&mut self, member: &MemberName, report: proto::CopyReport, now: Time) {
+        if report.short_of_replicas || self.saturation.contains_key(member) {
+            let saturation = self.saturation.entry(member.clone()).or_default();
+            saturation.record_shortage(report.short_of_replicas, now);
+        }
+        self.reports.insert(member.clone(), Arc::new(report.into()));
+    }
+
     pub fn reset_responses(&mut self) {
         self.responses.clear();
     }
@@ -225,6 +243,7 @@ impl Observations {
             !found.is_empty()
         });
         self.reports.retain(|member, _| after.copies.contains_key(member));
+        self.saturation.retain(|member, _| after.copies.contains_key(member));
         self.growth_refusals
             .retain(|member, _| after.copies.get(member).is_some_and(|copy| copy.is_active()));
         self.probes.retain(|probe| {

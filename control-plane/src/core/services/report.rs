@@ -1,10 +1,10 @@
 //! An agent's report on one copy.
 
-use std::{mem, net::IpAddr};
+use std::{collections::BTreeMap, mem, net::IpAddr};
 
 use ipnet::IpNet;
 use prost::Message;
-use rayfleet_planner::{ApplicationRoute, Fault, FaultKind, Report};
+use rayfleet_planner::{ApplicationRoute, DeploymentSize, Fault, FaultKind, Report};
 use rayfleet_probe::{Address, Scheme};
 use rayfleet_proto::{self as proto, CopyStatus};
 use rayfleet_reasons::{Reason, member::APPLIED};
@@ -15,6 +15,9 @@ use crate::{convert::condition, reasons::RecordProblem};
 /// They are stored with the plan, and sent to every gateway. A copy with more, or longer ones, is judged as a whole.
 const MAX_APPLICATIONS: usize = 64;
 const MAX_APPLICATION_BYTES: usize = 512;
+/// The ids of the autoscaled ones are stored with each copy. A copy with more, or longer ones, is not sized.
+const MAX_DEPLOYMENTS: usize = 256;
+const MAX_DEPLOYMENT_ID_BYTES: usize = 256;
 
 #[derive(PartialEq)]
 pub struct CopyReport {
@@ -89,7 +92,22 @@ fn for_planner(message: &proto::CopyReport) -> Report {
         wakes: message.wakes,
         is_disrupted: message.disrupted,
         applications: applications(&message.application_routes),
+        deployments: deployments(&message.deployments),
     }
+}
+
+fn deployments(sizes: &BTreeMap<String, proto::DeploymentSize>) -> Vec<(String, DeploymentSize)> {
+    if sizes.len() > MAX_DEPLOYMENTS || sizes.keys().any(|id| id.len() > MAX_DEPLOYMENT_ID_BYTES) {
+        return Vec::new();
+    }
+    let size = |size: &proto::DeploymentSize| DeploymentSize {
+        target: size.target,
+        running: size.running,
+        is_autoscaled: size.autoscaled,
+        limit: size.limit,
+        startup_seconds: size.startup_seconds,
+    };
+    sizes.iter().map(|(id, it)| (id.clone(), size(it))).collect()
 }
 
 fn applications(routes: &[proto::ApplicationRoute]) -> Vec<ApplicationRoute> {

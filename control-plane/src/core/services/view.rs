@@ -3,10 +3,10 @@
 use std::{ops::Deref, sync::Arc};
 
 use prost::Message;
-use rayfleet_planner::{Capacity, Outcome, Phase, Time};
+use rayfleet_planner::{self as planner, Capacity, CopyRole, Outcome, Phase, Time};
 use rayfleet_proto::{self as proto, Condition, CopyStatus, ServiceMetadata, ServiceStatus};
 use rayfleet_reasons::Reason;
-use rayfleet_resources::{fleet, names::ObjectKey, yaml};
+use rayfleet_resources::{fleet, names::ObjectKey, scheduling, yaml};
 
 use super::{Service, report::CopyReport, resumption::resumption};
 use crate::{
@@ -44,18 +44,24 @@ impl ServiceView {
         } = outcome;
         let record = &service.record;
         let before = service.view.as_ref().and_then(|view| view.status.as_ref());
+        let planned = |kind, it: &planner::Condition| condition(kind, it.is_true(), it.name(), it.to_string());
         let conditions = [
-            ("Available", &summary.available),
-            ("Placed", &summary.placed),
-            ("Progressing", &summary.progressing),
-            ("Protected", &summary.protected),
-        ]
-        .map(|(kind, planned)| condition(kind, planned.is_true(), planned.name(), planned.to_string()));
+            planned("Available", &summary.available),
+            planned("Placed", &summary.placed),
+            planned("Progressing", &summary.progressing),
+            planned("Protected", &summary.protected),
+        ];
+        let sufficient = summary.sufficient.as_ref().map(|it| planned("Sufficient", it));
         let resumable = resumption(service).map(|reason| {
             let is_true = matches!(reason, Resumption::EngineContinues);
             condition("Resumable", is_true, reason.name(), reason.to_string())
         });
-        let conditions = conditions.into_iter().chain(resumable);
+        let conditions = conditions.into_iter().chain(resumable).chain(sufficient);
+        let standbys = plan
+            .copies
+            .iter()
+            .filter(|(_, copy)| copy.role() == CopyRole::Standby && copy.weight == 0);
+        let standby_gpus = standbys.map(|(member, _)| scheduling::gpus(&capacity.held_by(member, key)));
         let copies = plan
             .copies
             .iter()
@@ -81,6 +87,7 @@ impl ServiceView {
             revision: record.revision.0,
             last_good_revision: plan.revisions.good.unwrap_or_default().0,
             rollout_paused: record.paused,
+            standby_gpus: standby_gpus.fold(0, u32::saturating_add),
         };
         Self {
             service: envelope(key, metadata(record), status),

@@ -6,11 +6,17 @@ use rayfleet_control_plane::store::records::{MemberUse, ServiceRecord};
 use rayfleet_planner::{CopyReason, CopyRole, Eviction, Plan, PlannedCopy, Presence, Probe, Time};
 use rayfleet_proto::{CopyReport, Fault};
 use rayfleet_resources::{
-    fleet::Strategy,
+    fleet::{Preemptible, Strategy},
     names::{MemberName, RevisionNumber},
 };
 
-use crate::{cluster::Copy, delivered::CopyKey, runtime::Term, service::Build, world::World};
+use crate::{
+    cluster::Copy,
+    delivered::CopyKey,
+    runtime::Term,
+    service::{Build, key},
+    world::World,
+};
 
 pub struct PlanCheck<'a> {
     world: &'a World,
@@ -154,7 +160,8 @@ impl<'a> PlanCheck<'a> {
     fn check_traffic(&self) {
         let total: u32 = self.after.copies.values().map(|copy| copy.weight).sum();
         let could_serve = |(member, copy): (&MemberName, &PlannedCopy)| {
-            self.is_known_to_serve(member) && copy.capacity_percent > 0 && !copy.is_removing() && !self.is_deleting()
+            let is_leaving = copy.is_removing() || copy.eviction() == Some(Eviction::Preempted) || self.is_deleting();
+            self.is_known_to_serve(member) && copy.capacity_percent > 0 && !is_leaving
         };
         self.require(total == 100 || total == 0, "weights add up");
         self.require(
@@ -226,13 +233,22 @@ impl<'a> PlanCheck<'a> {
         self.require(has_all, "dependencies are checked before they are needed");
         let plans = self.world.store.services.iter().map(|service| &service.plan);
         let taken = plans
-            .filter(|plan| plan.copies.get(member).is_some_and(|copy| !copy.is_removing()))
+            .filter(|plan| {
+                plan.copies
+                    .get(member)
+                    .is_some_and(|copy| !copy.is_removing() && !copy.awaits_room())
+            })
             .count();
         // A copy that a restored store did not know has its GPU already.
         let has_gpu = self.real_copy(member).is_some_and(|real| real.predates_restore);
         self.require(
-            has_gpu || taken as u64 <= self.world.clusters[member].gpus,
+            has_gpu || copy.awaits_room() || taken as u64 <= self.world.clusters[member].gpus,
             "no GPU is promised twice",
+        );
+        let added = self.after.copies.values().filter(|copy| copy.is_added_for_overflow());
+        self.require(
+            !copy.is_added_for_overflow() || added.count() <= self.record.spec.placement.overflow.max_copies.into(),
+            "overflow keeps to its limit",
         );
         let is_good = self.after.revisions.good.is_none_or(|good| good == copy.revision);
         let is_careful = self.record.spec.rollout.strategy != Strategy::AllAtOnce;
@@ -249,6 +265,9 @@ impl<'a> PlanCheck<'a> {
         );
         if copy.role() == CopyRole::Draining && before.role() != CopyRole::Draining {
             self.check_replacement(copy, self.record.spec.placement.active.into());
+            if copy.eviction() == Some(Eviction::Preempted) {
+                self.check_preemption(member, before);
+            }
         }
         if copy.is_removing() && !before.is_removing() {
             self.check_removal(member, copy);
@@ -281,6 +300,26 @@ impl<'a> PlanCheck<'a> {
         }
     }
 
+    fn check_preemption(&self, member: &str, before: &PlannedCopy) {
+        let placement = &self.record.spec.placement;
+        // Those that are planned in the same round have not been stored yet.
+        let takes_its_room = self.term.state.data().services.iter().any(|(_, other)| {
+            let copy = other.plan.copies.get(member);
+            other.record.spec.placement.priority > placement.priority
+                && copy.is_some_and(|copy| copy.preempts.contains(&key(self.index)))
+        });
+        self.require(
+            takes_its_room,
+            "a copy gives way only to a higher priority that needs its room",
+        );
+        let is_allowed = match placement.preemptible {
+            Preemptible::Nothing => false,
+            Preemptible::Standbys => !before.is_active() && before.weight == 0,
+            Preemptible::Everything => true,
+        };
+        self.require(is_allowed, "a service gives up only what it has allowed");
+    }
+
     fn check_removal(&self, member: &str, copy: &PlannedCopy) {
         self.require(!self.world.store.is_frozen, "a freeze stops deletions");
         let is_routed = self.world.gateway.entries[self.index].is_routed(member);
@@ -304,6 +343,14 @@ impl<'a> PlanCheck<'a> {
                 && !self.gateway_sees_it_fail(member)
         };
         let is_replaced = self.after.copies.iter().filter(serves).count() >= actives;
+        if copy.eviction() == Some(Eviction::Preempted) && !self.is_deleting() {
+            let mut others = self.after.copies.iter();
+            let is_served = others.any(|(member, other)| other.weight > 0 && !self.gateway_sees_it_fail(member));
+            return self.require(
+                is_served || self.record.spec.placement.preemptible == Preemptible::Everything,
+                "no service loses its last serving copy without having allowed it",
+            );
+        }
         let never_ran = copy.reason == CopyReason::Unschedulable && !copy.health.has_served;
         self.require(
             is_replaced || never_ran || self.is_deleting(),

@@ -5,7 +5,11 @@ use kube::{Resource, ResourceExt};
 use rayfleet_proto::{Assignment, ConfigMap, Position};
 use rayfleet_resources::{
     digest,
-    ray::{RayClusterSpec, RayService, RayServiceSpec, ServeConfig, annotations::TRACEPARENT},
+    ray::{
+        RayClusterSpec, RayService, RayServiceSpec, ServeConfig,
+        annotations::{MIN_REPLICAS, TRACEPARENT},
+        sizing::MinReplicas,
+    },
 };
 use rayfleet_startup::traces;
 use serde_json::{Value, json};
@@ -128,6 +132,16 @@ pub fn ray_service(
     } else {
         assignment.capacity_percent
     };
+    if assignment.resizable || !assignment.min_replicas.is_empty() {
+        let config = ServeConfig::parse(&spec.serve_config_v2)?;
+        let min_replicas = before_own_capacity(&assignment.min_replicas, config.target_capacity());
+        annotations[MIN_REPLICAS] = json!(min_replicas).to_string().into();
+        // KubeRay reads no annotation, so what can be said in the config is said there too.
+        let raised = config.clone().with_min_replicas(&min_replicas);
+        if raised.json() != config.json() {
+            spec.serve_config_v2 = format!("{:#}", raised.json());
+        }
+    }
     if capacity < 100 {
         let config = ServeConfig::parse(&spec.serve_config_v2)?;
         annotations[FULL_CAPACITY] = config.json()["target_capacity"].to_string().into();
@@ -168,6 +182,12 @@ pub fn ray_service(
         "metadata": {"namespace": key.namespace, "name": key.name, "labels": labels, "annotations": annotations},
         "spec": spec,
     }))
+}
+
+/// The bounds that come to these sizes once Ray has scaled them by the user's own `target_capacity`.
+fn before_own_capacity(sizes: &MinReplicas, capacity: f64) -> MinReplicas {
+    let bound = |size: u32| (f64::from(size) * 100.0 / capacity.max(1.0)).ceil() as u32;
+    sizes.iter().map(|(id, size)| (id.clone(), bound(*size))).collect()
 }
 
 pub fn config_map(service: &RayService, map: &ConfigMap, fleet_id: &str) -> Value {

@@ -10,7 +10,8 @@ use rayfleet_reasons::{
 use rayfleet_resources::{
     names::ObjectKey,
     ray::{
-        ApplicationStatus, DISRUPTED, READY, RayService, RayServiceStatus, SERVING, SETTLED, STOOD_DOWN, annotations,
+        ApplicationStatus, DISRUPTED, READY, RayService, RayServiceStatus, SERVING, SETTLED, SHORT_OF_REPLICAS,
+        STOOD_DOWN, annotations,
     },
 };
 
@@ -78,6 +79,7 @@ pub fn of(
     report.settled = is_current && conditions::holds(&status.conditions, SETTLED);
     report.serving = is_serving(&status);
     report.disrupted = conditions::holds(&status.conditions, DISRUPTED);
+    report.short_of_replicas = conditions::holds(&status.conditions, SHORT_OF_REPLICAS);
     if is_current
         && !report.settled
         && let Some(unsettled) = conditions::find(&status.conditions, SETTLED)

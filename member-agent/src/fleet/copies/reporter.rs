@@ -81,6 +81,7 @@ impl Reporter {
         // The status lists none while Ray cannot be asked, and the contents are then out of date.
         if !report.applications.is_empty() {
             report.application_routes = report::reachable(contents.applications, endpoints);
+            report.deployments = contents.deployments;
         }
         if *self.is_stood_down.borrow() {
             report.conditions.push(report::stood_down());

@@ -88,7 +88,9 @@ impl ClusterSet {
     pub fn submission_for(&self, index: usize, desired: Option<&Desired>) -> Option<Submission> {
         let owned = &self.clusters[index];
         match desired {
-            Some(desired) if owned.fits || self.wanted == Some(index) => Some(desired.submission.clone()),
+            Some(desired) if owned.fits || self.wanted == Some(index) => {
+                Some(owned.record.code_settings.submission(desired))
+            }
             _ => {
                 let capacity = desired.map_or(0.0, |desired| desired.submission.config.target_capacity());
                 record::kept_config(&owned.cluster).map(|kept| Submission::new(kept.with_min_capacity(capacity)))

@@ -83,6 +83,12 @@ pub fn heal(
             ..*issue
         })
     };
+    // Only a second RayCluster has anything to give back. Any other must keep its pods waiting, or no node comes.
+    let waits_for_nodes = record.has_served || (is_first && healing.initializing_timeout.is_none());
+    if issue.reason == UnhealthyReason::NoRoom && issue.kind == IssueKind::Starting && waits_for_nodes {
+        record.unhealthy_since = None;
+        return HealingAction::Wait;
+    }
     let deadline = match healing.initializing_timeout {
         Some(timeout) if is_first => timeout,
         _ => healing.startup_deadline,

@@ -3,7 +3,10 @@
 use kube::ResourceExt;
 use rayfleet_resources::{
     Problems, digest, names,
-    ray::{NO_UPGRADE, RayService, RayServiceSpec, ServeConfig, healing::Healing},
+    ray::{
+        NO_UPGRADE, RayService, RayServiceSpec, ServeConfig, annotations::MIN_REPLICAS, healing::Healing,
+        sizing::MinReplicas,
+    },
 };
 use serde_json::json;
 
@@ -17,6 +20,8 @@ pub struct Desired {
     /// A digest that changes with any edit, which allows another try after a missed deadline.
     pub attempt: String,
     pub may_replace: bool,
+    /// `None` if the Serve config is to be submitted as it is.
+    pub min_replicas: Option<MinReplicas>,
 }
 
 impl Desired {
@@ -28,6 +33,12 @@ impl Desired {
             names::service_name(&service.name_any(), RayServiceSpec::LONGEST_NAME),
         );
         problems.nest("spec", spec.problems(service.annotations()));
+        let min_replicas = service.annotations().get(MIN_REPLICAS).and_then(|text| {
+            let field = format!("metadata.annotations[{MIN_REPLICAS}]");
+            serde_json::from_str(text)
+                .map_err(|cause| problems.add(field, cause))
+                .ok()
+        });
         problems.into_result()?;
         let config = ServeConfig::parse(&spec.serve_config_v2).map_err(|problem| Problems(vec![problem]))?;
         Ok(Self {
@@ -39,6 +50,7 @@ impl Desired {
                 healing.initializing_timeout
             ])),
             may_replace: spec.upgrade_kind() != NO_UPGRADE,
+            min_replicas,
         })
     }
 }

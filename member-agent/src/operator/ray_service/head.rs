@@ -1,6 +1,6 @@
 //! Reconciles the head of one RayCluster: submits its Serve config, and lets traffic in.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use futures::{FutureExt, future::join_all};
@@ -44,6 +44,10 @@ pub struct HeadState {
     checked_at: Option<Instant>,
     /// Failed checks of the head's proxy in a row. `None` until it has answered once.
     proxy_failures: Option<u32>,
+    /// What Ray said in this pass, if it holds the wanted config.
+    pub held_state: Option<Arc<ServeState>>,
+    /// The applications that Ray has been seen to build, until their deployments have been looked at.
+    pub building: BTreeSet<String>,
 }
 
 struct FailedSubmission {
@@ -68,6 +72,15 @@ pub struct HeadContext<'a> {
     pub is_pending: bool,
     /// The applications of `submission` have run in this RayCluster before.
     pub is_proven: bool,
+}
+
+/// Serve runs a proxy only on the head and beside replicas. With no replica on a worker, as after scaling to zero,
+/// requests have no other way in. The head goes on taking them until a worker's proxy is ready.
+fn has_only_proxy(head: &Pod, all: &[Arc<Pod>], state: &ServeState) -> bool {
+    let mut replicas = state.deployments().flat_map(|(_, deployment)| &deployment.replicas);
+    let runs_on_workers = replicas.any(|it| it.is_running() && it.node_ip.as_deref() != pods::ip(head));
+    let has_worker_proxy = all.iter().any(|pod| pods::is_worker(pod) && health::is_endpoint(pod));
+    !runs_on_workers || (!has_worker_proxy && pods::label(head, labels::SERVE) == "true")
 }
 
 impl HeadContext<'_> {
@@ -128,11 +141,13 @@ impl HeadContext<'_> {
             .submission
             .filter(|_| held.is_none() || state.submitting.is_some() || tries_again);
         // A fresh head's proxy passes its checks and takes requests, but answers none until a replica runs.
-        let is_useful = serve.can_answer && !self.service.spec.exclude_head_pod_from_serve_svc;
+        let is_excluded = self.service.spec.exclude_head_pod_from_serve_svc;
+        let is_useful = serve.can_answer && (!is_excluded || has_only_proxy(head, &all, &serve_state));
         let takes_traffic = is_useful && self.proxy_is_up(head, state, is_new_check).await;
         self.set_serve_label(head, takes_traffic).await;
-        if let Some(submission) = unsent {
-            issue = Some(self.submit(head, submission, state).await);
+        match unsent {
+            Some(submission) => issue = Some(self.submit(head, submission, state).await),
+            None => state.held_state = held.map(|_| serve_state.clone()),
         }
         if let Some(redeploy) = &state.redeploy {
             issue = Some(redeploy.issue.clone());

@@ -4,6 +4,7 @@ mod applied_spec;
 mod change_trace;
 mod children;
 mod cluster_set;
+mod code_settings;
 mod decide;
 mod desired;
 mod head;

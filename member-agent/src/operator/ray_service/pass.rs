@@ -70,10 +70,15 @@ impl Pass<'_> {
         };
         let mut heads = [active.map(&mut take), pending.map(&mut take)];
         let [of_active, of_pending] = &mut heads;
-        let (active, pending) = tokio::join!(
+        let (mut active, mut pending) = tokio::join!(
             self.check_cluster(of_active.as_mut(), false),
             self.check_cluster(of_pending.as_mut(), true)
         );
+        for (checked, head) in [&mut active, &mut pending].into_iter().zip(&mut heads) {
+            if let (Some(checked), Some((_, head))) = (checked, head) {
+                self.learn_code_settings(checked, head);
+            }
+        }
         for (index, head) in heads.into_iter().flatten() {
             let owned = &mut self.cluster_set.clusters[index];
             if let Some(receipt) = &head.receipt {
@@ -88,6 +93,22 @@ impl Pass<'_> {
             state.head = head;
         }
         (active.is_some() == self.cluster_set.active.is_some()).then_some(CheckedPair { active, pending })
+    }
+
+    /// What is learned may call for another config, and Ray's verdict on the present one then counts for nothing.
+    fn learn_code_settings(&mut self, checked: &mut CheckedCluster, head: &mut HeadState) {
+        let OwnedCluster { record, fits, .. } = &mut self.cluster_set.clusters[checked.index];
+        let (Some(state), Some(desired), true) = (head.held_state.take(), self.desired, *fits) else {
+            return;
+        };
+        let before = record.code_settings.clone();
+        record.code_settings.learn(desired, &state, &mut head.building);
+        if record.code_settings != before
+            && record.code_settings.submission(desired).id != before.submission(desired).id
+        {
+            let message = "the Serve config is being fitted to the application's deployments";
+            checked.health.issue = Some(HealthIssue::starting(UnhealthyReason::SubmittingConfig, message));
+        }
     }
 
     async fn check_cluster(&self, head: Option<&mut (usize, HeadState)>, is_pending: bool) -> Option<CheckedCluster> {

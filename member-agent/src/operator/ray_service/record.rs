@@ -7,7 +7,7 @@ use rayfleet_resources::ray::{RayCluster, ServeConfig};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::applied_spec::AppliedSpec;
+use super::{applied_spec::AppliedSpec, code_settings::CodeSettings};
 
 const RECORD: &str = "rayfleet.dev/record";
 const FORMAT: u32 = 1;
@@ -41,6 +41,8 @@ pub struct Record {
     #[serde(rename = "givenUp")]
     pub missed_deadline: Option<MissedDeadline>,
     pub retired_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "CodeSettings::is_empty")]
+    pub code_settings: CodeSettings,
 }
 
 /// Passed on from each rotated RayCluster to its successor.

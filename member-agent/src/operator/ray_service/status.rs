@@ -4,8 +4,8 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use rayfleet_reasons::member::{RayServiceReason, UnhealthyReason};
 use rayfleet_resources::ray::{
-    ClusterServeStatus, DISRUPTED, READY, RayService, RayServiceStatus, SERVING, SETTLED, SUSPENDED, SUSPENDING,
-    UPGRADE_IN_PROGRESS,
+    ClusterServeStatus, DISRUPTED, READY, RayService, RayServiceStatus, SERVING, SETTLED, SHORT_OF_REPLICAS, SUSPENDED,
+    SUSPENDING, UPGRADE_IN_PROGRESS,
 };
 
 use crate::{
@@ -103,6 +103,9 @@ pub fn next(
         if let Some(disruption) = observed.active.as_ref().and_then(|active| active.disruption.as_ref()) {
             conditions.set(DISRUPTED, true, RayServiceReason::PodsEvicted, disruption);
         }
+        if let Some(shortage) = observed.active.as_ref().and_then(|active| active.shortage.as_ref()) {
+            conditions.set(SHORT_OF_REPLICAS, true, UnhealthyReason::NoRoom, &shortage.message);
+        }
         if conditions::find(&before.conditions, SUSPENDED).is_some() {
             conditions.set(SUSPENDED, false, RayServiceReason::RayServiceResumed, "");
         }
@@ -167,6 +170,9 @@ fn set_serving(conditions: &mut Conditions<'_>, observed: &Observed, was_serving
             .map_or((UnhealthyReason::Initializing, ""), |it| (it.reason, &it.message));
         return conditions.set(SERVING, false, reason, message);
     };
+    if let Some(shortage) = active.shortage.as_ref().filter(|shortage| shortage.is_total) {
+        return conditions.set(SERVING, false, UnhealthyReason::NoRoom, &shortage.message);
+    }
     // It starts to serve when every application does. Adding one later does not stop the others from serving.
     let has_replicas = (active.serve.as_ref())
         .is_some_and(|serve| serve.all_answer || (was_serving && serve.can_answer && !serve.has_outage));

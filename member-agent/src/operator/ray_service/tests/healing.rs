@@ -158,3 +158,26 @@ fn only_a_cluster_that_is_known_to_serve_nobody_is_left_for_one_that_is_not_read
         assert_eq!(decide::switch(old, new, &Healing::default(), at(second)), expected);
     }
 }
+
+#[test]
+fn only_a_second_raycluster_misses_its_deadline_for_want_of_nodes() {
+    let no_room = Health {
+        issue: Some(HealthIssue::starting(UnhealthyReason::NoRoom, "")),
+        ..Health::default()
+    };
+    for (is_first, expected) in [(true, HealingAction::Wait), (false, HealingAction::GaveUp)] {
+        let mut record = Record {
+            unhealthy_since: Some(at(0)),
+            ..Record::default()
+        };
+        let action = decide::heal(
+            &mut record,
+            &no_room,
+            &desired(&[]),
+            &Healing::default(),
+            is_first,
+            at(86_400),
+        );
+        assert_eq!(action, expected);
+    }
+}

@@ -1,4 +1,5 @@
 mod changes;
+mod code_settings;
 mod healing;
 
 use super::desired::Desired;

@@ -1,5 +1,8 @@
 //! The room in this cluster: what each node has free, and what its node autoscaler would add.
 
+mod devices;
+mod pools;
+
 use std::{
     collections::BTreeMap,
     sync::{
@@ -11,13 +14,11 @@ use std::{
 
 use k8s_openapi::api::core::v1 as core;
 use kube::{Resource, ResourceExt, api::ObjectMeta, runtime::watcher::Config};
-use rayfleet_proto::{self as proto, BoundPods, InventoryUpdate, ServiceRef};
+use rayfleet_proto::{self as proto, BoundPods, ClaimTemplate, InventoryUpdate, ServiceRef};
 use rayfleet_resources::{
     names::ObjectKey,
-    quantity::Quantity,
     ray::{RayService, labels},
-    scheduling::{self, Amounts, Taint},
-    yaml,
+    scheduling::{self, Amounts},
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -26,35 +27,14 @@ use tokio::{
     time::{Instant, timeout},
 };
 
+use self::devices::Devices;
+pub use self::pools::{NodePool, node_pool};
 use crate::kubernetes::{Cache, Caches, is_deleting, key_of, owner_key};
 
 /// In a busy cluster some pod is always coming or going.
 const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
 /// After this the control plane is told that the room is unknown, so that it does not wait for it.
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(15);
-const MAX_POOL_NODES: usize = 5000;
-const PODS_PER_NODE: u64 = 110_000;
-
-/// A pool of nodes that a node autoscaler grows.
-#[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct NodePool {
-    /// The largest size of the pool. Its existing nodes are recognised by `labels`.
-    max_nodes: usize,
-    labels: BTreeMap<String, String>,
-    /// The resources of one node, less what its DaemonSets take.
-    allocatable: BTreeMap<String, Quantity>,
-    #[serde(default)]
-    taints: Vec<Taint>,
-}
-
-pub fn node_pool(text: &str) -> Result<NodePool, String> {
-    let pool =
-        NodePool::deserialize(yaml::documents(text)?.pop().unwrap_or_default()).map_err(|error| error.to_string())?;
-    (pool.max_nodes <= MAX_POOL_NODES)
-        .then_some(pool)
-        .ok_or(format!("maxNodes must be at most {MAX_POOL_NODES}"))
-}
 
 /// All that is kept of any pod that has a node.
 #[derive(Clone, Debug, Deserialize, Resource)]
@@ -69,6 +49,8 @@ struct ScheduledPod {
 struct NodeAndRequests {
     node: String,
     requests: Amounts,
+    claim_templates: Vec<String>,
+    priority: i64,
 }
 
 impl From<Value> for NodeAndRequests {
@@ -76,11 +58,17 @@ impl From<Value> for NodeAndRequests {
         Self {
             node: spec["nodeName"].as_str().unwrap_or_default().to_owned(),
             requests: scheduling::pod_requests(&spec),
+            claim_templates: scheduling::claim_templates(&spec),
+            priority: spec["priority"].as_i64().unwrap_or(0),
         }
     }
 }
 
 fn trim_pod(mut pod: ScheduledPod) -> Option<ScheduledPod> {
+    // A placeholder holds a node only until any other pod needs it.
+    if pod.spec.priority < 0 && !pod.labels().contains_key(labels::CLUSTER) {
+        return None;
+    }
     pod.labels_mut()
         .retain(|name, _| [labels::CLUSTER, labels::GROUP].contains(&name.as_str()));
     let ObjectMeta {
@@ -122,6 +110,14 @@ fn trim_node(node: core::Node) -> Option<core::Node> {
 struct Watched {
     nodes: Arc<Cache<core::Node>>,
     pods: Arc<Cache<ScheduledPod>>,
+    devices: Option<Devices>,
+}
+
+#[derive(Default, PartialEq)]
+struct Summary {
+    nodes: BTreeMap<String, proto::Node>,
+    bound: Vec<BoundPods>,
+    claim_templates: Vec<ClaimTemplate>,
 }
 
 pub struct Inventory {
@@ -135,8 +131,7 @@ pub struct Inventory {
 #[derive(Default)]
 pub struct LastSent {
     at: Option<Instant>,
-    nodes: BTreeMap<String, proto::Node>,
-    bound: Vec<BoundPods>,
+    summary: Summary,
 }
 
 impl Inventory {
@@ -155,18 +150,23 @@ impl Inventory {
         let watch = tokio::spawn(async move {
             let placed = Config::default().fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
             let client = &filled.caches.client;
-            let (nodes, pods) = tokio::join!(
+            let (nodes, pods, devices) = tokio::join!(
                 Cache::start(client, Config::default(), trim_node),
-                Cache::start(client, placed, trim_pod)
+                Cache::start(client, placed, trim_pod),
+                Devices::start(client),
             );
-            let _ = filled.watched.set(Watched {
-                nodes: nodes.clone(),
-                pods: pods.clone(),
-            });
-            let for_nodes = filled.clone();
-            let for_pods = filled.clone();
-            nodes.listen(move |_| for_nodes.has_changed.store(true, Ordering::Relaxed));
-            pods.listen(move |_| for_pods.has_changed.store(true, Ordering::Relaxed));
+            let watched = filled
+                .watched
+                .get_or_init(async || Watched { nodes, pods, devices })
+                .await;
+            let inventory = filled.clone();
+            let on_change = move || inventory.has_changed.store(true, Ordering::Relaxed);
+            on_change();
+            watched.nodes.on_any_change(on_change.clone());
+            watched.pods.on_any_change(on_change.clone());
+            if let Some(devices) = &watched.devices {
+                devices.on_any_change(on_change);
+            }
         });
         if timeout(FIRST_LIST_TIMEOUT, watch).await.is_err() {
             tracing::warn!("nodes and pods cannot be listed yet, so copies are placed here without a look at the room");
@@ -180,51 +180,51 @@ impl Inventory {
         if !is_due || !(self.has_changed.swap(false, Ordering::Relaxed) || complete) {
             return None;
         }
-        let (nodes, bound) = self
+        let summary = self
             .watched
             .get()
             .map(|watched| self.summarize(watched))
             .unwrap_or_default();
-        let changed: Vec<_> = nodes
-            .values()
-            .filter(|node| last_sent.nodes.get(&node.name) != Some(node))
-            .cloned()
-            .collect();
-        let removed_nodes: Vec<_> = last_sent
+        last_sent.at = Some(Instant::now());
+        if !complete && summary == last_sent.summary {
+            return None;
+        }
+        let before = &last_sent.summary.nodes;
+        let changed = summary
             .nodes
-            .keys()
-            .filter(|name| !nodes.contains_key(*name))
-            .cloned()
-            .collect();
-        let has_update = complete || !changed.is_empty() || !removed_nodes.is_empty() || bound != last_sent.bound;
-        *last_sent = LastSent {
-            at: Some(Instant::now()),
-            nodes,
-            bound: bound.clone(),
-        };
-        has_update.then_some(InventoryUpdate {
+            .values()
+            .filter(|node| before.get(&node.name) != Some(node));
+        let removed = before.keys().filter(|name| !summary.nodes.contains_key(*name));
+        let update = InventoryUpdate {
             complete,
-            nodes: changed,
-            removed_nodes,
-            bound,
-        })
+            nodes: changed.cloned().collect(),
+            removed_nodes: removed.cloned().collect(),
+            bound: summary.bound.clone(),
+            claim_templates: summary.claim_templates.clone(),
+        };
+        last_sent.summary = summary;
+        Some(update)
     }
 
-    fn summarize(&self, watched: &Watched) -> (BTreeMap<String, proto::Node>, Vec<BoundPods>) {
+    fn summarize(&self, watched: &Watched) -> Summary {
         let mut nodes: BTreeMap<_, _> = watched
             .nodes
             .all()
             .iter()
             .map(|node| (node.name_any(), describe(node)))
             .collect();
-        let mut bound = BTreeMap::<ObjectKey, BTreeMap<String, u64>>::new();
+        let templates = watched.devices.as_ref().map(Devices::templates).unwrap_or_default();
+        let mut bound = BTreeMap::<ObjectKey, BoundPods>::new();
         for pod in watched.pods.all() {
             if let Some(node) = nodes.get_mut(&pod.spec.node) {
                 scheduling::combine(&mut node.free, &pod.spec.requests, u64::saturating_sub);
             }
             if let Some((service, group)) = self.owner_and_group(&pod) {
-                *bound.entry(service).or_default().entry(group).or_default() += 1;
+                count_pod(bound.entry(service).or_default(), &pod, group, &templates);
             }
+        }
+        if let Some(devices) = &watched.devices {
+            devices.add_free(&mut nodes);
         }
         let spare: Vec<_> = self
             .pools
@@ -233,18 +233,23 @@ impl Inventory {
             .flat_map(|(index, pool)| pool.spare_nodes(index, &nodes))
             .collect();
         nodes.extend(spare.into_iter().map(|node| (node.name.clone(), node)));
-        let bound = bound.into_iter().map(|(key, groups)| BoundPods {
-            service: Some(ServiceRef::new(key.namespace, key.name)),
-            groups,
+        let reference = |key: ObjectKey| Some(ServiceRef::new(key.namespace, key.name));
+        let bound = bound.into_iter().map(|(key, pods)| BoundPods {
+            service: reference(key),
+            ..pods
         });
-        (nodes, bound.collect())
+        let claim_templates = templates.into_iter().map(|(key, millis)| ClaimTemplate {
+            name: reference(key),
+            devices: Some(proto::Amounts { millis }),
+        });
+        Summary {
+            nodes,
+            bound: bound.collect(),
+            claim_templates: claim_templates.collect(),
+        }
     }
 
-    /// A pod that is being deleted does not count: its replacement will need room again.
     fn owner_and_group(&self, pod: &ScheduledPod) -> Option<(ObjectKey, String)> {
-        if is_deleting(pod) {
-            return None;
-        }
         let name = pod.labels().get(labels::CLUSTER)?.clone();
         let cluster = self.caches.ray_clusters.get(&ObjectKey { name, ..key_of(pod) })?;
         let pinned = super::pinned_clusters::is_pinned(&cluster).then(|| key_of(&*cluster).pinned_cluster_key());
@@ -252,6 +257,19 @@ impl Inventory {
             pinned.or_else(|| owner_key::<RayService>(&*cluster))?,
             pod.labels().get(labels::GROUP)?.clone(),
         ))
+    }
+}
+
+fn count_pod(bound: &mut BoundPods, pod: &ScheduledPod, group: String, templates: &BTreeMap<ObjectKey, Amounts>) {
+    // A pod that is being deleted does not count: its replacement will need room again.
+    if !is_deleting(pod) {
+        *bound.groups.entry(group).or_default() += 1;
+    }
+    let held = &mut bound.nodes.entry(pod.spec.node.clone()).or_default().millis;
+    let claims = pod.spec.claim_templates.iter().cloned();
+    let devices = claims.filter_map(|name| templates.get(&ObjectKey { name, ..key_of(pod) }));
+    for amounts in devices.chain([&pod.spec.requests]) {
+        scheduling::combine(held, amounts, u64::saturating_add);
     }
 }
 
@@ -270,37 +288,6 @@ fn describe(node: &core::Node) -> proto::Node {
         labels: node.labels().clone(),
         taints: taints.collect(),
         free,
-    }
-}
-
-impl NodePool {
-    fn spare_nodes(&self, index: usize, real: &BTreeMap<String, proto::Node>) -> Vec<proto::Node> {
-        let is_in_pool = |node: &&proto::Node| {
-            self.labels
-                .iter()
-                .all(|(name, value)| node.labels.get(name) == Some(value))
-        };
-        let mut free = Amounts::from([("pods".to_owned(), PODS_PER_NODE)]);
-        free.extend(
-            self.allocatable
-                .iter()
-                .map(|(name, amount)| (name.clone(), amount.millis())),
-        );
-        let taints: Vec<_> = self
-            .taints
-            .iter()
-            .cloned()
-            .map(|Taint { key, value, effect }| proto::Taint { key, value, effect })
-            .collect();
-        // No real node's name has a slash.
-        let spare = |number| proto::Node {
-            name: format!("pool-{index}/{number}"),
-            labels: self.labels.clone(),
-            taints: taints.clone(),
-            free: free.clone(),
-        };
-        (real.values().filter(is_in_pool).count()..self.max_nodes)
-            .map(spare)
-            .collect()
+        declared: false,
     }
 }
