@@ -56,12 +56,12 @@ ingress:
   resources:
     requests: {cpu: 100m, memory: 64Mi}
 
-# The pools that a node autoscaler can grow, so that placement counts nodes that do not exist yet. A pool's existing
-# nodes are recognized by its labels.
+# The pools that a node autoscaler can grow, so that their nodes count as room before they exist. A pool's existing nodes
+# are recognized by its labels. Only maxNodes is required, and allocatable needs only the resources that are scarce.
 nodePools: []
   # - maxNodes: 4
   #   labels: {pool: gpu}
-  #   allocatable: {cpu: 30, memory: 200Gi, nvidia.com/gpu: 4}
+  #   allocatable: {nvidia.com/gpu: 4}
   #   taints: [{key: nvidia.com/gpu, effect: NoSchedule}]
 
 # The operator that turns RayServices into pods: builtin, external (KubeRay), or auto, which decides at the first start.

@@ -88,6 +88,9 @@ pub const REPLICA_KEY: &str = "rayfleet-replica";
 pub const VERSION_KEY: &str = "rayfleet-version";
 pub const TUNNEL_ADDRESS_KEY: &str = "rayfleet-tunnel-address";
 
+/// Every client key starts with this, so that a gateway can tell one from an application's own credential.
+pub const CLIENT_KEY_PREFIX: &str = "rfk_";
+
 impl Fence {
     pub fn position(&self) -> Position {
         Position {

@@ -25,7 +25,7 @@ const BACKUP_PART_BYTES: usize = 1 << 20;
 
 /// Returns a key and its id. Unlike a token, it says nothing of the control plane.
 fn new_client_key() -> (String, String) {
-    let key = format!("rfk_{}", hex::encode(rand::random::<[u8; 32]>()));
+    let key = format!("{CLIENT_KEY_PREFIX}{}", hex::encode(rand::random::<[u8; 32]>()));
     let id = tls::fingerprint(key.as_bytes());
     (key, id)
 }

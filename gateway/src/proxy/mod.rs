@@ -124,7 +124,8 @@ impl Proxy {
         kind: RequestKind,
         client: Arc<Client>,
     ) -> Result<Response<Body>, GatewayError> {
-        let models = self.admit(services, &mut head)?;
+        let models = self.admit(services, &head)?;
+        routing::remove_client_key(&mut head.headers);
         if let Some(list) = models.as_ref().and_then(|models| models.list_for(&head)) {
             return Ok(local_reply::json(&list));
         }
@@ -192,12 +193,12 @@ impl Proxy {
     }
 
     /// Checks the client's key. Returns `None` unless several services share the host.
-    fn admit<'a>(&self, services: &'a [Arc<Service>], head: &mut Parts) -> Result<Option<Models<'a>>, GatewayError> {
+    fn admit<'a>(&self, services: &'a [Arc<Service>], head: &Parts) -> Result<Option<Models<'a>>, GatewayError> {
         let [service] = services else {
-            return Models::admit(services, &self.table.access(), &mut head.headers).map(Some);
+            return Models::admit(services, &self.table.access(), &head.headers).map(Some);
         };
         if service.route().config.needs_key {
-            self.table.access().admit(&service.name, &mut head.headers)?;
+            self.table.access().admit(&service.name, &head.headers)?;
         }
         Ok(None)
     }

@@ -5,8 +5,8 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use http::{HeaderMap, header::AUTHORIZATION};
-use rayfleet_proto::{AccessList, ServiceRef};
+use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
+use rayfleet_proto::{AccessList, CLIENT_KEY_PREFIX, ServiceRef};
 use rayfleet_reasons::gateway::GatewayError;
 use rayfleet_startup::tls::fingerprint;
 
@@ -37,24 +37,30 @@ impl Access {
         }
     }
 
-    /// Also takes the key out of the headers, so that it reaches no copy.
-    pub fn admit(&self, service: &ServiceRef, headers: &mut HeaderMap) -> Result<(), GatewayError> {
-        match self.take_key(headers) {
+    pub fn admit(&self, service: &ServiceRef, headers: &HeaderMap) -> Result<(), GatewayError> {
+        match self.services_for(headers) {
             Some(services) if services.contains(service) => Ok(()),
             Some(_) => Err(GatewayError::KeyNotAllowed),
             None => Err(GatewayError::KeyRequired),
         }
     }
 
-    /// Takes a valid key out of the headers, and returns the services that it is for. Any other credential stays.
-    pub(super) fn take_key(&self, headers: &mut HeaderMap) -> Option<&BTreeSet<ServiceRef>> {
+    /// The services that the request's key is for. `None` if it has no valid key.
+    pub(super) fn services_for(&self, headers: &HeaderMap) -> Option<&BTreeSet<ServiceRef>> {
         let (scheme, secret) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
         let key = self.keys.get(&fingerprint(secret.trim().as_bytes()))?;
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        if !scheme.eq_ignore_ascii_case("bearer") || key.expires <= now.as_secs() {
-            return None;
-        }
+        (scheme.eq_ignore_ascii_case("bearer") && now.as_secs() < key.expires).then_some(&key.services)
+    }
+}
+
+/// No copy may see a client key, valid or not: an open service could use it for another's. Any other credential stays.
+pub fn remove_client_key(headers: &mut HeaderMap) {
+    let has_key = |value: &HeaderValue| {
+        let mut words = value.to_str().unwrap_or_default().split_ascii_whitespace();
+        words.any(|word| word.starts_with(CLIENT_KEY_PREFIX))
+    };
+    if headers.get_all(AUTHORIZATION).iter().any(has_key) {
         headers.remove(AUTHORIZATION);
-        Some(&key.services)
     }
 }

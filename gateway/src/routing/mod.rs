@@ -14,6 +14,7 @@ mod table;
 #[cfg(test)]
 pub use self::service::{MAX_HEDGES, MAX_PREFILLS, MIN_RETRIES_PER_MINUTE};
 pub use self::{
+    access::remove_client_key,
     applications::{Application, SharedDetector},
     changes::Changes,
     models::Models,

@@ -17,9 +17,8 @@ const MODELS_PATH: &str = "/v1/models";
 pub struct Models<'a>(Vec<&'a Arc<Service>>);
 
 impl<'a> Models<'a> {
-    /// Also takes a client key out of the headers.
-    pub fn admit(services: &'a [Arc<Service>], access: &Access, headers: &mut HeaderMap) -> Result<Self, GatewayError> {
-        let key = access.take_key(headers);
+    pub fn admit(services: &'a [Arc<Service>], access: &Access, headers: &HeaderMap) -> Result<Self, GatewayError> {
+        let key = access.services_for(headers);
         let is_usable = |service: &&Arc<Service>| {
             !service.route().config.needs_key || key.is_some_and(|names| names.contains(&service.name))
         };

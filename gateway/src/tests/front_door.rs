@@ -40,19 +40,19 @@ async fn a_key_opens_only_its_services_until_it_expires_or_is_revoked_and_reache
     set_keys(
         &gateway,
         &[
-            ("good", "chat", now + 600),
-            ("old", "chat", now),
-            ("other", "search", now + 600),
+            ("rfk_good", "chat", now + 600),
+            ("rfk_old", "chat", now),
+            ("rfk_other", "search", now + 600),
         ],
     );
     assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "401 KeyRequired");
     for (header, expected) in [
-        ("Bearer good", "200 0"),
-        ("bearer good", "200 0"),
-        ("Basic good", "401 KeyRequired"),
-        ("Bearer guess", "401 KeyRequired"),
-        ("Bearer old", "401 KeyRequired"),
-        ("Bearer other", "403 KeyNotAllowed"),
+        ("Bearer rfk_good", "200 0"),
+        ("bearer rfk_good", "200 0"),
+        ("Basic rfk_good", "401 KeyRequired"),
+        ("Bearer rfk_guess", "401 KeyRequired"),
+        ("Bearer rfk_old", "401 KeyRequired"),
+        ("Bearer rfk_other", "403 KeyNotAllowed"),
     ] {
         let outcome = gateway
             .outcome_of(request("GET", &[("authorization", header)], ""))
@@ -61,12 +61,12 @@ async fn a_key_opens_only_its_services_until_it_expires_or_is_revoked_and_reache
     }
     let received = copy.received.borrow().clone();
     assert!(
-        received.len() == 2 && !received.concat().contains("good"),
+        received.len() == 2 && !received.concat().contains("rfk_good"),
         "{received:?}"
     );
 
     set_keys(&gateway, &[]);
-    let revoked = request("GET", &[("authorization", "Bearer good")], "");
+    let revoked = request("GET", &[("authorization", "Bearer rfk_good")], "");
     assert_eq!(gateway.outcome_of(revoked).await, "401 KeyRequired");
 }
 

@@ -37,7 +37,7 @@ fn service(name: &str, copy: &MockCopy, host: &str, models: &[&str]) -> Route {
 async fn start(flags: &[&str], routes: Vec<Route>) -> Gateway {
     let gateway = Gateway::start_empty(flags, None).await;
     let key = ClientKey {
-        id: fingerprint(b"secret"),
+        id: fingerprint(b"rfk_secret"),
         services: vec![ServiceRef::new("ml", "private")],
         expires: u64::MAX,
         ..ClientKey::default()
@@ -69,7 +69,7 @@ async fn json_of(gateway: &Gateway, call: Request<Full<Bytes>>) -> Value {
 #[tokio::test]
 async fn the_model_chooses_among_the_services_of_a_host_that_the_caller_may_use() {
     const OPEN: &[(&str, &str)] = &[("host", "llm.example.com")];
-    const KEYED: &[(&str, &str)] = &[("host", "llm.example.com"), ("authorization", "Bearer secret")];
+    const KEYED: &[(&str, &str)] = &[("host", "llm.example.com"), ("authorization", "Bearer rfk_secret")];
     let copy = MockCopy::start(Behaviour::Echo).await;
     let public = service("public", &copy, "llm.example.com", &["small", "org/tiny"]);
     let private = Route {
@@ -115,6 +115,24 @@ async fn the_model_chooses_among_the_services_of_a_host_that_the_caller_may_use(
     assert!(
         refusal["error"]["code"] == "KeyRequired" && refusal["error"]["message"].is_string(),
         "{refusal}"
+    );
+}
+
+#[tokio::test]
+async fn an_open_service_gets_its_own_credentials_but_no_client_key() {
+    let copy = MockCopy::start(Behaviour::Echo).await;
+    let gateway = start(&[], vec![service("public", &copy, "llm.example.com", &[])]).await;
+    for credential in ["Bearer rfk_secret", "Bearer rfk_revoked", "Bearer own"] {
+        let headers = [("host", "llm.example.com"), ("authorization", credential)];
+        assert_eq!(
+            gateway.outcome_of(call("/", &headers, &Value::Null)).await,
+            "200 public"
+        );
+    }
+    let received = copy.received.borrow().concat();
+    assert!(
+        received.contains("Bearer own") && !received.contains("rfk_"),
+        "{received}"
     );
 }
 
