@@ -102,7 +102,8 @@ impl Fleet {
             .max()
     }
 
-    /// The fewest copies whose going lets the claimant fit, with the least loss. `None` if no choice does.
+    /// The fewest copies whose going lets the claimant fit, with the least loss. `None` if no copy can give way,
+    /// or no choice is enough.
     pub(crate) fn victims_for(&self, claimant: &Claimant<'_>) -> Option<Victims> {
         let &Claimant {
             member,
@@ -136,7 +137,7 @@ impl Fleet {
                 .room_if_gone(member, key, requirements, &services(candidates))
                 .is_ok()
         };
-        if !fits(&candidates) {
+        if (candidates.is_empty() && deleted.is_empty()) || !fits(&candidates) {
             return None;
         }
         for index in (0..candidates.len()).rev() {

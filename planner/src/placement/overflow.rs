@@ -27,6 +27,8 @@ fn is_in_doubt(view: &View<'_>) -> bool {
 /// Since when the copy has been full, or short of replicas. `None` if it is neither.
 fn saturated_since(view: &View<'_>, copy: &CopyView<'_>, decisions: &mut Decisions<'_>) -> Option<Time> {
     let Saturation { full, short_since } = copy.observed.saturation;
+    // A silent agent cannot take its word back.
+    let short_since = if copy.is_live() { short_since } else { None };
     let full = full.filter(|(_, last)| !decisions.wait_until(*last + Saturation::GAP, view.now));
     full.map(|(first, _)| first).into_iter().chain(short_since).min()
 }
