@@ -397,13 +397,8 @@ pub async fn a_failover_takes_the_only_gpu_from_a_lower_standby_which_returns(fl
 
     fleet.member("east")?.recover().await?;
     // A kubelet that starts again forgets what no device plugin tells it.
-    until("the service is back in east", RAY_TIMEOUT_SECONDS, async || {
-        set_gpus(&fleet.members["east"], json!(1)).await?;
-        let copies = Fleet::copies(&fleet.status(NAME).await?);
-        ensure!(copies == ["east active Serving 100%"], "{copies:?}");
-        Ok(())
-    })
-    .await?;
+    set_gpus(&fleet.members["east"], json!(1)).await?;
+    fleet.until_copies(NAME, &["east active Serving 100%"]).await?;
     fleet.until_copies("low", &at_rest).await?;
     for load in loads {
         stop_load(load).await?;

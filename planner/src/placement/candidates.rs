@@ -18,9 +18,6 @@ use crate::{
 /// A refusal names this many members, and counts the rest.
 const NAMED_IN_REFUSAL: usize = 3;
 
-/// A service that has waited for nodes in this many members stays in the next one.
-const MAX_TRIED: usize = 3;
-
 /// Where a new copy goes, and what it runs.
 pub struct Destination<'a> {
     pub member: &'a MemberName,
@@ -186,8 +183,6 @@ fn worth_waiting_in<'a>(
         };
         Some(view.fleet.victims_for(&claimant)?.loss)
     };
-    let may_try =
-        |member: &MemberName| !view.tried.contains(member) && (view.tried.len() < MAX_TRIED || view.lacks_copies());
     let mut ranked = Vec::new();
     for member in full {
         let loss = match without_room {
@@ -195,7 +190,7 @@ fn worth_waiting_in<'a>(
             WithoutRoom::Wait => None,
             WithoutRoom::Preempt => loss_in(member),
         };
-        if loss.is_some() || may_try(member) {
+        if loss.is_some() || !view.tried.contains(member) {
             ranked.push((loss, member));
         }
     }

@@ -10,10 +10,12 @@ use crate::{
     view::{CopyView, View},
 };
 
-/// Only a failover and an overflow take others' room.
+/// A failover and an overflow may take others' room. So may a copy that has served, and is or was active: a pod that
+/// was waiting in its member may have taken the place of one of its own.
 pub fn may_take_room(copy: &PlannedCopy) -> bool {
     let takes_over = matches!(copy.reason, CopyReason::Replacement | CopyReason::Promoted);
-    (copy.is_active() && takes_over) || copy.overflow.is_some()
+    let has_had_room = copy.health.has_served && (copy.is_active() || copy.is_displaced());
+    (copy.is_active() && takes_over) || has_had_room || copy.overflow.is_some()
 }
 
 /// Names the victims of each copy that lacks room and may take it.

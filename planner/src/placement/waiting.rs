@@ -11,6 +11,8 @@ use crate::{
 
 /// As long as the Kubernetes cluster autoscaler gives a node to appear.
 pub const NODE_WAIT: Duration = Duration::from_secs(15 * 60);
+/// A service that has left this many members for want of nodes moves only to one that has room.
+const MAX_TRIED: usize = 3;
 
 /// Where a copy that has been unschedulable `since` may go now. `None` if it is to stay.
 pub fn may_move(
@@ -21,7 +23,12 @@ pub fn may_move(
 ) -> Option<WithoutRoom> {
     let app_after = view.desired.spec.failover.app_after.duration();
     if decisions.wait_until(since + app_after.max(NODE_WAIT), view.now) {
-        return Some(WithoutRoom::Wait);
+        let may_try_another = view.tried.len() < MAX_TRIED;
+        return Some(if may_try_another {
+            WithoutRoom::Wait
+        } else {
+            WithoutRoom::Refuse
+        });
     }
     let may_go_to_room = match copy.room {
         Room::Seen => decisions.wait_until(since + app_after, view.now),
@@ -77,7 +84,7 @@ pub fn report<'a>(view: &View<'a>) -> Decisions<'a> {
     }
     let is_unfinished =
         |copy: &CopyView<'_>| copy.room != Room::Seen || copy.placed_at.is_some() || copy.is_unschedulable();
-    if !view.tried.is_empty() && !view.lacks_copies() && !view.any(is_unfinished) {
+    if !view.tried.is_empty() && !view.lacks_copies() && !view.waits_for_members() && !view.any(is_unfinished) {
         decisions.push(Decision::ForgetTried);
     }
     decisions

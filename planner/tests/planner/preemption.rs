@@ -1,6 +1,6 @@
 //! Two services, and one GPU in each member.
 
-use rayfleet_planner::{Impact, reasons::Survival};
+use rayfleet_planner::{FaultKind, Impact, reasons::Survival};
 use rayfleet_resources::names::ObjectKey;
 use serde_json::{Value, json};
 
@@ -74,4 +74,12 @@ fn a_standby_that_is_about_to_be_needed_is_no_victim() {
     low.kill("c")
         .expect(&["b active Starting 100/0", "c standby Lost 100/0"]);
     assert!(high.after(&low).plan.copies["b"].preempts.is_empty());
+}
+
+#[test]
+fn a_serving_copy_gets_back_the_room_that_a_waiting_standby_has_taken_from_it() {
+    let (mut high, mut low) = high_and_low(json!({"standby": {"count": 2}}));
+    assert!(!low.after(&high).plan.copies["a"].is_draining());
+    high.report_fault("a", FaultKind::Unschedulable);
+    assert!(low.after(&high).plan.copies["a"].is_draining());
 }

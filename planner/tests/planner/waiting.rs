@@ -49,6 +49,22 @@ fn a_copy_waits_for_nodes_in_each_member_once_and_then_stays() {
 }
 
 #[test]
+fn a_relocation_that_finds_nodes_nowhere_comes_to_rest() {
+    let mut world = World::running(json!({"rollout": {"strategy": "Relocate"}}));
+    for member in ["b", "c", "d", "e", "f"] {
+        world.add_member(member, member);
+        world.set_nodes(member, &[0]);
+    }
+    world.add_revision().settle();
+    for member in ["b", "c", "d"] {
+        world.stay_unschedulable(member, 900).confirm_removal(member);
+    }
+    world
+        .stay_unschedulable("e", 86_400)
+        .expect(&["a active Serving 100/100", "e standby Starting 100/0"]);
+}
+
+#[test]
 fn a_waiting_copy_goes_to_a_member_that_gains_room_unless_its_own_has() {
     let mut world = without_gpus(json!({}));
     world.settle().stay_unschedulable("a", 10).set_nodes("c", &[1]).settle();
