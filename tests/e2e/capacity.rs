@@ -370,7 +370,7 @@ async fn until_a_pod_waits(member: &Member) -> Result<()> {
 
 pub async fn a_failover_takes_the_only_gpu_from_a_lower_standby_which_returns(fleet: &mut Fleet) -> Result<()> {
     set_gpus_everywhere(fleet, json!(1)).await?;
-    let example = with_gpu_workers(Example::read()?);
+    let example = with_gpu_workers(Example::read()?).with_heads_starting_in_turn();
     let high = example.clone().without_standby().with("placement.priority", json!(10));
     let high = high
         .with("traffic.hold", json!("5m"))

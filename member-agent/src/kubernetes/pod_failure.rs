@@ -115,6 +115,16 @@ pub fn worst(all: &[Arc<Pod>], now: Timestamp) -> Option<PodFailure> {
         .map(|(_, failure)| failure)
 }
 
+/// Why one of the pods cannot be scheduled. `None` if there is no such pod.
+pub fn unschedulable(all: &[Arc<Pod>], now: Timestamp) -> Option<String> {
+    let mut failures = all.iter().filter_map(|pod| of(pod, now));
+    Some(
+        failures
+            .find(|failure| failure.reason == PodFailureReason::Unschedulable)?
+            .message,
+    )
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};

@@ -61,6 +61,8 @@ pub struct Health {
     /// Which pods Kubernetes is evicting, if that will cost so much that traffic should go elsewhere.
     pub disruption: Option<String>,
     pub shortage: Option<Shortage>,
+    /// Why a pod cannot be scheduled, if one cannot.
+    pub unschedulable: Option<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -246,6 +248,7 @@ impl Health {
             issue,
             disruption: disruption(all),
             shortage,
+            unschedulable: pod_failure::unschedulable(all, now),
         }
     }
 

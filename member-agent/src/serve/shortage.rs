@@ -4,7 +4,6 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use rayfleet_reasons::member::PodFailureReason;
 
 use super::state::ServeState;
 use crate::kubernetes::{elapsed, is_deleting, pod_failure, pods};
@@ -52,13 +51,12 @@ impl UnplacedReplica {
 
     /// `None` while a worker for it may still be on its way.
     pub fn shortage(&self, all: &[Arc<Pod>], now: Timestamp) -> Option<Shortage> {
-        let workers = || all.iter().filter(|pod| pods::is_worker(pod) && !is_deleting(&***pod));
-        if workers().any(|pod| is_on_its_way(pod, now)) {
+        let mut workers = all.iter().filter(|pod| pods::is_worker(pod) && !is_deleting(&***pod));
+        if workers.any(|pod| is_on_its_way(pod, now)) {
             return None;
         }
-        let mut failures = workers().filter_map(|pod| pod_failure::of(pod, now));
-        let cause = match failures.find(|failure| failure.reason == PodFailureReason::Unschedulable) {
-            Some(failure) => failure.message,
+        let cause = match pod_failure::unschedulable(all, now) {
+            Some(cause) => cause,
             None if elapsed(self.since, now) > REACTION_TIME => "no Ray node has room, and none is starting".to_owned(),
             None => return None,
         };

@@ -34,6 +34,16 @@ impl Observed {
             .as_ref()
             .or_else(|| self.pending.as_ref().or(self.active.as_ref())?.issue.as_ref())
     }
+
+    /// At capacity 0 no replica misses a worker that cannot be scheduled, yet the first one would.
+    fn idle_without_room(&self) -> Option<&str> {
+        let active = self.active.as_ref()?;
+        if active.can_answer() {
+            None
+        } else {
+            active.unschedulable.as_deref()
+        }
+    }
 }
 
 fn describe(health: Option<&Health>) -> ClusterServeStatus {
@@ -98,7 +108,10 @@ pub fn next(
                     "the Services do not select the RayCluster yet",
                 );
             }
-            None => conditions.set(SETTLED, true, RayServiceReason::ConfigRunning, ""),
+            None => match observed.idle_without_room() {
+                Some(cause) => conditions.set(SETTLED, false, UnhealthyReason::NoRoom, cause),
+                None => conditions.set(SETTLED, true, RayServiceReason::ConfigRunning, ""),
+            },
         }
         if let Some(disruption) = observed.active.as_ref().and_then(|active| active.disruption.as_ref()) {
             conditions.set(DISRUPTED, true, RayServiceReason::PodsEvicted, disruption);
