@@ -9,8 +9,9 @@ use crate::{
         decide::{self, HealingAction, Switch},
         desired::Desired,
         record::Record,
+        status::{self, Observed},
     },
-    samples::at,
+    samples::{self, at},
     serve::health::{Health, HealthIssue, IssueKind, ServeHealth},
 };
 
@@ -180,4 +181,30 @@ fn only_a_second_raycluster_misses_its_deadline_for_want_of_nodes() {
         );
         assert_eq!(action, expected);
     }
+}
+
+#[test]
+fn a_raycluster_at_capacity_zero_is_not_settled_while_a_worker_has_no_node() {
+    let settled = |pods| {
+        let idle = Some(ServeHealth::default());
+        let observed = Observed {
+            active: Some(Health::new(
+                &samples::cluster(&[]),
+                &samples::pods(pods),
+                idle,
+                None,
+                at(0),
+            )),
+            ..Observed::default()
+        };
+        let status = status::next(&samples::service(&[]), &Default::default(), &observed, at(0)).unwrap();
+        status
+            .conditions
+            .into_iter()
+            .find(|it| it.type_ == "Settled")
+            .unwrap()
+            .reason
+    };
+    assert_eq!(settled("head ready, gpu-0 pulling"), "ConfigRunning");
+    assert_eq!(settled("head ready, gpu-0 unschedulable"), "NoRoom");
 }
