@@ -164,6 +164,11 @@ impl<'a> CopyView<'a> {
         is_short || self.is_unschedulable()
     }
 
+    /// Whether the copy lacks room, was placed without any, or still waits for others to give way.
+    pub fn needs_room(&self) -> bool {
+        self.awaits_room() || self.lacks_room() || !self.preempts.is_empty()
+    }
+
     pub fn is_unschedulable(&self) -> bool {
         self.fault().is_some_and(|fault| fault.kind == FaultKind::Unschedulable)
     }
@@ -260,8 +265,7 @@ impl View<'_> {
 
     /// Whether a change in any member could let the service make progress.
     pub fn waits_for_members(&self) -> bool {
-        let needs_room = |copy: &CopyView<'_>| copy.awaits_room() || copy.lacks_room() || !copy.preempts.is_empty();
-        self.refusals().next().is_some() || self.any(needs_room)
+        self.refusals().next().is_some() || self.any(CopyView::needs_room)
     }
 
     fn refusals(&self) -> impl Iterator<Item = &Refusal> {

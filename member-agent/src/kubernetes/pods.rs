@@ -152,6 +152,12 @@ pub fn ray_status(pod: &Pod) -> Option<&ContainerStatus> {
     container_statuses(pod).find(|status| status.name == *name)
 }
 
+/// `None` while Ray's container does not run.
+pub fn ray_running_since(pod: &Pod) -> Option<Timestamp> {
+    let running = ray_status(pod)?.state.as_ref()?.running.as_ref()?;
+    Some(running.started_at.as_ref()?.0)
+}
+
 /// One run of a Ray container: its pod's UID, and how often its container has restarted.
 pub type ContainerRun = (Option<String>, i32);
 

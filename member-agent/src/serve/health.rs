@@ -165,8 +165,7 @@ pub fn head_issue(head: Option<&Pod>, now: Timestamp) -> HealthIssue {
     let Some(head) = head else {
         return HealthIssue::starting(UnhealthyReason::HeadNotReady, "there is no head pod");
     };
-    let running = pods::ray_status(head).and_then(|ray| ray.state.as_ref()?.running.as_ref()?.started_at.as_ref());
-    let is_failing = running.is_some_and(|since| elapsed(since.0, now) > HEAD_STARTS_WITHIN)
+    let is_failing = pods::ray_running_since(head).is_some_and(|since| elapsed(since, now) > HEAD_STARTS_WITHIN)
         || pod_failure::of(head, now).is_some_and(|failure| failure.reason != PodFailureReason::Unschedulable);
     HealthIssue {
         kind: if is_failing {

@@ -69,7 +69,6 @@ impl UnplacedReplica {
 }
 
 fn is_on_its_way(worker: &Pod, now: Timestamp) -> bool {
-    let started = pods::ray_status(worker).and_then(|ray| ray.state.as_ref()?.running.as_ref()?.started_at.as_ref());
-    let is_new = started.is_none_or(|started| elapsed(started.0, now) < REACTION_TIME);
+    let is_new = pods::ray_running_since(worker).is_none_or(|since| elapsed(since, now) < REACTION_TIME);
     is_new && !pods::is_ready(worker) && pod_failure::of(worker, now).is_none()
 }

@@ -105,28 +105,28 @@ pub fn grow<'a>(view: &View<'a>) -> Decisions<'a> {
     let is_short = since.is_some_and(|since| decisions.wait_until(since + after, view.now));
 
     let sufficiency = match newest {
-        Some((
-            copy,
-            Overflow {
-                ready_at: None,
-                calm_since: None,
-                ..
-            },
-        )) => Sufficiency::OverflowStarting {
-            member: copy.member.clone(),
-        },
+        Some((copy, overflow)) if overflow.ready_at.is_none() && overflow.calm_since.is_none() => starting(copy),
         _ if is_short && settings.max_copies == 0 => Sufficiency::CapacityShort,
         _ if is_short && !is_in_doubt(view) => call_on_another(view, &mut decisions),
-        Some(_) => {
-            let called = view.ranked(|copy| Some(copy.overflow?.rank));
+        Some((copy, _)) if since.is_some() && !copy.health.can_serve => starting(copy),
+        _ => {
+            let serving = view.ranked(|copy| copy.health.can_serve.then_some(copy.overflow?.rank));
+            if serving.is_empty() {
+                return decisions;
+            }
             Sufficiency::Overflowing {
-                members: called.iter().map(|copy| copy.member.clone()).collect(),
+                members: serving.iter().map(|copy| copy.member.clone()).collect(),
             }
         }
-        None => return decisions,
     };
     decisions.push(Decision::ReportSufficiency(sufficiency));
     decisions
+}
+
+fn starting(copy: &CopyView<'_>) -> Sufficiency {
+    Sufficiency::OverflowStarting {
+        member: copy.member.clone(),
+    }
 }
 
 fn call_on_another<'a>(view: &View<'a>, decisions: &mut Decisions<'a>) -> Sufficiency {
@@ -144,9 +144,7 @@ fn call_on_another<'a>(view: &View<'a>, decisions: &mut Decisions<'a>) -> Suffic
     let standbys = view.ranked(|copy| copy.takeover_readiness().filter(|_| can_be_raised(copy)));
     if let Some(standby) = standbys.first() {
         decisions.change(standby, CopyChange::SetOverflow(Some(overflow)));
-        return Sufficiency::OverflowStarting {
-            member: standby.member.clone(),
-        };
+        return starting(standby);
     }
     let max_copies = placement.overflow.max_copies;
     if view.count(|copy| copy.is_added_for_overflow()) >= max_copies.into() {

@@ -26,9 +26,8 @@ pub fn take_room<'a>(view: &View<'a>) -> Decisions<'a> {
         .iter()
         .filter(|copy| !copy.verdict.is_inconclusive() || copy.health.given_up)
     {
-        let needs_room = copy.awaits_room() || copy.lacks_room() || !copy.preempts.is_empty();
         let is_entitled = may_take_room(copy) && copy.in_service() && copy.is_live() && !view.fleet.is_frozen;
-        let victims = if needs_room && is_entitled {
+        let victims = if copy.needs_room() && is_entitled {
             victims(view, copy)
         } else {
             Vec::new()

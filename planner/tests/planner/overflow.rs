@@ -77,3 +77,12 @@ fn an_added_copy_that_takes_over_is_an_ordinary_one() {
     world.overload(&["a"], 30).start("b").kill("a").wait(3600);
     world.expect(&["a standby Lost 100/0", "b active Serving 100/100"]);
 }
+
+#[test]
+fn a_copy_that_has_not_started_is_not_said_to_take_the_overflow() {
+    let mut world = World::running(with_overflow(1));
+    world
+        .overload(&["a"], 40)
+        .expect_condition("Sufficient", "false OverflowStarting");
+    assert!(world.wait(20).outcome().summary.sufficient.is_none());
+}
