@@ -9,10 +9,11 @@ from typing import Any
 import gguf
 import ml_dtypes  # noqa: F401  It teaches numpy bfloat16.
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 
 
 def add_shape(out: gguf.GGUFWriter, config: dict[str, Any]) -> None:
@@ -57,7 +58,8 @@ def add_weights(out: gguf.GGUFWriter, source: Path, config: dict[str, Any]) -> N
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder)
-        snapshot_download(MODEL, local_dir=source, allow_patterns=["*.json", "model.safetensors"])
+        for file in FILES:
+            hf_hub_download(MODEL, file, local_dir=source)
         config = json.loads((source / "config.json").read_text())
         out = gguf.GGUFWriter(sys.argv[1], "llama")
         add_shape(out, config)
