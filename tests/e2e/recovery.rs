@@ -59,7 +59,8 @@ pub async fn a_control_plane_that_is_empty_set_back_or_restored_deletes_nothing(
     with_light_member(fleet).await?;
     let example = Example::read()?;
     example.apply(fleet).await?;
-    fleet.members["east"].until_count("rayservices", 1).await?;
+    // A backup without the copy's address would make its route an inherited one too.
+    fleet.until_gateway_has_backend(NAME).await?;
     let (backup, own) = (fleet.backup("old.json").await?, fleet.control_plane.data_dir.clone());
     fleet.control_plane.kill().await?;
     fs::copy(own.join("store.redb"), fleet.path("old.redb"))?;
