@@ -71,6 +71,10 @@ pub async fn apply(globals: &GlobalOptions, options: ApplyOptions) -> Result<()>
             applied.outcome,
             if dry_run { " (dry run)" } else { "" }
         ))?;
+        applied
+            .restarts
+            .iter()
+            .try_for_each(|it| output::line(format_args!("{it}")))?;
         applied.preview.iter().try_for_each(describe::copies_and_conditions)?;
         generations.insert(service, applied.generation);
     }

@@ -388,6 +388,18 @@ pub enum Rollout {
         #[command(flatten)]
         wait: Wait,
     },
+    /// Try a failed revision again, under a new number
+    Retry {
+        name: String,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Give every copy a new RayCluster, as carefully as any other revision
+    Restart {
+        name: String,
+        #[command(flatten)]
+        wait: Wait,
+    },
 }
 
 #[derive(Args)]

@@ -70,6 +70,9 @@ pub async fn diff(globals: &GlobalOptions, files: &Files) -> Result<()> {
             };
             output::write((output::colourize(&output::sanitize(line), colour) + "\n").as_bytes())?;
         }
+        for restart in &applied.restarts {
+            output::line(format_args!("# {name}: {restart}"))?;
+        }
     }
     if differs {
         Err(Error::msg(DifferencesFound))

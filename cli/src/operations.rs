@@ -249,11 +249,33 @@ pub async fn rollout(globals: &GlobalOptions, action: Rollout) -> Result<()> {
             output::line(format_args!(
                 "{service} has the contents of revision {restored_revision} again"
             ))?;
-            if wait.wait {
-                wait::until_healthy(globals, [(service, generation)].into(), wait.timeout).await
-            } else {
-                Ok(())
-            }
+            follow(globals, service, generation, wait).await
+        }
+        Rollout::Retry { name, wait } => {
+            let service = globals.service(&name);
+            let request = RetryRolloutRequest {
+                service: Some(service.clone()),
+            };
+            let RetryRolloutResponse { revision, generation } = client.retry_rollout(request).await?.into_inner();
+            output::line(format_args!("{service} is tried again, as revision {revision}"))?;
+            follow(globals, service, generation, wait).await
+        }
+        Rollout::Restart { name, wait } => {
+            let service = globals.service(&name);
+            let request = RestartRolloutRequest {
+                service: Some(service.clone()),
+            };
+            let RestartRolloutResponse { revision, generation } = client.restart_rollout(request).await?.into_inner();
+            output::line(format_args!("{service} is restarting, as revision {revision}"))?;
+            follow(globals, service, generation, wait).await
         }
     }
+}
+
+/// Waits for the rollout of that generation, if the user has asked for that.
+async fn follow(globals: &GlobalOptions, service: ServiceRef, generation: u32, wait: Wait) -> Result<()> {
+    if !wait.wait {
+        return Ok(());
+    }
+    wait::until_healthy(globals, [(service, generation)].into(), wait.timeout).await
 }

@@ -44,6 +44,12 @@ reasons! {
         /// An operator applied the contents of an earlier revision again.
         #[action = "Change your manifest too, or the next apply brings the undone revision back."]
         RolloutUndone { to: RevisionNumber } = "RolloutUndone",
+        /// An operator had the contents of a failed revision tried again, as a new revision.
+        #[action = "Follow it with `rayfleet rollout status`."]
+        RolloutRetried { failed: RevisionNumber } = "RolloutRetried",
+        /// An operator ordered new RayClusters for every copy.
+        #[action = "Follow it with `rayfleet rollout status`."]
+        RolloutRestarted = "RolloutRestarted",
         /// A member was uncordoned, and takes new copies again.
         #[action = "Nothing."]
         MemberOpen = "MemberOpen",
@@ -129,6 +135,8 @@ impl Display for Action {
             Self::Applied { generation, revision } => write!(f, "generation {generation}, with revision {revision}"),
             Self::SourceLost => f.write_str("its object went with its namespace or its CRD; it keeps running"),
             Self::RolloutUndone { to } => write!(f, "to the contents of revision {to}"),
+            Self::RolloutRetried { failed } => write!(f, "with the contents of revision {failed}"),
+            Self::RolloutRestarted => f.write_str("each copy gets a new RayCluster"),
             Self::MemberReset => f.write_str("another cluster may join in its name"),
             Self::MemberAhead => f.write_str("it is refused until the store has been restored"),
             Self::Restored { generation } => write!(f, "from a backup of revision {generation}"),

@@ -3,7 +3,7 @@
 use rayfleet_resources::names::{MemberName, ObjectKey, RevisionNumber};
 
 use crate::{
-    CopyHealth, CopyReason, CopySize, Demand, Endpoints, Eviction, Failure, Overflow, PlannedCopy, Refusal,
+    Baseline, CopyHealth, CopyReason, CopySize, Demand, Endpoints, Eviction, Overflow, PlannedCopy, Proof, Refusal,
     StartupTimes, Time, Verdict, plan::NewRevision, reasons::Sufficiency, view::CopyView,
 };
 
@@ -24,13 +24,12 @@ pub(crate) enum Decision<'a> {
     ForgetTried,
     SetDemand(Demand),
     SetStartupTimes(StartupTimes),
-    /// The service had no good revision, and this one has run.
-    SetFirstGoodRevision(RevisionNumber),
-    /// The revision has been rolled out to the end.
-    CompleteRollout(RevisionNumber),
-    FailRevision(RevisionNumber, Failure),
+    SetGoodRevision(RevisionNumber),
+    AddProof(RevisionNumber, Proof),
+    /// With the cause.
+    FailRevision(RevisionNumber, String),
     /// `None` while no revision is on trial.
-    SetBaselineErrorPercent(Option<u64>),
+    SetBaseline(Option<Baseline>),
     ReportUnplaced(Refusal),
     ReportStalled(Refusal),
     ReportSufficiency(Sufficiency),
@@ -72,9 +71,11 @@ pub(crate) enum CopyChange {
     /// The copy must prove its revision from the start.
     ResetBake,
     Prove,
+    SetRunsFailedRevision(bool),
 
     // Traffic
     SetWeight(u32),
+    SetCanaryPercent(u32),
     Scale(u32),
     Resize(CopySize),
     StartDrainTimer,

@@ -28,7 +28,6 @@ pub trait Catalog {
 pub struct Desired<'a> {
     pub key: &'a ObjectKey,
     pub spec: &'a FleetServiceSpec,
-    pub generation: u32,
     /// The newest revision.
     pub revision: RevisionNumber,
     pub deleting: bool,

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use rayfleet_resources::names::RevisionNumber;
 use serde::Deserialize;
 
-use crate::{CopyHealth, CopyReason, Endpoints, Lifecycle, Time, Update, plan};
+use crate::{Baseline, CopyHealth, CopyReason, Endpoints, Lifecycle, Time, Update, plan};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -28,7 +28,6 @@ struct Revisions {
 
 #[derive(Deserialize)]
 struct Failure {
-    generation: u32,
     cause: String,
 }
 
@@ -155,13 +154,15 @@ impl Revisions {
         let failures = self
             .failures
             .into_iter()
-            .map(|(revision, Failure { generation, cause })| {
-                (RevisionNumber(revision), crate::Failure { generation, cause })
-            });
+            .map(|(revision, Failure { cause })| (RevisionNumber(revision), crate::Failure { cause }));
         crate::Revisions {
             good: self.good.map(RevisionNumber),
             failures: failures.collect(),
-            baseline_error_percent: self.usual_error_percent,
+            baseline: self.usual_error_percent.map(|error_percent| Baseline {
+                error_percent,
+                ..Baseline::default()
+            }),
+            proof: None,
         }
     }
 }
@@ -181,6 +182,8 @@ impl PlannedCopy {
             previous: self.previous.map(previous),
             capacity_percent: self.capacity_percent,
             weight: self.weight,
+            canary_percent: 0,
+            runs_failed_revision: false,
             drain_started: self.drain_started.map(Time),
             endpoints: Endpoints {
                 address: self.address,

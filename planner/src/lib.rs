@@ -16,6 +16,7 @@ mod observed;
 mod placement;
 mod plan;
 pub mod reasons;
+mod responses;
 mod rollout;
 mod scheduler;
 mod status;
@@ -28,17 +29,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use desired::{Catalog, Desired};
 pub use fleet::{Capacity, Fleet, Inventory, Member, Members, PendingPlacement, Presence};
-pub use observed::{
-    DeploymentSize, Fault, FaultKind, Observed, ObservedCopy, Probe, Report, ResponseCounts, Saturation,
-};
+pub use observed::{DeploymentSize, Fault, FaultKind, Observed, ObservedCopy, Probe, Report, Saturation};
 pub use plan::{
     ApplicationRoute, CopyHealth, CopySize, Demand, Endpoints, Eviction, Failure, Lifecycle, Overflow, Plan,
-    PlannedCopy, Relocation, Revisions, Room, RunningCopy, StartupTimes, Tier, Update,
+    PlannedCopy, Proof, Relocation, Revisions, Room, RunningCopy, StartupTimes, Tier, Update,
 };
 use rayfleet_resources::{names::MemberName, ray::Dependency};
 pub use reasons::{
     Candidate, Condition, CopyReason, CopyRole, Event, Evidence, Impact, Obstacle, Phase, Refusal, SECTIONS, Verdict,
 };
+pub use responses::{Baseline, ResponseCounts};
 pub use scheduler::{FailureSimulation, PlanningOrder, place_pinned_cluster, simulate_failure};
 pub use status::{Summary, events, evidence};
 pub use time::Time;

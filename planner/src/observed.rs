@@ -7,7 +7,7 @@ use rayfleet_resources::{
     ray::Dependency,
 };
 
-use crate::{ApplicationRoute, Refusal, Time};
+use crate::{ApplicationRoute, Refusal, ResponseCounts, Time};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Observed {
@@ -20,6 +20,8 @@ pub struct Observed {
     pub dependencies: BTreeMap<MemberName, BTreeMap<Dependency, bool>>,
     /// The responses of the last good revision.
     pub baseline: ResponseCounts,
+    /// When a gateway last had a request for the service.
+    pub last_request: Option<Time>,
     /// For a service with one copy: where [`crate::simulate_failure`] last found that its replacement would go.
     pub simulated_replacement: Option<Result<MemberName, Refusal>>,
     /// Why, if that member were lost, the copy that takes over could not grow beside the copies of other services.
@@ -33,7 +35,7 @@ pub struct ObservedCopy {
     pub probes: Vec<Probe>,
     /// The copy is to get no traffic, but a gateway still has requests in flight on it.
     pub has_requests: bool,
-    /// The copy's responses since it settled on its revision.
+    /// The responses that the copy's revision has given in it.
     pub responses: ResponseCounts,
     pub saturation: Saturation,
 }
@@ -133,29 +135,4 @@ pub struct Probe {
     pub ever_answered: bool,
     /// The gateway sees the copy fail, or not answer, the requests that another copy answers.
     pub fails_requests: bool,
-}
-
-/// Responses that gateways have passed on, and how many of those had a status of 500 or above.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct ResponseCounts {
-    pub total: u64,
-    pub errors: u64,
-}
-
-impl ResponseCounts {
-    /// Above this both counts are halved, so that a long calm cannot hide new errors.
-    const MAX_TOTAL: u64 = 10_000;
-
-    pub fn add(&mut self, more: Self) {
-        self.total = self.total.saturating_add(more.total);
-        self.errors = self.errors.saturating_add(more.errors.min(more.total));
-        while self.total > Self::MAX_TOTAL {
-            self.total /= 2;
-            self.errors /= 2;
-        }
-    }
-
-    pub fn error_percent(self) -> u64 {
-        (self.errors * 100).checked_div(self.total).unwrap_or(0)
-    }
 }

@@ -6,7 +6,7 @@ use crate::{
     health,
     placement::{eviction, failback, new_copies, overflow, preemption, removal, roles, waiting},
     rollout::{relocation, trial, updates},
-    traffic::{demand, scaling, weights},
+    traffic::{canary, demand, scaling, weights},
 };
 
 /// Takes in what was observed, and gives each copy its verdict. No role, revision or weight changes.
@@ -34,6 +34,7 @@ pub(crate) fn decide(draft: &mut Draft<'_>) {
         draft.run(updates::update_without_waiting);
         draft.run(updates::update_next);
         draft.run(weights::share_traffic);
+        draft.run(canary::give_share);
         draft.run(scaling::scale_copies);
         draft.run(demand::measure);
         draft.run(demand::follow);
@@ -48,6 +49,7 @@ fn judge_revision(draft: &mut Draft<'_>) {
     draft.run(trial::find_first_good_revision);
     draft.run(trial::record_baseline);
     draft.run(trial::detect_failure);
+    draft.run(trial::mark_failed_copies);
     draft.run(trial::bake);
     draft.run(trial::complete_rollout);
     draft.run(relocation::finish);

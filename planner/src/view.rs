@@ -13,8 +13,8 @@ use rayfleet_resources::{
 };
 
 use crate::{
-    Demand, Desired, Fault, FaultKind, Fleet, Observed, ObservedCopy, Obstacle, PlannedCopy, Presence, Refusal, Report,
-    Revisions, StartupTimes, Time, Verdict, plan::Flaps, reasons::Sufficiency,
+    Demand, Desired, Failure, Fault, FaultKind, Fleet, Observed, ObservedCopy, Obstacle, PlannedCopy, Presence,
+    Refusal, Report, Revisions, StartupTimes, Time, Verdict, plan::Flaps, reasons::Sufficiency,
 };
 
 /// The `preference` of a member that is not in `prefer`.
@@ -178,6 +178,14 @@ impl<'a> CopyView<'a> {
         self.observed.probes.iter().any(|probe| probe.fails_requests)
     }
 
+    /// For a copy that is unhealthy: whether that is its member's doing, whatever its revision is worth.
+    pub fn has_member_fault(&self) -> bool {
+        let Some(report) = self.report() else { return false };
+        let has_answered = self.is_proven() || self.observed.responses.sound() > 0;
+        let is_cut_off = report.settled && report.serving && has_answered && !self.fails_requests();
+        report.is_disrupted || self.lacks_room() || is_cut_off
+    }
+
     /// Whether Ray runs the copy's revision with replicas. That counts even if no probe can reach them.
     pub fn shows_revision_works(&self) -> bool {
         self.is_settled() && matches!(self.verdict, Verdict::Serving | Verdict::Unreachable)
@@ -279,9 +287,13 @@ impl View<'_> {
 
 /// The revisions.
 impl View<'_> {
-    /// Whether the newest revision has failed, and the spec has not changed since.
+    /// Why the newest revision has failed, if it has.
+    pub fn failure(&self) -> Option<&Failure> {
+        self.revisions.failures.get(&self.desired.revision)
+    }
+
     pub fn has_failed(&self) -> bool {
-        self.revisions.failure(self.desired).is_some()
+        self.failure().is_some()
     }
 
     /// The revision that every copy should come to run.

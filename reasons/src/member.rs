@@ -83,6 +83,9 @@ reasons! {
         /// Ray reports an application as `UNHEALTHY` or `DEPLOY_FAILED`.
         #[action = "Read Ray's message and the replicas' logs, and correct the code or the config."]
         ApplicationFailed = "ApplicationFailed",
+        /// A replica has failed its health check while it was being deployed. Ray replaces it, and may yet recover.
+        #[action = "Wait. If it lasts, read the replicas' logs."]
+        HealthCheckFailed = "HealthCheckFailed",
         /// The request of `health.probe` has got a status of 500 or above, or no answer, several times in a row.
         #[action = "Read the replicas' logs. If the copy is only slow, raise `health.probe.timeout`."]
         ProbeFailed = "ProbeFailed",

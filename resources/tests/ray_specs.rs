@@ -178,7 +178,7 @@ fn a_wrong_health_setting_is_named_and_keeps_its_default() {
 fn a_spec_needs_what_it_names_unless_that_is_optional_or_delivered() {
     let pod = "numOfHosts: 2, replicas: 3, template: {spec: {serviceAccountName: runner, imagePullSecrets: [{name: pull}], \
         containers: [{name: ray, envFrom: [{secretRef: {name: maybe, optional: true}}, {configMapRef: {name: flags}}]}], \
-        volumes: [{name: a, secret: {secretName: certs}}, {name: b, configMap: {name: code}}, \
+        volumes: [{name: a, secret: {secretName: certs, items: [{key: ca, path: p}]}}, {name: b, configMap: {name: code}}, \
         {name: c, persistentVolumeClaim: {claimName: weights}}]}}";
     let redis = "gcsFaultToleranceOptions: {redisPassword: {valueFrom: {secretKeyRef: {name: redis, key: k}}}}";
     let needs = Requirements::of(&spec("", redis, "", pod), ["code"].into_iter());
@@ -188,7 +188,8 @@ fn a_spec_needs_what_it_names_unless_that_is_optional_or_delivered() {
         .map(ToString::to_string)
         .collect::<Vec<_>>()
         .join(", ");
-    let expected = "ConfigMap flags, PersistentVolumeClaim weights, Secret certs, Secret pull, Secret redis, ServiceAccount runner";
+    let expected = "ConfigMap flags, a PersistentVolumeClaim weights that can bind, Secret certs, \
+        the key ca of Secret certs, Secret pull, Secret redis, the key k of Secret redis, ServiceAccount runner";
     assert_eq!((&*named, needs.groups[1].pods), (expected, 6));
 }
 
@@ -206,8 +207,13 @@ fn only_some_changes_of_a_serve_config_restart_replicas() {
     };
     for (applications, restarts) in [
         (
-            "{import_path: a, route_prefix: /b, deployments: [{name: D, num_replicas: 3, user_config: {a: 1}}]}",
+            "{import_path: a, route_prefix: /b, deployments: [{name: D, num_replicas: 3}]}",
             false,
+        ),
+        ("{import_path: a, deployments: [{name: D, user_config: {a: 1}}]}", true),
+        (
+            "{import_path: a, deployments: [{name: D, autoscaling_config: {max_replicas: 2}}]}",
+            true,
         ),
         ("{import_path: a}, {name: other, import_path: b}", false),
         ("{import_path: b}", true),
@@ -224,6 +230,14 @@ fn only_some_changes_of_a_serve_config_restart_replicas() {
             "{applications}"
         );
     }
+    let autoscaled = |config| {
+        needs(&format!(
+            "{{import_path: a, deployments: [{{name: D, autoscaling_config: {config}}}]}}"
+        ))
+    };
+    let before = autoscaled("{max_replicas: 2}");
+    assert!(!before.restarts_replicas_for(&autoscaled("{max_replicas: 9, upscale_delay_s: 1}")));
+    assert!(before.restarts_replicas_for(&autoscaled("{max_replicas: 2, policy: {policy_function: m:f}}")));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     example::{Example, NAME},
-    objects::{Objects, with_light_member, with_stand_alone_agent},
+    objects::{Objects, text, with_light_member, with_stand_alone_agent},
 };
 
 const EVERYTHING: &str = "rayservices,rayclusters,pods,services,configmaps,secrets";
@@ -18,10 +18,11 @@ pub async fn a_copy_is_repaired_and_then_nothing_is_written(fleet: &mut Fleet) -
     let (example, east) = (Example::read()?, &fleet.members["east"]);
     example.apply(fleet).await?;
     let first = east.until_count("pods", 2).await?;
-    assert_eq!(
-        east.get("configmap/word-count-code").await?["data"],
-        example.code["data"]
-    );
+    let volume = text(&first[0]["spec"]["volumes"][0]["configMap"]["name"]);
+    let code = format!("configmap/{volume}");
+    assert_eq!(east.get(&code).await?["data"], example.code["data"]);
+    let edit = east.patch(&code, json!({"data": {"word_count.py": "edited"}})).await;
+    assert!(edit.is_err_and(|it| it.to_string().contains("immutable")));
 
     east.kubectl(&["delete", "pods", "--selector=ray.io/node-type=worker"])
         .await?;
@@ -52,12 +53,18 @@ pub async fn a_copy_is_repaired_and_then_nothing_is_written(fleet: &mut Fleet) -
     })
     .await?;
 
-    east.kubectl(&["delete", "configmap", "word-count-code"]).await?;
-    let code = until("the ConfigMap is back", 60, async || {
-        east.get("configmap/word-count-code").await
-    })
-    .await?;
-    assert_eq!(code["data"], example.code["data"]);
+    let annotations = json!({"ray.io/ft-enabled": "false", "example.com/owner": "ml"});
+    let added = json!({"metadata": {"annotations": annotations}, "spec": {"rayClusterDeletionDelaySeconds": 1}});
+    east.patch("rayservice/word-count", added).await?;
+    let undone = east.until_object("rayservice/word-count", "has lost what was added", |it| {
+        it["spec"]["rayClusterDeletionDelaySeconds"].is_null()
+            && it["metadata"]["annotations"]["ray.io/ft-enabled"].is_null()
+    });
+    assert_eq!(undone.await?["metadata"]["annotations"]["example.com/owner"], "ml");
+
+    east.kubectl(&["delete", &code]).await?;
+    let written_again = until("the ConfigMap is back", 60, async || east.get(&code).await).await?;
+    assert_eq!(written_again["data"], example.code["data"]);
 
     let store = fleet.control_plane.data_dir.join("store.redb");
     let activity = async || anyhow::Ok((east.api_requests().await?, fs::metadata(&store)?.modified()?));
@@ -110,13 +117,22 @@ pub async fn what_the_fleet_does_not_own_is_left_alone(fleet: &mut Fleet) -> Res
 
     east.kubectl(&["create", "configmap", "word-count-code", "--from-literal=theirs=yes"])
         .await?;
-    example.named("other").apply(fleet).await?;
-    until_refused("other", "ConfigMap default/word-count-code already exists").await?;
+    east.kubectl(&["create", "configmap", "notes"]).await?;
+    let other = example.named("other");
+    // No pod names this one, so it keeps its name.
+    other
+        .clone()
+        .with("configMaps", json!([{"name": "notes"}]))
+        .apply(fleet)
+        .await?;
+    until_refused("other", "ConfigMap default/notes already exists").await?;
+    assert_eq!(east.list("rayservices").await?.len(), 1);
+    other.apply(fleet).await?;
+    east.until_count("rayservices", 2).await?;
     assert_eq!(
         east.get("configmap/word-count-code").await?["data"],
         json!({"theirs": "yes"})
     );
-    assert_eq!(east.list("rayservices").await?.len(), 1);
     Ok(())
 }
 

@@ -9,6 +9,7 @@ mod applications;
 mod capacity;
 mod cli;
 mod drains;
+mod evidence;
 mod failover;
 mod features;
 mod gateways;
@@ -98,6 +99,7 @@ fn all_tests() -> Vec<Test> {
             ray_service::cheap_changes_go_in_place_and_an_idle_service_costs_nothing,
             kuberay::a_service_is_adopted_watched_and_taken_over_without_a_restart,
             placement::a_copy_goes_where_its_pods_fit_and_its_secret_is_with_that_members_overrides,
+            placement::a_secret_needs_its_key_and_a_claim_must_be_able_to_bind,
             placement::cost_placeholders_and_claims_decide_where_a_copy_goes,
             placement::orders_survive_a_restart_and_orphans_keep_running,
             placement::many_services_are_orphaned_at_once_and_none_stays_exposed,
@@ -154,6 +156,9 @@ fn all_tests() -> Vec<Test> {
             traffic::grpc_token_streams_and_websockets_work_and_end_cleanly_when_a_member_dies,
             traffic::haproxy_follows_the_agents_also_with_the_control_plane_dead,
             rollouts::broken_code_is_rolled_back_and_replicas_restart_only_away_from_traffic,
+            evidence::a_revision_that_only_errs_or_hangs_is_rolled_back_without_a_bake_or_a_failed_request,
+            evidence::an_only_copy_goes_back_to_the_ray_cluster_that_it_has_kept,
+            evidence::shedding_during_a_bake_rolls_back_nothing_and_a_dry_run_knows_what_ray_restarts,
             lifecycle::a_head_that_crashes_without_redis_is_given_the_config_again,
             lifecycle::an_application_that_stays_unhealthy_gets_a_new_ray_cluster,
             features::the_autoscaler_adds_a_worker_under_demand_and_removes_it_when_idle,

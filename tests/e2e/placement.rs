@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     example::{Example, HEAD, NAME},
-    objects::{Objects, text, with_light_member},
+    objects::{Objects, name, text, with_light_member},
 };
 
 async fn add_node(member: &Member, name: &str, gpus: u32, taints: Value) -> Result<()> {
@@ -112,6 +112,41 @@ pub async fn a_copy_goes_where_its_pods_fit_and_its_secret_is_with_that_members_
     })
     .await
     .map(drop)
+}
+
+pub async fn a_secret_needs_its_key_and_a_claim_must_be_able_to_bind(fleet: &mut Fleet) -> Result<()> {
+    with_light_member(fleet).await?;
+    let east = &fleet.members["east"];
+    let claim = json!({
+        "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "weights"},
+        "spec": {"accessModes": ["ReadWriteOnce"], "storageClassName": "zonal", "resources": {"requests": {"storage": "1Gi"}}},
+    });
+    east.apply(&claim).await?;
+    east.kubectl(&["create", "secret", "generic", "hub", "--from-literal=user=someone"])
+        .await?;
+    let token = json!({"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}});
+    let volumes = json!([{"name": "code", "persistentVolumeClaim": {"claimName": "weights"}}]);
+    let example = (Example::read()?
+        .without_standby()
+        .with(&format!("{HEAD}.env"), json!([token])))
+    .with(
+        "rayService.rayClusterConfig.headGroupSpec.template.spec.volumes",
+        volumes,
+    );
+    example.apply(fleet).await?;
+    let lacks = "it lacks a PersistentVolumeClaim weights that can bind, the key token of Secret hub";
+    fleet
+        .until_condition(NAME, "Placed", "False MissingDependency", lacks)
+        .await?;
+
+    east.patch("secret/hub", json!({"stringData": {"token": "open sesame"}}))
+        .await?;
+    let class = json!({
+        "apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "zonal"},
+        "provisioner": "example.com/disks", "volumeBindingMode": "WaitForFirstConsumer",
+    });
+    east.apply(&class).await?;
+    east.until_count("pods", 2).await.map(drop)
 }
 
 /// Two GPUs that are given out by claims, and a template that asks for both.
@@ -256,7 +291,23 @@ pub async fn orders_survive_a_restart_and_orphans_keep_running(fleet: &mut Fleet
         json!(["west"])
     );
 
-    let pods = west.until_count("pods", 2).await?;
+    let refusal = fleet.rayfleet(&["rollout", "retry", NAME]).await;
+    assert!(refusal.is_err_and(|it| it.to_string().contains("has not failed")));
+
+    let first = west.until_count("rayclusters", 1).await?;
+    fleet.rayfleet(&["rollout", "restart", NAME]).await?;
+    until("another RayCluster has replaced the first", 60, async || {
+        let clusters = west.list("rayclusters").await?;
+        ensure!(
+            clusters.len() == 1 && name(&clusters[0]) != name(&first[0]),
+            "it has not"
+        );
+        Ok(())
+    })
+    .await?;
+
+    // A light member collects no garbage, so the first one's pods stay.
+    let pods = west.until_count("pods", 4).await?;
     assert!(west.get("rayservice/word-count").await?["metadata"]["labels"]["rayfleet.dev/fleet"].is_string());
     fleet
         .rayfleet(&["delete", "service", NAME, "--orphan", "--wait", "--timeout=1m"])

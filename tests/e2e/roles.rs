@@ -40,7 +40,7 @@ const OPEN_TO: [(&str, &str); 7] = [
     ),
     (
         "editor admin",
-        "ApplyServices DeleteService FailOver FailBack SetRolloutPaused UndoRollout",
+        "ApplyServices DeleteService FailOver FailBack SetRolloutPaused UndoRollout RetryRollout RestartRollout",
     ),
     (
         "admin",
@@ -179,6 +179,8 @@ pub async fn editors_and_viewers_keep_to_their_namespaces_until_they_are_revoked
         "rollout history word-count",
         "rollout pause word-count",
         "rollout undo word-count",
+        "rollout retry word-count",
+        "rollout restart word-count",
         "failover word-count",
         "failback word-count",
         "delete service word-count",

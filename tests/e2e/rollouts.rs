@@ -1,12 +1,12 @@
 //! Rollouts and moves across members, with real Ray under load.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rayfleet_lab::{Fleet, Load, until};
 use serde_json::json;
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, HEAD, HOST, MIN_ANSWERS, NAME, ray_pods, run_in, stop_load},
+    example::{Example, HEAD, HOST, MIN_ANSWERS, NAME, ray_pods, stop_load},
     objects::{Objects, text},
 };
 
@@ -116,13 +116,15 @@ pub async fn broken_code_is_rolled_back_and_replicas_restart_only_away_from_traf
     west.until_count("pods", 2).await?;
     assert_eq!((ray_pods(east).await?, ray_pods(west).await?), pods);
 
-    // The next restart must not load the broken code, so the kubelet is made to look sooner than it would.
-    let worker = west
-        .kubectl(&["get", "pods", "--selector=ray.io/node-type=worker", "--output=yaml"])
-        .await?;
-    assert!(worker.contains("rayfleet.dev/mounts-refreshed"));
-    until("the old code is mounted again", 120, async || {
-        run_in(west, "worker", "grep 'import socket' /app/word_count.py").await
+    until("the broken code has left the member", 90, async || {
+        let maps = west
+            .kubectl(&["get", "configmaps", "--selector=rayfleet.dev/fleet", "--output=yaml"])
+            .await?;
+        ensure!(
+            maps.contains("import socket") && !maps.contains("no_such_module"),
+            "it is there"
+        );
+        Ok(())
     })
     .await?;
 

@@ -14,7 +14,7 @@
   verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [""]
   resources: [configmaps]
-  verbs: [get, create, patch]
+  verbs: [get, create, patch, delete]
 # Ray's authentication tokens.
 - apiGroups: [""]
   resources: [secrets]
@@ -48,7 +48,7 @@
 - apiGroups: [""]
   resources: [pods/resize]
   verbs: [patch]
-# Whether the claims that a spec names exist.
+# Whether the claims that a spec names can be used.
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
   verbs: [get]
@@ -67,6 +67,10 @@
 - apiGroups: [""]
   resources: [namespaces]
   verbs: [create]
+# Whether a claim that is pending only waits for its first pod.
+- apiGroups: [storage.k8s.io]
+  resources: [storageclasses]
+  verbs: [get]
 # The room in the cluster.
 - apiGroups: [""]
   resources: [nodes]

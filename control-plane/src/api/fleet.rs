@@ -324,6 +324,20 @@ impl FleetApi for Api {
         }
     }
 
+    async fn retry_rollout(&self, request: Request<RetryRolloutRequest>) -> Reply<RetryRolloutResponse> {
+        let (caller, request) = into_parts(request)?;
+        let service = authorize(&caller, Role::Editor, request.service)?;
+        let (revision, generation) = self.revise(&caller, Command::RetryRollout(service)).await?;
+        Ok(Response::new(RetryRolloutResponse { revision, generation }))
+    }
+
+    async fn restart_rollout(&self, request: Request<RestartRolloutRequest>) -> Reply<RestartRolloutResponse> {
+        let (caller, request) = into_parts(request)?;
+        let service = authorize(&caller, Role::Editor, request.service)?;
+        let (revision, generation) = self.revise(&caller, Command::RestartRollout(service)).await?;
+        Ok(Response::new(RestartRolloutResponse { revision, generation }))
+    }
+
     async fn list_revisions(&self, request: Request<ListRevisionsRequest>) -> Reply<ListRevisionsResponse> {
         let (caller, request) = into_parts(request)?;
         let key = authorize(&caller, Role::Viewer, request.service)?;
@@ -366,5 +380,15 @@ impl FleetApi for Api {
                 .retain(|copy| copy.service.as_ref().is_some_and(may_see));
         }
         Ok(Response::new(response))
+    }
+}
+
+impl Api {
+    /// For a command that makes a new revision. Returns its number, and the service's generation.
+    async fn revise(&self, caller: &Principal, command: Command) -> Result<(u32, u32), Status> {
+        match self.fleet.command(&caller.actor, command).await? {
+            core::Reply::Revised { revision, generation } => Ok((revision.0, generation)),
+            other => Err(other.unexpected().into()),
+        }
     }
 }

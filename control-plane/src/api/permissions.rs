@@ -23,7 +23,8 @@ pub fn role_for(path: &str) -> Option<Role> {
             ) => Role::Viewer,
             (
                 "FleetApi",
-                "ApplyServices" | "DeleteService" | "FailOver" | "FailBack" | "SetRolloutPaused" | "UndoRollout",
+                "ApplyServices" | "DeleteService" | "FailOver" | "FailBack" | "SetRolloutPaused" | "UndoRollout"
+                | "RetryRollout" | "RestartRollout",
             ) => Role::Editor,
             _ => Role::Admin,
         },

@@ -94,6 +94,8 @@ pub enum Command {
         service: ObjectKey,
         to: Option<RevisionNumber>,
     },
+    RetryRollout(ObjectKey),
+    RestartRollout(ObjectKey),
 
     SetMemberUse {
         member: MemberName,
@@ -210,6 +212,7 @@ pub enum Reply {
     Done,
     Applied(ApplyServicesResponse),
     RolloutUndone(UndoRolloutResponse),
+    Revised { revision: RevisionNumber, generation: u32 },
     MemberRemoved(RemoveMemberResponse),
     ClusterCreated(Box<PinnedCluster>),
     Revoked(Vec<TrustedIdentity>),

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use prost::Message;
-use rayfleet_planner::{Inventory, PlannedCopy, ResponseCounts, Time};
+use rayfleet_planner::{Inventory, PlannedCopy, Time};
 use rayfleet_proto::{self as proto, CopyRef, InventoryUpdate, SessionRequest, StreamRoutesRequest};
 use rayfleet_resources::{
     names::{MemberName, ObjectKey},
@@ -237,18 +237,16 @@ fn gateway_message(
             .map(Change::Service),
     );
     for count in message.answers {
-        let counts = ResponseCounts {
-            total: count.answers,
-            errors: count.errors,
-        };
         if let Some((key, member)) = copy_key(count.copy.as_ref())
             && let Some(service) = data.services.get_mut(&key)
         {
             let has_become_full = count.was_full
                 && service.plan.copies.contains_key(&member)
                 && service.observations.record_full(&member, now);
-            let has_new_errors = service.observations.record_responses(member, counts, &service.plan);
-            if has_new_errors || has_become_full {
+            let is_evidence = service
+                .observations
+                .record_responses(member, &count, &service.plan, now);
+            if is_evidence || has_become_full {
                 changes.push(Change::Service(key));
             }
         }

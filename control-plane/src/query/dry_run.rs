@@ -6,6 +6,7 @@ use rayfleet_planner::{self as planner, Fleet, Observed, Outcome, PlanningOrder,
 use rayfleet_proto::ApplyServicesResponse;
 use rayfleet_resources::names::ObjectKey;
 
+use super::restarts;
 use crate::{
     convert::service_key,
     core::{Apply, FleetData, Service, ServiceView, validate_apply},
@@ -34,12 +35,15 @@ pub fn dry_run(data: &FleetData, request: Apply, now: Time) -> Result<ApplyServi
         let outcome = plan_assuming_dependencies(&key, &service, &fleet, data.observed(&key, &service), now);
         fleet.reserve(service.desired(&key), &service.plan, &outcome.plan);
         let view = ServiceView::new(&key, &service, &outcome, &fleet.capacity, now);
-        views.insert(key, view);
+        views.insert(key, (view, restarts::describe(&service, &fleet.members)));
     }
 
     let mut response = valid.response;
     for applied in &mut response.services {
-        if let Some(view) = service_key(applied.service.as_ref()).and_then(|key| views.get(&key)) {
+        if let Some((view, restarts)) = service_key(applied.service.as_ref()).and_then(|key| views.remove(&key)) {
+            if applied.outcome == "configured" {
+                applied.restarts = restarts;
+            }
             let mut proposed = view.whole();
             applied.preview = proposed.status.take();
             applied.proposed = Some(Box::new(proposed));

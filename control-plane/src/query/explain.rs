@@ -18,11 +18,7 @@ pub fn revisions(data: &FleetData, key: &ObjectKey) -> Result<ListRevisionsRespo
         record, plan, catalog, ..
     } = service;
     let revisions = catalog.revisions().iter().map(|(&number, stored)| {
-        let failure = if number == record.revision {
-            plan.revisions.failure(service.desired(key))
-        } else {
-            plan.revisions.failures.get(&number)
-        };
+        let failure = plan.revisions.failures.get(&number);
         let state = match failure {
             Some(_) => RevisionState::Failed,
             None if plan.revisions.good == Some(number) => RevisionState::Good,

@@ -6,7 +6,8 @@ mod events;
 mod explain;
 mod gateways;
 mod members;
-pub(crate) mod services;
+pub(crate) mod restarts;
+pub mod services;
 mod what_if;
 
 pub use self::{

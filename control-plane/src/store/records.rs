@@ -35,6 +35,9 @@ pub struct ServiceRecord {
     pub generation: u32,
     /// The revision that `spec` holds.
     pub revision: RevisionNumber,
+    /// As in that revision's record.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restarted_in: Option<RevisionNumber>,
     pub created: Time,
     /// It was last applied with `--adopt`.
     #[serde(default)]
@@ -54,6 +57,14 @@ pub struct ServiceRecord {
 }
 
 impl ServiceRecord {
+    pub fn revision_record(&self, created: Time) -> RevisionRecord {
+        RevisionRecord {
+            contents: self.spec.revision(),
+            restarted_in: self.restarted_in,
+            created,
+        }
+    }
+
     /// A service that is being deleted gives up its hosts at once, so that another can claim them.
     pub fn hosts(&self, key: &ObjectKey) -> Vec<String> {
         if self.deleted.is_some() {
@@ -102,10 +113,13 @@ pub struct ClusterRecord {
 
 /// What a copy runs, by `NAMESPACE/NAME/NUMBER`. It never changes.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(from = "FlatRevision")]
+#[serde(from = "FlatRevision", rename_all = "camelCase")]
 pub struct RevisionRecord {
     #[serde(flatten)]
     pub contents: Revision,
+    /// The latest revision, up to this one, that `rollout restart` has made. Members get it as a part of the spec.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restarted_in: Option<RevisionNumber>,
     pub created: Time,
 }
 
@@ -116,6 +130,7 @@ struct FlatRevision {
     ray_service: JsonText,
     config_maps: Vec<ConfigMap>,
     overrides: Vec<Override>,
+    restarted_in: Option<RevisionNumber>,
     created: Time,
 }
 
@@ -125,6 +140,7 @@ impl From<FlatRevision> for RevisionRecord {
             ray_service,
             config_maps,
             overrides,
+            restarted_in,
             created,
         }: FlatRevision,
     ) -> Self {
@@ -134,6 +150,7 @@ impl From<FlatRevision> for RevisionRecord {
                 config_maps,
                 overrides,
             },
+            restarted_in,
             created,
         }
     }

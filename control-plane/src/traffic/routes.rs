@@ -51,14 +51,14 @@ pub fn planned_route(
     members: &Members,
 ) -> proto::Route {
     let spec = &record.spec;
-    let resumes_streams = open_ai.is_some_and(|api| api.resume_streams);
-    let is_shifting = plan.copies.values().any(|copy| copy.is_relocating() && copy.weight > 0);
+    let is_step = |copy: &PlannedCopy| copy.canary_percent > 0 || (copy.is_relocating() && copy.weight > 0);
+    let is_shifting = plan.copies.values().any(is_step);
     proto::Route {
         hosts: record.hosts(key),
         backends: plan
             .copies
             .iter()
-            .filter_map(|(member, copy)| backend(member, copy, members, resumes_streams))
+            .filter_map(|(member, copy)| backend(member, copy, plan.traffic_percent(copy), members))
             .collect(),
         open_ai: open_ai.cloned(),
         binding_weights: is_shifting || !spec.placement.weights.is_empty(),
@@ -67,7 +67,7 @@ pub fn planned_route(
 }
 
 /// `None` if gateways can neither use the copy nor wake it.
-fn backend(member: &str, copy: &PlannedCopy, members: &Members, needs_revision: bool) -> Option<proto::Backend> {
+fn backend(member: &str, copy: &PlannedCopy, weight: u32, members: &Members) -> Option<proto::Backend> {
     let (address, tier, wake_address) = match copy.route() {
         Some((address, Tier::Primary)) => (address, proto::Tier::Primary, ""),
         Some((address, Tier::Standby)) => (address, proto::Tier::Standby, ""),
@@ -90,7 +90,7 @@ fn backend(member: &str, copy: &PlannedCopy, members: &Members, needs_revision: 
         member: member.to_owned(),
         address: address.to_owned(),
         tier: tier.into(),
-        weight: copy.weight,
+        weight,
         overflow_rank: copy
             .overflow
             .filter(|_| tier == proto::Tier::Standby)
@@ -103,10 +103,6 @@ fn backend(member: &str, copy: &PlannedCopy, members: &Members, needs_revision: 
         max_ongoing_requests: copy.endpoints.max_ongoing_requests,
         next_address: next_address.unwrap_or_default().to_owned(),
         behind_ingress: copy.endpoints.behind_ingress,
-        revision: if needs_revision && !is_changing {
-            copy.revision.0
-        } else {
-            0
-        },
+        revision: if is_changing { 0 } else { copy.revision.0 },
     })
 }

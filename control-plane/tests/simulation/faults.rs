@@ -33,6 +33,7 @@ enum Event {
     ChangeLoad,
     Delete,
     TogglePause,
+    Retry,
     ToggleFreeze,
     Cordon,
     Drain,
@@ -41,7 +42,7 @@ enum Event {
 }
 
 /// With how often each happens.
-const EVENTS: [(Event, usize); 27] = [
+const EVENTS: [(Event, usize); 28] = [
     (Event::Kill, 10),
     (Event::CutManagement, 5),
     (Event::CutData, 4),
@@ -64,6 +65,7 @@ const EVENTS: [(Event, usize); 27] = [
     (Event::ChangeLoad, 12),
     (Event::Delete, 1),
     (Event::TogglePause, 1),
+    (Event::Retry, 2),
     (Event::ToggleFreeze, 2),
     (Event::Cordon, 1),
     (Event::Drain, 3),
@@ -145,6 +147,7 @@ impl World {
             }
             Event::Delete => self.delete(service),
             Event::TogglePause => self.set_paused(service, !self.is_paused(service)),
+            Event::Retry => self.retry(service),
             Event::ToggleFreeze if self.restore_mode.is_some() => self.try_to_finish_restore(),
             Event::ToggleFreeze => self.insist(Command::SetFrozen(!self.store.is_frozen)),
             Event::Cordon => self.set_use(member, MemberUse::Cordoned),

@@ -111,7 +111,8 @@ impl Entry {
                     copy: copy_ref(service, member),
                     answers: ANSWERS_EACH_SECOND,
                     errors,
-                    was_full: false,
+                    revision: backend.revision,
+                    ..AnswerCount::default()
                 });
             }
         }

@@ -185,8 +185,7 @@ impl World {
             return require(!MEMBERS.iter().any(has_room), "room is blamed only when there is none");
         }
 
-        let failure = plan.revisions.failures.get(&record.revision);
-        let has_failed = failure.is_some_and(|failure| failure.generation == record.generation);
+        let has_failed = plan.revisions.failures.contains_key(&record.revision);
         let revision = if has_failed {
             plan.revisions.good
         } else {

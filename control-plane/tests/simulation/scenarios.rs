@@ -9,7 +9,7 @@ use rayfleet_resources::names::RevisionNumber;
 use serde_json::{Value, json};
 
 use crate::{
-    service::{Quality, Service},
+    service::{Quality, Service, key},
     world::World,
 };
 
@@ -243,21 +243,34 @@ fn a_copy_that_was_placed_before_any_revision_was_good_must_still_prove_its_own(
 }
 
 #[test]
-fn a_draining_copy_without_replicas_does_not_prove_a_revision() {
-    play(without_rollback(settings(1, 1, 0)), |world| {
-        world.revise(SERVICE, Quality::Rejected, RESTARTS);
-        world.until("b has the failed revision, and no replicas", |plan| {
-            !plan.revisions.failures.is_empty() && plan.copies["b"].capacity_percent == 0
-        });
-        world.wait(15);
-        // The new spec has the revision tried again, and the drain cannot end.
-        world.gateway.is_cut_off = true;
-        world.resize(SERVICE, 1, 0);
-        world.until("b drains", |plan| plan.copies["b"].is_draining());
-        for _ in 0..15 {
-            world.tick();
-            assert_eq!((world.copy("b").revision.0, world.copy("b").is_proven()), (2, false));
+fn a_revision_that_errs_is_caught_as_a_canary_and_again_on_its_retry() {
+    play(settings(1, 1, 0), |world| {
+        world.revise(SERVICE, Quality::AnswersWithErrors, RESTARTS);
+        for failed in [2, 3] {
+            world.until_world("the revision has failed", |world| {
+                assert!(world.gateway.entries[SERVICE].weight("b") <= 10 && world.copy("a").revision.0 == 1);
+                world.plan().revisions.failures.contains_key(&RevisionNumber(failed))
+            });
+            world.retry(SERVICE);
         }
+    });
+}
+
+#[test]
+fn a_restart_is_a_revision_that_no_apply_repeats_and_an_undo_takes_back() {
+    play(settings(1, 0, 0), |world| {
+        let restarted_in = |world: &World| {
+            let record = world.store.services[SERVICE].record.as_ref().expect("it was applied");
+            (record.revision.0, record.restarted_in.map(|revision| revision.0))
+        };
+        world.insist(Command::RestartRollout(key(SERVICE)));
+        world.apply(SERVICE);
+        assert_eq!(restarted_in(world), (2, Some(2)));
+        world.insist(Command::UndoRollout {
+            service: key(SERVICE),
+            to: None,
+        });
+        assert_eq!(restarted_in(world), (3, None));
     });
 }
 

@@ -148,7 +148,8 @@ impl Service {
         let serve_config = json!({"applications": [{
             "name": "model",
             "import_path": format!("model_{code}:app"),
-            "deployments": [{"name": "Model", "user_config": {"id": format!("{BUILD_PREFIX}{number}")}}],
+            "route_prefix": format!("/{BUILD_PREFIX}{number}"),
+            "deployments": [{"name": "Model"}],
         }]});
         let mut container = json!({"name": "ray", "image": "ray", "resources": {"limits": {GPU: 1}}});
         if self.needs_secret {

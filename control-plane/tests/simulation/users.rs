@@ -84,6 +84,10 @@ impl World {
         });
     }
 
+    pub fn retry(&mut self, service: usize) {
+        let _ = self.command(Command::RetryRollout(key(service)));
+    }
+
     pub fn move_traffic(&mut self, service: usize, command: command::Command) {
         let _ = self.command(Command::MoveTraffic {
             service: key(service),

@@ -75,14 +75,19 @@ impl Usage {
             if is_in_use && backend.tier != Tier::Primary {
                 self.draining.push(service.copy_ref(upstream));
             }
-            let counts = upstream.outcomes.lock().take_counts();
-            if counts.responses > 0 || counts.was_full {
-                let copy = Some(service.copy_ref(upstream));
+            let was_full = upstream.outcomes.lock().take_was_full();
+            let (revision, counts) = upstream.take_counts();
+            if counts.answers > 0 || was_full || upstream.in_flight() > 0 {
                 self.answers.push(AnswerCount {
-                    copy,
-                    answers: counts.responses,
+                    copy: Some(service.copy_ref(upstream)),
+                    answers: counts.answers,
                     errors: counts.errors,
-                    was_full: counts.was_full,
+                    was_full,
+                    revision,
+                    not_found: counts.not_found,
+                    // A request that has waited for room says nothing of the revision's speed.
+                    timed: if was_full { 0 } else { counts.timed },
+                    typical_millis: counts.typical_millis(),
                 });
             }
         }

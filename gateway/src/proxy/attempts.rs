@@ -11,13 +11,15 @@ use crate::{
     outlier::Standing,
     retry::Outlook,
     routing::{Application, Changes, Route, Service, SharedDetector},
-    upstream::{Answer, SendError, Upstream},
+    upstream::{Answer, Finding, SendError, Upstream},
 };
 
 /// How long an attempt that seems to hang may go on after another copy has answered its request.
 const LATE_ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 /// A request that its client has given up counts as hanging after a quarter of the time.
 const ABANDONED_DIVISOR: u32 = 4;
+/// An attempt that hangs, and has no other copy to go to, counts against its revision after so many times as long.
+const OVERDUE_MULTIPLE: u32 = 4;
 
 pub struct Attempts<'a> {
     service: &'a Arc<Service>,
@@ -42,7 +44,10 @@ enum Progress {
         hangs_at: Instant,
     },
     /// It has waited for far longer than the service's requests take, and its copy has answered no other meanwhile.
-    Hanging,
+    Hanging {
+        /// `None` once it has counted against its revision.
+        overdue_at: Option<Instant>,
+    },
     Ended,
 }
 
@@ -50,6 +55,19 @@ impl Sent {
     /// Since when the attempt has waited while its copy has answered nothing.
     fn quiet_since(&self) -> Instant {
         self.upstream.prober.last_answer().map_or(self.at, |at| at.max(self.at))
+    }
+
+    fn is_hanging(&self) -> bool {
+        matches!(self.progress, Progress::Hanging { .. })
+    }
+
+    /// Counts a hang against the copy's revision, at most once.
+    fn blame_revision(&mut self) {
+        let is_counted = self.progress == Progress::Hanging { overdue_at: None };
+        if !is_counted && !self.follows_error {
+            self.upstream.record_finding(Finding::Error, self.at);
+        }
+        self.progress = Progress::Hanging { overdue_at: None };
     }
 
     fn record_success(&self, service: &Arc<Service>, changes: &Changes, outliers: &SharedDetector) {
@@ -74,10 +92,14 @@ impl Sent {
 /// Clients may give up before a request counts as hanging. A copy that hangs must be found all the same.
 impl Drop for Attempts<'_> {
     fn drop(&mut self) {
-        for sent in &self.sent {
-            let is_waiting = matches!(sent.progress, Progress::Waiting { .. });
-            if is_waiting && sent.quiet_since().elapsed() >= self.hang_after() / ABANDONED_DIVISOR {
+        for sent in self.sent.iter_mut().filter(|sent| sent.progress != Progress::Ended) {
+            let hang_after = self.outliers.lock().hang_after();
+            let seems_to_hang = sent.quiet_since().elapsed() >= hang_after / ABANDONED_DIVISOR;
+            if seems_to_hang && !sent.is_hanging() {
                 sent.record_failure(self.service, self.changes, &self.outliers);
+            }
+            if seems_to_hang || sent.at.elapsed() >= hang_after {
+                sent.blame_revision();
             }
         }
     }
@@ -110,7 +132,7 @@ impl<'a> Attempts<'a> {
         let Some(sent) = self.sent.iter_mut().find(|sent| sent.upstream.member == *member) else {
             return now;
         };
-        let was_counted = sent.progress == Progress::Hanging;
+        let was_counted = sent.is_hanging();
         sent.progress = Progress::Ended;
         match outcome {
             Outcome::Success => sent.record_success(self.service, self.changes, &self.outliers),
@@ -126,7 +148,8 @@ impl<'a> Attempts<'a> {
     pub fn timer(&self) -> Option<Instant> {
         let hangs_at = |sent: &Sent| match sent.progress {
             Progress::Waiting { hangs_at } => Some(hangs_at),
-            Progress::Hanging | Progress::Ended => None,
+            Progress::Hanging { overdue_at } => overdue_at,
+            Progress::Ended => None,
         };
         self.sent.iter().filter_map(hangs_at).min()
     }
@@ -135,6 +158,9 @@ impl<'a> Attempts<'a> {
         let now = Instant::now();
         let hang_after = self.hang_after();
         for sent in &mut self.sent {
+            if matches!(sent.progress, Progress::Hanging { overdue_at: Some(at) } if at <= now) {
+                sent.blame_revision();
+            }
             let Progress::Waiting { .. } = sent.progress else {
                 continue;
             };
@@ -143,7 +169,8 @@ impl<'a> Attempts<'a> {
                 sent.progress = Progress::Waiting { hangs_at };
                 continue;
             }
-            sent.progress = Progress::Hanging;
+            let overdue_at = Some(now + hang_after * (OVERDUE_MULTIPLE - 1));
+            sent.progress = Progress::Hanging { overdue_at };
             sent.record_failure(self.service, self.changes, &self.outliers);
         }
     }
@@ -155,10 +182,10 @@ impl<'a> Attempts<'a> {
         mut losers: impl Stream<Item = (Arc<str>, Result<Answer, SendError>)> + Send + Unpin + 'static,
     ) {
         // With none left, dropping `self` takes no attempt for one that its client has given up.
-        let Some(hanging) = mem::take(&mut self.sent)
-            .into_iter()
-            .find(|sent| sent.progress == Progress::Hanging)
-        else {
+        let mut hanging = mem::take(&mut self.sent);
+        hanging.retain(Sent::is_hanging);
+        hanging.iter_mut().for_each(Sent::blame_revision);
+        let Some(hanging) = hanging.into_iter().next() else {
             return;
         };
         let Ok(permit) = hanging.upstream.late_answer_slot.clone().try_acquire_owned() else {
@@ -189,7 +216,7 @@ impl<'a> Attempts<'a> {
         let member = &sent.upstream.member;
         let status = sent.upstream.prober.status();
         let standing = self.outliers.lock().standing(member);
-        let is_hanging = sent.progress == Progress::Hanging;
+        let is_hanging = sent.is_hanging();
         let is_doubted = route
             .backends
             .iter()

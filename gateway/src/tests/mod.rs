@@ -3,6 +3,7 @@
 mod applications;
 mod bad_copies;
 mod choice;
+mod evidence;
 mod failures;
 mod front_door;
 mod grpc;

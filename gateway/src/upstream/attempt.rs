@@ -11,7 +11,7 @@ use hyper::body::Incoming;
 use rayfleet_probe::Address;
 use tokio::time::{Instant, sleep};
 
-use super::{InFlightGuard, ResponseBody, SendError, Upstream, pool::Http1Connection};
+use super::{Finding, InFlightGuard, ResponseBody, SendError, Upstream, pool::Http1Connection, witness::Witness};
 use crate::message::{Body, BoxError, ForwardedRequest, Outcome, RequestKind, grpc, headers};
 
 const MAX_READ_AHEAD_BYTES: usize = 64 << 10;
@@ -39,7 +39,6 @@ impl Attempt {
     /// Also records how the attempt has ended, with its copy.
     pub async fn run(self) -> Result<Answer, SendError> {
         let request = self.request.clone();
-        let follows_error = self.follows_error;
         let upstream = self.guard.upstream().clone();
         let silent = upstream.clone().until_silent(self.silence_limit);
         let result = tokio::select! {
@@ -49,14 +48,11 @@ impl Attempt {
         };
         let now = Instant::now();
         match &result {
-            Ok(answer) => record_answer(&upstream, answer, follows_error, now),
+            Ok(answer) => record_answer(&upstream, answer, now),
             Err(_) if request.body.has_failed() => {}
-            Err(SendError::TimedOut) => upstream.outcomes.lock().record(Outcome::TimedOut, follows_error, now),
+            Err(SendError::TimedOut) => upstream.outcomes.lock().record(Outcome::TimedOut, now),
             Err(_) => {
-                upstream
-                    .outcomes
-                    .lock()
-                    .record(Outcome::ConnectionFailed, follows_error, now);
+                upstream.outcomes.lock().record(Outcome::ConnectionFailed, now);
                 // The connections that were opened along with this one are likely to be broken too.
                 upstream.pool.discard_all();
             }
@@ -67,6 +63,8 @@ impl Attempt {
     async fn exchange(self) -> Result<Answer, SendError> {
         let kind = self.request.kind;
         let upstream = self.guard.upstream();
+        let sent = Instant::now();
+        let mut witness = Witness::new((!self.follows_error).then(|| upstream.clone()), sent);
         let timed_out = async {
             match self.response_timeout {
                 Some(limit) => sleep(limit).await,
@@ -75,8 +73,11 @@ impl Attempt {
         };
         let (response, mut connection) = tokio::select! {
             biased;
-            sent = send(upstream, &self.request) => sent?,
-            () = timed_out => return Err(SendError::TimedOut),
+            result = send(upstream, &self.request) => result?,
+            () = timed_out => {
+                witness.set(Finding::Error);
+                return Err(SendError::TimedOut);
+            }
         };
         let (mut head, body) = response.into_parts();
         headers::remove_hop_by_hop(&mut head.headers);
@@ -95,7 +96,14 @@ impl Attempt {
         if is_upgrade || !self.request.body.is_replayable() {
             connection = None;
         }
-        let mut body = ResponseBody::new(body, connection, self.guard, self.silence_limit, self.cut_streams);
+        let mut body = ResponseBody::new(
+            body,
+            connection,
+            witness,
+            self.guard,
+            self.silence_limit,
+            self.cut_streams,
+        );
         if self.is_retryable || Outcome::depends_on_body(head.status) {
             body.read_ahead(kind, &head.headers, MAX_READ_AHEAD_BYTES)
                 .await
@@ -114,7 +122,11 @@ impl Attempt {
             RequestKind::WebSocket if of_http() == Outcome::ReplicaDied => Outcome::ServerError,
             RequestKind::WebSocket => of_http(),
         };
+        if let Some(finding) = Finding::of(outcome, head.status, sent.elapsed()) {
+            body.witness().set(finding);
+        }
         if outcome != Outcome::Success {
+            body.witness().testify();
             body.release_if_read();
         }
         Ok(Answer {
@@ -141,12 +153,12 @@ async fn send(
     }
 }
 
-fn record_answer(upstream: &Upstream, Answer { response, outcome }: &Answer, follows_error: bool, now: Instant) {
+fn record_answer(upstream: &Upstream, Answer { response, outcome }: &Answer, now: Instant) {
     if *outcome == Outcome::Success {
         upstream.prober.record_answer(now);
     }
     let mut outcomes = upstream.outcomes.lock();
-    outcomes.record(*outcome, follows_error, now);
+    outcomes.record(*outcome, now);
     // An application may refuse for lack of room in its own words.
     let is_busy = matches!(
         response.status(),

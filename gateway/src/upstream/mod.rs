@@ -1,10 +1,12 @@
 //! One copy, as this gateway replica knows it: its connections, its probes and its requests in flight.
 
 mod attempt;
+mod evidence;
 mod in_flight;
 mod outcomes;
 mod pool;
 mod response_body;
+mod witness;
 
 use std::{
     sync::{
@@ -26,11 +28,17 @@ use tokio::{
 
 pub use self::{
     attempt::{Answer, Attempt},
+    evidence::{Counts, Finding},
     in_flight::InFlightGuard,
     pool::{MAX_CONNECTION_AGE, SendError},
     response_body::ResponseBody,
 };
-use self::{in_flight::InFlightCount, outcomes::Outcomes, pool::Pool};
+use self::{
+    evidence::{Evidence, SWITCH_TIME},
+    in_flight::InFlightCount,
+    outcomes::Outcomes,
+    pool::Pool,
+};
 #[cfg(test)]
 pub use self::{
     outcomes::EJECTION_THRESHOLD,
@@ -60,6 +68,7 @@ pub struct Upstream {
     pub outcomes: Mutex<Outcomes>,
     /// Held by the one attempt that may go on after another copy has answered its request.
     pub late_answer_slot: Arc<Semaphore>,
+    evidence: Mutex<Evidence>,
     http: Arc<Endpoint>,
     grpc: Option<Endpoint>,
     member_header: Option<HeaderValue>,
@@ -104,6 +113,7 @@ impl Upstream {
             next_prober,
             outcomes: Mutex::default(),
             late_answer_slot: Arc::new(Semaphore::new(1)),
+            evidence: Mutex::default(),
             http,
             grpc,
             member_header: HeaderValue::from_str(member).ok(),
@@ -146,8 +156,28 @@ impl Upstream {
         self.revision.load(Ordering::Relaxed)
     }
 
+    /// A connection stays with its pod, so after a change none of the open ones is used again.
     pub fn set_revision(&self, revision: u32) {
-        self.revision.store(revision, Ordering::Relaxed);
+        let mut evidence = self.evidence.lock();
+        if self.revision.swap(revision, Ordering::Relaxed) != revision {
+            let now = Instant::now();
+            *evidence = Evidence::of_new_revision(now);
+            self.pool.discard_all_now_and_at(now + SWITCH_TIME);
+        }
+    }
+
+    /// What goes wrong while the copy fails its probes is the member's fault, or the network's.
+    pub fn record_finding(&self, finding: Finding, sent: Instant) {
+        let is_bad = matches!(finding, Finding::Error | Finding::Break);
+        if !is_bad || !self.health().is_unhealthy() {
+            self.evidence.lock().record(finding, sent, Instant::now());
+        }
+    }
+
+    /// The counts since the last call, and the revision that they are about.
+    pub fn take_counts(&self) -> (u32, Counts) {
+        let mut evidence = self.evidence.lock();
+        (self.revision(), evidence.take_counts())
     }
 
     pub fn close_old_connections(&self) {

@@ -1,4 +1,4 @@
-//! The outcomes of a copy's requests: counts for the control plane and the metrics, and passive health checking.
+//! The outcomes of a copy's requests: counts for the metrics, its room, and passive health checking.
 
 use std::{mem, time::Duration};
 
@@ -16,7 +16,8 @@ const BUSY_TIME: Duration = Duration::from_secs(1);
 pub struct Outcomes {
     /// By [`Outcome::index`].
     pub totals: [u64; Outcome::LABELS.len()],
-    unreported: Counts,
+    /// Since the last report, the copy has shed a request, or was full when one arrived.
+    was_full: bool,
     consecutive_failures: u32,
     ejected_until: Option<Instant>,
     busy: Option<Busy>,
@@ -27,17 +28,8 @@ struct Busy {
     until: Instant,
 }
 
-#[derive(Default)]
-pub struct Counts {
-    pub responses: u64,
-    /// The responses that were server errors, and the attempts that timed out.
-    pub errors: u64,
-    /// The copy has shed a request, or was full when one arrived.
-    pub was_full: bool,
-}
-
 impl Outcomes {
-    pub fn record(&mut self, outcome: Outcome, follows_error: bool, now: Instant) {
+    pub fn record(&mut self, outcome: Outcome, now: Instant) {
         self.totals[outcome.index()] += 1;
         if outcome == Outcome::ConnectionFailed {
             self.consecutive_failures = self.consecutive_failures.saturating_add(1);
@@ -47,19 +39,8 @@ impl Outcomes {
             return;
         }
         self.consecutive_failures = 0;
-        self.unreported.was_full |= matches!(outcome, Outcome::Shed { .. });
+        self.was_full |= matches!(outcome, Outcome::Shed { .. });
         self.ejected_until = None;
-        // A lack of room is no evidence about a revision, and nor is a request that has failed elsewhere.
-        if !follows_error && !matches!(outcome, Outcome::Shed { .. }) {
-            self.unreported.responses += 1;
-            self.unreported.errors += u64::from(!matches!(outcome, Outcome::Success | Outcome::ClientError));
-        }
-    }
-
-    /// A gRPC error may come at the end of a response that has already been counted, perhaps in an earlier report.
-    pub fn record_late_grpc_error(&mut self) {
-        self.unreported.errors += 1;
-        self.unreported.responses = self.unreported.responses.max(self.unreported.errors);
     }
 
     /// Records that the copy had no room for a request while it had `in_flight` others.
@@ -71,7 +52,7 @@ impl Outcomes {
     }
 
     pub fn record_full(&mut self) {
-        self.unreported.was_full = true;
+        self.was_full = true;
     }
 
     pub fn is_ejected(&self, now: Instant) -> bool {
@@ -84,8 +65,8 @@ impl Outcomes {
         (busy.until > now).then_some(busy.in_flight)
     }
 
-    /// The counts since the last call.
-    pub fn take_counts(&mut self) -> Counts {
-        mem::take(&mut self.unreported)
+    /// Whether the copy has been full since the last call.
+    pub fn take_was_full(&mut self) -> bool {
+        mem::take(&mut self.was_full)
     }
 }

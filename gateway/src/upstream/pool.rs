@@ -8,7 +8,7 @@ use hyper::{
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rayfleet_link::LinkStatus;
 use rayfleet_probe::{Endpoint, Health, Prober, Protocol, link_status};
 use tokio::time::Instant;
@@ -48,6 +48,8 @@ struct Connections {
     http2: VecDeque<Connection<http2::SendRequest<Body>>>,
     /// A connection that was opened before this is not taken back.
     valid_from: Instant,
+    /// When all are to be discarded.
+    valid_until: Option<Instant>,
 }
 
 impl Connections {
@@ -56,6 +58,7 @@ impl Connections {
             idle: Vec::new(),
             http2: VecDeque::new(),
             valid_from: Instant::now(),
+            valid_until: None,
         }
     }
 
@@ -122,13 +125,32 @@ impl Default for Pool {
 }
 
 impl Pool {
+    fn valid(&self) -> MutexGuard<'_, Connections> {
+        let mut connections = self.connections.lock();
+        if connections.valid_until.is_some_and(|end| end <= Instant::now()) {
+            *connections = Connections::new();
+        }
+        connections
+    }
+
     /// After an outage an open connection may lead nowhere, and would swallow a request that is not retryable.
     pub fn discard_all(&self) {
-        *self.connections.lock() = Connections::new();
+        let mut connections = self.valid();
+        *connections = Connections {
+            valid_until: connections.valid_until,
+            ..Connections::new()
+        };
+    }
+
+    pub fn discard_all_now_and_at(&self, later: Instant) {
+        *self.valid() = Connections {
+            valid_until: Some(later),
+            ..Connections::new()
+        };
     }
 
     pub fn put_back(&self, connection: Http1Connection) {
-        let mut connections = self.connections.lock();
+        let mut connections = self.valid();
         if connection.opened >= connections.valid_from && connections.idle.len() < MAX_IDLE_CONNECTIONS {
             connections.idle.push((connection, Instant::now()));
         }
@@ -148,7 +170,7 @@ impl Pool {
         mut request: Request<Body>,
     ) -> Result<(Response<Incoming>, Http1Connection), SendError> {
         loop {
-            let idle = self.connections.lock().idle.pop();
+            let idle = self.valid().idle.pop();
             let is_new = idle.is_none();
             let mut connection = match idle {
                 Some((connection, since)) if connection.is_old() || since.elapsed() >= MAX_IDLE_TIME => continue,
@@ -197,7 +219,7 @@ impl Pool {
     }
 
     async fn http2_sender(&self, endpoint: &Endpoint) -> Result<http2::SendRequest<Body>, BoxError> {
-        if let Some(sender) = self.connections.lock().next_http2() {
+        if let Some(sender) = self.valid().next_http2() {
             return Ok(sender);
         }
         let opened = Instant::now();
@@ -209,9 +231,9 @@ impl Pool {
             .initial_connection_window_size(CONNECTION_WINDOW);
         let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        let shared = &mut self.connections.lock().http2;
-        if shared.len() < HTTP2_CONNECTIONS {
-            shared.push_back(Connection {
+        let mut connections = self.valid();
+        if opened >= connections.valid_from && connections.http2.len() < HTTP2_CONNECTIONS {
+            connections.http2.push_back(Connection {
                 sender: sender.clone(),
                 opened,
                 link,

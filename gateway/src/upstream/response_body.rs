@@ -19,7 +19,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
-use super::{InFlightGuard, Upstream, pool::Http1Connection};
+use super::{Finding, InFlightGuard, Upstream, pool::Http1Connection, witness::Witness};
 use crate::message::{
     BoxError, Outcome, RequestKind,
     grpc::{self, FirstMessage, Progress},
@@ -36,6 +36,8 @@ pub struct ResponseBody {
     unread: Option<Incoming>,
     /// Goes back to the pool once the whole body has been read.
     connection: Option<Http1Connection>,
+    /// Dropped before `guard`, so that a report sees either the request or its finding.
+    witness: Witness,
     guard: InFlightGuard,
     silence_limit: Duration,
     /// Restarts after each frame, which is a sign of life whatever the probes say.
@@ -47,6 +49,7 @@ impl ResponseBody {
     pub(super) fn new(
         body: Incoming,
         connection: Option<Http1Connection>,
+        witness: Witness,
         guard: InFlightGuard,
         silence_limit: Duration,
         cut_streams: Arc<AtomicU64>,
@@ -55,6 +58,7 @@ impl ResponseBody {
             buffered: VecDeque::new(),
             unread: Some(body),
             connection,
+            witness,
             guard,
             silence_limit,
             silence: None,
@@ -66,6 +70,15 @@ impl ResponseBody {
 
     pub fn upstream(&self) -> &Arc<Upstream> {
         self.guard.upstream()
+    }
+
+    pub(super) fn witness(&mut self) -> &mut Witness {
+        &mut self.witness
+    }
+
+    /// For a reader that finds the response to be incomplete.
+    pub fn record_break(&mut self) {
+        self.witness.set(Finding::Break);
     }
 
     /// For a reader that may hide a cut from the client.
@@ -133,7 +146,7 @@ impl ResponseBody {
                 READ_AHEAD_TIMEOUT
             };
             let frame = match timeout(longest_pause, unread.frame()).await {
-                Ok(frame) => frame.transpose()?,
+                Ok(frame) => frame.transpose().inspect_err(|_| self.witness.set(Finding::Break))?,
                 // While the client has nothing, a hedge can still replace this response.
                 Err(_) if self.guard.upstream().health().is_unhealthy() => continue,
                 Err(_) => break,
@@ -164,9 +177,13 @@ impl ResponseBody {
         };
         self.silence = None;
         if let Some(Ok(frame)) = &frame
-            && let Some(Outcome::ServerError | Outcome::ReplicaDied) = frame.trailers_ref().and_then(Outcome::of_grpc)
+            && let Some(outcome) = frame.trailers_ref().and_then(Outcome::of_grpc)
         {
-            self.guard.upstream().outcomes.lock().record_late_grpc_error();
+            match outcome {
+                Outcome::ServerError => self.witness.set(Finding::Error),
+                Outcome::ReplicaDied => self.record_break(),
+                _ => {}
+            }
         }
         if !matches!(frame, Some(Err(_))) {
             self.finish_if_read(frame.is_none());
@@ -193,6 +210,7 @@ impl Body for ResponseBody {
             if let Some(count) = &self.cut_streams {
                 count.fetch_add(1, Ordering::Relaxed);
             }
+            self.record_break();
             self.unread = None;
         }
         Poll::Ready(frame)

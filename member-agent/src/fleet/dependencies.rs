@@ -1,10 +1,13 @@
-//! Looks for the objects that a service names. It asks for their metadata only, and tells only whether they exist.
+//! Looks for the objects that a service names, and tells only whether its pods could use them.
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, mem, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Secret, ServiceAccount};
-use kube::{Api, Client};
+use k8s_openapi::api::{
+    core::v1::{ConfigMap, PersistentVolumeClaim, Secret, ServiceAccount},
+    storage::v1::StorageClass,
+};
+use kube::{Api, Client, Resource};
 use parking_lot::Mutex;
 use rayfleet_proto::{Dependency, DependencyReport, ServiceRef};
 use rayfleet_resources::names::{self, ObjectKey};
@@ -54,25 +57,60 @@ impl Dependencies {
     }
 }
 
-async fn exists(client: &Client, namespace: &str, dependency: &Dependency) -> Result<bool> {
-    async fn of<K: Object>(client: &Client, namespace: &str, name: &str) -> Result<bool> {
-        match Api::<K>::namespaced(client.clone(), namespace)
-            .get_metadata_opt(name)
-            .await
-        {
-            // What cannot be checked cannot be relied on, and must not keep the control plane waiting.
-            Err(kube::Error::Api(status)) if status.is_forbidden() => Ok(false),
-            found => Ok(found?.is_some_and(|found| found.metadata.deletion_timestamp.is_none())),
-        }
+/// `None` if the object does not exist, is being deleted, or may not be read.
+fn usable<K: Resource>(found: kube::Result<Option<K>>) -> Result<Option<K>> {
+    match found {
+        // What cannot be checked cannot be relied on, and must not keep the control plane waiting.
+        Err(kube::Error::Api(status)) if status.is_forbidden() => Ok(None),
+        found => Ok(found?.filter(|found| found.meta().deletion_timestamp.is_none())),
     }
-    let name = &dependency.name;
-    match dependency.kind.as_str() {
-        _ if names::dns_subdomain(name).is_err() => Ok(false),
-        "Secret" => of::<Secret>(client, namespace, name).await,
-        "ConfigMap" => of::<ConfigMap>(client, namespace, name).await,
-        "ServiceAccount" => of::<ServiceAccount>(client, namespace, name).await,
-        "PersistentVolumeClaim" => of::<PersistentVolumeClaim>(client, namespace, name).await,
+}
+
+/// The keys of the object, if pods could use it. Its contents are fetched only if `needs_keys`.
+async fn look_up(client: &Client, key: &ObjectKey, kind: &str, needs_keys: bool) -> Result<Option<BTreeSet<String>>> {
+    fn api<K: Object>(client: &Client, key: &ObjectKey) -> Api<K> {
+        Api::namespaced(client.clone(), &key.namespace)
+    }
+    async fn exists<K: Object>(client: &Client, key: &ObjectKey) -> Result<bool> {
+        Ok(usable(api::<K>(client, key).get_metadata_opt(&key.name).await)?.is_some())
+    }
+    let is_usable = match kind {
+        _ if names::dns_subdomain(&key.name).is_err() => false,
+        "Secret" if needs_keys => {
+            let secret = usable(api::<Secret>(client, key).get_opt(&key.name).await)?;
+            return Ok(secret.map(|it| it.data.unwrap_or_default().into_keys().collect()));
+        }
+        "ConfigMap" if needs_keys => {
+            let map = usable(api::<ConfigMap>(client, key).get_opt(&key.name).await)?;
+            return Ok(map.map(|it| {
+                let binary = it.binary_data.unwrap_or_default().into_keys();
+                it.data.unwrap_or_default().into_keys().chain(binary).collect()
+            }));
+        }
+        "Secret" => exists::<Secret>(client, key).await?,
+        "ConfigMap" => exists::<ConfigMap>(client, key).await?,
+        "ServiceAccount" => exists::<ServiceAccount>(client, key).await?,
+        "PersistentVolumeClaim" => match usable(api(client, key).get_opt(&key.name).await)? {
+            Some(claim) => can_bind(client, claim).await?,
+            None => false,
+        },
         other => bail!("this version cannot look for a {other:?}"),
+    };
+    Ok(is_usable.then(BTreeSet::new))
+}
+
+/// A claim that is pending will bind only if its class waits for the first pod.
+async fn can_bind(client: &Client, claim: PersistentVolumeClaim) -> Result<bool> {
+    let class = claim.spec.and_then(|spec| spec.storage_class_name);
+    let class = class.filter(|name| names::dns_subdomain(name).is_ok());
+    match (claim.status.and_then(|status| status.phase).as_deref(), class) {
+        (Some("Bound"), _) => Ok(true),
+        (Some("Lost"), _) | (_, None) => Ok(false),
+        (_, Some(class)) => match Api::<StorageClass>::all(client.clone()).get_opt(&class).await {
+            // An agent that is limited to some namespaces cannot tell, and such a claim binds only once it is used.
+            Err(kube::Error::Api(status)) if status.is_forbidden() => Ok(true),
+            found => Ok(found?.and_then(|it| it.volume_binding_mode).as_deref() == Some("WaitForFirstConsumer")),
+        },
     }
 }
 
@@ -95,23 +133,28 @@ impl Reconcile for Dependencies {
             ..DependencyReport::default()
         };
         let failures_before = mem::take(failures);
-        for dependency in &checks {
-            let lookup = timeout(LOOKUP_TIMEOUT, exists(&self.client, &key.namespace, dependency));
+        for same_object in checks.chunk_by(|a, b| (&a.kind, &a.name) == (&b.kind, &b.name)) {
+            let Dependency { kind, name, .. } = &same_object[0];
+            let object = ObjectKey::new(&key.namespace, name);
+            let needs_keys = same_object.iter().any(|it| !it.key.is_empty());
+            let lookup = timeout(LOOKUP_TIMEOUT, look_up(&self.client, &object, kind, needs_keys));
             let found = lookup.await.context("the API server is slow").flatten();
             if found.is_err() {
                 *failures = failures_before.saturating_add(1);
             }
-            let is_there = if *failures < FAILURES_UNTIL_MISSING {
+            let keys = if *failures < FAILURES_UNTIL_MISSING {
                 found?
             } else {
-                found.unwrap_or(false)
+                found.unwrap_or_default()
             };
-            if is_there {
-                &mut report.present
-            } else {
-                &mut report.missing
+            for dependency in same_object.iter().cloned() {
+                match &keys {
+                    Some(keys) if dependency.key.is_empty() || keys.contains(&dependency.key) => {
+                        report.present.push(dependency)
+                    }
+                    _ => report.missing.push(dependency),
+                }
             }
-            .push(dependency.clone());
         }
         let pause = if report.missing.is_empty() {
             PERIOD

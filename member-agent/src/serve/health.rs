@@ -137,6 +137,9 @@ pub fn serve_issue(state: &ServeState, loading_after: Duration, now: Timestamp) 
                 "UNHEALTHY" if application.replicas().any(is_loading) => {
                     (IssueKind::Starting, UnhealthyReason::ApplicationFailed)
                 }
+                "DEPLOY_FAILED" if application.may_recover() => {
+                    (IssueKind::ApplicationFailing, UnhealthyReason::HealthCheckFailed)
+                }
                 "UNHEALTHY" | "DEPLOY_FAILED" => (IssueKind::ApplicationFailing, UnhealthyReason::ApplicationFailed),
                 _ => (IssueKind::Starting, UnhealthyReason::Deploying),
             };

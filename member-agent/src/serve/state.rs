@@ -38,6 +38,7 @@ pub struct Deployment {
     pub status: String,
     #[serde(deserialize_with = "null_as_empty")]
     pub message: String,
+    pub status_trigger: Option<String>,
     pub target_num_replicas: Option<u64>,
     pub deployment_config: DeploymentConfig,
     pub replicas: Vec<Replica>,
@@ -122,6 +123,12 @@ impl Application {
     /// Whether the application's import or its `runtime_env` has failed. Ray does not try that again by itself.
     pub fn has_failed_to_build(&self) -> bool {
         self.status == "DEPLOY_FAILED" && self.deployments.values().all(|it| it.status != "DEPLOY_FAILED")
+    }
+
+    /// Whether its deployments have failed only by health checks. Ray leaves that state once the replicas pass them.
+    pub fn may_recover(&self) -> bool {
+        let mut failed = self.deployments.values().filter(|it| it.status == "DEPLOY_FAILED");
+        !self.has_failed_to_build() && failed.all(|it| it.status_trigger.as_deref() == Some("HEALTH_CHECK_FAILED"))
     }
 
     pub fn is_building(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
+use rayfleet_reasons::member::UnhealthyReason;
 use rayfleet_resources::ray::ServeConfig;
 use serde_json::json;
 use tokio::time::Instant;
@@ -293,4 +294,17 @@ fn a_replica_is_short_of_room_only_when_no_worker_is_on_its_way() {
         is_total(&state, "head ready, gpu-0 ready, gpu-1 unschedulable", 1),
         Some(false)
     );
+}
+
+#[test]
+fn a_deployment_that_only_failed_its_health_check_has_not_been_given_up() {
+    for (trigger, reason) in [
+        ("HEALTH_CHECK_FAILED", UnhealthyReason::HealthCheckFailed),
+        ("REPLICA_STARTUP_FAILED", UnhealthyReason::ApplicationFailed),
+    ] {
+        let deployments = json!({"Model": {"status": "DEPLOY_FAILED", "status_trigger": trigger}});
+        let state = json!({"applications": {"chat": {"status": "DEPLOY_FAILED", "deployments": deployments}}});
+        let issue = serve_issue(&serde_json::from_value(state).unwrap(), Duration::ZERO, at(0));
+        assert_eq!(issue.unwrap().reason, reason);
+    }
 }

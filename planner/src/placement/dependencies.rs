@@ -20,6 +20,8 @@ pub fn obstacle(view: &View<'_>, member: &str, requirements: &Requirements) -> O
     let missing: Vec<_> = dependencies
         .iter()
         .filter(|dependency| exists(dependency) == Some(false))
+        // The keys of an object that is missing need no mention.
+        .filter(|dependency| dependency.key.is_none() || exists(&dependency.object()) != Some(false))
         .cloned()
         .collect();
     if !missing.is_empty() {

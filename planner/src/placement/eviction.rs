@@ -176,9 +176,10 @@ fn cause_for_eviction(view: &View<'_>, copy: &CopyView<'_>) -> Option<Eviction> 
     if !copy.is_live() || !(copy.in_service() || copy.is_relocating()) {
         return None;
     }
+    let is_members_fault = view.revision_works_elsewhere(copy) || (view.is_on_trial(copy) && copy.has_member_fault());
     if copy.is_unschedulable() && (!copy.health.has_served || copy.verdict == Verdict::Failing) {
         Some(Eviction::Unschedulable)
-    } else if copy.verdict == Verdict::Failing && view.revision_works_elsewhere(copy) {
+    } else if copy.verdict == Verdict::Failing && is_members_fault {
         Some(Eviction::ApplicationFailing)
     } else {
         None

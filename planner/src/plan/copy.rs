@@ -20,6 +20,12 @@ pub struct PlannedCopy {
     pub capacity_percent: u32,
     /// The copy's share of the traffic, in percent.
     pub weight: u32,
+    /// The share that a copy without a weight gets while it bakes, so that its revision has requests to answer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub canary_percent: u32,
+    /// The copy has served a revision that is being rolled back, and has not settled on another yet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub runs_failed_revision: bool,
     /// When every gateway had stopped sending it requests, before a removal, a restart or a scale-down.
     pub(crate) drain_started: Option<Time>,
     pub endpoints: Endpoints,
@@ -161,6 +167,8 @@ impl PlannedCopy {
             previous: None,
             capacity_percent,
             weight: 0,
+            canary_percent: 0,
+            runs_failed_revision: false,
             drain_started: None,
             endpoints: Endpoints::default(),
             health: CopyHealth::default(),
@@ -249,6 +257,11 @@ impl PlannedCopy {
         self.overflow.is_some_and(|overflow| overflow.is_added)
     }
 
+    /// Whether the plan sends it requests, if only as a canary.
+    pub fn gets_requests(&self) -> bool {
+        self.weight > 0 || self.canary_percent > 0
+    }
+
     pub fn is_proven(&self) -> bool {
         self.update.is_proven()
     }
@@ -258,7 +271,7 @@ impl PlannedCopy {
         self.update.is_vacating()
     }
 
-    pub(crate) fn baking_since(&self) -> Option<Time> {
+    pub fn baking_since(&self) -> Option<Time> {
         match self.update {
             Update::Baking { since, .. } => Some(since),
             _ => None,
@@ -301,9 +314,9 @@ impl PlannedCopy {
         if self.is_draining() {
             return None;
         }
-        let tier = if self.weight > 0 {
+        let tier = if self.gets_requests() {
             Tier::Primary
-        } else if self.health.can_serve && !self.is_vacating() {
+        } else if self.health.can_serve && !self.is_vacating() && !self.runs_failed_revision {
             Tier::Standby
         } else {
             Tier::LastResort
@@ -337,6 +350,7 @@ impl PlannedCopy {
             self.lifecycle.drain();
             self.update.set_vacating(false);
             self.weight = 0;
+            self.canary_percent = 0;
             self.begin_role(reason);
         }
     }
@@ -409,6 +423,13 @@ impl PlannedCopy {
     pub(crate) fn set_weight(&mut self, weight: u32) {
         self.weight = weight;
         if weight > 0 {
+            self.drain_started = None;
+        }
+    }
+
+    pub(crate) fn set_canary_percent(&mut self, percent: u32) {
+        self.canary_percent = percent;
+        if percent > 0 {
             self.drain_started = None;
         }
     }

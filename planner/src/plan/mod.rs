@@ -4,6 +4,7 @@
 
 mod copy;
 mod lifecycle;
+mod revisions;
 mod size;
 mod update;
 
@@ -16,15 +17,14 @@ pub use copy::{ApplicationRoute, CopyHealth, Endpoints, PlannedCopy, Room, Runni
 pub(crate) use copy::{Failback, NewRevision, Previous};
 pub use lifecycle::{Eviction, Lifecycle, Relocation};
 use rayfleet_resources::names::{MemberName, RevisionNumber};
+pub use revisions::{Failure, Proof, Revisions};
 use serde::{Deserialize, Serialize};
 pub(crate) use size::SizeMode;
 pub use size::{CopySize, Demand, Overflow, StartupTimes};
 pub use update::Update;
 
-use crate::{CopyRole, Desired, Time};
+use crate::{CopyRole, Time};
 
-const MAX_FAILURES: usize = 10;
-const MAX_CAUSE_BYTES: usize = 1000;
 /// Flapping doubles a wait at most this many times.
 const MAX_DOUBLINGS: u32 = 5;
 const FLAPS_FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
@@ -58,6 +58,22 @@ impl Plan {
         }
     }
 
+    /// The share of the requests that gateways send to the copy, once a canary has had its own.
+    pub fn traffic_percent(&self, copy: &PlannedCopy) -> u32 {
+        let of_canary: u32 = self.copies.values().map(|copy| copy.canary_percent).sum();
+        copy.canary_percent + (copy.weight * 100u32.saturating_sub(of_canary)).div_ceil(100)
+    }
+
+    /// The good revision, if no copy serves it any more but for the RayCluster that this one is replacing.
+    pub fn kept_revision(&self, copy: &PlannedCopy) -> Option<RevisionNumber> {
+        let good = self.revisions.good?;
+        let serves_it = |copy: &PlannedCopy| {
+            copy.revision == good && copy.is_proven() && copy.health.can_serve && !copy.is_draining()
+        };
+        let is_leaving_it = copy.revision != good && copy.previous?.revision == good;
+        (is_leaving_it && !self.copies.values().any(serves_it)).then_some(good)
+    }
+
     /// The role for load balancers that know only roles: a copy is active while it has the traffic.
     pub fn advertised_role(&self, copy: &PlannedCopy) -> CopyRole {
         if copy.weight > 0 {
@@ -68,47 +84,6 @@ impl Plan {
             CopyRole::Standby
         } else {
             copy.role()
-        }
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Revisions {
-    /// The first revision whose replicas ran, and from then on the last that was rolled out to the end.
-    pub good: Option<RevisionNumber>,
-    pub failures: BTreeMap<RevisionNumber, Failure>,
-    /// The good revision's error rate when the trial of another began. A restart forgets what gateways have counted.
-    pub baseline_error_percent: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Failure {
-    /// The service's generation at the time. With any other, the revision is tried again.
-    pub generation: u32,
-    pub cause: String,
-}
-
-impl Revisions {
-    /// The failure of the newest revision. `None` if it has not failed, or the spec has changed since.
-    pub fn failure(&self, desired: Desired<'_>) -> Option<&Failure> {
-        self.failures
-            .get(&desired.revision)
-            .filter(|failure| failure.generation == desired.generation)
-    }
-
-    pub(crate) fn mark_good(&mut self, revision: RevisionNumber) {
-        self.good = Some(revision);
-        self.failures.remove(&revision);
-    }
-
-    pub(crate) fn mark_failed(&mut self, revision: RevisionNumber, mut failure: Failure) {
-        failure
-            .cause
-            .truncate(failure.cause.floor_char_boundary(MAX_CAUSE_BYTES));
-        self.failures.insert(revision, failure);
-        if self.failures.len() > MAX_FAILURES {
-            self.failures.pop_first();
         }
     }
 }

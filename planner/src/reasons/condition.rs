@@ -7,6 +7,7 @@ use rayfleet_reasons::{
 use rayfleet_resources::names::{MemberName, RevisionNumber};
 
 use super::{Outage, Recovery, Refusal};
+use crate::Proof;
 
 /// The state of one of a service's conditions.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,16 +101,17 @@ reasons! {
 reasons! {
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub enum Progress {
-        /// False. Every copy runs the newest revision.
+        /// False. Every copy runs the newest revision. After a rollout, the message says on what evidence it passed.
         #[action = "Nothing."]
-        UpToDate { revision: RevisionNumber } = "UpToDate",
+        UpToDate { revision: RevisionNumber, proof: Option<Proof> } = "UpToDate",
         /// True. A copy is starting.
         #[action = "Wait. Pulling the image and loading the model can take minutes."]
         CopyStarting { members: Vec<MemberName> } = COPY_STARTING,
         /// True. A copy does not run the wanted revision or capacity yet.
         #[action = "Follow it with `rayfleet rollout status`."]
         RollingOut { revision: RevisionNumber, members: Vec<MemberName> } = "RollingOut",
-        /// True. A copy runs the new revision, and must do so for `rollout.bake` before the rollout goes on.
+        /// True. A copy runs the new revision, and must do so for `rollout.bake`, and answer some of the service's
+        /// requests, before the rollout goes on.
         #[action = "Wait."]
         Baking { revision: RevisionNumber, members: Vec<MemberName> } = "Baking",
         /// True. The rollout is paused, and a copy does not run the new revision.
@@ -122,11 +124,11 @@ reasons! {
         #[action = "Read the cause in the message, correct the spec, and apply it."]
         RollingBack { failed: RevisionNumber, cause: String, good: RevisionNumber, members: Vec<MemberName> }
             = ROLLING_BACK,
-        /// False. The newest revision has failed, and every copy runs the last good one until the spec changes.
-        #[action = "Read the cause in the message, correct the spec, and apply it."]
+        /// False. The newest revision has failed, and every copy runs the last good one.
+        #[action = "Read the cause in the message, and apply a corrected spec. If the cause has gone, run `rayfleet rollout retry`."]
         RolledBack { failed: RevisionNumber, cause: String, good: RevisionNumber } = ROLLED_BACK,
         /// False. The newest revision has failed and `autoRollback` is off, so the rollout has stopped where it was.
-        #[action = "Correct the spec and apply it, or run `rayfleet rollout undo`."]
+        #[action = "Correct the spec and apply it, or run `rayfleet rollout undo` or `rayfleet rollout retry`."]
         RolloutFailed { failed: RevisionNumber, cause: String } = ROLLOUT_FAILED,
         /// True. A copy that has to move stays until the other copies can be relied on.
         #[action = "Wait. If it lasts, check the health of the other copies."]

@@ -9,7 +9,7 @@ use rayfleet_resources::{
 };
 
 use super::{CopyReason, CopyRole};
-use crate::{Eviction, ResponseCounts};
+use crate::Eviction;
 
 /// The changes of one copy, or one change of the whole service. `Display` gives the event's message.
 #[derive(Clone, Debug, PartialEq)]
@@ -75,6 +75,9 @@ reasons! {
         /// A copy's share of the traffic has changed.
         #[action = "If that is unexpected, read the evidence of the copy that lost traffic."]
         TrafficMoved { from: u32, to: u32 } = "TrafficMoved",
+        /// A copy has begun, or has ceased, to get a small share of the traffic so that its revision can be judged.
+        #[action = "Nothing."]
+        CanaryChanged { percent: u32 } = "CanaryChanged",
         /// A copy was told to run more or fewer replicas.
         #[action = "Nothing."]
         CapacityChanged { from: u32, to: u32 } = "CapacityChanged",
@@ -112,10 +115,9 @@ pub enum AgentEvidence {
 
 /// Why a revision has failed. The plan stores the text.
 pub(crate) enum FailureCause<'a> {
-    Errors {
+    Responses {
         member: &'a MemberName,
-        responses: ResponseCounts,
-        baseline_percent: u64,
+        symptom: Symptom,
     },
     Rejected {
         member: &'a MemberName,
@@ -126,5 +128,24 @@ pub(crate) enum FailureCause<'a> {
         member: &'a MemberName,
         period: Period,
         fault: Option<&'a str>,
+    },
+}
+
+/// How a revision's responses are worse than those of the last good one.
+#[derive(Clone, Copy)]
+pub(crate) enum Symptom {
+    Errors {
+        errors: u64,
+        total: u64,
+        percent_before: u64,
+    },
+    NotFound {
+        not_found: u64,
+        total: u64,
+        percent_before: u64,
+    },
+    Slow {
+        millis: u64,
+        millis_before: u64,
     },
 }

@@ -70,6 +70,9 @@ reasons! {
         /// The copy that would take over must grow, but its agent is silent and cannot be told to.
         #[action = "Check that member's agent."]
         SurvivorSilent { member: MemberName } = "MemberSilent",
+        /// The agent cannot make the copy that would take over match its assignment.
+        #[action = "Read the cause in the message. Check the agent's rights and the admission policies."]
+        CopyDiffers { member: MemberName, cause: String } = "CopyDiffers",
         /// The service needs its standbys for today's load, so the survivors of a loss could not carry that.
         #[action = "Raise `placement.active`, or add a standby."]
         UsedByOverflow { members: Vec<MemberName> } = "UsedByOverflow",

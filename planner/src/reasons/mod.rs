@@ -12,8 +12,8 @@ mod text;
 
 pub use condition::{Availability, Condition, Placement, Progress, Protection, Sufficiency};
 pub use copy::CopyReason;
-pub(crate) use event::FailureCause;
 pub use event::{AgentEvidence, Event, EventReason, Evidence, PlanChange};
+pub(crate) use event::{FailureCause, Symptom};
 pub use impact::{Impact, Outage, Recovery, Survival, Weakness};
 use rayfleet_reasons::Section;
 pub use rayfleet_reasons::{

@@ -32,8 +32,9 @@ reasons! {
         /// room, the copy waits for nodes in one of them.
         #[action = "Wait for the node autoscaler. Or add or free nodes, declare a node autoscaler's pools with `--node-pool`, or lower the requests."]
         NoRoom { shortage: Shortage } = "NoRoom",
-        /// A Secret, ConfigMap, service account or claim that the spec names does not exist in the member.
-        #[action = "Create the object there. The message names it."]
+        /// A Secret, ConfigMap, service account or claim that the spec names does not exist in the member, lacks a
+        /// key that a pod needs, or cannot bind.
+        #[action = "Create or mend the object there. The message names it."]
         MissingDependency { missing: Vec<Dependency> } = "MissingDependency",
         /// The member's agent has not yet connected, reported its nodes or checked the dependencies, or a service
         /// with a higher priority is being placed there.

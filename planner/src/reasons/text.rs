@@ -11,9 +11,9 @@ use rayfleet_resources::fleet::Period;
 use super::{
     AgentEvidence, AgentWait, Availability, Blocked, BlockedMembers, CommandObstacle, CommandRefusal, Condition, Event,
     EventReason, Evidence, FailureCause, Impact, Obstacle, Outage, Placement, PlanChange, Progress, Protection,
-    Recovery, Refusal, ServiceObstacle, Shortage, Sufficiency, Survival, Weakness,
+    Recovery, Refusal, ServiceObstacle, Shortage, Sufficiency, Survival, Symptom, Weakness,
 };
-use crate::{Eviction, ResponseCounts};
+use crate::{Eviction, Proof};
 
 /// Shows items with commas between them.
 struct List<'a, T>(&'a [T]);
@@ -232,6 +232,7 @@ impl Display for Weakness {
                 f.write_str("it is not known yet where a new copy would go")
             }
             Self::SurvivorSilent { member } => write!(f, "{member} cannot be told to grow"),
+            Self::CopyDiffers { member, cause } => write!(f, "the copy in {member} is not as planned: {cause}"),
             Self::UsedByOverflow { members } => write!(f, "today's load already needs {} too", List(members)),
             Self::IgnoredByKubeRay { member, ignored } => write!(f, "{member}: {ignored}"),
         }
@@ -298,7 +299,11 @@ impl Display for Placement {
 impl Display for Progress {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         match self {
-            Self::UpToDate { revision } => write!(f, "every copy runs revision {revision}"),
+            Self::UpToDate { revision, proof: None } => write!(f, "every copy runs revision {revision}"),
+            Self::UpToDate {
+                revision,
+                proof: Some(proof),
+            } => write!(f, "every copy runs revision {revision}, {proof}"),
             Self::CopyStarting { members } => write!(f, "starting in {}", List(members)),
             Self::RollingOut { revision, members } => {
                 write!(f, "revision {revision} has not settled in {}", List(members))
@@ -333,10 +338,7 @@ impl Display for Progress {
                 )
             }
             Self::RolledBack { failed, cause, good } => {
-                write!(
-                    f,
-                    "revision {failed} failed {cause}. Every copy runs revision {good} until the spec changes"
-                )
+                write!(f, "revision {failed} failed {cause}. Every copy runs revision {good}")
             }
             Self::RolloutFailed { failed, cause } => {
                 write!(
@@ -456,6 +458,8 @@ impl Display for EventReason {
             Self::RevisionChanged { from, to, .. } if from == to => f.write_str("in another RayCluster"),
             Self::RevisionChanged { from, to, .. } => write!(f, "revision {from} -> {to}, in another RayCluster"),
             Self::TrafficMoved { from, to } => write!(f, "traffic {from}% -> {to}%"),
+            Self::CanaryChanged { percent: 0 } => f.write_str("no longer a canary"),
+            Self::CanaryChanged { percent } => write!(f, "a canary, with {percent}% of the traffic"),
             Self::CapacityChanged { from, to } => write!(f, "capacity {from}% -> {to}%"),
             Self::OverflowChanged { takes_overflow: true } => f.write_str("raised, since the other copies are full"),
             Self::OverflowChanged { takes_overflow: false } => f.write_str("no longer needed for overflow"),
@@ -493,16 +497,7 @@ impl Display for Evidence {
 impl Display for FailureCause<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         match self {
-            Self::Errors {
-                member,
-                responses: ResponseCounts { total, errors },
-                baseline_percent,
-            } => {
-                write!(
-                    f,
-                    "in {member}, {errors} of {total} answers were errors, against {baseline_percent}% before"
-                )
-            }
+            Self::Responses { member, symptom } => write!(f, "in {member}, {symptom}"),
             Self::Rejected { member, fault } => write!(f, "in {member}: {fault}"),
             Self::Unhealthy { member, period, fault } => {
                 write!(
@@ -511,6 +506,50 @@ impl Display for FailureCause<'_> {
                     fault.unwrap_or("it does not answer")
                 )
             }
+        }
+    }
+}
+
+impl Display for Symptom {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::Errors {
+                errors,
+                total,
+                percent_before,
+            } => write!(
+                f,
+                "{errors} of {total} answers were errors, hung or were cut, against {percent_before}% before"
+            ),
+            Self::NotFound {
+                not_found,
+                total,
+                percent_before,
+            } => {
+                write!(
+                    f,
+                    "{not_found} of {total} answers were 404s, against {percent_before}% before"
+                )
+            }
+            Self::Slow { millis, millis_before } => {
+                write!(
+                    f,
+                    "a typical answer took {millis} ms, against {millis_before} ms before"
+                )
+            }
+        }
+    }
+}
+
+/// The end of a sentence about the revision.
+impl Display for Proof {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Self::NoReplica => f.write_str("which passed although no replica of it has run"),
+            Self::Replicas => f.write_str("which passed because its replicas ran. It had answered no request"),
+            Self::Probe => f.write_str("which passed by answering health.probe. It had answered no other request"),
+            Self::Requests(1) => f.write_str("which passed by answering 1 request"),
+            Self::Requests(count) => write!(f, "which passed by answering {count} requests"),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Which revision each copy runs, and whether the newest one is good.
 
+pub mod evidence;
 pub mod relocation;
 pub mod trial;
 pub mod updates;

@@ -1,18 +1,14 @@
 //! Whether the newest revision is good or bad.
 
+use super::evidence::{self, Judgement};
 use crate::{
-    Failure, FaultKind, Verdict,
+    Baseline, FaultKind, Verdict,
     decision::{CopyChange, Decision, Decisions},
     reasons::FailureCause,
     view::{CopyView, View},
 };
 
-/// Fewer errors than this are never a trend.
-const MIN_ERRORS: u64 = 10;
-/// Errors count against a revision at this many points above twice the last good one's rate.
-const ERROR_MARGIN_PERCENT: u64 = 5;
-
-/// A service's first good revision is the newest one whose replicas run.
+/// A service's first good revision is the newest one that Ray runs.
 pub fn find_first_good_revision<'a>(view: &View<'a>) -> Decisions<'a> {
     if view.revisions.good.is_some() {
         return Decisions::none();
@@ -21,7 +17,7 @@ pub fn find_first_good_revision<'a>(view: &View<'a>) -> Decisions<'a> {
     let Some(good) = working.map(|copy| copy.revision).max() else {
         return Decisions::none();
     };
-    let mut decisions = Decisions::from(Decision::SetFirstGoodRevision(good));
+    let mut decisions = Decisions::from(Decision::SetGoodRevision(good));
     // These counted as proven only because no revision was good yet.
     for copy in view
         .copies
@@ -33,11 +29,11 @@ pub fn find_first_good_revision<'a>(view: &View<'a>) -> Decisions<'a> {
     decisions
 }
 
-/// Stores the good revision's error rate for as long as a trial lasts.
+/// Stores how the good revision answers, for as long as a trial lasts.
 pub fn record_baseline<'a>(view: &View<'a>) -> Decisions<'a> {
-    match (view.has_trial(), view.revisions.baseline_error_percent) {
-        (true, None) => Decision::SetBaselineErrorPercent(Some(view.observed.baseline.error_percent())).into(),
-        (false, Some(_)) => Decision::SetBaselineErrorPercent(None).into(),
+    match (view.has_trial(), view.revisions.baseline) {
+        (true, None) => Decision::SetBaseline(Some(Baseline::of(view.observed.baseline))).into(),
+        (false, Some(_)) => Decision::SetBaseline(None).into(),
         (true, Some(_)) | (false, None) => Decisions::none(),
     }
 }
@@ -50,11 +46,7 @@ pub fn detect_failure<'a>(view: &View<'a>) -> Decisions<'a> {
         .iter()
         .filter(|copy| copy.is_live() && view.is_on_trial(copy));
     if let Some(cause) = on_trial.find_map(|copy| cause_of_failure(view, copy, &mut decisions)) {
-        let failure = Failure {
-            generation: view.desired.generation,
-            cause: cause.to_string(),
-        };
-        decisions.push(Decision::FailRevision(view.desired.revision, failure));
+        decisions.push(Decision::FailRevision(view.desired.revision, cause.to_string()));
     }
     decisions
 }
@@ -65,15 +57,8 @@ fn cause_of_failure<'a>(
     decisions: &mut Decisions<'a>,
 ) -> Option<FailureCause<'a>> {
     let member = copy.member;
-    let responses = copy.observed.responses;
-    let stored_baseline = view.revisions.baseline_error_percent.unwrap_or(0);
-    let baseline_percent = view.observed.baseline.error_percent().max(stored_baseline);
-    if responses.errors >= MIN_ERRORS && responses.error_percent() > 2 * baseline_percent + ERROR_MARGIN_PERCENT {
-        return Some(FailureCause::Errors {
-            member,
-            responses,
-            baseline_percent,
-        });
+    if let Judgement::Failed(symptom) = evidence::judge(view, copy, copy.baking_since(), decisions) {
+        return Some(FailureCause::Responses { member, symptom });
     }
     if let Some(fault) = copy.fault() {
         match fault.kind {
@@ -89,7 +74,8 @@ fn cause_of_failure<'a>(
     }
     let since = copy.health.unhealthy_since?;
     let period = view.desired.spec.failover.app_after;
-    if view.revision_works_elsewhere(copy) || !decisions.wait_until(since + period.duration(), view.now) {
+    let is_excused = view.revision_works_elsewhere(copy) || copy.has_member_fault();
+    if is_excused || !decisions.wait_until(since + period.duration(), view.now) {
         return None;
     }
     Some(FailureCause::Unhealthy {
@@ -99,7 +85,26 @@ fn cause_of_failure<'a>(
     })
 }
 
-/// A copy proves its revision by running it for `bake` without a break. In a relocation, it does so for each step.
+/// Notes which copies answer with a revision that is being rolled back. Each may go on doing so for a while after it
+/// has been given the good one.
+pub fn mark_failed_copies<'a>(view: &View<'a>) -> Decisions<'a> {
+    let mut decisions = Decisions::none();
+    for copy in &view.copies {
+        let runs_failed_revision = if view.awaits_rollback(copy) {
+            let has_run = copy.is_proven() || copy.baking_since().is_some() || copy.is_settled();
+            copy.runs_failed_revision || has_run || copy.observed.responses.total > 0
+        } else {
+            copy.runs_failed_revision && (!copy.is_settled() || view.revisions.failures.contains_key(&copy.revision))
+        };
+        if runs_failed_revision != copy.runs_failed_revision {
+            decisions.change(copy, CopyChange::SetRunsFailedRevision(runs_failed_revision));
+        }
+    }
+    decisions
+}
+
+/// A copy proves its revision by running it for `bake` without a break, and an untried one also by its responses. In a
+/// relocation, it does so for each step.
 pub fn bake<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
     for copy in view
@@ -114,24 +119,30 @@ pub fn bake<'a>(view: &View<'a>) -> Decisions<'a> {
         if copy.baking_since().is_none() {
             decisions.change(copy, CopyChange::StartBake);
         }
+        let Some(change) = after_bake(view, copy) else { continue };
         let since = copy.baking_since().unwrap_or(view.now);
-        if decisions.wait_until(since + view.bake_time(), view.now)
-            && let Some(change) = after_bake(view, copy)
-        {
+        if !is_untried(view, copy) {
+            if decisions.wait_until(since + view.bake_time(), view.now) {
+                decisions.change(copy, change);
+            }
+        } else if let Judgement::Passed(proof) = evidence::judge(view, copy, Some(since), &mut decisions) {
+            decisions.push(Decision::AddProof(copy.revision, proof));
             decisions.change(copy, change);
         }
     }
     decisions
 }
 
+/// Unlike a trial, this goes for a draining copy too, since it may be recalled.
+fn is_untried(view: &View<'_>, copy: &CopyView<'_>) -> bool {
+    copy.revision == view.desired.revision && view.has_trial()
+}
+
 fn runs_well(view: &View<'_>, copy: &CopyView<'_>) -> bool {
-    let has_newest = copy.revision == view.desired.revision;
-    if has_newest && view.has_failed() {
+    if copy.revision == view.desired.revision && view.has_failed() {
         return false;
     }
-    // Only replicas can prove an untried revision. That goes for a draining copy too, since it may be recalled.
-    let is_untried = has_newest && view.has_trial();
-    copy.shows_revision_works() || (!is_untried && copy.is_settled() && copy.verdict.is_ready())
+    copy.shows_revision_works() || (!is_untried(view, copy) && copy.is_settled() && copy.verdict.is_ready())
 }
 
 /// `None` while a freeze or a pause holds a relocation at its step.
@@ -160,7 +171,7 @@ pub fn complete_rollout<'a>(view: &View<'a>) -> Decisions<'a> {
         |copy: &CopyView<'_>| view.is_in_rollout(copy) && copy.is_live() && !copy.awaits_room() && !has_passed(copy);
     let is_unreported = |copy: &CopyView<'_>| copy.verdict == Verdict::Unknown && !copy.health.given_up;
     if view.any(has_passed) && !view.any(|copy| copy.is_relocating() || is_behind(copy) || is_unreported(copy)) {
-        Decision::CompleteRollout(view.desired.revision).into()
+        Decision::SetGoodRevision(view.desired.revision).into()
     } else {
         Decisions::none()
     }

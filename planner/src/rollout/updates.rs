@@ -152,7 +152,8 @@ fn has_nothing_to_lose(view: &View<'_>, copy: &CopyView<'_>) -> bool {
     // A copy is also unsettled while only its capacity changes, and its replicas may then have requests.
     let is_rebuilding = copy.previous.is_some_and(|previous| previous.rebuild != copy.rebuild);
     let is_harmless = !copy.health.can_serve || is_rebuilding || !restarts_replicas(view, copy, copy.revision);
-    goes_back(view, copy) && !copy.is_proven() && !copy.is_settled() && is_harmless
+    let is_worthless = view.awaits_rollback(copy) || (!copy.is_proven() && !copy.is_settled());
+    goes_back(view, copy) && is_worthless && is_harmless
 }
 
 /// Whether the replicas that the copy had before can run the target revision, which after an undo has a new number.
@@ -209,12 +210,13 @@ fn update_with_care<'a>(view: &View<'a>, copy: &CopyView<'a>, decisions: &mut De
 fn can_stand_in(view: &View<'_>, copy: &CopyView<'_>) -> bool {
     let is_able_standby = copy.is_live() && copy.takeover_readiness().is_some() && !copy.awaits_room();
     let is_serving_active = copy.holds_active_role() && copy.verdict == Verdict::Serving;
-    (is_able_standby || is_serving_active) && !copy.is_draining() && !view.awaits_rollback(copy)
+    let is_bad = view.awaits_rollback(copy) || copy.runs_failed_revision;
+    (is_able_standby || is_serving_active) && !copy.is_draining() && !is_bad
 }
 
 fn vacate_then_update<'a>(view: &View<'a>, copy: &CopyView<'a>, decisions: &mut Decisions<'a>) {
     decisions.change(copy, CopyChange::SetVacating(true));
-    let gateways_know = view.observed.route_acknowledged && copy.weight == 0;
+    let gateways_know = view.observed.route_acknowledged && !copy.gets_requests();
     if !gateways_know || !drain::wait_for_requests(view, copy, decisions) {
         return;
     }

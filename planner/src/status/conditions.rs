@@ -52,7 +52,7 @@ pub(super) fn placed(view: &View<'_>) -> Condition {
 pub(super) fn progressing(view: &View<'_>) -> Condition {
     let revision = view.target_revision();
     if revision == view.desired.revision
-        && let Some(failure) = view.revisions.failure(view.desired)
+        && let Some(failure) = view.failure()
     {
         Condition::Progressing(Progress::RolloutFailed {
             failed: revision,
@@ -62,7 +62,8 @@ pub(super) fn progressing(view: &View<'_>) -> Condition {
         Condition::Stalled { revision, refusal }
     } else {
         let progress = rollout_progress(view).or_else(|| removal_progress(view));
-        Condition::Progressing(progress.unwrap_or(Progress::UpToDate { revision }))
+        let proof = view.revisions.proof_of(revision);
+        Condition::Progressing(progress.unwrap_or(Progress::UpToDate { revision, proof }))
     }
 }
 
@@ -78,7 +79,7 @@ fn rollout_progress(view: &View<'_>) -> Option<Progress> {
     {
         return Some(Progress::Frozen { revision, members });
     }
-    if let Some(failure) = view.revisions.failure(view.desired) {
+    if let Some(failure) = view.failure() {
         let failed = view.desired.revision;
         let cause = failure.cause.clone();
         return Some(match behind.or(unsettled) {

@@ -115,6 +115,10 @@ fn changes(before: Option<&PlannedCopy>, after: &PlannedCopy) -> Vec<PlanChange>
             to: weight,
         }));
     }
+    if before.canary_percent != after.canary_percent {
+        let percent = after.canary_percent;
+        changes.push(PlanChange::Other(EventReason::CanaryChanged { percent }));
+    }
     if before.overflow.is_some() != after.overflow.is_some() {
         let takes_overflow = after.overflow.is_some();
         changes.push(PlanChange::Other(EventReason::OverflowChanged { takes_overflow }));

@@ -89,7 +89,8 @@ pub(crate) fn impact(view: &View<'_>, is_lost: impl Fn(&MemberName) -> bool) -> 
     let survivors = view.ranked(|copy| {
         let can_take_over = copy.verdict.answers() || (copy.verdict == Verdict::Idle && copy.is_counted());
         let must_be_woken = !copy.verdict.answers();
-        (can_take_over && !copy.is_draining() && !is_lost(copy.member)).then_some(must_be_woken)
+        let stays = copy.is_eligible && !copy.is_draining() && !is_lost(copy.member);
+        (can_take_over && stays && !copy.runs_failed_revision).then_some(must_be_woken)
     });
     let lost_control_plane = view.fleet.control_plane_in.as_ref().filter(|host| is_lost(host));
     let serving: Vec<_> = survivors
@@ -144,7 +145,14 @@ fn obstacle_to_takeover(view: &View<'_>, survivor: &CopyView<'_>) -> Option<Outa
     if survivor.capacity_percent < 100 && !survivor.is_live() {
         return Some(Outage::Weakness(Weakness::SurvivorSilent { member: member.clone() }));
     }
-    let ignored = survivor.report()?.ignored.clone()?;
+    let report = survivor.report()?;
+    if let Some(fault) = report.fault.as_ref().filter(|_| report.is_refused) {
+        return Some(Outage::Weakness(Weakness::CopyDiffers {
+            member: member.clone(),
+            cause: fault.message.clone(),
+        }));
+    }
+    let ignored = report.ignored.clone()?;
     Some(Outage::Weakness(Weakness::IgnoredByKubeRay {
         member: member.clone(),
         ignored,

@@ -105,10 +105,23 @@ fn size_of(view: &View<'_>, copy: &CopyView<'_>, decisions: &mut Decisions<'_>) 
             min_replicas.insert(id.clone(), least);
         }
     }
+    if view.is_on_trial(copy) && !copy.is_proven() {
+        hold_one_replica(copy, &mut min_replicas);
+    }
     let mode = if mode == SizeMode::Following {
         mode
     } else {
         SizeMode::Autoscaled
     };
     CopySize { mode, min_replicas }
+}
+
+/// A revision that scales to zero must still show that its replicas start.
+fn hold_one_replica(copy: &CopyView<'_>, min_replicas: &mut MinReplicas) {
+    let deployments = copy.report().into_iter().flat_map(|report| &report.deployments);
+    let at_zero = deployments.filter(|(_, size)| size.is_autoscaled && size.target == 0);
+    for id in at_zero.map(|(id, _)| id).chain(copy.size.min_replicas.keys()) {
+        min_replicas.entry(id.clone()).or_default();
+    }
+    min_replicas.values_mut().for_each(|least| *least = (*least).max(1));
 }

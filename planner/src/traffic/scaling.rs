@@ -27,7 +27,7 @@ pub fn scale_copies<'a>(view: &View<'a>) -> Decisions<'a> {
             decisions.change(copy, CopyChange::Scale(wanted));
         } else if shrinks {
             let gateways_know =
-                view.observed.route_acknowledged && copy.before.is_some_and(|before| before.weight == 0);
+                view.observed.route_acknowledged && copy.before.is_some_and(|before| !before.gets_requests());
             if gateways_know && drain::wait_for_requests(view, copy, &mut decisions) {
                 decisions.change(copy, CopyChange::Scale(wanted));
             }

@@ -111,10 +111,13 @@ fn primaries<'v, 'a>(view: &'v View<'a>) -> Vec<&'v CopyView<'a>> {
     let mut primaries = best_first(view, share, |copy| !is_avoided(view, copy) && !copy.is_relocating());
     primaries.truncate(view.wanted_actives());
 
-    // A copy gives up its traffic for an update only to others that are ready for all of it.
+    // A copy gives up its traffic for an update only to others that are ready for all of it. One with a failed
+    // revision gives it up to any.
     let is_ready = |copy: &CopyView<'_>| (copy.weight > 0 && copy.capacity_percent == 100) || has_grown(copy, share);
     if primaries.is_empty() || !primaries.iter().all(|copy| is_ready(copy)) {
-        let leaving = best_first(view, share, |copy| is_avoided(view, copy) && copy.weight > 0);
+        let leaving = best_first(view, share, |copy| {
+            is_avoided(view, copy) && copy.weight > 0 && !copy.runs_failed_revision
+        });
         if !leaving.is_empty() {
             primaries.retain(|copy| copy.weight > 0);
             primaries.extend(leaving);
@@ -122,6 +125,9 @@ fn primaries<'v, 'a>(view: &'v View<'a>) -> Vec<&'v CopyView<'a>> {
     }
     if primaries.is_empty() {
         primaries = best_first(view, share, |_| true);
+        if primaries.iter().any(|copy| !copy.runs_failed_revision) {
+            primaries.retain(|copy| !copy.runs_failed_revision);
+        }
     }
     if primaries.is_empty() {
         // With nowhere to go, traffic stays on a failing copy: part of it may still work.
@@ -140,7 +146,7 @@ fn primaries<'v, 'a>(view: &'v View<'a>) -> Vec<&'v CopyView<'a>> {
     primaries
 }
 
-fn explicit_weight(view: &View<'_>, copy: &CopyView<'_>) -> Option<u32> {
+pub(super) fn explicit_weight(view: &View<'_>, copy: &CopyView<'_>) -> Option<u32> {
     view.desired.spec.placement.weights.get(copy.member.as_str()).copied()
 }
 

@@ -43,10 +43,10 @@ fn pods_that_run_already_need_no_more_capacity() {
 #[test]
 fn a_service_does_not_take_the_capacity_of_a_higher_one_that_waits_for_an_agent() {
     let mut first = World::new(json!({"placement": {"priority": 1}}));
-    first.requirements().dependencies.insert(Dependency {
-        kind: "Secret".into(),
-        name: "token".into(),
-    });
+    first
+        .requirements()
+        .dependencies
+        .insert(Dependency::new("Secret", "token"));
     let mut second = World::new(json!({}));
     (second.key, second.fleet) = (ObjectKey::new("ml", "other"), first.settle().fleet.clone());
     second
@@ -73,10 +73,7 @@ fn a_copy_does_not_move_when_capacity_comes_and_goes() {
 #[test]
 fn a_member_is_passed_over_for_a_missing_secret_or_an_invalid_override_and_waited_for_until_it_has_looked() {
     let mut world = World::new(json!({}));
-    let secret = Dependency {
-        kind: "Secret".into(),
-        name: "token".into(),
-    };
+    let secret = Dependency::new("Secret", "token");
     world.requirements().dependencies.insert(secret.clone());
     world.change_member("b", |member| {
         drop(member.labels.insert("override-error".into(), "no such path".into()))
@@ -176,10 +173,10 @@ fn a_hundred_services_of_a_dead_member_are_placed_at_once_by_priority_and_no_gpu
 fn services_that_wait_for_an_agent_ask_different_members_and_keep_to_them() {
     let mut world = World::running(json!({}));
     world.spec.placement.prefer.clear();
-    world.requirements().dependencies.insert(Dependency {
-        kind: "Secret".into(),
-        name: "token".into(),
-    });
+    world
+        .requirements()
+        .dependencies
+        .insert(Dependency::new("Secret", "token"));
     let (mut fleet, keys) = (
         world.fleet.clone(),
         ["w", "x", "y", "z"].map(|name| ObjectKey::new("ml", name)),

@@ -29,7 +29,7 @@ fn a_failover_gives_each_copy_one_event_with_its_most_important_reason_and_its_e
         "a MemberLost: active -> standby, no longer counted, traffic 100% -> 0% \
         (Lost: 0 of 1 probers get an answer, and its agent has been silent for 5s)",
         "b Promoted: standby -> active, traffic 0% -> 100% \
-        (Serving: 1 of 1 probers get an answer, and its agent reports 0 replicas serving)",
+        (Serving: 1 of 1 probers get an answer, and its agent reports 1 replicas serving)",
         "c Replacement: placed as standby, with revision 1 at 100% (Starting: its agent has not reported it)",
     ];
     assert_eq!(events_since(&before, &world), expected);
@@ -43,7 +43,7 @@ fn a_rollback_names_the_failed_revision_and_its_cause() {
     let expected = [
         "- RevisionFailed: revision 2 has failed (in a: no weights)",
         "a RevisionChanged: revision 2 -> 1, in another RayCluster \
-        (Serving: 1 of 1 probers get an answer, and its agent reports 0 replicas serving (no weights))",
+        (Serving: 1 of 1 probers get an answer, and its agent reports 1 replicas serving (no weights))",
     ];
     assert_eq!(events_since(&before, &world), expected);
 }

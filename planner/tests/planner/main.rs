@@ -4,6 +4,7 @@ mod capacity;
 mod controls;
 mod demand;
 mod events;
+mod evidence;
 mod faults;
 mod migration;
 mod overflow;

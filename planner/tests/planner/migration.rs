@@ -106,8 +106,7 @@ fn a_migrated_plan_keeps_its_timers_and_its_history() {
         ("/flaps", "/flaps"),
         ("/avoided", "/avoided"),
         ("/revisions/good", "/revisions/good"),
-        ("/revisions/failures", "/revisions/failures"),
-        ("/revisions/usualErrorPercent", "/revisions/baselineErrorPercent"),
+        ("/revisions/usualErrorPercent", "/revisions/baseline/errorPercent"),
     ];
     let compare = |old: &Value, new: &Value, fields: &[(&str, &str)]| {
         for (old_path, new_path) in fields {
@@ -122,6 +121,9 @@ fn a_migrated_plan_keeps_its_timers_and_its_history() {
     for case in cases() {
         let plan = case.migrate();
         compare(&case.plan, &json!(plan), &plan_fields);
+        let failures = case.plan["revisions"]["failures"].as_object().unwrap().iter();
+        let causes = failures.map(|(revision, failure)| (revision.clone(), json!({"cause": failure["cause"]})));
+        assert_eq!(json!(plan.revisions.failures), causes.collect::<Value>());
         for (member, copy) in &plan.copies {
             let old = &case.plan["copies"][member.as_str()];
             compare(old, &json!(copy), &copy_fields);

@@ -1,7 +1,7 @@
 //! Knowing beforehand whether a failover would work.
 
 use rayfleet_planner::{
-    Desired, Impact,
+    Desired, FaultKind, Impact,
     reasons::{Recovery, Survival},
     simulate_failure,
 };
@@ -44,10 +44,7 @@ fn a_cold_failover_without_capacity_is_known_beforehand_and_the_answer_is_what_t
 fn a_standby_whose_secret_has_gone_is_no_protection() {
     let mut world = World::running(warm());
     world.expect_condition("Protected", "true WarmStandby");
-    let secret = Dependency {
-        kind: "Secret".into(),
-        name: "token".into(),
-    };
+    let secret = Dependency::new("Secret", "token");
     world.requirements().dependencies.insert(secret.clone());
     world.observed.dependencies.insert("b".into(), [(secret, false)].into());
     world.settle().expect_condition(
@@ -133,4 +130,16 @@ fn a_standby_whose_growth_kuberay_would_ignore_is_no_protection() {
     let mut world = World::running(warm());
     world.observed_in("b").report.as_mut().expect("it has started").ignored = Some("target_capacity".into());
     world.settle().expect_condition("Protected", "false IgnoredByKubeRay");
+}
+
+#[test]
+fn a_standby_that_is_being_drained_or_differs_from_its_assignment_is_no_protection() {
+    let mut world = World::running(hot());
+    world.change_member("b", |member| member.is_draining = true).settle();
+    world.expect_condition("Protected", "false NoSecondCopyReady");
+
+    let mut world = World::running(hot());
+    world.observed_in("b").report.as_mut().unwrap().is_refused = true;
+    world.report_fault("b", FaultKind::Unhealthy);
+    world.expect_condition("Protected", "false CopyDiffers");
 }

@@ -1,6 +1,6 @@
 //! New revisions, good and bad.
 
-use rayfleet_planner::{Fault, FaultKind, Phase, ResponseCounts};
+use rayfleet_planner::{Fault, FaultKind, Phase};
 use rayfleet_resources::{fleet::Strategy, names::RevisionNumber, ray::Dependency};
 use serde_json::json;
 
@@ -100,7 +100,7 @@ fn the_only_serving_copy_gets_a_new_ray_cluster_or_waits() {
 }
 
 #[test]
-fn a_bad_revision_is_rolled_back_and_not_tried_again_until_the_spec_changes() {
+fn a_bad_revision_is_rolled_back_and_tried_again_only_under_a_new_number() {
     let mut world = World::running(hot());
     world
         .add_revision()
@@ -113,8 +113,9 @@ fn a_bad_revision_is_rolled_back_and_not_tried_again_until_the_spec_changes() {
         .expect(&["a active Serving 100/100", "b standby Serving 100/0"]);
     world.expect_condition("Progressing", "false RolledBack: revision 2 failed in b: no weights");
     world.kill("a").wait(5).expect_revisions(&[1, 1, 1]).start("c");
-    world.generation += 1;
-    world.settle().expect_revisions(&[1, 1, 2]);
+    world.spec.traffic.hosts.push("chat.example.com".into());
+    world.settle().expect_revisions(&[1, 1, 1]);
+    world.add_revision().settle().expect_revisions(&[1, 1, 3]);
 }
 
 #[test]
@@ -194,10 +195,7 @@ fn a_failover_in_a_rollout_uses_the_last_good_revision() {
 #[test]
 fn a_revision_waits_for_its_secret_and_a_pause_for_its_resume() {
     let mut world = World::running(hot());
-    let secret = Dependency {
-        kind: "Secret".into(),
-        name: "token".into(),
-    };
+    let secret = Dependency::new("Secret", "token");
     world.add_revision().requirements().dependencies.insert(secret.clone());
     world
         .observed
@@ -247,29 +245,6 @@ fn a_relocation_shifts_traffic_by_steps_and_deletes_last() {
         .wait(30)
         .expect(&["a removing Serving 100/0", "b active Serving 100/100"])
         .expect_revisions(&[1, 2]);
-}
-
-#[test]
-fn errors_roll_back_only_when_they_are_clearly_more_than_before() {
-    let mut world = World::running(json!({"rollout": {"strategy": "Relocate"}}));
-    world.observed.baseline = ResponseCounts {
-        total: 1000,
-        errors: 100,
-    };
-    // As a restart would.
-    world.add_revision().settle().observed.baseline = ResponseCounts::default();
-    world.start("b").observed_in("b").responses = ResponseCounts { total: 100, errors: 20 };
-    world
-        .settle()
-        .expect(&["a active Serving 100/90", "b standby Serving 100/10"]);
-    world.observed_in("b").responses = ResponseCounts { total: 100, errors: 30 };
-    world
-        .settle()
-        .expect(&["a active Serving 100/100", "b removing Serving 100/0"]);
-    world.expect_condition(
-        "Progressing",
-        "false RolledBack: revision 2 failed in b, 30 of 100 answers were errors",
-    );
 }
 
 #[test]

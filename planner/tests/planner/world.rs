@@ -21,7 +21,6 @@ pub struct World {
     pub key: ObjectKey,
     pub spec: FleetServiceSpec,
     pub revisions: TestCatalog,
-    pub generation: u32,
     pub deleting: bool,
     pub paused: bool,
     pub fleet: Fleet,
@@ -81,7 +80,6 @@ impl World {
                 can_rebuild: true,
                 ..Requirements::default()
             }]),
-            generation: 1,
             deleting: false,
             paused: false,
             fleet: Fleet::default(),
@@ -167,7 +165,6 @@ impl World {
     pub fn add_revision(&mut self) -> &mut Self {
         let same = self.requirements().clone();
         self.revisions.0.push(same);
-        self.generation += 1;
         self
     }
 
@@ -181,17 +178,11 @@ impl World {
     }
 
     pub fn desired(&self) -> Desired<'_> {
-        let &Self {
-            generation,
-            deleting,
-            paused,
-            ..
-        } = self;
+        let &Self { deleting, paused, .. } = self;
         let revision = RevisionNumber(self.revisions.0.len().try_into().expect("they are few"));
         Desired {
             key: &self.key,
             spec: &self.spec,
-            generation,
             revision,
             deleting,
             paused,
@@ -262,6 +253,7 @@ impl World {
             capacity_percent,
             settled: true,
             serving,
+            ready_replicas: serving.into(),
             address,
             ..Report::default()
         });

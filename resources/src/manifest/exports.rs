@@ -30,7 +30,7 @@ const TOOL_KEYS: [&str; 5] = [
 ];
 
 /// The labels and annotations under `rayfleet.dev/` that rayfleet uses to track objects.
-const RAYFLEET_KEYS: [&str; 12] = [
+const RAYFLEET_KEYS: [&str; 14] = [
     "fleet",
     "revision",
     "capacity-percent",
@@ -39,6 +39,8 @@ const RAYFLEET_KEYS: [&str; 12] = [
     "wakes",
     "full-capacity",
     "adopted-config-maps",
+    "versioned-config-maps",
+    "kept-cluster",
     "applied",
     "traceparent",
     "take-over",

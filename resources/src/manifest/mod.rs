@@ -14,8 +14,11 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-pub use self::error::{Invalid, ManifestError};
 use self::{budget::Budget, document::Body, error::MAX_REPORTED, lines::LineIndex};
+pub use self::{
+    error::{Invalid, ManifestError},
+    exports::equal_but_for_defaults,
+};
 use crate::{
     Problem, Problems,
     fleet::{ConfigMap, FleetService, FleetServiceSpec},
@@ -59,7 +62,7 @@ impl Submitted {
         let Some(existing) = existing else { return service };
         // Overrides are patches, and may rely on a default being written out.
         if (self.is_plain_ray_service || service.spec.overrides == existing.overrides)
-            && exports::equal_but_for_defaults(&service.spec.ray_service.tree(), &existing.ray_service.tree())
+            && equal_but_for_defaults(&service.spec.ray_service.tree(), &existing.ray_service.tree())
         {
             service.spec.ray_service = existing.ray_service.clone();
         }

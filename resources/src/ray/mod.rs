@@ -3,6 +3,7 @@
 pub mod annotations;
 mod cluster;
 mod cluster_status;
+mod dependency;
 mod embedded;
 pub mod healing;
 pub mod labels;
@@ -12,16 +13,18 @@ mod probe;
 mod requirements;
 mod serve_config;
 mod service;
+pub mod shape;
 pub mod sizing;
 mod validate;
 
 pub use cluster::*;
 pub use cluster_status::*;
+pub use dependency::Dependency;
 pub use embedded::Embedded;
 
 pub use options::*;
 pub use probe::Probe;
-pub use requirements::{Dependency, GroupRequirements, Requirements};
+pub use requirements::{GroupRequirements, Requirements};
 pub use serve_config::ServeConfig;
 pub use service::*;
 

@@ -1,13 +1,10 @@
 //! What a RayService spec needs in a member: capacity for its pods, and the objects that it refers to.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{NO_UPGRADE, NodeSpec, RayClusterSpec, RayServiceSpec, ServeConfig, labels};
+use super::{Dependency, NO_UPGRADE, NodeSpec, RayClusterSpec, RayServiceSpec, ServeConfig, dependency, labels};
 use crate::scheduling::{self, Amounts, Constraints};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,19 +28,6 @@ pub struct GroupRequirements {
     /// The ResourceClaimTemplates that each pod names. Only a member knows which devices they stand for.
     pub claim_templates: Vec<String>,
     pub constraints: Constraints,
-}
-
-/// An object in the service's namespace.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Dependency {
-    pub kind: String,
-    pub name: String,
-}
-
-impl fmt::Display for Dependency {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind, self.name)
-    }
 }
 
 impl Requirements {
@@ -86,9 +70,9 @@ impl Requirements {
         let workers = workers.map(|it| group(&it.group_name, &it.node, it.pods_of(it.wanted_replicas())));
 
         let mut dependencies = BTreeSet::new();
-        collect(&json!(cluster), &mut dependencies);
+        dependency::collect(&json!(cluster), &mut dependencies);
         let delivered: Vec<_> = delivered.collect();
-        dependencies.retain(|Dependency { kind, name }| match kind.as_str() {
+        dependencies.retain(|Dependency { kind, name, .. }| match kind.as_str() {
             "ConfigMap" => !delivered.contains(&name.as_str()) && name != "kube-root-ca.crt",
             // Kubernetes creates the default service account in every namespace.
             "ServiceAccount" => name != "default",
@@ -112,44 +96,5 @@ impl Requirements {
         self.replica_digests
             .iter()
             .any(|(name, shape)| next.replica_digests.get(name).map_or(adds_one, |it| it != shape))
-    }
-}
-
-/// Collects the objects that `value` refers to at any depth, except for references that are marked optional.
-fn collect(value: &Value, found: &mut BTreeSet<Dependency>) {
-    const REFERENCES: [(&str, &str, &str); 9] = [
-        ("Secret", "secret", "secretName"),
-        ("Secret", "secret", "name"),
-        ("Secret", "secretRef", "name"),
-        ("Secret", "secretKeyRef", "name"),
-        ("Secret", "authOptions", "secretName"),
-        ("ConfigMap", "configMap", "name"),
-        ("ConfigMap", "configMapRef", "name"),
-        ("ConfigMap", "configMapKeyRef", "name"),
-        ("PersistentVolumeClaim", "persistentVolumeClaim", "claimName"),
-    ];
-    match value {
-        Value::Array(items) => items.iter().for_each(|item| collect(item, found)),
-        Value::Object(fields) => {
-            let required = REFERENCES
-                .iter()
-                .filter(|(_, parent, _)| value[parent]["optional"] != true);
-            let pull_secrets = value["imagePullSecrets"].as_array().into_iter().flatten();
-            let names = (required.map(|(kind, parent, field)| (*kind, &value[parent][field])))
-                .chain(pull_secrets.map(|secret| ("Secret", &secret["name"])))
-                .chain(
-                    fields
-                        .contains_key("containers")
-                        .then(|| ("ServiceAccount", &value["serviceAccountName"])),
-                );
-            found.extend(names.filter_map(|(kind, name)| {
-                Some(Dependency {
-                    kind: kind.to_owned(),
-                    name: name.as_str().filter(|it| !it.is_empty())?.to_owned(),
-                })
-            }));
-            fields.values().for_each(|field| collect(field, found));
-        }
-        _ => {}
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Problem, Unknown, digest, problem, yaml};
 
@@ -92,25 +92,12 @@ impl ServeConfig {
         digest(&self.json["applications"])
     }
 
-    /// For each application, a digest of its settings, without those that Ray can change in running replicas.
+    /// For each application, a digest of the settings whose change restarts its replicas, or blocks them.
     pub fn replica_digests(&self) -> BTreeMap<String, String> {
-        const LIGHTWEIGHT_OPTIONS: [&str; 9] = [
-            "num_replicas",
-            "autoscaling_config",
-            "user_config",
-            "max_ongoing_requests",
-            "max_queued_requests",
-            "health_check_period_s",
-            "health_check_timeout_s",
-            "graceful_shutdown_timeout_s",
-            "graceful_shutdown_wait_loop_s",
-        ];
         let shape = |application: &Value| {
             let mut shape = application.clone();
             let mut deployments: Vec<Unknown> = serde_json::from_value(shape["deployments"].take()).unwrap_or_default();
-            deployments
-                .iter_mut()
-                .for_each(|deployment| deployment.retain(|key, _| !LIGHTWEIGHT_OPTIONS.contains(&key.as_str())));
+            deployments.iter_mut().for_each(drop_harmless_options);
             deployments.retain(|deployment| deployment.keys().any(|key| key != "name"));
             shape["deployments"] = deployments.into();
             shape["route_prefix"] = Value::Null;
@@ -151,6 +138,28 @@ impl ServeConfig {
             self.json["target_capacity"] = (self.target_capacity() * f64::from(percent) / 100.0).into();
         }
         self
+    }
+}
+
+/// Removes the options that Ray changes in running replicas while they go on answering. `user_config` is not among
+/// them, since `reconfigure` may take long, or raise.
+fn drop_harmless_options(deployment: &mut Unknown) {
+    const HARMLESS: [&str; 8] = [
+        "num_replicas",
+        "autoscaling_config",
+        "max_ongoing_requests",
+        "max_queued_requests",
+        "health_check_period_s",
+        "health_check_timeout_s",
+        "graceful_shutdown_timeout_s",
+        "graceful_shutdown_wait_loop_s",
+    ];
+    // Ray's version of the code depends on whether there is an `autoscaling_config`, and on its policy.
+    let policy = deployment.get("autoscaling_config").filter(|it| it.is_object());
+    let policy = policy.map(|autoscaling| json!([autoscaling["policy"]]));
+    deployment.retain(|key, _| !HARMLESS.contains(&key.as_str()));
+    if let Some(policy) = policy {
+        deployment.insert("autoscaling_config".to_owned(), policy);
     }
 }
 

@@ -97,6 +97,8 @@ pub static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
         POST "/namespaces/{namespace}/services/{name}/failback" unary fail_back;
         PUT "/namespaces/{namespace}/services/{name}/paused" unary set_rollout_paused;
         POST "/namespaces/{namespace}/services/{name}/undo" unary undo_rollout;
+        POST "/namespaces/{namespace}/services/{name}/retry" unary retry_rollout;
+        POST "/namespaces/{namespace}/services/{name}/restart" unary restart_rollout;
         GET "/clusters" unary list_clusters;
         GET "/events" unary list_events;
         GET "/what-if" unary what_if;

@@ -98,6 +98,15 @@ pub fn validate_apply(data: &FleetData, request: Apply, now: Time) -> Result<Val
                 .revision
                 .max(recovery::highest_reported_revision(data, &key).next());
         }
+        if let Some(stored) = data.services.get(&key)
+            && stored.plan.revisions.failures.contains_key(&record.revision)
+        {
+            response.warnings.push(format!(
+                "{key}: revision {} has failed, and this apply does not change it. To try it again, run \
+                 `rayfleet rollout retry`",
+                record.revision
+            ));
+        }
         let outcome = match existing {
             None => "created",
             Some(existing) if *existing == record => "unchanged",
@@ -139,6 +148,7 @@ pub fn next_record(before: Option<&ServiceRecord>, service: FleetService, adopt:
         spec,
         generation: 1,
         revision: RevisionNumber(1),
+        restarted_in: None,
         created: now,
         adopt,
         paused: false,
@@ -157,6 +167,7 @@ pub fn next_record(before: Option<&ServiceRecord>, service: FleetService, adopt:
         } else {
             before.revision
         },
+        restarted_in: before.restarted_in,
         created: before.created,
         paused: before.paused && before.deleted.is_none(),
         source: before.source.clone(),
@@ -243,10 +254,7 @@ fn next_version(data: &FleetData) -> u64 {
 /// `None` if the record's revision is stored already.
 fn new_revision(data: &FleetData, key: &ObjectKey, record: &ServiceRecord, now: Time) -> Option<RevisionRecord> {
     let before = data.services.get(key).map(|service| service.record.revision);
-    (before != Some(record.revision)).then(|| RevisionRecord {
-        contents: record.spec.revision(),
-        created: now,
-    })
+    (before != Some(record.revision)).then(|| record.revision_record(now))
 }
 
 fn check_priority(data: &FleetData, FleetService { key, spec, .. }: &FleetService) -> Result<()> {

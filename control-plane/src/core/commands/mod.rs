@@ -36,6 +36,8 @@ pub fn run(command: Command, data: &mut FleetData, step: &mut Step) -> Result<Re
         Command::UndoRollout { service, to } => {
             return rollouts::undo(data, service, to, step).map(Reply::RolloutUndone);
         }
+        Command::RetryRollout(service) => return rollouts::retry(data, service, step),
+        Command::RestartRollout(service) => return rollouts::restart(data, service, step),
 
         Command::SetMemberUse { member, usage } => members::set_use(data, &member, usage, step)?,
         Command::LabelMember { member, set, remove } => members::label(data, &member, set, &remove, step)?,

@@ -1,6 +1,9 @@
-//! An operator's commands for one service: failover, failback, pause and undo.
+//! An operator's commands for one service: failover, failback, and those of `rayfleet rollout`.
 
-use rayfleet_planner::command::{self, Command};
+use rayfleet_planner::{
+    Catalog,
+    command::{self, Command},
+};
 use rayfleet_proto::UndoRolloutResponse;
 use rayfleet_resources::{
     fleet::FleetService,
@@ -10,7 +13,7 @@ use rayfleet_resources::{
 use super::apply::{next_record, plan_for_caller, store_record};
 use crate::{
     core::{
-        FleetData, Preconditions, Service,
+        FleetData, Preconditions, Reply, Service, recovery,
         step::{Step, Subject},
     },
     error::{Error, Result},
@@ -102,10 +105,14 @@ pub fn undo(
         .into_result()
         .map_err(|problems| Error::Precondition(format!("{key}: {problems}")))?;
     // A paused rollout would never bring the revision back.
-    let record = ServiceRecord {
+    let mut record = ServiceRecord {
         paused: false,
+        restarted_in: revision.restarted_in,
         ..next_record(Some(before), undone, before.adopt, step.now)
     };
+    if record.revision == before.revision && record.restarted_in != before.restarted_in {
+        record = as_new_revision(data, &key, &record);
+    }
     let response = UndoRolloutResponse {
         restored_revision: number.0,
         generation: record.generation,
@@ -113,6 +120,64 @@ pub fn undo(
     step.record(Subject::Service(&key), Action::RolloutUndone { to: number });
     store_record(data, key, record, step);
     Ok(response)
+}
+
+/// Has the contents of the failed revision tried again.
+pub fn retry(data: &mut FleetData, key: ObjectKey, step: &mut Step) -> Result<Reply> {
+    let service = require_undeleted(data, &key)?;
+    let failed = service.record.revision;
+    if !service.plan.revisions.failures.contains_key(&failed) {
+        return Err(Error::Precondition(format!(
+            "revision {failed} of {key} has not failed"
+        )));
+    }
+    let record = as_new_revision(data, &key, &service.record);
+    step.record(Subject::Service(&key), Action::RolloutRetried { failed });
+    Ok(store_revision(data, key, record, step))
+}
+
+/// Rolls out a revision that differs only in needing new RayClusters.
+pub fn restart(data: &mut FleetData, key: ObjectKey, step: &mut Step) -> Result<Reply> {
+    let service = require_undeleted(data, &key)?;
+    let newest = service.record.revision;
+    if service.plan.revisions.failures.contains_key(&newest) {
+        let cause = "has failed, and a restart would try it again: run `rayfleet rollout undo` or `retry` first";
+        return Err(Error::Precondition(format!("revision {newest} of {key} {cause}")));
+    }
+    let members = service
+        .plan
+        .copies
+        .keys()
+        .filter_map(|name| data.fleet.members.get(name));
+    let mut requirements = members.filter_map(|member| service.catalog.requirements(newest, &member.labels).ok());
+    if requirements.any(|it| !it.can_rebuild) {
+        let cause = "upgradeStrategy None or a pinned Redis namespace rules out a second RayCluster";
+        return Err(Error::Precondition(format!("{key} cannot be restarted: {cause}")));
+    }
+    let mut record = as_new_revision(data, &key, &service.record);
+    record.restarted_in = Some(record.revision);
+    step.record(Subject::Service(&key), Action::RolloutRestarted);
+    Ok(store_revision(data, key, record, step))
+}
+
+fn as_new_revision(data: &FleetData, key: &ObjectKey, record: &ServiceRecord) -> ServiceRecord {
+    ServiceRecord {
+        generation: record.generation + 1,
+        revision: record
+            .revision
+            .max(recovery::highest_reported_revision(data, key))
+            .next(),
+        ..record.clone()
+    }
+}
+
+fn store_revision(data: &mut FleetData, key: ObjectKey, record: ServiceRecord, step: &mut Step) -> Reply {
+    let reply = Reply::Revised {
+        revision: record.revision,
+        generation: record.generation,
+    };
+    store_record(data, key, record, step);
+    reply
 }
 
 /// The last good revision, or if that is the newest, the latest before it that did not fail.

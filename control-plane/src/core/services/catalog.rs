@@ -17,6 +17,7 @@ use crate::store::records::{RevisionRecord, ServiceRecord};
 
 /// Three revisions' worth of a different override for each of 64 members.
 const MAX_CACHED_VARIANTS: usize = 200;
+const RESTARTED_IN: &str = "rayfleet.dev/restarted-in";
 
 /// A revision, and the indices of the overrides that apply.
 type VariantKey = (RevisionNumber, Vec<usize>);
@@ -60,12 +61,7 @@ impl Catalog {
 
     /// Takes in the revision and the annotations that `record` holds.
     pub fn add(&mut self, record: &ServiceRecord, now: Time) {
-        let new = || {
-            Arc::new(RevisionRecord {
-                contents: record.spec.revision(),
-                created: now,
-            })
-        };
+        let new = || Arc::new(record.revision_record(now));
         self.revisions.entry(record.revision).or_insert_with(new);
         if self.annotations != record.annotations {
             self.annotations = record.annotations.clone();
@@ -91,19 +87,17 @@ impl Catalog {
 
     /// The RayService spec that a member with these labels gets.
     pub fn ray_service(&self, number: RevisionNumber, labels: &BTreeMap<String, String>) -> Option<JsonText> {
-        let revision = &self.revisions.get(&number)?.contents;
-        if revision.overrides_for(labels).is_empty() {
-            return Some(revision.ray_service.clone());
+        let record = self.revisions.get(&number)?;
+        if record.restarted_in.is_none() && record.contents.overrides_for(labels).is_empty() {
+            return Some(record.contents.ray_service.clone());
         }
         self.variant(number, labels).ok().map(|variant| variant.ray_service)
     }
 
     fn variant(&self, number: RevisionNumber, labels: &BTreeMap<String, String>) -> Result<Variant, String> {
-        let revision = &self
-            .revisions
-            .get(&number)
-            .ok_or_else(|| format!("revision {number} is not kept"))?
-            .contents;
+        let record = self.revisions.get(&number);
+        let record = record.ok_or_else(|| format!("revision {number} is not kept"))?;
+        let revision = &record.contents;
         let key = (number, revision.overrides_for(labels));
         if let Some(cached) = self.cache.lock().get(&key) {
             return cached.clone();
@@ -111,7 +105,10 @@ impl Catalog {
         // The lock is not held meanwhile, so a query that shares this catalog cannot hold up the planning.
         let variant = match revision.variant(&key.1, &self.annotations) {
             Ok(variant) => Ok(Variant {
-                ray_service: variant.ray_service,
+                ray_service: match record.restarted_in {
+                    Some(number) => with_restart(&variant.ray_service, number),
+                    None => variant.ray_service,
+                },
                 requirements: Arc::new(variant.requirements),
             }),
             Err(problems) => Err(problems.to_string()),
@@ -123,6 +120,14 @@ impl Catalog {
         cache.insert(key, variant.clone());
         variant
     }
+}
+
+/// Any change of the head's template makes a member start a new RayCluster.
+fn with_restart(ray_service: &JsonText, restarted_in: RevisionNumber) -> JsonText {
+    let mut spec = ray_service.tree();
+    let annotations = &mut spec["rayClusterConfig"]["headGroupSpec"]["template"]["metadata"]["annotations"];
+    annotations[RESTARTED_IN] = restarted_in.to_string().into();
+    spec.into()
 }
 
 impl planner::Catalog for Catalog {

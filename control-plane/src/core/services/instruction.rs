@@ -39,11 +39,11 @@ enum Task {
 
 impl Instruction {
     pub fn to_message(&self, key: &ObjectKey, traceparent: &str) -> proto::Instruction {
-        let checks = self
-            .checks
-            .iter()
-            .cloned()
-            .map(|Dependency { kind, name }| proto::Dependency { kind, name });
+        let checks = self.checks.iter().cloned().map(|it| proto::Dependency {
+            kind: it.kind,
+            name: it.name,
+            key: it.key.unwrap_or_default(),
+        });
         proto::Instruction {
             service: service_ref(key),
             action: self.task.as_ref().map(Task::to_action),
@@ -133,6 +133,7 @@ impl Service {
             annotations: record.spec.copy_annotations(&record.annotations),
             adopt: record.adopt,
             rebuild: copy.rebuild,
+            kept_revision: self.plan.kept_revision(copy).unwrap_or_default().0,
             known_wakes: copy.endpoints.wakes,
             role: self.plan.advertised_role(copy).name().to_owned(),
             address_change: address_change.into(),

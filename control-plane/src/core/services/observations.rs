@@ -2,13 +2,14 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    mem,
     sync::Arc,
 };
 
 use rayfleet_planner::{
     Observed, ObservedCopy, Outcome, Plan, PlannedCopy, Probe, Refusal, ResponseCounts, Saturation, Time,
 };
-use rayfleet_proto::{self as proto, Continuation, DependencyReport, ProbeResult};
+use rayfleet_proto::{self as proto, AnswerCount, Continuation, DependencyReport, ProbeResult};
 use rayfleet_resources::{
     names::{MemberName, ObjectKey, RevisionNumber},
     ray::Dependency,
@@ -27,6 +28,7 @@ pub struct Observations {
     /// What each copy has answered on the revision that is being tried.
     responses: BTreeMap<MemberName, ResponseCounts>,
     baseline: ResponseCounts,
+    last_request: Option<Time>,
     /// Only for the copies that have been saturated.
     saturation: BTreeMap<MemberName, Saturation>,
     simulated_replacement: Option<Result<MemberName, Refusal>>,
@@ -76,6 +78,7 @@ impl Observations {
             awaited_gateways: Vec::new(),
             dependencies: self.dependencies.clone(),
             baseline: self.baseline,
+            last_request: self.last_request,
             simulated_replacement: self.simulated_replacement.clone(),
             growth_refusals: self.growth_refusals.clone(),
         }
@@ -162,33 +165,45 @@ impl Observations {
     }
 
     pub fn record_dependencies(&mut self, member: &MemberName, report: DependencyReport, asked: &BTreeSet<Dependency>) {
-        let found = self.dependencies.entry(member.clone()).or_default();
+        let mut reported = BTreeMap::new();
         for (objects, is_present) in [(report.present, true), (report.missing, false)] {
-            for proto::Dependency { kind, name } in objects {
-                let dependency = Dependency { kind, name };
-                if asked.contains(&dependency) {
-                    found.insert(dependency, is_present);
-                }
+            for proto::Dependency { kind, name, key } in objects {
+                let key = Some(key).filter(|key| !key.is_empty());
+                reported.insert(Dependency { kind, name, key }, is_present);
+            }
+        }
+        let found = self.dependencies.entry(member.clone()).or_default();
+        for dependency in asked {
+            if let Some(is_present) = reported.get(dependency).or(reported.get(&dependency.object())) {
+                found.insert(dependency.clone(), *is_present);
             }
         }
     }
 
-    /// Returns whether there are new errors against a revision that is being tried.
-    pub fn record_responses(&mut self, member: MemberName, counts: ResponseCounts, plan: &Plan) -> bool {
-        let Some(copy) = plan.copies.get(&member) else {
-            return false;
-        };
-        // Until a copy has settled, its responses may be those of the revision before.
-        let report = self.reports.get(&member).map(|copy| &copy.report);
-        if !report.is_some_and(|report| report.settled && report.revision == copy.revision) {
-            return false;
+    /// Returns whether a rollout may depend on it.
+    pub fn record_responses(&mut self, member: MemberName, count: &AnswerCount, plan: &Plan, now: Time) -> bool {
+        self.last_request = Some(now);
+        let is_any_baking = plan.copies.values().any(|copy| copy.baking_since().is_some());
+        let revision = RevisionNumber(count.revision);
+        let is_current = plan.copies.get(&member).is_some_and(|copy| copy.revision == revision);
+        let is_disrupted = self.reports.get(&member).is_some_and(|copy| copy.report.is_disrupted);
+        if !is_current || is_disrupted {
+            return is_any_baking;
         }
-        if plan.revisions.good == Some(copy.revision) {
+        let counts = ResponseCounts {
+            total: count.answers,
+            errors: count.errors,
+            not_found: count.not_found,
+            timed: count.timed,
+            typical_millis: count.typical_millis.into(),
+        };
+        if plan.revisions.good == Some(revision) {
             self.baseline.add(counts);
-            return false;
+            // The baseline decides what is too much for the revision that is being tried.
+            return is_any_baking || !self.responses.is_empty();
         }
         self.responses.entry(member).or_default().add(counts);
-        counts.errors > 0
+        true
     }
 
     /// Returns whether the copy has only now become full.
@@ -202,10 +217,6 @@ impl Observations {
             saturation.record_shortage(report.short_of_replicas, now);
         }
         self.reports.insert(member.clone(), Arc::new(report.into()));
-    }
-
-    pub fn reset_responses(&mut self) {
-        self.responses.clear();
     }
 
     pub fn has_simulation(&self) -> bool {
@@ -234,9 +245,16 @@ impl Observations {
     pub fn drop_outdated(&mut self, before: &Plan, outcome: &Outcome) {
         let after = &outcome.plan;
         let revision_in = |plan: &Plan, member: &str| plan.copies.get(member).map(|copy| copy.revision);
-        self.responses.retain(|member, _| {
-            revision_in(after, member) == revision_in(before, member) && after.revisions.good == before.revisions.good
-        });
+        self.responses
+            .retain(|member, _| revision_in(after, member) == revision_in(before, member));
+        if after.revisions.good != before.revisions.good {
+            self.baseline = ResponseCounts::NONE;
+            for (member, counts) in mem::take(&mut self.responses) {
+                if revision_in(after, &member) == after.revisions.good {
+                    self.baseline.add(counts);
+                }
+            }
+        }
         self.dependencies.retain(|member, found| {
             let asked = outcome.checks.get(member);
             found.retain(|dependency, _| asked.is_some_and(|asked| asked.contains(dependency)));

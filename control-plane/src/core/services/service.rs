@@ -85,10 +85,6 @@ impl Service {
 
     pub fn set_record(&mut self, record: ServiceRecord, now: Time) {
         self.catalog.add(&record, now);
-        if self.record.generation != record.generation {
-            // A revision that is tried again starts with a clean slate.
-            self.observations.reset_responses();
-        }
         self.open_ai = open_ai(&record.spec).map(Arc::new);
         self.record = record.into();
     }
@@ -97,7 +93,6 @@ impl Service {
         Desired {
             key,
             spec: &self.record.spec,
-            generation: self.record.generation,
             revision: self.record.revision,
             deleting: self.record.deleted.is_some(),
             paused: self.record.paused,

@@ -71,7 +71,7 @@ impl ServiceView {
                 role: copy.role().name().to_owned(),
                 revision: copy.revision.0,
                 ready: verdict.is_ready(),
-                weight: copy.weight,
+                weight: plan.traffic_percent(copy),
                 capacity_percent: copy.capacity_percent,
                 health: verdict.name().to_owned(),
                 reason: copy.reason.name().to_owned(),

@@ -115,11 +115,12 @@ fn check_route(world: &World, service: usize, route: &Route) {
     {
         return;
     }
-    let copies = &world.store.services[service].plan.copies;
-    let planned = copies
+    let plan = &world.store.services[service].plan;
+    let planned = plan
+        .copies
         .iter()
         .filter(|(_, copy)| copy.route().is_some())
-        .map(|(name, copy)| (name.as_str(), copy.weight));
+        .map(|(name, copy)| (name.as_str(), plan.traffic_percent(copy)));
     let published = route
         .backends
         .iter()

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rayfleet_control_plane::store::records::{MemberUse, ServiceRecord};
-use rayfleet_planner::{CopyReason, CopyRole, Eviction, Plan, PlannedCopy, Presence, Probe, Time};
+use rayfleet_planner::{CopyReason, CopyRole, Eviction, Plan, PlannedCopy, Presence, Probe, Proof, Time};
 use rayfleet_proto::{CopyReport, Fault};
 use rayfleet_resources::{
     fleet::{Preemptible, Strategy},
@@ -14,7 +14,7 @@ use crate::{
     cluster::Copy,
     delivered::CopyKey,
     runtime::Term,
-    service::{Build, key},
+    service::{Build, Quality, key},
     world::World,
 };
 
@@ -175,6 +175,16 @@ impl<'a> PlanCheck<'a> {
             );
             let is_lost = self.silence(member).is_some() && self.gateway_sees_it_fail(member);
             self.require(!is_lost, "a lost member loses its traffic at once");
+            let serves_well = |(member, other): (&MemberName, &PlannedCopy)| {
+                self.is_known_to_serve(member)
+                    && other.health.can_serve
+                    && !other.is_draining()
+                    && !other.runs_failed_revision
+            };
+            self.require(
+                !copy.runs_failed_revision || !self.after.copies.iter().any(serves_well),
+                "traffic leaves a failed revision at once",
+            );
         }
     }
 
@@ -186,6 +196,11 @@ impl<'a> PlanCheck<'a> {
             .is_none_or(|good| self.build(good).quality.starts());
         self.require(starts, "a revision is good only after a replica has run");
         let newest = self.record.revision;
+        self.require(
+            self.after.revisions.proof_of(newest) < Some(Proof::Requests(1))
+                || self.build(newest).quality == Quality::Good,
+            "a revision gets credit only for its own answers",
+        );
         if self.after.revisions.failures.get(&newest) != self.before.revisions.failures.get(&newest)
             && self.after.revisions.good != Some(newest)
         {
@@ -216,9 +231,8 @@ impl<'a> PlanCheck<'a> {
 
     fn check_use_of_revision(&self, copy: &PlannedCopy) {
         self.require(!self.world.store.is_frozen, "a freeze stops placements and rollouts");
-        let failure = self.after.revisions.failures.get(&copy.revision);
-        let has_failed = failure.is_some_and(|failure| failure.generation == self.record.generation);
-        self.require(!has_failed, "a bad revision is not tried again until the spec changes");
+        let has_failed = self.after.revisions.failures.contains_key(&copy.revision);
+        self.require(!has_failed, "a bad revision is not tried again");
     }
 
     fn check_placement(&self, member: &str, copy: &PlannedCopy) {
@@ -291,7 +305,9 @@ impl<'a> PlanCheck<'a> {
         if self.world.store.members.iter().all(is_awaited) && before.weight > 0 {
             let is_resized = self.before.copies.values().filter(|copy| copy.weight > 0).count()
                 > self.record.spec.placement.active.into();
-            let was_leaving = before.is_vacating() || self.before.revisions.failures.contains_key(&before.revision);
+            let was_leaving = before.is_vacating()
+                || before.runs_failed_revision
+                || self.before.revisions.failures.contains_key(&before.revision);
             let is_kept = copy.weight > 0 || was_leaving || is_resized || self.is_deleting();
             self.require(
                 is_kept && copy.health.given_up == before.health.given_up,

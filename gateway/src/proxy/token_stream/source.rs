@@ -118,7 +118,8 @@ impl Source {
     }
 
     /// Also closes the connection, which tells the engine to stop.
-    pub fn close(self, cause: Cause) -> Broken {
+    pub fn close(mut self, cause: Cause) -> Broken {
+        self.body.record_break();
         Broken {
             upstream: self.body.upstream().clone(),
             metrics: self.metrics,

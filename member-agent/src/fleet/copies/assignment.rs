@@ -1,35 +1,31 @@
-//! The objects that an assignment turns into.
+//! The RayService that an assignment turns into.
 
-use anyhow::{Context, Result};
+use std::collections::BTreeSet;
+
+use anyhow::Result;
 use kube::{Resource, ResourceExt};
-use rayfleet_proto::{Assignment, ConfigMap, Position};
-use rayfleet_resources::{
-    digest,
-    ray::{
-        RayClusterSpec, RayService, RayServiceSpec, ServeConfig,
-        annotations::{MIN_REPLICAS, TRACEPARENT},
-        sizing::MinReplicas,
-    },
+use rayfleet_proto::Position;
+use rayfleet_resources::ray::{
+    RayService, RayServiceSpec, ServeConfig,
+    annotations::{self, KEPT_CLUSTER, MIN_REPLICAS, TRACEPARENT},
+    sizing::MinReplicas,
 };
 use rayfleet_startup::traces;
 use serde_json::{Value, json};
 use tracing::Span;
 
-use super::apply::Applier;
+use super::{
+    apply::Applier,
+    delivery::{self, Delivery},
+};
 use crate::kubernetes::FLEET_LABEL;
 
 const REVISION: &str = "rayfleet.dev/revision";
 const CAPACITY: &str = "rayfleet.dev/capacity-percent";
 /// `EPOCH/GENERATION` of the instruction that last changed the revision or the capacity.
 const FENCE: &str = "rayfleet.dev/fence";
-/// An annotation of the head's template. Ray has read the old contents already, so new ones need a new RayCluster.
-const CONFIG_MAPS: &str = "rayfleet.dev/config-maps";
-
-/// Another annotation of the head's template, for a change that must not restart replicas in place.
+/// An annotation of the head's template, for a change that must not restart replicas in place.
 const REBUILD: &str = "rayfleet.dev/rebuild";
-/// The digest of the ConfigMaps that a RayService had when it was adopted. Its RayCluster already runs those.
-const ADOPTED_CONFIG_MAPS: &str = "rayfleet.dev/adopted-config-maps";
-
 const ROLE: &str = "rayfleet.dev/role";
 /// The user's own `target_capacity` as JSON, to which waking raises a copy that is below full capacity.
 const FULL_CAPACITY: &str = "rayfleet.dev/full-capacity";
@@ -85,31 +81,23 @@ pub fn wake_patch(service: &RayService) -> Option<Value> {
     Some(json!({"metadata": {"annotations": annotations}, "spec": {"serveConfigV2": format!("{:#}", config.json())}}))
 }
 
-pub fn adopted_config_maps(service: &RayService) -> Option<String> {
-    service.annotations().get(ADOPTED_CONFIG_MAPS).cloned()
+/// The value of [`KEPT_CLUSTER`] that keeps whichever RayCluster runs `kept_revision`.
+fn kept_cluster(service: &RayService, kept_revision: u32) -> Option<String> {
+    let name = match annotations::kept_cluster(service.annotations()) {
+        Some((revision, name)) if revision == kept_revision => name,
+        _ if revision(service) == kept_revision => &service.status.as_ref()?.active_service_status.ray_cluster_name,
+        _ => return None,
+    };
+    Some(format!("{kept_revision}/{name}"))
 }
 
-/// The digest of the ConfigMaps that the spec was made for. `None` if the fleet has never given it any.
-pub fn config_maps_of(spec: &RayClusterSpec) -> Option<String> {
-    spec.head_group_spec.node.template.json["metadata"]["annotations"][CONFIG_MAPS]
-        .as_str()
-        .map(str::to_owned)
-}
-
-pub fn config_maps_digest(assignment: &Assignment) -> String {
-    digest(&json!(
-        assignment
-            .config_maps
-            .iter()
-            .map(|map| (&map.name, &map.data))
-            .collect::<Vec<_>>()
-    ))
-}
-
+/// `versioned_maps` also has the earlier versions that still exist.
 pub fn ray_service(
     applier: &Applier<'_>,
+    mut spec: Value,
     existing: Option<&RayService>,
-    adopted_maps: Option<String>,
+    delivery: &Delivery<'_>,
+    versioned_maps: &BTreeSet<String>,
 ) -> Result<Value> {
     let &Applier {
         key,
@@ -118,11 +106,8 @@ pub fn ray_service(
         position: instructed_at,
         ..
     } = applier;
-    let mut spec: RayServiceSpec =
-        serde_json::from_str(&assignment.ray_service).context("reading the assigned spec")?;
-    spec.problems(&assignment.annotations)
-        .into_result()
-        .context("the assigned spec")?;
+    delivery.attach_to(&mut spec);
+    let mut spec: RayServiceSpec = serde_json::from_value(spec)?;
     let mut labels = json!(assignment.labels);
     let mut annotations = json!(assignment.annotations);
     // The control plane may lower a woken copy only once it knows that it was woken.
@@ -147,11 +132,7 @@ pub fn ray_service(
         annotations[FULL_CAPACITY] = config.json()["target_capacity"].to_string().into();
         spec.serve_config_v2 = format!("{:#}", config.scaled_to_percent(capacity).json());
     }
-    let contents = config_maps_digest(assignment);
     let template = &mut spec.ray_cluster_config.head_group_spec.node.template.json;
-    if !assignment.config_maps.is_empty() && adopted_maps.as_ref() != Some(&contents) {
-        template["metadata"]["annotations"][CONFIG_MAPS] = contents.into();
-    }
     if assignment.rebuild > 0 {
         template["metadata"]["annotations"][REBUILD] = assignment.rebuild.to_string().into();
     }
@@ -173,8 +154,16 @@ pub fn ray_service(
     if let Some(traceparent) = traceparent {
         annotations[TRACEPARENT] = traceparent.into();
     }
-    if let Some(digest) = adopted_maps {
-        annotations[ADOPTED_CONFIG_MAPS] = digest.into();
+    if let Some(digest) = &delivery.adopted {
+        annotations[delivery::ADOPTED] = digest.as_str().into();
+    }
+    if !versioned_maps.is_empty() {
+        annotations[delivery::VERSIONED] = Vec::from_iter(versioned_maps.iter().cloned()).join(" ").into();
+    }
+    if assignment.kept_revision > 0
+        && let Some(kept) = existing.and_then(|service| kept_cluster(service, assignment.kept_revision))
+    {
+        annotations[KEPT_CLUSTER] = kept.into();
     }
     Ok(json!({
         "apiVersion": RayService::api_version(&()),
@@ -188,10 +177,4 @@ pub fn ray_service(
 fn before_own_capacity(sizes: &MinReplicas, capacity: f64) -> MinReplicas {
     let bound = |size: u32| (f64::from(size) * 100.0 / capacity.max(1.0)).ceil() as u32;
     sizes.iter().map(|(id, size)| (id.clone(), bound(*size))).collect()
-}
-
-pub fn config_map(service: &RayService, map: &ConfigMap, fleet_id: &str) -> Value {
-    let metadata =
-        json!({"name": map.name, "labels": {FLEET_LABEL: fleet_id}, "ownerReferences": [service.owner_ref(&())]});
-    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": map.data})
 }

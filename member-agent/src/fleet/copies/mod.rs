@@ -3,6 +3,10 @@
 mod apply;
 pub mod assignment;
 mod beside_kuberay;
+mod claim;
+mod config_maps;
+mod delivery;
+mod drift;
 mod reconciler;
 mod report;
 mod reporter;

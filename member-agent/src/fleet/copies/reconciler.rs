@@ -6,13 +6,17 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, ResourceExt, api::DeleteParams};
 use rayfleet_proto::{AddressChange, instruction::Action};
-use rayfleet_resources::{manifest::references::config_maps, names::ObjectKey, ray::RayService};
+use rayfleet_resources::{
+    manifest::references::config_maps,
+    names::ObjectKey,
+    ray::{RayService, annotations::KEPT_CLUSTER},
+};
 use rayfleet_startup::step;
 use serde_json::json;
 use tracing::{Instrument, Span};
 
 use super::{
-    apply::{AppliedConfigMaps, Applier},
+    apply::{Applied, Applier},
     table::{ApplyOutcome, CopyInstruction, CopyTable},
 };
 use crate::{
@@ -29,7 +33,7 @@ pub struct CopyReconciler {
 
 impl Reconcile for CopyReconciler {
     const KIND: &str = "copy";
-    type State = Option<AppliedConfigMaps>;
+    type State = Applied;
 
     fn keys(&self) -> Vec<ObjectKey> {
         self.membership
@@ -39,7 +43,7 @@ impl Reconcile for CopyReconciler {
             .collect()
     }
 
-    async fn reconcile(&self, key: &ObjectKey, applied_maps: &mut Self::State) -> Result<Next> {
+    async fn reconcile(&self, key: &ObjectKey, state: &mut Self::State) -> Result<Next> {
         let instruction = self.table.instruction(key);
         let parent = instruction
             .as_ref()
@@ -47,18 +51,16 @@ impl Reconcile for CopyReconciler {
             .filter(|it| !it.is_empty());
         let span = parent.map_or_else(Span::none, |parent| step!(&parent, "carry out", service = %key));
         let result = self
-            .carry_out(key, instruction.as_deref(), applied_maps)
+            .carry_out(key, instruction.as_deref(), state)
             .instrument(span)
             .await;
         self.table.record_pass(key, instruction.as_ref(), &result);
         if result?.is_some() {
             return Ok(Next::Forget);
         }
-        Ok(match (instruction.as_ref().map(|it| &it.action), applied_maps) {
+        Ok(match (instruction.as_ref().map(|it| &it.action), state.next_check) {
             (None, _) => Next::Forget,
-            (Some(Action::Run(assignment)), Some(applied)) if !assignment.config_maps.is_empty() => {
-                Next::After(applied.next_check.saturating_duration_since(Instant::now()))
-            }
+            (Some(Action::Run(_)), Some(due)) => Next::After(due.saturating_duration_since(Instant::now())),
             (Some(_), _) => Next::OnChange,
         })
     }
@@ -69,7 +71,7 @@ impl CopyReconciler {
         &self,
         key: &ObjectKey,
         instruction: Option<&CopyInstruction>,
-        applied_maps: &mut Option<AppliedConfigMaps>,
+        state: &mut Applied,
     ) -> Result<Option<ApplyOutcome>> {
         let Membership { caches, fleet_id, .. } = &*self.membership;
         let applied = match instruction.map(|it| (&it.action, it.position)) {
@@ -83,7 +85,7 @@ impl CopyReconciler {
                         assignment,
                         position,
                     }
-                    .run(applied_maps)
+                    .run(state)
                     .await
                 }
                 refused => refused,
@@ -138,7 +140,7 @@ impl CopyReconciler {
     async fn release(&self, service: &RayService) -> Result<()> {
         let client = &self.membership.caches.client;
         let key = key_of(service);
-        let unmark = json!({"metadata": {"labels": {FLEET_LABEL: null}}});
+        let mut unmark = json!({"metadata": {"labels": {FLEET_LABEL: null}}});
         for name in config_maps(&json!(service.spec)) {
             let map = ensure::find::<ConfigMap>(client, None, &ObjectKey { name, ..key.clone() }).await?;
             // One that another copy shares is still the fleet's.
@@ -150,6 +152,8 @@ impl CopyReconciler {
             key_of(owned) == Exposure::key(&key)
         })
         .await?;
+        // Nobody would end the wait for a rollback.
+        unmark["metadata"]["annotations"] = json!({KEPT_CLUSTER: null});
         write::merge(client, service, unmark).await.map(drop)
     }
 }

@@ -140,6 +140,7 @@ fn fault(reason: UnhealthyReason, status: &RayServiceStatus) -> Fault {
         | UnhealthyReason::CrashLoopBackOff
         | UnhealthyReason::CreateContainerError
         | UnhealthyReason::DashboardUnreachable
+        | UnhealthyReason::HealthCheckFailed
         | UnhealthyReason::ImagePullBackOff
         | UnhealthyReason::PodsRefused
         | UnhealthyReason::ProbeFailed

@@ -2,13 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use rayfleet_resources::{
-    digest,
-    quantity::Quantity,
-    ray::{NO_UPGRADE, RayCluster, RayClusterSpec, RayService, SETTLED, ScaleStrategy, ServeConfig, WorkerGroupSpec},
+use rayfleet_resources::ray::{
+    NO_UPGRADE, RayCluster, RayClusterSpec, RayService, SETTLED, ServeConfig, WorkerGroupSpec, shape,
 };
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use crate::kubernetes::conditions;
 
@@ -32,26 +29,6 @@ struct AppliedGroup {
     suspend: bool,
 }
 
-fn base_of(spec: &RayClusterSpec) -> Value {
-    json!(RayClusterSpec {
-        worker_group_specs: Vec::new(),
-        suspend: false,
-        ..spec.clone()
-    })
-}
-
-fn shape_of(group: &WorkerGroupSpec) -> Value {
-    let (replicas, min_replicas, max_replicas, scale_strategy) = (0, 0, 0, ScaleStrategy::default());
-    json!(WorkerGroupSpec {
-        replicas,
-        min_replicas,
-        max_replicas,
-        scale_strategy,
-        suspend: false,
-        ..group.clone()
-    })
-}
-
 impl AppliedSpec {
     pub fn of(spec: &RayClusterSpec, config: &ServeConfig) -> Self {
         let group = |group: &WorkerGroupSpec| {
@@ -62,7 +39,7 @@ impl AppliedSpec {
                 suspend,
                 ..
             } = group;
-            let shape = digest(&canonical(shape_of(group), "", &[]));
+            let shape = shape::group_digest(group);
             (
                 group.group_name.clone(),
                 AppliedGroup {
@@ -75,10 +52,7 @@ impl AppliedSpec {
             )
         };
         Self {
-            base: digest(&json!([
-                canonical(base_of(spec), "", &[]),
-                canonical(config.startup_options(), "", &[])
-            ])),
+            base: shape::base_digest(spec, config),
             groups: spec.worker_group_specs.iter().map(group).collect(),
             suspend: spec.suspend,
         }
@@ -89,18 +63,7 @@ impl AppliedSpec {
     pub fn adopt(service: &RayService, cluster: &RayCluster, config: &ServeConfig) -> Option<Self> {
         let live = &cluster.spec;
         let wanted = &service.spec.ray_cluster_config;
-        // KubeRay does not carry changes of these over to a running RayCluster.
-        let is_same = |a, b| {
-            [a, b]
-                .map(|side| canonical(side, "", &["tolerations", "schedulingGates"]))
-                .is_sorted_by(Value::eq)
-        };
-        let has_group = |live: &WorkerGroupSpec| {
-            let mut wanted = wanted.worker_group_specs.iter();
-            wanted.any(|wanted| is_same(shape_of(live), shape_of(wanted)))
-        };
-        let matches = is_same(base_of(live), base_of(wanted)) && live.worker_group_specs.iter().all(has_group);
-        (matches || is_accepted_by_kuberay(service, cluster)).then(|| {
+        (shape::satisfies_kuberay(live, wanted) || is_accepted_by_kuberay(service, cluster)).then(|| {
             let mut applied_spec = Self::of(wanted, config);
             applied_spec
                 .groups
@@ -166,34 +129,4 @@ fn is_accepted_by_kuberay(service: &RayService, cluster: &RayCluster) -> bool {
             && status.pending_service_status.ray_cluster_name.is_empty()
             && service.spec.upgrade_kind() != NO_UPGRADE
     })
-}
-
-/// The same for all spellings of a spec: as its author wrote it, and as KubeRay's CRD and Go's encoder leave it.
-fn canonical(value: Value, parent: &str, ignored: &[&str]) -> Value {
-    let Value::Object(fields) = value else {
-        let Value::Array(items) = value else { return value };
-        return items.into_iter().map(|item| canonical(item, parent, ignored)).collect();
-    };
-    let fields = fields
-        .into_iter()
-        .filter(|(name, _)| !ignored.contains(&name.as_str()))
-        .filter_map(|(name, field)| {
-            let is_amount = matches!(parent, "limits" | "requests") || matches!(&*name, "sizeLimit" | "divisor");
-            let amount = is_amount
-                .then(|| serde_json::from_value::<Quantity>(field.clone()).ok())
-                .flatten();
-            let field = amount.map_or_else(|| canonical(field, &name, ignored), |amount| json!(amount));
-            let is_default = match (&*name, &field) {
-                ("protocol", Value::String(protocol)) => protocol == "TCP",
-                ("divisor", Value::String(divisor)) => divisor == "0",
-                ("targetPort" | "initialDelaySeconds" | "hostPort", number) => *number == 0,
-                ("readOnly" | "hostNetwork" | "hostIPC" | "hostPID" | "stdin" | "tty", flag) => *flag == false,
-                (_, Value::String(text)) => text.is_empty() && !matches!(parent, "labels" | "nodeSelector"),
-                (_, Value::Object(inner)) => inner.is_empty(),
-                (_, Value::Array(inner)) => inner.is_empty(),
-                (_, other) => other.is_null(),
-            };
-            (!is_default).then_some((name, field))
-        });
-    Value::Object(fields.collect())
 }

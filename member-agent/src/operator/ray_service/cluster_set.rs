@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use kube::ResourceExt;
-use rayfleet_resources::ray::{RayCluster, RayService};
+use rayfleet_reasons::member::UnhealthyReason;
+use rayfleet_resources::ray::{RayCluster, RayService, annotations::kept_cluster};
 
 use super::{
     applied_spec::AppliedSpec,
     desired::Desired,
     record::{self, MissedDeadline, Record},
 };
-use crate::serve::submission::Submission;
+use crate::serve::{health::HealthIssue, submission::Submission};
 
 pub struct OwnedCluster {
     pub cluster: Arc<RayCluster>,
@@ -26,6 +27,8 @@ pub struct ClusterSet {
     pub active: Option<usize>,
     /// The index of the RayCluster that is to run the spec. `None` if it has yet to be created.
     pub wanted: Option<usize>,
+    /// The index of a replaced RayCluster that a rollback may need.
+    pub kept: Option<usize>,
 }
 
 impl ClusterSet {
@@ -80,6 +83,19 @@ impl ClusterSet {
             clusters,
             active,
             wanted,
+            kept: None,
+        }
+    }
+
+    /// Keeps the RayCluster that the service names, unless the wanted one has an `issue` that its room would end.
+    pub fn keep(&mut self, service: &RayService, issue: Option<&HealthIssue>) {
+        let needs_its_room = self.wanted != self.active && issue.is_some_and(|it| it.reason == UnhealthyReason::NoRoom);
+        if let Some((_, name)) = kept_cluster(service.annotations())
+            && !needs_its_room
+            && !service.spec.suspend
+        {
+            let is_kept = |owned: &OwnedCluster| owned.cluster.name_any() == name && owned.record.has_served;
+            self.kept = self.clusters.iter().position(is_kept);
         }
     }
 

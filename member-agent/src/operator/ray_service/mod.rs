@@ -158,6 +158,7 @@ impl Reconcile for Reconciler {
 
         // A rotated RayCluster stays until its successor has inherited its record.
         if outcome.is_ok() && (service.spec.suspend || pass.cluster_set.wanted.is_some()) {
+            pass.cluster_set.keep(&service, observed.issue());
             self.retire_unused(&service, &healing, &mut pass.cluster_set, &mut state.clusters)
                 .await;
         }
@@ -187,7 +188,7 @@ impl Reconciler {
         cluster_set: &mut ClusterSet,
         states: &mut ClusterStates,
     ) {
-        let in_use = [cluster_set.active, cluster_set.wanted];
+        let in_use = [cluster_set.active, cluster_set.wanted, cluster_set.kept];
         for (index, owned) in cluster_set.clusters.iter_mut().enumerate() {
             let retirement = &mut states.of(&owned.cluster).retirement;
             if in_use.contains(&Some(index)) {

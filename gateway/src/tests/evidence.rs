@@ -1,0 +1,79 @@
+//! What the control plane is told of a revision's answers.
+
+use std::time::Duration;
+
+use super::{
+    harness::{Gateway, advance_time, read_through, request, route, until},
+    mock_copy::{Behaviour::*, MockCopy},
+};
+use crate::control::report;
+
+/// For each copy that has answered since the last call: its revision, its answers and its errors.
+fn counted(gateway: &Gateway) -> Vec<(u32, u64, u64)> {
+    let counts = report::take_usage(&gateway.table.changes).answers.into_iter();
+    let answered = counts.filter(|count| count.answers > 0);
+    answered.map(|it| (it.revision, it.answers, it.errors)).collect()
+}
+
+#[tokio::test]
+async fn a_new_revision_gets_new_connections_and_credit_only_for_their_answers() {
+    let copy = MockCopy::start(EchoKeepAlive).await;
+    let mut route = route(&[&copy]);
+    let gateway = Gateway::start(route.clone()).await;
+    let connection_of_next_request = async || {
+        assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 0");
+        until(|| gateway.upstream(0).in_flight() == 0).await;
+        let received = copy.received.borrow();
+        received.last().unwrap().rsplit("from ").next().unwrap().to_owned()
+    };
+    let before = connection_of_next_request().await;
+    route.backends[0].revision = 2;
+    gateway.set(route);
+    let during = connection_of_next_request().await;
+    assert!(during != before && counted(&gateway).is_empty());
+    advance_time(Duration::from_secs(2)).await;
+    assert_ne!(connection_of_next_request().await, during);
+    assert_eq!(counted(&gateway), [(2, 1, 0)]);
+}
+
+#[tokio::test]
+async fn a_stream_counts_when_it_ends_and_as_an_error_if_it_is_cut() {
+    let copy = MockCopy::start(Stream).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    let mut client = gateway.send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await;
+    read_through(&mut client, "data").await;
+    let counts = report::take_usage(&gateway.table.changes).answers;
+    assert_eq!((counts.len(), counts[0].answers), (1, 0));
+    drop(client);
+    until(|| gateway.upstream(0).in_flight() == 0).await;
+    assert_eq!(counted(&gateway), [(0, 1, 0)]);
+
+    copy.switch_to(BreakOff);
+    assert_eq!(gateway.outcome_of(request("POST", &[], "whole")).await, "cut");
+    until(|| gateway.upstream(0).in_flight() == 0).await;
+    assert_eq!(counted(&gateway), [(0, 1, 1)]);
+}
+
+#[tokio::test]
+async fn a_request_that_hangs_with_nowhere_to_go_is_one_error() {
+    let copy = MockCopy::start(Echo).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 0");
+    copy.switch_to(Hang);
+    let client = gateway.send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await;
+    until(|| copy.count() == 2).await;
+    assert_eq!(counted(&gateway), [(0, 1, 0)]);
+    let hang_after = gateway
+        .service()
+        .route()
+        .applications
+        .rest()
+        .outliers
+        .lock()
+        .hang_after();
+    advance_time(hang_after * 5).await;
+    assert_eq!(counted(&gateway), [(0, 1, 1)]);
+    drop(client);
+    until(|| gateway.upstream(0).in_flight() == 0).await;
+    assert_eq!(counted(&gateway), []);
+}

@@ -1,0 +1,23 @@
+//! Which existing objects an assignment may write.
+
+use anyhow::Result;
+use kube::ResourceExt;
+
+use crate::{
+    fleet::membership::belongs_to,
+    kubernetes::{FLEET_LABEL, ensure, key_of, write::Object},
+};
+
+#[derive(Clone, Copy)]
+pub struct Claim<'a> {
+    pub fleet_id: &'a str,
+    /// Objects that belong to no fleet may be taken over.
+    pub adopts: bool,
+}
+
+impl Claim<'_> {
+    pub fn require<K: Object>(self, object: &K) -> Result<()> {
+        let can_adopt = self.adopts && !object.labels().contains_key(FLEET_LABEL);
+        ensure::require_ours::<K>(&key_of(object), belongs_to(object, self.fleet_id) || can_adopt)
+    }
+}
