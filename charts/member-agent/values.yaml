@@ -12,6 +12,10 @@ controlPlaneAddresses: []
 # namespace, or the agent's own, only if that is listed by its full name.
 allowedNamespaces: []
 
+# The kinds of object that the fleet may write beside a copy. The agent gets the rights for these. You may add
+# Service, NetworkPolicy, ServiceMonitor, PodMonitor and ExternalSecret, once you have read docs/security.md#companions.
+acceptedKinds: [ServiceAccount, PersistentVolumeClaim, PodDisruptionBudget]
+
 # If namespaces are listed, the agent gets rights only in those and in its own. They must exist, and rayOperator must be
 # builtin or external.
 watchNamespaces: []

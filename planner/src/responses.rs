@@ -65,9 +65,10 @@ pub struct Baseline {
 
 impl Baseline {
     pub fn of(counts: ResponseCounts) -> Self {
+        let percent = |count| (counts.total >= MIN_FOR_BASELINE).then(|| counts.percent(count));
         Self {
-            error_percent: counts.percent(counts.errors),
-            not_found_percent: (counts.total >= MIN_FOR_BASELINE).then(|| counts.percent(counts.not_found)),
+            error_percent: percent(counts.errors).unwrap_or(0),
+            not_found_percent: percent(counts.not_found),
             typical_millis: (counts.timed >= MIN_FOR_BASELINE).then(|| counts.typical_millis.round() as u64),
         }
     }

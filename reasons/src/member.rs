@@ -21,7 +21,7 @@ pub const SECTIONS: &[Section] = &[
     },
     Section {
         title: "Whether a copy was written",
-        introduction: "The reason of a copy's condition `Applied`.",
+        introduction: "The reasons of a copy's conditions `Applied` and `CompanionsAccepted`.",
         rows: AppliedReason::ROWS,
     },
     Section {
@@ -185,6 +185,12 @@ reasons! {
         /// keeps trying.
         #[action = "Read the message. To take over an existing object, apply with `--adopt`."]
         ApplyFailed = "ApplyFailed",
+        /// The agent could not write a companion. It keeps trying.
+        #[action = "Read the message. Check the object, the kind's CRD, the quotas and the agent's rights."]
+        CompanionFailed = "CompanionFailed",
+        /// The member does not accept the kind of some companions, so the copy runs without them.
+        #[action = "Add the kind to that agent's `acceptedKinds`, or create the objects in the member."]
+        KindNotAccepted = "KindNotAccepted",
     }
 }
 

@@ -289,7 +289,12 @@ fn the_manual_has_every_setting_with_its_default() {
         .split("```yaml")
         .nth(1)
         .and_then(|it| it.split("```").next());
-    let documented = yaml::documents(manual.unwrap()).unwrap().remove(0)["spec"].take();
+    let mut documented = yaml::documents(manual.unwrap()).unwrap().remove(0)["spec"].take();
+    // This one is left out while it is empty.
+    assert_eq!(
+        documented.as_object_mut().unwrap().remove("companions"),
+        Some(json!([]))
+    );
     assert_eq!(
         documented,
         json!(serde_json::from_value::<FleetServiceSpec>(json!({"rayService": {}})).unwrap())

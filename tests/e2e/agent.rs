@@ -4,11 +4,12 @@ use std::{env, fs};
 
 use anyhow::{Result, ensure};
 use rayfleet_lab::{Fleet, holds_for, until};
+use rayfleet_proto::Condition;
 use serde_json::{Value, json};
 
 use crate::support::{
     example::{Example, NAME},
-    objects::{Objects, text, with_light_member, with_stand_alone_agent},
+    objects::{Objects, text, with_light_member, with_stand_alone_agent, yaml},
 };
 
 const EVERYTHING: &str = "rayservices,rayclusters,pods,services,configmaps,secrets";
@@ -86,9 +87,8 @@ pub async fn what_the_fleet_does_not_own_is_left_alone(fleet: &mut Fleet) -> Res
     with_light_member(fleet).await?;
     let (example, east) = (Example::read()?, &fleet.members["east"]);
     let until_refused = async |name: &str, what: &str| {
-        let is_refusal = |it: &rayfleet_proto::Condition| {
-            it.r#type == "Applied" && it.status == "False" && it.message.starts_with(what)
-        };
+        let is_refusal =
+            |it: &Condition| it.r#type == "Applied" && it.status == "False" && it.message.starts_with(what);
         fleet
             .until_status(name, what, |status| {
                 status.copies.iter().flat_map(|copy| &copy.conditions).any(is_refusal)
@@ -134,6 +134,73 @@ pub async fn what_the_fleet_does_not_own_is_left_alone(fleet: &mut Fleet) -> Res
         json!({"theirs": "yes"})
     );
     Ok(())
+}
+
+pub async fn companions_go_with_a_copy_and_only_a_claim_outlasts_its_revision(fleet: &mut Fleet) -> Result<()> {
+    with_light_member(fleet).await?;
+    let east = &fleet.members["east"];
+    east.kubectl(&["create", "pdb", "theirs", "--selector=a=b", "--min-available=1"])
+        .await?;
+    let example = (Example::read()?.without_standby()).with(
+        "rayService.rayClusterConfig.headGroupSpec.template.spec.serviceAccountName",
+        json!("runner"),
+    );
+    let apply = async |others: &[&str]| {
+        let mut documents = vec![example.service.clone(), example.code.clone()];
+        for other in others {
+            documents.push(yaml(other)?);
+        }
+        fleet.apply(&documents).await
+    };
+    let account = "{apiVersion: v1, kind: ServiceAccount, metadata: {name: runner}}";
+    apply(&[
+        account,
+        "{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: budget}, spec: {minAvailable: 2}}",
+        "{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: theirs}, spec: {minAvailable: 2}}",
+        "{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: closed}, spec: {podSelector: {}}}",
+        "{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: cache},
+          spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}",
+    ])
+    .await?;
+    east.until_count("pods", 2).await?;
+    for owned in ["serviceaccount/runner", "pdb/budget"] {
+        east.until_object(owned, "is the copy's", |it| {
+            it["metadata"]["ownerReferences"][0]["name"] == NAME
+        })
+        .await?;
+    }
+    let says_so = |it: &Condition| it.reason == "KindNotAccepted" && it.message.ends_with("NetworkPolicy closed");
+    fleet
+        .until_status(NAME, "the skipped kind shows", |status| {
+            status.copies.iter().flat_map(|copy| &copy.conditions).any(says_so)
+        })
+        .await?;
+    assert!(east.list("networkpolicies").await?.is_empty());
+
+    let invalid =
+        "{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: budget}, spec: {minAvailable: -1}}";
+    apply(&[account, invalid]).await?;
+    let is_refusal = |it: &Condition| it.reason == "ApplyFailed" && it.message.contains("PodDisruptionBudget budget");
+    fleet
+        .until_status(NAME, "the revision waits", |status| {
+            status.copies.iter().flat_map(|copy| &copy.conditions).any(is_refusal)
+        })
+        .await?;
+
+    apply(&[account]).await?;
+    until("the budget has gone", 60, async || {
+        ensure!(
+            east.get("pdb/budget")
+                .await
+                .is_err_and(|it| it.to_string().contains("not found")),
+            "it is there"
+        );
+        Ok(())
+    })
+    .await?;
+    assert_eq!(east.get("pdb/theirs").await?["spec"]["minAvailable"], 1);
+    assert!(east.get("pvc/cache").await?["metadata"]["ownerReferences"].is_null());
+    east.get("serviceaccount/runner").await.map(drop)
 }
 
 pub async fn without_a_token_it_is_a_stand_alone_operator(fleet: &mut Fleet) -> Result<()> {

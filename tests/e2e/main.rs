@@ -108,6 +108,7 @@ fn all_tests() -> Vec<Test> {
             identity::certificates_are_renewed_and_the_ca_is_replaced_without_a_restart,
             page::it_asks_for_a_token_and_stays_small_with_a_thousand_services,
             gitops::a_service_has_one_source_and_only_a_deliberate_delete_deletes_it,
+            agent::companions_go_with_a_copy_and_only_a_claim_outlasts_its_revision,
             agent::a_copy_is_repaired_and_then_nothing_is_written,
             ray_service::an_upgrade_switches_only_when_all_is_well_and_survives_restarts,
             identity::the_control_plane_can_move_and_be_reached_through_a_proxy,

@@ -36,6 +36,11 @@ spec:
         properties:
           spec:
             properties:
+              companions:
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
               configMaps:
                 items:
                   properties:

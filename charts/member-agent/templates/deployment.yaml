@@ -29,6 +29,7 @@
   "ray-operator" .Values.rayOperator
   "feature-gates" (join "," $gates)
   "allow-namespace" .Values.allowedNamespaces
+  "accept-kinds" (join "," .Values.acceptedKinds | default "none")
   "watch-namespace" .Values.watchNamespaces
   "control-plane" .Values.controlPlaneAddresses
   "node-pool" .Values.nodePools

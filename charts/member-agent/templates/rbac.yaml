@@ -52,6 +52,22 @@
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
   verbs: [get]
+# Companions, where the rules above do not cover them. A claim is never deleted.
+{{- $resources := dict
+  "ServiceAccount" (list "" "serviceaccounts")
+  "PersistentVolumeClaim" (list "" "persistentvolumeclaims")
+  "NetworkPolicy" (list "networking.k8s.io" "networkpolicies")
+  "ServiceMonitor" (list "monitoring.coreos.com" "servicemonitors")
+  "PodMonitor" (list "monitoring.coreos.com" "podmonitors")
+  "ExternalSecret" (list "external-secrets.io" "externalsecrets")
+}}
+{{- range $kind := .Values.acceptedKinds }}
+{{- with get $resources $kind }}
+- apiGroups: [{{ first . | quote }}]
+  resources: [{{ last . }}]
+  verbs: [get, create, patch{{ if ne $kind "PersistentVolumeClaim" }}, delete{{ end }}]
+{{- end }}
+{{- end }}
 # Noticing KubeRay.
 - apiGroups: [apps]
   resources: [deployments]

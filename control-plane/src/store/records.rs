@@ -129,6 +129,8 @@ pub struct RevisionRecord {
 struct FlatRevision {
     ray_service: JsonText,
     config_maps: Vec<ConfigMap>,
+    #[serde(default)]
+    companions: Vec<JsonText>,
     overrides: Vec<Override>,
     restarted_in: Option<RevisionNumber>,
     created: Time,
@@ -139,6 +141,7 @@ impl From<FlatRevision> for RevisionRecord {
         FlatRevision {
             ray_service,
             config_maps,
+            companions,
             overrides,
             restarted_in,
             created,
@@ -148,6 +151,7 @@ impl From<FlatRevision> for RevisionRecord {
             contents: Revision {
                 ray_service,
                 config_maps,
+                companions,
                 overrides,
             },
             restarted_in,

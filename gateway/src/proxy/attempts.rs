@@ -93,12 +93,12 @@ impl Sent {
 impl Drop for Attempts<'_> {
     fn drop(&mut self) {
         for sent in self.sent.iter_mut().filter(|sent| sent.progress != Progress::Ended) {
-            let hang_after = self.outliers.lock().hang_after();
-            let seems_to_hang = sent.quiet_since().elapsed() >= hang_after / ABANDONED_DIVISOR;
-            if seems_to_hang && !sent.is_hanging() {
+            let patience = self.outliers.lock().hang_after() / ABANDONED_DIVISOR;
+            if !sent.is_hanging() && sent.quiet_since().elapsed() >= patience {
                 sent.record_failure(self.service, self.changes, &self.outliers);
             }
-            if seems_to_hang || sent.at.elapsed() >= hang_after {
+            // Other answers do not excuse it here, or a busy revision would fare better than a canary.
+            if sent.at.elapsed() >= patience {
                 sent.blame_revision();
             }
         }

@@ -13,7 +13,7 @@ use rayfleet_proto::{Dependency, DependencyReport, ServiceRef};
 use rayfleet_resources::names::{self, ObjectKey};
 use tokio::{sync::Notify, time::timeout};
 
-use super::report_tracker::ReportTracker;
+use super::{membership::Membership, report_tracker::ReportTracker};
 use crate::kubernetes::{Next, Reconcile, write::Object};
 
 /// Dependencies are polled rather than watched, since watching would take the right to list every Secret.
@@ -24,15 +24,15 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 const FAILURES_UNTIL_MISSING: u32 = 3;
 
 pub struct Dependencies {
-    client: Client,
+    membership: Arc<Membership>,
     reports_ready: Arc<Notify>,
     tracker: Mutex<ReportTracker<Vec<Dependency>, DependencyReport>>,
 }
 
 impl Dependencies {
-    pub fn new(client: Client, reports_ready: Arc<Notify>) -> Self {
+    pub fn new(membership: Arc<Membership>, reports_ready: Arc<Notify>) -> Self {
         Self {
-            client,
+            membership,
             reports_ready,
             tracker: ReportTracker::new().into(),
         }
@@ -55,6 +55,24 @@ impl Dependencies {
     pub fn take_reports(&self) -> Vec<DependencyReport> {
         self.tracker.lock().take_reports()
     }
+
+    /// Whether each of these, which are all about one object, is there or will be.
+    async fn look_up(&self, namespace: &str, checks: &[Dependency]) -> Result<Vec<bool>> {
+        let Dependency { kind, name, .. } = &checks[0];
+        let needs_keys = checks.iter().any(|check| !check.key.is_empty());
+        let client = &self.membership.caches.client;
+        let found = find(client, &ObjectKey::new(namespace, name), kind, needs_keys).await?;
+        let is_provided = |check: &Dependency| {
+            let provider = check.provider.parse();
+            provider.is_ok_and(|kind| self.membership.accepted_kinds.contains(&kind))
+        };
+        let is_present = |check: &Dependency| match &found {
+            Found::Nothing => is_provided(check),
+            Found::Unusable => false,
+            Found::Keys(keys) => check.key.is_empty() || keys.contains(&check.key) || is_provided(check),
+        };
+        Ok(checks.iter().map(is_present).collect())
+    }
 }
 
 /// `None` if the object does not exist, is being deleted, or may not be read.
@@ -66,47 +84,50 @@ fn usable<K: Resource>(found: kube::Result<Option<K>>) -> Result<Option<K>> {
     }
 }
 
-/// The keys of the object, if pods could use it. Its contents are fetched only if `needs_keys`.
-async fn look_up(client: &Client, key: &ObjectKey, kind: &str, needs_keys: bool) -> Result<Option<BTreeSet<String>>> {
+enum Found {
+    Nothing,
+    Unusable,
+    /// An object that pods can use. Its keys are listed only if they were asked for.
+    Keys(BTreeSet<String>),
+}
+
+async fn find(client: &Client, key: &ObjectKey, kind: &str, needs_keys: bool) -> Result<Found> {
     fn api<K: Object>(client: &Client, key: &ObjectKey) -> Api<K> {
         Api::namespaced(client.clone(), &key.namespace)
     }
-    async fn exists<K: Object>(client: &Client, key: &ObjectKey) -> Result<bool> {
-        Ok(usable(api::<K>(client, key).get_metadata_opt(&key.name).await)?.is_some())
+    async fn without_keys<K: Object>(client: &Client, key: &ObjectKey) -> Result<Option<BTreeSet<String>>> {
+        Ok(usable(api::<K>(client, key).get_metadata_opt(&key.name).await)?.map(|_| BTreeSet::new()))
     }
-    let is_usable = match kind {
-        _ if names::dns_subdomain(&key.name).is_err() => false,
+    let keys = match kind {
+        _ if names::dns_subdomain(&key.name).is_err() => None,
         "Secret" if needs_keys => {
             let secret = usable(api::<Secret>(client, key).get_opt(&key.name).await)?;
-            return Ok(secret.map(|it| it.data.unwrap_or_default().into_keys().collect()));
+            secret.map(|it| it.data.unwrap_or_default().into_keys().collect())
         }
-        "ConfigMap" if needs_keys => {
-            let map = usable(api::<ConfigMap>(client, key).get_opt(&key.name).await)?;
-            return Ok(map.map(|it| {
-                let binary = it.binary_data.unwrap_or_default().into_keys();
-                it.data.unwrap_or_default().into_keys().chain(binary).collect()
-            }));
-        }
-        "Secret" => exists::<Secret>(client, key).await?,
-        "ConfigMap" => exists::<ConfigMap>(client, key).await?,
-        "ServiceAccount" => exists::<ServiceAccount>(client, key).await?,
+        "ConfigMap" if needs_keys => usable(api::<ConfigMap>(client, key).get_opt(&key.name).await)?.map(|it| {
+            let binary = it.binary_data.unwrap_or_default().into_keys();
+            it.data.unwrap_or_default().into_keys().chain(binary).collect()
+        }),
+        "Secret" => without_keys::<Secret>(client, key).await?,
+        "ConfigMap" => without_keys::<ConfigMap>(client, key).await?,
+        "ServiceAccount" => without_keys::<ServiceAccount>(client, key).await?,
         "PersistentVolumeClaim" => match usable(api(client, key).get_opt(&key.name).await)? {
-            Some(claim) => can_bind(client, claim).await?,
-            None => false,
+            Some(claim) if !can_bind(client, &claim).await? => return Ok(Found::Unusable),
+            claim => claim.map(|_| BTreeSet::new()),
         },
         other => bail!("this version cannot look for a {other:?}"),
     };
-    Ok(is_usable.then(BTreeSet::new))
+    Ok(keys.map_or(Found::Nothing, Found::Keys))
 }
 
 /// A claim that is pending will bind only if its class waits for the first pod.
-async fn can_bind(client: &Client, claim: PersistentVolumeClaim) -> Result<bool> {
-    let class = claim.spec.and_then(|spec| spec.storage_class_name);
+async fn can_bind(client: &Client, claim: &PersistentVolumeClaim) -> Result<bool> {
+    let class = claim.spec.as_ref().and_then(|spec| spec.storage_class_name.as_deref());
     let class = class.filter(|name| names::dns_subdomain(name).is_ok());
-    match (claim.status.and_then(|status| status.phase).as_deref(), class) {
+    match (claim.status.as_ref().and_then(|status| status.phase.as_deref()), class) {
         (Some("Bound"), _) => Ok(true),
         (Some("Lost"), _) | (_, None) => Ok(false),
-        (_, Some(class)) => match Api::<StorageClass>::all(client.clone()).get_opt(&class).await {
+        (_, Some(class)) => match Api::<StorageClass>::all(client.clone()).get_opt(class).await {
             // An agent that is limited to some namespaces cannot tell, and such a claim binds only once it is used.
             Err(kube::Error::Api(status)) if status.is_forbidden() => Ok(true),
             found => Ok(found?.and_then(|it| it.volume_binding_mode).as_deref() == Some("WaitForFirstConsumer")),
@@ -134,26 +155,23 @@ impl Reconcile for Dependencies {
         };
         let failures_before = mem::take(failures);
         for same_object in checks.chunk_by(|a, b| (&a.kind, &a.name) == (&b.kind, &b.name)) {
-            let Dependency { kind, name, .. } = &same_object[0];
-            let object = ObjectKey::new(&key.namespace, name);
-            let needs_keys = same_object.iter().any(|it| !it.key.is_empty());
-            let lookup = timeout(LOOKUP_TIMEOUT, look_up(&self.client, &object, kind, needs_keys));
+            let lookup = timeout(LOOKUP_TIMEOUT, self.look_up(&key.namespace, same_object));
             let found = lookup.await.context("the API server is slow").flatten();
             if found.is_err() {
                 *failures = failures_before.saturating_add(1);
             }
-            let keys = if *failures < FAILURES_UNTIL_MISSING {
+            let are_present = if *failures < FAILURES_UNTIL_MISSING {
                 found?
             } else {
-                found.unwrap_or_default()
+                found.unwrap_or_else(|_| vec![false; same_object.len()])
             };
-            for dependency in same_object.iter().cloned() {
-                match &keys {
-                    Some(keys) if dependency.key.is_empty() || keys.contains(&dependency.key) => {
-                        report.present.push(dependency)
-                    }
-                    _ => report.missing.push(dependency),
-                }
+            for (dependency, is_present) in same_object.iter().zip(are_present) {
+                let list = if is_present {
+                    &mut report.present
+                } else {
+                    &mut report.missing
+                };
+                list.push(dependency.clone());
             }
         }
         let pause = if report.missing.is_empty() {

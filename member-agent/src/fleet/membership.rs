@@ -1,10 +1,10 @@
 //! Which fleet this cluster is in, and which of its objects and namespaces are that fleet's.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Result, ensure};
 use kube::ResourceExt;
-use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy, ray::RayService};
+use rayfleet_resources::{fleet::CompanionKind, names::ObjectKey, namespaces::NamespacePolicy, ray::RayService};
 
 use crate::kubernetes::{Caches, FLEET_LABEL};
 
@@ -18,6 +18,7 @@ pub struct Membership {
     /// The member's name.
     pub name: String,
     pub namespaces: NamespacePolicy,
+    pub accepted_kinds: BTreeSet<CompanionKind>,
 }
 
 impl Membership {

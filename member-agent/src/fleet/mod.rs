@@ -59,6 +59,7 @@ async fn lead(
         node_pool,
         addresses,
         allow_namespace,
+        accept_kinds,
         separate_ingress,
         ingress_listen,
         ..
@@ -89,6 +90,7 @@ async fn lead(
         fleet_id: identity.fleet_id.clone(),
         name: identity.name.clone(),
         namespaces: options::namespace_policy(allowed, caches.client.default_namespace()),
+        accepted_kinds: accept_kinds,
     });
 
     let reports_ready = Arc::new(Notify::new());
@@ -105,7 +107,7 @@ async fn lead(
     caches
         .ray_clusters
         .listen(clusters.waker(|cluster| controller(cluster).is_none().then(|| key_of(cluster))));
-    let dependencies = Dependencies::new(caches.client.clone(), reports_ready.clone());
+    let dependencies = Dependencies::new(membership.clone(), reports_ready.clone());
     let dependencies = Workers::start(Arc::new(dependencies), leading.clone());
     let session = Session {
         inventory: Inventory::start(caches, node_pool).await,

@@ -1,9 +1,9 @@
 //! The flags of a fleet's member.
 
-use std::net::SocketAddr;
+use std::{collections::BTreeSet, net::SocketAddr};
 
 use clap::Args;
-use rayfleet_resources::{names, namespaces::NamespacePolicy};
+use rayfleet_resources::{fleet::CompanionKind, names, namespaces::NamespacePolicy};
 use rayfleet_startup::renewal::AddressOptions;
 
 use super::{
@@ -24,6 +24,15 @@ pub struct Options {
     /// agent's own, must be named in full [default: all but those]
     #[arg(long, value_name = "PATTERN", value_parser = pattern, value_delimiter = ',')]
     pub allow_namespace: Vec<String>,
+    /// The kinds of object that the fleet may write beside a copy, or `none`. The others that it knows are
+    /// Service, NetworkPolicy, ServiceMonitor, PodMonitor and ExternalSecret
+    #[arg(
+        long,
+        value_name = "KINDS",
+        value_parser = kinds,
+        default_value = "ServiceAccount,PersistentVolumeClaim,PodDisruptionBudget"
+    )]
+    pub accept_kinds: BTreeSet<CompanionKind>,
     /// Where to serve /ready/NAMESPACE/NAME to load balancers, and /healthz
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<SocketAddr>,
@@ -48,6 +57,11 @@ pub struct Options {
     /// taints: [...]}`; may be repeated
     #[arg(long, value_name = "YAML", value_parser = inventory::node_pool)]
     pub node_pool: Vec<NodePool>,
+}
+
+fn kinds(text: &str) -> Result<BTreeSet<CompanionKind>, String> {
+    let names = text.split(',').filter(|name| *name != "none");
+    names.map(|name| name.trim().parse()).collect()
 }
 
 fn pattern(text: &str) -> Result<String, String> {

@@ -96,6 +96,11 @@ fn proof(view: &View<'_>, copy: &CopyView<'_>) -> Proof {
     view.revisions.proof_of(copy.revision).map_or(own, |it| it.max(own))
 }
 
+/// The highest rate that is no worse than `before`. Twice a high rate could never be passed.
+fn limit(before: u64, margin: u64) -> u64 {
+    (2 * before + margin).min(before.midpoint(100))
+}
+
 /// The kind of bad response that is more common than it was, and how many of those there are.
 fn excess(responses: ResponseCounts, baseline: Baseline) -> Option<(Symptom, u64)> {
     let ResponseCounts {
@@ -105,7 +110,7 @@ fn excess(responses: ResponseCounts, baseline: Baseline) -> Option<(Symptom, u64
         ..
     } = responses;
     let of_errors = Some(baseline.error_percent)
-        .filter(|before| responses.percent(errors) > 2 * before + ERROR_MARGIN_PERCENT)
+        .filter(|before| responses.percent(errors) > limit(*before, ERROR_MARGIN_PERCENT))
         .map(|percent_before| Symptom::Errors {
             errors,
             total,
@@ -113,7 +118,7 @@ fn excess(responses: ResponseCounts, baseline: Baseline) -> Option<(Symptom, u64
         });
     let of_not_found = baseline
         .not_found_percent
-        .filter(|before| responses.percent(not_found) > 2 * before + NOT_FOUND_MARGIN_PERCENT)
+        .filter(|before| responses.percent(not_found) > limit(*before, NOT_FOUND_MARGIN_PERCENT))
         .map(|percent_before| Symptom::NotFound {
             not_found,
             total,

@@ -147,6 +147,20 @@ fn errors_roll_back_only_when_they_are_clearly_more_than_before() {
 }
 
 #[test]
+fn neither_a_tiny_nor_a_bad_baseline_excuses_a_revision_that_only_errs() {
+    for (baseline, counts) in [(answers(2, 1), answers(50, 20)), (answers(100, 60), answers(50, 50))] {
+        let mut world = World::running(hot());
+        world.observed.baseline = baseline;
+        world
+            .add_revision()
+            .settle()
+            .start("b")
+            .answer("b", counts)
+            .expect_failure("errors");
+    }
+}
+
+#[test]
 fn new_404s_count_and_those_that_were_always_there_do_not() {
     let with_404s = |not_found| ResponseCounts {
         not_found,

@@ -1,5 +1,6 @@
 //! `FleetService`: one RayService spec, and how to run it across members.
 
+mod companion;
 mod definition;
 mod json_text;
 mod open_ai;
@@ -11,6 +12,8 @@ mod validate;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use companion::{Companion, CompanionId, CompanionKind};
+pub(crate) use companion::{EXPOSED, is_exposed_service};
 pub use definition::definition;
 pub use json_text::JsonText;
 pub use open_ai::{OpenAi, OpenAiApi};

@@ -1,15 +1,15 @@
 //! One version of what a service runs, and the result of applying its overrides for a member.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{ConfigMap, FleetServiceSpec, JsonText, Selector};
+use super::{Companion, ConfigMap, FleetServiceSpec, JsonText, Selector};
 use crate::{
     Problem, Problems, problem,
-    ray::{RayServiceSpec, Requirements, annotations::Annotations, is_managed_elsewhere},
+    ray::{Dependency, RayServiceSpec, Requirements, annotations::Annotations, is_managed_elsewhere},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -27,6 +27,8 @@ pub struct Override {
 pub struct Revision {
     pub ray_service: JsonText,
     pub config_maps: Vec<ConfigMap>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub companions: Vec<JsonText>,
     pub overrides: Vec<Override>,
 }
 
@@ -45,6 +47,7 @@ impl FleetServiceSpec {
         Revision {
             ray_service: self.ray_service.clone(),
             config_maps: self.config_maps.clone(),
+            companions: self.companions.clone(),
             overrides: self.overrides.clone(),
         }
     }
@@ -52,6 +55,7 @@ impl FleetServiceSpec {
     pub fn set_revision(&mut self, revision: Revision) {
         self.ray_service = revision.ray_service;
         self.config_maps = revision.config_maps;
+        self.companions = revision.companions;
         self.overrides = revision.overrides;
     }
 }
@@ -62,6 +66,17 @@ impl Revision {
         (0..self.overrides.len())
             .filter(|index| self.overrides[*index].member_selector.matches(labels))
             .collect()
+    }
+
+    /// Marks the dependencies that a companion provides.
+    fn with_providers(&self, dependencies: BTreeSet<Dependency>) -> BTreeSet<Dependency> {
+        let companions = self.companions.iter().filter_map(|it| Companion::parse(it.tree()).ok());
+        let providers: BTreeMap<_, _> = companions.filter_map(|it| Some((it.provides()?, it.id.kind))).collect();
+        let with_provider = |dependency: Dependency| Dependency {
+            provider: providers.get(&dependency.object()).copied(),
+            ..dependency
+        };
+        dependencies.into_iter().map(with_provider).collect()
     }
 
     /// Applies the overrides with these indices in order, and validates the result. Field paths in errors are relative
@@ -100,6 +115,7 @@ impl Revision {
             Some(spec) if problems.0.is_empty() => {
                 let mut requirements = Requirements::of(&spec, self.config_maps.iter().map(|map| map.name.as_str()));
                 requirements.can_rebuild &= spec.ray_cluster_config.pinned_storage_namespace(annotations).is_none();
+                requirements.dependencies = self.with_providers(requirements.dependencies);
                 let ray_service = if overrides.is_empty() {
                     self.ray_service.clone()
                 } else {

@@ -37,6 +37,9 @@ pub struct FleetServiceSpec {
     pub overrides: Vec<Override>,
     #[serde(default)]
     pub config_maps: Vec<ConfigMap>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<Embedded<serde_json::Value>>")]
+    pub companions: Vec<JsonText>,
     #[schemars(with = "Embedded<RayServiceSpec>")]
     pub ray_service: JsonText,
 }

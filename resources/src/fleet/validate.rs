@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{FleetService, FleetServiceSpec, Period};
+use super::{Companion, CompanionKind, FleetService, FleetServiceSpec, JsonText, MAX_SPEC_DEPTH, Period};
 use crate::{
     Problems, names,
     ray::{
@@ -10,10 +10,12 @@ use crate::{
         annotations::Annotations,
         healing::{Healing, SHORTEST_PERIOD},
     },
+    yaml,
 };
 
 /// A service is one record in the store, and etcd's requests hold 1.5 MiB.
 const MAX_SERVICE_BYTES: usize = 512 << 10;
+const MAX_COMPANIONS: usize = 64;
 const MAX_HOSTS: usize = 64;
 const MAX_MODELS: usize = 256;
 const MAX_MODEL_BYTES: usize = 256;
@@ -32,11 +34,42 @@ impl FleetService {
         names::check_labels(&mut problems, "metadata.labels", &self.labels);
         problems.nest("", Healing::read(&self.annotations).1);
         problems.nest("spec", self.spec.problems(&self.annotations));
+        self.check_companions(&mut problems);
         let size = serde_json::to_vec(&(&self.labels, &self.annotations, &self.spec)).map_or(0, |json| json.len());
-        let cause =
-            format_args!("the service takes {size} bytes with its ConfigMaps; the limit is {MAX_SERVICE_BYTES}");
+        let cause = format_args!(
+            "the service takes {size} bytes with its ConfigMaps and companions; the limit is {MAX_SERVICE_BYTES}"
+        );
         problems.require(size <= MAX_SERVICE_BYTES, "spec", cause);
         problems
+    }
+
+    fn check_companions(&self, problems: &mut Problems) {
+        let companions = &self.spec.companions;
+        if companions.len() > MAX_COMPANIONS {
+            return problems.add(
+                "spec.companions",
+                format_args!("takes at most {MAX_COMPANIONS} objects"),
+            );
+        }
+        let own_services = ["head", "serve"].map(|part| format!("{}-{part}-svc", self.key.name));
+        let mut taken = BTreeSet::new();
+        for (index, object) in companions.iter().map(JsonText::tree).enumerate() {
+            let field = format!("spec.companions[{index}]");
+            problems.require(
+                yaml::depth(&object) + 2 <= MAX_SPEC_DEPTH,
+                &field,
+                "is nested too deeply",
+            );
+            match Companion::parse(object) {
+                Ok(Companion { id, .. }) if id.kind == CompanionKind::Service && own_services.contains(&id.name) => {
+                    problems.add(field, format_args!("{id} is one that the RayService makes itself"));
+                }
+                Ok(Companion { id, .. }) => {
+                    problems.require(taken.insert(id.clone()), field, format_args!("{id} is there twice"));
+                }
+                Err(found) => problems.nest(&field, found),
+            }
+        }
     }
 
     pub fn warnings(&self) -> Vec<String> {

@@ -40,8 +40,8 @@ impl Budget {
             return Ok(());
         }
         Err(format!(
-            "with its aliases expanded, and each ConfigMap counted for every service that names it, the input has more \
-             than {MAX_NODES} keys and values or {MAX_TEXT_BYTES} bytes of text; apply it in parts"
+            "with its aliases expanded, and each ConfigMap or companion counted for every service that gets it, the input \
+             has more than {MAX_NODES} keys and values or {MAX_TEXT_BYTES} bytes of text; apply it in parts"
         ))
     }
 }

@@ -5,10 +5,15 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Submitted, error::closest_match, exports};
+use super::{
+    Submitted,
+    companions::{self, Beside},
+    error::closest_match,
+    exports,
+};
 use crate::{
     Problem, Problems, Unknown,
-    fleet::{self, FleetService},
+    fleet::{self, CompanionKind, FleetService},
     names::ObjectKey,
     problem, yaml,
 };
@@ -23,7 +28,9 @@ pub enum Body {
     Service(Box<Submitted>),
     /// A ConfigMap's data, or its errors. The errors are reported only if a service refers to the ConfigMap.
     ConfigMap(ObjectKey, Result<BTreeMap<String, String>, Problems>),
-    Other,
+    Companion(Box<Beside>),
+    /// With the reason.
+    Skipped(&'static str),
 }
 
 #[derive(Deserialize)]
@@ -74,6 +81,12 @@ pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
     }
     yaml::normalize(&mut value);
     let Header { api_version, kind } = problem::parse(&value)?;
+    if CompanionKind::of(&value).is_some() {
+        return match companions::reason_to_skip(&value) {
+            Some(reason) => Ok(Body::Skipped(reason)),
+            None => Ok(Body::Companion(companions::read(value, key)?.into())),
+        };
+    }
     let Value::Object(mut fields) = value else {
         return Err(Problem::new("", "must be an object").into());
     };
@@ -84,7 +97,9 @@ pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
             Some(suggestion) => {
                 Err(Problem::new("kind", format_args!("is unknown; did you mean {suggestion}?")).into())
             }
-            None => Ok(Body::Other),
+            None => Ok(Body::Skipped(
+                "this kind does not pass through the fleet, so create it in each member",
+            )),
         };
     };
     let mut problems = Problems::default();

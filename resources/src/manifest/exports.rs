@@ -30,7 +30,7 @@ const TOOL_KEYS: [&str; 5] = [
 ];
 
 /// The labels and annotations under `rayfleet.dev/` that rayfleet uses to track objects.
-const RAYFLEET_KEYS: [&str; 14] = [
+const RAYFLEET_KEYS: [&str; 17] = [
     "fleet",
     "revision",
     "capacity-percent",
@@ -40,7 +40,10 @@ const RAYFLEET_KEYS: [&str; 14] = [
     "full-capacity",
     "adopted-config-maps",
     "versioned-config-maps",
+    "previous-cluster",
     "kept-cluster",
+    "companions",
+    "companion-in",
     "applied",
     "traceparent",
     "take-over",

@@ -1,6 +1,7 @@
 //! Turns the files that a user applies into services.
 
 mod budget;
+mod companions;
 mod document;
 mod error;
 mod exports;
@@ -14,14 +15,20 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use self::{budget::Budget, document::Body, error::MAX_REPORTED, lines::LineIndex};
+use self::{
+    budget::Budget,
+    companions::{Beside, Owners},
+    document::Body,
+    error::MAX_REPORTED,
+    lines::LineIndex,
+};
 pub use self::{
     error::{Invalid, ManifestError},
     exports::equal_but_for_defaults,
 };
 use crate::{
     Problem, Problems,
-    fleet::{ConfigMap, FleetService, FleetServiceSpec},
+    fleet::{ConfigMap, FleetService, FleetServiceSpec, JsonText},
     names::ObjectKey,
     yaml,
 };
@@ -56,7 +63,7 @@ pub struct Submitted {
 
 impl Submitted {
     /// Returns the service that results from applying this one over `existing`. A plain RayService keeps the existing
-    /// fleet settings, and the existing ConfigMaps that it still refers to and does not replace.
+    /// fleet settings, the companions that it does not replace, and such ConfigMaps if it still refers to them.
     pub fn merged_into(self, existing: Option<&FleetServiceSpec>) -> FleetService {
         let mut service = self.service;
         let Some(existing) = existing else { return service };
@@ -70,11 +77,13 @@ impl Submitted {
             let FleetServiceSpec {
                 ray_service,
                 config_maps,
+                companions,
                 ..
             } = service.spec;
             service.spec = FleetServiceSpec {
                 ray_service,
                 config_maps,
+                companions: companions::merged(&existing.companions, &companions),
                 ..existing.clone()
             };
             let mut missing = service.spec.named_config_maps();
@@ -249,16 +258,18 @@ impl Reader<'_> {
 
     fn assemble(&mut self, documents: Vec<(Origin, Body)>) -> Result<Vec<Submitted>, String> {
         let mut config_maps = BTreeMap::new();
+        let mut beside = BTreeMap::new();
         let mut services = Vec::new();
         let mut service_keys = BTreeSet::new();
         for (origin, body) in documents {
             let is_repeated = match body {
-                Body::Other => {
-                    self.add_notices(
-                        &origin,
-                        Problem::new("", "skipped; only FleetService, RayService and ConfigMap are applied"),
-                    );
+                Body::Skipped(reason) => {
+                    self.add_notices(&origin, Problem::new("", format_args!("skipped; {reason}")));
                     false
+                }
+                Body::Companion(it) => {
+                    let id = (it.namespace.clone(), it.companion.id.clone());
+                    beside.insert(id, (origin.clone(), *it)).is_some()
                 }
                 Body::ConfigMap(key, data) => config_maps.insert(key, (origin.clone(), data)).is_some(),
                 Body::Service(submitted) => {
@@ -271,6 +282,7 @@ impl Reader<'_> {
                 self.add_errors(&origin, Problem::new("", "appears twice in the input"));
             }
         }
+        self.add_companions(beside.into_values().collect(), &mut services)?;
         let mut referenced = BTreeSet::new();
         for (origin, Submitted { service, .. }) in &mut services {
             for name in service.spec.named_config_maps() {
@@ -287,6 +299,7 @@ impl Reader<'_> {
                 referenced.insert(key);
             }
             self.check(origin, service);
+            service.spec.companions = companions::merged(&[], &service.spec.companions);
             service.spec.config_maps.sort_by(|a, b| a.name.cmp(&b.name));
         }
         for (key, (origin, data)) in config_maps {
@@ -298,6 +311,35 @@ impl Reader<'_> {
             }
         }
         Ok(services.into_iter().map(|(_, submitted)| submitted).collect())
+    }
+
+    fn add_companions(
+        &mut self,
+        beside: Vec<(Origin, Beside)>,
+        services: &mut [(Origin, Submitted)],
+    ) -> Result<(), String> {
+        if beside.is_empty() {
+            return Ok(());
+        }
+        let owners = Owners::of(services.iter().map(|(_, submitted)| &submitted.service));
+        let mut added = BTreeMap::<_, Vec<_>>::new();
+        for (origin, beside) in beside {
+            let text = JsonText::from(beside.companion.object.clone());
+            for index in owners
+                .find(&beside)
+                .map_err(|notice| self.add_notices(&origin, notice))
+                .unwrap_or_default()
+            {
+                self.budget.charge_document(&beside.companion.object);
+                self.budget.check()?;
+                added.entry(index).or_default().push(text.clone());
+            }
+        }
+        for (index, added) in added {
+            let companions = &mut services[index].1.service.spec.companions;
+            *companions = companions::merged(companions, &added);
+        }
+        Ok(())
     }
 
     fn check(&mut self, origin: &Origin, service: &FleetService) {

@@ -23,7 +23,7 @@ pub const NEEDS_KEY: &str = "rayfleet.dev/needs-key";
 /// `sizing::MinReplicas`, as JSON. Even an empty one lets the reconciler amend the Serve config, as `sizing` describes.
 pub const MIN_REPLICAS: &str = "rayfleet.dev/min-replicas";
 
-/// `REVISION/NAME`: the RayCluster that runs the last good revision, and stays although another has replaced it.
+/// The name of the RayCluster that runs the last good revision, and stays although another has replaced it.
 pub const KEPT_CLUSTER: &str = "rayfleet.dev/kept-cluster";
 
 pub type Annotations = BTreeMap<String, String>;
@@ -32,12 +32,6 @@ pub fn is_on(annotations: &Annotations, name: &str) -> bool {
     annotations
         .get(name)
         .is_some_and(|value| value.eq_ignore_ascii_case("true"))
-}
-
-/// The revision and the name in [`KEPT_CLUSTER`].
-pub fn kept_cluster(annotations: &Annotations) -> Option<(u32, &str)> {
-    let (revision, name) = annotations.get(KEPT_CLUSTER)?.split_once('/')?;
-    Some((revision.parse().ok()?, name))
 }
 
 /// The annotations that a child object inherits: all but those of rayfleet and kubectl.

@@ -4,6 +4,8 @@ use std::{collections::BTreeSet, fmt};
 
 use serde_json::Value;
 
+use crate::fleet::CompanionKind;
+
 /// The kind of object, the field that refers to it, and that field's field with the name.
 const REFERENCES: [(&str, &str, &str); 9] = [
     ("Secret", "secret", "secretName"),
@@ -23,6 +25,8 @@ pub struct Dependency {
     pub kind: String,
     pub name: String,
     pub key: Option<String>,
+    /// The kind of the companion that brings it about, in a member that accepts that kind.
+    pub provider: Option<CompanionKind>,
 }
 
 impl Dependency {
@@ -31,6 +35,7 @@ impl Dependency {
             kind: kind.to_owned(),
             name: name.to_owned(),
             key: None,
+            provider: None,
         }
     }
 
@@ -42,7 +47,7 @@ impl Dependency {
 
 impl fmt::Display for Dependency {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, name, key } = self;
+        let Self { kind, name, key, .. } = self;
         match key {
             Some(key) => write!(f, "the key {key} of {kind} {name}"),
             None if kind == "PersistentVolumeClaim" => write!(f, "a {kind} {name} that can bind"),
@@ -52,7 +57,7 @@ impl fmt::Display for Dependency {
 }
 
 /// Collects what `value` refers to at any depth, except for references that are marked optional.
-pub(super) fn collect(value: &Value, found: &mut BTreeSet<Dependency>) {
+pub(crate) fn collect(value: &Value, found: &mut BTreeSet<Dependency>) {
     match value {
         Value::Array(items) => items.iter().for_each(|item| collect(item, found)),
         Value::Object(fields) => {

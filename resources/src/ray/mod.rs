@@ -3,7 +3,7 @@
 pub mod annotations;
 mod cluster;
 mod cluster_status;
-mod dependency;
+pub(crate) mod dependency;
 mod embedded;
 pub mod healing;
 pub mod labels;

@@ -43,6 +43,7 @@ impl Instruction {
             kind: it.kind,
             name: it.name,
             key: it.key.unwrap_or_default(),
+            provider: it.provider.map(|kind| kind.to_string()).unwrap_or_default(),
         });
         proto::Instruction {
             service: service_ref(key),
@@ -71,6 +72,7 @@ impl Task {
                             data: map.data,
                         })
                         .collect(),
+                    companions: revision.contents.companions.iter().map(JsonText::to_string).collect(),
                     ..*settings.clone()
                 })
             }

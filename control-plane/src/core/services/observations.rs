@@ -167,9 +167,24 @@ impl Observations {
     pub fn record_dependencies(&mut self, member: &MemberName, report: DependencyReport, asked: &BTreeSet<Dependency>) {
         let mut reported = BTreeMap::new();
         for (objects, is_present) in [(report.present, true), (report.missing, false)] {
-            for proto::Dependency { kind, name, key } in objects {
+            for proto::Dependency {
+                kind,
+                name,
+                key,
+                provider,
+            } in objects
+            {
                 let key = Some(key).filter(|key| !key.is_empty());
-                reported.insert(Dependency { kind, name, key }, is_present);
+                let provider = provider.parse().ok();
+                reported.insert(
+                    Dependency {
+                        kind,
+                        name,
+                        key,
+                        provider,
+                    },
+                    is_present,
+                );
             }
         }
         let found = self.dependencies.entry(member.clone()).or_default();

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use kube::{Resource, ResourceExt};
-use rayfleet_proto::Position;
+use rayfleet_proto::{Assignment, Position};
 use rayfleet_resources::ray::{
     RayService, RayServiceSpec, ServeConfig,
-    annotations::{self, KEPT_CLUSTER, MIN_REPLICAS, TRACEPARENT},
+    annotations::{KEPT_CLUSTER, MIN_REPLICAS, TRACEPARENT},
     sizing::MinReplicas,
 };
 use rayfleet_startup::traces;
@@ -26,6 +26,8 @@ const CAPACITY: &str = "rayfleet.dev/capacity-percent";
 const FENCE: &str = "rayfleet.dev/fence";
 /// An annotation of the head's template, for a change that must not restart replicas in place.
 const REBUILD: &str = "rayfleet.dev/rebuild";
+/// `REVISION/NAME`: the RayCluster that was active when the revision last changed.
+const PREVIOUS_CLUSTER: &str = "rayfleet.dev/previous-cluster";
 const ROLE: &str = "rayfleet.dev/role";
 /// The user's own `target_capacity` as JSON, to which waking raises a copy that is below full capacity.
 const FULL_CAPACITY: &str = "rayfleet.dev/full-capacity";
@@ -81,14 +83,20 @@ pub fn wake_patch(service: &RayService) -> Option<Value> {
     Some(json!({"metadata": {"annotations": annotations}, "spec": {"serveConfigV2": format!("{:#}", config.json())}}))
 }
 
-/// The value of [`KEPT_CLUSTER`] that keeps whichever RayCluster runs `kept_revision`.
-fn kept_cluster(service: &RayService, kept_revision: u32) -> Option<String> {
-    let name = match annotations::kept_cluster(service.annotations()) {
-        Some((revision, name)) if revision == kept_revision => name,
-        _ if revision(service) == kept_revision => &service.status.as_ref()?.active_service_status.ray_cluster_name,
-        _ => return None,
-    };
-    Some(format!("{kept_revision}/{name}"))
+/// The revision and the name for [`PREVIOUS_CLUSTER`]. One that is to be kept stays there through further revisions.
+fn previous_cluster<'a>(service: &'a RayService, assignment: &Assignment) -> Option<(u32, &'a str)> {
+    let recorded = service.annotations().get(PREVIOUS_CLUSTER).and_then(|text| {
+        let (revision, name) = text.split_once('/')?;
+        Some((revision.parse().ok()?, name))
+    });
+    let is_kept = recorded.is_some_and(|(revision, _)| revision == assignment.kept_revision);
+    if is_kept || revision(service) == assignment.revision {
+        return recorded;
+    }
+    Some((
+        revision(service),
+        &service.status.as_ref()?.active_service_status.ray_cluster_name,
+    ))
 }
 
 /// `versioned_maps` also has the earlier versions that still exist.
@@ -160,10 +168,11 @@ pub fn ray_service(
     if !versioned_maps.is_empty() {
         annotations[delivery::VERSIONED] = Vec::from_iter(versioned_maps.iter().cloned()).join(" ").into();
     }
-    if assignment.kept_revision > 0
-        && let Some(kept) = existing.and_then(|service| kept_cluster(service, assignment.kept_revision))
-    {
-        annotations[KEPT_CLUSTER] = kept.into();
+    if let Some((revision, name)) = existing.and_then(|service| previous_cluster(service, assignment)) {
+        annotations[PREVIOUS_CLUSTER] = format!("{revision}/{name}").into();
+        if revision > 0 && revision == assignment.kept_revision {
+            annotations[KEPT_CLUSTER] = name.into();
+        }
     }
     Ok(json!({
         "apiVersion": RayService::api_version(&()),

@@ -10,6 +10,7 @@ use rayfleet_proto::ConfigMap;
 use rayfleet_resources::{
     digest,
     manifest::references,
+    names,
     ray::{RayClusterSpec, RayService},
 };
 use serde_json::{Value, json};
@@ -108,14 +109,11 @@ pub fn recorded_names(service: &RayService) -> BTreeSet<String> {
 /// The service is part of the digest, so no two services share one, and each can delete its own.
 fn versioned_name(service_name: &str, map: &ConfigMap) -> String {
     let suffix = digest(&json!([service_name, map.name, map.data]));
-    let stem = format!("{:.*}", MAX_NAME_LENGTH - 1 - SUFFIX_LENGTH, map.name);
-    format!("{}-{suffix:.SUFFIX_LENGTH$}", stem.trim_end_matches(['.', '-']))
+    names::fit(&map.name, &format!("-{suffix:.SUFFIX_LENGTH$}"), MAX_NAME_LENGTH)
 }
 
 #[cfg(test)]
 mod tests {
-    use rayfleet_resources::names;
-
     use super::*;
 
     fn map(name: &str, code: &str) -> ConfigMap {

@@ -9,6 +9,7 @@ use rayfleet_resources::{
 };
 use serde_json::{Map, Value, json};
 
+use super::companions;
 use crate::kubernetes::{
     ensure::{self, APPLIED_ANNOTATION},
     key_of,
@@ -21,7 +22,7 @@ const SETTINGS: [&str; 2] = ["rayfleet.dev/", "ray.io/"];
 pub async fn remove_added_settings(client: &Client, service: RayService, wanted: &Value) -> Result<RayService> {
     let is_added = |name: &&String| {
         SETTINGS.iter().any(|prefix| name.starts_with(prefix))
-            && ![APPLIED_ANNOTATION, KUBERAY_VERSION].contains(&name.as_str())
+            && ![APPLIED_ANNOTATION, companions::RECORD, KUBERAY_VERSION].contains(&name.as_str())
             && wanted["metadata"]["annotations"][name].is_null()
     };
     let added = service.annotations().keys().filter(is_added);

@@ -4,6 +4,7 @@ mod apply;
 pub mod assignment;
 mod beside_kuberay;
 mod claim;
+mod companions;
 mod config_maps;
 mod delivery;
 mod drift;

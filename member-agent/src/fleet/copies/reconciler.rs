@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, ResourceExt, api::DeleteParams};
-use rayfleet_proto::{AddressChange, instruction::Action};
+use rayfleet_proto::{AddressChange, Assignment, Position, instruction::Action};
 use rayfleet_resources::{
     manifest::references::config_maps,
     names::ObjectKey,
@@ -17,6 +17,8 @@ use tracing::{Instrument, Span};
 
 use super::{
     apply::{Applied, Applier},
+    assignment,
+    companions::{Companions, Written},
     table::{ApplyOutcome, CopyInstruction, CopyTable},
 };
 use crate::{
@@ -31,9 +33,26 @@ pub struct CopyReconciler {
     pub table: Arc<CopyTable>,
 }
 
+#[derive(Default)]
+pub struct State {
+    applied: Applied,
+    companions: Option<Written>,
+}
+
+impl State {
+    fn companion_failure(&self) -> Option<String> {
+        self.companions.as_ref()?.failure.clone()
+    }
+
+    fn next_check(&self) -> Option<Instant> {
+        let of_companions = self.companions.as_ref().map(|written| written.next_check);
+        self.applied.next_check.into_iter().chain(of_companions).min()
+    }
+}
+
 impl Reconcile for CopyReconciler {
     const KIND: &str = "copy";
-    type State = Applied;
+    type State = State;
 
     fn keys(&self) -> Vec<ObjectKey> {
         self.membership
@@ -54,11 +73,12 @@ impl Reconcile for CopyReconciler {
             .carry_out(key, instruction.as_deref(), state)
             .instrument(span)
             .await;
+        self.table.set_companion_failure(key, state.companion_failure());
         self.table.record_pass(key, instruction.as_ref(), &result);
         if result?.is_some() {
             return Ok(Next::Forget);
         }
-        Ok(match (instruction.as_ref().map(|it| &it.action), state.next_check) {
+        Ok(match (instruction.as_ref().map(|it| &it.action), state.next_check()) {
             (None, _) => Next::Forget,
             (Some(Action::Run(_)), Some(due)) => Next::After(due.saturating_duration_since(Instant::now())),
             (Some(_), _) => Next::OnChange,
@@ -71,25 +91,11 @@ impl CopyReconciler {
         &self,
         key: &ObjectKey,
         instruction: Option<&CopyInstruction>,
-        state: &mut Applied,
+        state: &mut State,
     ) -> Result<Option<ApplyOutcome>> {
-        let Membership { caches, fleet_id, .. } = &*self.membership;
         let applied = match instruction.map(|it| (&it.action, it.position)) {
             Some((Action::Remove(removal), _)) => return self.remove(key, removal.orphan).await,
-            Some((Action::Run(assignment), position)) => match self.membership.require_namespace(&key.namespace) {
-                Ok(()) => {
-                    Applier {
-                        caches,
-                        fleet_id,
-                        key,
-                        assignment,
-                        position,
-                    }
-                    .run(state)
-                    .await
-                }
-                refused => refused,
-            },
+            Some((Action::Run(assignment), position)) => self.run(key, assignment, position, state).await,
             None => Ok(()),
         };
         // Whatever became of the assignment, gateways must be able to reach the copy that runs.
@@ -99,6 +105,38 @@ impl CopyReconciler {
         );
         self.expose(key, may_close).await?;
         applied.map(|()| None)
+    }
+
+    async fn run(&self, key: &ObjectKey, assignment: &Assignment, position: Position, state: &mut State) -> Result<()> {
+        let membership = &*self.membership;
+        membership.require_namespace(&key.namespace)?;
+        let companions = Companions {
+            membership,
+            key,
+            assignment,
+        };
+        let applier = Applier {
+            caches: &membership.caches,
+            fleet_id: &membership.fleet_id,
+            key,
+            assignment,
+            position,
+        };
+        // A new revision waits for its companions. Neither a failover, a change of capacity nor a rollback fails for one.
+        match membership.copy(key).map(|live| assignment::revision(&live)) {
+            Some(revision) if revision >= assignment.revision => {
+                let applied = applier.run(&mut state.applied).await;
+                companions.deliver(&mut state.companions).await;
+                applied
+            }
+            earlier => {
+                companions.deliver(&mut state.companions).await;
+                if let Some(failure) = earlier.and(state.companion_failure()) {
+                    bail!(failure);
+                }
+                applier.run(&mut state.applied).await
+            }
+        }
     }
 
     async fn expose(&self, key: &ObjectKey, may_close: bool) -> Result<()> {

@@ -8,6 +8,7 @@ use rayfleet_reasons::{
     member::{APPLIED, AppliedReason, RayServiceReason, UnhealthyReason},
 };
 use rayfleet_resources::{
+    fleet::CompanionId,
     names::ObjectKey,
     ray::{
         ApplicationStatus, DISRUPTED, READY, RayService, RayServiceStatus, SERVING, SETTLED, SHORT_OF_REPLICAS,
@@ -34,6 +35,20 @@ fn own_condition(kind: &str, status: &str, reason: impl Reason, message: &str) -
 
 pub fn stood_down() -> proto::Condition {
     own_condition(STOOD_DOWN, "True", RayServiceReason::KubeRayPresent, WHY_STOOD_DOWN)
+}
+
+/// `None` if the copy has all its companions.
+pub fn missing_companions(failure: Option<String>, skipped: &[CompanionId]) -> Option<proto::Condition> {
+    let names: Vec<_> = skipped.iter().map(CompanionId::to_string).collect();
+    let (reason, message) = match failure {
+        Some(failure) => (AppliedReason::CompanionFailed, failure),
+        None if names.is_empty() => return None,
+        None => (
+            AppliedReason::KindNotAccepted,
+            format!("this member does not accept {}", names.join(", ")),
+        ),
+    };
+    Some(own_condition("CompanionsAccepted", "False", reason, &message))
 }
 
 /// Until Ray has been asked, KubeRay's `Ready` stands in for `Serving`.

@@ -2,12 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rayfleet_proto::CopyReport;
-use rayfleet_resources::ray::RayService;
+use rayfleet_proto::{CopyReport, instruction::Action};
+use rayfleet_resources::{fleet::CompanionId, names::ObjectKey, ray::RayService};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    report,
+    companions, report,
     table::{CopyTable, DirtyCopy},
 };
 use crate::{
@@ -86,7 +86,22 @@ impl Reporter {
         if *self.is_stood_down.borrow() {
             report.conditions.push(report::stood_down());
         }
+        let companions = report::missing_companions(self.table.companion_failure(&key), &self.skipped_companions(&key));
+        report.conditions.extend(companions);
         report
+    }
+
+    fn skipped_companions(&self, key: &ObjectKey) -> Vec<CompanionId> {
+        let instruction = self.table.instruction(key);
+        let Some(Action::Run(assignment)) = instruction.as_ref().map(|it| &it.action) else {
+            return Vec::new();
+        };
+        let all = companions::of(assignment)
+            .unwrap_or_default()
+            .into_iter()
+            .map(|it| it.id);
+        all.filter(|id| !self.membership.accepted_kinds.contains(&id.kind))
+            .collect()
     }
 
     /// What the observer beside KubeRay has found, or else the RayService's own status.
@@ -135,6 +150,7 @@ mod tests {
                 fleet_id: "ours".to_owned(),
                 name: "east".to_owned(),
                 namespaces: NamespacePolicy::default(),
+                accepted_kinds: Default::default(),
             }),
             exposure: Arc::new(Exposure::from_arg_matches(&no_flags).unwrap()),
             table: Arc::new(CopyTable::new(Arc::default())),

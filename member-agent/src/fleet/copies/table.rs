@@ -44,6 +44,7 @@ struct Rows {
     /// The newest instruction for each service. Without one, a copy is left as it is.
     instructions: BTreeMap<ObjectKey, Arc<CopyInstruction>>,
     outcomes: BTreeMap<ObjectKey, ApplyOutcome>,
+    companion_failures: BTreeMap<ObjectKey, String>,
     /// What Ray says of the copies that KubeRay runs.
     observed: BTreeMap<ObjectKey, ObservedStatus>,
     /// The copies that the gateways have reached through the ingress, while they were exposed plainly too.
@@ -113,6 +114,18 @@ impl CopyTable {
         self.reports_ready.notify_one();
     }
 
+    pub fn companion_failure(&self, key: &ObjectKey) -> Option<String> {
+        self.rows.lock().companion_failures.get(key).cloned()
+    }
+
+    pub fn set_companion_failure(&self, key: &ObjectKey, failure: Option<String>) {
+        let failures = &mut self.rows.lock().companion_failures;
+        match failure {
+            Some(failure) => failures.insert(key.clone(), failure),
+            None => failures.remove(key),
+        };
+    }
+
     pub fn observed(&self, key: &ObjectKey) -> Option<ObservedStatus> {
         self.rows.lock().observed.get(key).cloned()
     }
@@ -148,6 +161,7 @@ impl CopyTable {
                 rows.outcomes.remove(&key);
                 rows.instructions.remove(&key);
                 rows.switched.remove(&key);
+                rows.companion_failures.remove(&key);
             }
             dirty.push(DirtyCopy { key, outcome });
         }

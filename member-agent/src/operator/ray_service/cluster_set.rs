@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kube::ResourceExt;
 use rayfleet_reasons::member::UnhealthyReason;
-use rayfleet_resources::ray::{RayCluster, RayService, annotations::kept_cluster};
+use rayfleet_resources::ray::{RayCluster, RayService, annotations::KEPT_CLUSTER};
 
 use super::{
     applied_spec::AppliedSpec,
@@ -90,11 +90,11 @@ impl ClusterSet {
     /// Keeps the RayCluster that the service names, unless the wanted one has an `issue` that its room would end.
     pub fn keep(&mut self, service: &RayService, issue: Option<&HealthIssue>) {
         let needs_its_room = self.wanted != self.active && issue.is_some_and(|it| it.reason == UnhealthyReason::NoRoom);
-        if let Some((_, name)) = kept_cluster(service.annotations())
+        if let Some(name) = service.annotations().get(KEPT_CLUSTER)
             && !needs_its_room
             && !service.spec.suspend
         {
-            let is_kept = |owned: &OwnedCluster| owned.cluster.name_any() == name && owned.record.has_served;
+            let is_kept = |owned: &OwnedCluster| owned.cluster.name_any() == *name && owned.record.has_served;
             self.kept = self.clusters.iter().position(is_kept);
         }
     }
