@@ -1,7 +1,7 @@
 //! Faults inside a member.
 
 use anyhow::Result;
-use rayfleet_lab::Fleet;
+use rayfleet_lab::{Fleet, Member};
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -42,15 +42,30 @@ pub async fn a_head_that_crashes_without_redis_is_given_the_config_again(fleet: 
         .await?
         .remove("DeletedWorkerPod")
         .unwrap_or_default();
+    let was_deleted = deletions
+        .iter()
+        .any(|why| why.contains("the head that it had joined is gone"));
     assert!(
-        deletions
-            .iter()
-            .any(|why| why.contains("the head that it had joined is gone")),
+        was_deleted || worker_ended_before_head_was_ready(east).await?,
         "{deletions:?}"
     );
     print!("[serving again after {:.0} s] ", crashed.elapsed().as_secs_f64());
     load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     stop_load(load).await.map(drop)
+}
+
+/// A head that is slow to come back leaves the agent no worker to replace.
+async fn worker_ended_before_head_was_ready(member: &Member) -> Result<bool> {
+    let time = async |node_type: &str, path: &str| {
+        let (selector, output) = (
+            format!("--selector=ray.io/node-type={node_type}"),
+            format!("--output=jsonpath={path}"),
+        );
+        member.kubectl(&["get", "pods", &selector, &output]).await
+    };
+    let ended = time("worker", "{..containerStatuses[0].lastState.terminated.finishedAt}").await?;
+    let ready = time("head", "{..conditions[?(@.type==\"Ready\")].lastTransitionTime}").await?;
+    Ok(!ended.is_empty() && ended <= ready)
 }
 
 /// A replica fails its health check in a pod that has the file `unhealthy`. With `hang` too, it does not even start.
