@@ -169,6 +169,10 @@ impl<'a> CopyView<'a> {
         self.awaits_room() || self.lacks_room() || !self.preempts.is_empty()
     }
 
+    pub fn is_disrupted(&self) -> bool {
+        self.live_report().is_some_and(|report| report.is_disrupted)
+    }
+
     pub fn is_unschedulable(&self) -> bool {
         self.fault().is_some_and(|fault| fault.kind == FaultKind::Unschedulable)
     }
@@ -317,7 +321,12 @@ impl View<'_> {
     }
 
     pub fn is_on_trial(&self, copy: &CopyView<'_>) -> bool {
-        copy.revision == self.desired.revision && !copy.is_draining() && self.has_trial()
+        self.is_untried(copy) && !copy.is_draining()
+    }
+
+    /// Unlike a trial, this goes for a draining copy too, since it may be recalled.
+    pub fn is_untried(&self, copy: &CopyView<'_>) -> bool {
+        copy.revision == self.desired.revision && self.has_trial()
     }
 
     pub fn bake_time(&self) -> Duration {
@@ -331,6 +340,11 @@ impl View<'_> {
     /// Whether the copy still has the revision that is being rolled back.
     pub fn awaits_rollback(&self, copy: &CopyView<'_>) -> bool {
         copy.revision == self.desired.revision && copy.revision != self.target_revision()
+    }
+
+    /// Whether the copy is planned with a revision that is being rolled back, or still answers with one.
+    pub fn has_bad_revision(&self, copy: &CopyView<'_>) -> bool {
+        self.awaits_rollback(copy) || copy.runs_failed_revision
     }
 
     /// Whether the copy should come to run the target revision. A copy in a member that is no longer wanted should

@@ -21,7 +21,7 @@ pub fn describe(service: &Service, members: &Members) -> Vec<String> {
     let newest = service.record.revision;
     let mut restarts = BTreeMap::<_, Vec<&str>>::new();
     // A failed revision goes to no copy.
-    if !service.plan.revisions.failures.contains_key(&newest) {
+    if !service.has_failed() {
         for (name, copy) in service.plan.copies.iter().filter(|(_, copy)| !copy.is_draining()) {
             if let Some(member) = members.get(name)
                 && let Some(restart) = restart(service, copy.revision, newest, &member.labels)

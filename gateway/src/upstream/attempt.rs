@@ -11,7 +11,9 @@ use hyper::body::Incoming;
 use rayfleet_probe::Address;
 use tokio::time::{Instant, sleep};
 
-use super::{Finding, InFlightGuard, ResponseBody, SendError, Upstream, pool::Http1Connection, witness::Witness};
+use super::{
+    Finding, InFlightGuard, ResponseBody, SendError, Upstream, pending_finding::PendingFinding, pool::Http1Connection,
+};
 use crate::message::{Body, BoxError, ForwardedRequest, Outcome, RequestKind, grpc, headers};
 
 const MAX_READ_AHEAD_BYTES: usize = 64 << 10;
@@ -64,7 +66,7 @@ impl Attempt {
         let kind = self.request.kind;
         let upstream = self.guard.upstream();
         let sent = Instant::now();
-        let mut witness = Witness::new((!self.follows_error).then(|| upstream.clone()), sent);
+        let mut finding = PendingFinding::new((!self.follows_error).then(|| upstream.clone()), sent);
         let timed_out = async {
             match self.response_timeout {
                 Some(limit) => sleep(limit).await,
@@ -75,7 +77,7 @@ impl Attempt {
             biased;
             result = send(upstream, &self.request) => result?,
             () = timed_out => {
-                witness.set(Finding::Error);
+                finding.set(Finding::Error);
                 return Err(SendError::TimedOut);
             }
         };
@@ -99,7 +101,7 @@ impl Attempt {
         let mut body = ResponseBody::new(
             body,
             connection,
-            witness,
+            finding,
             self.guard,
             self.silence_limit,
             self.cut_streams,
@@ -123,10 +125,10 @@ impl Attempt {
             RequestKind::WebSocket => of_http(),
         };
         if let Some(finding) = Finding::of(outcome, head.status, sent.elapsed()) {
-            body.witness().set(finding);
+            body.finding().set(finding);
         }
         if outcome != Outcome::Success {
-            body.witness().testify();
+            body.finding().record();
             body.release_if_read();
         }
         Ok(Answer {

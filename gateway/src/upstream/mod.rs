@@ -4,9 +4,9 @@ mod attempt;
 mod evidence;
 mod in_flight;
 mod outcomes;
+mod pending_finding;
 mod pool;
 mod response_body;
-mod witness;
 
 use std::{
     sync::{

@@ -19,7 +19,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
-use super::{Finding, InFlightGuard, Upstream, pool::Http1Connection, witness::Witness};
+use super::{Finding, InFlightGuard, Upstream, pending_finding::PendingFinding, pool::Http1Connection};
 use crate::message::{
     BoxError, Outcome, RequestKind,
     grpc::{self, FirstMessage, Progress},
@@ -37,7 +37,7 @@ pub struct ResponseBody {
     /// Goes back to the pool once the whole body has been read.
     connection: Option<Http1Connection>,
     /// Dropped before `guard`, so that a report sees either the request or its finding.
-    witness: Witness,
+    finding: PendingFinding,
     guard: InFlightGuard,
     silence_limit: Duration,
     /// Restarts after each frame, which is a sign of life whatever the probes say.
@@ -49,7 +49,7 @@ impl ResponseBody {
     pub(super) fn new(
         body: Incoming,
         connection: Option<Http1Connection>,
-        witness: Witness,
+        finding: PendingFinding,
         guard: InFlightGuard,
         silence_limit: Duration,
         cut_streams: Arc<AtomicU64>,
@@ -58,7 +58,7 @@ impl ResponseBody {
             buffered: VecDeque::new(),
             unread: Some(body),
             connection,
-            witness,
+            finding,
             guard,
             silence_limit,
             silence: None,
@@ -72,13 +72,13 @@ impl ResponseBody {
         self.guard.upstream()
     }
 
-    pub(super) fn witness(&mut self) -> &mut Witness {
-        &mut self.witness
+    pub(super) fn finding(&mut self) -> &mut PendingFinding {
+        &mut self.finding
     }
 
     /// For a reader that finds the response to be incomplete.
     pub fn record_break(&mut self) {
-        self.witness.set(Finding::Break);
+        self.finding.set(Finding::Break);
     }
 
     /// For a reader that may hide a cut from the client.
@@ -146,7 +146,7 @@ impl ResponseBody {
                 READ_AHEAD_TIMEOUT
             };
             let frame = match timeout(longest_pause, unread.frame()).await {
-                Ok(frame) => frame.transpose().inspect_err(|_| self.witness.set(Finding::Break))?,
+                Ok(frame) => frame.transpose().inspect_err(|_| self.finding.set(Finding::Break))?,
                 // While the client has nothing, a hedge can still replace this response.
                 Err(_) if self.guard.upstream().health().is_unhealthy() => continue,
                 Err(_) => break,
@@ -180,7 +180,7 @@ impl ResponseBody {
             && let Some(outcome) = frame.trailers_ref().and_then(Outcome::of_grpc)
         {
             match outcome {
-                Outcome::ServerError => self.witness.set(Finding::Error),
+                Outcome::ServerError => self.finding.set(Finding::Error),
                 Outcome::ReplicaDied => self.record_break(),
                 _ => {}
             }

@@ -102,6 +102,12 @@ pub fn is_agents_own(service: &Service) -> bool {
     [AGENT_SERVICE, INGRESS_SERVICE].contains(&&*key_of(service).name)
 }
 
+/// Unlike [`is_controlled_by`], this holds for each of an object's owners.
+pub fn is_owned_by(object: &impl Resource, owner: &impl Resource) -> bool {
+    let mut references = object.meta().owner_references.iter().flatten();
+    references.any(|reference| Some(&reference.uid) == owner.meta().uid.as_ref())
+}
+
 pub fn key_of(object: &impl Resource) -> ObjectKey {
     let meta = object.meta();
     ObjectKey::new(

@@ -56,6 +56,11 @@ fn patch_params() -> PatchParams {
     }
 }
 
+/// A manager for each service, so that two which share an object both stay among its owners.
+pub fn apply_params_for(service_name: &str) -> PatchParams {
+    PatchParams::apply(&format!("{FIELD_MANAGER}/{service_name}")).force()
+}
+
 /// The JSON of a `K` that `owner` controls, with `fields` beside its metadata.
 pub fn child<K: Object>(owner: &impl Object, mut metadata: Value, mut fields: Value) -> Value {
     metadata["namespace"] = json!(owner.namespace());

@@ -121,7 +121,7 @@ pub fn bake<'a>(view: &View<'a>) -> Decisions<'a> {
         }
         let Some(change) = after_bake(view, copy) else { continue };
         let since = copy.baking_since().unwrap_or(view.now);
-        if !is_untried(view, copy) {
+        if !view.is_untried(copy) {
             if decisions.wait_until(since + view.bake_time(), view.now) {
                 decisions.change(copy, change);
             }
@@ -133,16 +133,11 @@ pub fn bake<'a>(view: &View<'a>) -> Decisions<'a> {
     decisions
 }
 
-/// Unlike a trial, this goes for a draining copy too, since it may be recalled.
-fn is_untried(view: &View<'_>, copy: &CopyView<'_>) -> bool {
-    copy.revision == view.desired.revision && view.has_trial()
-}
-
 fn runs_well(view: &View<'_>, copy: &CopyView<'_>) -> bool {
     if copy.revision == view.desired.revision && view.has_failed() {
         return false;
     }
-    copy.shows_revision_works() || (!is_untried(view, copy) && copy.is_settled() && copy.verdict.is_ready())
+    copy.shows_revision_works() || (!view.is_untried(copy) && copy.is_settled() && copy.verdict.is_ready())
 }
 
 /// `None` while a freeze or a pause holds a relocation at its step.

@@ -210,8 +210,7 @@ fn update_with_care<'a>(view: &View<'a>, copy: &CopyView<'a>, decisions: &mut De
 fn can_stand_in(view: &View<'_>, copy: &CopyView<'_>) -> bool {
     let is_able_standby = copy.is_live() && copy.takeover_readiness().is_some() && !copy.awaits_room();
     let is_serving_active = copy.holds_active_role() && copy.verdict == Verdict::Serving;
-    let is_bad = view.awaits_rollback(copy) || copy.runs_failed_revision;
-    (is_able_standby || is_serving_active) && !copy.is_draining() && !is_bad
+    (is_able_standby || is_serving_active) && !copy.is_draining() && !view.has_bad_revision(copy)
 }
 
 fn vacate_then_update<'a>(view: &View<'a>, copy: &CopyView<'a>, decisions: &mut Decisions<'a>) {

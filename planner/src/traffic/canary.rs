@@ -33,6 +33,6 @@ pub fn give_share<'a>(view: &View<'a>) -> Decisions<'a> {
 
 fn can_be_canary(view: &View<'_>, copy: &CopyView<'_>) -> bool {
     let is_baking = view.is_on_trial(copy) && copy.baking_since().is_some();
-    let is_sound = copy.health.can_serve && !copy.live_report().is_some_and(|report| report.is_disrupted);
+    let is_sound = copy.health.can_serve && !copy.is_disrupted();
     is_baking && is_sound && copy.weight == 0 && explicit_weight(view, copy) != Some(0)
 }

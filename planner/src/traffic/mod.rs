@@ -10,7 +10,5 @@ use crate::view::{CopyView, View};
 
 /// Whether the copy's traffic should be elsewhere if any other copy can take it.
 fn is_avoided(view: &View<'_>, copy: &CopyView<'_>) -> bool {
-    let is_disrupted = copy.live_report().is_some_and(|report| report.is_disrupted);
-    let is_bad = view.awaits_rollback(copy) || copy.runs_failed_revision;
-    is_disrupted || is_bad || copy.is_vacating() || copy.health.backoff_until.is_some()
+    copy.is_disrupted() || view.has_bad_revision(copy) || copy.is_vacating() || copy.health.backoff_until.is_some()
 }

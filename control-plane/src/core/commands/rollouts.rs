@@ -126,7 +126,7 @@ pub fn undo(
 pub fn retry(data: &mut FleetData, key: ObjectKey, step: &mut Step) -> Result<Reply> {
     let service = require_undeleted(data, &key)?;
     let failed = service.record.revision;
-    if !service.plan.revisions.failures.contains_key(&failed) {
+    if !service.has_failed() {
         return Err(Error::Precondition(format!(
             "revision {failed} of {key} has not failed"
         )));
@@ -140,7 +140,7 @@ pub fn retry(data: &mut FleetData, key: ObjectKey, step: &mut Step) -> Result<Re
 pub fn restart(data: &mut FleetData, key: ObjectKey, step: &mut Step) -> Result<Reply> {
     let service = require_undeleted(data, &key)?;
     let newest = service.record.revision;
-    if service.plan.revisions.failures.contains_key(&newest) {
+    if service.has_failed() {
         let cause = "has failed, and a restart would try it again: run `rayfleet rollout undo` or `retry` first";
         return Err(Error::Precondition(format!("revision {newest} of {key} {cause}")));
     }

@@ -113,6 +113,11 @@ impl Service {
         self.plan.copies.keys().chain(self.checks.keys()).cloned().collect()
     }
 
+    /// Whether the newest revision has failed.
+    pub fn has_failed(&self) -> bool {
+        self.plan.revisions.failures.contains_key(&self.record.revision)
+    }
+
     pub fn is_active_in(&self, member: &str) -> bool {
         self.plan.copies.get(member).is_some_and(|copy| copy.is_active())
     }

@@ -22,7 +22,10 @@ impl Fleet {
 #[test]
 fn only_what_a_gateway_has_found_of_the_running_revision_makes_a_service_resumable() {
     let mut fleet = Fleet::serving();
-    assert_eq!(fleet.resumable(), None);
+    assert_eq!(
+        (fleet.resumable(), fleet.routes[&key("chat")].backends[0].revision),
+        (None, 1)
+    );
     let spec = json!({"traffic": {"openAI": {"resumeStreams": true}}});
     fleet.command(apply(manifest("chat", spec))).unwrap();
     assert_eq!(fleet.routes[&key("chat")].backends[0].revision, 1);

@@ -18,10 +18,10 @@ use serde_json::{Value, json};
 
 use super::{
     assignment,
-    claim::Claim,
     config_maps::ConfigMaps,
     delivery::{self, Delivery},
     drift,
+    ownership::Ownership,
 };
 use crate::{
     fleet::membership::belongs_to,
@@ -108,8 +108,8 @@ impl<'a> Applier<'a> {
         Ok(json!(spec))
     }
 
-    fn claim(&self) -> Claim<'a> {
-        Claim {
+    fn ownership(&self) -> Ownership<'a> {
+        Ownership {
             fleet_id: self.fleet_id,
             adopts: self.assignment.adopt,
         }
@@ -118,7 +118,7 @@ impl<'a> Applier<'a> {
     fn config_maps(&self) -> ConfigMaps<'a> {
         ConfigMaps {
             caches: self.caches,
-            claim: self.claim(),
+            ownership: self.ownership(),
             namespace: &self.key.namespace,
         }
     }
@@ -139,7 +139,7 @@ impl<'a> Applier<'a> {
     }
 
     async fn delivery_for_adoption(&self, spec: &Value, service: &RayService) -> Result<Delivery<'a>> {
-        self.claim().require(service)?;
+        self.ownership().require(service)?;
         ensure!(
             self.assignment.capacity_percent == 100,
             "RayService {} is not adopted, because as a standby it would lose capacity. Name this member first in \

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use futures::future::join_all;
 use kube::{
     Api, Resource, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, Preconditions},
+    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, Preconditions},
 };
 use rayfleet_proto::Assignment;
 use rayfleet_resources::{
@@ -22,10 +22,7 @@ use serde_json::{Value, json};
 use super::assignment;
 use crate::{
     fleet::membership::Membership,
-    kubernetes::{
-        conditions, is_deleting, namespaces,
-        write::{self, FIELD_MANAGER},
-    },
+    kubernetes::{conditions, is_deleting, is_owned_by, namespaces, write},
 };
 
 /// An annotation of the RayService: each companion that may have been written for it, as `KIND/VERSION/NAME`.
@@ -149,9 +146,8 @@ impl Companions<'_> {
         object.labels().get(LABEL) == Some(&self.membership.fleet_id)
     }
 
-    /// A manager for each service, so that two which share an object both stay among its owners.
     async fn apply(&self, address: &Address, object: Value) -> Result<()> {
-        let params = PatchParams::apply(&format!("{FIELD_MANAGER}/{}", self.key.name)).force();
+        let params = write::apply_params_for(&self.key.name);
         let patch = Patch::Apply(object);
         self.api(address).patch(&address.id.name, &params, &patch).await?;
         Ok(())
@@ -218,12 +214,11 @@ impl Companions<'_> {
 
     async fn remove(&self, address: &Address, owner: &RayService) -> Result<()> {
         let api = self.api(address);
-        let is_owned = |it: &DynamicObject| {
-            it.owner_references()
-                .iter()
-                .any(|it| Some(&it.uid) == owner.meta().uid.as_ref())
-        };
-        let Some(live) = api.get_opt(&address.id.name).await?.filter(is_owned) else {
+        let Some(live) = api
+            .get_opt(&address.id.name)
+            .await?
+            .filter(|live| is_owned_by(live, owner))
+        else {
             return Ok(());
         };
         if live.owner_references().len() > 1 {

@@ -6,29 +6,21 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
     Resource, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams},
+    api::{DeleteParams, Patch},
 };
 use rayfleet_resources::{manifest::references, names::ObjectKey, ray::RayService};
 use serde_json::json;
 
 use super::{
-    claim::Claim,
     delivery::{self, DeliveredMap},
+    ownership::Ownership,
 };
-use crate::kubernetes::{
-    Caches, FLEET_LABEL, ensure,
-    write::{self, FIELD_MANAGER},
-};
+use crate::kubernetes::{Caches, FLEET_LABEL, ensure, is_owned_by, write};
 
 pub struct ConfigMaps<'a> {
     pub caches: &'a Caches,
-    pub claim: Claim<'a>,
+    pub ownership: Ownership<'a>,
     pub namespace: &'a str,
-}
-
-fn is_owned_by(map: &ConfigMap, service: &RayService) -> bool {
-    let mut owners = map.owner_references().iter();
-    owners.any(|owner| Some(&owner.uid) == service.metadata.uid.as_ref())
 }
 
 fn has_contents(live: &ConfigMap, wanted: &rayfleet_proto::ConfigMap) -> bool {
@@ -42,7 +34,7 @@ impl ConfigMaps<'_> {
 
     async fn find_own(&self, name: &str) -> Result<Option<ConfigMap>> {
         let live = self.find(name).await?;
-        live.iter().try_for_each(|live| self.claim.require(live))?;
+        live.iter().try_for_each(|live| self.ownership.require(live))?;
         Ok(live)
     }
 
@@ -99,15 +91,14 @@ impl ConfigMaps<'_> {
             Some(other) => drop(write::replace_field(client, &other, "/data", &map.source.data).await?),
             None => {}
         }
-        let labels = json!({FLEET_LABEL: self.claim.fleet_id});
+        let labels = json!({FLEET_LABEL: self.ownership.fleet_id});
         let metadata = json!({"name": map.name, "labels": labels, "ownerReferences": [service.owner_ref(&())]});
         let mut object =
             json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": map.source.data});
         if map.is_versioned() {
             object["immutable"] = true.into();
         }
-        // A manager for each service, so that two which share a ConfigMap both stay among its owners.
-        let params = PatchParams::apply(&format!("{FIELD_MANAGER}/{}", service.name_any())).force();
+        let params = write::apply_params_for(&service.name_any());
         let api = write::api::<ConfigMap>(client, service);
         let applied = api.patch(&map.name, &params, &Patch::Apply(object)).await;
         applied.with_context(|| format!("applying ConfigMap {}", map.name))?;

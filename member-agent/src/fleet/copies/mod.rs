@@ -3,11 +3,11 @@
 mod apply;
 pub mod assignment;
 mod beside_kuberay;
-mod claim;
 mod companions;
 mod config_maps;
 mod delivery;
 mod drift;
+mod ownership;
 mod reconciler;
 mod report;
 mod reporter;

@@ -9,13 +9,13 @@ use crate::{
 };
 
 #[derive(Clone, Copy)]
-pub struct Claim<'a> {
+pub struct Ownership<'a> {
     pub fleet_id: &'a str,
     /// Objects that belong to no fleet may be taken over.
     pub adopts: bool,
 }
 
-impl Claim<'_> {
+impl Ownership<'_> {
     pub fn require<K: Object>(self, object: &K) -> Result<()> {
         let can_adopt = self.adopts && !object.labels().contains_key(FLEET_LABEL);
         ensure::require_ours::<K>(&key_of(object), belongs_to(object, self.fleet_id) || can_adopt)

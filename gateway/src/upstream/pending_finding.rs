@@ -6,15 +6,15 @@ use tokio::time::Instant;
 
 use super::{Finding, Upstream};
 
-/// Records its finding with the copy, at the latest when it is dropped.
-pub struct Witness {
-    /// `None` once it has testified, and for an attempt that is no evidence.
+/// It is recorded with the copy, at the latest when it is dropped.
+pub struct PendingFinding {
+    /// `None` once it has been recorded, and for an attempt that is no evidence.
     upstream: Option<Arc<Upstream>>,
     sent: Instant,
     finding: Option<Finding>,
 }
 
-impl Witness {
+impl PendingFinding {
     pub fn new(upstream: Option<Arc<Upstream>>, sent: Instant) -> Self {
         Self {
             upstream,
@@ -27,15 +27,15 @@ impl Witness {
         self.finding = Some(finding);
     }
 
-    pub fn testify(&mut self) {
+    pub fn record(&mut self) {
         if let Some((upstream, finding)) = self.upstream.take().zip(self.finding) {
             upstream.record_finding(finding, self.sent);
         }
     }
 }
 
-impl Drop for Witness {
+impl Drop for PendingFinding {
     fn drop(&mut self) {
-        self.testify();
+        self.record();
     }
 }
