@@ -3,8 +3,8 @@
 use rayfleet_resources::names::{MemberName, ObjectKey, RevisionNumber};
 
 use crate::{
-    Baseline, CopyHealth, CopyReason, CopySize, Demand, Endpoints, Eviction, Overflow, PlannedCopy, Proof, Refusal,
-    StartupTimes, Time, Verdict, plan::NewRevision, reasons::Sufficiency, view::CopyView,
+    Baseline, CopyHealth, CopyReason, CopySize, Demand, Endpoints, Eviction, Incremental, Overflow, PlannedCopy, Proof,
+    Refusal, StartupTimes, Time, Verdict, plan::NewRevision, reasons::Sufficiency, view::CopyView,
 };
 
 pub(crate) enum Decision<'a> {
@@ -67,6 +67,8 @@ pub(crate) enum CopyChange {
     // Update
     SetVacating(bool),
     Deploy(NewRevision),
+    /// `None` ends an incremental update.
+    SetIncremental(Option<Box<Incremental>>),
     StartBake,
     /// The copy must prove its revision from the start.
     ResetBake,

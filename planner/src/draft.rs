@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use rayfleet_resources::names::MemberName;
 
 use crate::{
-    Desired, Fleet, Observed, ObservedCopy, Plan, PlannedCopy, Presence, ResponseCounts, Room, Saturation, Time,
-    Verdict,
+    Desired, Fleet, NewClusterProbes, Observed, ObservedCopy, Plan, PlannedCopy, Presence, ResponseCounts, Room,
+    Saturation, Time, Verdict,
     decision::{CopyChange, Decision, Decisions},
     view::{CopyView, View},
 };
@@ -19,6 +19,10 @@ static NOTHING_OBSERVED: ObservedCopy = ObservedCopy {
     saturation: Saturation {
         full: None,
         short_since: None,
+    },
+    new_cluster: NewClusterProbes {
+        is_missed: false,
+        fails_requests: false,
     },
 };
 
@@ -218,6 +222,7 @@ fn change_copy(copy: &mut CopyView<'_>, change: CopyChange, now: Time) {
 
         CopyChange::SetVacating(is_vacating) => planned.set_vacating(is_vacating),
         CopyChange::Deploy(revision) => planned.deploy(revision),
+        CopyChange::SetIncremental(incremental) => planned.incremental = incremental,
         CopyChange::StartBake => planned.start_bake(now),
         CopyChange::ResetBake => planned.reset_bake(),
         CopyChange::Prove => planned.prove(),

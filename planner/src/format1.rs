@@ -180,6 +180,7 @@ impl PlannedCopy {
             revision: RevisionNumber(self.revision),
             rebuild: self.rebuild,
             previous: self.previous.map(previous),
+            incremental: None,
             capacity_percent: self.capacity_percent,
             weight: self.weight,
             canary_percent: 0,

@@ -29,10 +29,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use desired::{Catalog, Desired};
 pub use fleet::{Capacity, Fleet, Inventory, Member, Members, PendingPlacement, Presence};
-pub use observed::{DeploymentSize, Fault, FaultKind, Observed, ObservedCopy, Probe, Report, Saturation};
+pub use observed::{
+    DeploymentSize, Fault, FaultKind, NewClusterProbes, Observed, ObservedCopy, Probe, ReachedSplit, Report, Saturation,
+};
 pub use plan::{
-    ApplicationRoute, CopyHealth, CopySize, Demand, Endpoints, Eviction, Failure, Lifecycle, Overflow, Plan,
-    PlannedCopy, Proof, Relocation, Revisions, Room, RunningCopy, StartupTimes, Tier, Update,
+    ApplicationRoute, CopyHealth, CopySize, Demand, Endpoints, Eviction, Failure, Incremental, Lifecycle, NewCluster,
+    Overflow, Plan, PlannedCopy, Proof, Relocation, Revisions, Room, RunningCopy, StartupTimes, Tier, Update,
 };
 use rayfleet_resources::{names::MemberName, ray::Dependency};
 pub use reasons::{

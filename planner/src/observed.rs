@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use rayfleet_resources::{
     names::{MemberName, RevisionNumber},
-    ray::Dependency,
+    ray::{Dependency, Split},
 };
 
-use crate::{ApplicationRoute, Refusal, ResponseCounts, Time};
+use crate::{ApplicationRoute, NewCluster, Refusal, ResponseCounts, Time};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Observed {
@@ -38,6 +38,16 @@ pub struct ObservedCopy {
     /// The responses that the copy's revision has given in it.
     pub responses: ResponseCounts,
     pub saturation: Saturation,
+    pub new_cluster: NewClusterProbes,
+}
+
+/// What gateways find of the second RayCluster in an incremental update.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct NewClusterProbes {
+    /// Some gateway reaches the copy, but not that RayCluster.
+    pub is_missed: bool,
+    /// Some gateway sees it fail, or not answer, the requests that are answered elsewhere.
+    pub fails_requests: bool,
 }
 
 /// For how long a copy has had less capacity than it needs.
@@ -109,6 +119,16 @@ pub struct Report {
     pub applications: Vec<ApplicationRoute>,
     /// By the deployment's id. Empty while Ray cannot be asked, or has not built the applications.
     pub deployments: Vec<(String, DeploymentSize)>,
+    /// The agent can take an update in steps.
+    pub can_split: bool,
+    /// Set while both RayClusters are as a step has asked.
+    pub split: Option<Box<ReachedSplit>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ReachedSplit {
+    pub split: Split,
+    pub new_cluster: NewCluster,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

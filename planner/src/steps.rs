@@ -5,7 +5,7 @@ use crate::{
     draft::Draft,
     health,
     placement::{eviction, failback, new_copies, overflow, preemption, removal, roles, waiting},
-    rollout::{relocation, trial, updates},
+    rollout::{incremental, relocation, trial, updates},
     traffic::{canary, demand, scaling, weights},
 };
 
@@ -50,6 +50,7 @@ fn judge_revision(draft: &mut Draft<'_>) {
     draft.run(trial::record_baseline);
     draft.run(trial::detect_failure);
     draft.run(trial::mark_failed_copies);
+    draft.run(incremental::take_steps);
     draft.run(trial::bake);
     draft.run(trial::complete_rollout);
     draft.run(relocation::finish);

@@ -145,8 +145,13 @@ impl<'a> CopyView<'a> {
 
     /// Whether the agent has confirmed that Ray runs what the plan says.
     pub fn is_settled(&self) -> bool {
+        self.incremental.is_none() && self.report_at_capacity().is_some_and(|report| report.settled)
+    }
+
+    /// The agent's latest report, if that is about the planned revision and capacity.
+    pub fn report_at_capacity(&self) -> Option<&'a Report> {
         self.report()
-            .is_some_and(|report| report.settled && report.capacity_percent == self.capacity_percent)
+            .filter(|report| report.capacity_percent == self.capacity_percent)
     }
 
     /// Whether the copy runs as many replicas as it has been told to keep, as far as it can be told.

@@ -135,6 +135,13 @@ reasons! {
         /// The new RayCluster works, and the Services do not select it yet.
         #[action = "Wait."]
         Switching = "Switching",
+        /// An incremental upgrade waits for the old RayCluster to reach its size, or for Ray to free the workers that one
+        /// of the two no longer needs.
+        #[action = "Wait. The upgrade goes on after 10 minutes at the latest."]
+        Resizing = "Resizing",
+        /// Both RayClusters are as a step of an incremental upgrade asks. The message has their sizes.
+        #[action = "Wait. The control plane takes the next step."]
+        StepReached = "StepReached",
         /// The applications have replicas that can answer. The message gives their number.
         #[action = "No action is needed."]
         ReplicasRunning = "ReplicasRunning",

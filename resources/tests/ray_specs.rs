@@ -136,17 +136,34 @@ fn what_cannot_work_or_is_not_implemented_is_refused_by_name() {
 }
 
 #[test]
-fn a_pinned_storage_namespace_and_an_incremental_upgrade_get_a_warning() {
+fn a_pinned_storage_namespace_gets_a_warning() {
     let pinned = "gcsFaultToleranceOptions: {redisAddress: r, externalStorageNamespace: chat}";
-    let incremental = "upgradeStrategy: {type: NewClusterWithIncrementalUpgrade, clusterUpgradeOptions: {a: 1}}";
-    let (spec, none) = (spec(incremental, pinned, "", ""), Annotations::new());
+    let (spec, none) = (spec("", pinned, "", ""), Annotations::new());
     assert_eq!(spec.problems(&none).0, []);
     let warnings = spec.warnings(&none);
-    assert!(warnings[0].contains("runs as NewCluster"), "{warnings:?}");
     assert!(
-        warnings[1].contains("externalStorageNamespace") && warnings[1].contains("\"chat\""),
+        warnings[0].contains("externalStorageNamespace") && warnings[0].contains("\"chat\""),
         "{warnings:?}"
     );
+}
+
+#[test]
+fn kuberays_incremental_upgrade_gives_a_surge() {
+    for (kind, options, surge) in [
+        (
+            "NewClusterWithIncrementalUpgrade",
+            "{maxSurgePercent: 20, gatewayClassName: istio}",
+            Some(20),
+        ),
+        ("NewClusterWithIncrementalUpgrade", "{maxSurgePercent: 0}", Some(1)),
+        ("NewClusterWithIncrementalUpgrade", "{}", Some(100)),
+        ("NewCluster", "{maxSurgePercent: 20}", None),
+    ] {
+        let strategy = format!("upgradeStrategy: {{type: {kind}, clusterUpgradeOptions: {options}}}");
+        let spec = spec(&strategy, "", "", "");
+        assert_eq!(spec.problems(&Annotations::new()).0, []);
+        assert_eq!(spec.max_surge_percent(), surge, "{strategy}");
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A service's route, as its plan has it.
 
-use rayfleet_planner::{Members, Plan, PlannedCopy, Tier, Update};
+use rayfleet_planner::{Members, Plan, PlannedCopy, Tier};
 use rayfleet_proto as proto;
 use rayfleet_resources::{
     fleet::{Access, Failover, FleetServiceSpec, REGION_LABEL, Retry, Traffic},
@@ -85,7 +85,6 @@ fn backend(member: &str, copy: &PlannedCopy, weight: u32, members: &Members) -> 
         serving: it.serving || !copy.serves_in_part(),
     });
     let next_address = copy.endpoints.next_address.as_deref().filter(|next| *next != address);
-    let is_changing = matches!(copy.update(), Update::Deploying { .. });
     Some(proto::Backend {
         member: member.to_owned(),
         address: address.to_owned(),
@@ -103,6 +102,20 @@ fn backend(member: &str, copy: &PlannedCopy, weight: u32, members: &Members) -> 
         max_ongoing_requests: copy.endpoints.max_ongoing_requests,
         next_address: next_address.unwrap_or_default().to_owned(),
         behind_ingress: copy.endpoints.behind_ingress,
-        revision: if is_changing { 0 } else { copy.revision.0 },
+        revision: copy.revision_at_address().unwrap_or_default().0,
+        new_cluster: new_cluster(copy).filter(|_| tier != proto::Tier::Asleep),
+    })
+}
+
+fn new_cluster(copy: &PlannedCopy) -> Option<proto::NewCluster> {
+    let update = copy.incremental.as_ref()?;
+    let cluster = update.new_cluster.as_ref()?;
+    // A canary's whole share is for its new revision.
+    let is_canary = copy.canary_percent > 0 && update.traffic_percent > 0;
+    Some(proto::NewCluster {
+        name: cluster.name.clone(),
+        revision: copy.revision.0,
+        traffic_percent: if is_canary { 100 } else { update.traffic_percent },
+        max_ongoing_requests: cluster.max_ongoing_requests,
     })
 }

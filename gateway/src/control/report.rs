@@ -7,6 +7,7 @@ use crate::{
     balance::RAMP_UP_TIME,
     outlier::Standing,
     routing::{Changes, Route, Service},
+    upstream::Upstream,
 };
 
 #[derive(Default)]
@@ -20,31 +21,37 @@ pub struct Usage {
 pub fn take_probe_results(changes: &Changes) -> Vec<ProbeResult> {
     let mut results = Vec::new();
     for service in changes.take_dirty() {
-        for backend in service
-            .route()
-            .backends
-            .iter()
-            .filter(|backend| backend.tier != Tier::Asleep || backend.upstream.next_prober.is_some())
-        {
-            let status = backend.upstream.prober.status();
-            let Some(answering) = status.answers() else { continue };
-            // An error from the copy shows that the way there works.
-            let next = backend.upstream.next_prober.as_ref().map(Prober::status);
-            let revision = backend.upstream.revision();
-            results.push(ProbeResult {
-                revision,
-                continuation: service.engines.get(revision).into(),
-                copy: Some(service.copy_ref(&backend.upstream)),
-                address: backend.upstream.addresses.http.to_string(),
-                answering,
-                ever_answered: status.ever_answered,
-                next_answering: next.is_some_and(|next| next.health == Health::Healthy || next.got_error),
-                fails_requests: service.route().applications.worst_standing(&backend.upstream.member)
-                    == Standing::Failing,
-            });
-        }
+        let route = service.route();
+        let reported = route.backends.iter().filter(|backend| {
+            let is_probed = backend.tier != Tier::Asleep || backend.upstream.next_prober.is_some();
+            is_probed && backend.upstream.addresses.new_cluster.is_none()
+        });
+        results.extend(reported.filter_map(|backend| probe_result(&service, &route, &backend.upstream)));
     }
     results
+}
+
+/// `None` while the probes cannot tell.
+fn probe_result(service: &Service, route: &Route, upstream: &Upstream) -> Option<ProbeResult> {
+    let status = upstream.prober.status();
+    let next = upstream.next_prober.as_ref().map(Prober::status);
+    let revision = upstream.revision();
+    let fails_requests = |it: &Upstream| route.applications.worst_standing(&it.member) == Standing::Failing;
+    let mut upstreams = route.backends.iter().map(|backend| &*backend.upstream);
+    let new_cluster = upstreams.find(|it| it.addresses.new_cluster.is_some() && *it.member_name() == *upstream.member);
+    Some(ProbeResult {
+        answering: status.answers()?,
+        revision,
+        continuation: service.engines.get(revision).into(),
+        copy: Some(service.copy_ref(upstream)),
+        address: upstream.addresses.http.to_string(),
+        ever_answered: status.ever_answered,
+        // An error from the copy shows that the way there works.
+        next_answering: next.is_some_and(|next| next.health == Health::Healthy || next.got_error),
+        fails_requests: fails_requests(upstream),
+        new_cluster_answering: new_cluster.is_some_and(|it| it.prober.status().answers() == Some(true)),
+        new_cluster_fails_requests: new_cluster.is_some_and(fails_requests),
+    })
 }
 
 /// The answers since the last call, and all the copies that are draining now.

@@ -5,6 +5,7 @@ mod applications;
 mod changes;
 mod hosts;
 mod models;
+mod new_cluster;
 mod request;
 mod route;
 mod scope;

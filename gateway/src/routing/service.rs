@@ -77,7 +77,7 @@ impl Service {
     pub fn copy_ref(&self, upstream: &Upstream) -> CopyRef {
         CopyRef {
             service: Some(self.name.clone()),
-            member: upstream.member.to_string(),
+            member: upstream.member_name().to_owned(),
         }
     }
 

@@ -16,6 +16,7 @@ use super::{
     Backend, Changes, Route, Scope, Service,
     access::Access,
     hosts::{Hosts, Services},
+    new_cluster::{Half, halves},
 };
 use crate::upstream::{Addresses, MAX_CONNECTION_AGE, Upstream};
 
@@ -62,7 +63,7 @@ impl Index {
 }
 
 /// `None` if an address that the copy needs is not valid.
-fn parse_addresses(backend: &proto::Backend) -> Option<Addresses> {
+fn parse_addresses(backend: &proto::Backend, new_cluster: Option<&str>) -> Option<Addresses> {
     let wake = if backend.tier() == Tier::Asleep {
         Some(backend.wake_address.parse().ok()?)
     } else {
@@ -73,6 +74,7 @@ fn parse_addresses(backend: &proto::Backend) -> Option<Addresses> {
         grpc: backend.grpc_address.parse().ok(),
         next: backend.next_address.parse().ok(),
         wake,
+        new_cluster: new_cluster.map(str::to_owned),
         // An `https` address can be nothing else, whatever a table of format 1 says.
         is_ingress: backend.behind_ingress || backend.address.starts_with("https:"),
     })
@@ -200,14 +202,14 @@ impl RouteTable {
         } else {
             &[]
         };
-        for backend in planned {
-            let Some(addresses) = parse_addresses(backend) else {
+        for Half { backend, new_cluster } in planned.iter().flat_map(halves) {
+            let Some(addresses) = parse_addresses(&backend, new_cluster) else {
                 tracing::warn!(service = %service.name, member = backend.member, "ignoring a copy whose address is not valid");
                 continue;
             };
             let same = previous
                 .iter()
-                .position(|old| *old.member == backend.member && old.addresses == addresses);
+                .position(|old| old.member_name() == backend.member && old.addresses == addresses);
             let upstream = match same {
                 Some(position) => previous.swap_remove(position),
                 None => self.start_upstream(service, &backend.member, addresses),

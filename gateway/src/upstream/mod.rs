@@ -46,6 +46,8 @@ pub use self::{
 };
 use crate::message::{BoxError, RequestKind};
 
+const NEW_CLUSTER_SUFFIX: &str = "/new";
+
 /// When any of a copy's addresses changes, it becomes a new [`Upstream`], since nothing known of the old one holds.
 #[derive(PartialEq)]
 pub struct Addresses {
@@ -55,11 +57,14 @@ pub struct Addresses {
     pub next: Option<Address>,
     /// The address of the member's agent, if the copy is a warm standby.
     pub wake: Option<Address>,
+    /// The name of a second RayCluster in the copy, for which the member ingress is asked in place of the copy's.
+    pub new_cluster: Option<String>,
     /// The addresses are those of the member's own ingress, which routes by its own name for the copy.
     pub is_ingress: bool,
 }
 
 pub struct Upstream {
+    /// The member's name, which ends in [`NEW_CLUSTER_SUFFIX`] for a copy's second RayCluster.
     pub member: Arc<str>,
     pub addresses: Addresses,
     pub prober: Prober,
@@ -92,7 +97,7 @@ impl Upstream {
         let endpoint = |address: &Address, port| {
             let target = Target::Copy {
                 namespace: service.namespace.clone(),
-                name: service.name.clone(),
+                name: addresses.new_cluster.as_ref().unwrap_or(&service.name).clone(),
                 port,
             };
             Endpoint::new(dialer.clone(), address.clone(), Destination { member, target })
@@ -106,8 +111,9 @@ impl Upstream {
             probed_pool.discard_all();
             on_change();
         });
+        let suffix = addresses.new_cluster.as_ref().map_or("", |_| NEW_CLUSTER_SUFFIX);
         Arc::new(Self {
-            member: member.into(),
+            member: format!("{member}{suffix}").into(),
             addresses,
             prober,
             next_prober,
@@ -122,6 +128,11 @@ impl Upstream {
             is_woken: AtomicBool::new(false),
             revision: AtomicU32::new(0),
         })
+    }
+
+    /// The member's name, as the control plane knows it.
+    pub fn member_name(&self) -> &str {
+        self.member.strip_suffix(NEW_CLUSTER_SUFFIX).unwrap_or(&self.member)
     }
 
     /// `None` for a gRPC call to a copy without a gRPC port.

@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::{Service, ServicePort};
 use kube::ResourceExt;
 use rayfleet_resources::{
     names::{self, ObjectKey},
-    ray::RayService,
+    ray::{RayService, labels},
 };
 use rayfleet_startup::renewal::host_and_port;
 use serde_json::{Value, json};
@@ -115,6 +115,21 @@ fn port(service: &Service, is_wanted: impl Fn(&str) -> bool) -> Option<&ServiceP
         .find(|port| is_wanted(port.name.as_deref().unwrap_or_default()))
 }
 
+/// A Service of the copy's that leads to the same pods and ports as `serve`.
+fn leading_to(serve: &Service, copy: &RayService, metadata: Value, mut spec: Value) -> Option<Value> {
+    let http = port(serve, |name| name == "serve").or_else(|| port(serve, |name| !name.contains("grpc")));
+    let ports = [
+        ("serve", json!(SERVE_PORT), Some(http?)),
+        ("grpc", json!(GRPC_PORT), port(serve, |it| it.contains("grpc"))),
+    ];
+    let ports = ports.into_iter().filter_map(|(name, number, own)| {
+        Some(json!({"name": name, "port": number, "targetPort": own?.target_port, "protocol": "TCP"}))
+    });
+    spec["selector"] = json!(serve.spec.as_ref()?.selector);
+    spec["ports"] = ports.collect();
+    Some(write::child::<Service>(copy, metadata, json!({"spec": spec})))
+}
+
 impl Exposure {
     pub const INGRESS_PORT_NAME: &str = "link";
 
@@ -139,6 +154,11 @@ impl Exposure {
     /// The key of the Service that leads to a copy's proxies. It is the agent's own, so that the user's Services stay as they are.
     pub fn key(copy: &ObjectKey) -> ObjectKey {
         ObjectKey::new(&copy.namespace, format!("{}{COPY_SERVICE_SUFFIX}", copy.name))
+    }
+
+    /// For a Service that the agent has made: whether it has such a key. A user may give the serve Service any name.
+    pub fn is_own(service: &Service) -> bool {
+        service.name_any().ends_with(COPY_SERVICE_SUFFIX) && !service.labels().contains_key(labels::ORIGIN_KIND)
     }
 
     /// The part of a Service's spec that opens it to the outside.
@@ -166,16 +186,8 @@ impl Exposure {
     /// member had an ingress, stays so until `may_close`.
     pub fn service(&self, caches: &Caches, copy: &RayService, serve: &Service, may_close: bool) -> Option<Value> {
         let key = Self::key(&key_of(copy));
-        let http = port(serve, |name| name == "serve").or_else(|| port(serve, |name| !name.contains("grpc")));
-        let ports = [
-            ("serve", json!(SERVE_PORT), Some(http?)),
-            ("grpc", json!(GRPC_PORT), port(serve, |it| it.contains("grpc"))),
-        ];
-        let ports = ports.into_iter().filter_map(|(name, number, own)| {
-            Some(json!({"name": name, "port": number, "targetPort": own?.target_port, "protocol": "TCP"}))
-        });
         let mut metadata = json!({"name": key.name, "labels": copy.labels()});
-        let mut spec = match caches.services.get(&key) {
+        let spec = match caches.services.get(&key) {
             _ if self.plain => {
                 metadata["annotations"] = json!(self.annotations());
                 self.open_spec()
@@ -193,9 +205,18 @@ impl Exposure {
             }
             _ => json!({"type": "ClusterIP"}),
         };
-        spec["selector"] = json!(serve.spec.as_ref()?.selector);
-        spec["ports"] = ports.collect();
-        Some(write::child::<Service>(copy, metadata, json!({"spec": spec})))
+        leading_to(serve, copy, metadata, spec)
+    }
+
+    /// The Service through which the ingress finds the proxies of a copy's second RayCluster.
+    pub fn new_cluster_service(copy: &RayService, cluster: &ObjectKey, serve: &Service) -> Option<Value> {
+        let metadata = json!({"name": Self::key(cluster).name, "labels": copy.labels()});
+        leading_to(serve, copy, metadata, json!({"type": "ClusterIP"}))
+    }
+
+    /// Whether gateways reach the copy through the member ingress, and in no other way.
+    pub fn is_only_behind_ingress(&self, caches: &Caches, copy: &ObjectKey) -> bool {
+        self.uses_ingress() && caches.services.get(&Self::key(copy)).is_some_and(|it| !is_open(&it))
     }
 
     /// `has_switched` says that the gateways have reached the copy through the ingress.

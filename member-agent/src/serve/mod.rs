@@ -1,5 +1,6 @@
 //! Ray Serve, as seen through a head's dashboard: its state, its health and its traffic.
 
+pub mod actors;
 mod checks;
 pub mod dashboard;
 pub mod drain;

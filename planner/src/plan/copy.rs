@@ -3,7 +3,7 @@
 use rayfleet_resources::names::{ObjectKey, RevisionNumber};
 use serde::{Deserialize, Serialize};
 
-use super::{CopySize, Eviction, Lifecycle, Overflow, Relocation, Update, is_default};
+use super::{CopySize, Eviction, Incremental, Lifecycle, Overflow, Relocation, Update, is_default};
 use crate::{CopyReason, CopyRole, Time};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -17,6 +17,9 @@ pub struct PlannedCopy {
     /// Changes whenever the copy is to start a new RayCluster rather than restart replicas. 0 if it never was.
     pub rebuild: u32,
     pub(crate) previous: Option<Previous>,
+    /// Set while the copy takes its revision in steps.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub incremental: Option<Box<Incremental>>,
     pub capacity_percent: u32,
     /// The copy's share of the traffic, in percent.
     pub weight: u32,
@@ -148,6 +151,8 @@ pub(crate) struct NewRevision {
     pub rebuild: u32,
     /// What a rollback would return to.
     pub previous: Previous,
+    /// `None` if the copy takes the revision in one step.
+    pub incremental: Option<Box<Incremental>>,
 }
 
 impl PlannedCopy {
@@ -165,6 +170,7 @@ impl PlannedCopy {
             revision,
             rebuild: 0,
             previous: None,
+            incremental: None,
             capacity_percent,
             weight: 0,
             canary_percent: 0,
@@ -271,6 +277,15 @@ impl PlannedCopy {
         self.update.is_vacating()
     }
 
+    /// The revision that answers at the copy's address. `None` while that is changing.
+    pub fn revision_at_address(&self) -> Option<RevisionNumber> {
+        match &self.incremental {
+            Some(update) => (update.new_cluster.is_some() && !update.split.may_switch).then_some(update.old.revision),
+            None if matches!(self.update, Update::Deploying { .. }) => None,
+            None => Some(self.revision),
+        }
+    }
+
     pub fn baking_since(&self) -> Option<Time> {
         match self.update {
             Update::Baking { since, .. } => Some(since),
@@ -332,6 +347,7 @@ impl PlannedCopy {
     pub fn catch_up(&mut self, revision: RevisionNumber, rebuild: u32) {
         self.revision = revision;
         self.rebuild = rebuild;
+        self.incremental = None;
     }
 
     pub(crate) fn promote(&mut self, reason: CopyReason) {
@@ -394,6 +410,7 @@ impl PlannedCopy {
         self.revision = new.revision;
         self.rebuild = new.rebuild;
         self.previous = Some(new.previous);
+        self.incremental = new.incremental;
         self.health.unhealthy_since = None;
         self.drain_started = None;
     }

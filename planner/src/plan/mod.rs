@@ -3,6 +3,7 @@
 //! The JSON of these types is format 2 of the stored plan. [`crate::format1`] reads the format before it.
 
 mod copy;
+mod incremental;
 mod lifecycle;
 mod revisions;
 mod size;
@@ -15,6 +16,7 @@ use std::{
 
 pub use copy::{ApplicationRoute, CopyHealth, Endpoints, PlannedCopy, Room, RunningCopy, Tier};
 pub(crate) use copy::{Failback, NewRevision, Previous};
+pub use incremental::{Incremental, NewCluster};
 pub use lifecycle::{Eviction, Lifecycle, Relocation};
 use rayfleet_resources::names::{MemberName, RevisionNumber};
 pub use revisions::{Failure, Proof, Revisions};
@@ -55,6 +57,9 @@ impl Plan {
     pub fn reset_drain_timers(&mut self) {
         for copy in self.copies.values_mut() {
             copy.drain_started = None;
+            if let Some(incremental) = &mut copy.incremental {
+                incremental.drain_started = None;
+            }
         }
     }
 

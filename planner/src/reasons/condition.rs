@@ -4,7 +4,10 @@ use rayfleet_reasons::{
     Reason, reasons,
     status::{COPY_STARTING, ROLLED_BACK, ROLLING_BACK, ROLLOUT_FAILED},
 };
-use rayfleet_resources::names::{MemberName, RevisionNumber};
+use rayfleet_resources::{
+    names::{MemberName, RevisionNumber},
+    ray::Split,
+};
 
 use super::{Outage, Recovery, Refusal};
 use crate::Proof;
@@ -114,6 +117,11 @@ reasons! {
         /// requests, before the rollout goes on.
         #[action = "Wait."]
         Baking { revision: RevisionNumber, members: Vec<MemberName> } = "Baking",
+        /// True. A copy runs two RayClusters, and moves its capacity and its traffic between them in steps. The
+        /// message has the present step.
+        #[action = "Wait. If a step lasts, read the copy's condition `Settled`."]
+        Stepping { revision: RevisionNumber, member: MemberName, split: Split, traffic_percent: u32, is_missed: bool }
+            = "Stepping",
         /// True. The rollout is paused, and a copy does not run the new revision.
         #[action = "Run `rayfleet rollout resume`, or `rayfleet rollout undo`."]
         Paused { revision: RevisionNumber, members: Vec<MemberName> } = "Paused",

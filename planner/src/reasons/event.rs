@@ -6,6 +6,7 @@ use rayfleet_reasons::{Reason, reasons};
 use rayfleet_resources::{
     fleet::Period,
     names::{MemberName, RevisionNumber},
+    ray::Split,
 };
 
 use super::{CopyReason, CopyRole};
@@ -78,6 +79,9 @@ reasons! {
         /// A copy has begun, or has ceased, to get a small share of the traffic so that its revision can be judged.
         #[action = "Nothing."]
         CanaryChanged { percent: u32 } = "CanaryChanged",
+        /// An incremental update has changed the sizes of a copy's two RayClusters, or the new one's share of its traffic.
+        #[action = "Nothing."]
+        StepTaken { split: Split, traffic_percent: u32 } = "StepTaken",
         /// A copy was told to run more or fewer replicas.
         #[action = "Nothing."]
         CapacityChanged { from: u32, to: u32 } = "CapacityChanged",

@@ -311,6 +311,19 @@ impl Display for Progress {
             Self::Baking { revision, members } => {
                 write!(f, "revision {revision} runs in {}, and is being watched", List(members))
             }
+            Self::Stepping {
+                revision,
+                member,
+                split,
+                traffic_percent,
+                is_missed,
+            } => {
+                write!(
+                    f,
+                    "revision {revision} has {traffic_percent}% of the traffic in {member}, with {split}"
+                )?;
+                f.write_str(if *is_missed { ". A gateway cannot reach it" } else { "" })
+            }
             Self::Paused { revision, members } => {
                 write!(
                     f,
@@ -460,6 +473,10 @@ impl Display for EventReason {
             Self::TrafficMoved { from, to } => write!(f, "traffic {from}% -> {to}%"),
             Self::CanaryChanged { percent: 0 } => f.write_str("no longer a canary"),
             Self::CanaryChanged { percent } => write!(f, "a canary, with {percent}% of the traffic"),
+            Self::StepTaken { split, .. } if split.may_switch => f.write_str("switching to the new RayCluster"),
+            Self::StepTaken { split, traffic_percent } => {
+                write!(f, "{split}; the new one has {traffic_percent}% of the copy's traffic")
+            }
             Self::CapacityChanged { from, to } => write!(f, "capacity {from}% -> {to}%"),
             Self::OverflowChanged { takes_overflow: true } => f.write_str("raised, since the other copies are full"),
             Self::OverflowChanged { takes_overflow: false } => f.write_str("no longer needed for overflow"),

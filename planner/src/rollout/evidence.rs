@@ -44,7 +44,11 @@ pub(super) fn judge(
     let responses = copy.observed.responses;
     let baseline = Baseline::of(view.observed.baseline).max(view.revisions.baseline.unwrap_or_default());
     let excess = excess(responses, baseline);
-    let trend = if copy.fails_requests() { WEAK_TREND } else { CLEAR_TREND };
+    let is_outlier = match copy.incremental {
+        Some(_) => copy.observed.new_cluster.fails_requests,
+        None => copy.fails_requests(),
+    };
+    let trend = if is_outlier { WEAK_TREND } else { CLEAR_TREND };
     if let Some((symptom, _)) = excess.filter(|(_, count)| *count >= trend) {
         return Judgement::Failed(symptom);
     }

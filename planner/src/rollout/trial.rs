@@ -90,7 +90,11 @@ fn cause_of_failure<'a>(
 pub fn mark_failed_copies<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
     for copy in &view.copies {
-        let runs_failed_revision = if view.awaits_rollback(copy) {
+        // The old RayCluster of an incremental update has the copy's address, and takes all the traffic back.
+        let is_beside_old = copy.incremental.as_ref().is_some_and(|it| !it.split.may_switch);
+        let runs_failed_revision = if is_beside_old {
+            copy.runs_failed_revision
+        } else if view.awaits_rollback(copy) {
             let has_run = copy.is_proven() || copy.baking_since().is_some() || copy.is_settled();
             copy.runs_failed_revision || has_run || copy.observed.responses.total > 0
         } else {
@@ -110,7 +114,7 @@ pub fn bake<'a>(view: &View<'a>) -> Decisions<'a> {
     for copy in view
         .copies
         .iter()
-        .filter(|copy| !copy.is_proven() && !copy.verdict.is_inconclusive())
+        .filter(|copy| !copy.is_proven() && !copy.verdict.is_inconclusive() && copy.incremental.is_none())
     {
         if !runs_well(view, copy) {
             decisions.change(copy, CopyChange::ResetBake);

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use rayfleet_resources::{fleet::Strategy, names::RevisionNumber};
 
-use super::relocation;
+use super::{incremental, relocation};
 use crate::{
-    Obstacle, Refusal, Verdict,
+    Incremental, Obstacle, Refusal, Verdict,
     decision::{CopyChange, Decision, Decisions},
     placement::dependencies,
     plan::{NewRevision, Previous},
@@ -77,7 +77,7 @@ fn is_halted(view: &View<'_>) -> bool {
 }
 
 /// A pause does not stop a rollback.
-fn may_update(view: &View<'_>) -> bool {
+pub(super) fn may_update(view: &View<'_>) -> bool {
     let is_paused = view.desired.paused && view.target_revision() == view.desired.revision;
     !view.fleet.is_frozen && !is_halted(view) && !is_paused
 }
@@ -90,7 +90,7 @@ fn outdated<'v, 'a>(view: &'v View<'a>) -> Vec<&'v CopyView<'a>> {
     let target = view.target_revision();
     view.ranked(|copy| {
         let is_outdated = copy.revision != target && copy.is_live() && view.is_in_rollout(copy);
-        is_outdated.then(|| update_rank(view, copy))
+        (is_outdated && copy.incremental.is_none()).then(|| update_rank(view, copy))
     })
 }
 
@@ -103,7 +103,9 @@ fn update_rank(view: &View<'_>, copy: &CopyView<'_>) -> UpdateRank {
     };
     let strategy_puts_it_later = match view.desired.spec.rollout.strategy {
         Strategy::Relocate => !copy.is_active(),
-        Strategy::MemberByMember | Strategy::AllAtOnce => copy.weight > 0 && copy.health.can_serve,
+        Strategy::MemberByMember | Strategy::Incremental | Strategy::AllAtOnce => {
+            copy.weight > 0 && copy.health.can_serve
+        }
     };
     let is_failing = copy.verdict == Verdict::Failing;
     UpdateRank {
@@ -190,6 +192,9 @@ fn update_with_care<'a>(view: &View<'a>, copy: &CopyView<'a>, decisions: &mut De
     if !is_in_use || !restarts_replicas(view, copy, copy.revision) || obstacle_to_update(view, copy).is_some() {
         decisions.change(copy, CopyChange::SetVacating(false));
         decisions.push(update(view, copy, Method::InPlace));
+    } else if incremental::surge_for_start(view, copy).is_some() {
+        decisions.change(copy, CopyChange::SetVacating(false));
+        decisions.push(update(view, copy, Method::NewRayCluster));
     } else if copy.weight > 0 && !view.any(|other| other.member != copy.member && can_stand_in(view, other)) {
         decisions.change(copy, CopyChange::SetVacating(false));
         if view
@@ -229,26 +234,44 @@ fn vacate_then_update<'a>(view: &View<'a>, copy: &CopyView<'a>, decisions: &mut 
 
 /// Gives the copy the target revision, or says why that must wait.
 fn update<'a>(view: &View<'a>, copy: &CopyView<'a>, method: Method) -> Decision<'a> {
-    if let Some(obstacle) = obstacle_to_update(view, copy) {
-        return Decision::ReportStalled(Refusal::by(copy.member, obstacle));
-    }
     let rebuild = match copy.previous {
         // The RayCluster from before still serves.
         Some(previous) if previous.rebuild != copy.rebuild && goes_back(view, copy) => previous.rebuild,
         _ if method == Method::NewRayCluster => copy.rebuild.saturating_add(1),
         _ => copy.rebuild,
     };
+    deploy(view, copy, running(copy), rebuild)
+}
+
+/// For a copy whose incremental update has been given up, and whose `old` RayCluster has all its traffic again.
+pub(super) fn start_over<'a>(view: &View<'a>, copy: &CopyView<'a>, old: Previous) -> Decision<'a> {
+    let needs_rebuild = restarts_replicas(view, copy, old.revision);
+    deploy(view, copy, old, old.rebuild.saturating_add(needs_rebuild.into()))
+}
+
+fn running(copy: &CopyView<'_>) -> Previous {
+    Previous {
+        revision: copy.revision,
+        rebuild: copy.rebuild,
+    }
+}
+
+/// `old` is what answers at the copy's address.
+fn deploy<'a>(view: &View<'a>, copy: &CopyView<'a>, old: Previous, rebuild: u32) -> Decision<'a> {
+    if let Some(obstacle) = obstacle_to_update(view, copy) {
+        return Decision::ReportStalled(Refusal::by(copy.member, obstacle));
+    }
+    let revision = view.target_revision();
     let previous = match copy.previous {
-        Some(previous) if view.revisions.good != Some(copy.revision) => previous,
-        _ => Previous {
-            revision: copy.revision,
-            rebuild: copy.rebuild,
-        },
+        Some(previous) if view.revisions.good != Some(old.revision) => previous,
+        _ => old,
     };
+    let surge = incremental::surge_for_start(view, copy).filter(|_| revision != old.revision);
     let new = NewRevision {
-        revision: view.target_revision(),
+        revision,
         rebuild,
         previous,
+        incremental: surge.map(|surge| Incremental::first_step(old, surge).into()),
     };
     Decision::Change(copy.member, CopyChange::Deploy(new))
 }

@@ -69,7 +69,9 @@ pub(super) fn progressing(view: &View<'_>) -> Condition {
 
 fn rollout_progress(view: &View<'_>) -> Option<Progress> {
     let revision = view.target_revision();
-    let behind = members_with(view, |copy| view.is_in_rollout(copy) && copy.revision != revision);
+    let behind = members_with(view, |copy| {
+        view.is_in_rollout(copy) && (copy.revision != revision || copy.incremental.is_some())
+    });
     let unsettled = members_with(view, |copy| {
         let is_unsettled = !copy.is_proven() || (copy.is_live() && !copy.is_settled());
         is_unsettled && (view.is_in_rollout(copy) || copy.is_relocating())
@@ -104,12 +106,29 @@ fn rollout_progress(view: &View<'_>) -> Option<Progress> {
     if let Some(members) = members_with(view, |copy| copy.in_service() && copy.verdict == Verdict::Starting) {
         return Some(Progress::CopyStarting { members });
     }
+    if let Some(stepping) = view.copies.iter().find_map(stepping) {
+        return Some(stepping);
+    }
     if let Some(members) = members_with(view, |copy| copy.baking_since().is_some()) {
         return Some(Progress::Baking { revision, members });
     }
     unsettled
         .or(behind)
         .map(|members| Progress::RollingOut { revision, members })
+}
+
+fn stepping(copy: &CopyView<'_>) -> Option<Progress> {
+    let update = copy
+        .incremental
+        .as_ref()
+        .filter(|update| update.new_cluster.is_some())?;
+    Some(Progress::Stepping {
+        revision: copy.revision,
+        member: copy.member.clone(),
+        split: update.split,
+        traffic_percent: update.traffic_percent,
+        is_missed: copy.observed.new_cluster.is_missed,
+    })
 }
 
 fn removal_progress(view: &View<'_>) -> Option<Progress> {

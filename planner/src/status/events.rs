@@ -109,6 +109,10 @@ fn changes(before: Option<&PlannedCopy>, after: &PlannedCopy) -> Vec<PlanChange>
         };
         changes.push(PlanChange::Other(change));
     }
+    let step = |copy: &PlannedCopy| copy.incremental.as_ref().map(|it| (it.split, it.traffic_percent));
+    if let Some((split, traffic_percent)) = step(after).filter(|new| step(before).is_some_and(|old| old != *new)) {
+        changes.push(PlanChange::Other(EventReason::StepTaken { split, traffic_percent }));
+    }
     if before.weight != weight {
         changes.push(PlanChange::Other(EventReason::TrafficMoved {
             from: before.weight,

@@ -9,7 +9,7 @@ use crate::{
     view::{CopyView, View},
 };
 
-const CANARY_PERCENT: u32 = 10;
+pub const CANARY_PERCENT: u32 = 10;
 
 pub fn give_share<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();

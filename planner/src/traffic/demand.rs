@@ -20,6 +20,10 @@ const HOLD: Duration = Duration::from_secs(60);
 fn live_size(view: &View<'_>) -> Option<MinReplicas> {
     let loaded: Vec<_> = view.copies.iter().filter(|copy| copy.weight > 0).collect();
     let mut replicas = MinReplicas::new();
+    // A report has only the old RayCluster's part of an incremental update.
+    if loaded.iter().any(|copy| copy.incremental.is_some()) {
+        return None;
+    }
     for copy in &loaded {
         let report = copy.live_report().filter(|report| !report.deployments.is_empty())?;
         for (id, size) in report.deployments.iter().filter(|(_, size)| size.is_autoscaled) {

@@ -183,6 +183,7 @@ pub struct Rollout {
     pub strategy: Strategy,
     pub bake: Period,
     pub steps: Vec<u32>,
+    pub max_surge_percent: u32,
     pub auto_rollback: bool,
 }
 
@@ -192,6 +193,7 @@ impl Default for Rollout {
             strategy: Strategy::MemberByMember,
             bake: Period::seconds(30),
             steps: vec![10, 50, 100],
+            max_surge_percent: 25,
             auto_rollback: true,
         }
     }
@@ -200,6 +202,7 @@ impl Default for Rollout {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub enum Strategy {
     MemberByMember,
+    Incremental,
     Relocate,
     AllAtOnce,
 }

@@ -116,6 +116,11 @@ impl FleetServiceSpec {
             "rollout.steps",
             "must be rising percentages, from 1 to 100",
         );
+        problems.require(
+            (1..=100).contains(&self.rollout.max_surge_percent),
+            "rollout.maxSurgePercent",
+            "must be from 1 to 100",
+        );
         match self.revision().variant(&[], annotations) {
             Ok(_) => self.check_overrides(&mut problems, annotations),
             Err(found) => problems.nest("", found),

@@ -26,6 +26,9 @@ pub const MIN_REPLICAS: &str = "rayfleet.dev/min-replicas";
 /// The name of the RayCluster that runs the last good revision, and stays although another has replaced it.
 pub const KEPT_CLUSTER: &str = "rayfleet.dev/kept-cluster";
 
+/// A `Split`, as JSON. It has no effect while the active RayCluster can run the spec.
+pub const SPLIT: &str = "rayfleet.dev/split";
+
 pub type Annotations = BTreeMap<String, String>;
 
 pub fn is_on(annotations: &Annotations, name: &str) -> bool {

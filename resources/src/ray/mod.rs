@@ -15,6 +15,7 @@ mod serve_config;
 mod service;
 pub mod shape;
 pub mod sizing;
+mod split;
 mod validate;
 
 pub use cluster::*;
@@ -27,6 +28,7 @@ pub use probe::Probe;
 pub use requirements::{GroupRequirements, Requirements};
 pub use serve_config::ServeConfig;
 pub use service::*;
+pub use split::Split;
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()

@@ -16,6 +16,8 @@ pub struct Requirements {
     pub replica_digests: BTreeMap<String, String>,
     /// Whether the member may start a second RayCluster for the service.
     pub can_rebuild: bool,
+    /// `None` unless the spec itself asks for an incremental upgrade.
+    pub max_surge_percent: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -39,6 +41,7 @@ impl Requirements {
                 .map(|it| it.replica_digests())
                 .unwrap_or_default(),
             can_rebuild: spec.upgrade_kind() != NO_UPGRADE,
+            max_surge_percent: spec.max_surge_percent(),
             ..Self::of_cluster(&spec.ray_cluster_config, delivered)
         }
     }

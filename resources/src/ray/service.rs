@@ -91,10 +91,11 @@ pub struct RayServiceSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct UpgradeStrategy {
-    /// `NewCluster`, which is the default, or `None`. `NewClusterWithIncrementalUpgrade` runs as `NewCluster`.
+    /// `NewCluster`, which is the default, or `None`. `NewClusterWithIncrementalUpgrade` needs a fleet, and
+    /// otherwise runs as `NewCluster`.
     #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
     pub kind: Option<String>,
-    /// Read only by KubeRay's incremental upgrade.
+    /// For `NewClusterWithIncrementalUpgrade`. A fleet reads only its `maxSurgePercent`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster_upgrade_options: Option<Embedded<Unknown>>,
     #[serde(flatten)]
@@ -107,6 +108,13 @@ impl RayServiceSpec {
             .as_ref()
             .and_then(|strategy| strategy.kind.as_deref())
             .unwrap_or(NEW_CLUSTER)
+    }
+
+    /// `None` unless the spec asks for KubeRay's incremental upgrade, whose default surge is 100.
+    pub fn max_surge_percent(&self) -> Option<u32> {
+        let options = self.upgrade_strategy.as_ref()?.cluster_upgrade_options.as_ref();
+        let percent = options.and_then(|options| options.json["maxSurgePercent"].as_u64());
+        (self.upgrade_kind() == INCREMENTAL_UPGRADE).then(|| percent.unwrap_or(100).clamp(1, 100) as u32)
     }
 }
 

@@ -136,6 +136,11 @@ impl Service {
             adopt: record.adopt,
             rebuild: copy.rebuild,
             kept_revision: self.plan.kept_revision(copy).unwrap_or_default().0,
+            split: copy.incremental.as_ref().map(|update| proto::Split {
+                old_percent: update.split.old_percent,
+                new_percent: update.split.new_percent,
+                may_switch: update.split.may_switch,
+            }),
             known_wakes: copy.endpoints.wakes,
             role: self.plan.advertised_role(copy).name().to_owned(),
             address_change: address_change.into(),

@@ -7,7 +7,8 @@ use std::{
 };
 
 use rayfleet_planner::{
-    Observed, ObservedCopy, Outcome, Plan, PlannedCopy, Probe, Refusal, ResponseCounts, Saturation, Time,
+    NewClusterProbes, Observed, ObservedCopy, Outcome, Plan, PlannedCopy, Probe, Refusal, ResponseCounts, Saturation,
+    Time,
 };
 use rayfleet_proto::{self as proto, AnswerCount, Continuation, DependencyReport, ProbeResult};
 use rayfleet_resources::{
@@ -45,6 +46,7 @@ struct ProbeOfCopy {
     ever_answered: bool,
     fails_requests: bool,
     next_answers: bool,
+    new_cluster: NewClusterProbes,
     engine: Option<(RevisionNumber, Continuation)>,
 }
 
@@ -52,23 +54,28 @@ impl Observations {
     /// All but the gateways' acknowledgements, which are no observations of a copy.
     pub fn for_planner(&self, key: &ObjectKey, plan: &Plan, gateways: &Gateways) -> Observed {
         let copies = plan.copies.iter().map(|(member, copy)| {
-            let probes = self
+            let current = self
                 .probes
                 .iter()
                 .filter(|probe| probe.member == *member && Some(probe.address.as_str()) == copy.serving_address())
-                .filter(|probe| probe.gateway.as_ref().is_none_or(|id| gateways.is_live(id)))
-                .map(|probe| Probe {
-                    by_gateway: probe.gateway.is_some(),
-                    answers: probe.answers,
-                    ever_answered: probe.ever_answered,
-                    fails_requests: probe.fails_requests,
-                });
+                .filter(|probe| probe.gateway.as_ref().is_none_or(|id| gateways.is_live(id)));
+            let new_cluster = NewClusterProbes {
+                is_missed: current.clone().any(|probe| probe.new_cluster.is_missed),
+                fails_requests: current.clone().any(|probe| probe.new_cluster.fails_requests),
+            };
+            let probes = current.map(|probe| Probe {
+                by_gateway: probe.gateway.is_some(),
+                answers: probe.answers,
+                ever_answered: probe.ever_answered,
+                fails_requests: probe.fails_requests,
+            });
             let observed = ObservedCopy {
                 report: self.reports.get(member).map(|copy| copy.report.clone()),
                 probes: probes.collect(),
                 has_requests: gateways.have_requests_on(key, member),
                 responses: self.responses.get(member).copied().unwrap_or_default(),
                 saturation: self.saturation.get(member).copied().unwrap_or_default(),
+                new_cluster,
             };
             (member.clone(), observed)
         });
@@ -97,6 +104,10 @@ impl Observations {
             ever_answered: result.ever_answered,
             fails_requests: result.fails_requests,
             next_answers: result.next_answering,
+            new_cluster: NewClusterProbes {
+                is_missed: result.answering && !result.new_cluster_answering,
+                fails_requests: result.new_cluster_fails_requests,
+            },
         });
     }
 
@@ -144,6 +155,7 @@ impl Observations {
                     ever_answered: false,
                     fails_requests: false,
                     next_answers: false,
+                    new_cluster: NewClusterProbes::default(),
                     engine: None,
                 });
             }

@@ -4,11 +4,14 @@ use std::{collections::BTreeMap, mem, net::IpAddr};
 
 use ipnet::IpNet;
 use prost::Message;
-use rayfleet_planner::{ApplicationRoute, DeploymentSize, Fault, FaultKind, Report};
+use rayfleet_planner::{ApplicationRoute, DeploymentSize, Fault, FaultKind, NewCluster, ReachedSplit, Report};
 use rayfleet_probe::{Address, Scheme};
 use rayfleet_proto::{self as proto, CopyStatus};
 use rayfleet_reasons::{Reason, member::APPLIED};
-use rayfleet_resources::names::RevisionNumber;
+use rayfleet_resources::{
+    names::{self, RevisionNumber},
+    ray::Split,
+};
 
 use crate::{convert::condition, reasons::RecordProblem};
 
@@ -93,7 +96,26 @@ fn for_planner(message: &proto::CopyReport) -> Report {
         is_disrupted: message.disrupted,
         applications: applications(&message.application_routes),
         deployments: deployments(&message.deployments),
+        can_split: message.can_split,
+        split: message.split.as_ref().and_then(reached_split).map(Box::new),
     }
+}
+
+/// `None` if gateways could not ask an ingress for the RayCluster by that name.
+fn reached_split(reached: &proto::ReachedSplit) -> Option<ReachedSplit> {
+    names::dns_label(&reached.new_cluster).ok()?;
+    let split = reached.split?;
+    Some(ReachedSplit {
+        split: Split {
+            old_percent: split.old_percent,
+            new_percent: split.new_percent,
+            may_switch: split.may_switch,
+        },
+        new_cluster: NewCluster {
+            name: reached.new_cluster.clone(),
+            max_ongoing_requests: reached.max_ongoing_requests,
+        },
+    })
 }
 
 fn deployments(sizes: &BTreeMap<String, proto::DeploymentSize>) -> Vec<(String, DeploymentSize)> {

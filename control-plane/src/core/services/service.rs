@@ -134,7 +134,9 @@ impl Service {
 
     fn revisions_in_use(&self) -> BTreeSet<RevisionNumber> {
         let running = self.plan.copies.values().map(|copy| copy.revision);
+        let updates = self.plan.copies.values().filter_map(|copy| copy.incremental.as_ref());
         running
+            .chain(updates.map(|update| update.old_revision()))
             .chain(self.plan.revisions.good)
             .chain([self.record.revision])
             .collect()

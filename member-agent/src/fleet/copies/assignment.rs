@@ -6,8 +6,8 @@ use anyhow::Result;
 use kube::{Resource, ResourceExt};
 use rayfleet_proto::{Assignment, Position};
 use rayfleet_resources::ray::{
-    RayService, RayServiceSpec, ServeConfig,
-    annotations::{KEPT_CLUSTER, MIN_REPLICAS, TRACEPARENT},
+    RayService, RayServiceSpec, ServeConfig, Split,
+    annotations::{KEPT_CLUSTER, MIN_REPLICAS, SPLIT, TRACEPARENT},
     sizing::MinReplicas,
 };
 use rayfleet_startup::traces;
@@ -161,6 +161,14 @@ pub fn ray_service(
     };
     if let Some(traceparent) = traceparent {
         annotations[TRACEPARENT] = traceparent.into();
+    }
+    if let Some(split) = assignment.split {
+        let split = Split {
+            old_percent: split.old_percent,
+            new_percent: split.new_percent,
+            may_switch: split.may_switch,
+        };
+        annotations[SPLIT] = json!(split).to_string().into();
     }
     if let Some(digest) = &delivery.adopted {
         annotations[delivery::ADOPTED] = digest.as_str().into();

@@ -7,6 +7,7 @@ mod companions;
 mod config_maps;
 mod delivery;
 mod drift;
+mod new_cluster;
 mod ownership;
 mod reconciler;
 mod report;

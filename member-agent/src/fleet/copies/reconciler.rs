@@ -9,7 +9,10 @@ use rayfleet_proto::{AddressChange, Assignment, Position, instruction::Action};
 use rayfleet_resources::{
     manifest::references::config_maps,
     names::ObjectKey,
-    ray::{RayService, annotations::KEPT_CLUSTER},
+    ray::{
+        RayService,
+        annotations::{KEPT_CLUSTER, SPLIT},
+    },
 };
 use rayfleet_startup::step;
 use serde_json::json;
@@ -19,6 +22,7 @@ use super::{
     apply::{Applied, Applier},
     assignment,
     companions::{Companions, Written},
+    new_cluster,
     table::{ApplyOutcome, CopyInstruction, CopyTable},
 };
 use crate::{
@@ -150,6 +154,7 @@ impl CopyReconciler {
             && let Some(exposed) = self.exposure.service(caches, &service, &serve, may_close)
         {
             ensure::service(caches, &*service, exposed).await?;
+            new_cluster::expose(caches, &service).await?;
         }
         Ok(())
     }
@@ -186,12 +191,9 @@ impl CopyReconciler {
                 write::merge(client, &map, unmark.clone()).await?;
             }
         }
-        ensure::prune_services(&self.membership.caches, service, |owned| {
-            key_of(owned) == Exposure::key(&key)
-        })
-        .await?;
-        // Nobody would end the wait for a rollback.
-        unmark["metadata"]["annotations"] = json!({KEPT_CLUSTER: null});
+        ensure::prune_services(&self.membership.caches, service, Exposure::is_own).await?;
+        // Nobody would end the wait for a rollback, or take an upgrade's next step.
+        unmark["metadata"]["annotations"] = json!({KEPT_CLUSTER: null, SPLIT: null});
         write::merge(client, service, unmark).await.map(drop)
     }
 }

@@ -2,12 +2,16 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rayfleet_proto::{CopyReport, instruction::Action};
-use rayfleet_resources::{fleet::CompanionId, names::ObjectKey, ray::RayService};
+use rayfleet_proto::{CopyReport, ReachedSplit, instruction::Action};
+use rayfleet_resources::{
+    fleet::CompanionId,
+    names::ObjectKey,
+    ray::{RayService, RayServiceStatus},
+};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    companions, report,
+    companions, new_cluster, report,
     table::{CopyTable, DirtyCopy},
 };
 use crate::{
@@ -70,7 +74,13 @@ impl Reporter {
             .exposure
             .addresses(&self.membership, &key, self.table.has_switched(&key));
         let endpoints = observed.status.num_serve_endpoints;
-        let mut report = report::of(&key, service.as_deref(), observed.status, addresses, outcome.as_ref());
+        let mut report = report::of(
+            &key,
+            service.as_deref(),
+            observed.status.clone(),
+            addresses,
+            outcome.as_ref(),
+        );
         report.ignored = observed.ignored;
         report.replicas_unknown = report.serving && contents.is_none();
         let contents = contents.unwrap_or_default();
@@ -83,12 +93,31 @@ impl Reporter {
             report.application_routes = report::reachable(contents.applications, endpoints);
             report.deployments = contents.deployments;
         }
+        if let Some(service) = service.as_ref().filter(|_| *self.is_operating.borrow()) {
+            self.add_new_cluster(&mut report, service, &observed.status);
+        }
         if *self.is_stood_down.borrow() {
             report.conditions.push(report::stood_down());
         }
         let companions = report::missing_companions(self.table.companion_failure(&key), &self.skipped_companions(&key));
         report.conditions.extend(companions);
         report
+    }
+
+    fn add_new_cluster(&self, report: &mut CopyReport, service: &RayService, status: &RayServiceStatus) {
+        let caches = &self.membership.caches;
+        report.can_split = self.exposure.is_only_behind_ingress(caches, &key_of(service));
+        let Some(contents) = new_cluster::name(service, status).and_then(|it| self.monitors.contents(service, it))
+        else {
+            return;
+        };
+        report.split = new_cluster::reached_split(caches, service, status).map(|reached| ReachedSplit {
+            max_ongoing_requests: contents.max_ongoing_requests,
+            ..reached
+        });
+        if report.serving {
+            report.ready_replicas = report.ready_replicas.saturating_add(contents.running_replicas);
+        }
     }
 
     fn skipped_companions(&self, key: &ObjectKey) -> Vec<CompanionId> {

@@ -77,7 +77,17 @@ pub fn cluster(service: &RayService, name: &str, record: &Record, config: &Serve
     });
     let labels = origin_labels(service, json!(service.labels()));
     let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
-    write::child::<RayCluster>(service, metadata, json!({"spec": service.spec.ray_cluster_config}))
+    let mut spec = service.spec.ray_cluster_config.clone();
+    if let Some(share) = &record.worker_share {
+        share.apply_to_new(&mut spec);
+    }
+    write::child::<RayCluster>(service, metadata, json!({"spec": spec}))
+}
+
+/// The serve Service as it would be if `cluster` were the active RayCluster.
+pub fn serve_service_for(service: &RayService, cluster: &RayCluster) -> Option<Service> {
+    let [_, serve] = stable_services(service, &ParsedCluster::of(cluster).ok()?);
+    serde_json::from_value(serve).ok()
 }
 
 /// The Services whose names outlast any one RayCluster. The serve Service is last: writing it is the switch.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kube::ResourceExt;
 use rayfleet_reasons::member::UnhealthyReason;
-use rayfleet_resources::ray::{RayCluster, RayService, annotations::KEPT_CLUSTER};
+use rayfleet_resources::ray::{RayCluster, RayService, Split, annotations::KEPT_CLUSTER};
 
 use super::{
     applied_spec::AppliedSpec,
@@ -99,19 +99,36 @@ impl ClusterSet {
         }
     }
 
+    /// The step of an incremental upgrade. `None` unless a RayCluster that has served is being replaced.
+    pub fn split(&self, desired: Option<&Desired>) -> Option<Split> {
+        let is_replacing = self.wanted != self.active && self.clusters[self.active?].record.has_served;
+        desired?.split.filter(|_| is_replacing)
+    }
+
+    /// The share of the service that the active or the wanted RayCluster runs. `None` if it runs all of it.
+    pub fn share_of(&self, index: usize, desired: Option<&Desired>) -> Option<u32> {
+        let split = self.split(desired)?;
+        Some(if self.active == Some(index) {
+            split.old_percent
+        } else {
+            split.new_percent
+        })
+    }
+
     /// An outdated RayCluster keeps its own config, but grows with the spec's capacity: a standby may be
     /// called on in the middle of an upgrade.
     pub fn submission_for(&self, index: usize, desired: Option<&Desired>) -> Option<Submission> {
         let owned = &self.clusters[index];
-        match desired {
-            Some(desired) if owned.fits || self.wanted == Some(index) => {
-                Some(owned.record.code_settings.submission(desired))
-            }
-            _ => {
-                let capacity = desired.map_or(0.0, |desired| desired.submission.config.target_capacity());
-                record::kept_config(&owned.cluster).map(|kept| Submission::new(kept.with_min_capacity(capacity)))
-            }
-        }
+        let settings = &owned.record.code_settings;
+        let capacity = desired.map_or(0.0, |desired| desired.submission.config.target_capacity());
+        let whole = match desired {
+            Some(desired) if owned.fits || self.wanted == Some(index) => settings.submission(desired),
+            _ => Submission::new(record::kept_config(&owned.cluster)?.with_min_capacity(capacity)),
+        };
+        Some(match self.share_of(index, desired) {
+            Some(percent) if percent < 100 => settings.at_capacity(whole.config, capacity * f64::from(percent) / 100.0),
+            _ => whole,
+        })
     }
 
     /// The record that a new RayCluster starts with.

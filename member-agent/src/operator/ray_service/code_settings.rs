@@ -160,6 +160,13 @@ impl CodeSettings {
         Submission::new(config.with_min_capacity(capacity))
     }
 
+    /// The config at this `target_capacity`, or at the next that cuts no gang.
+    pub fn at_capacity(&self, config: ServeConfig, capacity: f64) -> Submission {
+        let config = config.with_capacity(capacity.into());
+        let capacity = self.capacity_for_whole_gangs(&config, &config);
+        Submission::new(config.with_min_capacity(capacity))
+    }
+
     /// The lowest `target_capacity`, from the config's own up, that cuts no gang. Ray fails a deployment otherwise.
     fn capacity_for_whole_gangs(&self, config: &ServeConfig, declared: &ServeConfig) -> f64 {
         let is_whole = |settings: &DeploymentSettings, capacity: f64| {

@@ -4,10 +4,13 @@ use kube::ResourceExt;
 use rayfleet_resources::{
     Problems, digest, names,
     ray::{
-        NO_UPGRADE, RayService, RayServiceSpec, ServeConfig, annotations::MIN_REPLICAS, healing::Healing,
+        NO_UPGRADE, RayService, RayServiceSpec, ServeConfig, Split,
+        annotations::{MIN_REPLICAS, SPLIT},
+        healing::Healing,
         sizing::MinReplicas,
     },
 };
+use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::applied_spec::AppliedSpec;
@@ -22,6 +25,14 @@ pub struct Desired {
     pub may_replace: bool,
     /// `None` if the Serve config is to be submitted as it is.
     pub min_replicas: Option<MinReplicas>,
+    /// `None` if a new RayCluster is to start at its full size.
+    pub split: Option<Split>,
+}
+
+fn json_annotation<T: DeserializeOwned>(service: &RayService, name: &str, problems: &mut Problems) -> Option<T> {
+    serde_json::from_str(service.annotations().get(name)?)
+        .map_err(|cause| problems.add(format!("metadata.annotations[{name}]"), cause))
+        .ok()
 }
 
 impl Desired {
@@ -33,12 +44,13 @@ impl Desired {
             names::service_name(&service.name_any(), RayServiceSpec::LONGEST_NAME),
         );
         problems.nest("spec", spec.problems(service.annotations()));
-        let min_replicas = service.annotations().get(MIN_REPLICAS).and_then(|text| {
-            let field = format!("metadata.annotations[{MIN_REPLICAS}]");
-            serde_json::from_str(text)
-                .map_err(|cause| problems.add(field, cause))
-                .ok()
-        });
+        let min_replicas = json_annotation(service, MIN_REPLICAS, &mut problems);
+        let split: Option<Split> = json_annotation(service, SPLIT, &mut problems);
+        problems.require(
+            split.is_none_or(|split| split.old_percent.max(split.new_percent) <= 100),
+            format!("metadata.annotations[{SPLIT}]"),
+            "a percentage must be from 0 to 100",
+        );
         problems.into_result()?;
         let config = ServeConfig::parse(&spec.serve_config_v2).map_err(|problem| Problems(vec![problem]))?;
         Ok(Self {
@@ -51,6 +63,7 @@ impl Desired {
             ])),
             may_replace: spec.upgrade_kind() != NO_UPGRADE,
             min_replicas,
+            split,
         })
     }
 }

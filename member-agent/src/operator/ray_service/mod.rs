@@ -12,11 +12,13 @@ mod observer;
 mod pass;
 mod record;
 mod redeploy;
+mod resizing;
 mod retirement;
 mod stand_down;
 mod status;
 #[cfg(test)]
 mod tests;
+mod worker_share;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -35,19 +37,22 @@ use self::{
     pass::Pass, retirement::Retirement, status::Observed,
 };
 pub use self::{
-    children::serve_service,
+    children::{serve_service, serve_service_for},
     observer::{ObservedStatus, ServeObserver},
     stand_down::{StandDown, WHY_STOOD_DOWN},
 };
 use crate::{
     kubernetes::{
-        Caches, Next, Reconcile, Workers, conditions, ensure, is_deleting, key_of, owner_key, selected_cluster, write,
+        Caches, FLEET_LABEL, Next, Reconcile, Workers, conditions, ensure, is_deleting, key_of, owner_key,
+        selected_cluster, write,
     },
     serve::{DEPLOYING_PERIOD, ServeMonitor, ServeMonitors, health::HealthIssue},
 };
 
 /// KubeRay's, which would keep a RayService that has been taken over from ever going.
 const KUBERAY_FINALIZER: &str = "ray.io/rayservice-finalizer";
+const NEEDS_FLEET: &str = "upgradeStrategy.type: outside a fleet, an incremental upgrade runs as NewCluster: the new \
+    RayCluster starts at its full size and takes all the traffic at once";
 /// Timers are looked at this often, however long the period between checks is.
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
@@ -257,7 +262,9 @@ impl Reconciler {
             }
         }
         if before.observed_generation != status.observed_generation {
-            for warning in service.spec.warnings(service.annotations()) {
+            let is_alone = service.spec.max_surge_percent().is_some() && !service.labels().contains_key(FLEET_LABEL);
+            let warnings = service.spec.warnings(service.annotations()).into_iter();
+            for warning in warnings.chain(is_alone.then(|| NEEDS_FLEET.to_owned())) {
                 self.caches
                     .events
                     .warning(service, WarningEvent::RayServiceSpecWarning, &format!("spec.{warning}"));

@@ -17,7 +17,9 @@ use super::{
     desired::Desired,
     head::{HeadContext, HeadState},
     record::Record,
-    status::Observed,
+    resizing::{Resizer, WantedShare},
+    status::{Observed, Step},
+    worker_share::WorkerShare,
 };
 use crate::{
     kubernetes::{Caches, ensure, key_of, write},
@@ -56,7 +58,7 @@ pub struct CheckedPair {
     pending: Option<CheckedCluster>,
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
     /// `None` while it is too early to tell how the active RayCluster is.
     pub async fn check(&mut self, states: &mut ClusterStates) -> Option<CheckedPair> {
         let ClusterSet { active, wanted, .. } = self.cluster_set;
@@ -199,6 +201,9 @@ impl Pass<'_> {
                 self.record_event(&action, checked, observed);
             }
         }
+        if let (Some(old), Some(new), Switch::NotYet) = (&active, &pending, switch) {
+            observed.step = self.step(old, new);
+        }
         let selected = if switch == Switch::NotYet {
             active.as_ref()
         } else {
@@ -216,7 +221,38 @@ impl Pass<'_> {
         Ok(())
     }
 
+    fn resizer(&self) -> Resizer<'a> {
+        Resizer {
+            caches: self.caches,
+            dashboard: self.dashboard,
+            monitor: self.monitor,
+        }
+    }
+
+    /// `None` outside an incremental upgrade.
+    fn step(&self, old: &CheckedCluster, new: &CheckedCluster) -> Option<Step> {
+        let clusters = &self.cluster_set.clusters;
+        let is_resized =
+            |it: &CheckedCluster, is_new| self.resizer().is_resized(&clusters[it.index], is_new, &it.health);
+        Some(Step {
+            split: self.cluster_set.split(self.desired)?,
+            is_resized: is_resized(old, false) && is_resized(new, true),
+        })
+    }
+
+    /// A gang may have raised the RayCluster's capacity above its share, and its workers must follow.
+    fn worker_percent(&self, checked: &CheckedCluster) -> Option<u32> {
+        let percent = self.cluster_set.share_of(checked.index, self.desired)?;
+        let whole = self.desired?.submission.config.target_capacity();
+        let capacity = checked
+            .submission
+            .as_ref()
+            .map_or(0.0, |it| it.config.target_capacity());
+        Some(percent.max((100.0 * capacity / whole.max(1.0)) as u32).min(100))
+    }
+
     fn decide_switch(&mut self, old: &CheckedCluster, new: &CheckedCluster, now: Timestamp) -> Switch {
+        let is_held = self.cluster_set.split(self.desired).is_some_and(|it| !it.may_switch);
         let clusters = &mut self.cluster_set.clusters;
         let switch = decide::switch(
             (&clusters[old.index].record, &old.health),
@@ -226,6 +262,7 @@ impl Pass<'_> {
         );
         match switch {
             Switch::NotYet => {}
+            Switch::Ready if is_held => return Switch::NotYet,
             Switch::Ready => clusters[new.index].record.has_served = true,
             Switch::NothingToLose => {
                 // The old RayCluster has no request that is worth waiting for.
@@ -291,15 +328,27 @@ impl Pass<'_> {
     }
 
     /// Writes a RayCluster's record, and with it the edits that it can take in place.
-    async fn save(&mut self, CheckedCluster { index, submission, .. }: &CheckedCluster) -> Result<()> {
-        let OwnedCluster { cluster, record, .. } = &mut self.cluster_set.clusters[*index];
-        let mut spec = cluster.spec.clone();
-        if self.cluster_set.wanted == Some(*index)
-            && let Some(desired) = self.desired
-            && let Some(applied_spec) = &mut record.applied_spec
-        {
-            applied_spec.update(&desired.applied_spec, &self.service.spec.ray_cluster_config, &mut spec);
+    async fn save(&mut self, checked: &CheckedCluster) -> Result<()> {
+        let CheckedCluster {
+            index,
+            submission,
+            health,
+        } = checked;
+        let is_wanted = self.cluster_set.wanted == Some(*index);
+        let resizer = self.resizer();
+        let share = WantedShare {
+            percent: self.worker_percent(checked),
+            whole: is_wanted.then_some(&self.service.spec.ray_cluster_config),
+        };
+        let owned = &mut self.cluster_set.clusters[*index];
+        let mut spec = owned.cluster.spec.clone();
+        if let Some(desired) = self.desired {
+            if is_wanted && let Some(applied_spec) = &mut owned.record.applied_spec {
+                applied_spec.update(&desired.applied_spec, &self.service.spec.ray_cluster_config, &mut spec);
+            }
+            resizer.resize(owned, &mut spec, share, health).await;
         }
+        let OwnedCluster { cluster, record, .. } = owned;
         spec.suspend |= record.missed_deadline.is_some();
         let before = Record::of(cluster);
         if before.as_ref() == Some(record) && spec == cluster.spec {
@@ -360,7 +409,12 @@ impl Pass<'_> {
 
     async fn create(&self, desired: &Desired, observed: &mut Observed) -> Result<()> {
         let caches = self.caches;
-        let record = self.cluster_set.successor_record(desired);
+        let whole = &self.service.spec.ray_cluster_config;
+        let split = self.cluster_set.split(self.desired);
+        let record = Record {
+            worker_share: split.map(|split| WorkerShare::of(whole, split.new_percent, Timestamp::now())),
+            ..self.cluster_set.successor_record(desired)
+        };
         let name = children::cluster_name(self.service, &record, &self.taken_names);
         let issue = Some(HealthIssue::starting(
             UnhealthyReason::Initializing,

@@ -7,7 +7,7 @@ use rayfleet_resources::ray::{RayCluster, ServeConfig};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{applied_spec::AppliedSpec, code_settings::CodeSettings};
+use super::{applied_spec::AppliedSpec, code_settings::CodeSettings, worker_share::WorkerShare};
 
 const RECORD: &str = "rayfleet.dev/record";
 const FORMAT: u32 = 1;
@@ -43,6 +43,8 @@ pub struct Record {
     pub retired_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "CodeSettings::is_empty")]
     pub code_settings: CodeSettings,
+    /// Set while an incremental upgrade has changed its workers.
+    pub worker_share: Option<WorkerShare>,
 }
 
 /// Passed on from each rotated RayCluster to its successor.

@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use rayfleet_reasons::member::{RayServiceReason, UnhealthyReason};
 use rayfleet_resources::ray::{
     ClusterServeStatus, DISRUPTED, READY, RayService, RayServiceStatus, SERVING, SETTLED, SHORT_OF_REPLICAS, SUSPENDED,
-    SUSPENDING, UPGRADE_IN_PROGRESS,
+    SUSPENDING, Split, UPGRADE_IN_PROGRESS,
 };
 
 use crate::{
@@ -25,6 +25,14 @@ pub struct Observed {
     pub blocker: Option<HealthIssue>,
     /// For a suspended RayService: whether anything of it is left.
     pub is_suspending: bool,
+    /// `None` outside an incremental upgrade.
+    pub step: Option<Step>,
+}
+
+pub struct Step {
+    pub split: Split,
+    /// The old RayCluster has its size, and neither has more workers than it should.
+    pub is_resized: bool,
 }
 
 impl Observed {
@@ -101,12 +109,15 @@ pub fn next(
             }
             Some(issue) => conditions.set(SETTLED, false, issue.reason, &issue.message),
             None if observed.active.is_none() || observed.pending.is_some() => {
-                conditions.set(
-                    SETTLED,
-                    false,
-                    RayServiceReason::Switching,
-                    "the Services do not select the RayCluster yet",
-                );
+                let (reason, message) = match &observed.step {
+                    Some(step) if step.is_resized => (RayServiceReason::StepReached, step.split.to_string()),
+                    Some(step) => (RayServiceReason::Resizing, format!("waiting to have {}", step.split)),
+                    None => (
+                        RayServiceReason::Switching,
+                        "the Services do not select the RayCluster yet".to_owned(),
+                    ),
+                };
+                conditions.set(SETTLED, false, reason, &message);
             }
             None => match observed.idle_without_room() {
                 Some(cause) => conditions.set(SETTLED, false, UnhealthyReason::NoRoom, cause),

@@ -60,12 +60,6 @@ impl RayServiceSpec {
     /// Warns of settings that are valid, but may not do what their author expects. Each warning starts with its field.
     pub fn warnings(&self, annotations: &Annotations) -> Vec<String> {
         let mut warnings = Vec::new();
-        if self.upgrade_kind() == INCREMENTAL_UPGRADE {
-            warnings.push(format!(
-                "upgradeStrategy.type: {INCREMENTAL_UPGRADE} runs as {NEW_CLUSTER}: the new RayCluster starts at its \
-                 full size and takes all the traffic at once"
-            ));
-        }
         if let Some(pinned) = self.ray_cluster_config.pinned_storage_namespace(annotations) {
             warnings.push(format!(
                 "rayClusterConfig.gcsFaultToleranceOptions.externalStorageNamespace: every RayCluster of this service \

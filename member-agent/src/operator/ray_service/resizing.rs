@@ -1,0 +1,93 @@
+//! Sizes the workers of the two RayClusters of an incremental upgrade, and tells when its step has been reached.
+
+use std::collections::BTreeSet;
+
+use anyhow::Context;
+use jiff::Timestamp;
+use kube::ResourceExt;
+use rayfleet_resources::ray::{RayCluster, RayClusterSpec};
+
+use super::{cluster_set::OwnedCluster, worker_share::WorkerShare};
+use crate::{
+    kubernetes::{Caches, pods, write},
+    serve::{ServeMonitor, actors, dashboard::Dashboard, health::Health},
+};
+
+pub struct Resizer<'a> {
+    pub caches: &'a Caches,
+    pub dashboard: &'a Dashboard,
+    pub monitor: &'a ServeMonitor,
+}
+
+/// What one RayCluster is to have of its workers.
+pub struct WantedShare<'a> {
+    /// `None` outside an incremental upgrade.
+    pub percent: Option<u32>,
+    /// The RayService's spec, if the RayCluster runs that. Otherwise its whole is what it had when the upgrade began.
+    pub whole: Option<&'a RayClusterSpec>,
+}
+
+impl Resizer<'_> {
+    /// Changes `spec`, which is to be written to the RayCluster along with its record.
+    pub async fn resize(
+        &self,
+        owned: &mut OwnedCluster,
+        spec: &mut RayClusterSpec,
+        wanted: WantedShare<'_>,
+        health: &Health,
+    ) {
+        let now = Timestamp::now();
+        let mut share = match (owned.record.worker_share.take(), wanted.percent) {
+            (Some(share), _) => share,
+            (None, Some(percent)) => WorkerShare::of(spec, percent, now),
+            (None, None) => return,
+        };
+        share.set_percent(wanted.percent.unwrap_or(100), now);
+        if let Some(whole) = wanted.whole {
+            share.set_whole(whole);
+        }
+        let busy = if share.has_surplus(spec) {
+            self.busy_nodes(&owned.cluster, health).await
+        } else {
+            None
+        };
+        share.apply(spec, &self.caches.pods.owned_by(&*owned.cluster), busy.as_ref());
+        let is_needed = wanted.percent.is_some() || share.has_surplus(spec);
+        owned.record.worker_share = is_needed.then_some(share);
+    }
+
+    /// `None` if that is not known, or while Ray may still be placing replicas.
+    async fn busy_nodes(&self, cluster: &RayCluster, health: &Health) -> Option<BTreeSet<String>> {
+        if health.issue.is_some() {
+            return health.cannot_answer().then(BTreeSet::new);
+        }
+        let all = self.caches.pods.owned_by(cluster);
+        let ask = async {
+            let head = pods::head(&all).context("there is no head")?;
+            let target = self.monitor.dashboard_target(cluster, head).await?;
+            actors::busy_nodes(self.dashboard, &target).await
+        };
+        let warn = |error: &anyhow::Error| {
+            let cause = write::explain(error);
+            tracing::warn!(
+                ray_cluster = cluster.name_any(),
+                cause,
+                "cannot tell which workers are idle"
+            );
+        };
+        ask.await.inspect_err(warn).ok()
+    }
+
+    /// Whether the other RayCluster need not wait for this one any longer.
+    pub fn is_resized(&self, owned: &OwnedCluster, is_new: bool, health: &Health) -> bool {
+        let Some(share) = &owned.record.worker_share else {
+            return false;
+        };
+        let live = &owned.cluster.spec;
+        // Nothing says how many workers the autoscaler should have given a new RayCluster.
+        let has_freed_room = (is_new && live.enable_in_tree_autoscaling)
+            || share.has_freed_room(live, &self.caches.pods.owned_by(&*owned.cluster));
+        let has_replicas = health.issue.is_none() || health.cannot_answer();
+        (has_freed_room && has_replicas) || share.is_overdue(Timestamp::now())
+    }
+}

@@ -1,0 +1,77 @@
+//! Which of a RayCluster's nodes run actors, by Ray's state API. Serve itself lists only its replicas and proxies, and not the
+//! other actors of a model that spans nodes.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use super::dashboard::{Dashboard, Target};
+
+/// 10,000 is the most that Ray lists.
+const ALIVE: &str = "limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE";
+
+#[derive(Deserialize)]
+struct Answer {
+    data: Data,
+}
+
+#[derive(Deserialize)]
+struct Data {
+    result: Listing,
+}
+
+#[derive(Deserialize)]
+struct Listing {
+    total: usize,
+    num_after_truncation: usize,
+    num_filtered: usize,
+    result: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    node_id: Option<String>,
+    node_ip: Option<String>,
+}
+
+fn parse(answer: &[u8]) -> Result<Vec<Entry>> {
+    let listing = serde_json::from_slice::<Answer>(answer)?.data.result;
+    let is_whole = listing.num_after_truncation >= listing.total && listing.result.len() >= listing.num_filtered;
+    ensure!(is_whole, "Ray has cut the list short");
+    Ok(listing.result)
+}
+
+/// The IP addresses of the nodes on which some actor lives.
+pub async fn busy_nodes(dashboard: &Dashboard, head: &Target) -> Result<BTreeSet<String>> {
+    let list = async |kind: &str| {
+        let answer = dashboard.get(head, &format!("/api/v0/{kind}?{ALIVE}")).await?;
+        parse(&answer).with_context(|| format!("listing Ray's {kind}"))
+    };
+    let busy: BTreeSet<_> = list("actors").await?.into_iter().map(|it| it.node_id).collect();
+    let nodes = list("nodes").await?.into_iter();
+    Ok(nodes
+        .filter(|node| busy.contains(&node.node_id))
+        .filter_map(|node| node.node_ip)
+        .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_list_that_was_cut_short_is_refused_since_a_busy_node_would_seem_idle() {
+        let listed = |total: u32, num_after_truncation: u32, num_filtered: u32| {
+            let result = json!({"total": total, "num_after_truncation": num_after_truncation,
+                "num_filtered": num_filtered, "result": [{"node_id": "a"}]});
+            parse(json!({"data": {"result": result}}).to_string().as_bytes()).is_ok()
+        };
+        assert_eq!(
+            [listed(5, 5, 1), listed(5, 4, 1), listed(5, 5, 2)],
+            [true, false, false]
+        );
+    }
+}
