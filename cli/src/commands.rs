@@ -26,7 +26,7 @@ pub enum Command {
     Apply(ApplyOptions),
     /// Show what an apply would change. Exits with 1 if there are differences
     Diff(Files),
-    /// List services, members, pinned clusters or gateway replicas
+    /// List services, members, pinned clusters, gateway replicas, or the reports on drills and failovers
     Get(GetOptions),
     /// Show the details and the latest events of a service, a member or a pinned cluster
     Describe { kind: Kind, name: String },
@@ -64,6 +64,8 @@ pub enum Command {
     },
     /// Move a service back to a member that it prefers
     Failback { service: String },
+    /// Prove a failover with real traffic, and put everything back. Fails unless the drill passes
+    Drill(DrillOptions),
     /// Stop all placements, rollouts and deletions. Traffic still moves, and standbys still grow
     Freeze,
     /// Undo a freeze
@@ -160,6 +162,28 @@ pub struct ApplyOptions {
     pub dry_run: bool,
     #[command(flatten)]
     pub wait: Wait,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("subject").required(true)))]
+pub struct DrillOptions {
+    #[arg(group = "subject")]
+    pub service: Option<String>,
+    /// Drill the loss of this member, for every service that has traffic there
+    #[arg(long, group = "subject")]
+    pub member: Option<String>,
+    /// The member to treat as lost, if several of the service's copies are active
+    #[arg(long, value_name = "MEMBER", conflicts_with_all = ["member", "stop"])]
+    pub from: Option<String>,
+    /// Abort a drill that is under way
+    #[arg(long)]
+    pub stop: bool,
+    /// Return at once. The drill goes on, as it does if this command is interrupted
+    #[arg(long, conflicts_with = "stop")]
+    pub detach: bool,
+    /// How long to wait for the drill
+    #[arg(long, default_value = "1h", value_parser = humantime::parse_duration)]
+    pub timeout: Duration,
 }
 
 #[derive(Args)]
@@ -312,7 +336,7 @@ pub struct GetOptions {
     /// Show only the objects with these labels, as in tier=gpu,env!=dev
     #[arg(short = 'l', long, conflicts_with = "name")]
     pub selector: Option<String>,
-    /// Show only the services that have a copy in this member
+    /// Show only the services that have a copy in this member, or the drills and failovers that lost it
     #[arg(long, conflicts_with = "name")]
     pub member: Option<String>,
     /// Show only the services in this phase
@@ -335,6 +359,8 @@ pub enum Kind {
     Clusters,
     #[value(alias = "gateway")]
     Gateways,
+    #[value(alias = "drill", alias = "failovers")]
+    Drills,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

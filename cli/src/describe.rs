@@ -37,6 +37,7 @@ pub async fn describe(globals: &GlobalOptions, kind: Kind, name: &str) -> Result
         Kind::Services => events.service = Some(service(&mut client, globals.service(name)).await?),
         Kind::Members => events.member = member(&mut client, name).await?,
         Kind::Clusters => events.service = Some(cluster(&mut client, globals.service(name)).await?),
+        Kind::Drills => anyhow::bail!("try `rayfleet get drills {name} -o yaml`"),
         Kind::Gateways => anyhow::bail!("try `rayfleet get gateways {name}`"),
     }
     output::line("")?;

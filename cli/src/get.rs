@@ -13,7 +13,7 @@ use crate::{
     columns::{age, amounts, key_values},
     commands::{Format, GetOptions, Kind},
     connection::GlobalOptions,
-    describe,
+    describe, drill,
     output::{self, Table},
     watch::Watch,
 };
@@ -46,7 +46,7 @@ pub async fn get(globals: &GlobalOptions, mut options: GetOptions) -> Result<()>
         namespace = named.namespace;
         options.name = Some(named.name);
     }
-    let has_filter = options.member.is_some() || options.phase.is_some();
+    let has_filter = (options.member.is_some() && options.kind != Kind::Drills) || options.phase.is_some();
     ensure!(
         options.kind == Kind::Services || !has_filter,
         "--member and --phase are for services"
@@ -58,6 +58,7 @@ pub async fn get(globals: &GlobalOptions, mut options: GetOptions) -> Result<()>
     match options.kind {
         Kind::Services if options.watch => watch_services(globals, namespace, options).await,
         Kind::Services => services(globals.client().await?, namespace, options).await,
+        Kind::Drills => drill::list(globals.client().await?, namespace, options).await,
         Kind::Members | Kind::Clusters | Kind::Gateways => poll(globals.client().await?, namespace, options).await,
     }
 }

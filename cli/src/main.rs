@@ -8,6 +8,7 @@ mod connection;
 mod contexts;
 mod describe;
 mod diff;
+mod drill;
 mod exit;
 mod files;
 mod get;
@@ -65,6 +66,7 @@ async fn run(globals: GlobalOptions, command: Command) -> Result<()> {
         Command::Drain { member, wait } => operations::drain(globals, member, wait).await,
         Command::Failover { service, from, to } => operations::fail_over(globals, &service, from, to).await,
         Command::Failback { service } => operations::fail_back(globals, &service).await,
+        Command::Drill(options) => drill::drill(globals, options).await,
         Command::Freeze => operations::set_frozen(globals.client().await?, true).await,
         Command::Unfreeze => operations::set_frozen(globals.client().await?, false).await,
         Command::Explain { service, format } => {

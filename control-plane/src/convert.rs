@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use rayfleet_planner::Time;
-use rayfleet_proto::{Condition, ServiceRef, well_known::Timestamp};
+use rayfleet_planner::{Failover, RequestCounts, Time, reasons::FailoverResult};
+use rayfleet_proto::{self as proto, Condition, FailoverReport, FailoverStep, ServiceRef, well_known::Timestamp};
+use rayfleet_reasons::Reason;
 use rayfleet_resources::{names::ObjectKey, quantity::Quantity, scheduling::Amounts};
 
 pub fn timestamp(time: Time) -> Timestamp {
@@ -39,4 +40,47 @@ pub fn quantities(amounts: &Amounts) -> BTreeMap<String, String> {
         .filter(|(name, amount)| *name != "pods" && (**amount > 0 || name.contains('/')))
         .map(|(name, amount)| (name.clone(), Quantity::from_millis(*amount).to_string()))
         .collect()
+}
+
+/// Until it `has_ended`, a drill or a failover is shown as running, even if its result is known.
+pub fn failover_report(key: &ObjectKey, failover: &Failover, has_ended: bool) -> FailoverReport {
+    let RequestCounts {
+        total,
+        resent,
+        held,
+        failed,
+    } = failover.requests;
+    let steps = failover.durations().map(|(step, millis)| FailoverStep {
+        name: step.name().to_owned(),
+        millis: millis.try_into().unwrap_or(u32::MAX),
+    });
+    let result = if has_ended {
+        failover.result
+    } else {
+        FailoverResult::Running
+    };
+    FailoverReport {
+        service: service_ref(key),
+        kind: if failover.order.is_some() { "Drill" } else { "Failover" }.to_owned(),
+        result: result.name().to_owned(),
+        message: failover.message.clone(),
+        actor: failover
+            .order
+            .as_ref()
+            .map(|order| order.actor.clone())
+            .unwrap_or_default(),
+        revision: failover.revision.0,
+        lost_member: failover.lost.to_string(),
+        stand_ins: failover.stand_ins.iter().map(ToString::to_string).collect(),
+        start_time: Some(timestamp(failover.began)),
+        end_time: has_ended.then(|| timestamp(failover.since())),
+        steps: steps.collect(),
+        requests: has_ended.then_some(proto::RequestCounts {
+            total,
+            resent,
+            held,
+            failed,
+        }),
+        counts_are_partial: failover.counts_are_partial,
+    }
 }

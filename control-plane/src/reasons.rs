@@ -35,6 +35,12 @@ reasons! {
         /// An operator ran `rayfleet failback`.
         #[action = "Nothing."]
         FailbackOrdered = "FailbackOrdered",
+        /// An operator ran `rayfleet drill`.
+        #[action = "Follow it with `rayfleet get drills`."]
+        DrillOrdered = "DrillOrdered",
+        /// An operator stopped a drill.
+        #[action = "Nothing."]
+        DrillStopped = "DrillStopped",
         /// An operator paused the service's rollout.
         #[action = "Run `rayfleet rollout resume` to let it go on."]
         RolloutPaused = "RolloutPaused",
@@ -187,6 +193,8 @@ impl Display for Action {
             | Self::Orphaned
             | Self::FailoverOrdered
             | Self::FailbackOrdered
+            | Self::DrillOrdered
+            | Self::DrillStopped
             | Self::RolloutPaused
             | Self::RolloutResumed
             | Self::MemberOpen

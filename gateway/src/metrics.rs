@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    mem,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -12,6 +13,7 @@ use std::{
 use http::StatusCode;
 use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::Histogram;
+use rayfleet_proto::RequestCounts;
 use rayfleet_reasons::gateway::GatewayError;
 
 const BUCKETS: [f64; 10] = [0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
@@ -23,6 +25,10 @@ pub struct ServiceMetrics {
     /// By the first digit of the status, from 1xx to 5xx.
     pub responses: [AtomicU64; 5],
     pub resent: AtomicU64,
+    /// The requests that have had to wait for a copy.
+    pub held: AtomicU64,
+    /// The totals that the control plane has been told of, in the order of [`RequestCounts`].
+    reported: Mutex<[u64; 4]>,
     /// The requests whose body streamed through for lack of memory.
     pub unbuffered: AtomicU64,
     pub response_start_seconds: Histogram,
@@ -58,6 +64,8 @@ impl Default for ServiceMetrics {
         Self {
             responses: Default::default(),
             resent: AtomicU64::new(0),
+            held: AtomicU64::new(0),
+            reported: Mutex::default(),
             unbuffered: AtomicU64::new(0),
             response_start_seconds: Histogram::new(BUCKETS),
             streams: Mutex::default(),
@@ -72,6 +80,28 @@ impl ServiceMetrics {
             all.retain(|_, metrics| Arc::strong_count(metrics) > 1);
         }
         all.entry(member.clone()).or_default().clone()
+    }
+
+    /// What has happened since the last call. `None` if nothing has.
+    pub fn take_counts(&self) -> Option<RequestCounts> {
+        let read = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
+        let [.., server_errors] = &self.responses;
+        let cut: u64 = self.streams.lock().values().map(|streams| read(&streams.cut)).sum();
+        let responses = self.responses.iter().map(read).sum();
+        let totals = [
+            responses,
+            read(&self.resent),
+            read(&self.held),
+            read(server_errors) + cut,
+        ];
+        let before = mem::replace(&mut *self.reported.lock(), totals);
+        let since = |index: usize| u32::try_from(totals[index].saturating_sub(before[index])).unwrap_or(u32::MAX);
+        (totals != before).then(|| RequestCounts {
+            total: since(0),
+            resent: since(1),
+            held: since(2),
+            failed: since(3),
+        })
     }
 
     pub fn record(&self, status: StatusCode, was_resent: bool, response_start: Duration) {

@@ -4,8 +4,9 @@ use rayfleet_resources::names::MemberName;
 
 pub use crate::reasons::CommandRefusal;
 use crate::{
-    CopyReason, Desired, Eviction, Fleet, Observed, Plan, Time, Verdict,
+    CopyReason, Desired, DrillOrder, Eviction, Fleet, Observed, Plan, Time, Verdict,
     decision::{CopyChange, Decisions},
+    failover::{drill, start},
     placement::candidates::{self, WithoutRoom},
     reasons::CommandObstacle,
     steps,
@@ -21,6 +22,12 @@ pub enum Command {
     },
     /// To a member that comes before an active copy's in `prefer`.
     FailBack,
+    /// `from` is the member to treat as lost.
+    StartDrill {
+        from: Option<MemberName>,
+        order: DrillOrder,
+    },
+    StopDrill,
 }
 
 /// The plan after the command.
@@ -39,6 +46,8 @@ pub fn execute(
     let decisions = match command {
         Command::FailOver { from, to } => fail_over(draft.view(), from.as_ref(), to.as_ref())?,
         Command::FailBack => fail_back(draft.view())?,
+        Command::StartDrill { from, order } => start::start(draft.view(), from.as_ref(), order.clone())?,
+        Command::StopDrill => drill::stop(draft.view())?,
     };
     draft.apply(decisions);
     Ok(draft.into_plan())

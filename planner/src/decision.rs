@@ -3,8 +3,8 @@
 use rayfleet_resources::names::{MemberName, ObjectKey, RevisionNumber};
 
 use crate::{
-    Baseline, CopyHealth, CopyReason, CopySize, Demand, Endpoints, Eviction, Incremental, Overflow, PlannedCopy, Proof,
-    Refusal, StartupTimes, Time, Verdict, plan::NewRevision, reasons::Sufficiency, view::CopyView,
+    Baseline, CopyHealth, CopyReason, CopySize, Demand, Endpoints, Eviction, Failovers, Incremental, Overflow,
+    PlannedCopy, Proof, Refusal, StartupTimes, Time, Verdict, plan::NewRevision, reasons::Sufficiency, view::CopyView,
 };
 
 pub(crate) enum Decision<'a> {
@@ -30,6 +30,9 @@ pub(crate) enum Decision<'a> {
     FailRevision(RevisionNumber, String),
     /// `None` while no revision is on trial.
     SetBaseline(Option<Baseline>),
+    SetFailovers(Box<Failovers>),
+    /// A drill waits for room in a member, or for the drills of other services.
+    AwaitOtherServices,
     ReportUnplaced(Refusal),
     ReportStalled(Refusal),
     ReportSufficiency(Sufficiency),

@@ -45,6 +45,8 @@ impl<'a> Draft<'a> {
             tried: previous.tried.clone(),
             demand: previous.demand.clone(),
             startup: previous.startup,
+            failovers: previous.failovers.clone(),
+            awaits_other_services: false,
             sufficiency: None,
             unplaced: None,
             stalled: None,
@@ -79,6 +81,7 @@ impl<'a> Draft<'a> {
             tried,
             demand,
             startup,
+            failovers,
             ..
         } = self.view;
         let copies: BTreeMap<_, _> = copies
@@ -94,6 +97,7 @@ impl<'a> Draft<'a> {
             tried,
             demand,
             startup,
+            failovers,
         }
     }
 
@@ -168,6 +172,8 @@ impl<'a> Draft<'a> {
             Decision::AddProof(revision, proof) => view.revisions.add_proof(revision, proof),
             Decision::FailRevision(revision, cause) => view.revisions.mark_failed(revision, cause),
             Decision::SetBaseline(baseline) => view.revisions.baseline = baseline,
+            Decision::SetFailovers(failovers) => view.failovers = *failovers,
+            Decision::AwaitOtherServices => view.awaits_other_services = true,
             Decision::ReportUnplaced(refusal) => view.unplaced = Some(refusal),
             Decision::ReportStalled(refusal) => view.stalled = Some(refusal),
             Decision::ReportSufficiency(sufficiency) => view.sufficiency = Some(sufficiency),

@@ -1,7 +1,7 @@
 //! Every fleet decision, as a pure function of what was asked, what was decided before, what is observed, and
 //! the time. This crate does no I/O and reads no clock.
 //!
-//! [`plan`] runs the steps that `steps` lists. Each step is a function in `health`, `placement`, `rollout` or
+//! [`plan`] runs the steps that `steps` lists. Each step is a function in `health`, `failover`, `placement`, `rollout` or
 //! `traffic` that reads a `View` and returns `Decisions`. Only `draft` applies decisions, through the transitions of
 //! [`PlannedCopy`]. `status` describes the result, and `scheduler` has the decisions that span services.
 
@@ -9,6 +9,7 @@ pub mod command;
 mod decision;
 mod desired;
 mod draft;
+mod failover;
 mod fleet;
 pub mod format1;
 mod health;
@@ -33,14 +34,15 @@ pub use observed::{
     DeploymentSize, Fault, FaultKind, NewClusterProbes, Observed, ObservedCopy, Probe, ReachedSplit, Report, Saturation,
 };
 pub use plan::{
-    ApplicationRoute, CopyHealth, CopySize, Demand, Endpoints, Eviction, Failure, Incremental, Lifecycle, NewCluster,
-    Overflow, Plan, PlannedCopy, Proof, Relocation, Revisions, Room, RunningCopy, StartupTimes, Tier, Update,
+    ApplicationRoute, CopyHealth, CopySize, Demand, DrillOrder, Endpoints, Eviction, Failover, Failovers, Failure,
+    Incremental, Lifecycle, NewCluster, Overflow, Plan, PlannedCopy, Proof, Relocation, Revisions, Room, RunningCopy,
+    StartupTimes, Tier, Update,
 };
 use rayfleet_resources::{names::MemberName, ray::Dependency};
 pub use reasons::{
     Candidate, Condition, CopyReason, CopyRole, Event, Evidence, Impact, Obstacle, Phase, Refusal, SECTIONS, Verdict,
 };
-pub use responses::{Baseline, ResponseCounts};
+pub use responses::{Baseline, RequestCounts, ResponseCounts};
 pub use scheduler::{FailureSimulation, PlanningOrder, place_pinned_cluster, simulate_failure};
 pub use status::{Summary, events, evidence};
 pub use time::Time;

@@ -7,7 +7,7 @@ use rayfleet_resources::{
     ray::{Dependency, Split},
 };
 
-use crate::{ApplicationRoute, NewCluster, Refusal, ResponseCounts, Time};
+use crate::{ApplicationRoute, NewCluster, Refusal, RequestCounts, ResponseCounts, Time};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Observed {
@@ -22,6 +22,10 @@ pub struct Observed {
     pub baseline: ResponseCounts,
     /// When a gateway last had a request for the service.
     pub last_request: Option<Time>,
+    /// The service's requests since its drill began.
+    pub requests_in_drill: RequestCounts,
+    /// The same for a real failover, from a few seconds before it was noticed.
+    pub requests_in_failover: RequestCounts,
     /// For a service with one copy: where [`crate::simulate_failure`] last found that its replacement would go.
     pub simulated_replacement: Option<Result<MemberName, Refusal>>,
     /// Why, if that member were lost, the copy that takes over could not grow beside the copies of other services.
@@ -35,7 +39,7 @@ pub struct ObservedCopy {
     pub probes: Vec<Probe>,
     /// The copy is to get no traffic, but a gateway still has requests in flight on it.
     pub has_requests: bool,
-    /// The responses that the copy's revision has given in it.
+    /// The responses that the copy has given with a revision on trial, or in a drill.
     pub responses: ResponseCounts,
     pub saturation: Saturation,
     pub new_cluster: NewClusterProbes,

@@ -1,4 +1,4 @@
-//! What gateways have counted of one revision's responses.
+//! What gateways have counted of one revision's responses, and of a service's requests.
 
 use serde::{Deserialize, Serialize};
 
@@ -80,5 +80,23 @@ impl Baseline {
             not_found_percent: self.not_found_percent.max(other.not_found_percent),
             typical_millis: self.typical_millis.max(other.typical_millis),
         }
+    }
+}
+
+/// What has become of a service's requests, as its clients saw it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RequestCounts {
+    pub total: u32,
+    pub resent: u32,
+    pub held: u32,
+    pub failed: u32,
+}
+
+impl RequestCounts {
+    pub fn add(&mut self, more: Self) {
+        self.total = self.total.saturating_add(more.total);
+        self.resent = self.resent.saturating_add(more.resent);
+        self.held = self.held.saturating_add(more.held);
+        self.failed = self.failed.saturating_add(more.failed);
     }
 }

@@ -3,6 +3,7 @@
 use crate::{
     Desired, Fleet, Observed, Plan, Time,
     draft::Draft,
+    failover::{drill, real, schedule},
     health,
     placement::{eviction, failback, new_copies, overflow, preemption, removal, roles, waiting},
     rollout::{incremental, relocation, trial, updates},
@@ -26,9 +27,11 @@ pub(crate) fn assess<'a>(
 }
 
 pub(crate) fn decide(draft: &mut Draft<'_>) {
+    draft.run(drill::advance);
     if draft.view().desired.deleting {
         draft.run(removal::drain_all);
     } else {
+        draft.run(schedule::start_if_due);
         judge_revision(draft);
         place(draft);
         draft.run(updates::update_without_waiting);
@@ -39,6 +42,7 @@ pub(crate) fn decide(draft: &mut Draft<'_>) {
         draft.run(demand::measure);
         draft.run(demand::follow);
     }
+    draft.run(real::track);
     draft.run(preemption::take_room);
     draft.run(waiting::report);
     draft.run(removal::forget_gone);

@@ -13,8 +13,8 @@ use rayfleet_resources::{
 };
 
 use crate::{
-    Demand, Desired, Failure, Fault, FaultKind, Fleet, Observed, ObservedCopy, Obstacle, PlannedCopy, Presence,
-    Refusal, Report, Revisions, StartupTimes, Time, Verdict, plan::Flaps, reasons::Sufficiency,
+    CopyReason, Demand, Desired, Failovers, Failure, Fault, FaultKind, Fleet, Observed, ObservedCopy, Obstacle,
+    PlannedCopy, Presence, Refusal, Report, Revisions, StartupTimes, Time, Verdict, plan::Flaps, reasons::Sufficiency,
 };
 
 /// The `preference` of a member that is not in `prefer`.
@@ -33,6 +33,9 @@ pub(crate) struct View<'a> {
     pub tried: BTreeSet<MemberName>,
     pub demand: Demand,
     pub startup: StartupTimes,
+    pub failovers: Failovers,
+    /// A drill waits for room in a member, or for the drills of other services.
+    pub awaits_other_services: bool,
     /// `None` while the copies that the spec asks for have room for the load.
     pub sufficiency: Option<Sufficiency>,
     /// Why a copy that is wanted, or one that should move, has no member.
@@ -203,10 +206,19 @@ impl<'a> CopyView<'a> {
 
 /// The copies.
 impl<'a> View<'a> {
-    /// Those that the spec asks for, and those that have been added for overflow.
+    /// Those that the spec asks for, and those that have been added for overflow or for a drill.
     pub fn wanted_copies(&self) -> usize {
-        self.desired.spec.placement.wanted_copies()
-            + self.count(|copy| copy.in_service() && copy.is_added_for_overflow())
+        let wanted = self.desired.spec.placement.wanted_copies()
+            + self.count(|copy| copy.in_service() && copy.is_added_for_overflow());
+        let has_drill_copy = self.failovers.running_drill().is_some()
+            && self.any(|copy| copy.in_service() && copy.reason == CopyReason::Drill);
+        wanted + usize::from(has_drill_copy && self.count(CopyView::in_service) > wanted)
+    }
+
+    /// Whether a drill treats the copy as lost.
+    pub fn is_drilled(&self, copy: &CopyView<'_>) -> bool {
+        let drill = self.failovers.running_drill();
+        drill.is_some_and(|drill| drill.lost == *copy.member)
     }
 
     pub fn wanted_actives(&self) -> usize {
@@ -282,7 +294,7 @@ impl View<'_> {
 
     /// Whether a change in any member could let the service make progress.
     pub fn waits_for_members(&self) -> bool {
-        self.refusals().next().is_some() || self.any(CopyView::needs_room)
+        self.refusals().next().is_some() || self.any(CopyView::needs_room) || self.awaits_other_services
     }
 
     fn refusals(&self) -> impl Iterator<Item = &Refusal> {

@@ -38,7 +38,9 @@ fn a_plain_ray_service_gets_the_defaults_and_the_config_maps_that_it_names() {
         },
         "health": {"period": "1s", "failureThreshold": 3, "startupDeadline": "30m", "rotateAfter": "1m"},
         "failover": {"memberAfter": "5s", "appAfter": "2m", "failback": "Automatic", "failbackAfter": "5m"},
-        "rollout": {"strategy": "MemberByMember", "bake": "30s", "steps": [10, 50, 100], "autoRollback": true},
+        "rollout": {
+            "strategy": "MemberByMember", "bake": "30s", "steps": [10, 50, 100], "maxSurgePercent": 25, "autoRollback": true,
+        },
         "traffic": {"hosts": [], "retry": "Idempotent", "hold": "30s", "drain": "5m", "minDrain": "0s", "access": "Open"},
         "overrides": [],
         "configMaps": [{"name": "word-count-code", "data": code["data"]}],

@@ -12,10 +12,10 @@ use crate::support::{
         AT_REST, Example, HOST, MIN_ANSWERS, NAME, WORKER_GROUPS, in_two_members, load_on_east, on_extra_node,
         stop_load, with_deployment,
     },
+    gpus::{set_gpus, set_gpus_everywhere, with_gpu_workers},
     objects::{Objects, RAY_TIMEOUT_SECONDS, condition, items, name, text},
 };
 
-const GPU: &str = "nvidia.com/gpu";
 /// With handlers of 4 s, this keeps 20 requests in flight.
 const SLOW_RATE: u32 = 5;
 const NODE_START_SECONDS: u64 = 240;
@@ -31,40 +31,8 @@ fn with_ray_autoscaler(example: Example) -> Example {
         .with(&format!("{WORKER_GROUPS}.0.rayStartParams.num-cpus"), json!("2"))
 }
 
-fn with_gpu_workers(example: Example) -> Example {
-    let limits = format!("{WORKER_GROUPS}.0.template.spec.containers.0.resources.limits");
-    example.with(&limits, json!({"memory": "3Gi", GPU: 1}))
-}
-
 fn with_handler_seconds(example: Example, seconds: &str) -> Example {
     example.with_code_edit("question.get(\"seconds\", 0)", seconds)
-}
-
-/// Gives the member's node GPUs that exist only as a number. Null takes the resource away.
-async fn set_gpus(member: &Member, gpus: Value) -> Result<()> {
-    let patch = json!({"status": {"capacity": {GPU: gpus}, "allocatable": {GPU: gpus}}}).to_string();
-    let arguments = [
-        "patch",
-        "node",
-        &member.name,
-        "--subresource=status",
-        "--type=merge",
-        "--patch",
-        &patch,
-    ];
-    member.kubectl(&arguments).await.map(drop)
-}
-
-async fn set_gpus_everywhere(fleet: &Fleet, gpus: Value) -> Result<()> {
-    for member in fleet.members.values() {
-        set_gpus(member, gpus.clone()).await?;
-    }
-    until("the fleet sees those GPUs", 60, async || {
-        let seen = fleet.json(&["status"]).await?["freeGpus"].as_u64().unwrap_or(0);
-        ensure!(seen == 3 * gpus.as_u64().unwrap_or(0), "it sees {seen}");
-        Ok(())
-    })
-    .await
 }
 
 async fn running_replicas(member: &Member) -> Result<u32> {

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use crate::support::{
     example::{Example, HOST, MIN_ANSWERS, NAME, ray_pods, run_in, stop_load},
     objects::Objects,
+    reports::expect_failover_report,
 };
 
 const SERVICE: &str = "rayservice/word-count";
@@ -67,6 +68,7 @@ async fn hot_failover(fleet: &mut Fleet, example: Example) -> Result<Vec<Answer>
     ];
     let status = fleet.until_copies(NAME, &rebuilt).await?;
     assert_eq!(status.condition("Protected").map(|it| &*it.status), Some("True"));
+    expect_failover_report(fleet, "resent").await?;
 
     fleet.member("east")?.recover().await?;
     fleet.until_copies(NAME, &rebuilt[1..]).await?;
@@ -108,7 +110,7 @@ pub async fn without_a_standby_requests_are_held_until_a_new_copy_serves(fleet: 
             .iter()
             .any(|answer| answer.member == "west" && answer.sent < killed)
     );
-    Ok(())
+    expect_failover_report(fleet, "held").await
 }
 
 pub async fn a_warm_standby_grows_and_traffic_fails_back_after_a_partition(fleet: &mut Fleet) -> Result<()> {

@@ -9,12 +9,14 @@ mod applications;
 mod capacity;
 mod cli;
 mod drains;
+mod drills;
 mod evidence;
 mod failover;
 mod features;
 mod gateways;
 mod gitops;
 mod identity;
+mod incremental;
 mod ingress;
 mod install;
 mod kuberay;
@@ -160,6 +162,9 @@ fn all_tests() -> Vec<Test> {
             evidence::a_revision_that_only_errs_or_hangs_is_rolled_back_without_a_bake_or_a_failed_request,
             evidence::an_only_copy_goes_back_to_the_ray_cluster_that_it_has_kept,
             evidence::shedding_during_a_bake_rolls_back_nothing_and_a_dry_run_knows_what_ray_restarts,
+            incremental::eight_replicas_upgrade_in_room_for_ten_and_roll_back_from_half_way,
+            drills::a_standby_that_cannot_load_its_model_is_found_and_passes_once_it_can,
+            drills::a_members_cold_drill_passes_and_a_crash_in_another_leaves_nothing_behind,
             lifecycle::a_head_that_crashes_without_redis_is_given_the_config_again,
             lifecycle::an_application_that_stays_unhealthy_gets_a_new_ray_cluster,
             features::the_autoscaler_adds_a_worker_under_demand_and_removes_it_when_idle,

@@ -36,16 +36,17 @@ const OPEN_TO: [(&str, &str); 7] = [
     (
         "viewer editor admin",
         "GetService ListServices WatchServices GetMember ListMembers ListRevisions ExplainService ListEvents WhatIf \
-         GetFleetSummary ListClusters ListGateways",
+         GetFleetSummary ListClusters ListDrills ListGateways",
     ),
     (
         "editor admin",
-        "ApplyServices DeleteService FailOver FailBack SetRolloutPaused UndoRollout RetryRollout RestartRollout",
+        "ApplyServices DeleteService FailOver FailBack SetRolloutPaused UndoRollout RetryRollout RestartRollout \
+         StartDrill StopDrill",
     ),
     (
         "admin",
         "CreateToken SetMemberUse LabelMember RemoveMember SetFrozen CreateApiToken ListIdentities Revoke ResetMember \
-         RotateAuthority Backup ListDifferences",
+         RotateAuthority Backup ListDifferences StartMemberDrill StopMemberDrill",
     ),
     ("member", "Session"),
     ("gateway", "StreamRoutes OfferRoutes Leave"),

@@ -54,6 +54,17 @@ spec:
                   - name
                   type: object
                 type: array
+              drill:
+                nullable: true
+                properties:
+                  every:
+                    type: string
+                  window:
+                    nullable: true
+                    type: string
+                required:
+                - every
+                type: object
               failover:
                 properties:
                   appAfter:
@@ -220,6 +231,8 @@ spec:
                     type: boolean
                   bake:
                     type: string
+                  maxSurgePercent:
+                    type: integer
                   steps:
                     items:
                       type: integer
@@ -227,6 +240,7 @@ spec:
                   strategy:
                     enum:
                     - MemberByMember
+                    - Incremental
                     - Relocate
                     - AllAtOnce
                     type: string

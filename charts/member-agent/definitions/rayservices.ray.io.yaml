@@ -337,12 +337,14 @@ spec:
                 nullable: true
                 properties:
                   clusterUpgradeOptions:
-                    description: Read only by KubeRay's incremental upgrade.
+                    description: For `NewClusterWithIncrementalUpgrade`. A fleet reads only its `maxSurgePercent`.
                     nullable: true
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   type:
-                    description: "`NewCluster`, which is the default, or `None`. `NewClusterWithIncrementalUpgrade` runs as `NewCluster`."
+                    description: |-
+                      `NewCluster`, which is the default, or `None`. `NewClusterWithIncrementalUpgrade` needs a fleet, and
+                      otherwise runs as `NewCluster`.
                     nullable: true
                     type: string
                 type: object

@@ -304,6 +304,42 @@ impl FleetApi for Api {
         .await
     }
 
+    async fn start_drill(&self, request: Request<StartDrillRequest>) -> Reply<StartDrillResponse> {
+        let (caller, StartDrillRequest { service, from }) = into_parts(request)?;
+        let service = authorize(&caller, Role::Editor, service)?;
+        let from = (!from.is_empty()).then(|| from.into());
+        let drill = self
+            .start_drills(&caller, Command::StartDrill { service, from })
+            .await?
+            .drills
+            .pop();
+        Ok(Response::new(StartDrillResponse { drill }))
+    }
+
+    async fn stop_drill(&self, request: Request<StopDrillRequest>) -> Reply<StopDrillResponse> {
+        let (caller, request) = into_parts(request)?;
+        let service = authorize(&caller, Role::Editor, request.service)?;
+        self.command(&caller, Command::StopDrill(service)).await
+    }
+
+    async fn start_member_drill(&self, request: Request<StartMemberDrillRequest>) -> Reply<StartMemberDrillResponse> {
+        let (caller, StartMemberDrillRequest { name }) = into_parts(request)?;
+        let started = self.start_drills(&caller, Command::StartMemberDrill(name.into())).await;
+        started.map(Response::new)
+    }
+
+    async fn stop_member_drill(&self, request: Request<StopMemberDrillRequest>) -> Reply<StopMemberDrillResponse> {
+        let (caller, StopMemberDrillRequest { name }) = into_parts(request)?;
+        self.command(&caller, Command::StopMemberDrill(name.into())).await
+    }
+
+    async fn list_drills(&self, request: Request<ListDrillsRequest>) -> Reply<ListDrillsResponse> {
+        let (caller, request) = into_parts(request)?;
+        let namespaces = NamespaceFilter::new(caller, request.namespace.clone())?;
+        self.query(move |data, _| Ok(query::drills(data, &namespaces, &request)))
+            .await
+    }
+
     async fn set_rollout_paused(&self, request: Request<SetRolloutPausedRequest>) -> Reply<SetRolloutPausedResponse> {
         let (caller, SetRolloutPausedRequest { service, paused }) = into_parts(request)?;
         let service = authorize(&caller, Role::Editor, service)?;
@@ -384,6 +420,13 @@ impl FleetApi for Api {
 }
 
 impl Api {
+    async fn start_drills(&self, caller: &Principal, command: Command) -> Result<StartMemberDrillResponse, Status> {
+        match self.fleet.command(&caller.actor, command).await? {
+            core::Reply::DrillsStarted(response) => Ok(response),
+            other => Err(other.unexpected().into()),
+        }
+    }
+
     /// For a command that makes a new revision. Returns its number, and the service's generation.
     async fn revise(&self, caller: &Principal, command: Command) -> Result<(u32, u32), Status> {
         match self.fleet.command(&caller.actor, command).await? {

@@ -19,12 +19,13 @@ pub fn role_for(path: &str) -> Option<Role> {
             | (
                 "FleetApi",
                 "GetService" | "ListServices" | "WatchServices" | "ListRevisions" | "ExplainService" | "ListEvents"
-                | "GetMember" | "ListMembers" | "ListGateways" | "WhatIf" | "GetFleetSummary" | "ListClusters",
+                | "GetMember" | "ListMembers" | "ListGateways" | "WhatIf" | "GetFleetSummary" | "ListClusters"
+                | "ListDrills",
             ) => Role::Viewer,
             (
                 "FleetApi",
                 "ApplyServices" | "DeleteService" | "FailOver" | "FailBack" | "SetRolloutPaused" | "UndoRollout"
-                | "RetryRollout" | "RestartRollout",
+                | "RetryRollout" | "RestartRollout" | "StartDrill" | "StopDrill",
             ) => Role::Editor,
             _ => Role::Admin,
         },

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use rayfleet_kuberay_api::{Cluster, ComputeTemplate};
 use rayfleet_planner::{self as planner, Time};
 use rayfleet_proto::{
-    ApplyServicesResponse, PinnedCluster, Position, RemoveMemberResponse, Route, SessionRequest, StreamRoutesRequest,
-    TrustedIdentity, UndoRolloutResponse,
+    ApplyServicesResponse, PinnedCluster, Position, RemoveMemberResponse, Route, SessionRequest,
+    StartMemberDrillResponse, StreamRoutesRequest, TrustedIdentity, UndoRolloutResponse,
 };
 use rayfleet_resources::{
     manifest::Input,
@@ -85,6 +85,13 @@ pub enum Command {
         service: ObjectKey,
         command: planner::command::Command,
     },
+    StartDrill {
+        service: ObjectKey,
+        from: Option<MemberName>,
+    },
+    StopDrill(ObjectKey),
+    StartMemberDrill(MemberName),
+    StopMemberDrill(MemberName),
     SetPaused {
         service: ObjectKey,
         paused: bool,
@@ -213,6 +220,7 @@ pub enum Reply {
     Applied(ApplyServicesResponse),
     RolloutUndone(UndoRolloutResponse),
     Revised { revision: RevisionNumber, generation: u32 },
+    DrillsStarted(StartMemberDrillResponse),
     MemberRemoved(RemoveMemberResponse),
     ClusterCreated(Box<PinnedCluster>),
     Revoked(Vec<TrustedIdentity>),

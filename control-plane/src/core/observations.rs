@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use prost::Message;
-use rayfleet_planner::{Inventory, PlannedCopy, Time};
+use rayfleet_planner::{Inventory, PlannedCopy, RequestCounts, Time};
 use rayfleet_proto::{self as proto, CopyRef, InventoryUpdate, SessionRequest, StreamRoutesRequest};
 use rayfleet_resources::{
     names::{MemberName, ObjectKey},
@@ -251,5 +251,31 @@ fn gateway_message(
             }
         }
     }
+    changes.extend(
+        message
+            .requests
+            .iter()
+            .filter_map(|count| service_count(data, count, now)),
+    );
     Ok(changes)
+}
+
+fn service_count(data: &mut FleetData, count: &proto::ServiceCount, now: Time) -> Option<Change> {
+    let key = service_key(count.service.as_ref())?;
+    let service = data.services.get_mut(&key)?;
+    let proto::RequestCounts {
+        total,
+        resent,
+        held,
+        failed,
+    } = count.counts?;
+    let failovers = &service.plan.failovers;
+    let counts = RequestCounts {
+        total,
+        resent,
+        held,
+        failed,
+    };
+    service.observations.requests.record(counts, failovers, now);
+    (failed > 0 && failovers.running_drill().is_some()).then_some(Change::Service(key))
 }

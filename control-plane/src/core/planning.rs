@@ -131,7 +131,7 @@ fn events(
 /// Returns whether the plan has changed.
 fn store_plan(key: &ObjectKey, service: &mut Service, outcome: &Outcome, step: &mut Step) -> bool {
     let has_changed = outcome.plan != service.plan;
-    service.observations.drop_outdated(&service.plan, outcome);
+    service.observations.drop_outdated(&service.plan, outcome, step.now);
     service.checks.clone_from(&outcome.checks);
     if has_changed {
         let victims = outcome.plan.copies.values().flat_map(|copy| &copy.preempts);

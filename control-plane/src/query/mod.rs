@@ -1,6 +1,7 @@
 //! Questions about the fleet. Each reads a snapshot or what is published, and changes nothing.
 
 mod differences;
+mod drills;
 mod dry_run;
 mod events;
 mod explain;
@@ -12,6 +13,7 @@ mod what_if;
 
 pub use self::{
     differences::differences,
+    drills::drills,
     dry_run::dry_run,
     events::{EventFilter, events},
     explain::{explain, revisions},

@@ -97,7 +97,7 @@ impl Session {
                     capacity_percent: run.capacity_percent,
                     rebuild: run.rebuild,
                 };
-                cluster.assign(service, config, now, random);
+                cluster.assign(service, config, run.split, now, random);
                 let least = run.min_replicas.get(DEPLOYMENT).copied().unwrap_or(0);
                 let copy = cluster.copies.get_mut(&service).expect("it has just been assigned");
                 copy.min_replicas = services[service].is_autoscaled.then_some(least);

@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use rand::{Rng, rngs::StdRng};
 use rayfleet_planner::Time;
-use rayfleet_proto::{Amounts, BoundPods, CopyReport, DeploymentSize, Fault, InventoryUpdate, Node};
+use rayfleet_proto::{
+    Amounts, BoundPods, CopyReport, DeploymentSize, Fault, InventoryUpdate, Node, ReachedSplit, Split,
+};
 use rayfleet_resources::ray::labels::HEAD_GROUP;
 
 use crate::service::{Build, DEPLOYMENT, GPU, MAX_REPLICAS, Quality, reference};
@@ -26,6 +28,10 @@ pub struct Cluster {
     /// Its scheduler takes no new pod, although the nodes seem to have room.
     pub is_jammed: bool,
     pub is_slow: bool,
+    /// No replica starts here, which nothing shows until one is asked for.
+    pub lacks_model: bool,
+    /// Its copies are exposed plainly, so it cannot take an update in steps.
+    pub is_plain: bool,
     /// By service.
     pub copies: BTreeMap<usize, Copy>,
 }
@@ -42,6 +48,10 @@ pub struct Config {
 pub struct Copy {
     pub assigned: Config,
     pub running: Option<Config>,
+    /// The step of an incremental update that it has been told to take.
+    split: Option<Split>,
+    /// What a second RayCluster runs beside `running`, and the last step that it has reached.
+    pub beside: Option<(Config, Split)>,
     /// By a fault of this member alone.
     pub is_broken: bool,
     /// The copy has had no instruction since the store was restored.
@@ -57,6 +67,34 @@ pub struct Copy {
 impl Copy {
     pub fn serves(&self) -> bool {
         !self.is_broken && self.running.is_some_and(|running| running.capacity_percent > 0)
+    }
+
+    /// What answers under the name of the new RayCluster. That name outlasts the switch.
+    fn in_new_cluster(&self) -> Option<Config> {
+        let switched = self
+            .running
+            .filter(|_| self.split.is_some_and(|split| split.may_switch));
+        let config = self.beside.map(|(config, _)| config).or(switched);
+        config.filter(|config| config.capacity_percent > 0 && !self.is_broken)
+    }
+
+    /// Ray has come to run what was assigned.
+    fn start(&mut self) {
+        let is_beside = |running: &Config| running.rebuild != self.assigned.rebuild && running.build.quality.starts();
+        match (
+            self.split.filter(|split| !split.may_switch),
+            self.running.filter(is_beside),
+        ) {
+            (Some(split), Some(old)) => {
+                let capacity_percent = self.assigned.capacity_percent;
+                self.running = Some(Config {
+                    capacity_percent,
+                    ..old
+                });
+                self.beside = Some((self.assigned, split));
+            }
+            _ => (self.running, self.beside) = (Some(self.assigned), None),
+        }
     }
 
     fn at_capacity(&self, replicas: u32) -> u32 {
@@ -99,6 +137,12 @@ impl Cluster {
         running.is_some_and(|running| running.build.quality == Quality::AnswersWithErrors)
     }
 
+    /// The quality of the copy's second RayCluster. `None` if that does not answer.
+    pub fn new_cluster(&self, service: usize) -> Option<Quality> {
+        let config = self.copies.get(&service)?.in_new_cluster()?;
+        (!self.is_dead && !self.is_cut_from_gateway).then_some(config.build.quality)
+    }
+
     fn start_time(&self, random: &mut StdRng) -> Duration {
         Duration::from_secs(random.random_range(if self.is_slow { 40..100 } else { 1..8 }))
     }
@@ -109,21 +153,24 @@ impl Cluster {
         self.is_jammed = false;
         self.is_slow = false;
         self.lacks_secret = false;
+        self.lacks_model = false;
         self.copies.values_mut().for_each(|copy| copy.is_broken = false);
         if self.is_dead {
             let ready_at = now + self.start_time(random);
             self.copies
                 .values_mut()
-                .for_each(|copy| (copy.running, copy.ready_at) = (None, ready_at));
+                .for_each(|copy| (copy.running, copy.beside, copy.ready_at) = (None, None, ready_at));
             self.is_dead = false;
         }
     }
 
-    pub fn assign(&mut self, service: usize, assigned: Config, now: Time, random: &mut StdRng) {
+    pub fn assign(&mut self, service: usize, assigned: Config, split: Option<Split>, now: Time, random: &mut StdRng) {
         let ready_at = now + self.start_time(random);
         let new = Copy {
             assigned,
             running: None,
+            split,
+            beside: None,
             is_broken: false,
             predates_restore: false,
             min_replicas: None,
@@ -133,9 +180,13 @@ impl Cluster {
         };
         let copy = self.copies.entry(service).or_insert(new);
         copy.predates_restore = false;
-        if copy.assigned == assigned {
+        if (copy.assigned, copy.split) == (assigned, split) {
             return;
         }
+        copy.split = split;
+        copy.beside = copy
+            .beside
+            .filter(|(config, _)| split.is_some() && config.build == assigned.build);
         // With another `rebuild`, the old RayCluster serves until the new one does.
         if let Some(running) = copy.running
             && running.rebuild == assigned.rebuild
@@ -159,9 +210,10 @@ impl Cluster {
                 free -= 1;
             }
             // Without replicas, nothing shows that a revision is bad.
-            let starts = copy.assigned.build.quality.starts() || copy.assigned.capacity_percent == 0;
+            let starts =
+                (copy.assigned.build.quality.starts() && !self.lacks_model) || copy.assigned.capacity_percent == 0;
             if copy.is_scheduled && now >= copy.ready_at && starts {
-                copy.running = Some(copy.assigned);
+                copy.start();
             }
         }
     }
@@ -190,10 +242,14 @@ impl Cluster {
             return empty;
         };
         let settled = copy.running == Some(copy.assigned) && !copy.is_broken;
+        let reached = copy
+            .split
+            .filter(|split| copy.beside == Some((copy.assigned, *split)) && !copy.is_broken);
         let fault = match copy.assigned.build.quality {
             _ if !copy.is_scheduled => Fault::Unschedulable,
             _ if copy.is_broken => Fault::Ailing,
-            _ if settled || now < copy.ready_at => Fault::Unspecified,
+            _ if settled || reached.is_some() || now < copy.ready_at => Fault::Unspecified,
+            _ if self.lacks_model => Fault::Rejected,
             Quality::Rejected => Fault::Rejected,
             _ => Fault::Ailing,
         };
@@ -219,6 +275,12 @@ impl Cluster {
             ready_replicas: if copy.serves() { replicas } else { 0 },
             fault: fault.into(),
             address: address_of(member),
+            can_split: !self.is_plain,
+            split: reached.map(|split| ReachedSplit {
+                split: Some(split),
+                new_cluster: "new".to_owned(),
+                max_ongoing_requests: 0,
+            }),
             ..empty
         }
     }

@@ -6,7 +6,7 @@ use rayfleet_planner::command;
 
 use crate::{
     runtime::Crash,
-    service::{Quality, Service, pick},
+    service::{Quality, Service, key, pick},
     world::{MEMBERS, World},
 };
 
@@ -39,10 +39,13 @@ enum Event {
     Drain,
     FailOver,
     FailBack,
+    Drill,
+    DrillMember,
+    StopDrill,
 }
 
 /// With how often each happens.
-const EVENTS: [(Event, usize); 28] = [
+const EVENTS: [(Event, usize); 31] = [
     (Event::Kill, 10),
     (Event::CutManagement, 5),
     (Event::CutData, 4),
@@ -71,6 +74,9 @@ const EVENTS: [(Event, usize); 28] = [
     (Event::Drain, 3),
     (Event::FailOver, 2),
     (Event::FailBack, 2),
+    (Event::Drill, 6),
+    (Event::DrillMember, 4),
+    (Event::StopDrill, 1),
 ];
 
 /// Panics if a rule is broken.
@@ -82,6 +88,7 @@ pub fn run(seed: u64, is_telling: bool) {
     });
     for cluster in world.clusters.values_mut() {
         cluster.spare_gpus = pick(&mut world.random, &[0, 0, 0, 1]);
+        cluster.is_plain = world.random.random_bool(0.1);
     }
     let fault_rate = pick(&mut world.random, &[0.02, 0.05, 0.15]);
     // Few seeds have restores, since a frozen fleet does little else.
@@ -154,6 +161,9 @@ impl World {
             Event::Drain => self.set_use(member, MemberUse::Draining),
             Event::FailOver => self.move_traffic(service, command::Command::FailOver { from: None, to: None }),
             Event::FailBack => self.move_traffic(service, command::Command::FailBack),
+            Event::Drill => self.drill(service),
+            Event::DrillMember => drop(self.command(Command::StartMemberDrill(member.into()))),
+            Event::StopDrill => drop(self.command(Command::StopDrill(key(service)))),
         }
     }
 
@@ -208,6 +218,8 @@ impl World {
                 self.delete(service);
                 continue;
             }
+            // Scheduled drills would never let it rest.
+            self.services[service].settings["drill"].take();
             self.apply(service);
             self.set_paused(service, false);
             let stored = &self.store.services[service];

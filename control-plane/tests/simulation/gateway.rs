@@ -9,12 +9,13 @@ use rand::{Rng, rngs::StdRng};
 use rayfleet_control_plane::core::{Command, Observation, SessionId};
 use rayfleet_planner::Time;
 use rayfleet_proto::{
-    AnswerCount, Backend, CopyRef, Fence, ProbeResult, Route, StreamRoutesRequest, StreamRoutesResponse, Tier,
+    AnswerCount, Backend, CopyRef, Fence, ProbeResult, RequestCounts, Route, ServiceCount, StreamRoutesRequest,
+    StreamRoutesResponse, Tier,
 };
 
 use crate::{
     runtime::first_fence,
-    service::{index_of, reference},
+    service::{Quality, index_of, reference},
     world::{Clusters, World},
 };
 
@@ -40,8 +41,10 @@ pub struct Entry {
     ever_answered: BTreeSet<String>,
     /// By member: when the last request was sent there, and when every one will have ended.
     pub requests: BTreeMap<String, (Time, Time)>,
-    /// By member: the probe results that the control plane has been sent.
-    reported: BTreeMap<String, bool>,
+    /// The same for the second RayCluster of an incremental update.
+    pub new_cluster_requests: BTreeMap<String, (Time, Time)>,
+    /// By member: the probe results that the control plane has been sent, for the copy and its second RayCluster.
+    reported: BTreeMap<String, (bool, bool)>,
     /// Those of the last second.
     answers: Vec<AnswerCount>,
 }
@@ -78,6 +81,12 @@ impl Entry {
             .map_or(0, share_of)
     }
 
+    /// Whether the second RayCluster in the member is sent requests.
+    pub fn uses_new_cluster(&self, member: &str) -> bool {
+        let mut backends = self.backends().iter().filter(|backend| backend.member == member);
+        backends.any(|it| share_of(it) > 0 && it.new_cluster.as_ref().is_some_and(|new| new.traffic_percent > 0))
+    }
+
     pub fn has_requests(&self, member: &str, now: Time) -> bool {
         self.requests.get(member).is_some_and(|(_, end)| *end > now)
     }
@@ -95,25 +104,39 @@ impl Entry {
     fn serve(&mut self, service: usize, clusters: &Clusters, now: Time, random: &mut StdRng) {
         self.requests
             .retain(|member, _| clusters[member.as_str()].answers(service));
-        for backend @ Backend { member, .. } in self.route.iter().flat_map(|route| &route.backends) {
+        self.new_cluster_requests
+            .retain(|member, (_, end)| *end > now && clusters[member.as_str()].new_cluster(service).is_some());
+        let backends = self.route.iter().flat_map(|route| &route.backends);
+        for backend @ Backend { member, .. } in backends.filter(|backend| share_of(backend) > 0) {
             let cluster = &clusters[member.as_str()];
-            if share_of(backend) > 0 && cluster.answers(service) {
+            let mut send = |requests: &mut BTreeMap<String, (Time, Time)>, revision, errs: bool| {
                 let end = now + Duration::from_secs(if random.random_bool(0.03) { 30 } else { 2 });
-                let (last, all_ended) = self.requests.entry(member.clone()).or_default();
+                let (last, all_ended) = requests.entry(member.clone()).or_default();
                 *last = now;
                 *all_ended = end.max(*all_ended);
-                let errors = if cluster.answers_with_errors(service) {
-                    ANSWERS_EACH_SECOND
-                } else {
-                    0
-                };
                 self.answers.push(AnswerCount {
                     copy: copy_ref(service, member),
                     answers: ANSWERS_EACH_SECOND,
-                    errors,
-                    revision: backend.revision,
+                    errors: if errs { ANSWERS_EACH_SECOND } else { 0 },
+                    revision,
                     ..AnswerCount::default()
                 });
+            };
+            let new = backend.new_cluster.as_ref().filter(|new| new.traffic_percent > 0);
+            let new = new.zip(cluster.new_cluster(service));
+            if let Some((new, quality)) = new {
+                send(
+                    &mut self.new_cluster_requests,
+                    new.revision,
+                    quality == Quality::AnswersWithErrors,
+                );
+            }
+            if cluster.answers(service) && new.is_none_or(|(new, _)| new.traffic_percent < 100) {
+                send(
+                    &mut self.requests,
+                    backend.revision,
+                    cluster.answers_with_errors(service),
+                );
             }
         }
     }
@@ -155,15 +178,18 @@ impl Entry {
     }
 
     fn report(&mut self, service: usize, clusters: &Clusters, now: Time, message: &mut StreamRoutesRequest) {
-        for Backend { member, address, .. } in self.route.iter().flat_map(|route| &route.backends) {
-            let answering = clusters[member.as_str()].answers(service);
-            if self.reported.insert(member.clone(), answering) != Some(answering) {
+        for backend @ Backend { member, address, .. } in self.route.iter().flat_map(|route| &route.backends) {
+            let cluster = &clusters[member.as_str()];
+            let answering = cluster.answers(service);
+            let new_cluster_answering = backend.new_cluster.is_some() && cluster.new_cluster(service).is_some();
+            let found = (answering, new_cluster_answering);
+            if self.reported.insert(member.clone(), found) != Some(found) {
                 message.probes.push(ProbeResult {
                     copy: copy_ref(service, member),
                     address: address.clone(),
                     answering,
                     ever_answered: self.ever_answered.contains(member),
-                    fails_requests: false,
+                    new_cluster_answering,
                     ..ProbeResult::default()
                 });
             }
@@ -172,9 +198,21 @@ impl Entry {
             .requests
             .keys()
             .filter(|member| self.weight(member) == 0 && self.has_requests(member, now));
+        let of_new_clusters = self.new_cluster_requests.iter();
+        let of_new_clusters = of_new_clusters.filter(|(member, (_, end))| *end > now && !self.uses_new_cluster(member));
+        let draining = draining.chain(of_new_clusters.map(|(member, _)| member));
         message
             .draining
             .extend(draining.filter_map(|member| copy_ref(service, member)));
+        let sum = |count: fn(&AnswerCount) -> u64| self.answers.iter().map(count).sum::<u64>() as u32;
+        message.requests.push(ServiceCount {
+            service: reference(service),
+            counts: Some(RequestCounts {
+                total: sum(|count| count.answers),
+                failed: sum(|count| count.errors),
+                ..RequestCounts::default()
+            }),
+        });
         message.answers.append(&mut self.answers);
     }
 }

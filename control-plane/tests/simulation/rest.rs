@@ -181,6 +181,18 @@ impl World {
             plan.copies.values().all(|copy| copy.overflow.is_none()),
             "overflow ends with the load",
         );
+        require(
+            plan.failovers.drill.is_none() && plan.copies.values().all(|copy| copy.canary_percent == 0),
+            "a drill leaves nothing behind",
+        );
+        let is_served = plan
+            .copies
+            .values()
+            .any(|copy| copy.weight > 0 && copy.health.can_serve);
+        require(
+            plan.failovers.real.is_none() || !is_served,
+            "a failover's report is closed",
+        );
         if blames_room("Placed") || blames_room("Progressing") {
             return require(!MEMBERS.iter().any(has_room), "room is blamed only when there is none");
         }

@@ -4,13 +4,13 @@
 //! the fleet must come to rest afterwards.
 
 use rayfleet_control_plane::core::Command;
-use rayfleet_planner::{Plan, PlannedCopy};
+use rayfleet_planner::{Plan, PlannedCopy, reasons::FailoverResult};
 use rayfleet_resources::names::RevisionNumber;
 use serde_json::{Value, json};
 
 use crate::{
     service::{Quality, Service, key},
-    world::World,
+    world::{MEMBERS, World},
 };
 
 const SERVICE: usize = 0;
@@ -342,4 +342,68 @@ fn a_backup_that_holds_an_inherited_route_keeps_the_planned_copies_routed_too() 
         let entry = &world.gateway.entries[SERVICE];
         assert!(entry.weight("a") > 0 && entry.is_routed("b") && !world.plan().copies.contains_key("b"));
     });
+}
+
+#[test]
+fn an_only_copy_finds_a_revision_that_errs_with_a_tenth_of_its_traffic() {
+    let mut settings = settings(1, 0, 0);
+    settings["rollout"]["strategy"] = "Incremental".into();
+    play(settings, |world| {
+        world.revise(SERVICE, Quality::AnswersWithErrors, RESTARTS);
+        world.until("it is rolled back", |plan| {
+            let update = plan.copies["a"].incremental.as_ref();
+            assert!(update.is_none_or(|it| it.traffic_percent <= 10 && it.split.old_percent == 100));
+            !plan.revisions.failures.is_empty() && update.is_none()
+        });
+        world.revise(SERVICE, Quality::Good, RESTARTS);
+        world.until("the fix is half way", |plan| {
+            plan.copies["a"]
+                .incremental
+                .as_ref()
+                .is_some_and(|it| it.traffic_percent == 50)
+        });
+        world.restart_control_plane();
+        world.until("the fix is good", |plan| plan.revisions.good == Some(RevisionNumber(3)));
+    });
+}
+
+fn drill_result(world: &mut World) -> FailoverResult {
+    world.until("the drill has ended", |plan| plan.failovers.drill.is_none());
+    world
+        .plan()
+        .failovers
+        .reports
+        .last()
+        .expect("it leaves a report")
+        .result
+}
+
+#[test]
+fn a_drill_finds_a_member_that_cannot_load_the_model_and_passes_once_it_can() {
+    for standbys in [0, 1] {
+        play(settings(1, standbys, 0), |world| {
+            world.wait(20);
+            MEMBERS[1..]
+                .iter()
+                .for_each(|member| world.cluster(member).lacks_model = true);
+            world.drill(SERVICE);
+            assert_eq!(drill_result(world), FailoverResult::Failed);
+            MEMBERS.iter().for_each(|member| world.mend(member));
+            world.drill(SERVICE);
+            assert_eq!(drill_result(world), FailoverResult::Passed);
+        });
+    }
+}
+
+#[test]
+fn a_crash_at_any_second_of_a_cold_drill_leaves_nothing_behind() {
+    for seconds in (0..40).step_by(5) {
+        play(settings(1, 0, 0), |world| {
+            world.drill(SERVICE);
+            world.wait(seconds);
+            world.restart_control_plane();
+            assert_ne!(drill_result(world), FailoverResult::Failed);
+            assert!(world.plan().copies.len() == 1 && world.copy("a").weight == 100);
+        });
+    }
 }

@@ -106,9 +106,11 @@ impl Service {
                 "preemptible": pick(random, &["Nothing", "Standbys", "Standbys", "Everything"]),
                 "overflow": {"maxCopies": pick(random, &[0, 1, 2])},
             },
+            "drill": pick(random, &[json!(null), json!(null), json!(null), json!({"every": "1m"})]),
             "failover": {"failback": pick(random, &["Automatic", "Manual", "Never"])},
             "rollout": {
-                "strategy": pick(random, &["MemberByMember", "MemberByMember", "Relocate", "Relocate", "AllAtOnce"]),
+                "strategy": pick(random, &["MemberByMember", "MemberByMember", "Incremental", "Incremental", "Relocate", "Relocate", "AllAtOnce"]),
+                "maxSurgePercent": pick(random, &[25, 40, 100]),
                 "autoRollback": random.random_bool(0.8),
             },
         });

@@ -88,6 +88,13 @@ impl World {
         let _ = self.command(Command::RetryRollout(key(service)));
     }
 
+    pub fn drill(&mut self, service: usize) {
+        let _ = self.command(Command::StartDrill {
+            service: key(service),
+            from: None,
+        });
+    }
+
     pub fn move_traffic(&mut self, service: usize, command: command::Command) {
         let _ = self.command(Command::MoveTraffic {
             service: key(service),

@@ -175,12 +175,17 @@ impl Link {
 
     fn take_report(&self, generation: u64) -> StreamRoutesRequest {
         let probes = report::take_probe_results(&self.table.changes);
-        let Usage { answers, draining } = report::take_usage(&self.table.changes);
+        let Usage {
+            answers,
+            requests,
+            draining,
+        } = report::take_usage(&self.table.changes);
         StreamRoutesRequest {
             generation,
             probes,
             draining,
             answers,
+            requests,
             hosted_in: self.introduction.hosted_in.clone(),
         }
     }

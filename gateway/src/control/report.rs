@@ -1,10 +1,11 @@
 //! What the gateway tells the control plane. A report visits only the services where something has happened.
 
 use rayfleet_probe::{Health, Prober};
-use rayfleet_proto::{AnswerCount, CopyRef, ProbeResult, Tier};
+use rayfleet_proto::{AnswerCount, CopyRef, ProbeResult, ServiceCount, Tier};
 
 use crate::{
     balance::RAMP_UP_TIME,
+    metrics::ServiceMetrics,
     outlier::Standing,
     routing::{Changes, Route, Service},
     upstream::Upstream,
@@ -13,6 +14,7 @@ use crate::{
 #[derive(Default)]
 pub struct Usage {
     pub answers: Vec<AnswerCount>,
+    pub requests: Vec<ServiceCount>,
     /// The copies that the plan gives no traffic, and that still have requests in flight or may get more.
     pub draining: Vec<CopyRef>,
 }
@@ -97,6 +99,12 @@ impl Usage {
                     typical_millis: counts.typical_millis(),
                 });
             }
+        }
+        if let Some(counts) = service.metrics.get().and_then(ServiceMetrics::take_counts) {
+            self.requests.push(ServiceCount {
+                service: Some(service.name.clone()),
+                counts: Some(counts),
+            });
         }
         is_any_in_use
     }

@@ -1,6 +1,9 @@
 //! Drives one request's retry state machine: carries out its actions, and feeds it what happens.
 
-use std::{future::pending, sync::Arc};
+use std::{
+    future::pending,
+    sync::{Arc, atomic::Ordering},
+};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use http::{HeaderValue, Response, header};
@@ -79,6 +82,9 @@ pub async fn dispatch(
             running.push(attempt.run().map(|result| (member, result)));
         }
         if wait_for == WaitFor::Copy {
+            if let Some(metrics) = service.metrics.get().filter(|_| !ticket.was_held()) {
+                metrics.held.fetch_add(1, Ordering::Relaxed);
+            }
             ticket.enter(headers::size(&request.head.headers))?;
         }
         let timer = dispatch.timer();

@@ -170,6 +170,7 @@ impl Proxy {
             }
             Err(error) => metrics.record(local_reply::status(*error), false, arrived.elapsed()),
         }
+        self.table.changes.mark_active(service);
         let response = outcome?;
         // An attempt returns this status only for a WebSocket.
         if response.status() == StatusCode::SWITCHING_PROTOCOLS

@@ -60,6 +60,10 @@ impl<'a> Ticket<'a> {
         Ok(())
     }
 
+    pub fn was_held(&self) -> bool {
+        self.slow_start.is_some()
+    }
+
     pub async fn wait_for_turn(&self) {
         if let Some(slow_start) = &self.slow_start {
             slow_start.wait_for_turn().await;

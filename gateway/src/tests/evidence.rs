@@ -77,3 +77,25 @@ async fn a_request_that_hangs_with_nowhere_to_go_is_one_error() {
     until(|| gateway.upstream(0).in_flight() == 0).await;
     assert_eq!(counted(&gateway), []);
 }
+
+#[tokio::test]
+async fn the_requests_of_a_service_are_counted_once_as_its_clients_saw_them() {
+    let (first, second) = (MockCopy::start(Echo).await, MockCopy::start(Echo).await);
+    let mut route = route(&[&first, &second]);
+    let gateway = Gateway::start(route.clone()).await;
+    let counts = || {
+        let all = report::take_usage(&gateway.table.changes).requests.into_iter();
+        Vec::from_iter(
+            all.filter_map(|it| it.counts)
+                .map(|it| [it.total, it.resent, it.held, it.failed]),
+        )
+    };
+    first.switch_to(Reset);
+    assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 1");
+    assert_eq!(counts(), [[1, 1, 0, 0]]);
+    (route.backends, route.hold_millis) = (Vec::new(), 50);
+    gateway.set(route);
+    assert!(gateway.outcome_of(request("GET", &[], "")).await.starts_with("503"));
+    assert_eq!(counts(), [[1, 0, 1, 1]]);
+    assert!(counts().is_empty());
+}

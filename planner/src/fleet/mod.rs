@@ -6,7 +6,7 @@ mod members;
 mod packing;
 pub(crate) mod preemption;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use capacity::Capacity;
 pub(crate) use capacity::Reservation;
@@ -28,6 +28,8 @@ pub struct Fleet {
     /// The services whose next copy waits for a report from a member's agent.
     pub pending: BTreeMap<ObjectKey, PendingPlacement>,
     pub(crate) preemptions: preemption::Preemptions,
+    /// For each member that is being drilled: the services whose traffic has not left it yet.
+    pub(crate) leaving_in_drill: BTreeMap<MemberName, BTreeSet<ObjectKey>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +40,10 @@ pub struct PendingPlacement {
 }
 
 impl Fleet {
+    pub(crate) fn is_still_being_left(&self, member: &MemberName) -> bool {
+        self.leaving_in_drill.contains_key(member)
+    }
+
     /// Whether a service with a priority above `priority` waits for this member.
     pub(crate) fn has_pending_above(&self, member: &MemberName, priority: i32) -> bool {
         self.pending

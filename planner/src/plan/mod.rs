@@ -3,6 +3,7 @@
 //! The JSON of these types is format 2 of the stored plan. [`crate::format1`] reads the format before it.
 
 mod copy;
+mod failovers;
 mod incremental;
 mod lifecycle;
 mod revisions;
@@ -16,6 +17,7 @@ use std::{
 
 pub use copy::{ApplicationRoute, CopyHealth, Endpoints, PlannedCopy, Room, RunningCopy, Tier};
 pub(crate) use copy::{Failback, NewRevision, Previous};
+pub use failovers::{DrillOrder, Failover, Failovers};
 pub use incremental::{Incremental, NewCluster};
 pub use lifecycle::{Eviction, Lifecycle, Relocation};
 use rayfleet_resources::names::{MemberName, RevisionNumber};
@@ -46,6 +48,8 @@ pub struct Plan {
     pub demand: Demand,
     #[serde(skip_serializing_if = "is_default")]
     pub startup: StartupTimes,
+    #[serde(skip_serializing_if = "is_default")]
+    pub failovers: Failovers,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -9,7 +9,7 @@ use rayfleet_resources::{
     ray::Split,
 };
 
-use super::{Outage, Recovery, Refusal};
+use super::{FailoverStep, Outage, Recovery, Refusal};
 use crate::Proof;
 
 /// The state of one of a service's conditions.
@@ -138,6 +138,9 @@ reasons! {
         /// False. The newest revision has failed and `autoRollback` is off, so the rollout has stopped where it was.
         #[action = "Correct the spec and apply it, or run `rayfleet rollout undo` or `rayfleet rollout retry`."]
         RolloutFailed { failed: RevisionNumber, cause: String } = ROLLOUT_FAILED,
+        /// True. A drill is under way. The message has its step.
+        #[action = "Wait, or run `rayfleet drill --stop`."]
+        Drilling { lost: MemberName, step: FailoverStep } = "Drilling",
         /// True. A copy that has to move stays until the other copies can be relied on.
         #[action = "Wait. If it lasts, check the health of the other copies."]
         Moving { members: Vec<MemberName> } = "Moving",

@@ -59,6 +59,9 @@ reasons! {
         /// The copy was added because the others were full. It goes after `placement.overflow.calm`.
         #[action = "If this is common, raise `placement.active` or the service's replicas."]
         Overflow = "Overflow",
+        /// The copy was started for a drill, and goes again afterwards.
+        #[action = "Follow it with `rayfleet get drills`."]
+        Drill = "Drill",
         /// The copy gives its room to a service of higher priority. Another is placed as soon as a member has room.
         #[action = "Add room, raise `placement.priority`, or set `placement.preemptible`."]
         Preempted = "Preempted",

@@ -9,7 +9,7 @@ use rayfleet_resources::{
     ray::Split,
 };
 
-use super::{CopyReason, CopyRole};
+use super::{CopyReason, CopyRole, FailoverResult};
 use crate::Eviction;
 
 /// The changes of one copy, or one change of the whole service. `Display` gives the event's message.
@@ -76,7 +76,8 @@ reasons! {
         /// A copy's share of the traffic has changed.
         #[action = "If that is unexpected, read the evidence of the copy that lost traffic."]
         TrafficMoved { from: u32, to: u32 } = "TrafficMoved",
-        /// A copy has begun, or has ceased, to get a small share of the traffic so that its revision can be judged.
+        /// A copy has begun, or has ceased, to get a small share of the traffic so that its revision can be judged, or
+        /// for a drill.
         #[action = "Nothing."]
         CanaryChanged { percent: u32 } = "CanaryChanged",
         /// An incremental update has changed the sizes of a copy's two RayClusters, or the new one's share of its traffic.
@@ -91,6 +92,15 @@ reasons! {
         /// A copy has no room, so copies of lower priority in its member give way.
         #[action = "Nothing. Each of those services has a `Preempted` event."]
         Preempting { copies: usize } = "Preempting",
+        /// A drill has begun on the schedule in `spec.drill`.
+        #[action = "Follow it with `rayfleet get drills`."]
+        DrillScheduled = "DrillScheduled",
+        /// A drill has ended, and has put everything back. The evidence has the report's figures.
+        #[action = "If it has failed, mend the cause and drill again."]
+        DrillEnded { result: FailoverResult, message: String } = "DrillEnded",
+        /// A real failover has ended. The evidence has the report's figures.
+        #[action = "Nothing."]
+        FailoverEnded { result: FailoverResult, message: String } = "FailoverEnded",
         /// A copy has left the plan, because it was deleted or its member was removed from the fleet.
         #[action = "If its member was removed, the copy still runs there. Delete it by hand."]
         CopyGone = "CopyGone",

@@ -76,6 +76,9 @@ reasons! {
         /// The service needs its standbys for today's load, so the survivors of a loss could not carry that.
         #[action = "Raise `placement.active`, or add a standby."]
         UsedByOverflow { members: Vec<MemberName> } = "UsedByOverflow",
+        /// The last drill has shown that the failover does not work.
+        #[action = "Mend the cause in the message, and run `rayfleet drill` again."]
+        DrillFailed { cause: String } = "DrillFailed",
         /// The KubeRay operator in the surviving member would not carry out the standby's growth.
         #[action = "Read in the message what it ignores. Upgrade that KubeRay, or use a standby at 100%."]
         IgnoredByKubeRay { member: MemberName, ignored: String } = "IgnoredByKubeRay",

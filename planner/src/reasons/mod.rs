@@ -1,11 +1,12 @@
 //! Every word that the planner shows to users, as a type.
 //!
-//! `name()` gives the word on the wire, and `Display` the message, whose text is all in `text`. The enums that
+//! `name()` gives the word on the wire, and `Display` the message, whose text is in `text`, and for drills in `failover`. The enums that
 //! `reasons!` declares get `name()` from [`Reason`]. The others wrap those, and take the name of what they wrap.
 
 mod condition;
 mod copy;
 mod event;
+mod failover;
 mod impact;
 mod refusal;
 mod text;
@@ -14,6 +15,8 @@ pub use condition::{Availability, Condition, Placement, Progress, Protection, Su
 pub use copy::CopyReason;
 pub use event::{AgentEvidence, Event, EventReason, Evidence, PlanChange};
 pub(crate) use event::{FailureCause, Symptom};
+pub(crate) use failover::{DrillEnd, FailoverEnd};
+pub use failover::{FailoverResult, FailoverStep};
 pub use impact::{Impact, Outage, Recovery, Survival, Weakness};
 use rayfleet_reasons::Section;
 pub use rayfleet_reasons::{
@@ -90,10 +93,20 @@ pub const SECTIONS: &[Section] = &[
         rows: ServiceObstacle::ROWS,
     },
     Section {
-        title: "Refused failovers and failbacks",
-        introduction: "`rayfleet failover` and `rayfleet failback` fail for one of these reasons, or for an \
-            obstacle. The error describes the reason in words.",
+        title: "Refused failovers, failbacks and drills",
+        introduction: "`rayfleet failover`, `rayfleet failback` and `rayfleet drill` fail for one of these reasons, or \
+            for an obstacle. The error describes the reason in words.",
         rows: CommandObstacle::ROWS,
+    },
+    Section {
+        title: "The result of a drill or a failover",
+        introduction: "This is `result` in a report of `rayfleet get drills`.",
+        rows: FailoverResult::ROWS,
+    },
+    Section {
+        title: "The steps of a drill or a failover",
+        introduction: "A report says how long each of these took.",
+        rows: FailoverStep::ROWS,
     },
     Section {
         title: "A copy's role",

@@ -210,6 +210,15 @@ reasons! {
         /// No member that is ready comes before the active one in `placement.prefer`.
         #[action = "Check `placement.prefer`, and see `rayfleet explain` for the preferred member's state."]
         NothingPreferred = "NothingPreferred",
+        /// A copy is starting, changing, failing or taking overflow, so a drill would add to the unrest.
+        #[action = "Wait until the service is healthy and `Progressing` is false."]
+        NotAtRest = "NotAtRest",
+        /// The service's last drill has not ended yet.
+        #[action = "Wait, or run `rayfleet drill --stop`."]
+        DrillUnderWay = "DrillUnderWay",
+        /// The service has no drill that could be stopped.
+        #[action = "Nothing."]
+        NoDrill = "NoDrill",
     }
 }
 

@@ -13,10 +13,10 @@ use super::{
     EventReason, Evidence, FailureCause, Impact, Obstacle, Outage, Placement, PlanChange, Progress, Protection,
     Recovery, Refusal, ServiceObstacle, Shortage, Sufficiency, Survival, Symptom, Weakness,
 };
-use crate::{Eviction, Proof};
+use crate::{Eviction, Failover, Proof, RequestCounts};
 
 /// Shows items with commas between them.
-struct List<'a, T>(&'a [T]);
+pub(super) struct List<'a, T>(pub &'a [T]);
 
 impl<T: Display> Display for List<'_, T> {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
@@ -137,6 +137,9 @@ impl Display for CommandObstacle {
             Self::NotActive => f.write_str("there is no such active copy"),
             Self::SeveralActive => f.write_str("several copies are active: name the one to leave"),
             Self::NoReadyStandby { member } => write!(f, "{member} has no standby that is ready"),
+            Self::NotAtRest => f.write_str("a copy is starting, changing, failing or taking overflow"),
+            Self::DrillUnderWay => f.write_str("its last drill has not ended yet"),
+            Self::NoDrill => f.write_str("no drill is under way"),
             Self::NothingPreferred => {
                 f.write_str("no member that is ready comes before the active one in placement.prefer")
             }
@@ -234,6 +237,7 @@ impl Display for Weakness {
             Self::SurvivorSilent { member } => write!(f, "{member} cannot be told to grow"),
             Self::CopyDiffers { member, cause } => write!(f, "the copy in {member} is not as planned: {cause}"),
             Self::UsedByOverflow { members } => write!(f, "today's load already needs {} too", List(members)),
+            Self::DrillFailed { cause } => write!(f, "a drill has failed: {cause}"),
             Self::IgnoredByKubeRay { member, ignored } => write!(f, "{member}: {ignored}"),
         }
     }
@@ -359,6 +363,9 @@ impl Display for Progress {
                     "revision {failed} failed {cause}. autoRollback is off, so it stays where it is"
                 )
             }
+            Self::Drilling { lost, step } => {
+                write!(f, "a drill treats {lost} as lost, and is at the step {}", step.name())
+            }
             Self::Moving { members } => {
                 write!(
                     f,
@@ -481,6 +488,10 @@ impl Display for EventReason {
             Self::OverflowChanged { takes_overflow: true } => f.write_str("raised, since the other copies are full"),
             Self::OverflowChanged { takes_overflow: false } => f.write_str("no longer needed for overflow"),
             Self::Preempting { copies } => write!(f, "copies of lower priority that give way: {copies}"),
+            Self::DrillScheduled => f.write_str("a scheduled drill treats the copy as lost"),
+            Self::DrillEnded { result, message } | Self::FailoverEnded { result, message } => {
+                write!(f, "{}: {message}", result.name())
+            }
             Self::CopyGone => f.write_str("no longer a copy of the service"),
         }
     }
@@ -568,5 +579,30 @@ impl Display for Proof {
             Self::Requests(1) => f.write_str("which passed by answering 1 request"),
             Self::Requests(count) => write!(f, "which passed by answering {count} requests"),
         }
+    }
+}
+
+/// A report's figures.
+impl Display for Failover {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        let step =
+            |(step, millis): (super::FailoverStep, u64)| format!("{} {:.1} s", step.name(), millis as f64 / 1000.0);
+        let steps: Vec<_> = self.durations().map(step).collect();
+        let RequestCounts {
+            total,
+            resent,
+            held,
+            failed,
+        } = self.requests;
+        let steps = List(&steps);
+        write!(
+            f,
+            "{steps}; of {total} requests, {resent} were sent again, {held} held and {failed} failed"
+        )?;
+        f.write_str(if self.counts_are_partial {
+            ", since the control plane restarted"
+        } else {
+            ""
+        })
     }
 }

@@ -87,7 +87,12 @@ pub fn is_idle(view: &View<'_>, decisions: &mut Decisions<'_>) -> bool {
 fn proof(view: &View<'_>, copy: &CopyView<'_>) -> Proof {
     let peers = view.copies.iter().filter(|other| other.revision == copy.revision);
     let answers: u64 = peers.map(|peer| peer.observed.responses.sound()).sum();
-    let own = if answers > 0 {
+    let own = own_proof(view, copy, answers);
+    view.revisions.proof_of(copy.revision).map_or(own, |it| it.max(own))
+}
+
+pub fn own_proof(view: &View<'_>, copy: &CopyView<'_>, answers: u64) -> Proof {
+    if answers > 0 {
         Proof::Requests(answers)
     } else if copy.report().is_none_or(|report| report.ready_replicas == 0) {
         Proof::NoReplica
@@ -96,8 +101,22 @@ fn proof(view: &View<'_>, copy: &CopyView<'_>) -> Proof {
         Proof::Probe
     } else {
         Proof::Replicas
-    };
-    view.revisions.proof_of(copy.revision).map_or(own, |it| it.max(own))
+    }
+}
+
+/// For a drill: whether a copy that has had requests `since` has answered enough of them, or no more are to be had.
+pub fn has_shown_all_it_can(view: &View<'_>, copy: &CopyView<'_>, since: Time, decisions: &mut Decisions<'_>) -> bool {
+    copy.observed.responses.sound() >= ENOUGH_ANSWERS
+        || is_idle(view, decisions)
+        || decisions.wait_until(since + LONGEST_WAIT, view.now)
+}
+
+/// For a drill: one bad response is enough to stop it, unless the service gives some anyway.
+pub fn first_harm(view: &View<'_>, copy: &CopyView<'_>) -> Option<Symptom> {
+    let usual = view.observed.baseline;
+    let (symptom, count) = excess(copy.observed.responses, Baseline::of(usual))?;
+    let is_new = matches!(symptom, Symptom::Errors { .. }) && usual.errors == 0;
+    (is_new || count >= CLEAR_TREND).then_some(symptom)
 }
 
 /// The highest rate that is no worse than `before`. Twice a high rate could never be passed.

@@ -79,7 +79,14 @@ fn is_halted(view: &View<'_>) -> bool {
 /// A pause does not stop a rollback.
 pub(super) fn may_update(view: &View<'_>) -> bool {
     let is_paused = view.desired.paused && view.target_revision() == view.desired.revision;
-    !view.fleet.is_frozen && !is_halted(view) && !is_paused
+    // The copy that a drill has left would go first, and then get all its traffic back without a canary.
+    let left = view
+        .failovers
+        .drill
+        .as_ref()
+        .and_then(|drill| view.copy_in(&drill.lost));
+    let awaits_traffic = left.is_some_and(|copy| copy.is_active() && copy.weight == 0 && copy.verdict.is_ready());
+    !view.fleet.is_frozen && !is_halted(view) && !is_paused && !awaits_traffic
 }
 
 /// The copies that may be given the target revision, in the order in which they get it.

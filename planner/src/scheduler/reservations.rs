@@ -13,7 +13,14 @@ use crate::{
         PendingPlacement, Reservation,
         preemption::{Preemptible, Preemption},
     },
+    reasons::FailoverStep,
 };
+
+/// `None` unless the service is in a member's drill, and its traffic has not moved yet.
+fn member_being_left(plan: &Plan) -> Option<&MemberName> {
+    let drill = plan.failovers.running_drill()?;
+    (drill.order.as_ref()?.is_of_member && drill.step != FailoverStep::Hold).then_some(&drill.lost)
+}
 
 impl Fleet {
     /// Reserves capacity for the planned copies, and notes which member the service waits for. Returns whether
@@ -32,7 +39,7 @@ impl Fleet {
     /// Reserves capacity for the copies in `plan`, and releases that of the others in `previous`. Returns whether
     /// anything changed.
     pub fn reserve(&mut self, desired: Desired<'_>, previous: &Plan, plan: &Plan) -> bool {
-        let mut has_changed = false;
+        let mut has_changed = self.record_drill(desired.key, previous, plan);
         for member in previous
             .copies
             .keys()
@@ -54,6 +61,23 @@ impl Fleet {
             has_changed |= self.set_preemption(name, desired, &copy.preempts);
         }
         has_changed
+    }
+
+    /// Returns whether the last service of a member's drill has now left that member.
+    fn record_drill(&mut self, key: &ObjectKey, previous: &Plan, plan: &Plan) -> bool {
+        if let Some(member) = member_being_left(plan) {
+            self.leaving_in_drill
+                .entry(member.clone())
+                .or_default()
+                .insert(key.clone());
+        } else if let Some(member) = member_being_left(previous)
+            && let Some(services) = self.leaving_in_drill.get_mut(member)
+            && services.remove(key)
+            && services.is_empty()
+        {
+            return self.leaving_in_drill.remove(member).is_some();
+        }
+        false
     }
 
     /// Reserves capacity for a pinned cluster. `None` releases it.

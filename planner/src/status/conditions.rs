@@ -58,6 +58,16 @@ pub(super) fn progressing(view: &View<'_>) -> Condition {
             failed: revision,
             cause: failure.cause.clone(),
         })
+    } else if let Some(drill) = view
+        .failovers
+        .drill
+        .as_ref()
+        .filter(|it| it.revision == revision && !view.has_failed())
+    {
+        Condition::Progressing(Progress::Drilling {
+            lost: drill.lost.clone(),
+            step: drill.step,
+        })
     } else if let Some(refusal) = view.stalled.clone() {
         Condition::Stalled { revision, refusal }
     } else {

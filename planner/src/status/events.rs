@@ -5,7 +5,7 @@ use std::time::Duration;
 use rayfleet_resources::names::{MemberName, ObjectKey};
 
 use crate::{
-    Event, Evidence, Fleet, Observed, Outcome, Plan, PlannedCopy, Presence, Time,
+    Event, Evidence, Failovers, Fleet, Observed, Outcome, Plan, PlannedCopy, Presence, Time,
     reasons::{AgentEvidence, EventReason, PlanChange, Reason},
 };
 
@@ -31,6 +31,7 @@ pub fn events(before: &Plan, outcome: &Outcome, observed: &Observed, fleet: &Fle
             String::new(),
         ));
     }
+    events.extend(failover_events(&before.failovers, &after.failovers));
     for ((member, copy), verdict) in after.copies.iter().zip(outcome.verdicts.values()) {
         let mut changes = changes(before.copies.get(member), copy).into_iter();
         if let Some(change) = changes.next() {
@@ -49,6 +50,27 @@ pub fn events(before: &Plan, outcome: &Outcome, observed: &Observed, fleet: &Fle
         .filter(|member| !after.copies.contains_key(*member))
     {
         events.push(simple_event(Some(member.clone()), EventReason::CopyGone, String::new()));
+    }
+    events
+}
+
+/// A drill that an operator starts has an event of the command's.
+fn failover_events(before: &Failovers, after: &Failovers) -> Vec<Event> {
+    let mut events = Vec::new();
+    if let (None, Some(drill)) = (&before.drill, &after.drill) {
+        events.push(simple_event(
+            Some(drill.lost.clone()),
+            EventReason::DrillScheduled,
+            String::new(),
+        ));
+    }
+    for report in after.reports.iter().rev().take_while(|it| !before.reports.contains(it)) {
+        let (result, message) = (report.result, report.message.clone());
+        let reason = match report.order {
+            Some(_) => EventReason::DrillEnded { result, message },
+            None => EventReason::FailoverEnded { result, message },
+        };
+        events.push(simple_event(Some(report.lost.clone()), reason, report.to_string()));
     }
     events
 }

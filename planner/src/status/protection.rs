@@ -76,6 +76,13 @@ pub(crate) fn impact(view: &View<'_>, is_lost: impl Fn(&MemberName) -> bool) -> 
     else {
         return Impact::Survives(Survival::Unaffected);
     };
+    // A later revision's rollout has put the copies to a test of its own.
+    if let Some(drill) = &view.failovers.failed_drill
+        && view.revisions.good == Some(drill.revision)
+    {
+        let cause = drill.message.clone();
+        return Weakness::DrillFailed { cause }.into();
+    }
     if let Some(refusal) = view.observed.growth_refusals.get(lost.member) {
         return Impact::Down(Outage::SurvivorBlocked(refusal.clone()));
     }

@@ -39,14 +39,19 @@ pub fn scale_copies<'a>(view: &View<'a>) -> Decisions<'a> {
 }
 
 /// What an active copy runs. Shared capacity is divided among the copies that can be relied on at the moment.
-pub(super) fn active_capacity_percent(view: &View<'_>) -> u32 {
+pub fn active_capacity_percent(view: &View<'_>) -> u32 {
     if view.desired.spec.placement.capacity == Capacity::Full {
         return 100;
     }
     let is_missing =
         |copy: &CopyView<'_>| needs_stand_in(view, copy) || (copy.is_displaced() && !copy.health.can_serve);
     let sharers = if view.any(is_missing) {
-        view.count(|copy| copy.health.can_serve && !is_avoided(view, copy) && (copy.is_active() || copy.weight > 0))
+        view.count(|copy| {
+            copy.health.can_serve
+                && !is_avoided(view, copy)
+                && !view.is_drilled(copy)
+                && (copy.is_active() || copy.weight > 0)
+        })
     } else {
         view.count(CopyView::holds_active_role)
     };
@@ -57,7 +62,7 @@ pub(super) fn active_capacity_percent(view: &View<'_>) -> u32 {
 /// Whether this is an active copy whose work the others must do.
 fn needs_stand_in(view: &View<'_>, copy: &CopyView<'_>) -> bool {
     let is_down = matches!(copy.verdict, Verdict::Failing | Verdict::Lost | Verdict::Held);
-    copy.is_active() && (is_down || is_avoided(view, copy))
+    copy.is_active() && (is_down || is_avoided(view, copy) || view.is_drilled(copy))
 }
 
 /// One standby for each active copy that needs one.
@@ -91,6 +96,8 @@ fn wanted_percent(view: &View<'_>, copy: &CopyView<'_>, share: u32, stands_in: b
     let awaits_failback = failback::automatic_target(view, copy).is_some();
     if copy.is_relocating() || copy.overflow.is_some() {
         100
+    } else if view.is_drilled(copy) {
+        copy.capacity_percent
     } else if copy.is_active() {
         as_active
     } else if stands_in || awaits_failback || copy.weight > 0 || view.is_on_trial(copy) {

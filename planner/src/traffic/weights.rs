@@ -101,7 +101,7 @@ fn best_first<'v, 'a>(view: &'v View<'a>, share: u32, test: impl Fn(&CopyView<'a
     })
 }
 
-fn has_grown(copy: &CopyView<'_>, share: u32) -> bool {
+pub fn has_grown(copy: &CopyView<'_>, share: u32) -> bool {
     copy.is_settled() && copy.capacity_percent >= share && copy.has_reached_its_size()
 }
 

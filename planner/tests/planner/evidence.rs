@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{hot, world::World};
 
-fn answers(total: u64, errors: u64) -> ResponseCounts {
+pub fn answers(total: u64, errors: u64) -> ResponseCounts {
     ResponseCounts {
         total,
         errors,
@@ -33,12 +33,12 @@ fn baking(mut spec: Value, bake: &str) -> World {
 }
 
 impl World {
-    fn answer(&mut self, member: &str, counts: ResponseCounts) -> &mut Self {
+    pub fn answer(&mut self, member: &str, counts: ResponseCounts) -> &mut Self {
         self.observed_in(member).responses = counts;
         self.settle()
     }
 
-    fn wait_under_load(&mut self, seconds: u64) -> &mut Self {
+    pub fn wait_under_load(&mut self, seconds: u64) -> &mut Self {
         for _ in 0..seconds {
             self.observed.last_request = Some(self.now);
             self.wait(1);
@@ -47,7 +47,7 @@ impl World {
     }
 
     #[track_caller]
-    fn expect_traffic(&mut self, expected: &[u32]) -> &mut Self {
+    pub fn expect_traffic(&mut self, expected: &[u32]) -> &mut Self {
         let shares = self.plan.copies.values().map(|copy| self.plan.traffic_percent(copy));
         assert_eq!(shares.collect::<Vec<_>>(), expected);
         self

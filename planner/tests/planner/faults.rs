@@ -166,7 +166,7 @@ fn when_most_members_go_silent_and_no_gateway_confirms_it_only_standbys_grow() {
 #[test]
 fn a_restart_that_forgets_every_observation_changes_nothing() {
     let mut world = World::running(with_standby(100, "Automatic"));
-    world.kill("a").wait(5).start("c");
+    world.kill("a").wait(5).start("c").wait(10);
     let before = world.plan.clone();
     world.observed = Observed::default();
     for member in ["a", "b", "c"] {

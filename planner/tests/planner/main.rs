@@ -3,9 +3,11 @@
 mod capacity;
 mod controls;
 mod demand;
+mod drills;
 mod events;
 mod evidence;
 mod faults;
+mod incremental;
 mod migration;
 mod overflow;
 mod placement;

@@ -2,6 +2,7 @@
 
 mod companion;
 mod definition;
+mod drill;
 mod json_text;
 mod open_ai;
 mod period;
@@ -15,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use companion::{Companion, CompanionId, CompanionKind};
 pub(crate) use companion::{EXPOSED, is_exposed_service};
 pub use definition::definition;
+pub use drill::{DrillSchedule, Window};
 pub use json_text::JsonText;
 pub use open_ai::{OpenAi, OpenAiApi};
 pub use period::Period;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{JsonText, OpenAi, Override, Period, Selector};
+use super::{DrillSchedule, JsonText, OpenAi, Override, Period, Selector};
 use crate::ray::{Embedded, Probe, RayServiceSpec, healing::Healing};
 
 pub const REGION_LABEL: &str = "topology.kubernetes.io/region";
@@ -33,6 +33,8 @@ pub struct FleetServiceSpec {
     pub rollout: Rollout,
     #[serde(default)]
     pub traffic: Traffic,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drill: Option<DrillSchedule>,
     #[serde(default)]
     pub overrides: Vec<Override>,
     #[serde(default)]

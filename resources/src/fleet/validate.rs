@@ -121,6 +121,13 @@ impl FleetServiceSpec {
             "rollout.maxSurgePercent",
             "must be from 1 to 100",
         );
+        problems.require(
+            self.drill
+                .as_ref()
+                .is_none_or(|drill| drill.every >= Period::seconds(60)),
+            "drill.every",
+            "must be at least 1m",
+        );
         match self.revision().variant(&[], annotations) {
             Ok(_) => self.check_overrides(&mut problems, annotations),
             Err(found) => problems.nest("", found),

@@ -3,9 +3,11 @@
 pub mod curl;
 pub mod example;
 pub mod fake_ray;
+pub mod gpus;
 pub mod join;
 pub mod monitoring;
 pub mod objects;
+pub mod reports;
 pub mod runner;
 
 use anyhow::Result;

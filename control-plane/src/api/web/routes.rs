@@ -95,11 +95,14 @@ pub static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
         GET "/namespaces/{namespace}/services/{name}/revisions" unary list_revisions;
         POST "/namespaces/{namespace}/services/{name}/failover" unary fail_over;
         POST "/namespaces/{namespace}/services/{name}/failback" unary fail_back;
+        POST "/namespaces/{namespace}/services/{name}/drill" unary start_drill;
+        DELETE "/namespaces/{namespace}/services/{name}/drill" unary stop_drill;
         PUT "/namespaces/{namespace}/services/{name}/paused" unary set_rollout_paused;
         POST "/namespaces/{namespace}/services/{name}/undo" unary undo_rollout;
         POST "/namespaces/{namespace}/services/{name}/retry" unary retry_rollout;
         POST "/namespaces/{namespace}/services/{name}/restart" unary restart_rollout;
         GET "/clusters" unary list_clusters;
+        GET "/drills" unary list_drills;
         GET "/events" unary list_events;
         GET "/what-if" unary what_if;
         GET "/members" unary list_members;
@@ -108,6 +111,8 @@ pub static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
         PUT "/members/{name}/use" unary set_member_use;
         POST "/members/{name}/labels" unary label_member;
         POST "/members/{name}/reset" unary reset_member;
+        POST "/members/{name}/drill" unary start_member_drill;
+        DELETE "/members/{name}/drill" unary stop_member_drill;
         GET "/gateways" unary list_gateways;
         PUT "/frozen" unary set_frozen;
         POST "/join-tokens" unary create_token;

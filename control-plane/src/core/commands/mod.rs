@@ -3,6 +3,7 @@
 mod apply;
 mod clusters;
 mod delete;
+mod drills;
 mod identities;
 mod members;
 mod rollouts;
@@ -32,6 +33,14 @@ pub fn run(command: Command, data: &mut FleetData, step: &mut Step) -> Result<Re
             delete::object_deleted(data, service, uid, keep_running, step)?;
         }
         Command::MoveTraffic { service, command } => rollouts::move_traffic(data, service, &command, step)?,
+        Command::StartDrill { service, from } => {
+            return drills::start(data, service, from, step).map(Reply::DrillsStarted);
+        }
+        Command::StopDrill(service) => drills::stop(data, service, step)?,
+        Command::StartMemberDrill(member) => {
+            return drills::start_in_member(data, &member, step).map(Reply::DrillsStarted);
+        }
+        Command::StopMemberDrill(member) => drills::stop_in_member(data, &member, step)?,
         Command::SetPaused { service, paused } => rollouts::set_paused(data, service, paused, step)?,
         Command::UndoRollout { service, to } => {
             return rollouts::undo(data, service, to, step).map(Reply::RolloutUndone);

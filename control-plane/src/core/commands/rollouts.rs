@@ -2,7 +2,7 @@
 
 use rayfleet_planner::{
     Catalog,
-    command::{self, Command},
+    command::{self, Command, CommandRefusal},
 };
 use rayfleet_proto::UndoRolloutResponse;
 use rayfleet_resources::{
@@ -15,6 +15,7 @@ use crate::{
     core::{
         FleetData, Preconditions, Reply, Service, recovery,
         step::{Step, Subject},
+        work_queue::Change,
     },
     error::{Error, Result},
     reasons::Action,
@@ -29,26 +30,47 @@ fn require_undeleted<'a>(data: &'a FleetData, key: &ObjectKey) -> Result<&'a Ser
     Ok(service)
 }
 
-pub fn move_traffic(data: &mut FleetData, key: ObjectKey, command: &Command, step: &mut Step) -> Result<()> {
-    let service = require_undeleted(data, &key)?;
-    let observed = data.observed(&key, service);
-    let plan = command::execute(
+/// Carries out one of the planner's commands, and records who gave it.
+pub(super) fn execute(
+    data: &mut FleetData,
+    key: &ObjectKey,
+    command: &Command,
+    step: &mut Step,
+) -> Result<std::result::Result<(), CommandRefusal>> {
+    let service = require_undeleted(data, key)?;
+    let observed = data.observed(key, service);
+    let plan = match command::execute(
         command,
-        service.desired(&key),
+        service.desired(key),
         &service.plan,
         &data.fleet,
         &observed,
         step.now,
-    )
-    .map_err(|refusal| Error::Precondition(format!("{key} cannot move: {refusal}")))?;
+    ) {
+        Ok(plan) => plan,
+        Err(refusal) => return Ok(Err(refusal)),
+    };
     let action = match command {
         Command::FailOver { .. } => Action::FailoverOrdered,
         Command::FailBack => Action::FailbackOrdered,
+        Command::StartDrill { .. } => Action::DrillOrdered,
+        Command::StopDrill => Action::DrillStopped,
     };
-    step.record(Subject::Service(&key), action);
-    data.replace_plan(&key, plan, step);
-    plan_for_caller(data, key, step);
-    Ok(())
+    step.record(Subject::Service(key), action);
+    // Other services may be waiting for this one's drill.
+    step.changes.extend(
+        plan.failovers
+            .drill
+            .as_ref()
+            .map(|drill| Change::Reservation(drill.lost.clone())),
+    );
+    data.replace_plan(key, plan, step);
+    plan_for_caller(data, key.clone(), step);
+    Ok(Ok(()))
+}
+
+pub fn move_traffic(data: &mut FleetData, key: ObjectKey, command: &Command, step: &mut Step) -> Result<()> {
+    execute(data, &key, command, step)?.map_err(|refusal| Error::Precondition(format!("{key} cannot move: {refusal}")))
 }
 
 pub fn set_paused(data: &mut FleetData, key: ObjectKey, paused: bool, step: &mut Step) -> Result<()> {

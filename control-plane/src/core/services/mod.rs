@@ -5,6 +5,7 @@ mod hosts;
 mod instruction;
 mod observations;
 mod report;
+mod request_tally;
 mod resumption;
 mod service;
 mod view;

@@ -16,7 +16,7 @@ use rayfleet_resources::{
     ray::Dependency,
 };
 
-use super::report::CopyReport;
+use super::{report::CopyReport, request_tally::RequestTally};
 use crate::traffic::Gateways;
 
 #[derive(Clone, Default)]
@@ -26,10 +26,11 @@ pub struct Observations {
     probes: Vec<ProbeOfCopy>,
     /// Whether each object that a member was asked to look for is there.
     dependencies: BTreeMap<MemberName, BTreeMap<Dependency, bool>>,
-    /// What each copy has answered on the revision that is being tried.
+    /// What each copy has answered on the revision that is being tried, or as a drill's stand-in.
     responses: BTreeMap<MemberName, ResponseCounts>,
     baseline: ResponseCounts,
     last_request: Option<Time>,
+    pub requests: RequestTally,
     /// Only for the copies that have been saturated.
     saturation: BTreeMap<MemberName, Saturation>,
     simulated_replacement: Option<Result<MemberName, Refusal>>,
@@ -86,6 +87,8 @@ impl Observations {
             dependencies: self.dependencies.clone(),
             baseline: self.baseline,
             last_request: self.last_request,
+            requests_in_drill: self.requests.in_drill,
+            requests_in_failover: self.requests.in_failover,
             simulated_replacement: self.simulated_replacement.clone(),
             growth_refusals: self.growth_refusals.clone(),
         }
@@ -207,15 +210,16 @@ impl Observations {
         }
     }
 
-    /// Returns whether a rollout may depend on it.
+    /// Returns whether a rollout or a drill may depend on it.
     pub fn record_responses(&mut self, member: MemberName, count: &AnswerCount, plan: &Plan, now: Time) -> bool {
         self.last_request = Some(now);
-        let is_any_baking = plan.copies.values().any(|copy| copy.baking_since().is_some());
+        let drill = plan.failovers.running_drill();
+        let is_watched = drill.is_some() || plan.copies.values().any(|copy| copy.baking_since().is_some());
         let revision = RevisionNumber(count.revision);
         let is_current = plan.copies.get(&member).is_some_and(|copy| copy.revision == revision);
         let is_disrupted = self.reports.get(&member).is_some_and(|copy| copy.report.is_disrupted);
         if !is_current || is_disrupted {
-            return is_any_baking;
+            return is_watched;
         }
         let counts = ResponseCounts {
             total: count.answers,
@@ -224,10 +228,11 @@ impl Observations {
             timed: count.timed,
             typical_millis: count.typical_millis.into(),
         };
-        if plan.revisions.good == Some(revision) {
+        let stands_in = drill.is_some_and(|drill| drill.stand_ins.contains(&member));
+        if plan.revisions.good == Some(revision) && !stands_in {
             self.baseline.add(counts);
             // The baseline decides what is too much for the revision that is being tried.
-            return is_any_baking || !self.responses.is_empty();
+            return is_watched || !self.responses.is_empty();
         }
         self.responses.entry(member).or_default().add(counts);
         true
@@ -269,8 +274,15 @@ impl Observations {
     }
 
     /// Drops what does not hold for the outcome's plan, which follows the plan `before`.
-    pub fn drop_outdated(&mut self, before: &Plan, outcome: &Outcome) {
+    pub fn drop_outdated(&mut self, before: &Plan, outcome: &Outcome, now: Time) {
         let after = &outcome.plan;
+        self.requests.follow(&before.failovers, &after.failovers, now);
+        // An operator's command may have ended the drill in between.
+        if after.failovers.running_drill().is_none() {
+            let is_on_good =
+                |member: &MemberName| after.copies.get(member).map(|it| it.revision) == before.revisions.good;
+            self.responses.retain(|member, _| !is_on_good(member));
+        }
         let revision_in = |plan: &Plan, member: &str| plan.copies.get(member).map(|copy| copy.revision);
         self.responses
             .retain(|member, _| revision_in(after, member) == revision_in(before, member));

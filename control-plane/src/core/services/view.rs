@@ -49,7 +49,7 @@ impl ServiceView {
             planned("Available", &summary.available),
             planned("Placed", &summary.placed),
             planned("Progressing", &summary.progressing),
-            planned("Protected", &summary.protected),
+            with_last_drill(planned("Protected", &summary.protected), plan.failovers.proven_at),
         ];
         let sufficient = summary.sufficient.as_ref().map(|it| planned("Sufficient", it));
         let resumable = resumption(service).map(|reason| {
@@ -145,6 +145,14 @@ impl ServiceView {
         }
         service
     }
+}
+
+fn with_last_drill(mut protected: Condition, proven_at: Option<Time>) -> Condition {
+    let proven_at = proven_at.and_then(|time| jiff::Timestamp::from_second(timestamp(time).seconds).ok());
+    if let Some(time) = proven_at.filter(|_| protected.status == "True") {
+        protected.message += &format!(". A drill last passed at {time}");
+    }
+    protected
 }
 
 fn with_transition_time(new: Condition, before: Option<&ServiceStatus>, now: Time) -> Condition {

@@ -19,12 +19,12 @@ use crate::{
 };
 
 pub struct PlanCheck<'a> {
-    world: &'a World,
+    pub(super) world: &'a World,
     term: &'a Term,
-    index: usize,
-    record: &'a ServiceRecord,
-    before: &'a Plan,
-    after: &'a Plan,
+    pub(super) index: usize,
+    pub(super) record: &'a ServiceRecord,
+    pub(super) before: &'a Plan,
+    pub(super) after: &'a Plan,
     is_command: bool,
 }
 
@@ -56,7 +56,7 @@ impl<'a> PlanCheck<'a> {
     }
 
     #[track_caller]
-    fn require(&self, holds: bool, rule: &str) {
+    pub(super) fn require(&self, holds: bool, rule: &str) {
         self.world
             .require(holds, format_args!("service {}: {rule}", self.index));
     }
@@ -64,7 +64,9 @@ impl<'a> PlanCheck<'a> {
     fn check(&self) {
         self.check_traffic();
         self.check_revisions();
+        self.check_drill();
         for (member, copy) in &self.after.copies {
+            self.check_incremental(member, copy);
             match self.before.copies.get(member) {
                 Some(before) => self.check_change(member, before, copy),
                 None if self.is_catching_up(member) => {}
@@ -74,7 +76,7 @@ impl<'a> PlanCheck<'a> {
     }
 
     /// Whether a command may take a copy that is ahead of a restored store into the plan, as it is.
-    fn is_catching_up(&self, member: &str) -> bool {
+    pub(super) fn is_catching_up(&self, member: &str) -> bool {
         self.is_command && self.real_copy(member).is_some_and(|copy| copy.predates_restore)
     }
 
@@ -113,7 +115,7 @@ impl<'a> PlanCheck<'a> {
         }
     }
 
-    fn report(&self, member: &str) -> Option<&CopyReport> {
+    pub(super) fn report(&self, member: &str) -> Option<&CopyReport> {
         if self.presence(member) == Presence::Live {
             self.last_report(member)
         } else {
