@@ -34,7 +34,12 @@ metadata:
 spec:
   serviceAccountName: {{ include "rayfleet.name" . }}
   enableServiceLinks: false
+  {{- /* OpenShift gives each namespace its own ids, and refuses any other. */}}
+  {{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+  securityContext: {{ omit .Values.podSecurityContext "runAsUser" "runAsGroup" "fsGroup" | toJson }}
+  {{- else }}
   securityContext: {{ toJson .Values.podSecurityContext }}
+  {{- end }}
   imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
   {{- range $field := list "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
   {{- with get (index $ 0).Values $field }}
@@ -96,10 +101,11 @@ spec:
 {{- end }}
 {{- end }}
 
-{{/* The objects that every chart has. Takes the root, the number of replicas, and whether it calls Kubernetes. */}}
+{{/* The objects that every chart has. Takes the root, the number of replicas, whether it calls Kubernetes, and its ports besides metrics. */}}
 {{- define "rayfleet.companions" -}}
 {{- $replicas := index . 1 }}
 {{- $callsKubernetes := index . 2 }}
+{{- $ports := index . 3 }}
 {{- with index . 0 -}}
 apiVersion: v1
 kind: ServiceAccount
@@ -128,6 +134,30 @@ spec:
   maxUnavailable: 1
   selector:
     matchLabels: {{- include "rayfleet.selector" . | nindent 6 }}
+{{- end }}
+{{- if .Values.networkPolicy.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "rayfleet.metadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "rayfleet.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/instance: {{ quote .Release.Name }}}
+    - from: {{ toJson .Values.networkPolicy.from }}
+      ports:
+        {{- range $ports }}
+        - port: {{ . }}
+        {{- end }}
+    {{- with .Values.networkPolicy.metricsFrom }}
+    - from: {{ toJson . }}
+      ports:
+        - port: metrics
+    {{- end }}
 {{- end }}
 {{- if .Values.serviceMonitor.enabled }}
 ---

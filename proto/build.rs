@@ -4,8 +4,17 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=rayfleet");
-    let files = ["admin", "agent", "drills", "fleet", "gateway", "join", "operations"]
-        .map(|name| format!("rayfleet/v1/{name}.proto"));
+    let files = [
+        "admin",
+        "agent",
+        "checkups",
+        "drills",
+        "fleet",
+        "gateway",
+        "join",
+        "operations",
+    ]
+    .map(|name| format!("rayfleet/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["."])?;
     let encoded = descriptors.encode_to_vec();
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), &encoded)?;

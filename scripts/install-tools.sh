@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # install-tools.sh [llm | all [extended]]
 # Installs what the lab needs into $RAYFLEET_TOOLS. `llm` adds a language model, and `all` what only the tests need.
-# `extended` adds the model and the versions in ray-versions.txt, for the extended tests. Finished steps are skipped.
+# `extended` adds the model, Traefik and the versions in ray-versions.txt, for the extended tests. Finished steps are skipped.
 set -euo pipefail
 
 tools=${RAYFLEET_TOOLS:?run this through ./dev}
@@ -87,6 +87,10 @@ unpack_prometheus() {
   unpack "$1" "${packages[@]}"
 }
 
+unpack_faketime() { unpack "$1" libfaketime; }
+
+install_traefik() { "$tools/installer/bin/python" "$here/conda_install.py" "$1" "$tools/downloads" traefik=3; }
+
 install_linters() { "$tools/installer/bin/python" "$here/conda_install.py" "$1" "$tools/downloads" "${linters[@]}"; }
 
 # Apart from Ray, which has its own idea of the protobuf version.
@@ -143,6 +147,8 @@ step linters "${linters[*]}" "Installing ${linters[*]} into $tools" install_lint
 step grpc "${stub_packages[*]}" "Installing gRPC for Python into $tools" install_grpc_tools
 add_llm_python
 [ "${2:-}" = extended ] || exit 0
+step faketime libfaketime "Unpacking libfaketime into $tools" unpack_faketime
+step traefik traefik=3 "Installing Traefik into $tools" install_traefik
 add_llm
 mapfile -t ray_versions < <(grep '^[0-9]' "$here/ray-versions.txt")
 for line in "${ray_versions[@]}"; do

@@ -81,6 +81,14 @@ otlpEndpoint: ""
 # A ServiceMonitor, which needs the Prometheus operator. Without one, scrape each pod's port "metrics".
 serviceMonitor: {enabled: false, labels: {}, interval: 30s}
 
+# A NetworkPolicy that closes every other port. `from` and `metricsFrom` are lists of its peers.
+networkPolicy:
+  enabled: false
+  # Who may reach the program's ports. If this is empty, anyone may.
+  from: []
+  # Who may scrape the metrics. If this is empty, nobody may.
+  metricsFrom: []
+
 resources:
   requests: {cpu: 250m, memory: 256Mi}
 # Add a PodDisruptionBudget, so that only one of several replicas is evicted at a time.
@@ -93,6 +101,7 @@ affinity: {}
 priorityClassName: ""
 podLabels: {}
 podAnnotations: {}
+# On OpenShift, the ids are left out.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 65532

@@ -37,6 +37,17 @@ tunnel:
     annotations: {}
     sourceRanges: []
 
+# Let DNS, or a Gateway API implementation in this cluster, follow the fleet: see docs/traffic.md. This needs replicas: 1.
+# With service.http: false and no tlsSecrets, the gateway does nothing else.
+publish:
+  # Write a DNSEndpoint for external-dns for each service that has traffic.hosts.
+  dns: false
+  ttlSeconds: 30
+  # Write an HTTPRoute for each such service, attached to these Gateways, each as NAMESPACE/NAME[/LISTENER].
+  gateways: []
+  # How long requests may still run on a copy to which those have stopped leading.
+  drainSeconds: 30
+
 # If namespaces are listed, the gateway serves only their services.
 namespaces: []
 # Serve a service only at its traffic.hosts, and not at NAME.NAMESPACE.
@@ -82,6 +93,14 @@ otlpEndpoint: ""
 # A ServiceMonitor, which needs the Prometheus operator. Without one, scrape each pod's port "metrics".
 serviceMonitor: {enabled: false, labels: {}, interval: 30s}
 
+# A NetworkPolicy that closes every other port. `from` and `metricsFrom` are lists of its peers.
+networkPolicy:
+  enabled: false
+  # Who may reach the program's ports. If this is empty, anyone may.
+  from: []
+  # Who may scrape the metrics. If this is empty, nobody may.
+  metricsFrom: []
+
 resources:
   requests: {cpu: 250m, memory: 512Mi}
 # Add a PodDisruptionBudget, so that only one of several replicas is evicted at a time.
@@ -94,6 +113,7 @@ affinity: {}
 priorityClassName: ""
 podLabels: {}
 podAnnotations: {}
+# On OpenShift, the ids are left out.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 65532

@@ -19,6 +19,9 @@ acceptedKinds: [ServiceAccount, PersistentVolumeClaim, PodDisruptionBudget]
 # If namespaces are listed, the agent gets rights only in those and in its own. They must exist, and rayOperator must be
 # builtin or external.
 watchNamespaces: []
+# The namespace whose UID tells this cluster from a rebuilt one. With watchNamespaces the agent gets a Role there, so name
+# the agent's own where kube-system is closed, as on GKE Autopilot. Changing it later needs `rayfleet reset member`.
+clusterIdNamespace: kube-system
 
 # Whether to install Ray's CRDs: auto, always or never. auto installs and upgrades them unless something else, such as
 # KubeRay, has installed them.
@@ -74,10 +77,15 @@ rayOperator: auto
 # One replica leads, and the others wait to take over.
 replicas: 1
 
-# Both gates are on by default. Turn one off for tooling that needs KubeRay's older RayCluster status.
+# volcano or yunikorn, to have that scheduler place Ray's pods as gangs. Kueue needs no setting.
+batchScheduler: ""
+
+# The first two gates are on by default. Turn one off for tooling that needs KubeRay's older RayCluster status. The third
+# lets a RayCluster have a networkPolicy, whose rules can also let in what your own policies keep out.
 featureGates: {}
   # RayClusterStatusConditions: false
   # UnhealthyState: false
+  # RayClusterNetworkPolicy: true
 
 clusterDomain: cluster.local
 
@@ -98,6 +106,16 @@ otlpEndpoint: ""
 # A ServiceMonitor, which needs the Prometheus operator. Without one, scrape each pod's port "metrics".
 serviceMonitor: {enabled: false, labels: {}, interval: 30s}
 
+# A NetworkPolicy that closes every other port. `from` and `metricsFrom` are lists of its peers.
+networkPolicy:
+  enabled: false
+  # Who may reach the program's ports. If this is empty, anyone may.
+  from: []
+  # Who may scrape the metrics. If this is empty, nobody may.
+  metricsFrom: []
+  # In these namespaces, only the agent, the member ingress and the namespace's own Ray pods may reach Ray's pods.
+  rayNamespaces: []
+
 resources:
   requests: {cpu: 50m, memory: 64Mi}
 # Add a PodDisruptionBudget, so that only one of several replicas is evicted at a time.
@@ -110,6 +128,7 @@ affinity: {}
 priorityClassName: ""
 podLabels: {}
 podAnnotations: {}
+# On OpenShift, the ids are left out.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 65532

@@ -14,7 +14,7 @@ use crate::{
     output,
 };
 
-fn client(connection: Connection) -> AdminApiClient<Connection> {
+pub fn client(connection: Connection) -> AdminApiClient<Connection> {
     AdminApiClient::new(connection).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 

@@ -4,10 +4,16 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use rayfleet_proto::{ApplyServicesRequest, Manifest};
+use rayfleet_resources::manifest;
 
 use crate::{commands::ApplyOptions, connection::GlobalOptions, describe, files, output, wait};
 
 pub fn validate(manifests: &[Manifest], namespace: &str) -> Result<()> {
+    let clusters = manifest::read_clusters(&files::sources(manifests), namespace)?;
+    if !clusters.is_empty() {
+        let describe = |key| output::line(format_args!("RayCluster {key} is valid"));
+        return clusters.into_iter().try_for_each(describe);
+    }
     let input = files::parse(manifests, namespace)?;
     input.notices.iter().for_each(|notice| output::warning(notice));
     for submitted in input.services {

@@ -124,6 +124,8 @@ pub enum Command {
     },
     /// Show how the members differ from the stored plans, for example after a restore
     Differences(Output),
+    /// Check rights, CRDs, versions, clocks, network paths, certificates and single points of failure. Fails if it finds an error
+    Doctor(Output),
     /// Save the connection settings of several fleets, and switch between them
     #[command(subcommand)]
     Context(ContextAction),

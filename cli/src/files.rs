@@ -50,12 +50,13 @@ impl Files {
     }
 }
 
+pub fn sources(manifests: &[Manifest]) -> Vec<Source<'_>> {
+    let sources = manifests.iter().map(|Manifest { name, text }| Source { name, text });
+    sources.collect()
+}
+
 pub fn parse(manifests: &[Manifest], namespace: &str) -> Result<Input> {
-    let sources: Vec<_> = manifests
-        .iter()
-        .map(|Manifest { name, text }| Source { name, text })
-        .collect();
-    Ok(manifest::read(&sources, namespace)?)
+    Ok(manifest::read(&sources(manifests), namespace)?)
 }
 
 /// The manifest files in a folder, sorted by path. Hidden entries are skipped, and links to folders are not followed.

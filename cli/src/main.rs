@@ -8,6 +8,7 @@ mod connection;
 mod contexts;
 mod describe;
 mod diff;
+mod doctor;
 mod drill;
 mod exit;
 mod files;
@@ -95,6 +96,7 @@ async fn run(globals: GlobalOptions, command: Command) -> Result<()> {
         Command::Credentials(options) => globals.credentials(options).await,
         Command::Backup { out } => admin::backup(globals.connect().await?, &out).await,
         Command::Differences(format) => admin::differences(globals.connect().await?, format.output).await,
+        Command::Doctor(format) => doctor::doctor(globals.connect().await?, format.output).await,
         Command::Context(action) => contexts::run(globals, action),
         Command::Completion { shell } => {
             let mut script = Vec::new();

@@ -7,6 +7,7 @@ mod api;
 mod clock;
 mod convert;
 pub mod core;
+mod doctor;
 pub mod error;
 mod gitops;
 pub mod identity;

@@ -373,6 +373,11 @@ mod tests {
             rows: RevisionState::ROWS,
         },
         Section {
+            title: "Findings",
+            introduction: "[`rayfleet doctor`](doctor.md) gives these.",
+            rows: crate::doctor::Diagnosis::ROWS,
+        },
+        Section {
             title: "Differences after a restore",
             introduction: "`rayfleet differences` gives these.",
             rows: Difference::ROWS,

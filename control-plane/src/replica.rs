@@ -20,6 +20,7 @@ use crate::{
     api::{Api, CallerThreads, Settings},
     clock,
     core::Config,
+    doctor,
     gitops::GitOps,
     identity::{Authority, Oidc, Seal},
     listener::{LeadershipState, Listener},
@@ -97,6 +98,10 @@ pub async fn run(storage: Storage, options: Serving, metrics_listen: Option<Sock
         seal,
         oidc,
         caller_threads: CallerThreads::start()?,
+        setup: doctor::Setup {
+            is_on_etcd: matches!(backend, Backend::Etcd(_)),
+            tls_dir: options.tls_dir.clone(),
+        },
     };
     let replica = Replica {
         settings: Arc::new(settings),

@@ -12,6 +12,7 @@ mod message;
 mod metrics;
 mod outlier;
 mod proxy;
+mod publish;
 mod quarantine;
 mod queue;
 mod retry;
@@ -40,9 +41,10 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    control::{DataDir, Introduction, Link},
+    control::{Checkup, DataDir, Introduction, Link},
     listener::{Listener, ListenerOptions},
     proxy::{Proxy, ProxyOptions},
+    publish::{PublishOptions, Publisher},
     routing::{RouteTable, Scope},
 };
 
@@ -59,7 +61,7 @@ struct Options {
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
     /// Where to serve HTTP/1.1 and HTTP/2, such as 0.0.0.0:8080
-    #[arg(long, value_name = "ADDR", required_unless_present = "tls_listen")]
+    #[arg(long, value_name = "ADDR", required_unless_present_any = ["tls_listen", "publish_dns", "publish_route"])]
     listen: Option<SocketAddr>,
     /// Where to serve them over TLS
     #[arg(long, value_name = "ADDR", requires = "tls_dir")]
@@ -86,6 +88,8 @@ struct Options {
     #[command(flatten)]
     listener: ListenerOptions,
     #[command(flatten)]
+    publish: PublishOptions,
+    #[command(flatten)]
     dial: DialOptions,
     #[command(flatten)]
     addresses: AddressOptions,
@@ -105,7 +109,7 @@ async fn run(options: Options) -> Result<()> {
     // Before the join, which may wait for ever: the first process of a container ignores a signal that it does not handle.
     let mut terminated = Box::pin(process::termination()?);
     let dialer = Dialer::new(&options.dial)?;
-    let tls = options.tls_dir.map(certificates::server_config).transpose()?;
+    let tls = options.tls_dir.clone().map(certificates::server_config).transpose()?;
     let metrics_server = MetricsServer::open(PROGRAM, options.telemetry.metrics_listen).await?;
     let data = DataDir::open(options.data_dir)?;
     let identity = tokio::select! {
@@ -131,7 +135,12 @@ async fn run(options: Options) -> Result<()> {
         hosted_in: options.hosted_in.unwrap_or_default(),
         tunnel_address,
     };
-    let link = Link::restore(table.clone(), &data, identity.initial_fence(), introduction)?;
+    let mut link = Link::restore(table.clone(), &data, identity.initial_fence(), introduction)?;
+    if options.publish.is_on() {
+        let publisher = Publisher::connect(options.publish, table.clone(), identity.name.clone()).await?;
+        link.publishing = Some(publisher.progress.clone());
+        tokio::spawn(publisher.run());
+    }
 
     let mut listeners = Vec::new();
     if let Some(address) = options.listen {
@@ -140,11 +149,16 @@ async fn run(options: Options) -> Result<()> {
     if let Some(address) = options.tls_listen {
         listeners.push(bind(address, tls.map(Into::into), &identity.name).await?);
     }
+    let checkup = Checkup {
+        table: table.clone(),
+        tls_dir: options.tls_dir,
+        serves_requests: !listeners.is_empty(),
+    };
     let renewer = CertificateRenewer::new(data, identity, options.addresses);
     let proxy = Arc::new(Proxy::new(table, options.proxy));
     metrics_server.show(proxy.clone());
     let stopped = CancellationToken::new();
-    let link = tokio::spawn(link.run(renewer, stopped.clone().cancelled_owned()));
+    let link = tokio::spawn(link.run(renewer, checkup, stopped.clone().cancelled_owned()));
     proxy.serve(listeners, options.listener, terminated).await;
     stopped.cancel();
     Ok(link.await?)

@@ -106,15 +106,15 @@ impl Admission {
     }
 }
 
-/// The UID of `kube-system`, which is made with the cluster and cannot be deleted.
-pub async fn of_cluster(client: &Client) -> Result<String> {
+/// The UID of a namespace that lasts as long as the cluster.
+pub async fn of_cluster(client: &Client, name: &str) -> Result<String> {
     let namespaces = Api::<Namespace>::all(client.clone());
-    let namespace = with_retries(|| namespaces.get_metadata("kube-system")).await;
+    let namespace = with_retries(|| namespaces.get_metadata(name)).await;
     namespace
-        .context("reading the namespace kube-system")?
+        .with_context(|| format!("reading the namespace {name}, which --cluster-id-namespace names"))?
         .metadata
         .uid
-        .context("kube-system has no UID")
+        .context("the namespace has no UID")
 }
 
 /// The agent would end at a failure here, and take its Ray operator with it. Only a refusal is worth that at once.

@@ -29,7 +29,7 @@ use crate::{
     leader_election::LeaderElection,
     metrics::AgentMetrics,
     mode::{Mode, ModeSwitch, RayOperator},
-    operator::ray_cluster::FeatureGates,
+    operator::ray_cluster,
     serve::ServeMonitors,
 };
 
@@ -50,16 +50,8 @@ struct Options {
     /// Who turns RayServices into pods
     #[arg(long, value_enum, default_value = "auto")]
     ray_operator: RayOperator,
-    /// Turn off parts of a RayCluster's status that older tooling does not expect
-    #[arg(
-        long,
-        value_name = "NAME=BOOL,...",
-        default_value = "RayClusterStatusConditions=true,UnhealthyState=true"
-    )]
-    feature_gates: FeatureGates,
-    /// The cluster's DNS domain
-    #[arg(long, value_name = "DOMAIN", env = "CLUSTER_DOMAIN", default_value = "cluster.local")]
-    cluster_domain: String,
+    #[command(flatten)]
+    operator: ray_cluster::Settings,
     /// What this replica is called in the agents' Lease. No two running replicas may share it [default: random]
     #[arg(long, value_name = "NAME", env = "POD_NAME")]
     replica_name: Option<String>,
@@ -122,13 +114,7 @@ async fn operate(client: &Client, election: &LeaderElection, drain: &Drain, opti
     let modes = ModeSwitch::default();
     let operating = modes.permit(&[Mode::Operating]);
     let stood_down = modes.permit(&[Mode::StoodDown]);
-    operator::start(
-        &monitors,
-        options.cluster_domain,
-        options.feature_gates,
-        operating,
-        stood_down,
-    );
+    operator::start(&monitors, options.operator, operating, stood_down).await;
     tokio::select! {
         outcome = modes.run(&caches, election, options.ray_operator) => outcome,
         outcome = fleet::run(monitors, &modes, election, drain, options.fleet) => outcome,

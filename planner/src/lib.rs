@@ -29,7 +29,7 @@ mod view;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use desired::{Catalog, Desired};
-pub use fleet::{Capacity, Fleet, Inventory, Member, Members, PendingPlacement, Presence};
+pub use fleet::{Capacity, Fleet, Inventory, Member, Members, PendingPlacement, Presence, Quota};
 pub use observed::{
     DeploymentSize, Fault, FaultKind, NewClusterProbes, Observed, ObservedCopy, Probe, ReachedSplit, Report, Saturation,
 };

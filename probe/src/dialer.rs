@@ -106,7 +106,7 @@ impl Dialer {
         Ok(stream)
     }
 
-    fn allows(&self, ip: IpAddr) -> bool {
+    pub(crate) fn allows(&self, ip: IpAddr) -> bool {
         match ip.to_canonical() {
             // Linux treats the unspecified address as loopback.
             ip if ip.is_loopback() || ip.is_unspecified() => self.allow_loopback,

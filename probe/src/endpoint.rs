@@ -1,6 +1,6 @@
 //! One address, with what has been learned about the way there.
 
-use std::{io, sync::Arc};
+use std::{io, net::SocketAddr, sync::Arc};
 
 use rayfleet_link as link;
 use tokio::time::timeout;
@@ -57,6 +57,16 @@ impl Endpoint {
     /// A connection without the TLS that an `https` address calls for.
     pub async fn open(&self) -> io::Result<Connection> {
         self.connector.connect_to_any(&self.paths().await?).await
+    }
+
+    /// What a direct address resolves to, without what the dialer refuses.
+    pub async fn resolved(&self) -> io::Result<Vec<SocketAddr>> {
+        let Way::Direct(resolver) = &self.way else {
+            return Ok(Vec::new());
+        };
+        let mut addresses = resolver.addresses().await?;
+        addresses.retain(|address| self.connector.dialer.allows(address.ip()));
+        Ok(addresses)
     }
 
     pub(crate) fn round_trip(&self) -> RoundTrip {

@@ -95,8 +95,8 @@ reasons! {
         /// Replicas run, but no Serve proxy is ready to take requests.
         #[action = "Check the pods' readiness and their `serve` port."]
         NoEndpoint = "NoEndpoint",
-        /// A pod cannot be scheduled, or no Ray node has room for a replica.
-        #[action = "Add nodes, raise the workers' `maxReplicas`, or lower the requests."]
+        /// A pod cannot be scheduled, a quota or a queue does not admit it, or no Ray node has room for a replica.
+        #[action = "Add nodes, raise the quota or the workers' `maxReplicas`, or lower the requests."]
         NoRoom = "NoRoom",
         /// The RayCluster reports `ReplicaFailure`: a pod or a Service could not be created or deleted.
         #[action = "Read the message. Check the pod template, the quotas and the admission policies."]
@@ -253,6 +253,12 @@ reasons! {
         /// The agent could not delete an Ingress that has been switched off. It keeps trying.
         #[action = "Read the message. Check the agent's rights and the admission policies."]
         FailedDeleteIngress = "FailedDeleteIngress",
+        /// The agent could not write the RayCluster's NetworkPolicies, and makes no pod until it can.
+        #[action = "Read the message. Turn on the feature gate `RayClusterNetworkPolicy`, or correct the rules."]
+        FailedCreateNetworkPolicy = "FailedCreateNetworkPolicy",
+        /// The agent could not write Volcano's PodGroup, and makes no pod until it can.
+        #[action = "Read the message. Install Volcano, or remove the agent's `--batch-scheduler`."]
+        FailedCreatePodGroup = "FailedCreatePodGroup",
         /// The agent could not create the head pod, or the Secret or RBAC objects that the head needs. It keeps trying.
         #[action = "Read the message. Check the pod template, the quotas and the admission policies."]
         FailedCreateHeadPod = "FailedCreateHeadPod",
@@ -341,6 +347,15 @@ reasons! {
         /// The agent deleted the dashboard's Ingress.
         #[action = "No action is needed."]
         DeletedIngress = "DeletedIngress",
+        /// The agent created a NetworkPolicy for the RayCluster's `networkPolicy`.
+        #[action = "No action is needed."]
+        CreatedNetworkPolicy = "CreatedNetworkPolicy",
+        /// The agent updated a NetworkPolicy for the RayCluster's `networkPolicy`.
+        #[action = "No action is needed."]
+        UpdatedNetworkPolicy = "UpdatedNetworkPolicy",
+        /// The agent deleted a NetworkPolicy for the RayCluster's `networkPolicy`.
+        #[action = "No action is needed."]
+        DeletedNetworkPolicy = "DeletedNetworkPolicy",
         /// The agent created the Secret with Ray's token.
         #[action = "No action is needed."]
         CreatedSecret = "CreatedSecret",
@@ -420,6 +435,12 @@ reasons! {
         /// The agent could not delete an Ingress that has been switched off. It keeps trying.
         #[action = "Read the message. Check the agent's rights and the admission policies."]
         FailedToDeleteIngress = "FailedToDeleteIngress",
+        /// The agent could not write the RayCluster's NetworkPolicies, and makes no pod until it can.
+        #[action = "Read the message. Turn on the feature gate `RayClusterNetworkPolicy`, or correct the rules."]
+        FailedToCreateNetworkPolicy = "FailedToCreateNetworkPolicy",
+        /// The agent could not write Volcano's PodGroup, and makes no pod until it can.
+        #[action = "Read the message. Install Volcano, or remove the agent's `--batch-scheduler`."]
+        FailedToCreatePodGroup = "FailedToCreatePodGroup",
         /// The agent could not write or delete the RayCluster's PodDisruptionBudget. It keeps trying.
         #[action = "Read the message. Check the agent's rights and the admission policies."]
         FailedToUpdateDisruptionBudget = "FailedToUpdateDisruptionBudget",
@@ -451,6 +472,8 @@ impl ReplicaFailureReason {
             Self::FailedDeleteService => WarningEvent::FailedToDeleteService,
             Self::FailedCreateIngress => WarningEvent::FailedToCreateIngress,
             Self::FailedDeleteIngress => WarningEvent::FailedToDeleteIngress,
+            Self::FailedCreateNetworkPolicy => WarningEvent::FailedToCreateNetworkPolicy,
+            Self::FailedCreatePodGroup => WarningEvent::FailedToCreatePodGroup,
             Self::FailedCreateHeadPod => WarningEvent::FailedToCreateHeadPod,
             Self::FailedCreateWorkerPod => WarningEvent::FailedToCreateWorkerPod,
             Self::FailedDeleteHeadPod => WarningEvent::FailedToDeleteHeadPod,

@@ -180,6 +180,17 @@ pub fn fit(stem: &str, suffix: &str, longest: usize) -> String {
     format!("{}{hash}{suffix}", &stem[..stem.floor_char_boundary(stem_length)])
 }
 
+pub fn check_annotations(problems: &mut Problems, field: &str, annotations: &BTreeMap<String, String>) {
+    const MAX_BYTES: usize = 256 << 10;
+    for key in annotations.keys() {
+        let rule = "an annotation's key, such as owner or example.com/owner";
+        problems.check(field, check(label_key(&key.to_lowercase()).is_ok(), key, rule));
+    }
+    let bytes: usize = annotations.iter().map(|(key, value)| key.len() + value.len()).sum();
+    let cause = format_args!("take {bytes} bytes; the limit is {MAX_BYTES}");
+    problems.require(bytes <= MAX_BYTES, field, cause);
+}
+
 pub fn check_labels(problems: &mut Problems, field: &str, labels: &BTreeMap<String, String>) {
     for (key, value) in labels {
         problems.check(field, label_key(key).and_then(|()| label_value(value)));

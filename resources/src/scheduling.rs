@@ -150,6 +150,13 @@ pub fn combine(total: &mut Amounts, more: &Amounts, by: fn(u64, u64) -> u64) {
     }
 }
 
+pub fn times(each: &Amounts, count: u64) -> Amounts {
+    let all = each
+        .iter()
+        .map(|(name, amount)| (name.clone(), amount.saturating_mul(count)));
+    all.collect()
+}
+
 /// The effective resource requests of a pod with this spec, including one of the node's `pods`.
 pub fn pod_requests(spec: &Value) -> Amounts {
     let requests_of = |container: &Value| {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 pub(crate) fn read<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saphyr::Error> {
     // One anchor may well be used a hundred times. The limits on nodes and text bound what aliases expand to.
-    let budget = serde_saphyr::budget! { enforce_alias_anchor_ratio: false };
+    let budget = serde_saphyr::budget! { enforce_alias_anchor_ratio: false, max_merge_keys: usize::MAX };
     // No snippet: these errors reach logs and statuses, and the text may be a Serve config.
     let options = serde_saphyr::options! { budget: budget, with_snippet: false, legacy_octal_numbers: true };
     serde_saphyr::from_multiple_with_options(text, options)

@@ -38,6 +38,7 @@ fn schema_override(path: &str) -> Option<Value> {
         (".pullPolicy", json!({"enum": ["Always", "IfNotPresent", "Never"]})),
         (".log.format", json!({"enum": ["text", "json"]})),
         (".rayOperator", json!({"enum": ["auto", "builtin", "external"]})),
+        (".batchScheduler", json!({"enum": ["", "volcano", "yunikorn"]})),
         (".crds", json!({"enum": ["auto", "always", "never"]})),
         (
             ".service.type",

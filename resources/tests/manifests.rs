@@ -141,8 +141,18 @@ fn an_error_names_its_file_field_and_cause() {
         ),
         (
             "rayVersion: 2.61.0",
-            "tlsOptions: {}",
-            "spec.rayService.rayClusterConfig.tlsOptions: is unknown, or not supported",
+            "historyServerOptions: {}",
+            "spec.rayService.rayClusterConfig.historyServerOptions: is unknown, or not supported",
+        ),
+        (
+            "rayVersion: 2.61.0",
+            "networkPolicy: {head: {ingressRules: [{form: []}]}}",
+            "ingressRules[0].form: is unknown; did you mean from?",
+        ),
+        (
+            "  name: word-count\nspec",
+            "  name: word-count\n  annotations: {'owned by': ml}\nspec",
+            "metadata.annotations: \"owned by\" must be",
         ),
         (
             "memory: 3Gi",
@@ -400,4 +410,35 @@ fn an_empty_open_ai_marks_a_service_and_mistakes_in_traffic_are_named() {
         let error = with_traffic(traffic).err().unwrap();
         assert!(error.contains(field), "{error}");
     }
+}
+
+#[test]
+fn a_feature_that_the_specs_ray_lacks_is_named() {
+    let notices = |version: &str| {
+        let deployment = "{name: a, gang_scheduling_config: {}, user_config: {tracing_config: 1}}";
+        let config = format!("applications: [{{import_path: 'ray.serve.llm:build', deployments: [{deployment}]}}]");
+        let head = json!({"template": {"spec": {"containers": [{"name": "ray"}]}}});
+        let spec = json!({"serveConfigV2": config, "rayClusterConfig": {"rayVersion": version, "headGroupSpec": head}});
+        let service = json!({"apiVersion": "ray.io/v1", "kind": "RayService", "metadata": {"name": "a"}, "spec": spec});
+        manifest::read_object("a", &service).unwrap().notices
+    };
+    let counts = ["2.9.0", "2.42.1", "2.54.0", "2.55.0", "nightly"].map(|version| notices(version).len());
+    assert_eq!(counts, [3, 2, 1, 0, 0]);
+    let cause = "deployments[0].gang_scheduling_config: needs Ray 2.55 or later, and rayVersion is 2.54";
+    assert!(notices("2.54.0")[0].ends_with(cause));
+}
+
+#[test]
+fn ray_clusters_are_validated_only_where_there_is_no_service() {
+    let cluster = "{apiVersion: ray.io/v1, kind: RayCluster, metadata: {name: a}, spec: {tlsOptions: {enabled: true}, \
+                   headGroupSpec: {template: {spec: {containers: [{name: ray, env: [{name: OTHER}]}]}}}}}";
+    let read = |text: &str| manifest::read_clusters(&[Source { name: "a.yaml", text }], "ml");
+    assert_eq!(read(cluster).unwrap()[0].to_string(), "ml/a");
+    let invalid = cluster.replace("OTHER", "RAY_USE_TLS");
+    let error = read(&invalid).unwrap_err().to_string();
+    assert!(
+        error.contains("a.yaml:1: RayCluster ml/a: spec.tlsOptions.enabled: cannot"),
+        "{error}"
+    );
+    assert!(read(&format!("{invalid}\n---\n{EXAMPLE}")).unwrap().is_empty());
 }

@@ -41,12 +41,12 @@ fn what_cannot_work_or_is_not_implemented_is_refused_by_name() {
             "serveService.spec.ports: invalid type",
         ),
         (
-            spec("", "networkPolicy: {}", "", ""),
-            "rayClusterConfig.networkPolicy: is unknown, or not supported",
+            spec("", "networkPolicy: {workerGroups: [{groupName: h}]}", "", ""),
+            "networkPolicy.workerGroups[0].groupName: must be the name of a worker group",
         ),
         (
-            spec("", "upgradeStrategy: {}", "", ""),
-            "rayClusterConfig.upgradeStrategy: is unknown",
+            spec("", "upgradeStrategy: {type: Recreate}", "", ""),
+            "rayClusterConfig.upgradeStrategy.type: would end every replica",
         ),
         (spec("", "managedBy: me", "", ""), "managedBy: must be one of"),
         (
@@ -54,8 +54,8 @@ fn what_cannot_work_or_is_not_implemented_is_refused_by_name() {
             "headGroupSpec.enableIngres: is unknown",
         ),
         (
-            spec("", "", "headService: {metadata: {name: fixed}}", ""),
-            "headService.metadata.name: must not be set",
+            spec("", "", "headService: {metadata: {name: Fixed}}", ""),
+            "headService.metadata.name: \"Fixed\" must",
         ),
         (
             spec("", "", "ingressOptions: {pathType: Regex}", ""),

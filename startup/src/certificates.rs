@@ -1,6 +1,7 @@
 //! The user's own TLS certificates: chosen by SNI, and reloaded when their files change.
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
     sync::{Arc, Weak},
@@ -10,6 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::RwLock;
+use rayfleet_proto::well_known::Timestamp;
 use rustls::{
     ServerConfig,
     client::verify_server_name,
@@ -66,6 +68,24 @@ pub fn server_config(folder: PathBuf) -> Result<Arc<ServerConfig>> {
         .with_cert_resolver(Certificates::watch(folder)?);
     config.alpn_protocols = vec!["h2".into(), "http/1.1".into()];
     Ok(Arc::new(config))
+}
+
+/// When the first certificate in `pem` expires.
+pub fn expiry(pem: &[u8]) -> Option<Timestamp> {
+    let (_, pem) = x509_parser::pem::parse_x509_pem(pem).ok()?;
+    let seconds = pem.parse_x509().ok()?.validity().not_after.timestamp();
+    Some(Timestamp { seconds, nanos: 0 })
+}
+
+/// When each certificate in `folder` expires, by its file.
+pub fn expiries(folder: &Path) -> Result<BTreeMap<String, Timestamp>> {
+    let of = |files: PemFiles| {
+        Some((
+            files.folder.join(CERTIFICATE).display().to_string(),
+            expiry(&files.chain)?,
+        ))
+    };
+    Ok(read_all(folder)?.into_iter().filter_map(of).collect())
 }
 
 fn reload_forever(certificates: &Weak<Certificates>, folder: &Path, mut in_use: Vec<PemFiles>) {

@@ -2,6 +2,7 @@
 
 pub mod caller;
 pub mod certificates;
+pub mod checkup;
 pub mod config;
 pub mod connect;
 pub mod files;

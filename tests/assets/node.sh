@@ -20,7 +20,7 @@ if "$RUNS_API"; then
     --authorization-mode RBAC --token-auth-file tokens.csv --tls-cert-file tls.crt --tls-private-key-file tls.key \
     --service-account-key-file tls.crt --service-account-signing-key-file tls.key \
     --service-account-issuer https://kubernetes.default.svc --service-cluster-ip-range 10.96.0.0/16 \
-    --kubelet-preferred-address-types InternalIP
+    --kubelet-preferred-address-types InternalIP --enable-admission-plugins OwnerReferencesPermissionEnforcement
 fi
 
 if [ -n "${POD_RANGE:-}" ]; then

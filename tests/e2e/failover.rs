@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
-use rayfleet_lab::{Answer, Fleet, Load};
+use anyhow::{Context, Result};
+use rayfleet_lab::{Answer, Fleet, Load, example::RAY_VERSION};
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -19,12 +19,10 @@ pub async fn a_hot_standby_loses_no_request_and_the_returning_copy_is_removed(fl
     hot_failover(fleet, Example::read()?).await.map(drop)
 }
 
-/// `main.rs` lists this test once for each line of `scripts/ray-versions.txt`.
-pub async fn a_hot_failover_loses_no_request_on_ray(fleet: &mut Fleet, version: &str) -> Result<()> {
-    fleet.lab.require_ray(version)?;
+pub async fn each_copy_runs_the_ray_that_its_spec_names_and_fails_over_hot(fleet: &mut Fleet) -> Result<()> {
+    let version = RAY_VERSION.lock().context("no other version of Ray is chosen")?;
     // Each answer names the version of Ray that its replica runs, in place of its pod.
     let example = Example::read()?
-        .on_ray(version)
         .with_code_edit("import socket", "import ray")
         .with_code_edit("socket.gethostname()", "ray.__version__");
     let answers = hot_failover(fleet, example).await?;

@@ -8,6 +8,7 @@ mod api_server;
 mod applications;
 mod capacity;
 mod cli;
+mod doctor;
 mod drains;
 mod drills;
 mod evidence;
@@ -21,9 +22,12 @@ mod ingress;
 mod install;
 mod kuberay;
 mod lifecycle;
+mod load_balancers;
+mod opinions;
 mod outage;
 mod page;
 mod placement;
+mod publishing;
 mod ray_cluster;
 mod ray_service;
 mod recovery;
@@ -122,6 +126,8 @@ fn all_tests() -> Vec<Test> {
             kuberay::only_one_operator_acts_at_a_time,
             install::the_charts_take_an_etcd_a_ca_and_certificates_from_secrets,
             install::a_backup_is_restored_onto_the_charts_volume,
+            opinions::a_service_with_tls_and_a_named_head_service_upgrades_in_a_strict_cluster,
+            opinions::no_pod_is_made_before_its_network_policies_and_its_pod_group,
             ray_cluster::a_refused_invalid_or_foreign_cluster_delays_no_other_and_makes_no_noise,
         ),
         on_both_stores!(
@@ -165,6 +171,9 @@ fn all_tests() -> Vec<Test> {
             incremental::eight_replicas_upgrade_in_room_for_ten_and_roll_back_from_half_way,
             drills::a_standby_that_cannot_load_its_model_is_found_and_passes_once_it_can,
             drills::a_members_cold_drill_passes_and_a_crash_in_another_leaves_nothing_behind,
+            doctor::it_names_a_blocked_port_a_missing_right_and_a_skewed_clock,
+            publishing::traefik_and_dns_follow_a_rollouts_weights_and_a_failover,
+            load_balancers::a_slow_one_that_changes_its_address_and_an_ingress_controller_fail_no_request,
             lifecycle::a_head_that_crashes_without_redis_is_given_the_config_again,
             lifecycle::an_application_that_stays_unhealthy_gets_a_new_ray_cluster,
             features::the_autoscaler_adds_a_worker_under_demand_and_removes_it_when_idle,
@@ -202,20 +211,17 @@ fn all_tests() -> Vec<Test> {
     .concat()
 }
 
-fn tests_on_ray(version: &'static str) -> [Test; 2] {
-    let name = |test| format!("e2e::extended::{test}_{}", version.replace('.', "_"));
-    [
-        Test::new(
-            name("failover::a_hot_failover_loses_no_request_on_ray"),
-            FleetKind::ThreeClusters,
-            move |fleet| Box::pin(failover::a_hot_failover_loses_no_request_on_ray(fleet, version)),
-        ),
-        Test::new(
-            name("requests::a_replicas_death_fails_no_request_on_ray"),
-            FleetKind::ThreeClusters,
-            move |fleet| Box::pin(requests::a_replicas_death_fails_no_request_on_ray(fleet, version)),
-        ),
-    ]
+/// The main paths.
+fn tests_on_ray(version: &'static str) -> impl Iterator<Item = Test> {
+    let tests = tests!("extended::", ThreeClusters:
+        failover::each_copy_runs_the_ray_that_its_spec_names_and_fails_over_hot,
+        traffic::a_gateway_wakes_a_warm_standby_with_the_control_plane_dead,
+        requests::a_replicas_death_fails_no_request,
+        lifecycle::a_head_that_crashes_without_redis_is_given_the_config_again,
+        upgrades::an_upgrade_ends_well_when_the_old_head_and_the_agent_die_in_it,
+        features::the_autoscaler_adds_a_worker_under_demand_and_removes_it_when_idle,
+    );
+    tests.into_iter().map(move |test| test.on_ray(version))
 }
 
 fn main() -> ExitCode {

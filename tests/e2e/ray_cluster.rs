@@ -111,7 +111,7 @@ pub async fn a_refused_invalid_or_foreign_cluster_delays_no_other_and_makes_no_n
         .map(cluster)
         .map(Result::unwrap_or_default);
     *field(&mut refused, "spec.workerGroupSpecs.0.template.spec.serviceAccountName") = json!("later");
-    invalid["spec"]["tlsOptions"] = json!({"enabled": true});
+    invalid["spec"]["historyServerOptions"] = json!({"collectorOptions": {}});
     queued["spec"]["managedBy"] = json!("kueue.x-k8s.io/multikueue");
     of_job["metadata"]["ownerReferences"] =
         json!([{"apiVersion": "ray.io/v1", "kind": "RayJob", "name": "job", "uid": "1", "controller": true}]);
@@ -140,7 +140,7 @@ pub async fn a_refused_invalid_or_foreign_cluster_delays_no_other_and_makes_no_n
     failure(
         "invalid",
         "InvalidRayClusterSpec",
-        "spec.tlsOptions: is unknown, or not supported",
+        "spec.historyServerOptions: is unknown, or not supported",
     )
     .await?;
     failure(&"x".repeat(54), "InvalidRayClusterSpec", "metadata.name").await?;

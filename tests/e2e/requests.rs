@@ -54,10 +54,8 @@ pub async fn a_replicas_death_fails_no_request_and_a_poisonous_one_costs_two(fle
     replicas_die(fleet, in_two_members()?.with_faults()).await
 }
 
-/// `main.rs` lists this test once for each line of `scripts/ray-versions.txt`.
-pub async fn a_replicas_death_fails_no_request_on_ray(fleet: &mut Fleet, version: &str) -> Result<()> {
-    fleet.lab.require_ray(version)?;
-    replicas_die(fleet, in_two_members()?.with_faults().on_ray(version)).await
+pub async fn a_replicas_death_fails_no_request(fleet: &mut Fleet) -> Result<()> {
+    replicas_die(fleet, in_two_members()?.with_faults()).await
 }
 
 async fn replicas_die(fleet: &mut Fleet, example: Example) -> Result<()> {

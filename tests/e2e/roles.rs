@@ -46,10 +46,10 @@ const OPEN_TO: [(&str, &str); 7] = [
     (
         "admin",
         "CreateToken SetMemberUse LabelMember RemoveMember SetFrozen CreateApiToken ListIdentities Revoke ResetMember \
-         RotateAuthority Backup ListDifferences StartMemberDrill StopMemberDrill",
+         RotateAuthority Backup ListDifferences Diagnose StartMemberDrill StopMemberDrill",
     ),
-    ("member", "Session"),
-    ("gateway", "StreamRoutes OfferRoutes Leave"),
+    ("member", "Session AnswerAsAgent"),
+    ("gateway", "StreamRoutes OfferRoutes Leave AnswerAsGateway"),
     ("", "Wake"),
 ];
 

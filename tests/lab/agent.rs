@@ -3,7 +3,7 @@
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::process::Child;
 
 use crate::{Member, Run, Usage, repository};
@@ -20,13 +20,15 @@ pub enum Exposure {
     NodePort,
     /// Each copy has a node port.
     Plain,
+    /// The test has set the chart's `expose` itself.
+    Custom,
 }
 
 impl Member {
     fn exposure_flags(&self) -> Vec<String> {
         let address = format!("--node-address={}", self.address);
         match self.exposure {
-            Exposure::Tunnel => Vec::new(),
+            Exposure::Tunnel | Exposure::Custom => Vec::new(),
             Exposure::NodePort => vec![address],
             Exposure::Plain => vec![address, "--plain".to_owned()],
         }
@@ -37,13 +39,21 @@ impl Member {
         if self.exposure == exposure {
             return Ok(());
         }
-        self.exposure = exposure;
         let address = if exposure == Exposure::Tunnel {
             String::new()
         } else {
             self.address.to_string()
         };
-        let expose = json!({"nodeAddress": address, "plain": exposure == Exposure::Plain});
+        let plain = exposure == Exposure::Plain;
+        let expose = json!({"nodeAddress": address, "plain": plain, "loadBalancer": false, "urlTemplate": ""});
+        self.expose_by(expose).await?;
+        self.exposure = exposure;
+        Ok(())
+    }
+
+    /// Like [`Self::set_exposure`], with these values under the chart's `expose`.
+    pub async fn expose_by(&mut self, expose: Value) -> Result<()> {
+        self.exposure = Exposure::Custom;
         self.helm("member-agent", json!({"expose": expose})).await?;
         self.until_rolled_out("deployment/rayfleet-agent").await
     }

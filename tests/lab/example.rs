@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -21,6 +22,9 @@ pub const MIN_ANSWERS: usize = 100;
 /// No load gets this far, so only a test sends a request with this id.
 pub const POISON_ID: u32 = 1_000_000;
 
+/// One of the [`crate::other_ray_versions`], on which every example then runs. Tests run one at a time.
+pub static RAY_VERSION: Mutex<Option<&str>> = Mutex::new(None);
+
 /// `east` is active, with a hot standby in `west`, unless a test says otherwise.
 #[derive(Clone)]
 pub struct Example {
@@ -30,7 +34,11 @@ pub struct Example {
 
 impl Example {
     pub fn read() -> Result<Self> {
-        Self::read_named(NAME)
+        let example = Self::read_named(NAME)?;
+        Ok(match *RAY_VERSION.lock() {
+            Some(version) => example.on_ray(version),
+            None => example,
+        })
     }
 
     /// Any example that is a service and a ConfigMap with one file.
@@ -71,8 +79,7 @@ impl Example {
         self
     }
 
-    /// Runs the head and the workers on one of the [`crate::other_ray_versions`].
-    pub fn on_ray(self, version: &str) -> Self {
+    fn on_ray(self, version: &str) -> Self {
         let image = json!(ray_image(version));
         self.with("rayService.rayClusterConfig.rayVersion", json!(version))
             .with(&format!("{HEAD}.image"), image.clone())

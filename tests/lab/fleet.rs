@@ -87,6 +87,15 @@ impl Fleet {
         Ok(())
     }
 
+    /// A further gateway with a name of its own. It is not started yet.
+    pub async fn new_gateway(&self, name: &str) -> Result<Server> {
+        let number = u16::from(self.lab.take_number()?);
+        let mut gateway = Server::new(&self.lab, &format!("{number}-{name}"), "gateway", 8000 + number)?;
+        let token = self.rayfleet(&["token", "create", "--gateway", name]).await?;
+        gateway.join_token = Some(token.trim().to_owned());
+        Ok(gateway)
+    }
+
     pub fn member(&mut self, name: &str) -> Result<&mut Member> {
         self.members
             .get_mut(name)

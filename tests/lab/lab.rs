@@ -116,6 +116,26 @@ impl Lab {
         command
     }
 
+    /// Makes these the only names that the hub resolves. The lab has mounts of its own, so the machine's file stays as it is.
+    pub async fn set_host_names(&self, names: &[(&str, Ipv4Addr)]) -> Result<()> {
+        let path = self.folder.join("state/hosts");
+        let is_mounted = path.exists();
+        let lines: String = names
+            .iter()
+            .map(|(name, address)| format!("{address} {name}\n"))
+            .collect();
+        fs::write(&path, format!("127.0.0.1 localhost\n{lines}"))?;
+        if !is_mounted {
+            self.command("mount")
+                .arg("--bind")
+                .arg(path)
+                .arg("/etc/hosts")
+                .run()
+                .await?;
+        }
+        Ok(())
+    }
+
     /// Runs `ip` commands, one on each line.
     pub(crate) async fn ip(&self, commands: &str) -> Result<()> {
         self.command("ip")

@@ -25,6 +25,8 @@ pub struct Server {
     pub store_flags: Vec<String>,
     pub kubeconfig: Option<PathBuf>,
     pub join_token: Option<String>,
+    /// More of its environment.
+    pub variables: Vec<(&'static str, String)>,
     /// A gateway then has `--tunnel-listen` at its next start.
     pub takes_tunnels: bool,
     lab: Arc<Lab>,
@@ -42,6 +44,7 @@ impl Server {
             store_flags: Vec::new(),
             kubeconfig: None,
             join_token: None,
+            variables: Vec::new(),
             takes_tunnels: false,
             lab: lab.clone(),
             program: format!("rayfleet-{program}"),
@@ -59,6 +62,7 @@ impl Server {
             .args(&self.store_flags);
         command.envs(self.kubeconfig.iter().map(|path| ("KUBECONFIG", path)));
         command.envs(self.join_token.iter().map(|token| ("RAYFLEET_JOIN", token)));
+        command.envs(self.variables.clone());
         command
     }
 

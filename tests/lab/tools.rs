@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use tokio::process::{Child, Command};
 
-use crate::{Lab, Run};
+use crate::{HUB, Lab, Member, Run};
 
 pub fn tools_folder() -> Result<PathBuf> {
     Ok(env::var_os("RAYFLEET_TOOLS")
@@ -38,6 +38,19 @@ pub fn start_haproxy(folder: &Path, config: &str) -> Result<Child> {
 }
 
 impl Lab {
+    /// Starts Traefik on the hub, with the objects of `cluster`. `provider` is `kubernetesgateway` or `kubernetesingress`.
+    pub fn start_traefik(&self, cluster: &Member, provider: &str, port: u16) -> Result<Child> {
+        let mut traefik = self.tool("traefik/bin/traefik");
+        traefik.env("KUBECONFIG", cluster.kubeconfig()).args([
+            &format!("--providers.{provider}"),
+            &format!("--entrypoints.web.address={HUB}:{port}"),
+            "--providers.providersthrottleduration=200ms",
+            "--global.checknewversion=false",
+            "--log.level=INFO",
+        ]);
+        traefik.start(&cluster.logs.join("traefik.log"))
+    }
+
     pub fn start_haproxy(&self, config: &str) -> Result<Child> {
         start_haproxy(&self.log_folder(&format!("{}-haproxy", self.take_number()?))?, config)
     }

@@ -86,4 +86,4 @@ metadata: {{- include "rayfleet.metadata" . | nindent 2 }}
 data: {{ toJson $inline }}
 {{- end }}
 ---
-{{ include "rayfleet.companions" (list . $replicas .Values.gitops.enabled) }}
+{{ include "rayfleet.companions" (list . $replicas .Values.gitops.enabled (list "api")) }}

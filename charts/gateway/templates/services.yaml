@@ -5,6 +5,7 @@
 {{- end }}
 {{- $_ := set $service "type" "ClusterIP" }}
 {{- end }}
+{{- if or $service.http .Values.tlsSecrets }}
 {{ include "rayfleet.service" (list . "rayfleet-gateway" $service) }}
   {{- if eq $service.type "LoadBalancer" }}
   externalTrafficPolicy: {{ $service.externalTrafficPolicy | quote }}
@@ -16,6 +17,7 @@
     {{- if .Values.tlsSecrets }}
     - {name: https, port: {{ int $service.tlsPort }}, targetPort: https{{ with $service.tlsNodePort }}, nodePort: {{ int . }}{{ end }}}
     {{- end }}
+{{- end }}
 {{- if .Values.tunnel.advertise }}
 {{- $tunnel := .Values.tunnel.service }}
 ---

@@ -1,5 +1,8 @@
 {{- $tls := not (empty .Values.tlsSecrets) }}
-{{- if not (or $tls .Values.service.http) }}{{ fail "without service.http the gateway needs tlsSecrets" }}{{ end }}
+{{- $publish := .Values.publish }}
+{{- $publishes := not (empty (or $publish.dns $publish.gateways)) }}
+{{- if not (or $tls .Values.service.http $publishes) }}{{ fail "without service.http the gateway needs tlsSecrets, or something to publish" }}{{ end }}
+{{- if and $publishes (ne (int .Values.replicas) 1) }}{{ fail "replicas that publish would overwrite each other: set replicas=1" }}{{ end }}
 {{- $flags := dict
   "listen" (.Values.service.http | ternary "[::]:8080" "")
   "tunnel-listen" (empty .Values.tunnel.advertise | ternary "" "[::]:7444")
@@ -10,6 +13,10 @@
   "behind-proxy" .Values.behindProxy
   "proxy-protocol" .Values.proxyProtocol
   "trusted-proxy" .Values.trustedProxies
+  "publish-dns" $publish.dns
+  "dns-ttl" ($publish.dns | ternary (printf "%ds" (int $publish.ttlSeconds)) "")
+  "publish-route" $publish.gateways
+  "publish-drain" ($publishes | ternary (printf "%ds" (int $publish.drainSeconds)) "")
   "data-dir" "/var/lib/rayfleet/data"
   "tls-listen" ($tls | ternary "[::]:8443" "")
   "tls-dir" ($tls | ternary "/etc/rayfleet/tls" "")
@@ -48,4 +55,4 @@ spec:
         - {name: tls-{{ $index }}, secret: {secretName: {{ quote $name }}}}
         {{- end }}
 ---
-{{ include "rayfleet.companions" (list . .Values.replicas false) }}
+{{ include "rayfleet.companions" (list . .Values.replicas $publishes (list "http" "https" "tunnel")) }}

@@ -245,6 +245,78 @@ spec:
                   `ray.io/kuberay-operator`.
                 nullable: true
                 type: string
+              networkPolicy:
+                description: Lets the cluster's pods talk only to each other, and as these rules allow.
+                nullable: true
+                properties:
+                  head:
+                    nullable: true
+                    properties:
+                      egressRules:
+                        description: Workers find their head by name, so these must allow DNS.
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                      groupName:
+                        description: Only in `workerGroups`.
+                        nullable: true
+                        type: string
+                      ingressRules:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  mode:
+                    default: DenyAll
+                    description: "`DenyAll`, `DenyAllIngress` or `DenyAllEgress`."
+                    type: string
+                  worker:
+                    description: For each worker group that `workerGroups` does not name.
+                    nullable: true
+                    properties:
+                      egressRules:
+                        description: Workers find their head by name, so these must allow DNS.
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                      groupName:
+                        description: Only in `workerGroups`.
+                        nullable: true
+                        type: string
+                      ingressRules:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  workerGroups:
+                    items:
+                      properties:
+                        egressRules:
+                          description: Workers find their head by name, so these must allow DNS.
+                          items:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          type: array
+                        groupName:
+                          description: Only in `workerGroups`.
+                          nullable: true
+                          type: string
+                        ingressRules:
+                          items:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          type: array
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               rayVersion:
                 description: The version of Ray in the images. It selects defaults, and never changes an image.
                 nullable: true
@@ -252,6 +324,23 @@ spec:
               suspend:
                 description: While true, every pod of the cluster is removed.
                 type: boolean
+              tlsOptions:
+                nullable: true
+                properties:
+                  enabled:
+                    description: Has Ray's processes use mutual TLS among themselves, with a CA that is made for this RayCluster.
+                    type: boolean
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              upgradeStrategy:
+                nullable: true
+                properties:
+                  type:
+                    description: "`Recreate` replaces every pod when a template changes. `None`, the default, leaves running pods as they are."
+                    nullable: true
+                    type: string
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               workerGroupSpecs:
                 default: []
                 items:

@@ -27,6 +27,8 @@
   "wake-listen" "[::]:8443"
   "cluster-domain" .Values.clusterDomain
   "ray-operator" .Values.rayOperator
+  "batch-scheduler" .Values.batchScheduler
+  "cluster-id-namespace" .Values.clusterIdNamespace
   "feature-gates" (join "," $gates)
   "allow-namespace" .Values.allowedNamespaces
   "accept-kinds" (join "," .Values.acceptedKinds | default "none")
@@ -58,4 +60,4 @@ spec:
             - {name: wake, containerPort: 8443}
             - {name: metrics, containerPort: 9090}
 ---
-{{ include "rayfleet.companions" (list . .Values.replicas true) }}
+{{ include "rayfleet.companions" (list . .Values.replicas true (list "ready" "wake")) }}

@@ -6,7 +6,7 @@
 {{- $_ := set $values "join" (dict "token" "" "existingSecret" "") }}
 {{- $_ := set $values "extraArgs" list }}
 {{- $_ := set $values "resources" $ingress.resources }}
-{{- $root := dict "name" "rayfleet-ingress" "command" (list "rayfleet-agent" "ingress") "Values" $values "Release" .Release "Chart" .Chart }}
+{{- $root := dict "name" "rayfleet-ingress" "command" (list "rayfleet-agent" "ingress") "Values" $values "Release" .Release "Chart" .Chart "Capabilities" .Capabilities }}
 {{- $flags := dict
   "listen" (empty $listens | ternary "" "[::]:7444")
   "agent" (printf "rayfleet-agent.%s.svc:8443" .Release.Namespace)
@@ -48,7 +48,7 @@ metadata: {{- include "rayfleet.metadata" $root | nindent 2 }}
     - {name: link, port: 7444, targetPort: link{{ with $expose.nodePort }}, nodePort: {{ int . }}{{ end }}}
 {{- end }}
 ---
-{{ include "rayfleet.companions" (list $root $ingress.replicas true) }}
+{{ include "rayfleet.companions" (list $root $ingress.replicas true (list "link")) }}
 
 {{- $identity := "- {apiGroups: [''], resources: [secrets], resourceNames: [rayfleet-agent-identity], verbs: [list, watch]}" }}
 {{- $proxies := "- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}" }}

@@ -68,6 +68,20 @@
   verbs: [get, create, patch{{ if ne $kind "PersistentVolumeClaim" }}, delete{{ end }}]
 {{- end }}
 {{- end }}
+# The room that quotas leave.
+- apiGroups: [""]
+  resources: [resourcequotas]
+  verbs: [list, watch]
+{{- if eq (toString .Values.featureGates.RayClusterNetworkPolicy) "true" }}
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [get, list, watch, create, patch, delete]
+{{- end }}
+{{- if eq .Values.batchScheduler "volcano" }}
+- apiGroups: [scheduling.volcano.sh]
+  resources: [podgroups]
+  verbs: [create, patch]
+{{- end }}
 # Noticing KubeRay.
 - apiGroups: [apps]
   resources: [deployments]
@@ -120,13 +134,13 @@
 {{- define "agent.rulesForKnowingTheCluster" }}
 - apiGroups: [""]
   resources: [namespaces]
-  resourceNames: [kube-system]
+  resourceNames: [{{ quote .Values.clusterIdNamespace }}]
   verbs: [get]
 {{- end }}
 
 {{- include "rayfleet.grant" (list . "Role" "rayfleet-agent" .Release.Namespace (include "agent.rulesAtHome" .)) }}
 {{- if .Values.watchNamespaces }}
-{{- include "rayfleet.grant" (list . "Role" "rayfleet-agent-cluster-id" "kube-system" (include "agent.rulesForKnowingTheCluster" .)) }}
+{{- include "rayfleet.grant" (list . "Role" "rayfleet-agent-cluster-id" .Values.clusterIdNamespace (include "agent.rulesForKnowingTheCluster" .)) }}
 {{- end }}
 {{- range .Values.watchNamespaces }}
 {{- include "rayfleet.grant" (list $ "Role" "rayfleet-agent-ray" . (include "agent.rulesWhereRayRuns" $)) }}

@@ -12,6 +12,7 @@ use crate::{
     clock,
     convert::timestamp,
     core::{self, Command},
+    doctor,
     error::Error,
     query,
     store::{
@@ -151,6 +152,17 @@ impl AdminApi for Api {
             })
         });
         Ok(Response::new(parts.boxed()))
+    }
+
+    async fn diagnose(&self, request: Request<DiagnoseRequest>) -> Reply<DiagnoseResponse> {
+        let (caller, _) = into_parts(request)?;
+        let checkups = self.checkups.ask_all().await;
+        let (settings, published) = (self.settings.clone(), self.fleet.published.clone());
+        self.query(move |data, now| {
+            let unprotected = query::services::summary(data, &published.services, &caller).unprotected_services;
+            Ok(doctor::diagnose(data, &checkups, &settings.setup, unprotected, now))
+        })
+        .await
     }
 
     async fn list_differences(&self, _: Request<ListDifferencesRequest>) -> Reply<ListDifferencesResponse> {

@@ -2,6 +2,7 @@
 
 mod admin;
 mod caller_threads;
+mod checkups;
 mod fleet;
 mod join;
 mod limits;
@@ -23,7 +24,8 @@ use hyper::body::Incoming;
 use rayfleet_planner::Time;
 use rayfleet_proto::{
     DESCRIPTORS, MAX_MESSAGE_BYTES, admin_api_server::AdminApiServer, agent_api_server::AgentApiServer,
-    fleet_api_server::FleetApiServer, gateway_api_server::GatewayApiServer, join_api_server::JoinApiServer, well_known,
+    checkup_api_server::CheckupApiServer, fleet_api_server::FleetApiServer, gateway_api_server::GatewayApiServer,
+    join_api_server::JoinApiServer, well_known,
 };
 use rayfleet_startup::{caller::Caller, join::Role, step, tls, token::JoinToken, traces};
 use tokio::sync::Notify;
@@ -33,11 +35,13 @@ use tracing::{Instrument, Span};
 
 pub use self::caller_threads::CallerThreads;
 use self::{
+    checkups::CheckupPeers,
     limits::{CallPermit, CallerLimits, FailedJoins},
     status::{internal, invalid},
 };
 use crate::{
     core::{Command, FleetData},
+    doctor,
     error::{self, Error},
     identity::{Authority, Oidc, Principal, RefusedPeers, Seal, YEAR},
     runtime::{
@@ -65,6 +69,7 @@ pub struct Settings {
     pub seal: Seal,
     pub oidc: Option<Arc<Oidc>>,
     pub caller_threads: CallerThreads,
+    pub setup: doctor::Setup,
 }
 
 /// The other end of a connection.
@@ -84,6 +89,7 @@ pub struct Api {
     refused_peers: Arc<RefusedPeers>,
     failed_joins: FailedJoins,
     limits: CallerLimits,
+    checkups: CheckupPeers,
 }
 
 #[derive(Clone)]
@@ -107,6 +113,7 @@ impl Api {
             refused_peers,
             failed_joins: FailedJoins::default(),
             limits: CallerLimits::default(),
+            checkups: CheckupPeers::default(),
         }
     }
 
@@ -123,6 +130,7 @@ impl Api {
             .add_service(JoinApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_JOIN_BYTES))
             .add_service(FleetApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(AdminApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+            .add_service(CheckupApiServer::from_arc(api.clone()))
             .add_service(AgentApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
             .add_service(GatewayApiServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES));
         Ok(Server {

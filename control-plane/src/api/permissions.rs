@@ -13,8 +13,8 @@ pub fn role_for(path: &str) -> Option<Role> {
     Some(
         match (service.strip_prefix("rayfleet.v1.").unwrap_or(service), method) {
             ("grpc.health.v1.Health", "Check" | "Watch") | ("JoinApi", "Join" | "Renew") => return None,
-            ("AgentApi", _) => Role::Member,
-            ("GatewayApi", _) => Role::Gateway,
+            ("AgentApi", _) | ("CheckupApi", "AnswerAsAgent") => Role::Member,
+            ("GatewayApi", _) | ("CheckupApi", "AnswerAsGateway") => Role::Gateway,
             ("grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection", _)
             | (
                 "FleetApi",

@@ -36,7 +36,7 @@ const MAX_LABEL_CHARS: usize = 260;
 impl Api {
     /// Sends `outgoing` until the peer's messages end, or the caller is no longer trusted. The messages have their own
     /// task, so that a peer which is slow to read is still heard.
-    fn duplex<T: Send + 'static>(
+    pub(super) fn duplex<T: Send + 'static>(
         &self,
         caller: &Principal,
         outgoing: impl futures::Stream<Item = Result<T, Status>> + Send + 'static,

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use prost::Message;
-use rayfleet_planner::{Inventory, PlannedCopy, RequestCounts, Time};
+use rayfleet_planner::{Inventory, PlannedCopy, Quota, RequestCounts, Time};
 use rayfleet_proto::{self as proto, CopyRef, InventoryUpdate, SessionRequest, StreamRoutesRequest};
 use rayfleet_resources::{
     names::{MemberName, ObjectKey},
@@ -190,6 +190,24 @@ fn update_inventory(inventory: &mut Inventory, update: InventoryUpdate) {
     let templates = update.claim_templates.into_iter();
     let templates = templates.filter_map(|it| Some((service_key(it.name.as_ref())?, it.devices?.millis)));
     inventory.claim_templates = templates.collect();
+    let quotas = update.quotas.into_iter().map(
+        |proto::Quota {
+             namespace,
+             free,
+             admitted,
+         }| {
+            let admitted = admitted.into_iter();
+            let admitted = admitted.filter_map(|pods| Some((service_key(pods.service.as_ref())?, pods.groups)));
+            (
+                namespace,
+                Quota {
+                    free,
+                    admitted: admitted.collect(),
+                },
+            )
+        },
+    );
+    inventory.quotas = quotas.collect();
 }
 
 fn copy_key(copy: Option<&CopyRef>) -> Option<(ObjectKey, MemberName)> {

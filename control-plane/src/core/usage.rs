@@ -48,6 +48,10 @@ impl StoreUsage {
         }
     }
 
+    pub fn total_bytes(&self) -> u64 {
+        self.total_bytes
+    }
+
     pub fn amount(&self, namespace: &str) -> Amount {
         self.by_namespace.get(namespace).copied().unwrap_or_default()
     }

@@ -1,7 +1,8 @@
 //! Where requests should go, and the sinks that put that into force. Like the core, it does no I/O.
 //!
 //! The [`TrafficPlan`] holds each service's route, with the generation at which it last changed. A sink says when a
-//! generation is in force, which is what a drain waits for. The [`Gateways`] are the only sink.
+//! generation is in force, which is what a drain waits for. The [`Gateways`] are the sinks, also for DNS
+//! and the Gateway API, to which a gateway publishes.
 
 mod gateways;
 mod routes;

@@ -7,20 +7,23 @@ use rayfleet_proto::{
     Fence, LeaveRequest, MAX_MESSAGE_BYTES, OfferRoutesRequest, REPLICA_KEY, StreamRoutesRequest, StreamRoutesResponse,
     TUNNEL_ADDRESS_KEY, VERSION_KEY, gateway_api_client::GatewayApiClient,
 };
-use rayfleet_startup::{VERSION, metrics, process::describe, reconnect::Reconnect, renewal::CertificateRenewer, step};
+use rayfleet_startup::{
+    VERSION, checkup::answer_forever, join::Role, metrics, process::describe, reconnect::Reconnect,
+    renewal::CertificateRenewer, step,
+};
 use tokio::{
     sync::mpsc,
     time::{sleep, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Code;
+use tonic::{Code, transport::Channel};
 
 use super::{
-    DataDir,
+    Checkup, DataDir,
     report::{self, Usage},
     saved_routes::SavedRoutes,
 };
-use crate::routing::RouteTable;
+use crate::{publish::Progress, routing::RouteTable};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -41,6 +44,8 @@ pub struct Link {
     introduction: Introduction,
     /// The last epoch of the control plane to which the table was offered.
     offered_epoch: u64,
+    /// `None` unless this gateway publishes its routes.
+    pub publishing: Option<Arc<Progress>>,
 }
 
 impl Link {
@@ -59,16 +64,22 @@ impl Link {
             saved,
             introduction,
             offered_epoch: 0,
+            publishing: None,
         })
     }
 
     /// Stays linked, and renews the gateway's certificate, until `stopped` resolves. Then it says goodbye.
-    pub async fn run(mut self, renewer: CertificateRenewer<DataDir>, stopped: impl Future<Output = ()>) {
+    pub async fn run(
+        mut self,
+        renewer: CertificateRenewer<DataDir>,
+        checkup: Checkup,
+        stopped: impl Future<Output = ()>,
+    ) {
         let trust = self.table.dialer.links.trust.clone();
         let stay_linked = async {
             let mut reconnect = Reconnect::default();
             loop {
-                let Err(error) = self.stream(&renewer).await;
+                let Err(error) = self.connect(&renewer, &checkup).await;
                 reconnect.wait_before_retry(&error).await;
             }
         };
@@ -77,6 +88,10 @@ impl Link {
             never = renewer.refresh_periodically() => match never {},
             () = trust.follow(renewer.identity.subscribe()) => {}
             () = stopped => {}
+        }
+        // What has been published goes on leading to the copies, so drains must wait for the next start.
+        if self.publishing.is_some() {
+            return;
         }
         let leave = async {
             anyhow::Ok(
@@ -92,8 +107,16 @@ impl Link {
         }
     }
 
-    async fn stream(&mut self, renewer: &CertificateRenewer<DataDir>) -> Result<Infallible> {
-        let mut client = GatewayApiClient::new(renewer.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    async fn connect(&mut self, renewer: &CertificateRenewer<DataDir>, checkup: &Checkup) -> Result<Infallible> {
+        let channel = renewer.connect().await?;
+        tokio::select! {
+            outcome = self.stream(channel.clone(), renewer) => outcome,
+            never = answer_forever(channel, Role::Gateway, |question| checkup.answer(question)) => match never {},
+        }
+    }
+
+    async fn stream(&mut self, channel: Channel, renewer: &CertificateRenewer<DataDir>) -> Result<Infallible> {
+        let mut client = GatewayApiClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (reports, outgoing) = mpsc::channel(1);
         let mut request = self.fence.request(ReceiverStream::new(outgoing));
         for (key, value) in [
@@ -180,13 +203,17 @@ impl Link {
             requests,
             draining,
         } = report::take_usage(&self.table.changes);
-        StreamRoutesRequest {
+        let mut report = StreamRoutesRequest {
             generation,
             probes,
             draining,
             answers,
             requests,
             hosted_in: self.introduction.hosted_in.clone(),
+        };
+        if let Some(progress) = &self.publishing {
+            progress.amend(&mut report);
         }
+        report
     }
 }

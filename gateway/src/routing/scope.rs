@@ -34,7 +34,7 @@ fn host_of(text: &str) -> Result<String, &'static str> {
 }
 
 impl Scope {
-    pub(super) fn includes(&self, service: &ServiceRef) -> bool {
+    pub fn includes(&self, service: &ServiceRef) -> bool {
         self.namespaces.is_empty() || self.namespaces.contains(&service.namespace)
     }
 }

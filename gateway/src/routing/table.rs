@@ -23,7 +23,7 @@ use crate::upstream::{Addresses, MAX_CONNECTION_AGE, Upstream};
 pub struct RouteTable {
     pub changes: Arc<Changes>,
     pub dialer: Dialer,
-    scope: Scope,
+    pub scope: Scope,
     access: RwLock<Arc<Access>>,
     /// `None` until a table has been received or read from disk.
     index: RwLock<Option<Index>>,

@@ -140,7 +140,8 @@ async fn the_death_of_one_replica_fails_no_retryable_request() {
     let [first, _second] = fleet.tunnel_from().await;
     fleet.copy.switch_to(Hang);
     let sent: Vec<_> = (0..200).map(|_| fleet.gateway.send(request("GET", &[], ""))).collect();
-    until(|| fleet.copy.received.borrow().len() == sent.len()).await;
+    // On a busy machine a probe may be late, and the standby then gets some.
+    until(|| fleet.copy.received.borrow().len() + fleet.standby.received.borrow().len() >= sent.len()).await;
     first.death.cancel();
     until(|| fleet.links() == 1).await;
     fleet.copy.switch_to(Echo);

@@ -74,7 +74,7 @@ pub struct Upstream {
     /// Held by the one attempt that may go on after another copy has answered its request.
     pub late_answer_slot: Arc<Semaphore>,
     evidence: Mutex<Evidence>,
-    http: Arc<Endpoint>,
+    pub http: Arc<Endpoint>,
     grpc: Option<Endpoint>,
     member_header: Option<HeaderValue>,
     pool: Arc<Pool>,

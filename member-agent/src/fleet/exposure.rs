@@ -253,7 +253,7 @@ impl Exposure {
     }
 
     /// `None` until the ingress's Service has its node port or its load balancer.
-    fn ingress_address(&self, membership: &Membership) -> Option<String> {
+    pub fn ingress_address(&self, membership: &Membership) -> Option<String> {
         if !self.has_address() {
             return Some(format!("tunnel://{}", membership.name));
         }

@@ -1,6 +1,7 @@
 //! The agent as a member of a fleet. This meets the reconcilers only in Ray objects and in the monitor of Serve, so
 //! they work without it.
 
+mod checkup;
 mod copies;
 mod dependencies;
 mod exposure;
@@ -62,13 +63,14 @@ async fn lead(
         accept_kinds,
         separate_ingress,
         ingress_listen,
+        cluster_id_namespace,
         ..
     } = options;
     let caches = monitors.caches.clone();
     let mut leading = modes.permit(&[Mode::Operating, Mode::StoodDown, Mode::BesideKubeRay]);
     leading.wait_for(|is_leading| *is_leading).await?;
     let secret = IdentitySecret::new(&caches.client);
-    let cluster_id = identity::of_cluster(&caches.client).await?;
+    let cluster_id = identity::of_cluster(&caches.client, &cluster_id_namespace).await?;
     let Some(identity) = join::load_or_join(&secret, token.as_deref(), join::Role::Member, &cluster_id).await? else {
         tracing::info!("no identity and no --join: running as a stand-alone Ray operator");
         return std::future::pending().await;
@@ -97,7 +99,7 @@ async fn lead(
     let copies = Copies::start(
         &membership,
         monitors,
-        exposure,
+        exposure.clone(),
         modes,
         leading.clone(),
         reports_ready.clone(),
@@ -114,6 +116,7 @@ async fn lead(
         renewer: CertificateRenewer::new(secret, identity, addresses),
         cluster_id,
         membership,
+        exposure,
         copies,
         clusters,
         dependencies,

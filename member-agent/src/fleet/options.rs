@@ -33,6 +33,9 @@ pub struct Options {
         default_value = "ServiceAccount,PersistentVolumeClaim,PodDisruptionBudget"
     )]
     pub accept_kinds: BTreeSet<CompanionKind>,
+    /// The namespace whose UID tells this cluster from a rebuilt one. Changing it needs `rayfleet reset member`
+    #[arg(long, value_name = "NAME", default_value = "kube-system")]
+    pub cluster_id_namespace: String,
     /// Where to serve /ready/NAMESPACE/NAME to load balancers, and /healthz
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<SocketAddr>,

@@ -8,17 +8,21 @@ use rayfleet_proto::{
     agent_api_client::AgentApiClient,
 };
 use rayfleet_resources::{names::ObjectKey, namespaces::NamespacePolicy};
-use rayfleet_startup::{VERSION, metrics, reconnect::Reconnect, renewal::CertificateRenewer};
+use rayfleet_startup::{
+    VERSION, checkup::answer_forever, join::Role, metrics, reconnect::Reconnect, renewal::CertificateRenewer,
+};
 use tokio::{
     sync::{Notify, mpsc, watch},
     time::sleep,
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Code, Status};
+use tonic::{Code, Status, transport::Channel};
 
 use super::{
+    checkup,
     copies::{Copies, assignment},
     dependencies::Dependencies,
+    exposure::Exposure,
     inventory::{Inventory, LastSent},
     membership::Membership,
     pinned_clusters::PinnedClusters,
@@ -35,6 +39,7 @@ pub struct Session {
     pub renewer: CertificateRenewer<IdentitySecret>,
     pub cluster_id: String,
     pub membership: Arc<Membership>,
+    pub exposure: Arc<Exposure>,
     pub copies: Copies,
     pub clusters: Arc<Workers<PinnedClusters>>,
     pub dependencies: Arc<Workers<Dependencies>>,
@@ -113,9 +118,17 @@ impl Session {
     }
 
     async fn run(&self, fence: &mut Fence) -> Result<Infallible> {
+        let channel = self.renewer.connect().await?;
+        let check = |_| checkup::answer(&self.membership, &self.exposure);
+        tokio::select! {
+            outcome = self.exchange(channel.clone(), fence) => outcome,
+            never = answer_forever(channel, Role::Member, check) => match never {},
+        }
+    }
+
+    async fn exchange(&self, channel: Channel, fence: &mut Fence) -> Result<Infallible> {
         let copies = &self.copies.reporter;
         let dependencies = &self.dependencies.reconciler;
-        let channel = self.renewer.connect().await?;
         let mut client = AgentApiClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (reports, outgoing) = mpsc::channel(1);
         let mut request = fence.request(ReceiverStream::new(outgoing));

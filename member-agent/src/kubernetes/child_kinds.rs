@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::{
     core::v1::{Secret, Service, ServiceAccount},
-    networking::v1::Ingress,
+    networking::v1::{Ingress, NetworkPolicy},
     rbac::v1::{Role, RoleBinding},
 };
 use rayfleet_reasons::member::NormalEvent;
@@ -20,6 +20,10 @@ impl Creatable for RayCluster {
 
 impl Creatable for Service {
     const CREATED: NormalEvent = NormalEvent::CreatedService;
+}
+
+impl Creatable for NetworkPolicy {
+    const CREATED: NormalEvent = NormalEvent::CreatedNetworkPolicy;
 }
 
 impl Creatable for Ingress {
@@ -54,6 +58,10 @@ impl Updatable for Service {
     const UPDATED: NormalEvent = NormalEvent::UpdatedService;
 }
 
+impl Updatable for NetworkPolicy {
+    const UPDATED: NormalEvent = NormalEvent::UpdatedNetworkPolicy;
+}
+
 impl Updatable for Ingress {
     const UPDATED: NormalEvent = NormalEvent::UpdatedIngress;
 }
@@ -72,6 +80,10 @@ impl Deletable for RayCluster {
 
 impl Deletable for Service {
     const DELETED: NormalEvent = NormalEvent::DeletedService;
+}
+
+impl Deletable for NetworkPolicy {
+    const DELETED: NormalEvent = NormalEvent::DeletedNetworkPolicy;
 }
 
 impl Deletable for Ingress {

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::ResourceExt;
 use rayfleet_reasons::{Reason, member::PodFailureReason};
+use rayfleet_resources::ray::labels;
 
 use super::{elapsed, is_deleting, pods};
 
@@ -28,6 +29,13 @@ pub fn early_deaths(pod: &Pod) -> u32 {
         .get(EARLY_DEATHS)
         .and_then(|count| count.parse().ok())
         .unwrap_or(0)
+}
+
+/// A worker of a RayService is ready only while it runs a Serve proxy, which one that holds a model's shards never does.
+pub fn has_working_ray(pod: &Pod, now: Timestamp) -> bool {
+    let awaits_proxy = pods::is_worker(pod) && pods::label(pod, labels::SERVE) == "true";
+    let is_stable = pods::ray_running_since(pod).is_some_and(|since| elapsed(since, now) >= STABLE_AFTER);
+    pods::ray_status(pod).is_some_and(|ray| ray.ready) || (awaits_proxy && is_stable)
 }
 
 fn of_container(status: &ContainerStatus, is_ray: bool, now: Timestamp) -> Option<(PodFailureReason, String)> {
@@ -81,7 +89,9 @@ pub fn of(pod: &Pod, now: Timestamp) -> Option<PodFailure> {
     let deaths = early_deaths(pod).saturating_add(pods::is_dead(pod).into());
     let keeps_dying =
         deaths >= CRASHES_IN_A_LOOP && !pods::is_ready(pod) && elapsed(pods::created(pod), now) < STABLE_AFTER;
-    let unscheduled = pods::condition(pod, "PodScheduled").filter(|it| it.reason.as_deref() == Some("Unschedulable"));
+    // Kueue holds a pod at a gate until its queue has room.
+    let unscheduled = pods::condition(pod, "PodScheduled")
+        .filter(|it| matches!(it.reason.as_deref(), Some("Unschedulable" | "SchedulingGated")));
     let is_ray = |status: &ContainerStatus| pods::ray_container(pod).is_some_and(|ray| ray.name == status.name);
     let (reason, what) = (pods::container_statuses(pod).find_map(|status| of_container(status, is_ray(status), now)))
         .or_else(|| {

@@ -10,13 +10,23 @@ use super::is_deleting;
 
 const DISRUPTION_TARGET: &str = "DisruptionTarget";
 
+/// KubeRay sets this variable too, and only in Ray's container.
+pub const START_COMMAND: &str = "KUBERAY_GEN_RAY_START_CMD";
+
+fn is_ray(container: &Container) -> bool {
+    let mut variables = container.env.iter().flatten();
+    variables.any(|variable| variable.name == START_COMMAND)
+}
+
 /// Keeps what the agent reads, which is a small part of a pod.
 pub fn trim(mut pod: Pod) -> Pod {
     let is_head = is_head(&pod);
     pod.annotations_mut()
         .retain(|name, _| name.starts_with("rayfleet.dev/") || name == FAULT_TOLERANCE);
     pod.spec = pod.spec.map(|spec| {
-        let ray = spec.containers.into_iter().take(1).map(|ray| {
+        // A service mesh may have put its proxy first.
+        let index = spec.containers.iter().position(is_ray).unwrap_or(0);
+        let ray = spec.containers.into_iter().skip(index).take(1).map(|ray| {
             let mut env = if is_head {
                 ray.env.unwrap_or_default()
             } else {
@@ -93,6 +103,7 @@ pub fn created(pod: &Pod) -> Timestamp {
     pod.creation_timestamp().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
 }
 
+/// The only one that [`trim`] keeps.
 pub fn ray_container(pod: &Pod) -> Option<&Container> {
     pod.spec.as_ref()?.containers.first()
 }
@@ -195,5 +206,21 @@ pub fn why_not_ready(pod: &Pod) -> (&str, &str) {
         _ if is_deleting(pod) => (RayClusterReason::Terminating.name(), ""),
         Some((Some(reason), message)) => (reason, message.as_deref().unwrap_or_default()),
         _ => (RayClusterReason::Unknown.name(), ""),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn ray_is_found_behind_an_injected_container() {
+        let env = json!([{"name": START_COMMAND}, {"name": "RAY_AUTH_TOKEN", "value": "a"}]);
+        let containers = json!([{"name": "proxy"}, {"name": "ray", "env": env}, {"name": "autoscaler"}]);
+        let head = json!({"metadata": {"labels": {labels::NODE_TYPE: "head"}}, "spec": {"containers": containers}});
+        let head = trim(serde_json::from_value(head).unwrap());
+        assert_eq!(json!(ray_container(&head)), json!({"name": "ray", "env": [env[1]]}));
     }
 }

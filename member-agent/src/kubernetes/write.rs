@@ -61,12 +61,17 @@ pub fn apply_params_for(service_name: &str) -> PatchParams {
     PatchParams::apply(&format!("{FIELD_MANAGER}/{service_name}")).force()
 }
 
+/// The `ownerReferences` of an object that `owner` controls.
+pub fn controlled_by(owner: &impl Object) -> Value {
+    let mut reference = json!(owner.controller_owner_ref(&()));
+    reference["blockOwnerDeletion"] = true.into();
+    json!([reference])
+}
+
 /// The JSON of a `K` that `owner` controls, with `fields` beside its metadata.
 pub fn child<K: Object>(owner: &impl Object, mut metadata: Value, mut fields: Value) -> Value {
     metadata["namespace"] = json!(owner.namespace());
-    let mut reference = json!(owner.controller_owner_ref(&()));
-    reference["blockOwnerDeletion"] = true.into();
-    metadata["ownerReferences"] = json!([reference]);
+    metadata["ownerReferences"] = controlled_by(owner);
     fields["apiVersion"] = K::api_version(&()).into();
     fields["kind"] = K::kind(&()).into();
     fields["metadata"] = metadata;

@@ -5,27 +5,21 @@ pub mod ray_service;
 
 use std::sync::Arc;
 
-use self::ray_cluster::FeatureGates;
 use crate::{
     kubernetes::{Permit, Workers},
     serve::ServeMonitors,
 };
 
 /// Starts both reconcilers. They act while `operating` is true.
-pub fn start(
+pub async fn start(
     monitors: &Arc<ServeMonitors>,
-    domain: String,
-    gates: FeatureGates,
+    settings: ray_cluster::Settings,
     operating: Permit,
     stood_down: Permit,
 ) {
     let caches = &monitors.caches;
-    let clusters = ray_cluster::Reconciler {
-        caches: caches.clone(),
-        domain,
-        gates,
-    };
-    ray_cluster::watch_objects(caches, &Workers::start(Arc::new(clusters), operating.clone()));
+    let clusters = Arc::new(ray_cluster::Reconciler::new(caches.clone(), settings).await);
+    clusters.watch_objects(&Workers::start(clusters.clone(), operating.clone()));
 
     let services = Workers::start(Arc::new(ray_service::Reconciler::new(monitors.clone())), operating);
     ray_service::watch_objects(caches, &services);

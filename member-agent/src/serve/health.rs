@@ -21,6 +21,7 @@ use crate::kubernetes::{
 
 /// A head that has run for this long without becoming ready is no longer just starting.
 const HEAD_STARTS_WITHIN: Duration = Duration::from_secs(5 * 60);
+const KUEUE_QUEUE: &str = "kueue.x-k8s.io/queue-name";
 
 /// Why a RayCluster is not yet, or no longer, what it should be.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,7 +62,7 @@ pub struct Health {
     /// Which pods Kubernetes is evicting, if that will cost so much that traffic should go elsewhere.
     pub disruption: Option<String>,
     pub shortage: Option<Shortage>,
-    /// Why a pod cannot be scheduled, if one cannot.
+    /// Why a pod cannot be scheduled, or is not admitted by a quota or a queue.
     pub unschedulable: Option<String>,
 }
 
@@ -182,14 +183,14 @@ pub fn head_issue(head: Option<&Pod>, now: Timestamp) -> HealthIssue {
 }
 
 /// Ray itself moves the replicas of a few workers, and moving all traffic for those would cost more than it saves.
-fn disruption(all: &[Arc<Pod>]) -> Option<String> {
+fn disruption(all: &[Arc<Pod>], now: Timestamp) -> Option<String> {
     if pods::head(all).is_some_and(|head| pods::is_evicted(head) || is_deleting(head)) {
         return Some("the head is being evicted or deleted".to_owned());
     }
     let workers = all.iter().filter(|pod| pods::is_worker(pod));
     let evicted = workers.clone().filter(|pod| pods::is_evicted(pod)).count();
     let staying = workers
-        .filter(|pod| pods::is_ready(pod) && !pods::is_evicted(pod))
+        .filter(|pod| pods::is_running(pod) && pod_failure::has_working_ray(pod, now) && !pods::is_evicted(pod))
         .count();
     (evicted > 0 && evicted * 4 >= evicted + staying).then(|| format!("workers that are being evicted: {evicted}"))
 }
@@ -204,6 +205,19 @@ fn is_about_ingress(failure: &Condition) -> bool {
         ReplicaFailureReason::from_name(&failure.reason),
         Some(ReplicaFailureReason::FailedCreateIngress | ReplicaFailureReason::FailedDeleteIngress)
     )
+}
+
+/// `None` unless a ResourceQuota or Kueue keeps pods from being made. Like a lack of nodes, that is no fault of the spec.
+fn why_not_admitted(cluster: &RayCluster) -> Option<String> {
+    if cluster.spec.suspend {
+        let queue = cluster.labels().get(KUEUE_QUEUE)?;
+        return Some(format!("the RayCluster waits in Kueue's queue {queue}"));
+    }
+    let refusal = conditions::find(&cluster.status.as_ref()?.conditions, REPLICA_FAILURE)?;
+    refusal
+        .message
+        .contains("exceeded quota: ")
+        .then(|| refusal.message.clone())
 }
 
 fn unhealthy_reason(of_pod: PodFailureReason) -> UnhealthyReason {
@@ -229,6 +243,12 @@ impl Health {
         let refusal = refusal
             .filter(|it| !is_about_ingress(it))
             .map(|it| (UnhealthyReason::PodsRefused, it.message.clone()));
+        let not_admitted = why_not_admitted(cluster);
+        let refusal = not_admitted
+            .clone()
+            .map(|cause| (UnhealthyReason::NoRoom, cause))
+            .or(refusal);
+        let unschedulable = not_admitted.or_else(|| pod_failure::unschedulable(all, now));
         let of_pods = pod_failure::worst(all, now).map(|failure| (unhealthy_reason(failure.reason), failure.message));
         if let Some((issue, cause)) = issue.as_mut().zip(refusal.or(of_pods))
             && matches!(issue.reason, UnhealthyReason::HeadNotReady | UnhealthyReason::Deploying)
@@ -237,7 +257,7 @@ impl Health {
         }
         let shortage = serve
             .as_ref()
-            .and_then(|serve| serve.unplaced.as_ref()?.shortage(all, now));
+            .and_then(|serve| serve.unplaced.as_ref()?.shortage(all, unschedulable.as_deref(), now));
         if let Some(shortage) = shortage.as_ref().filter(|shortage| shortage.is_total) {
             issue = issue.or_else(|| Some(HealthIssue::starting(UnhealthyReason::NoRoom, &shortage.message)));
         }
@@ -248,9 +268,9 @@ impl Health {
             serve,
             endpoints,
             issue,
-            disruption: disruption(all),
+            disruption: disruption(all, now),
             shortage,
-            unschedulable: pod_failure::unschedulable(all, now),
+            unschedulable,
         }
     }
 

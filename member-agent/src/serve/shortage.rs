@@ -50,14 +50,14 @@ impl UnplacedReplica {
     }
 
     /// `None` while a worker for it may still be on its way.
-    pub fn shortage(&self, all: &[Arc<Pod>], now: Timestamp) -> Option<Shortage> {
+    pub fn shortage(&self, all: &[Arc<Pod>], unschedulable: Option<&str>, now: Timestamp) -> Option<Shortage> {
         let mut workers = all.iter().filter(|pod| pods::is_worker(pod) && !is_deleting(&***pod));
         if workers.any(|pod| is_on_its_way(pod, now)) {
             return None;
         }
-        let cause = match pod_failure::unschedulable(all, now) {
+        let cause = match unschedulable {
             Some(cause) => cause,
-            None if elapsed(self.since, now) > REACTION_TIME => "no Ray node has room, and none is starting".to_owned(),
+            None if elapsed(self.since, now) > REACTION_TIME => "no Ray node has room, and none is starting",
             None => return None,
         };
         let which = if self.is_first { "its first" } else { "another" };

@@ -96,9 +96,7 @@ impl Capacity {
         };
         for group in &reservation.requirements.groups {
             let pods = inventory.bound_pods(key, &group.name);
-            let mut all = inventory.with_devices(key, group).requests.clone();
-            all.values_mut()
-                .for_each(|amount| *amount = amount.saturating_mul(pods));
+            let all = scheduling::times(&inventory.with_devices(key, group).requests, pods);
             scheduling::combine(&mut total, &all, u64::saturating_add);
         }
         total
@@ -144,6 +142,12 @@ impl Capacity {
         leaving: &[ObjectKey],
     ) -> Result<Room, Obstacle> {
         let (capacity, inventory) = self.reported(member)?;
+        if let Some(quota) = inventory.quotas.get(&key.namespace) {
+            let others = capacity.reservations.iter();
+            let others = others.filter(|(other, _)| other.namespace == key.namespace && *other != key);
+            let others = others.map(|(other, reservation)| (other, &*reservation.requirements));
+            (quota.admit(key, requirements, others, leaving)).map_err(|shortage| Obstacle::NoRoom { shortage })?;
+        }
         let pending = inventory.pending_pods(key, requirements).collect();
         if leaving.is_empty() && !capacity.reservations.contains_key(key) {
             fit(inventory, capacity.unreserved(inventory), pending)

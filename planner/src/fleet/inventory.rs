@@ -8,7 +8,7 @@ use rayfleet_resources::{
     scheduling::{self, Amounts, Node},
 };
 
-use super::packing::PendingPods;
+use super::{Quota, packing::PendingPods};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Inventory {
@@ -20,6 +20,8 @@ pub struct Inventory {
     pub held: BTreeMap<ObjectKey, Vec<(String, Amounts)>>,
     /// The devices that each ResourceClaimTemplate asks for.
     pub claim_templates: BTreeMap<ObjectKey, Amounts>,
+    /// By namespace.
+    pub quotas: BTreeMap<String, Quota>,
 }
 
 impl Inventory {

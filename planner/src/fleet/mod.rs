@@ -5,6 +5,7 @@ mod inventory;
 mod members;
 mod packing;
 pub(crate) mod preemption;
+mod quota;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,6 +14,7 @@ pub(crate) use capacity::Reservation;
 pub use inventory::Inventory;
 pub(crate) use members::Expense;
 pub use members::{Member, Members, Presence};
+pub use quota::Quota;
 use rayfleet_resources::names::{MemberName, ObjectKey};
 
 #[derive(Clone, Default)]

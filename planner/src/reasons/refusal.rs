@@ -43,7 +43,7 @@ reasons! {
     }
 }
 
-/// Why the pods of one group do not fit.
+/// Why a copy's pods do not fit.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Shortage {
     /// `requests` describes what each pod asks for.
@@ -55,6 +55,12 @@ pub enum Shortage {
     },
     NoMatchingNode {
         group: String,
+    },
+    /// The amounts are in thousandths.
+    Quota {
+        resource: String,
+        needed: u64,
+        left: u64,
     },
 }
 

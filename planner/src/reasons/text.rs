@@ -7,6 +7,7 @@ use std::{
 
 use rayfleet_reasons::Reason;
 use rayfleet_resources::fleet::Period;
+use rayfleet_resources::quantity::Quantity;
 
 use super::{
     AgentEvidence, AgentWait, Availability, Blocked, BlockedMembers, CommandObstacle, CommandRefusal, Condition, Event,
@@ -60,6 +61,13 @@ impl Display for Shortage {
                 requests,
             } => {
                 write!(f, "{fitting} of the {pods} pods of {group} fit, with {requests} each")
+            }
+            Self::Quota { resource, needed, left } => {
+                let [needed, left] = [*needed, *left].map(Quantity::from_millis);
+                write!(
+                    f,
+                    "the namespace's ResourceQuota leaves {left} of {resource}, and the pods need {needed}"
+                )
             }
             Self::NoMatchingNode { group } => {
                 write!(

@@ -32,6 +32,7 @@ impl FleetService {
         );
         problems.check("metadata.namespace", names::dns_label(&self.key.namespace));
         names::check_labels(&mut problems, "metadata.labels", &self.labels);
+        names::check_annotations(&mut problems, "metadata.annotations", &self.annotations);
         problems.nest("", Healing::read(&self.annotations).1);
         problems.nest("spec", self.spec.problems(&self.annotations));
         self.check_companions(&mut problems);

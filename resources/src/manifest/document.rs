@@ -9,13 +9,15 @@ use super::{
     Submitted,
     companions::{self, Beside},
     error::closest_match,
-    exports,
+    exports, schema,
 };
 use crate::{
     Problem, Problems, Unknown,
     fleet::{self, CompanionKind, FleetService},
-    names::ObjectKey,
-    problem, yaml,
+    names::{self, ObjectKey},
+    problem,
+    ray::RayClusterSpec,
+    yaml,
 };
 
 const KINDS: [(&str, &[&str]); 3] = [
@@ -24,11 +26,15 @@ const KINDS: [(&str, &[&str]); 3] = [
     ("ConfigMap", &["v1"]),
 ];
 
+pub const NOT_FOR_THE_FLEET: &str = "this kind does not pass through the fleet, so create it in each member";
+
 pub enum Body {
     Service(Box<Submitted>),
     /// A ConfigMap's data, or its errors. The errors are reported only if a service refers to the ConfigMap.
     ConfigMap(ObjectKey, Result<BTreeMap<String, String>, Problems>),
     Companion(Box<Beside>),
+    /// A RayCluster, with what is wrong with it. Only `validate` looks at those.
+    Cluster(ObjectKey, Problems),
     /// With the reason.
     Skipped(&'static str),
 }
@@ -72,6 +78,22 @@ pub fn key(value: &Value, default_namespace: &str) -> ObjectKey {
     )
 }
 
+fn cluster_problems(cluster: &Value, key: &ObjectKey) -> Problems {
+    let mut problems = Problems::default();
+    problems.check(
+        "metadata.name",
+        names::service_name(&key.name, RayClusterSpec::LONGEST_NAME),
+    );
+    problems.nest("spec", schema::check_ray_cluster(&cluster["spec"]).errors);
+    if problems.0.is_empty()
+        && let Some(metadata) = problems.keep("metadata", problem::parse::<Metadata>(&cluster["metadata"]))
+        && let Some(spec) = problems.keep("spec", problem::parse::<RayClusterSpec>(&cluster["spec"]))
+    {
+        problems.nest("spec", spec.problems(&metadata.annotations));
+    }
+    problems
+}
+
 pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
     // In a ConfigMap, a key without a value is an empty file.
     if let Some(data) = value.get_mut("data").and_then(Value::as_object_mut) {
@@ -87,6 +109,10 @@ pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
             None => Ok(Body::Companion(companions::read(value, key)?.into())),
         };
     }
+    if kind == "RayCluster" {
+        let problems = cluster_problems(&value, &key);
+        return Ok(Body::Cluster(key, problems));
+    }
     let Value::Object(mut fields) = value else {
         return Err(Problem::new("", "must be an object").into());
     };
@@ -97,9 +123,7 @@ pub fn read(mut value: Value, key: ObjectKey) -> Result<Body, Problems> {
             Some(suggestion) => {
                 Err(Problem::new("kind", format_args!("is unknown; did you mean {suggestion}?")).into())
             }
-            None => Ok(Body::Skipped(
-                "this kind does not pass through the fleet, so create it in each member",
-            )),
+            None => Ok(Body::Skipped(NOT_FOR_THE_FLEET)),
         };
     };
     let mut problems = Problems::default();

@@ -6,6 +6,7 @@ mod document;
 mod error;
 mod exports;
 mod lines;
+mod ray_versions;
 pub mod references;
 mod schema;
 mod serve_config;
@@ -122,30 +123,8 @@ struct Reader<'a> {
 
 /// Reads and validates every document. `namespace` is the default for documents that have none.
 pub fn read(sources: &[Source<'_>], namespace: &str) -> Result<Input, Invalid> {
-    let input_error = |cause: String| {
-        let file = sources
-            .iter()
-            .take(MAX_REPORTED)
-            .map(|source| source.name)
-            .collect::<Vec<_>>()
-            .join(", ");
-        Invalid(vec![ManifestError {
-            file,
-            cause,
-            ..ManifestError::default()
-        }])
-    };
-    if sources.iter().map(|source| source.text.len()).sum::<usize>() > MAX_INPUT_BYTES {
-        return Err(input_error(format!("the input is larger than {MAX_INPUT_BYTES} bytes")));
-    }
-    let line_indexes = sources.iter().map(|_| OnceCell::new()).collect();
-    let mut reader = Reader {
-        sources,
-        line_indexes,
-        budget: Budget::default(),
-        errors: Vec::new(),
-        notices: Vec::new(),
-    };
+    let input_error = |cause| input_error(sources, cause);
+    let mut reader = Reader::new(sources)?;
     let documents = reader.read_documents(namespace).map_err(input_error)?;
     let services = reader.assemble(documents).map_err(input_error)?;
     if !reader.errors.is_empty() {
@@ -158,6 +137,37 @@ pub fn read(sources: &[Source<'_>], namespace: &str) -> Result<Input, Invalid> {
         services,
         notices: reader.notices,
     })
+}
+
+/// Validates the RayClusters of an input that has no service, and returns their names.
+pub fn read_clusters(sources: &[Source<'_>], namespace: &str) -> Result<Vec<ObjectKey>, Invalid> {
+    let mut reader = Reader::new(sources)?;
+    let documents = reader.read_documents(namespace);
+    let documents = documents.map_err(|cause| input_error(sources, cause))?;
+    let mut keys = Vec::new();
+    if !reader.errors.is_empty() || documents.iter().any(|(_, body)| matches!(body, Body::Service(_))) {
+        return Ok(keys);
+    }
+    for (origin, body) in documents {
+        if let Body::Cluster(key, problems) = body {
+            reader.add_errors(&origin, problems);
+            keys.push(key);
+        }
+    }
+    if reader.errors.is_empty() {
+        Ok(keys)
+    } else {
+        Err(Invalid(reader.errors))
+    }
+}
+
+fn input_error(sources: &[Source<'_>], cause: String) -> Invalid {
+    let names: Vec<_> = sources.iter().take(MAX_REPORTED).map(|source| source.name).collect();
+    Invalid(vec![ManifestError {
+        file: names.join(", "),
+        cause,
+        ..ManifestError::default()
+    }])
 }
 
 /// Like [`read`], for an object that did not come from a file. Its errors have no file or line.
@@ -173,7 +183,21 @@ pub fn read_object(name: &str, object: &serde_json::Value) -> Result<Input, Inva
         .map_err(|it| Invalid(it.0.into_iter().map(without_location).collect()))
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    fn new(sources: &'a [Source<'a>]) -> Result<Self, Invalid> {
+        if sources.iter().map(|source| source.text.len()).sum::<usize>() > MAX_INPUT_BYTES {
+            let cause = format!("the input is larger than {MAX_INPUT_BYTES} bytes");
+            return Err(input_error(sources, cause));
+        }
+        Ok(Self {
+            sources,
+            line_indexes: sources.iter().map(|_| OnceCell::new()).collect(),
+            budget: Budget::default(),
+            errors: Vec::new(),
+            notices: Vec::new(),
+        })
+    }
+
     fn locate(&self, origin: &Origin, Problem { field, cause }: Problem) -> ManifestError {
         let Source { name, text } = self.sources[origin.source];
         let field = if origin.is_plain_ray_service {
@@ -212,6 +236,10 @@ impl Reader<'_> {
         {
             self.notices.push(self.locate(origin, problem).to_string());
         }
+    }
+
+    fn skip(&mut self, origin: &Origin, reason: &str) {
+        self.add_notices(origin, Problem::new("", format_args!("skipped; {reason}")));
     }
 
     /// Fails only when the budget is spent. Other errors are collected.
@@ -264,7 +292,11 @@ impl Reader<'_> {
         for (origin, body) in documents {
             let is_repeated = match body {
                 Body::Skipped(reason) => {
-                    self.add_notices(&origin, Problem::new("", format_args!("skipped; {reason}")));
+                    self.skip(&origin, reason);
+                    false
+                }
+                Body::Cluster(..) => {
+                    self.skip(&origin, document::NOT_FOR_THE_FLEET);
                     false
                 }
                 Body::Companion(it) => {
@@ -304,8 +336,7 @@ impl Reader<'_> {
         }
         for (key, (origin, data)) in config_maps {
             if !referenced.contains(&key) {
-                let notice = Problem::new("", "skipped; no service of its namespace in this input names it");
-                self.add_notices(&origin, notice);
+                self.skip(&origin, "no service of its namespace in this input names it");
             } else if let Err(problems) = data {
                 self.add_errors(&origin, problems);
             }

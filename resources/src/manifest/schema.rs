@@ -3,7 +3,10 @@
 
 use std::sync::LazyLock;
 
-use k8s_openapi::api::core::v1::{PodTemplateSpec, Service};
+use k8s_openapi::api::{
+    core::v1::{PodTemplateSpec, Service},
+    networking::v1::{NetworkPolicyEgressRule, NetworkPolicyIngressRule},
+};
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde_json::Value;
 
@@ -21,6 +24,8 @@ fn schema_of<T: JsonSchema>() -> Value {
 static RAY_SERVICE: LazyLock<Value> = LazyLock::new(schema_of::<RayServiceSpec>);
 static POD_TEMPLATE: LazyLock<Value> = LazyLock::new(schema_of::<PodTemplateSpec>);
 static SERVICE: LazyLock<Value> = LazyLock::new(schema_of::<Service>);
+static INGRESS_RULES: LazyLock<Value> = LazyLock::new(schema_of::<Vec<NetworkPolicyIngressRule>>);
+static EGRESS_RULES: LazyLock<Value> = LazyLock::new(schema_of::<Vec<NetworkPolicyEgressRule>>);
 
 #[derive(Default)]
 pub struct Diagnostics {
@@ -39,7 +44,15 @@ pub fn check_ray_service(ray_service: &Value) -> Diagnostics {
         let Diagnostics { errors, warnings } = super::serve_config::check(config.json());
         diagnostics.errors.nest("serveConfigV2", errors);
         diagnostics.warnings.nest("serveConfigV2", warnings);
+        let lacking = super::ray_versions::check(&ray_service["rayClusterConfig"], config.json());
+        diagnostics.warnings.0.extend(lacking.0);
     }
+    diagnostics
+}
+
+pub fn check_ray_cluster(spec: &Value) -> Diagnostics {
+    let mut diagnostics = Diagnostics::default();
+    diagnostics.check(spec, &RAY_SERVICE["properties"]["rayClusterConfig"], "", false);
     diagnostics
 }
 
@@ -95,6 +108,8 @@ impl Diagnostics {
             match name.as_str() {
                 "template" if !is_kubernetes => self.check(field, &POD_TEMPLATE, &path, true),
                 "serveService" | "headService" => self.check(field, &SERVICE, &path, true),
+                "ingressRules" => self.check(field, &INGRESS_RULES, &path, true),
+                "egressRules" => self.check(field, &EGRESS_RULES, &path, true),
                 _ => self.check(field, field_schema, &path, is_kubernetes),
             }
         }

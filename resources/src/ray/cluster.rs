@@ -7,7 +7,10 @@ use k8s_openapi::api::{core::v1::Service, networking::v1::IngressTLS};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{AuthOptions, AutoscalerOptions, Embedded, FaultToleranceOptions, is_default, pod::PodTemplate};
+use super::{
+    AuthOptions, AutoscalerOptions, ClusterUpgradeStrategy, Embedded, FaultToleranceOptions, NetworkPolicyOptions,
+    TlsOptions, is_default, pod::PodTemplate,
+};
 use crate::Unknown;
 
 /// The value of `managedBy` that leaves an object to the cluster's Ray operator.
@@ -63,6 +66,12 @@ pub struct RayClusterSpec {
     pub autoscaler_options: Option<AutoscalerOptions>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gcs_fault_tolerance_options: Option<FaultToleranceOptions>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tls_options: Option<TlsOptions>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network_policy: Option<NetworkPolicyOptions>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub upgrade_strategy: Option<ClusterUpgradeStrategy>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub head_service_annotations: BTreeMap<String, String>,
     /// While true, every pod of the cluster is removed.
@@ -198,15 +207,16 @@ pub fn is_managed_elsewhere(managed_by: Option<&str>) -> bool {
     managed_by.is_some_and(|manager| manager != OPERATOR)
 }
 
+/// The major and the minor number of a `rayVersion`.
+pub fn minor_version(version: &str) -> Option<(u32, u32)> {
+    let mut parts = version.split('.').map(|part| part.parse().ok());
+    Some((parts.next()??, parts.next()??))
+}
+
 impl RayClusterSpec {
     /// Whether `rayVersion` is at least `major.minor`. `None` if it is missing or is free text, such as `nightly`.
     pub fn ray_is_at_least(&self, major: u32, minor: u32) -> Option<bool> {
-        let mut parts = self
-            .ray_version
-            .as_deref()?
-            .split('.')
-            .map(|part| part.parse::<u32>().ok());
-        Some((parts.next()??, parts.next()??) >= (major, minor))
+        Some(minor_version(self.ray_version.as_deref()?)? >= (major, minor))
     }
 
     pub fn auth_mode(&self) -> Option<&str> {
@@ -215,6 +225,16 @@ impl RayClusterSpec {
             .mode
             .as_deref()
             .filter(|mode| !mode.is_empty())
+    }
+
+    pub fn uses_tls(&self) -> bool {
+        self.tls_options.as_ref().is_some_and(|tls| tls.enabled)
+    }
+
+    /// Whether an edit of a template replaces every pod.
+    pub fn recreates_pods(&self) -> bool {
+        let strategy = self.upgrade_strategy.as_ref();
+        strategy.is_some_and(|strategy| strategy.kind.as_deref() == Some("Recreate"))
     }
 
     pub fn autoscaler_version(&self) -> Option<&str> {

@@ -7,6 +7,7 @@ pub(crate) mod dependency;
 mod embedded;
 pub mod healing;
 pub mod labels;
+mod network_policy;
 mod options;
 pub mod pod;
 mod probe;
@@ -22,7 +23,7 @@ pub use cluster::*;
 pub use cluster_status::*;
 pub use dependency::Dependency;
 pub use embedded::Embedded;
-
+pub use network_policy::*;
 pub use options::*;
 pub use probe::Probe;
 pub use requirements::{GroupRequirements, Requirements};

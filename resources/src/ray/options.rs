@@ -103,6 +103,24 @@ impl Credential {
     }
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TlsOptions {
+    /// Has Ray's processes use mutual TLS among themselves, with a CA that is made for this RayCluster.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub enabled: bool,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ClusterUpgradeStrategy {
+    /// `Recreate` replaces every pod when a template changes. `None`, the default, leaves running pods as they are.
+    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
 /// The default resources of the autoscaler's container.
 pub fn autoscaler_resources() -> serde_json::Value {
     let allowance = serde_json::json!({"cpu": "500m", "memory": "512Mi"});

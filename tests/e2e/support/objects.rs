@@ -64,6 +64,31 @@ pub fn pending(service: &Value) -> &str {
     text(&service["status"]["pendingServiceStatus"]["rayClusterName"])
 }
 
+/// Defines a kind of another project's, with no schema but with a status.
+pub async fn define_kind(member: &Member, api_version: &str, kind: &str, plural: &str) -> Result<()> {
+    let (group, version) = api_version.split_once('/').context("no group")?;
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let version =
+        json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+    let scope = if kind.ends_with("Class") {
+        "Cluster"
+    } else {
+        "Namespaced"
+    };
+    let spec =
+        json!({"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}, "versions": [version]});
+    let annotations = json!({"api-approved.kubernetes.io": "unapproved, a test's"});
+    let metadata = json!({"name": format!("{plural}.{group}"), "annotations": annotations});
+    let kind = "CustomResourceDefinition";
+    member
+        .apply(&json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": kind, "metadata": metadata, "spec": spec}))
+        .await?;
+    member
+        .kubectl(&["wait", "--for=condition=Established", "crds", "--all"])
+        .await
+        .map(drop)
+}
+
 pub trait Objects {
     async fn until_object(&self, what: &str, how: &str, test: impl Fn(&Value) -> bool) -> Result<Value>;
     async fn until_count(&self, kinds: &str, count: usize) -> Result<Vec<Value>>;

@@ -4,7 +4,7 @@ use std::{panic::AssertUnwindSafe, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::{FutureExt, future::LocalBoxFuture};
-use rayfleet_lab::{Fleet, Lab, until};
+use rayfleet_lab::{Fleet, Lab, example::RAY_VERSION, until};
 use rayfleet_proto::ListServicesRequest;
 use tokio::time::Instant;
 
@@ -28,6 +28,8 @@ pub struct Test {
     pub name: String,
     fleet_kind: FleetKind,
     function: Arc<TestFn>,
+    /// `None` for the lab's main one.
+    ray_version: Option<&'static str>,
 }
 
 impl Test {
@@ -40,10 +42,21 @@ impl Test {
             name: name.into(),
             fleet_kind,
             function: Arc::new(function),
+            ray_version: None,
+        }
+    }
+
+    pub fn on_ray(self, version: &'static str) -> Self {
+        Self {
+            name: format!("{}_on_ray_{}", self.name, version.replace('.', "_")),
+            ray_version: Some(version),
+            ..self
         }
     }
 
     async fn run_in(&self, fleet: &mut Fleet) -> Result<()> {
+        *RAY_VERSION.lock() = self.ray_version;
+        self.ray_version.map(|it| fleet.lab.require_ray(it)).transpose()?;
         if self.fleet_kind != FleetKind::ThreeClusters {
             return (self.function)(fleet).await;
         }

@@ -122,6 +122,7 @@ pub static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
         POST "/authority/rotate" unary rotate_authority;
         GET "/backup" stream backup;
         GET "/differences" unary list_differences;
+        GET "/findings" unary diagnose;
     };
     let calls: Vec<_> = POOL
         .services()

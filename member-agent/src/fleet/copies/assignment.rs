@@ -6,7 +6,7 @@ use anyhow::Result;
 use kube::{Resource, ResourceExt};
 use rayfleet_proto::{Assignment, Position};
 use rayfleet_resources::ray::{
-    RayService, RayServiceSpec, ServeConfig, Split,
+    INCREMENTAL_UPGRADE, RayService, RayServiceSpec, ServeConfig, Split,
     annotations::{KEPT_CLUSTER, MIN_REPLICAS, SPLIT, TRACEPARENT},
     sizing::MinReplicas,
 };
@@ -116,6 +116,10 @@ pub fn ray_service(
     } = applier;
     delivery.attach_to(&mut spec);
     let mut spec: RayServiceSpec = serde_json::from_value(spec)?;
+    // The fleet takes the steps. KubeRay's own would override `target_capacity`, and shrink the RayCluster that has the traffic.
+    if spec.upgrade_kind() == INCREMENTAL_UPGRADE {
+        spec.upgrade_strategy = None;
+    }
     let mut labels = json!(assignment.labels);
     let mut annotations = json!(assignment.annotations);
     // The control plane may lower a woken copy only once it knows that it was woken.

@@ -2,6 +2,7 @@
 
 mod devices;
 mod pools;
+mod quotas;
 
 use std::{
     collections::BTreeMap,
@@ -14,7 +15,7 @@ use std::{
 
 use k8s_openapi::api::core::v1 as core;
 use kube::{Resource, ResourceExt, api::ObjectMeta, runtime::watcher::Config};
-use rayfleet_proto::{self as proto, BoundPods, ClaimTemplate, InventoryUpdate, ServiceRef};
+use rayfleet_proto::{self as proto, BoundPods, ClaimTemplate, InventoryUpdate, Quota, ServiceRef};
 use rayfleet_resources::{
     names::ObjectKey,
     ray::{RayService, labels},
@@ -118,12 +119,14 @@ struct Summary {
     nodes: BTreeMap<String, proto::Node>,
     bound: Vec<BoundPods>,
     claim_templates: Vec<ClaimTemplate>,
+    quotas: Vec<Quota>,
 }
 
 pub struct Inventory {
     caches: Arc<Caches>,
     pools: Vec<NodePool>,
     watched: OnceCell<Watched>,
+    quotas: OnceCell<Arc<Cache<core::ResourceQuota>>>,
     has_changed: AtomicBool,
 }
 
@@ -141,8 +144,10 @@ impl Inventory {
             caches,
             pools,
             watched: OnceCell::new(),
+            quotas: OnceCell::new(),
             has_changed: AtomicBool::new(false),
         });
+        tokio::spawn(inventory.clone().watch_quotas());
         if !inventory.caches.scope.is_whole_cluster() {
             return inventory;
         }
@@ -174,17 +179,29 @@ impl Inventory {
         inventory
     }
 
+    async fn watch_quotas(self: Arc<Self>) {
+        let Caches { scope, client, .. } = &*self.caches;
+        let start = || Cache::within(scope, client, Config::default(), quotas::keep_unscoped);
+        let quotas = self.quotas.get_or_init(start).await;
+        let inventory = self.clone();
+        let on_change = move || inventory.has_changed.store(true, Ordering::Relaxed);
+        on_change();
+        quotas.on_any_change(on_change.clone());
+        // The pods that a quota has counted may reach their cache after it has.
+        self.caches.pods.on_any_change(on_change);
+    }
+
     pub fn update(&self, last_sent: &mut LastSent) -> Option<InventoryUpdate> {
         let complete = last_sent.at.is_none();
         let is_due = last_sent.at.is_none_or(|at| at.elapsed() >= SHORTEST_PERIOD);
         if !is_due || !(self.has_changed.swap(false, Ordering::Relaxed) || complete) {
             return None;
         }
-        let summary = self
-            .watched
-            .get()
-            .map(|watched| self.summarize(watched))
-            .unwrap_or_default();
+        let of_nodes = self.watched.get().map(|watched| self.summarize(watched));
+        let summary = Summary {
+            quotas: self.summarize_quotas(),
+            ..of_nodes.unwrap_or_default()
+        };
         last_sent.at = Some(Instant::now());
         if !complete && summary == last_sent.summary {
             return None;
@@ -201,6 +218,7 @@ impl Inventory {
             removed_nodes: removed.cloned().collect(),
             bound: summary.bound.clone(),
             claim_templates: summary.claim_templates.clone(),
+            quotas: summary.quotas.clone(),
         };
         last_sent.summary = summary;
         Some(update)
@@ -219,7 +237,7 @@ impl Inventory {
             if let Some(node) = nodes.get_mut(&pod.spec.node) {
                 scheduling::combine(&mut node.free, &pod.spec.requests, u64::saturating_sub);
             }
-            if let Some((service, group)) = self.owner_and_group(&pod) {
+            if let Some((service, group)) = self.owner_and_group(&*pod) {
                 count_pod(bound.entry(service).or_default(), &pod, group, &templates);
             }
         }
@@ -233,7 +251,6 @@ impl Inventory {
             .flat_map(|(index, pool)| pool.spare_nodes(index, &nodes))
             .collect();
         nodes.extend(spare.into_iter().map(|node| (node.name.clone(), node)));
-        let reference = |key: ObjectKey| Some(ServiceRef::new(key.namespace, key.name));
         let bound = bound.into_iter().map(|(key, pods)| BoundPods {
             service: reference(key),
             ..pods
@@ -246,10 +263,39 @@ impl Inventory {
             nodes,
             bound: bound.collect(),
             claim_templates: claim_templates.collect(),
+            quotas: Vec::new(),
         }
     }
 
-    fn owner_and_group(&self, pod: &ScheduledPod) -> Option<(ObjectKey, String)> {
+    fn summarize_quotas(&self) -> Vec<Quota> {
+        let free = quotas::free_by_namespace(&self.quotas.get().map(|cache| cache.all()).unwrap_or_default());
+        let mut admitted = BTreeMap::<String, BTreeMap<ObjectKey, BoundPods>>::new();
+        for pod in self.caches.pods.all() {
+            if let Some(namespace) = pod
+                .namespace()
+                .filter(|it| free.contains_key(it) && !is_deleting(&*pod))
+                && let Some((service, group)) = self.owner_and_group(&*pod)
+            {
+                let pods = admitted.entry(namespace).or_default().entry(service).or_default();
+                *pods.groups.entry(group).or_default() += 1;
+            }
+        }
+        let quotas = free.into_iter().map(|(namespace, free)| {
+            let services = admitted.remove(&namespace).into_iter().flatten();
+            let admitted = services.map(|(key, pods)| BoundPods {
+                service: reference(key),
+                ..pods
+            });
+            Quota {
+                namespace,
+                free,
+                admitted: admitted.collect(),
+            }
+        });
+        quotas.collect()
+    }
+
+    fn owner_and_group(&self, pod: &impl Resource) -> Option<(ObjectKey, String)> {
         let name = pod.labels().get(labels::CLUSTER)?.clone();
         let cluster = self.caches.ray_clusters.get(&ObjectKey { name, ..key_of(pod) })?;
         let pinned = super::pinned_clusters::is_pinned(&cluster).then(|| key_of(&*cluster).pinned_cluster_key());
@@ -258,6 +304,10 @@ impl Inventory {
             pod.labels().get(labels::GROUP)?.clone(),
         ))
     }
+}
+
+fn reference(key: ObjectKey) -> Option<ServiceRef> {
+    Some(ServiceRef::new(key.namespace, key.name))
 }
 
 fn count_pod(bound: &mut BoundPods, pod: &ScheduledPod, group: String, templates: &BTreeMap<ObjectKey, Amounts>) {

@@ -17,6 +17,8 @@ use crate::{
     ray::cluster::{GCS_PORT, ParsedCluster},
 };
 
+pub const CONTAINER: &str = "autoscaler";
+
 pub struct Permissions {
     /// `None` if the head's template names an account.
     pub account: Option<Value>,
@@ -105,7 +107,7 @@ fn container(parsed: &ParsedCluster<'_>) -> Container {
 
     let own = |list: Vec<String>, default: Vec<String>| if list.is_empty() { default } else { list };
     let mut fields = json!({
-        "name": "autoscaler",
+        "name": CONTAINER,
         "image": options.image.map(Value::from).or(parsed.head.ray.other.get("image").cloned()),
         "imagePullPolicy": options.image_pull_policy.as_deref().unwrap_or("IfNotPresent"),
         "command": own(options.command, bash()),

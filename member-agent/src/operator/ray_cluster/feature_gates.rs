@@ -1,4 +1,4 @@
-//! Switches for teams whose tooling needs KubeRay's older status.
+//! The operator's switches, with KubeRay's names where it has them.
 
 use std::str::FromStr;
 
@@ -6,6 +6,8 @@ use std::str::FromStr;
 pub struct FeatureGates {
     pub status_conditions: bool,
     pub unhealthy_state: bool,
+    /// Off by default: a tenant's rules could let in what the cluster's own policies keep out.
+    pub network_policy: bool,
 }
 
 impl Default for FeatureGates {
@@ -13,6 +15,7 @@ impl Default for FeatureGates {
         Self {
             status_conditions: true,
             unhealthy_state: true,
+            network_policy: false,
         }
     }
 }
@@ -28,7 +31,12 @@ impl FromStr for FeatureGates {
             let gate = match name.trim() {
                 "RayClusterStatusConditions" => &mut gates.status_conditions,
                 "UnhealthyState" => &mut gates.unhealthy_state,
-                _ => return Err(format!("{name:?} is not RayClusterStatusConditions or UnhealthyState")),
+                "RayClusterNetworkPolicy" => &mut gates.network_policy,
+                _ => {
+                    return Err(format!(
+                        "{name:?} is not RayClusterStatusConditions, UnhealthyState or RayClusterNetworkPolicy"
+                    ));
+                }
             };
             *gate = value
                 .trim()

@@ -31,7 +31,7 @@ pub fn build(parsed: &ParsedCluster<'_>, existing: Option<String>) -> Option<Val
         }
         None => ("/".to_owned(), "Prefix"),
     };
-    let service = services::head_builder(parsed).spec;
+    let service = services::head_builder(parsed, parsed.cluster.spec.head_group_spec.head_service.as_ref()).spec;
     let port = service["ports"]
         .as_array()
         .into_iter()

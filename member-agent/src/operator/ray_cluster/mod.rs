@@ -6,7 +6,9 @@ mod deletion;
 mod disruption_budget;
 mod expectations;
 mod feature_gates;
+mod gang;
 mod ingress;
+mod network_policies;
 mod orphaned_workers;
 mod pod;
 mod pod_writes;
@@ -14,31 +16,36 @@ mod prerequisites;
 pub mod redis;
 mod scale;
 pub mod services;
+mod settings;
 mod status;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
+use k8s_openapi::api::{core::v1::Pod, networking::v1::NetworkPolicy};
+use kube::{ResourceExt, runtime::watcher::Config};
 use rayfleet_reasons::member::{NormalEvent, ReplicaFailureReason, WarningEvent};
 use rayfleet_resources::{
     names::ObjectKey,
     ray::{RayCluster, RayClusterStatus, is_managed_elsewhere, labels},
 };
+use serde_json::Value;
 use tokio::time::Instant;
 
 use self::{
     expectations::Expectations,
+    feature_gates::FeatureGates,
+    gang::BatchScheduler,
     pod_writes::{GroupBackoffs, PodWriter},
     status::{Observed, ReplicaFailure},
 };
-pub use self::{feature_gates::FeatureGates, pod::TEMPLATE_ANNOTATION};
+pub use self::{pod::TEMPLATE_ANNOTATION, settings::Settings};
 use crate::{
-    kubernetes::{Caches, Next, Reconcile, Workers, controller, ensure, is_deleting, key_of, owner_key, write},
+    kubernetes::{Cache, Caches, Next, Reconcile, Workers, controller, ensure, is_deleting, key_of, owner_key, write},
     ray::cluster::{ParsedCluster, head_service_name},
 };
 
@@ -46,9 +53,10 @@ use crate::{
 const TICK: Duration = Duration::from_secs(2);
 
 pub struct Reconciler {
-    pub caches: Arc<Caches>,
-    pub domain: String,
-    pub gates: FeatureGates,
+    caches: Arc<Caches>,
+    settings: Settings,
+    /// `None` while their feature gate is off.
+    policies: Option<Arc<Cache<NetworkPolicy>>>,
 }
 
 #[derive(Default)]
@@ -58,24 +66,45 @@ pub struct State {
     expectations: Expectations,
     backoffs: GroupBackoffs,
     orphaned_workers: orphaned_workers::OrphanedWorkers,
+    /// As it was last written.
+    pod_group: Option<Value>,
 }
 
-pub fn watch_objects(caches: &Caches, workers: &Arc<Workers<Reconciler>>) {
-    caches
-        .ray_clusters
-        .listen(workers.waker(|cluster| Some(key_of(cluster))));
-    caches.pods.listen(workers.waker(owner_key::<RayCluster>));
-    caches.services.listen(workers.waker(owner_key::<RayCluster>));
-    caches.ingresses.listen(workers.waker(owner_key::<RayCluster>));
-    caches.disruption_budgets.listen(workers.waker(owner_key::<RayCluster>));
-    let (clusters, workers) = (caches.ray_clusters.clone(), workers.clone());
-    caches.disruption_budgets.listen(move |budget| {
-        if disruption_budget::is_users(budget) {
-            let namespace = key_of(budget).namespace;
-            let neighbours = clusters.keys().into_iter().filter(|key| key.namespace == namespace);
-            neighbours.for_each(|key| workers.wake(key));
+impl Reconciler {
+    pub async fn new(caches: Arc<Caches>, settings: Settings) -> Self {
+        let mut policies = None;
+        if settings.feature_gates.network_policy {
+            let of_clusters = Config::default().labels(labels::CLUSTER);
+            policies = Some(Cache::within(&caches.scope, &caches.client, of_clusters, Some).await);
         }
-    });
+        Self {
+            caches,
+            settings,
+            policies,
+        }
+    }
+
+    pub fn watch_objects(&self, workers: &Arc<Workers<Self>>) {
+        let caches = &self.caches;
+        if let Some(policies) = &self.policies {
+            policies.listen(workers.waker(owner_key::<RayCluster>));
+        }
+        caches
+            .ray_clusters
+            .listen(workers.waker(|cluster| Some(key_of(cluster))));
+        caches.pods.listen(workers.waker(owner_key::<RayCluster>));
+        caches.services.listen(workers.waker(owner_key::<RayCluster>));
+        caches.ingresses.listen(workers.waker(owner_key::<RayCluster>));
+        caches.disruption_budgets.listen(workers.waker(owner_key::<RayCluster>));
+        let (clusters, workers) = (caches.ray_clusters.clone(), workers.clone());
+        caches.disruption_budgets.listen(move |budget| {
+            if disruption_budget::is_users(budget) {
+                let namespace = key_of(budget).namespace;
+                let neighbours = clusters.keys().into_iter().filter(|key| key.namespace == namespace);
+                neighbours.for_each(|key| workers.wake(key));
+            }
+        });
+    }
 }
 
 /// A RayJob's cluster lives and dies by its job, which the agent does not run.
@@ -131,9 +160,9 @@ impl Reconcile for Reconciler {
                 self.reconcile_network(&parsed, &mut failures).await;
                 let writer = PodWriter {
                     caches: &self.caches,
-                    domain: &self.domain,
-                    gates: self.gates,
+                    settings: &self.settings,
                     parsed: &parsed,
+                    may_create: self.prepare_for_pods(&parsed, state, &mut failures).await,
                 };
                 writer.reconcile_pods(&pods, state, &mut failures).await;
                 if parsed.is_for_serve() {
@@ -184,6 +213,23 @@ impl Failures {
 }
 
 impl Reconciler {
+    /// Returns whether pods may be made. One must never run without the isolation or the gang that it was promised.
+    async fn prepare_for_pods(&self, parsed: &ParsedCluster<'_>, state: &mut State, failures: &mut Failures) -> bool {
+        let isolated = network_policies::reconcile(&self.caches, self.policies.as_ref(), parsed).await;
+        if !failures.record(ReplicaFailureReason::FailedCreateNetworkPolicy, isolated) {
+            return false;
+        }
+        let wanted = (self.settings.batch_scheduler == Some(BatchScheduler::Volcano)).then(|| gang::pod_group(parsed));
+        if let Some(group) = wanted.as_ref().filter(|_| wanted != state.pod_group) {
+            let applied = gang::apply_pod_group(&self.caches.client, group).await;
+            if !failures.record(ReplicaFailureReason::FailedCreatePodGroup, applied) {
+                return false;
+            }
+        }
+        state.pod_group = wanted;
+        true
+    }
+
     async fn reconcile_network(&self, parsed: &ParsedCluster<'_>, failures: &mut Failures) {
         let caches = &self.caches;
         let cluster = parsed.cluster;
@@ -250,7 +296,7 @@ impl Reconciler {
             head_service: head_service.as_deref(),
             fault,
         };
-        let Some(status) = status::next(cluster, &observed, self.gates, Timestamp::now()) else {
+        let Some(status) = status::next(cluster, &observed, self.settings.feature_gates, Timestamp::now()) else {
             return Ok(());
         };
         if !write::status(&self.caches.client, cluster, &status).await? {

@@ -13,8 +13,9 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::{
-    Failures, FeatureGates, State,
+    Failures, Settings, State,
     expectations::Expectations,
+    gang,
     pod::{self, PodSlot},
     prerequisites, redis,
     scale::{self, Creation, Removal},
@@ -51,9 +52,9 @@ impl GroupBackoffs {
 
 pub struct PodWriter<'a> {
     pub caches: &'a Caches,
-    pub domain: &'a str,
-    pub gates: FeatureGates,
+    pub settings: &'a Settings,
     pub parsed: &'a ParsedCluster<'a>,
+    pub may_create: bool,
 }
 
 impl PodWriter<'_> {
@@ -64,7 +65,7 @@ impl PodWriter<'_> {
         if cluster.spec.suspend || is_suspending {
             state.backoffs.0.clear();
             // The condition is saved first, so that a restart in the middle still finishes the job.
-            if !is_suspending && self.gates.status_conditions {
+            if !is_suspending && self.settings.feature_gates.status_conditions {
                 return;
             }
             for removal in &scale::remove_all(all, now) {
@@ -109,7 +110,7 @@ impl PodWriter<'_> {
         for creation in changes
             .creations
             .iter()
-            .filter(|creation| head_has_left || !creation.group.is_head())
+            .filter(|creation| self.may_create && (head_has_left || !creation.group.is_head()))
         {
             let group = creation.group;
             if state
@@ -187,7 +188,10 @@ impl PodWriter<'_> {
                     host,
                     head,
                 };
-                let wanted = pod::build(self.parsed, &slot, self.domain);
+                let mut wanted = pod::build(self.parsed, &slot, &self.settings.cluster_domain);
+                if let Some(scheduler) = self.settings.batch_scheduler {
+                    gang::add_to_pod(scheduler, self.parsed, group, &mut wanted);
+                }
                 let prefix = wanted["metadata"]["generateName"].as_str().unwrap_or_default();
                 let created = write::create::<Pod>(&self.caches.client, &wanted).await;
                 let created = created

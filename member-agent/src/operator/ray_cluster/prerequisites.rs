@@ -1,4 +1,4 @@
-//! The Secret and the RBAC objects that a head needs before it can start.
+//! The Secrets and the RBAC objects that a head needs before it can start.
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::{
@@ -8,7 +8,7 @@ use k8s_openapi::api::{
 use rayfleet_resources::ray::RayCluster;
 use serde_json::Value;
 
-use super::{auth, autoscaler};
+use super::{auth, autoscaler, tls};
 use crate::{
     kubernetes::{
         Caches,
@@ -23,6 +23,7 @@ use crate::{
 pub async fn prepare_for_head(caches: &Caches, parsed: &ParsedCluster<'_>) -> Result<()> {
     let cluster = parsed.cluster;
     create_unless_present::<Secret>(caches, cluster, auth::generated_secret(parsed)).await?;
+    create_unless_present::<Secret>(caches, cluster, tls::generated_secret(parsed)?).await?;
     let Some(permissions) = autoscaler::permissions(parsed) else {
         return Ok(());
     };

@@ -120,6 +120,16 @@ pub fn changes<'a>(
         ..Changes::default()
     };
     let mut unclaimed: Vec<&Pod> = all.iter().map(Arc::as_ref).filter(|pod| !is_deleting(*pod)).collect();
+    if parsed.cluster.spec.recreates_pods() {
+        let templates: HashSet<_> = parsed.groups().map(|group| template_digest(parsed, group)).collect();
+        let is_outdated = |pod: &&Pod| made_from(pod).is_some_and(|template| !templates.contains(template));
+        if unclaimed.iter().any(is_outdated) {
+            // The outdated ones go last, so that a restart in the middle still finishes the job.
+            unclaimed.sort_by_key(is_outdated);
+            changes.removals.extend(removals(unclaimed, "a template has changed"));
+            return changes;
+        }
+    }
     for group in parsed.groups() {
         let is_in_group = |pod: &mut &Pod| {
             if group.is_head() {
@@ -210,12 +220,12 @@ fn plan_group<'a>(
     // Only the autoscaler knows which workers are idle, so under it the surplus is for it to name.
     if kept.len() > wanted && (group.is_head() || !parsed.cluster.spec.enable_in_tree_autoscaling) {
         kept.sort_by_cached_key(|replica| {
-            let all = |test: fn(&Pod) -> bool| Reverse(replica.iter().all(|pod| test(pod)));
+            let all = |test: &dyn Fn(&Pod) -> bool| Reverse(replica.iter().all(|pod| test(pod)));
             let has_failure = replica.iter().any(|pod| pod_failure::of(pod, now).is_some());
             (
-                all(pods::is_ready),
+                all(&|pod| pod_failure::has_working_ray(pod, now)),
                 has_failure,
-                all(pods::is_running),
+                all(&pods::is_running),
                 index(replica),
                 pods::created(replica[0]),
             )
@@ -234,6 +244,11 @@ fn plan_group<'a>(
         index,
         early_deaths: early_deaths.pop().unwrap_or(0),
     }));
+}
+
+/// The digest of the pod's template. `None` if KubeRay made it.
+fn made_from(pod: &Pod) -> Option<&String> {
+    pod.annotations().get(TEMPLATE_ANNOTATION)
 }
 
 fn index(replica: &Replica<'_>) -> Option<u32> {
@@ -268,13 +283,10 @@ fn replicas<'a>(group: &Group<'_>, group_pods: Vec<&'a Pod>) -> Vec<Replica<'a>>
 /// An unschedulable pod is not stuck while its template is current: it is what makes a node autoscaler add a node.
 fn why_stuck(pod: &Pod, template: &str, now: Timestamp) -> Option<&'static str> {
     // A sidecar's failure is reported, but is no reason to end a Ray that works.
-    if pods::ray_status(pod).is_some_and(|ray| ray.ready) {
+    if pod_failure::has_working_ray(pod, now) {
         return None;
     }
-    let is_outdated = pod
-        .annotations()
-        .get(TEMPLATE_ANNOTATION)
-        .is_some_and(|made_from| made_from != template);
+    let is_outdated = made_from(pod).is_some_and(|made_from| made_from != template);
     let since = |kind| {
         pods::condition(pod, kind)
             .and_then(|it| it.last_transition_time.as_ref())

@@ -100,8 +100,7 @@ fn service_type<'a>(parsed: &'a ParsedCluster<'_>) -> &'a str {
     chosen.filter(|kind| !kind.is_empty()).unwrap_or("ClusterIP")
 }
 
-pub fn head_builder(parsed: &ParsedCluster<'_>) -> ServiceBuilder {
-    let users = parsed.cluster.spec.head_group_spec.head_service.as_ref();
+pub fn head_builder(parsed: &ParsedCluster<'_>, users: Option<&Embedded<Service>>) -> ServiceBuilder {
     let selector = json!({labels::CLUSTER: parsed.name, labels::NODE_TYPE: labels::HEAD});
     let mut builder = ServiceBuilder::new(users, service_type(parsed), selector);
     let mut ports = builder.take_ports();
@@ -144,7 +143,7 @@ pub fn serve_builder(parsed: &ParsedCluster<'_>, users: Option<&Embedded<Service
 pub fn all(parsed: &ParsedCluster<'_>) -> Vec<Value> {
     let cluster = parsed.cluster;
     let name = &parsed.name;
-    let mut head = head_builder(parsed);
+    let mut head = head_builder(parsed, cluster.spec.head_group_spec.head_service.as_ref());
     let mut head_labels = parsed.head_labels();
     for (name, value) in &cluster.spec.head_service_annotations {
         head.annotations[name] = value.clone().into();

@@ -53,6 +53,19 @@ pub fn serve_service(caches: &Caches, service: &RayService) -> Option<Arc<Servic
     owned.into_iter().max_by_key(|owned| key_of(&**owned) == key)
 }
 
+/// Two RayClusters cannot share a name, so such a Service belongs to the RayService, and follows the active one.
+fn named_head_service(service: &RayService) -> Option<&Embedded<Service>> {
+    let template = service.spec.ray_cluster_config.head_group_spec.head_service.as_ref();
+    template.filter(|template| template.name().is_some())
+}
+
+pub fn is_head_service(service: &Service) -> bool {
+    service
+        .labels()
+        .get(labels::NODE_TYPE)
+        .is_some_and(|it| it == labels::HEAD)
+}
+
 pub fn is_serve_service(service: &Service) -> bool {
     [labels::SERVE, labels::ORIGIN_KIND]
         .iter()
@@ -78,6 +91,7 @@ pub fn cluster(service: &RayService, name: &str, record: &Record, config: &Serve
     let labels = origin_labels(service, json!(service.labels()));
     let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
     let mut spec = service.spec.ray_cluster_config.clone();
+    spec.head_group_spec.head_service.take_if(|it| it.name().is_some());
     if let Some(share) = &record.worker_share {
         share.apply_to_new(&mut spec);
     }
@@ -97,12 +111,14 @@ pub fn stable_services(service: &RayService, active: &ParsedCluster<'_>) -> [Val
     let serve_labels = json!({labels::SERVE: format!("{name}-serve")});
     let selector = json!({labels::CLUSTER: active.name, labels::SERVE: "true"});
     let serve = services::serve_builder(active, service.spec.serve_service.as_ref(), selector);
+    let named = named_head_service(service);
+    let head = services::head_builder(
+        active,
+        named.or(active.cluster.spec.head_group_spec.head_service.as_ref()),
+    );
+    let head_name = (named.and_then(Embedded::name)).map_or_else(|| format!("{name}-head-svc"), str::to_owned);
     [
-        services::head_builder(active).finish(
-            service,
-            &format!("{name}-head-svc"),
-            origin_labels(service, head_labels),
-        ),
+        head.finish(service, &head_name, origin_labels(service, head_labels)),
         serve.finish(
             service,
             &serve_service_key(service).name,

@@ -8,6 +8,7 @@ mod code_settings;
 mod decide;
 mod desired;
 mod head;
+mod idle_workers;
 mod observer;
 mod pass;
 mod record;

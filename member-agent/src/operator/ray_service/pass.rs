@@ -22,7 +22,7 @@ use super::{
     worker_share::WorkerShare,
 };
 use crate::{
-    kubernetes::{Caches, ensure, key_of, write},
+    kubernetes::{Caches, ensure, is_controlled_by, key_of, write},
     ray::cluster::ParsedCluster,
     serve::{
         ServeMonitor,
@@ -383,8 +383,13 @@ impl<'a> Pass<'a> {
             parsed => parsed?,
         };
         let [head, serve] = children::stable_services(self.service, &parsed);
-        let serve_key = ensure::key(&serve);
-        ensure::service(caches, self.service, head).await?;
+        let keys = [&head, &serve].map(ensure::key);
+        // A RayCluster that an older KubeRay made has the named Service as its own, until it is deleted.
+        let live = caches.services.get(&keys[0]);
+        let mut clusters = self.cluster_set.clusters.iter();
+        if !live.is_some_and(|live| clusters.any(|owned| is_controlled_by(&*live, &*owned.cluster))) {
+            ensure::service(caches, self.service, head).await?;
+        }
         let has_changed = ensure::service(caches, self.service, serve).await?;
         if let Some(old) = self
             .cluster_set
@@ -400,9 +405,9 @@ impl<'a> Pass<'a> {
                 &format!("Switched from RayCluster {old} to {new}"),
             );
         }
-        // The serve Service of an earlier name is removed.
+        // A Service of an earlier name is removed.
         ensure::prune_services(caches, self.service, |it| {
-            is_serve_service(it) && key_of(it) != serve_key
+            (is_serve_service(it) || children::is_head_service(it)) && !keys.contains(&key_of(it))
         })
         .await
     }

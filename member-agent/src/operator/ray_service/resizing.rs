@@ -1,4 +1,4 @@
-//! Sizes the workers of the two RayClusters of an incremental upgrade, and tells when its step has been reached.
+//! Gives up a RayCluster's idle workers first, and tells when a step of an incremental upgrade has been reached.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use rayfleet_resources::ray::{RayCluster, RayClusterSpec};
 
-use super::{cluster_set::OwnedCluster, worker_share::WorkerShare};
+use super::{cluster_set::OwnedCluster, idle_workers, worker_share::WorkerShare};
 use crate::{
     kubernetes::{Caches, pods, write},
     serve::{ServeMonitor, actors, dashboard::Dashboard, health::Health},
@@ -40,7 +40,7 @@ impl Resizer<'_> {
         let mut share = match (owned.record.worker_share.take(), wanted.percent) {
             (Some(share), _) => share,
             (None, Some(percent)) => WorkerShare::of(spec, percent, now),
-            (None, None) => return,
+            (None, None) => return self.spare_busy_workers(&owned.cluster, spec, health).await,
         };
         share.set_percent(wanted.percent.unwrap_or(100), now);
         if let Some(whole) = wanted.whole {
@@ -54,6 +54,17 @@ impl Resizer<'_> {
         share.apply(spec, &self.caches.pods.owned_by(&*owned.cluster), busy.as_ref());
         let is_needed = wanted.percent.is_some() || share.has_surplus(spec);
         owned.record.worker_share = is_needed.then_some(share);
+    }
+
+    /// For a `spec` that lowers a group's count.
+    async fn spare_busy_workers(&self, cluster: &RayCluster, spec: &mut RayClusterSpec, health: &Health) {
+        for (group, before) in spec.worker_group_specs.iter_mut().zip(&cluster.spec.worker_group_specs) {
+            let surplus = usize::try_from(before.wanted_replicas() - group.wanted_replicas()).unwrap_or(0);
+            if surplus > 0 && group.group_name == before.group_name && !spec.enable_in_tree_autoscaling {
+                let busy = self.busy_nodes(cluster, health).await;
+                idle_workers::name_for_deletion(group, surplus, &self.caches.pods.owned_by(cluster), busy.as_ref());
+            }
+        }
     }
 
     /// `None` if that is not known, or while Ray may still be placing replicas.

@@ -8,11 +8,11 @@ use std::{
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
-use rayfleet_resources::ray::{RayClusterSpec, WorkerGroupSpec, labels};
+use rayfleet_resources::ray::{RayClusterSpec, WorkerGroupSpec};
 use serde::{Deserialize, Serialize};
 
-use crate::kubernetes::{elapsed, is_deleting, pods};
+use super::idle_workers::{self, in_group};
+use crate::kubernetes::elapsed;
 
 /// A step waits no longer than this for a RayCluster whose replicas leave no worker free.
 const LONGEST_RESIZE: Duration = Duration::from_secs(10 * 60);
@@ -39,11 +39,6 @@ fn counts(spec: &RayClusterSpec) -> BTreeMap<String, Counts> {
     };
     let groups = spec.worker_group_specs.iter().filter(|group| !group.suspend);
     groups.map(|it| (it.group_name.clone(), of_group(it))).collect()
-}
-
-fn in_group<'a>(all: &'a [Arc<Pod>], group: &'a WorkerGroupSpec) -> impl Iterator<Item = &'a Pod> {
-    let is_in_group = |pod: &&Pod| pods::is_worker(pod) && pods::label(pod, labels::GROUP) == group.group_name;
-    all.iter().map(Arc::as_ref).filter(is_in_group)
 }
 
 impl WorkerShare {
@@ -108,12 +103,8 @@ impl WorkerShare {
                 continue;
             }
             let surplus = usize::try_from(present - wanted.replicas).unwrap_or(0);
-            let mut idle = busy.map(|busy| idle_replicas(group, all, busy)).unwrap_or_default();
-            idle.truncate(surplus);
-            group.replicas = wanted.replicas + (surplus - idle.len()) as i32;
-            let listed = &mut group.scale_strategy.workers_to_delete;
-            listed.retain(|name| all.iter().any(|pod| pod.name_any() == *name));
-            listed.extend(idle.into_iter().flatten());
+            let named = idle_workers::name_for_deletion(group, surplus, all, busy);
+            group.replicas = wanted.replicas + (surplus - named) as i32;
         }
     }
 
@@ -126,29 +117,9 @@ impl WorkerShare {
     }
 }
 
-/// The names of the pods of each replica in which no host is busy. Those that are not ready come first.
-fn idle_replicas(group: &WorkerGroupSpec, all: &[Arc<Pod>], busy: &BTreeSet<String>) -> Vec<Vec<String>> {
-    let mut replicas = BTreeMap::<String, Vec<&Pod>>::new();
-    for pod in in_group(all, group) {
-        let name = pod.labels().get(labels::REPLICA_NAME).cloned();
-        replicas.entry(name.unwrap_or(pod.name_any())).or_default().push(pod);
-    }
-    let is_idle = |pod: &&Pod| {
-        let is_leaving = is_deleting(*pod) || group.scale_strategy.workers_to_delete.contains(&pod.name_any());
-        !is_leaving && pods::ip(pod).is_none_or(|ip| !busy.contains(ip))
-    };
-    let is_whole = |hosts: &Vec<&Pod>| hosts.len() as u64 == group.pods_of(1);
-    let mut idle: Vec<_> = replicas
-        .into_values()
-        .filter(|hosts| is_whole(hosts) && hosts.iter().all(is_idle))
-        .collect();
-    idle.sort_by_key(|hosts| hosts.iter().all(|pod| pods::is_ready(pod)));
-    let names = |hosts: Vec<&Pod>| hosts.into_iter().map(ResourceExt::name_any).collect();
-    idle.into_iter().map(names).collect()
-}
-
 #[cfg(test)]
 mod tests {
+    use rayfleet_resources::ray::labels;
     use serde_json::json;
 
     use super::*;

@@ -14,7 +14,7 @@ const HEAD_ENV: &str = "headGroupSpec.template.spec.containers[0].env";
 const VERSION_VARIABLE: &str = "RAY_enable_autoscaler_v2";
 
 /// The container that runs Ray. It is empty if the template is invalid, which is reported elsewhere.
-fn ray_container(node: &NodeSpec) -> Container {
+pub fn ray_container(node: &NodeSpec) -> Container {
     node.template
         .parse()
         .ok()

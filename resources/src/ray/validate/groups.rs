@@ -75,6 +75,8 @@ fn node_problems(node: &NodeSpec) -> Problems {
             "needs a container for Ray",
         );
         names::check_labels(&mut problems, "template.metadata.labels", &template.metadata.labels);
+        let annotations = &template.metadata.annotations;
+        names::check_annotations(&mut problems, "template.metadata.annotations", annotations);
     }
     let params = &node.ray_start_params;
     for name in [

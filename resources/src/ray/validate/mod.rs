@@ -2,6 +2,7 @@
 
 mod features;
 mod groups;
+mod isolation;
 
 use k8s_openapi::api::core::v1::Service;
 use serde::de::DeserializeOwned;
@@ -36,14 +37,9 @@ impl RayServiceSpec {
         let cluster = &self.ray_cluster_config;
         let mut found = cluster.problems(annotations);
         found.require(
-            cluster
-                .head_group_spec
-                .head_service
-                .as_ref()
-                .and_then(Embedded::name)
-                .is_none(),
-            "headGroupSpec.headService.metadata.name",
-            "must not be set, since two RayClusters run side by side in an upgrade",
+            !cluster.recreates_pods(),
+            "upgradeStrategy.type",
+            "would end every replica at once. A RayService has an upgradeStrategy of its own",
         );
         found.require(
             cluster
@@ -86,6 +82,13 @@ impl RayClusterSpec {
         features::check_auth(&mut problems, self);
         features::check_autoscaler(&mut problems, self);
         features::check_fault_tolerance(&mut problems, self, annotations);
+        isolation::check_tls(&mut problems, self);
+        isolation::check_network_policy(&mut problems, self);
+        if let Some(strategy) = &self.upgrade_strategy {
+            problems.refuse_unknown("upgradeStrategy", &strategy.unknown);
+            let kinds = ["Recreate", NO_UPGRADE];
+            one_of(&mut problems, "upgradeStrategy.type", strategy.kind.as_deref(), &kinds);
+        }
         problems
     }
 
@@ -129,4 +132,6 @@ fn check_service(problems: &mut Problems, field: &str, service: Option<&Embedded
         &format!("{field}.metadata.labels"),
         &service.metadata.labels.unwrap_or_default(),
     );
+    let annotations = service.metadata.annotations.unwrap_or_default();
+    names::check_annotations(problems, &format!("{field}.metadata.annotations"), &annotations);
 }

@@ -7,6 +7,7 @@ use rayfleet_resources::ray::{
 
 use super::PodContext;
 use crate::{
+    kubernetes::pods,
     operator::ray_cluster::{auth, redis},
     ray::{cluster::head_service_name, token},
 };
@@ -31,7 +32,7 @@ pub fn add_to_ray(context: &PodContext<'_>, ray: &mut Container, start_command: 
         EnvVar::from_field("RAY_CLUSTER_NAMESPACE", "metadata.namespace"),
         EnvVar::from_field("RAY_CLOUD_INSTANCE_ID", "metadata.name"),
         EnvVar::from_label("RAY_NODE_TYPE_NAME", labels::GROUP),
-        EnvVar::literal("KUBERAY_GEN_RAY_START_CMD", start_command),
+        EnvVar::literal(pods::START_COMMAND, start_command),
         EnvVar::literal("RAY_PORT", context.gcs_port.to_string()),
         EnvVar::literal("RAY_ADDRESS", address),
         EnvVar::literal("RAY_USAGE_STATS_KUBERAY_IN_USE", "1"),

@@ -16,7 +16,7 @@ use rayfleet_resources::{
 };
 use serde_json::{Value, json};
 
-use super::{auth, autoscaler, redis, scale::Creation};
+use super::{auth, autoscaler, redis, scale::Creation, tls};
 use crate::{
     kubernetes::{pod_failure::EARLY_DEATHS, write},
     ray::cluster::{APP_LABELS, GCS_PORT, Group, METRICS_PORT, ParsedCluster, head_service_name},
@@ -59,7 +59,9 @@ pub fn template_digest(parsed: &ParsedCluster<'_>, group: &Group<'_>) -> String 
     let of_head = group
         .is_head()
         .then(|| json!([spec.autoscaler_options, spec.gcs_fault_tolerance_options]));
-    digest(&json!([group.node, spec.auth_options, of_head]))
+    let mut parts = vec![json!(group.node), json!(spec.auth_options), json!(of_head)];
+    parts.extend(spec.uses_tls().then(|| json!("tls")));
+    digest(&parts.into())
 }
 
 pub fn build(parsed: &ParsedCluster<'_>, slot: &PodSlot<'_>, domain: &str) -> Value {
@@ -91,6 +93,7 @@ pub fn build(parsed: &ParsedCluster<'_>, slot: &PodSlot<'_>, domain: &str) -> Va
         spec.other.insert("restartPolicy".into(), "Never".into());
     }
     spec.containers.insert(0, ray);
+    tls::add_to_pod(parsed, group, &context.head_host, &mut spec);
     spec.init_containers
         .iter_mut()
         .for_each(|container| environment::add_head_address(&context, container));
@@ -222,13 +225,18 @@ fn wait_for_gcs(context: &PodContext<'_>) -> Container {
         "until timeout 2 bash -c '</dev/tcp/{head_host}/{gcs_port}' 2>/dev/null; do \
          ((tries++ % 60)) || echo 'waiting for GCS at {head_host}:{gcs_port}'; sleep 0.5; done"
     );
+    init_container(group, WAIT_FOR_GCS, script)
+}
+
+/// A small init container that runs a script in the image of the group's Ray.
+pub fn init_container(group: &Group<'_>, name: &str, script: String) -> Container {
     let inherited = ["image", "imagePullPolicy", "securityContext"];
     let mut other = group.ray.other.clone();
     other.retain(|field, _| inherited.contains(&field.as_str()));
     let allowance = json!({"cpu": "50m", "memory": "64Mi"});
     other.insert("resources".into(), json!({"requests": allowance, "limits": allowance}));
     Container {
-        name: WAIT_FOR_GCS.to_owned(),
+        name: name.to_owned(),
         command: bash(),
         args: vec![script],
         other,

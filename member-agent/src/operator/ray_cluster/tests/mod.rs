@@ -1,3 +1,5 @@
+mod gangs;
+mod isolation;
 mod objects;
 mod scaling;
 mod statuses;

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// One pod of each group, and all the rest but for the random Secret.
-fn children(cluster: &RayCluster) -> Vec<Value> {
+pub fn children(cluster: &RayCluster) -> Vec<Value> {
     let parsed = ParsedCluster::of(cluster).unwrap();
     let pods = parsed.groups().map(|group| {
         let creation = Creation {
@@ -225,8 +225,8 @@ fn feature_gates_are_read_by_name() {
     assert_eq!(
         gates,
         FeatureGates {
-            status_conditions: true,
-            unhealthy_state: false
+            unhealthy_state: false,
+            ..FeatureGates::default()
         }
     );
     assert!(

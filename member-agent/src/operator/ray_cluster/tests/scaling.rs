@@ -210,3 +210,38 @@ fn an_orphaned_worker_is_replaced_at_once_and_is_the_first_surplus() {
         assert_eq!((removed, changes.creations.len()), (vec![&*all[1]], created));
     }
 }
+
+#[test]
+fn a_worker_without_a_proxy_is_neither_stuck_nor_the_first_to_go() {
+    let shard = |pod: &mut Pod| drop(pod.labels_mut().insert(labels::SERVE.into(), "true".into()));
+    let all = with(pods("head ready, cpu-0 unready, cpu-1 ready"), "cpu", shard);
+    assert_eq!(changes(&cluster(&[(REPLICAS, "1")]), &all, 100), "-cpu-1");
+    let crashing = pod("cpu-0", "crashing")
+        .status
+        .clone()
+        .unwrap()
+        .container_statuses
+        .unwrap();
+    let all = with(all, "cpu-0", |pod| {
+        let mut sidecar = crashing[0].clone();
+        sidecar.name = "sidecar".into();
+        pod.status
+            .as_mut()
+            .unwrap()
+            .container_statuses
+            .as_mut()
+            .unwrap()
+            .push(sidecar);
+    });
+    assert_eq!(changes(&cluster(&[]), &all, 1000), "");
+}
+
+#[test]
+fn recreate_replaces_every_pod_once_one_is_outdated() {
+    let outdated = |pod: &mut Pod| drop(pod.annotations_mut().insert(TEMPLATE_ANNOTATION.into(), "old".into()));
+    let current = pods("head ready, cpu-0 ready, cpu-1 ready");
+    let all = with(current.clone(), "cpu-0", outdated);
+    let recreating = cluster(&[("upgradeStrategy.type", "Recreate")]);
+    assert_eq!(changes(&recreating, &all, 0), "-head -cpu-1 -cpu-0");
+    assert_eq!(changes(&recreating, &current, 0) + &changes(&cluster(&[]), &all, 0), "");
+}
