@@ -50,7 +50,11 @@ fn interruption(view: &View<'_>, drill: &Failover) -> Option<DrillEnd> {
             member: drill.lost.clone(),
         })
     } else {
-        None
+        let is_bystander = |copy: &&CopyView<'_>| *copy.member != drill.lost && !drill.stand_ins.contains(copy.member);
+        let other = view.copies.iter().filter(is_bystander).find(|copy| copy.weight > 0)?;
+        Some(DrillEnd::TrafficWentElsewhere {
+            member: other.member.clone(),
+        })
     }
 }
 

@@ -48,7 +48,8 @@ pub fn fail_back_if_steady<'a>(view: &View<'a>, copy: &CopyView<'a>) -> Decision
     let since = copy.failback.steady_since.unwrap_or(view.now);
     let flaps = view.flaps.get(copy.member).copied().unwrap_or_default();
     let wait = flaps.back_off(view.desired.spec.failover.failback_after.duration());
-    if decisions.wait_until(since + wait, view.now) {
+    // A drill needs the copy that it treats as lost to stay active.
+    if decisions.wait_until(since + wait, view.now) && view.failovers.running_drill().is_none() {
         decisions.change(copy, CopyChange::Promote(CopyReason::FailedBack));
         decisions.change(active, CopyChange::MakeStandby(CopyReason::Superseded));
     }

@@ -85,6 +85,10 @@ pub(crate) enum DrillEnd {
         member: MemberName,
     },
     TrafficStayed,
+    /// A copy that was lost when the drill began is back.
+    TrafficWentElsewhere {
+        member: MemberName,
+    },
     ServiceChanged,
     Frozen,
     ControlPlaneRestarted,
@@ -102,6 +106,7 @@ impl DrillEnd {
             Self::RequestsFailedBefore
             | Self::CopyDisturbed { .. }
             | Self::TrafficStayed
+            | Self::TrafficWentElsewhere { .. }
             | Self::ServiceChanged
             | Self::Frozen
             | Self::ControlPlaneRestarted
@@ -139,6 +144,9 @@ impl Display for DrillEnd {
                 write!(f, "the copy in {member} has failed, is out of contact, or must move")
             }
             Self::TrafficStayed => f.write_str("the gateways did not confirm that the traffic had moved"),
+            Self::TrafficWentElsewhere { member } => {
+                write!(f, "the copy in {member} has come back, and has the traffic")
+            }
             Self::ServiceChanged => f.write_str("the service has another revision, or is being deleted"),
             Self::Frozen => f.write_str("the fleet was frozen"),
             Self::ControlPlaneRestarted => f.write_str("the control plane restarted"),

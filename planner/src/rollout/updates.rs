@@ -85,6 +85,7 @@ pub(super) fn may_update(view: &View<'_>) -> bool {
         .drill
         .as_ref()
         .and_then(|drill| view.copy_in(&drill.lost));
+    let left = left.filter(|copy| copy.revision != view.target_revision() && !copy.is_vacating());
     let awaits_traffic = left.is_some_and(|copy| copy.is_active() && copy.weight == 0 && copy.verdict.is_ready());
     !view.fleet.is_frozen && !is_halted(view) && !is_paused && !awaits_traffic
 }

@@ -155,6 +155,37 @@ fn a_revision_that_ends_a_drill_still_begins_on_the_standby() {
 }
 
 #[test]
+fn a_rollout_that_vacates_the_drilled_copy_comes_to_an_end() {
+    let mut world = holding();
+    world.observed_in("b").report.as_mut().unwrap().settled = false;
+    world.add_restarting_revision().settle().observed.route_acknowledged = false;
+    world.start("b").observed.route_acknowledged = true;
+    world.answer("b", answers(20, 0)).wait_under_load(70);
+    assert!(world.plan.failovers.drill.is_some());
+    world.expect_revisions(&[2, 2]);
+}
+
+#[test]
+fn a_drill_does_not_pass_on_the_work_of_a_copy_that_has_come_back() {
+    let mut world =
+        World::running(json!({"failover": {"failback": "Manual"}, "placement": {"prefer": ["a", "b", "c"]}}));
+    world.kill("a").wait(5).start("b").wait(60);
+    world.observed.last_request = Some(world.now);
+    world.execute(&drill(false)).unwrap().start("c").revive("a");
+    world.answer("c", answers(20, 0)).wait_under_load(40).wait(600);
+    world.expect_report("Aborted: the copy in a has come back");
+}
+
+#[test]
+fn a_failback_waits_for_a_drill() {
+    let failover = json!({"failbackAfter": "10s"});
+    let mut world = World::running(json!({"failover": failover, "placement": {"prefer": ["a", "b"]}}));
+    world.kill("a").wait(5).start("b").wait(60).revive("a");
+    world.execute(&drill(false)).unwrap().wait(120);
+    world.expect_report("Passed: a took over").expect_traffic(&[100, 0]);
+}
+
+#[test]
 fn a_real_loss_in_a_drill_keeps_the_stand_in() {
     let mut world = drilling(json!({}));
     world.start("b").kill("a").wait(60);
