@@ -9,7 +9,9 @@ use serde::Deserialize;
 use super::dashboard::{Dashboard, Target};
 
 /// 10,000 is the most that Ray lists.
-const ALIVE: &str = "limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE";
+const LIMIT: &str = "limit=10000";
+/// Not for nodes: Ray counts those that a filter drops as cut off.
+const ALIVE: &str = "&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE";
 
 #[derive(Deserialize)]
 struct Answer {
@@ -44,12 +46,12 @@ fn parse(answer: &[u8]) -> Result<Vec<Entry>> {
 
 /// The IP addresses of the nodes on which some actor lives.
 pub async fn busy_nodes(dashboard: &Dashboard, head: &Target) -> Result<BTreeSet<String>> {
-    let list = async |kind: &str| {
-        let answer = dashboard.get(head, &format!("/api/v0/{kind}?{ALIVE}")).await?;
+    let list = async |kind: &str, filter: &str| {
+        let answer = dashboard.get(head, &format!("/api/v0/{kind}?{LIMIT}{filter}")).await?;
         parse(&answer).with_context(|| format!("listing Ray's {kind}"))
     };
-    let busy: BTreeSet<_> = list("actors").await?.into_iter().map(|it| it.node_id).collect();
-    let nodes = list("nodes").await?.into_iter();
+    let busy: BTreeSet<_> = list("actors", ALIVE).await?.into_iter().map(|it| it.node_id).collect();
+    let nodes = list("nodes", "").await?.into_iter();
     Ok(nodes
         .filter(|node| busy.contains(&node.node_id))
         .filter_map(|node| node.node_ip)
