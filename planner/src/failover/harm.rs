@@ -88,7 +88,8 @@ fn of_stand_in<'a>(
     stays_full.then_some(DrillEnd::StandInFull { member })
 }
 
-/// A copy that is still starting harms nobody, so it has as long as it would have in a real failover.
+/// A copy that is still starting harms nobody, so it has as long as it would have in a real failover. A standby that
+/// fails is scaled down again, which would hide its fault.
 fn is_broken<'a>(view: &View<'a>, drill: &Failover, copy: &CopyView<'a>, decisions: &mut Decisions<'a>) -> bool {
     let spec = view.desired.spec;
     let kind = copy.fault().map(|fault| fault.kind);
@@ -100,7 +101,9 @@ fn is_broken<'a>(view: &View<'a>, drill: &Failover, copy: &CopyView<'a>, decisio
         .unhealthy_since
         .filter(|_| kind != Some(FaultKind::Unschedulable));
     let is_starting = !super::drill::is_ready(view, copy);
-    kind == Some(FaultKind::Rejected)
+    let is_failing = copy.verdict == Verdict::Failing && kind.is_some_and(|kind| kind != FaultKind::Unschedulable);
+    is_failing
+        || kind == Some(FaultKind::Rejected)
         || unhealthy_since
             .is_some_and(|since| decisions.wait_until(since + spec.failover.app_after.duration(), view.now))
         || (is_starting && decisions.wait_until(drill.began + spec.health.startup_deadline.duration(), view.now))

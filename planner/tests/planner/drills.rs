@@ -186,6 +186,13 @@ fn a_failback_waits_for_a_drill() {
 }
 
 #[test]
+fn a_standby_that_keeps_crashing_fails_the_drill_before_it_is_scaled_down() {
+    let mut world = drilling(warm());
+    world.report_fault("b", FaultKind::Unhealthy).start("b");
+    world.expect_report("Failed: the copy in b could not take over");
+}
+
+#[test]
 fn a_real_loss_in_a_drill_keeps_the_stand_in() {
     let mut world = drilling(json!({}));
     world.start("b").kill("a").wait(60);
