@@ -7,11 +7,11 @@ use super::{FeatureGates, gang::BatchScheduler};
 #[derive(Args)]
 #[group(skip)]
 pub struct Settings {
-    /// Turn off parts of a RayCluster's status that older tooling does not expect, or let it have a networkPolicy
+    /// Turn off parts of a RayCluster's status that older tooling does not expect, or turn on RayClusterNetworkPolicy
     #[arg(
         long,
         value_name = "NAME=BOOL,...",
-        default_value = "RayClusterStatusConditions=true,UnhealthyState=true,RayClusterNetworkPolicy=false"
+        default_value = "RayClusterStatusConditions=true,UnhealthyState=true"
     )]
     pub feature_gates: FeatureGates,
     /// The cluster's DNS domain
