@@ -257,6 +257,13 @@ pub async fn certificates_are_renewed_and_the_ca_is_replaced_without_a_restart(f
     fleet.leader().await?;
     fleet.until_member_is("east", "Ready").await?;
 
+    // The new CA has ended every session, and this is about one that is open.
+    until("the gateway is back", 30, async || {
+        let gateways = fleet.json(&["get", "gateways"]).await?;
+        ensure!(gateways["items"][0]["state"] == "Ready", "{gateways}");
+        Ok(())
+    })
+    .await?;
     fleet.rayfleet(&["revoke", "gateway/edge"]).await?;
     fleet.gateway.until_logged("the caller has been revoked").await?;
     fleet.rayfleet(&["revoke", "member/east"]).await?;
