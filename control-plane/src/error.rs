@@ -95,6 +95,6 @@ impl From<manifest::Invalid> for Error {
 
 impl From<crate::store::Error> for Error {
     fn from(error: crate::store::Error) -> Self {
-        Self::Unavailable(format!("{error}. The change may or may not have been stored"))
+        Self::Unavailable(error.to_string())
     }
 }

@@ -3,6 +3,7 @@
 
 use std::{
     convert::Infallible,
+    future::pending,
     io, mem,
     net::{IpAddr, SocketAddr},
     pin::pin,
@@ -28,7 +29,7 @@ use rayfleet_startup::{
 };
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    io::copy_bidirectional,
+    io::{AsyncWriteExt, copy},
     net::{TcpListener, TcpStream},
     sync::{Semaphore, watch},
     time::{sleep, timeout},
@@ -220,10 +221,20 @@ impl Listener {
 }
 
 async fn forward(mut stream: TcpStream, leader: &str, term_ends: impl Future<Output = ()>) -> Result<()> {
-    let copy = async {
+    let relay = async {
         let mut onward = timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(leader)).await??;
         onward.set_nodelay(true)?;
-        copy_bidirectional(&mut stream, &mut onward).await?;
+        let ((mut from_peer, mut to_peer), (mut from_leader, mut to_leader)) = (stream.split(), onward.split());
+        let inward = async {
+            copy(&mut from_peer, &mut to_leader).await?;
+            to_leader.shutdown().await?;
+            pending().await
+        };
+        // Once the leader has closed its side, a peer that stays silent must not keep its place here.
+        tokio::select! {
+            outcome = copy(&mut from_leader, &mut to_peer) => outcome?,
+            outcome = inward => return outcome,
+        };
         Ok(())
     };
     let grace_ends = async {
@@ -231,7 +242,7 @@ async fn forward(mut stream: TcpStream, leader: &str, term_ends: impl Future<Out
         sleep(SHUTDOWN_GRACE).await;
     };
     tokio::select! {
-        outcome = copy => outcome,
+        outcome = relay => outcome,
         () = grace_ends => Ok(()),
     }
 }

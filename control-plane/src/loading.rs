@@ -1,9 +1,13 @@
 //! Gets the store's records into memory before a term: by reading them, and on etcd by following the leader's writes.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{mem, sync::Arc, thread, time::Duration};
 
 use futures::TryStreamExt;
-use tokio::{sync::watch, task::block_in_place, time::sleep};
+use tokio::{
+    sync::watch,
+    task::block_in_place,
+    time::{sleep, timeout},
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
@@ -15,6 +19,8 @@ use crate::{
 };
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
+/// No other replica can lead while the elected one catches up.
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn read(mut scan: Scan) -> Result<StoredFleet, Error> {
     let mut stored = StoredFleet::default();
@@ -81,7 +87,10 @@ impl Mirror {
     pub async fn take_over(self, lease: &LeaderLease) -> Result<StoredFleet, Error> {
         self.until.send_replace(Some(lease.elected_at));
         let (generation, finished) = lease.finish_journal().await?;
-        let mut stored = self.task.await.map_err(|cause| Error::Failed(cause.to_string()))?;
+        let caught_up = timeout(CATCH_UP_TIMEOUT, self.task).await;
+        let mut stored = caught_up
+            .map_err(|_| Error::Failed("this replica cannot catch up with etcd, so another should lead".into()))?
+            .map_err(|cause| Error::Failed(cause.to_string()))?;
         if stored.contents.revision != generation {
             return Err(Error::Failed("etcd has been set back, so it must be read again".into()));
         }
@@ -99,7 +108,7 @@ async fn mirror(
         let attempt = async {
             let (scan, watch) = etcd.scan("").await?;
             report.send_replace(None);
-            Ok((read(scan).await?, watch))
+            Ok::<_, Error>((read(scan).await?, watch))
         };
         match attempt.await {
             Ok((stored, watch)) => {
@@ -110,7 +119,12 @@ async fn mirror(
                 tracing::warn!("this replica has missed changes in etcd, and reads the store again");
                 report.send_replace(None);
             }
-            Err(error) => drop(report.send_replace(Some(Err(error)))),
+            Err(error) => {
+                let cause = error.to_string();
+                if !matches!(report.send_replace(Some(Err(error))), Some(Err(_))) {
+                    tracing::warn!(cause, "cannot read the store");
+                }
+            }
         }
         sleep(PAUSE_AFTER_FAILURE).await;
     }
@@ -122,11 +136,18 @@ async fn follow(
     mut watch: Watch,
     until: &mut watch::Receiver<Option<i64>>,
 ) -> Option<StoredFleet> {
+    let mut has_failed = false;
     while !until.borrow_and_update().is_some_and(|end| watch.has_reached(end)) {
         let changes = tokio::select! {
             Ok(()) = until.changed() => continue,
             changes = watch.next() => changes,
         };
+        let had_failed = mem::replace(&mut has_failed, changes.is_err());
+        if let Err(cause) = changes.as_ref()
+            && !had_failed
+        {
+            tracing::warn!(%cause, "cannot follow the changes in etcd; trying again");
+        }
         let Ok(changes) = changes else {
             sleep(PAUSE_AFTER_FAILURE).await;
             continue;

@@ -3,11 +3,14 @@
 //! A service may use a multiple of what is still free. So one that is alone gets most of the limit, and however many
 //! take all that they can, some is left for a service that uses little.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
 
 #[derive(Clone, Copy)]
 pub enum Purpose {
-    /// A large request body. It stops sooner, which leaves the service a reserve.
+    /// A large body. It stops sooner, which leaves the service a reserve.
     Upload,
     /// A held request, or a small body.
     Waiting,
@@ -47,30 +50,30 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(limit: usize) -> Self {
-        Self {
+    pub fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self {
             limit,
             usage: Usage::default(),
-        }
+        })
     }
 
     /// An empty reservation for the service with this usage.
-    pub fn reservation<'a>(&'a self, service: &'a Usage) -> Reservation<'a> {
+    pub fn reservation(self: &Arc<Self>, service: &Arc<Usage>) -> Reservation {
         Reservation {
-            memory: self,
-            service,
+            memory: self.clone(),
+            service: service.clone(),
             bytes: 0,
         }
     }
 }
 
-pub struct Reservation<'a> {
-    memory: &'a Memory,
-    service: &'a Usage,
+pub struct Reservation {
+    memory: Arc<Memory>,
+    service: Arc<Usage>,
     bytes: usize,
 }
 
-impl Reservation<'_> {
+impl Reservation {
     /// Returns false, and stays as it is, if the service has had its share.
     pub fn grow(&mut self, bytes: usize, purpose: Purpose) -> bool {
         let free = self.memory.limit.saturating_sub(self.memory.usage.add(bytes));
@@ -86,6 +89,13 @@ impl Reservation<'_> {
     /// Like [`Self::grow`], to a total. It never shrinks.
     pub fn grow_to(&mut self, bytes: usize, purpose: Purpose) -> bool {
         bytes <= self.bytes || self.grow(bytes - self.bytes, purpose)
+    }
+
+    /// Charges another service instead, whatever its share.
+    pub fn move_to(&mut self, service: &Arc<Usage>) {
+        self.service.subtract(self.bytes);
+        self.service = service.clone();
+        self.service.add(self.bytes);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -105,7 +115,7 @@ impl Reservation<'_> {
     }
 }
 
-impl Drop for Reservation<'_> {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.release();
     }
@@ -115,7 +125,7 @@ impl Drop for Reservation<'_> {
 mod tests {
     use super::*;
 
-    fn take_all<'a>(memory: &'a Memory, service: &'a Usage, purpose: Purpose) -> Reservation<'a> {
+    fn take_all(memory: &Arc<Memory>, service: &Arc<Usage>, purpose: Purpose) -> Reservation {
         let mut reservation = memory.reservation(service);
         while reservation.grow(10, purpose) {}
         reservation
@@ -124,13 +134,13 @@ mod tests {
     #[test]
     fn uploads_leave_their_service_a_reserve_and_services_leave_each_other_a_share() {
         let memory = Memory::new(30_000);
-        let services = [(); 3].map(|()| Usage::default());
+        let services = [(); 3].map(|()| Arc::<Usage>::default());
         let uploads = take_all(&memory, &services[0], Purpose::Upload);
         assert_eq!(services[0].bytes(), 20_000);
         let held = services
             .each_ref()
             .map(|service| take_all(&memory, service, Purpose::Waiting));
-        assert_eq!(services.each_ref().map(Usage::bytes), [24_000, 4800, 960]);
+        assert_eq!(services.each_ref().map(|service| service.bytes()), [24_000, 4800, 960]);
         drop((uploads, held));
         assert_eq!((memory.usage.bytes(), services[0].bytes()), (0, 0));
     }

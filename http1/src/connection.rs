@@ -59,6 +59,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             && !self.has_write_failed
     }
 
+    /// Whether the next frame goes on with the chunk of the last.
+    pub fn is_within_chunk(&self) -> bool {
+        matches!(self.framing, Framing::ChunkData(_))
+    }
+
     /// After a 101 response: the stream, and what has been read of the new protocol.
     pub fn into_upgraded(self) -> (S, Bytes) {
         (self.stream, self.unread.freeze())

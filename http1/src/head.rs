@@ -136,17 +136,17 @@ fn has_connection_option(headers: &HeaderMap, option: &str) -> bool {
 
 /// Leaves at most one `Content-Length`, and only if it is the body's, so that the next hop reads the same body.
 fn framing(headers: &mut HeaderMap, is_http_11: bool) -> Result<Framing, Error> {
-    if let Some(coding) = items(headers, header::TRANSFER_ENCODING).last() {
+    if headers.contains_key(header::TRANSFER_ENCODING) {
         if !is_http_11 {
             return Err(Error::Malformed("a transfer coding in HTTP/1.0"));
         }
-        let is_chunked = coding.eq_ignore_ascii_case(b"chunked");
+        // No request asks for another, and the client could not be told of it.
+        let is_chunked = |coding: &[u8]| coding.eq_ignore_ascii_case(b"chunked");
+        if !items(headers, header::TRANSFER_ENCODING).map(is_chunked).eq([true]) {
+            return Err(Error::Malformed("a transfer coding other than chunked"));
+        }
         headers.remove(header::CONTENT_LENGTH);
-        return Ok(if is_chunked {
-            Framing::ChunkSize
-        } else {
-            Framing::UntilClose
-        });
+        return Ok(Framing::ChunkSize);
     }
     let mut length = None;
     let mut is_repeated = false;

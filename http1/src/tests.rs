@@ -69,7 +69,11 @@ async fn a_response_is_the_same_however_its_bytes_arrive() {
         (ok("Server: old"), r#"200 [] b"hello" close"#),
         (
             ok("Transfer-Encoding: chunked, gzip\r\nContent-Length: 2"),
-            r#"200 [] b"hello" close"#,
+            "the response has a transfer coding other than chunked",
+        ),
+        (
+            ok("Transfer-Encoding: gzip, chunked"),
+            "the response has a transfer coding other than chunked",
         ),
         (ok("Content-Length: 6"), incomplete),
         (

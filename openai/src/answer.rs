@@ -62,6 +62,7 @@ pub struct Answer {
     seam: Option<Seam>,
     finished: BTreeSet<u32>,
     tokens: u64,
+    parts: u64,
     usage: Option<Usage>,
     has_sent_usage: bool,
     has_ended: bool,
@@ -86,6 +87,7 @@ impl Answer {
             seam: None,
             finished: BTreeSet::new(),
             tokens: 0,
+            parts: 0,
             usage: None,
             has_sent_usage: false,
             has_ended: false,
@@ -112,6 +114,16 @@ impl Answer {
         self.tokens
     }
 
+    /// The number of events with content, also in a form that is not known.
+    pub fn parts(&self) -> u64 {
+        self.parts
+    }
+
+    /// Chat templates remove or move what a model has thought aloud. This reads the whole text.
+    pub fn has_thought_aloud(&self) -> bool {
+        self.call == Call::Chat && self.kept.as_ref().is_ok_and(|kept| kept.text.contains("<think>"))
+    }
+
     /// The memory that it takes beyond its own size.
     pub fn bytes(&self) -> usize {
         let kept = self.kept.as_ref().map_or(0, |kept| kept.text.capacity());
@@ -125,7 +137,8 @@ impl Answer {
         }
     }
 
-    fn is_whole(&self) -> bool {
+    /// Whether every choice has finished.
+    pub fn is_whole(&self) -> bool {
         self.finished.len() >= self.expected_choices
     }
 
@@ -172,8 +185,7 @@ impl Answer {
             });
         }
         let kept = self.kept.as_ref().map_err(|obstacle| *obstacle)?;
-        // Chat templates remove or move what a model has thought aloud.
-        if self.call == Call::Chat && kept.text.contains("<think>") {
+        if self.has_thought_aloud() {
             return Err(Obstacle::Reasoning);
         }
         let (text, tokens) = match self.call {
@@ -221,6 +233,7 @@ impl Answer {
         }
         let Ok(chunk) = serde_json::from_slice::<Chunk<'_>>(&data) else {
             self.record_obstacle(Obstacle::NotPlainText)?;
+            self.parts += 1;
             self.begin(out);
             out.extend(event);
             return Ok(());
@@ -263,6 +276,7 @@ impl Answer {
                 .map(|choice| choice.index)
                 .take(MAX_CHOICES - self.finished.len()),
         );
+        self.parts += u64::from(has_content);
         self.count_tokens(chunk.usage(), has_content);
 
         let mut text = chunk.choices.first().map_or("", |choice| choice.text());

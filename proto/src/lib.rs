@@ -21,7 +21,7 @@ mod generated {
 /// The API's encoded `FileDescriptorSet`, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// The largest message that any program sends or accepts on an authenticated call.
+/// The largest message on the streams of agents and gateways, and in an answer to the CLI.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
 /// The values of `ServiceStatus.phase`.
@@ -175,6 +175,12 @@ impl Route {
     pub fn can_share_host_with(&self, other: &Self) -> bool {
         let namespaces = [self, other].map(|route| route.service.as_ref().map(|service| &service.namespace));
         namespaces[0] == namespaces[1] && !self.models().is_empty() && !other.models().is_empty()
+    }
+}
+
+impl AccessList {
+    pub fn revoked(&self) -> impl Iterator<Item = &String> {
+        self.revoked_members.iter().chain(&self.revoked_others)
     }
 }
 

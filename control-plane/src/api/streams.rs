@@ -273,11 +273,15 @@ impl GatewayApi for Api {
     }
 
     async fn offer_routes(&self, request: Request<OfferRoutesRequest>) -> Reply<OfferRoutesResponse> {
-        let (caller, OfferRoutesRequest { fence, routes }) = into_parts(request)?;
+        let (caller, OfferRoutesRequest { fence, routes, revoked }) = into_parts(request)?;
         let position = fence.map(|fence| fence.position()).unwrap_or_default();
-        self.fleet
-            .command(&caller.actor, Command::OfferRoutes { position, routes })
-            .await?;
+        let revoked = revoked.into_iter().collect();
+        let offer = Command::OfferRoutes {
+            position,
+            routes,
+            revoked,
+        };
+        self.fleet.command(&caller.actor, offer).await?;
         Ok(Response::new(OfferRoutesResponse {}))
     }
 

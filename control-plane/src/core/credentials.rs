@@ -141,20 +141,23 @@ impl Credentials {
         for id in ids {
             if self.join_tokens.remove_mut(&id) {
                 step.delete::<TokenRecord>(id);
-            } else if let Some(role) = self.identities.get(&id).map(|record| record.grant.role) {
+            } else if let Some(record) = self.identities.get(&id) {
+                let role = record.grant.role;
+                let has_expired = record.expires.is_some_and(|at| at <= step.now);
                 self.identities.remove_mut(&id);
                 step.delete::<IdentityRecord>(&id);
-                if matches!(role, Role::Member | Role::Gateway) {
+                if !has_expired {
                     self.record_revocation(&id, role, step);
                 }
-                step.are_peers_outdated |= matches!(role, Role::Member | Role::Gateway | Role::Client);
+                step.are_peers_outdated = true;
                 step.effects.identities.push((id, None));
             }
         }
     }
 
     /// Gateways and ingresses accept each other by certificate, so they must be told which ones no longer count. A list of
-    /// those that do count would cut off whatever joined after the backup that a store is restored from.
+    /// those that do count would cut off whatever joined after the backup that a store is restored from. Gateways also
+    /// keep the revocations of every other role, and hand them back to such a store.
     fn record_revocation(&mut self, id: &str, role: Role, step: &mut Step) {
         if self.revoked(role).count() >= MAX_REVOCATIONS
             && let Some((oldest, _)) = self.revoked(role).min_by_key(|(_, record)| record.time)

@@ -1,6 +1,9 @@
 //! Everything that can happen to the fleet, as the core is told of it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use rayfleet_kuberay_api::{Cluster, ComputeTemplate};
 use rayfleet_planner::{self as planner, Time};
@@ -192,6 +195,7 @@ pub enum Command {
     OfferRoutes {
         position: Position,
         routes: Vec<Route>,
+        revoked: BTreeSet<String>,
     },
 }
 

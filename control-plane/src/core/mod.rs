@@ -104,8 +104,9 @@ impl FleetState {
             }
             Event::Start => {
                 self.data.start(&mut step);
-                step.changes.push(Change::Fleet);
-                self.plan_affected(&mut step);
+                self.enqueue(mem::take(&mut step.changes));
+                self.enqueue(vec![Change::Fleet]);
+                planning::plan_while(&mut self.data, &mut self.queue, &mut step, |_| true);
             }
             Event::Command(command, origin) => {
                 step.origin = origin;
@@ -143,11 +144,16 @@ impl FleetState {
         }
     }
 
-    /// Plans the services that the step has affected so far, and those that come before them in the queue.
+    /// Plans the services that the step has affected so far, and those that come before them in the queue. A change of
+    /// the whole fleet is left to the rounds, between which heartbeats are heard.
     fn plan_affected(&mut self, step: &mut Step) {
         let mut awaited = Vec::new();
         for change in mem::take(&mut step.changes) {
-            awaited.extend(self.queue.add(change, &self.data));
+            let is_awaited = change != Change::Fleet;
+            let affected = self.queue.add(change, &self.data);
+            if is_awaited {
+                awaited.extend(affected);
+            }
         }
         if awaited.is_empty() {
             return;

@@ -8,6 +8,7 @@ use rayfleet_startup::join::Role;
 use super::FleetData;
 use crate::convert::service_ref;
 
+const OTHER_ROLES: [Role; 5] = [Role::Admin, Role::Editor, Role::Viewer, Role::Client, Role::Gateway];
 /// Every member without an address dials each of these.
 const MAX_TUNNEL_ADDRESSES: usize = 256;
 
@@ -23,6 +24,10 @@ impl Peers {
         Self {
             for_gateways: AccessList {
                 revoked_members: revoked(Role::Member),
+                revoked_others: OTHER_ROLES
+                    .into_iter()
+                    .flat_map(|role| -> Vec<_> { revoked(role) })
+                    .collect(),
                 client_keys: client_keys(data),
             },
             for_members: GatewayDirectory {

@@ -17,7 +17,7 @@ use crate::store::{
 
 #[derive(Default)]
 pub struct StoredFleet {
-    /// The store's generation, and the records that are not a service's. Those are small, and are decoded later.
+    /// The store's generation, and the records that are not a service's. Those are decoded later.
     pub contents: Contents,
     pub(super) services: BTreeMap<ObjectKey, StoredService>,
     pub(super) usage: StoreUsage,

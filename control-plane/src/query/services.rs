@@ -1,4 +1,4 @@
-//! Lists and counts of services. They read the published views, and so never wait for the runtime's task.
+//! Lists and counts of services. Lists read the published views, and so never wait for the runtime's task.
 
 use prost::Message;
 use rayfleet_proto::{FleetService, GetFleetSummaryResponse, ListServicesRequest, ListServicesResponse, phases};

@@ -30,7 +30,7 @@ use self::{
 use crate::{
     clock,
     core::{Config, Effects, Event, FleetState, Reply, StoredFleet},
-    error::Result,
+    error::{Error, Result},
     store::{self, Store, Writer, records::Root},
 };
 
@@ -132,7 +132,8 @@ impl Runtime {
             Request::Command(command, origin, reply) => match self.step(Event::Command(*command, origin)).await {
                 Ok(answer) => drop(reply.send(answer)),
                 Err(error) => {
-                    let _ = reply.send(Err(error.clone().into()));
+                    let cause = format!("{error}. The change may or may not have been stored");
+                    let _ = reply.send(Err(Error::Unavailable(cause)));
                     return Err(error);
                 }
             },

@@ -233,7 +233,7 @@ pub struct GatewayRecord {
     pub version: String,
 }
 
-/// A gateway's or a member's key that its peers must refuse, by its id.
+/// A key or an API token that has been revoked, by its id.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RevocationRecord {
     pub role: Role,

@@ -313,7 +313,14 @@ impl World {
                 .iter()
                 .filter_map(|entry| entry.route.clone())
                 .collect();
-            if self.command(Command::OfferRoutes { position, routes }).is_ok() {
+            if self
+                .command(Command::OfferRoutes {
+                    position,
+                    routes,
+                    revoked: Default::default(),
+                })
+                .is_ok()
+            {
                 self.gateway.offered_in = epoch;
             }
             return;

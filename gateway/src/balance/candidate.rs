@@ -81,9 +81,9 @@ pub struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
-    /// The plan wants no request there. A tier that this release does not know counts as that too.
+    /// The plan wants no request there.
     pub fn is_last_resort(&self) -> bool {
-        matches!(self.tier, Tier::LastResort | Tier::Unspecified)
+        self.tier == Tier::LastResort
     }
 
     /// Whether the copy has the port and the revision that the request needs.

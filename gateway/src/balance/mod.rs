@@ -79,13 +79,8 @@ fn weight(candidate: &Candidate<'_>) -> u64 {
     candidate.weight.max(1).into()
 }
 
-/// A tier that this release does not know comes last.
-fn tier_order(candidate: &Candidate<'_>) -> (bool, Tier, u32) {
-    (
-        candidate.tier == Tier::Unspecified,
-        candidate.tier,
-        candidate.overflow_rank,
-    )
+fn tier_order(candidate: &Candidate<'_>) -> (Tier, u32) {
+    (candidate.tier, candidate.overflow_rank)
 }
 
 impl Balancer<'_> {

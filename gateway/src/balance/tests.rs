@@ -2,7 +2,7 @@ use std::sync::{Arc, LazyLock};
 
 use rand::{SeedableRng, rngs::StdRng};
 use rayfleet_probe::Health;
-use rayfleet_proto::Tier::{self, LastResort, Primary, Standby, Unspecified};
+use rayfleet_proto::Tier::{self, LastResort, Primary, Standby};
 
 use super::{
     Balancer, Candidate,
@@ -137,7 +137,6 @@ fn the_state_decides_before_the_tier() {
     for (copies, chosen) in [
         ([(Standby, Healthy), (Primary, Healthy)], Some(1)),
         ([(LastResort, Doubted), (Standby, Healthy)], Some(1)),
-        ([(Unspecified, Healthy), (Tier::Asleep, Healthy)], Some(1)),
         ([(Primary, Slow), (LastResort, Doubted)], Some(0)),
         ([(Primary, Erroring), (LastResort, Doubted)], Some(1)),
         ([(Primary, Outlier), (Standby, Slow)], Some(1)),

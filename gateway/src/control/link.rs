@@ -141,6 +141,7 @@ impl Link {
             let offer = OfferRoutesRequest {
                 fence: Some(self.fence.clone()),
                 routes: self.table.routes(),
+                revoked: self.table.access().list.revoked().cloned().collect(),
             };
             client.offer_routes(offer).await?;
             self.offered_epoch = epoch;

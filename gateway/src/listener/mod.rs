@@ -146,8 +146,13 @@ pub async fn serve(
         terminated.await;
         sleep(options.shutdown_delay).await;
     };
+    let accept_forever = async {
+        join_all(listeners.into_iter().map(&accept)).await;
+        // A gateway that only publishes has no listener.
+        std::future::pending().await
+    };
     tokio::select! {
-        _ = join_all(listeners.into_iter().map(&accept)) => {}
+        () = accept_forever => {}
         () = stop_accepting => {}
     }
     shutdown.cancel();

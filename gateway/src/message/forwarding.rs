@@ -16,6 +16,7 @@ const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
+static FORWARDING: [HeaderName; 5] = [FORWARDED, FORWARDED_FOR, FORWARDED_HOST, FORWARDED_PROTO, REAL_IP];
 
 /// The hop from one client's connection to the gateway.
 pub struct Hop {
@@ -56,17 +57,11 @@ impl Hop {
         {
             head.headers.insert(HOST, host);
         }
-        let is_forwarding = |name: &HeaderName| {
-            matches!(
-                name.as_str(),
-                "forwarded" | "x-forwarded-for" | "x-forwarded-host" | "x-forwarded-proto" | "x-real-ip"
-            )
-        };
-        if head.headers.keys().any(is_forwarding) {
+        if head.headers.keys().any(|name| FORWARDING.contains(name)) {
             if self.is_trusted {
                 return self.describe(head, authority).into();
             }
-            for name in [FORWARDED, FORWARDED_FOR, FORWARDED_HOST, FORWARDED_PROTO, REAL_IP] {
+            for name in &FORWARDING {
                 head.headers.remove(name);
             }
         }

@@ -97,7 +97,7 @@ pub fn joined(headers: &HeaderMap, name: &HeaderName, separator: &str, last: Opt
 pub fn rewrite_request(head: &mut Parts, kind: RequestKind) {
     let headers = &mut head.headers;
     remove_hop_by_hop(headers);
-    // The gateway has already sent 100 Continue.
+    // The gateway's own server sends 100 Continue, when the body is first read.
     headers.remove(EXPECT);
     match kind {
         RequestKind::Grpc => {

@@ -17,7 +17,7 @@ use http::{
 };
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 pub use outcome::Outcome;
-pub use request_body::RequestBody;
+pub use request_body::{Remainder, RequestBody};
 use tokio::time::{error::Elapsed, timeout};
 
 /// The HTTP/2 flow-control window of one stream, towards both clients and copies.

@@ -1,6 +1,7 @@
 //! Tells what a response says about its copy, and Ray's own errors from the application's.
 
-use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE};
+use percent_encoding::percent_decode;
 use tonic::Code;
 
 use super::headers;
@@ -83,12 +84,14 @@ impl Outcome {
 
     /// `None` if the fields hold no gRPC status.
     pub fn of_grpc(fields: &HeaderMap) -> Option<Self> {
-        let status = tonic::Status::from_header_map(fields)?;
-        let message = status.message();
+        // tonic's own reader panics on details that are not base64.
+        let code = Code::from_bytes(fields.get("grpc-status")?.as_bytes());
+        let message = fields.get("grpc-message").map_or(&[][..], HeaderValue::as_bytes);
+        let message = percent_decode(message).decode_utf8_lossy();
         // The texts of Ray's `ActorDiedError` and `ActorUnavailableError`.
         let has_died = message.starts_with("The actor died unexpectedly")
             || (message.starts_with("The actor ") && message.contains(" is unavailable: "));
-        Some(match status.code() {
+        Some(match code {
             Code::Ok => Self::Success,
             Code::ResourceExhausted | Code::Unavailable if message.starts_with(BACKPRESSURE) => {
                 Self::Shed { may_have_run: true }
@@ -152,7 +155,11 @@ mod tests {
             ),
             ("13", "The actor 7a is unavailable: RpcError", ReplicaDied),
         ] {
-            let trailers = fields(&[("grpc-status", code), ("grpc-message", message)]);
+            let trailers = fields(&[
+                ("grpc-status", code),
+                ("grpc-message", message),
+                ("grpc-status-details-bin", "?"),
+            ]);
             assert_eq!(Outcome::of_grpc(&trailers), Some(outcome), "{code} {message}");
         }
         assert_eq!(Outcome::of_grpc(&fields(&[ID])), None);

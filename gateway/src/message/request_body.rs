@@ -42,9 +42,16 @@ pub struct RequestBody {
 }
 
 /// The part of a body that can be read only once.
-struct Remainder {
+pub struct Remainder {
     unread: Mutex<Option<Incoming>>,
     has_failed: AtomicBool,
+}
+
+impl Remainder {
+    /// Whether the client has failed to send it, which is not a copy's fault.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Ordering::Relaxed)
+    }
 }
 
 impl From<Vec<u8>> for RequestBody {
@@ -73,7 +80,7 @@ impl RequestBody {
         kind: RequestKind,
         limit: usize,
         started: Instant,
-        memory: &mut Reservation<'_>,
+        memory: &mut Reservation,
     ) -> Result<Self, BoxError> {
         let mut buffer = Vec::new();
         let mut first_message = FirstMessage::default();
@@ -141,11 +148,12 @@ impl RequestBody {
         self.is_replayable().then_some(&self.buffered)
     }
 
-    /// Whether the client has failed to send the remainder, which is not a copy's fault.
+    pub fn remainder(&self) -> Option<&Arc<Remainder>> {
+        self.remainder.as_ref()
+    }
+
     pub fn has_failed(&self) -> bool {
-        self.remainder
-            .as_ref()
-            .is_some_and(|remainder| remainder.has_failed.load(Ordering::Relaxed))
+        self.remainder().is_some_and(|remainder| remainder.has_failed())
     }
 
     pub fn buffered(&self) -> &Bytes {

@@ -18,7 +18,8 @@ use crate::{
 const LATE_ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 /// A request that its client has given up counts as hanging after a quarter of the time.
 const ABANDONED_DIVISOR: u32 = 4;
-/// An attempt that hangs, and has no other copy to go to, counts against its revision after so many times as long.
+/// After so many times as long as a hang, an attempt is hedged whatever else its copy answers. If it hangs and has no
+/// other copy to go to, it then counts against its revision.
 const OVERDUE_MULTIPLE: u32 = 4;
 /// For this long after an answer, a copy that takes no new connection counts as working on the requests that it has.
 const STILL_ANSWERS_FOR: Duration = Duration::from_secs(5);
@@ -42,6 +43,8 @@ struct Sent {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Progress {
+    /// The request streams, so any wait may be the client's doing.
+    Uploading,
     Waiting {
         hangs_at: Instant,
     },
@@ -94,7 +97,8 @@ impl Sent {
 /// Clients may give up before a request counts as hanging. A copy that hangs must be found all the same.
 impl Drop for Attempts<'_> {
     fn drop(&mut self) {
-        for sent in self.sent.iter_mut().filter(|sent| sent.progress != Progress::Ended) {
+        let is_waiting = |sent: &&mut Sent| !matches!(sent.progress, Progress::Uploading | Progress::Ended);
+        for sent in self.sent.iter_mut().filter(is_waiting) {
             let patience = self.outliers.lock().hang_after() / ABANDONED_DIVISOR;
             if !sent.is_hanging() && sent.quiet_since().elapsed() >= patience {
                 sent.record_failure(self.service, self.changes, &self.outliers);
@@ -117,14 +121,18 @@ impl<'a> Attempts<'a> {
         }
     }
 
-    pub fn record_start(&mut self, upstream: &Arc<Upstream>, follows_error: bool, now: Instant) {
+    pub fn record_start(&mut self, upstream: &Arc<Upstream>, follows_error: bool, is_uploading: bool, now: Instant) {
         let hangs_at = now + self.hang_after();
         self.sent.retain(|sent| sent.upstream.member != upstream.member);
         self.sent.push(Sent {
             upstream: upstream.clone(),
             at: now,
             follows_error,
-            progress: Progress::Waiting { hangs_at },
+            progress: if is_uploading {
+                Progress::Uploading
+            } else {
+                Progress::Waiting { hangs_at }
+            },
         });
     }
 
@@ -151,7 +159,7 @@ impl<'a> Attempts<'a> {
         let hangs_at = |sent: &Sent| match sent.progress {
             Progress::Waiting { hangs_at } => Some(hangs_at),
             Progress::Hanging { overdue_at } => overdue_at,
-            Progress::Ended => None,
+            Progress::Uploading | Progress::Ended => None,
         };
         self.sent.iter().filter_map(hangs_at).min()
     }
@@ -178,7 +186,7 @@ impl<'a> Attempts<'a> {
     }
 
     /// Takes the attempts that have lost to another. If all that seem to hang were cancelled, a copy that has only
-    /// become slow could never show it. So one for each copy goes on in the background.
+    /// become slow could never show it. So one request's go on in the background, for each copy.
     pub fn await_late_answer(
         &mut self,
         mut losers: Race<impl Future<Output = (Arc<str>, Result<Answer, SendError>)> + Send + 'static>,
@@ -207,17 +215,20 @@ impl<'a> Attempts<'a> {
         });
     }
 
-    pub fn outlooks(&self, route: &Route, application: &Application) -> Vec<(&str, Outlook)> {
+    pub fn outlooks(&self, route: &Route, application: &Application, now: Instant) -> Vec<(&str, Outlook)> {
         self.sent
             .iter()
-            .map(|sent| (&*sent.upstream.member, self.outlook(sent, route, application)))
+            .map(|sent| (&*sent.upstream.member, self.outlook(sent, route, application, now)))
             .collect()
     }
 
-    fn outlook(&self, sent: &Sent, route: &Route, application: &Application) -> Outlook {
+    fn outlook(&self, sent: &Sent, route: &Route, application: &Application, now: Instant) -> Outlook {
         let member = &sent.upstream.member;
         let status = sent.upstream.prober.status();
-        let standing = self.outliers.lock().standing(member);
+        let (standing, hang_after) = {
+            let outliers = self.outliers.lock();
+            (outliers.standing(member), outliers.hang_after())
+        };
         let is_hanging = sent.is_hanging();
         let is_doubted = route
             .backends
@@ -238,6 +249,8 @@ impl<'a> Attempts<'a> {
             (_, Standing::Outlier | Standing::Failing) => Outlook::Good,
             _ if is_doubted => Outlook::Doubted,
             (_, Standing::Suspect) if is_hanging => Outlook::Degraded,
+            // One replica may hang while the others answer.
+            _ if now - sent.at >= hang_after * OVERDUE_MULTIPLE => Outlook::Degraded,
             _ => Outlook::Good,
         }
     }

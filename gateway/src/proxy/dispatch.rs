@@ -92,7 +92,7 @@ pub async fn dispatch(
         event = match wait_for {
             // A request whose hold has ended goes without its turn.
             WaitFor::Turn => tokio::select! {
-                () = ticket.wait_for_turn() => Event::TurnReached,
+                () = ticket.wait_for_turn(arrived) => Event::TurnReached,
                 () = sleep_until_or_forever(dispatch.hold_deadline()) => Event::TurnReached,
             },
             WaitFor::TurnAfterDeath => {
@@ -184,7 +184,7 @@ impl Dispatch<'_> {
                 candidates: &candidates,
                 locality: self.proxy.options.locality(route),
             },
-            outlooks: &self.attempts.outlooks(route, application),
+            outlooks: &self.attempts.outlooks(route, application, now),
             withdraw_retry: &|kind| match kind {
                 BudgetKind::Loss => self.service.retry_budget.withdraw(),
                 BudgetKind::Error => self.service.error_budget.withdraw(),
@@ -198,14 +198,16 @@ impl Dispatch<'_> {
         let guard = InFlightGuard::new(upstream.clone());
         self.proxy.table.changes.mark_active(self.service);
         let follows_error = self.retry.has_erred();
-        self.attempts.record_start(upstream, follows_error, now);
+        self.attempts
+            .record_start(upstream, follows_error, !self.request.body.is_replayable(), now);
         Attempt {
             request: self.request.clone(),
             guard,
             silence_limit: route.silence_limit(),
             response_timeout: route.response_timeout(),
             follows_error,
-            is_retryable: self.is_retryable,
+            read_ahead_bytes: self.is_retryable.then(|| self.proxy.options.replay_bytes()),
+            memory: self.proxy.memory.reservation(&self.service.memory),
             cut_streams: self.proxy.cut_streams.clone(),
         }
     }

@@ -49,12 +49,16 @@ pub struct ProxyOptions {
     /// For all the requests that wait, and all the bodies that are kept for sending again. Each service has a share
     #[arg(long, value_name = "MIB", default_value = "256", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     memory_limit: u32,
-    /// A larger request body streams through once
+    /// A larger request body streams through once, and a larger response reaches the client before it has ended
     #[arg(long, value_name = "MIB", default_value = "8")]
     replay_limit: u16,
 }
 
 impl ProxyOptions {
+    fn replay_bytes(&self) -> usize {
+        usize::from(self.replay_limit) << 20
+    }
+
     /// `None` if the gateway has no region, or must not favour it on this route.
     pub fn locality(&self, route: &Route) -> Option<Locality<'_>> {
         if route.config.binding_weights {
@@ -69,7 +73,7 @@ impl ProxyOptions {
 
 pub struct Proxy {
     pub options: ProxyOptions,
-    pub memory: Memory,
+    pub memory: Arc<Memory>,
     /// Counts the responses that ended in an error after they had begun to reach the client.
     pub cut_streams: Arc<AtomicU64>,
     table: Arc<RouteTable>,
@@ -128,15 +132,15 @@ impl Proxy {
             return Ok(local_reply::json(&list));
         }
         // On a shared host, a body's memory is charged before its service is known.
-        let mut service = models.as_ref().map_or(&services[0], Models::first);
+        let mut service = models.as_ref().map_or(&services[0], Models::least_loaded);
         let arrived = Instant::now();
-        let replay_limit = usize::from(self.options.replay_limit) << 20;
         let mut body_memory = self.memory.reservation(&service.memory);
-        let body = RequestBody::read(body, kind, replay_limit, arrived, &mut body_memory)
+        let body = RequestBody::read(body, kind, self.options.replay_bytes(), arrived, &mut body_memory)
             .await
             .map_err(|_| GatewayError::IncompleteBody)?;
         if let Some(models) = &models {
             service = models.choose(&head, &body)?;
+            body_memory.move_to(&service.memory);
         }
         headers::rewrite_request(&mut head, kind);
         let forwarding = Some(client.hop.forward(&mut head, authority));
@@ -154,7 +158,8 @@ impl Proxy {
         };
         let streamed_call = hints::read(&mut request, &service.route().config);
         let mut request = Arc::new(request);
-        let stream = streamed_call.and_then(|call| TokenStream::prepare(call, &mut request, &service.route(), arrived));
+        let stream = streamed_call
+            .and_then(|call| TokenStream::prepare(call, &mut request, &service.route(), arrived, &mut body_memory));
 
         let outcome = dispatch(self, service, &request, arrived).await;
         match &outcome {

@@ -12,8 +12,12 @@ use bytes::Bytes;
 use http::Response;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use rayfleet_probe::Stream;
-use tokio::io::{AsyncWriteExt, copy_bidirectional};
+use rayfleet_probe::{Health, Stream};
+use tokio::{
+    io::{AsyncWriteExt, copy_bidirectional},
+    sync::Notify,
+};
+use tokio_util::io::InspectReader;
 
 use crate::{
     listener::Client,
@@ -39,9 +43,17 @@ impl Tunnel {
         })
     }
 
-    async fn run(self, guard: InFlightGuard, mut copy: Stream, first: Bytes) {
+    async fn run(self, guard: InFlightGuard, copy: Stream, first: Bytes) {
         // A shutdown waits for the tunnel as long as this is held.
         let _client = self.client;
+        let upstream = guard.upstream();
+        // Bytes from the copy are a sign of life, whatever the probes say.
+        let has_spoken = Notify::new();
+        let mut copy = InspectReader::new(copy, |_| {
+            if upstream.health() == Health::Unreachable {
+                has_spoken.notify_one();
+            }
+        });
         let relay = async {
             let mut client = TokioIo::new(self.client_upgrade.await?);
             client.write_all(&first).await?;
@@ -49,9 +61,17 @@ impl Tunnel {
             drop(first);
             Ok::<_, BoxError>(copy_bidirectional(&mut client, &mut copy).await?)
         };
+        let silent = async {
+            loop {
+                tokio::select! {
+                    () = has_spoken.notified() => {}
+                    _ = upstream.clone().until_silent(self.silence_limit) => return,
+                }
+            }
+        };
         tokio::select! {
             _ = relay => {}
-            _ = guard.upstream().clone().until_silent(self.silence_limit) => {
+            () = silent => {
                 self.cut_streams.fetch_add(1, Ordering::Relaxed);
             }
         }

@@ -60,13 +60,13 @@ impl Queue {
 pub struct Ticket<'a> {
     queue: &'a Queue,
     /// Empty while the request is not held.
-    memory: Reservation<'a>,
+    memory: Reservation,
     /// `None` if the request has never been held.
     slow_start: Option<Arc<SlowStart>>,
 }
 
 impl<'a> Ticket<'a> {
-    pub fn new(queue: &'a Queue, memory: Reservation<'a>) -> Self {
+    pub fn new(queue: &'a Queue, memory: Reservation) -> Self {
         Self {
             queue,
             memory,
@@ -90,9 +90,9 @@ impl<'a> Ticket<'a> {
         self.slow_start.is_some()
     }
 
-    pub async fn wait_for_turn(&self) {
+    pub async fn wait_for_turn(&self, arrived: Instant) {
         if let Some(slow_start) = &self.slow_start {
-            slow_start.wait_for_turn().await;
+            slow_start.wait_for_turn(arrived).await;
         }
     }
 

@@ -66,6 +66,11 @@ impl History {
         if !failure.is_final_for_copy() {
             self.cooldowns.push((member.clone(), now + COOLDOWN));
         }
+        // A copy that was full before this attempt may have room by now, and its refusal no longer says that nothing ran.
+        if matches!(failure, Failure::Lost | Failure::ReplicaDied { .. }) {
+            self.failures
+                .retain(|(_, earlier)| *earlier != Failure::Shed { may_have_run: false });
+        }
         self.failures
             .retain(|(other, earlier)| *other != member || earlier.is_delivery());
         self.failures.push((member, failure));

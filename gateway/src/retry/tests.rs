@@ -346,6 +346,20 @@ fn a_shed_request_tries_every_copy_but_an_error_only_one_more() {
 }
 
 #[test]
+fn a_refusal_from_before_a_loss_is_not_the_answer() {
+    table(POST).check(&[
+        (0, Arrived, &[Healthy; 2], Send(0), None),
+        (1, failed(0, SHED), &[Healthy; 2], Send(1), None),
+        (900, failed(1, Lost), &[Healthy, Down], Fail(CopyLost), None),
+    ]);
+    table(GET).check(&[
+        (0, Arrived, &[Healthy; 2], Send(0), None),
+        (1, failed(0, SHED), &[Healthy; 2], Send(1), None),
+        (900, failed(1, Lost), &[Healthy, Down], Send(0), Some(1900)),
+    ]);
+}
+
+#[test]
 fn an_error_never_beats_an_answer_that_may_still_come() {
     for failure in [SHED, ServerError, TimedOut] {
         table(GET).check(&[

@@ -30,8 +30,12 @@ impl<'a> Models<'a> {
         }
     }
 
-    pub fn first(&self) -> &'a Arc<Service> {
-        self.0[0]
+    /// The one that uses the least memory.
+    pub fn least_loaded(&self) -> &'a Arc<Service> {
+        let services = self.0.iter().copied();
+        services
+            .min_by_key(|service| service.memory.bytes())
+            .unwrap_or(self.0[0])
     }
 
     /// `None` unless the request asks for the list of models.
@@ -48,7 +52,11 @@ impl<'a> Models<'a> {
     }
 
     pub fn choose(&self, head: &Parts, body: &RequestBody) -> Result<&'a Arc<Service>, GatewayError> {
-        let model = named_model(head, body).ok_or(GatewayError::ModelRequired)?;
+        let model = named_model(head, body).ok_or(if body.lacked_memory {
+            GatewayError::TooManyHeld
+        } else {
+            GatewayError::ModelRequired
+        })?;
         let with = |model: &str| {
             let mut services = self.0.iter().copied();
             services.find(|service| service.route().config.models().iter().any(|it| it == model))

@@ -44,7 +44,7 @@ pub struct Service {
     pub engines: Engines,
     pub prefills: Turns,
     /// The service's part of `--memory-limit`.
-    pub memory: Usage,
+    pub memory: Arc<Usage>,
     /// A task is keeping one of the service's warm standbys awake.
     pub is_waking: AtomicBool,
     /// Made with the first request, so that an unused route costs no series.
@@ -66,7 +66,7 @@ impl Service {
             quarantine: Quarantine::default(),
             engines: Engines::default(),
             prefills: Turns::new(MAX_PREFILLS, PREFILL_TURN),
-            memory: Usage::default(),
+            memory: Arc::default(),
             is_waking: AtomicBool::new(false),
             metrics: OnceLock::new(),
             is_active: AtomicBool::new(false),

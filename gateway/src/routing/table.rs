@@ -75,7 +75,7 @@ fn parse_addresses(backend: &proto::Backend, new_cluster: Option<&str>) -> Optio
         next: backend.next_address.parse().ok(),
         wake,
         new_cluster: new_cluster.map(str::to_owned),
-        // An `https` address can be nothing else, whatever a table of format 1 says.
+        // An `https` address can be nothing else, and the tables that 0.1.0 saved have no `behind_ingress`.
         is_ingress: backend.behind_ingress || backend.address.starts_with("https:"),
     })
 }
@@ -157,6 +157,7 @@ impl RouteTable {
     pub fn apply(&self, mut update: StreamRoutesResponse) {
         if let Some(mut list) = update.access.take() {
             keep_revocations(&mut list.revoked_members, &self.access().list.revoked_members);
+            keep_revocations(&mut list.revoked_others, &self.access().list.revoked_others);
             self.dialer.links.trust.set_revoked(&list.revoked_members);
             *self.access.write() = Arc::new(Access::new(list));
         }
@@ -217,7 +218,10 @@ impl RouteTable {
             upstream.set_revision(backend.revision);
             backends.push(Backend {
                 region: backend.region.clone(),
-                tier: backend.tier(),
+                tier: match backend.tier() {
+                    Tier::Unspecified => Tier::LastResort,
+                    tier => tier,
+                },
                 weight: backend.weight,
                 overflow_rank: backend.overflow_rank,
                 is_doubted: backend.doubted,

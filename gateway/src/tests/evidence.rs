@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use tokio::io::AsyncWriteExt;
+
 use super::{
     harness::{Gateway, advance_time, outcome, read_through, request, route, until},
     mock_copy::{Behaviour::*, MockCopy},
@@ -122,4 +124,19 @@ async fn the_backlog_of_an_outage_says_nothing_of_a_revisions_speed() {
     assert_eq!(timed_of_next_request().await, (2, 0));
     advance_time(Duration::from_secs(10)).await;
     assert_eq!(timed_of_next_request().await, (1, 1));
+}
+
+#[tokio::test]
+async fn a_slow_upload_is_no_error_of_its_copy() {
+    let copy = MockCopy::start(Echo).await;
+    let gateway = Gateway::start_with(&["--replay-limit=0"], route(&[&copy])).await;
+    assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 0");
+    let upload = "PUT / HTTP/1.1\r\nhost: chat.ml\r\ncontent-length: 9\r\n\r\nhalf";
+    let mut client = gateway.send_bytes(upload).await;
+    until(|| gateway.upstream(0).in_flight() == 1).await;
+    advance_time(Duration::from_secs(20)).await;
+    client.write_all(b"done\n").await.unwrap();
+    read_through(&mut client, "halfdone").await;
+    until(|| gateway.upstream(0).in_flight() == 0).await;
+    assert_eq!(counted(&gateway), [(0, 2, 0)]);
 }

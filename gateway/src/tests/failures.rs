@@ -186,16 +186,19 @@ async fn a_request_that_was_held_and_then_outlived_its_hold_is_still_sent_again(
     assert_eq!(outcome(sent).await, "200 1");
 }
 
-#[tokio::test]
-async fn requests_leave_a_copy_that_is_only_slow_a_few_at_a_time() {
+/// `slows_down` has the first copy look slow, and is called until its requests begin to leave it.
+async fn assert_requests_leave_a_few_at_a_time(slows_down: impl Fn(&MockCopy, &Gateway)) {
     let (slow, other) = (MockCopy::start(Hang).await, MockCopy::start(Hang).await);
     let gateway = Gateway::start(route(&[&slow, &other])).await;
     let sent: Vec<_> = (0..3 * MAX_HEDGES)
         .map(|_| gateway.send(request("GET", &[], "")))
         .collect();
     until(|| slow.count() == sent.len()).await;
-    slow.switch_to(Freeze);
-    until(|| other.count() >= MAX_HEDGES).await;
+    until(|| {
+        slows_down(&slow, &gateway);
+        other.count() >= MAX_HEDGES
+    })
+    .await;
     // It takes a round trip, in which any others would have been sent too.
     let marker = gateway.send(request("GET", &[("x-marker", "1")], ""));
     until(|| other.received.borrow().iter().any(|head| head.contains("x-marker"))).await;
@@ -208,27 +211,28 @@ async fn requests_leave_a_copy_that_is_only_slow_a_few_at_a_time() {
 }
 
 #[tokio::test]
+async fn requests_leave_a_copy_that_is_only_slow_a_few_at_a_time() {
+    assert_requests_leave_a_few_at_a_time(|copy, _| copy.switch_to(Freeze)).await;
+}
+
+#[tokio::test]
 async fn requests_leave_a_copy_that_has_turned_unready_and_still_answers_a_few_at_a_time() {
-    let (overloaded, other) = (MockCopy::start(Hang).await, MockCopy::start(Hang).await);
-    let gateway = Gateway::start(route(&[&overloaded, &other])).await;
-    let sent: Vec<_> = (0..3 * MAX_HEDGES)
-        .map(|_| gateway.send(request("GET", &[], "")))
-        .collect();
-    until(|| overloaded.count() == sent.len()).await;
-    overloaded.listening.abort();
-    until(|| {
+    assert_requests_leave_a_few_at_a_time(|copy, gateway| {
+        copy.listening.abort();
         gateway.upstream(0).prober.record_answer(tokio::time::Instant::now());
-        other.count() >= MAX_HEDGES
     })
     .await;
-    // It takes a round trip, in which any others would have been sent too.
-    let marker = gateway.send(request("GET", &[("x-marker", "1")], ""));
-    until(|| other.received.borrow().iter().any(|head| head.contains("x-marker"))).await;
-    assert_eq!(other.count(), MAX_HEDGES + 1);
+}
 
-    other.switch_to(Echo);
-    for request in sent.into_iter().chain([marker]) {
-        assert_eq!(outcome(request).await, "200 1");
+#[tokio::test]
+async fn a_long_response_that_breaks_off_is_replaced_whole_and_its_memory_is_given_back() {
+    for fault in [BreakOff, BreakOffChunks] {
+        let (first, second) = (MockCopy::start(fault).await, MockCopy::start(Echo).await);
+        let gateway = Gateway::start(route(&[&first, &second])).await;
+        let body = "x".repeat(1 << 20);
+        let response = gateway.send(request("PUT", &[], body.clone())).await.unwrap().unwrap();
+        assert!(response.body() == &body && second.count() == 1);
+        until(|| gateway.memory_used() == 0).await;
     }
 }
 

@@ -124,3 +124,11 @@ async fn the_oldest_of_too_many_large_unfinished_heads_is_closed_and_a_whole_one
     let mut whole = gateway.send_bytes(&format!("{start}\r\n\r\n")).await;
     assert!(read_through(&mut whole, "\r\n").await.contains("200"));
 }
+
+#[tokio::test]
+async fn a_gateway_without_a_listener_runs_until_it_is_told_to_stop() {
+    let proxy = Gateway::start_empty(&[], None).await.proxy;
+    let options = <super::harness::Flags as clap::Parser>::parse_from(["gateway"]).listener;
+    let serve = proxy.serve(Vec::new(), options, std::future::pending());
+    assert!(futures::FutureExt::now_or_never(serve).is_none());
+}

@@ -32,11 +32,11 @@ use crate::{
 const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Parser)]
-struct Flags {
+pub struct Flags {
     #[command(flatten)]
     proxy: ProxyOptions,
     #[command(flatten)]
-    listener: ListenerOptions,
+    pub listener: ListenerOptions,
     #[command(flatten)]
     dial: DialOptions,
     #[command(flatten)]

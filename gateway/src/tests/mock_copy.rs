@@ -46,7 +46,7 @@ pub enum Behaviour {
     Reset,
     /// Sends a response's head, and half of its body.
     BreakOff,
-    /// Sends a chunked response's head and body, but not its end.
+    /// Sends the request's body as one chunk, but not the response's end.
     BreakOffChunks,
     /// Sends a response's head and half of its body, and then nothing.
     Stall,
@@ -179,7 +179,10 @@ async fn respond(
         [head.as_bytes(), &body[..sent]].concat()
     };
     let bytes = match chosen {
-        Behaviour::BreakOffChunks => b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\na\r\n".into(),
+        Behaviour::BreakOffChunks => {
+            let head = format!("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n{length:x}\r\n");
+            [head.as_bytes(), &body, b"\r\n"].concat()
+        }
         Behaviour::Stream => b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: first\n\n".into(),
         Behaviour::Tunnel => b"HTTP/1.1 101 Switching\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n".into(),
         Behaviour::Reset => return stream.get_ref().set_zero_linger().ok().and(None),

@@ -13,6 +13,7 @@ use super::{
     harness::{Gateway, request, route},
     mock_copy::{Behaviour, MockCopy},
 };
+use crate::memory::Purpose;
 
 fn open_ai(models: &[&str]) -> Option<OpenAi> {
     Some(OpenAi {
@@ -226,4 +227,17 @@ async fn a_session_or_else_a_conversation_stays_on_one_copy_through_any_gateway_
         all.extend(members);
     }
     assert_eq!((all.len(), of_session.len()), (3, 1));
+}
+
+#[tokio::test]
+async fn a_service_that_has_had_its_share_of_memory_takes_none_from_the_others_on_its_host() {
+    let copy = MockCopy::start(Behaviour::Echo).await;
+    let routes = ["a", "b"].map(|name| service(name, &copy, "llm.example.com", &[name]));
+    let gateway = start(&[], routes.into()).await;
+    let full = gateway.table.find("a.ml").unwrap()[0].clone();
+    let mut memory = gateway.proxy.memory.reservation(&full.memory);
+    while memory.grow(4096, Purpose::Waiting) {}
+    let body = json!({"model": "b", "prompt": "x".repeat(1 << 20)});
+    let call = call("/v1/completions", &[("host", "llm.example.com")], &body);
+    assert_eq!(gateway.outcome_of(call).await, "200 b");
 }

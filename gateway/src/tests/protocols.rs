@@ -106,7 +106,7 @@ async fn requests_are_routed_by_host_and_their_headers_follow_the_rfcs() {
 async fn a_websocket_counts_as_in_flight_and_is_closed_when_its_copy_dies() {
     let copy = MockCopy::start(Tunnel).await;
     let gateway = Gateway::start(Route {
-        silence_millis: 500,
+        silence_millis: 2000,
         ..route(&[&copy])
     })
     .await;
@@ -117,6 +117,13 @@ async fn a_websocket_counts_as_in_flight_and_is_closed_when_its_copy_dies() {
     assert_eq!(read_through(&mut client, "\n").await, "ping\n");
     assert_eq!(gateway.upstream(0).in_flight(), 1);
     copy.become_black_hole();
+    // While it speaks, it outlasts twice its limit of silence.
+    let unreachable_since = || gateway.upstream(0).prober.status().unreachable_since;
+    while unreachable_since().is_none_or(|since| since.elapsed().as_secs() < 4) {
+        client.write_all(b"ping\n").await.unwrap();
+        assert_eq!(read_through(&mut client, "\n").await, "ping\n");
+        tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+    }
     assert_eq!(read_rest(client).await, "");
     until(|| gateway.upstream(0).in_flight() == 0).await;
 }

@@ -11,11 +11,10 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Finding, InFlightGuard, ResponseBody, SendError, Upstream, outgoing, pending_finding::PendingFinding,
-    unread::Unread,
+    response_body::SHORT_RESPONSE_BYTES, unread::Unread,
 };
+use crate::memory::Reservation;
 use crate::message::{ForwardedRequest, Outcome, RequestKind, grpc, headers};
-
-const MAX_READ_AHEAD_BYTES: usize = 64 << 10;
 
 pub struct Attempt {
     pub request: Arc<ForwardedRequest>,
@@ -24,8 +23,9 @@ pub struct Attempt {
     pub silence_limit: Duration,
     /// The attempt is given up when its response has not begun after this long.
     pub response_timeout: Option<Duration>,
-    /// The start of the response's body is then read before the attempt counts as answered.
-    pub is_retryable: bool,
+    /// So much of the response's body is read before the attempt counts as answered. `None` unless it is retryable.
+    pub read_ahead_bytes: Option<usize>,
+    pub memory: Reservation,
     /// Another copy has answered the request with an error, so a second error is no evidence against a revision.
     pub follows_error: bool,
     pub cut_streams: Arc<AtomicU64>,
@@ -93,18 +93,21 @@ impl Attempt {
             head.headers.append(headers::MEMBER, member.clone());
         }
         head.version = http::Version::default();
-        let mut body = ResponseBody::new(body, finding, self.guard, self.silence_limit, self.cut_streams);
+        let read_ahead_bytes = match self.read_ahead_bytes {
+            _ if is_upgrade => None,
+            Some(bytes) => Some(bytes.max(SHORT_RESPONSE_BYTES)),
+            None if Outcome::depends_on_body(head.status) => Some(SHORT_RESPONSE_BYTES),
+            // Ray's errors follow an empty message. Any other message is passed on without a wait for the status.
+            None if kind == RequestKind::Grpc && self.request.body.is_replayable() => Some(grpc::PREFIX_BYTES),
+            None => None,
+        };
+        let mut body = ResponseBody::new(body, finding, self);
         // An upgraded connection belongs to its WebSocket.
         if !is_upgrade {
             body.finish_if_read(false);
         }
-        if (self.is_retryable && !is_upgrade) || Outcome::depends_on_body(head.status) {
-            body.read_ahead(kind, &head.headers, MAX_READ_AHEAD_BYTES)
-                .await
-                .map_err(SendError::Lost)?;
-        } else if kind == RequestKind::Grpc && self.request.body.is_replayable() {
-            // Ray's errors follow an empty message. Any other message is passed on without a wait for the status.
-            body.read_ahead(kind, &head.headers, grpc::PREFIX_BYTES)
+        if let Some(bytes) = read_ahead_bytes {
+            body.read_ahead(kind, &head.headers, bytes)
                 .await
                 .map_err(SendError::Lost)?;
         }

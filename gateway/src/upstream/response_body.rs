@@ -18,19 +18,26 @@ use http_body::{Body, Frame};
 use http_body_util::BodyExt;
 use rayfleet_probe::{Health, Stream};
 
-use super::{Finding, InFlightGuard, Upstream, pending_finding::PendingFinding, unread::Unread};
+use super::{Attempt, Finding, InFlightGuard, Upstream, pending_finding::PendingFinding, unread::Unread};
+use crate::memory::{Purpose, Reservation};
 use crate::message::{
-    BoxError, Outcome, RequestKind,
+    BoxError, Outcome, Remainder, RequestKind,
     grpc::{self, FirstMessage, Progress},
     headers, timeout_unless_ready,
 };
 
+/// So much of a response is read ahead even when its service has had its share of the memory.
+pub(super) const SHORT_RESPONSE_BYTES: usize = 64 << 10;
 /// A pause this long ends the reading ahead. It is longer than the probes need to notice that a copy has died.
 const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Passes a response on as it arrives, and ends it with an error if its copy falls silent.
 pub struct ResponseBody {
     buffered: VecDeque<Frame<Bytes>>,
+    /// For what `buffered` has beyond [`SHORT_RESPONSE_BYTES`].
+    memory: Reservation,
+    /// The part of the request that may still be on its way.
+    upload: Option<Arc<Remainder>>,
     /// `None` once the whole body has been read.
     unread: Option<Unread>,
     /// Dropped before `guard`, so that a report sees either the request or its finding.
@@ -43,15 +50,19 @@ pub struct ResponseBody {
 }
 
 impl ResponseBody {
-    pub(super) fn new(
-        body: Unread,
-        finding: PendingFinding,
-        guard: InFlightGuard,
-        silence_limit: Duration,
-        cut_streams: Arc<AtomicU64>,
-    ) -> Self {
+    pub(super) fn new(body: Unread, finding: PendingFinding, attempt: Attempt) -> Self {
+        let Attempt {
+            request,
+            guard,
+            silence_limit,
+            cut_streams,
+            memory,
+            ..
+        } = attempt;
         Self {
             buffered: VecDeque::new(),
+            memory,
+            upload: request.body.remainder().cloned(),
             unread: Some(body),
             finding,
             guard,
@@ -65,13 +76,15 @@ impl ResponseBody {
         self.guard.upstream()
     }
 
-    pub(super) fn finding(&mut self) -> &mut PendingFinding {
+    pub fn finding(&mut self) -> &mut PendingFinding {
         &mut self.finding
     }
 
     /// For a reader that finds the response to be incomplete.
     pub fn record_break(&mut self) {
-        self.finding.set(Finding::Break);
+        if !self.upload.as_ref().is_some_and(|upload| upload.has_failed()) {
+            self.finding.set(Finding::Break);
+        }
     }
 
     /// For a reader that may hide a cut from the client.
@@ -113,7 +126,7 @@ impl ResponseBody {
         }
     }
 
-    /// Reads before the client gets anything, so that a copy which dies between the head and the end of a short
+    /// Reads before the client gets anything, so that a copy which dies between the head and the end of a
     /// response does not fail the request. Serve sends most responses as one chunk, so a second chunk marks a stream.
     pub(super) async fn read_ahead(
         &mut self,
@@ -123,8 +136,11 @@ impl ResponseBody {
     ) -> Result<(), BoxError> {
         let is_stream = headers::is_stream(head);
         let mut first_message = FirstMessage::default();
-        let mut bytes = 0;
+        let (mut bytes, mut chunks) = (0_usize, 0);
         while bytes <= max_bytes
+            && self
+                .memory
+                .grow_to(bytes.saturating_sub(SHORT_RESPONSE_BYTES), Purpose::Upload)
             && let Some(unread) = &mut self.unread
         {
             let longest_pause = if kind == RequestKind::Grpc {
@@ -134,21 +150,22 @@ impl ResponseBody {
                     Progress::Streaming => break,
                 }
             } else {
-                let frames = self.buffered.len();
                 let is_chunked = unread.size_hint().exact().is_none();
-                if (is_stream && frames >= 1) || (is_chunked && frames >= 2) {
+                if (is_stream && chunks >= 1) || (is_chunked && chunks >= 2) {
                     break;
                 }
                 READ_AHEAD_TIMEOUT
             };
+            let begins_chunk = !unread.is_within_chunk();
             let frame = match timeout_unless_ready(longest_pause, unread.frame()).await {
-                Ok(frame) => frame.transpose().inspect_err(|_| self.finding.set(Finding::Break))?,
+                Ok(frame) => frame.transpose().inspect_err(|_| self.record_break())?,
                 // While the client has nothing, a hedge can still replace this response.
                 Err(_) if self.guard.upstream().health().is_unhealthy() => continue,
                 Err(_) => break,
             };
             if let Some(data) = frame.as_ref().and_then(Frame::data_ref) {
                 bytes += data.len();
+                chunks += usize::from(begins_chunk);
                 if kind == RequestKind::Grpc {
                     first_message.add(data);
                 }
@@ -200,6 +217,7 @@ impl Body for ResponseBody {
             None => {
                 // A stream may go on for minutes, and needs the buffer no more.
                 self.buffered.shrink_to_fit();
+                self.memory.release();
                 ready!(self.poll_unread(context))
             }
         };

@@ -17,6 +17,12 @@ pub enum Unread {
     Http2(Incoming),
 }
 
+impl Unread {
+    pub fn is_within_chunk(&self) -> bool {
+        matches!(self, Self::Http1(connection) if connection.sender.is_within_chunk())
+    }
+}
+
 impl Body for Unread {
     type Data = Bytes;
     type Error = BoxError;

@@ -93,11 +93,7 @@ pub fn validate_apply(data: &FleetData, request: Apply, now: Time) -> Result<Val
 
         let mut record = next_record(before, service, adopt, now);
         record.source = preconditions.source.clone();
-        if before.is_none_or(|before| before.revision != record.revision) {
-            record.revision = record
-                .revision
-                .max(recovery::highest_reported_revision(data, &key).next());
-        }
+        skip_reported_revisions(data, &key, &mut record);
         if let Some(stored) = data.services.get(&key)
             && stored.plan.revisions.failures.contains_key(&record.revision)
         {
@@ -132,6 +128,19 @@ pub fn validate_apply(data: &FleetData, request: Apply, now: Time) -> Result<Val
             .push("the fleet is frozen, so no copy is placed or changed until it is unfrozen".into());
     }
     Ok(ValidApply { response, records })
+}
+
+/// A new revision must not have the number of one that a member runs and that the store has lost.
+pub fn skip_reported_revisions(data: &FleetData, key: &ObjectKey, record: &mut ServiceRecord) {
+    if data
+        .services
+        .get(key)
+        .is_none_or(|it| it.record.revision != record.revision)
+    {
+        record.revision = record
+            .revision
+            .max(recovery::highest_reported_revision(data, key).next());
+    }
 }
 
 /// A tombstone counts as `before` too: members may still hold its revisions, so the numbers go on.
@@ -226,7 +235,7 @@ fn require_reports(data: &FleetData, key: &ObjectKey) -> Result<()> {
     }
 }
 
-fn check_quotas(data: &FleetData, changed: &BTreeMap<&ObjectKey, &ServiceRecord>, now: Time) -> Result<()> {
+pub fn check_quotas(data: &FleetData, changed: &BTreeMap<&ObjectKey, &ServiceRecord>, now: Time) -> Result<()> {
     let mut usage = data.usage.clone();
     for (key, record) in changed {
         let version = next_version(data);
@@ -267,7 +276,7 @@ fn check_priority(data: &FleetData, FleetService { key, spec, .. }: &FleetServic
 }
 
 /// Checks each combination of overrides that some selected member would get.
-fn check_overrides(data: &FleetData, service: &FleetService) -> Result<()> {
+pub fn check_overrides(data: &FleetData, service: &FleetService) -> Result<()> {
     if service.spec.overrides.is_empty() {
         return Ok(());
     }
@@ -289,19 +298,24 @@ fn check_overrides(data: &FleetData, service: &FleetService) -> Result<()> {
     Ok(())
 }
 
-/// Stores a service's new record, with its revision if that is new.
-pub fn store_record(data: &mut FleetData, key: ObjectKey, mut record: ServiceRecord, step: &mut Step) {
+/// Stores a service's new record. Copies that are ahead of the store take it up.
+pub fn store_record(data: &mut FleetData, key: ObjectKey, record: ServiceRecord, step: &mut Step) {
+    let caught_up = recovery::caught_up(data, &key, &record);
+    put_record(data, key.clone(), record, step);
+    if let Some(plan) = caught_up {
+        recovery::store_caught_up(data, &key, plan, step);
+    }
+}
+
+/// Stores a record, with its revision if that is new. Alone, this is for a change that says nothing of what should run.
+pub fn put_record(data: &mut FleetData, key: ObjectKey, mut record: ServiceRecord, step: &mut Step) {
     record.version = next_version(data);
     step.put(&key, &record);
     if let Some(revision) = new_revision(data, &key, &record, step.now) {
         step.put(revision_id(&key, record.revision), &revision);
     }
-    let caught_up = recovery::caught_up(data, &key, &record);
     data.recovery.damaged.remove_mut(&key);
     data.services.set_record(&key, record, step.now);
-    if let Some(plan) = caught_up {
-        recovery::store_caught_up(data, &key, plan, step);
-    }
     plan_for_caller(data, key, step);
 }
 

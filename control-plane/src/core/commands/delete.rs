@@ -3,7 +3,7 @@
 use rayfleet_proto::Route;
 use rayfleet_resources::names::ObjectKey;
 
-use super::apply::store_record;
+use super::apply::{put_record, store_record};
 use crate::{
     core::{
         FleetData, Preconditions, recovery,
@@ -98,6 +98,6 @@ pub fn object_deleted(
         ..ServiceRecord::clone(&service.record)
     };
     step.record(Subject::Service(&key), Action::SourceLost);
-    store_record(data, key, record, step);
+    put_record(data, key, record, step);
     Ok(())
 }

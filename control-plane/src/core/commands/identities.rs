@@ -1,6 +1,6 @@
 //! Tokens, joining, and taking trust away again.
 
-use std::mem;
+use std::{collections::BTreeSet, mem};
 
 use rayfleet_planner::Time;
 use rayfleet_proto::TrustedIdentity;
@@ -183,6 +183,7 @@ fn admit_member(
         None => MemberRecord::default(),
     };
     if !token.labels.is_empty() {
+        super::members::check_same_overrides(data, &name, &token.labels)?;
         record.labels.clone_from(&token.labels);
     }
     if !token.address_ranges.is_empty() {
@@ -215,18 +216,32 @@ pub fn revoke(data: &mut FleetData, subject: &str, step: &mut Step) -> Result<Ve
             "no identity matches {subject:.140}: give ROLE/NAME, or an id"
         )));
     }
-    step.record(
-        Subject::Fleet,
-        Action::Revoked {
-            identities: revoked.clone(),
-        },
-    );
+    withdraw(data, &revoked, step);
+    Ok(revoked)
+}
+
+/// After a restore, for the ids that a gateway knows to have been revoked since the backup.
+pub fn revoke_again(data: &mut FleetData, ids: &BTreeSet<String>, step: &mut Step) {
+    if !data.recovery.is_restoring() {
+        return;
+    }
+    let mut revoked = data.credentials.list(step.now);
+    revoked.retain(|identity| ids.contains(&identity.id));
+    if !revoked.is_empty() {
+        withdraw(data, &revoked, step);
+    }
+}
+
+fn withdraw(data: &mut FleetData, identities: &[TrustedIdentity], step: &mut Step) {
+    let action = Action::Revoked {
+        identities: identities.to_vec(),
+    };
+    step.record(Subject::Fleet, action);
     data.credentials
-        .revoke(revoked.iter().map(|identity| identity.id.clone()), step);
-    for identity in &revoked {
+        .revoke(identities.iter().map(|identity| identity.id.clone()), step);
+    for identity in identities {
         sessions::forget_gateway(data, &identity.id, step);
     }
-    Ok(revoked)
 }
 
 pub fn rotate_authority(data: &mut FleetData, new: AuthorityRecord, until: Time, step: &mut Step) -> Result<()> {

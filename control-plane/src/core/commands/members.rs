@@ -51,22 +51,30 @@ pub fn label(
     if labels == *before {
         return Ok(());
     }
-    // Other overrides would change what a copy runs, with no revision to try first or to roll back to.
-    for key in data.members.services_in(name) {
-        let service = data.services.require(&key)?;
-        let copy = service.plan.copies.get(name);
-        let spec = |labels| copy.and_then(|copy| service.catalog.ray_service(copy.revision, labels));
-        if spec(before) != spec(&labels) {
-            return Err(Error::Precondition(format!(
-                "these labels would give the copy of {key} in {name} other overrides. Run `rayfleet drain {name} --wait` first"
-            )));
-        }
-    }
+    check_same_overrides(data, name, &labels)?;
     let record = &mut data.members.require_mut(name)?.record;
     record.labels.clone_from(&labels);
     step.put(name, record);
     step.record(Subject::Member(name), Action::MemberLabelled { labels });
     step.changes.push(data.members.sync(name, &mut data.fleet.members));
+    Ok(())
+}
+
+/// Other overrides would change what a copy runs, with no revision to try first or to roll back to.
+pub fn check_same_overrides(data: &FleetData, name: &MemberName, labels: &BTreeMap<String, String>) -> Result<()> {
+    let Some(member) = data.members.get(name) else {
+        return Ok(());
+    };
+    for key in data.members.services_in(name) {
+        let service = data.services.require(&key)?;
+        let copy = service.plan.copies.get(name);
+        let spec = |labels| copy.and_then(|copy| service.catalog.ray_service(copy.revision, labels));
+        if spec(&member.record.labels) != spec(labels) {
+            return Err(Error::Precondition(format!(
+                "these labels would give the copy of {key} in {name} other overrides. Run `rayfleet drain {name} --wait` first"
+            )));
+        }
+    }
     Ok(())
 }
 
@@ -106,15 +114,17 @@ pub fn reset(data: &mut FleetData, name: &MemberName, step: &mut Step) -> Result
 }
 
 /// Unfreezing also ends restore mode.
-pub fn set_frozen(data: &mut FleetData, frozen: bool, step: &mut Step) {
-    step.record(Subject::Fleet, if frozen { Action::Frozen } else { Action::Unfrozen });
+pub fn set_frozen(data: &mut FleetData, frozen: bool, step: &mut Step) -> Result<()> {
     if !frozen && data.recovery.is_restoring() {
+        recovery::check_nothing_opens(data)?;
         recovery::catch_up_all(data, step);
         recovery::restart_drains(data, step);
         data.recovery.mode = Mode::Normal;
     }
+    step.record(Subject::Fleet, if frozen { Action::Frozen } else { Action::Unfrozen });
     data.fleet.is_frozen = frozen;
     data.store_settings(step);
     data.publish_all_clusters(step);
     step.changes.push(Change::Fleet);
+    Ok(())
 }

@@ -58,7 +58,7 @@ pub fn run(command: Command, data: &mut FleetData, step: &mut Step) -> Result<Re
         Command::LabelMember { member, set, remove } => members::label(data, &member, set, &remove, step)?,
         Command::RemoveMember(member) => return members::remove(data, member, step).map(Reply::MemberRemoved),
         Command::ResetMember(member) => members::reset(data, &member, step)?,
-        Command::SetFrozen(frozen) => members::set_frozen(data, frozen, step),
+        Command::SetFrozen(frozen) => members::set_frozen(data, frozen, step)?,
 
         Command::CreateCluster { body, member } => {
             return clusters::create(data, *body, member, step).map(|cluster| Reply::ClusterCreated(cluster.into()));
@@ -111,7 +111,14 @@ pub fn run(command: Command, data: &mut FleetData, step: &mut Step) -> Result<Re
             sessions::set_tunnel_address(data, &id, tunnel_address, step);
         }
         Command::ForgetGateway { id } => forget_gateway(data, &id, step),
-        Command::OfferRoutes { position, routes } => recovery::inherit_routes(data, position, routes, step),
+        Command::OfferRoutes {
+            position,
+            routes,
+            revoked,
+        } => {
+            identities::revoke_again(data, &revoked, step);
+            recovery::inherit_routes(data, position, routes, step);
+        }
     }
     Ok(Reply::Done)
 }

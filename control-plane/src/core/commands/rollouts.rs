@@ -10,10 +10,13 @@ use rayfleet_resources::{
     names::{ObjectKey, RevisionNumber},
 };
 
-use super::apply::{next_record, plan_for_caller, store_record};
+use super::apply::{
+    check_overrides, check_quotas, next_record, plan_for_caller, put_record, skip_reported_revisions, store_record,
+};
 use crate::{
     core::{
-        FleetData, Preconditions, Reply, Service, recovery,
+        FleetData, Preconditions, Reply, Service,
+        services::check_hosts,
         step::{Step, Subject},
         work_queue::Change,
     },
@@ -86,7 +89,7 @@ pub fn set_paused(data: &mut FleetData, key: ObjectKey, paused: bool, step: &mut
             Action::RolloutResumed
         },
     );
-    store_record(data, key, record, step);
+    put_record(data, key, record, step);
     Ok(())
 }
 
@@ -138,6 +141,7 @@ pub fn undo(
         .problems()
         .into_result()
         .map_err(|problems| Error::Precondition(format!("{key}: {problems}")))?;
+    check_overrides(data, &undone)?;
     // A paused rollout would never bring the revision back.
     let mut record = ServiceRecord {
         paused: false,
@@ -147,6 +151,9 @@ pub fn undo(
     if record.revision == before.revision && record.restarted_in != before.restarted_in {
         record = as_new_revision(data, &key, &record);
     }
+    skip_reported_revisions(data, &key, &mut record);
+    // No quota stands in the way of a rollback.
+    check_hosts(data, &[(&key, &record)].into())?;
     let response = UndoRolloutResponse {
         restored_revision: number.0,
         generation: record.generation,
@@ -166,8 +173,7 @@ pub fn retry(data: &mut FleetData, key: ObjectKey, step: &mut Step) -> Result<Re
         )));
     }
     let record = as_new_revision(data, &key, &service.record);
-    step.record(Subject::Service(&key), Action::RolloutRetried { failed });
-    Ok(store_revision(data, key, record, step))
+    store_revision(data, key, record, Action::RolloutRetried { failed }, step)
 }
 
 /// Rolls out a revision that differs only in needing new RayClusters.
@@ -190,28 +196,34 @@ pub fn restart(data: &mut FleetData, key: ObjectKey, step: &mut Step) -> Result<
     }
     let mut record = as_new_revision(data, &key, &service.record);
     record.restarted_in = Some(record.revision);
-    step.record(Subject::Service(&key), Action::RolloutRestarted);
-    Ok(store_revision(data, key, record, step))
+    store_revision(data, key, record, Action::RolloutRestarted, step)
 }
 
 fn as_new_revision(data: &FleetData, key: &ObjectKey, record: &ServiceRecord) -> ServiceRecord {
-    ServiceRecord {
+    let mut record = ServiceRecord {
         generation: record.generation + 1,
-        revision: record
-            .revision
-            .max(recovery::highest_reported_revision(data, key))
-            .next(),
+        revision: record.revision.next(),
         ..record.clone()
-    }
+    };
+    skip_reported_revisions(data, key, &mut record);
+    record
 }
 
-fn store_revision(data: &mut FleetData, key: ObjectKey, record: ServiceRecord, step: &mut Step) -> Reply {
+fn store_revision(
+    data: &mut FleetData,
+    key: ObjectKey,
+    record: ServiceRecord,
+    action: Action,
+    step: &mut Step,
+) -> Result<Reply> {
+    check_quotas(data, &[(&key, &record)].into(), step.now)?;
+    step.record(Subject::Service(&key), action);
     let reply = Reply::Revised {
         revision: record.revision,
         generation: record.generation,
     };
     store_record(data, key, record, step);
-    reply
+    Ok(reply)
 }
 
 /// The last good revision, or if that is the newest, the latest before it that did not fail.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, mem};
 
 use rayfleet_proto::{Backend, Position, Route};
-use rayfleet_resources::names::ObjectKey;
+use rayfleet_resources::{fleet::Access, names::ObjectKey};
 
 use super::{Mode, add_backend, is_kept_from_traffic};
 use crate::{
@@ -13,11 +13,12 @@ use crate::{
         services::may_report,
         step::{Step, Subject},
     },
+    error::{Error, Result},
     reasons::Action,
     traffic::default_route,
 };
 
-const MAX_ROUTES: usize = 20_000;
+const MAX_ROUTES: usize = 100_000;
 
 /// A gateway's table from before the restore is the newest record of where traffic went.
 pub fn inherit_routes(data: &mut FleetData, position: Position, routes: Vec<Route>, step: &mut Step) {
@@ -49,6 +50,26 @@ pub fn inherit_routes(data: &mut FleetData, position: Position, routes: Vec<Rout
     set_inherited_routes(data, inherited, step);
 }
 
+/// A service that has come to need a key since the backup would be open to anyone once its stored spec counts again.
+pub fn check_nothing_opens(data: &FleetData) -> Result<()> {
+    let mut opening = data.services.iter().filter(|(key, service)| {
+        let needs_key = data.recovery.inherited.get(key).is_some_and(|route| route.needs_key)
+            || service.observations.reports.values().any(|copy| copy.needs_key);
+        needs_key && service.record.spec.traffic.access != Access::Key
+    });
+    let Some((first, _)) = opening.next() else {
+        return Ok(());
+    };
+    let others = match opening.count() {
+        0 => String::new(),
+        count => format!(", and so do {count} other services"),
+    };
+    Err(Error::Precondition(format!(
+        "{first} needs a client key now but not in the restored store{others}. Apply it with `traffic.access: Key` \
+         first. You can open it again after `rayfleet unfreeze`"
+    )))
+}
+
 fn has_allowed_addresses(data: &FleetData, backend: &Backend) -> bool {
     let ranges = data
         .members
@@ -66,8 +87,7 @@ fn has_allowed_addresses(data: &FleetData, backend: &Backend) -> bool {
 
 /// `None` removes a route.
 pub fn set_inherited_routes(data: &mut FleetData, mut routes: BTreeMap<ObjectKey, Option<Route>>, step: &mut Step) {
-    let inherited = &mut data.recovery.inherited;
-    routes.retain(|key, route| inherited.get(key) != route.as_ref());
+    routes.retain(|key, route| data.recovery.inherited.get(key) != route.as_ref());
     if routes.is_empty() {
         return;
     }
@@ -75,16 +95,11 @@ pub fn set_inherited_routes(data: &mut FleetData, mut routes: BTreeMap<ObjectKey
     step.outdated_routes
         .extend(routes.keys().chain(data.services.keys()).cloned());
     for (key, route) in routes {
-        match route {
-            Some(route) => {
-                step.put(&key, &route);
-                inherited.insert_mut(key, route);
-            }
-            None => {
-                step.delete::<Route>(&key);
-                inherited.remove_mut(&key);
-            }
+        match &route {
+            Some(route) => step.put(&key, route),
+            None => step.delete::<Route>(&key),
         }
+        data.recovery.set_inherited(key, route);
     }
 }
 

@@ -11,12 +11,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use rayfleet_planner::{Plan, PlannedCopy};
 use rayfleet_proto::{Backend, Position, Route, Tier};
 use rayfleet_resources::names::{MemberName, ObjectKey};
-use rpds::RedBlackTreeMapSync;
+use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 
 pub use self::restore::restore;
 pub(super) use self::{
     catch_up::{catch_up_all, caught_up, highest_reported_revision, restart_drains, store_caught_up},
-    inherited_routes::{inherit_routes, set_inherited_routes, sync_inherited_routes},
+    inherited_routes::{check_nothing_opens, inherit_routes, set_inherited_routes, sync_inherited_routes},
     unmanaged::UnmanagedCopies,
 };
 use super::services::Services;
@@ -44,6 +44,8 @@ pub struct Recovery {
     pub mode: Mode,
     /// The routes that lead to copies which no plan knows.
     pub inherited: RedBlackTreeMapSync<ObjectKey, Route>,
+    /// Their hosts, each with its service.
+    inherited_hosts: RedBlackTreeSetSync<(String, ObjectKey)>,
     /// The services whose records cannot be read, with the cause. Nothing is done about their copies.
     pub damaged: RedBlackTreeMapSync<ObjectKey, String>,
     pub unreadable_members: BTreeSet<MemberName>,
@@ -52,16 +54,39 @@ pub struct Recovery {
 
 impl Recovery {
     pub(super) fn new(settings: &SettingsRecord, inherited: BTreeMap<String, Route>) -> Self {
-        let inherited = inherited
-            .into_values()
-            .filter_map(|route| Some((service_key(route.service.as_ref())?, route)));
-        Self {
+        let mut recovery = Self {
             mode: settings.restore_mode.map_or(Mode::Normal, Mode::Restore),
-            inherited: inherited.collect(),
+            inherited: RedBlackTreeMapSync::default(),
+            inherited_hosts: RedBlackTreeSetSync::default(),
             damaged: RedBlackTreeMapSync::default(),
             unreadable_members: BTreeSet::new(),
             are_routes_outdated: false,
+        };
+        for route in inherited.into_values() {
+            if let Some(key) = service_key(route.service.as_ref()) {
+                recovery.set_inherited(key, Some(route));
+            }
         }
+        recovery
+    }
+
+    fn set_inherited(&mut self, key: ObjectKey, route: Option<Route>) {
+        for host in self.inherited.get(&key).iter().flat_map(|before| &before.hosts) {
+            self.inherited_hosts.remove_mut(&(host.clone(), key.clone()));
+        }
+        for host in route.iter().flat_map(|route| &route.hosts) {
+            self.inherited_hosts.insert_mut((host.clone(), key.clone()));
+        }
+        match route {
+            Some(route) => self.inherited.insert_mut(key, route),
+            None => drop(self.inherited.remove_mut(&key)),
+        }
+    }
+
+    fn inherited_at<'a>(&'a self, host: &'a str) -> impl Iterator<Item = (&'a ObjectKey, &'a Route)> {
+        let from_host = self.inherited_hosts.range((host.to_owned(), ObjectKey::new("", ""))..);
+        let at_host = from_host.take_while(move |(other, _)| other == host);
+        at_host.filter_map(|(_, key)| self.inherited.get_key_value(key))
     }
 
     pub fn is_restoring(&self) -> bool {
@@ -114,11 +139,14 @@ impl Recovery {
             });
         }
         let mut route = planned?;
-        for (other, theirs) in &self.inherited {
-            let is_newer = other != key && (self.is_restoring() || services.get(other).is_none());
-            if is_newer && !route.can_share_host_with(theirs) {
-                route.hosts.retain(|host| !theirs.hosts.contains(host));
-            }
+        let is_taken = |host: &&String| {
+            self.inherited_at(host).any(|(other, theirs)| {
+                let is_newer = other != key && (self.is_restoring() || services.get(other).is_none());
+                is_newer && !route.can_share_host_with(theirs)
+            })
+        };
+        if !self.inherited.is_empty() {
+            route.hosts = route.hosts.iter().filter(|host| !is_taken(host)).cloned().collect();
         }
         let plan = services.get(key).map(|service| &service.plan);
         for backend in inherited.iter().flat_map(|route| &route.backends) {

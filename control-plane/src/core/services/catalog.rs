@@ -9,6 +9,7 @@ use rayfleet_resources::{
     names::RevisionNumber,
     ray::{Requirements, annotations::Annotations},
 };
+use serde_json::json;
 
 use crate::store::records::{RevisionRecord, ServiceRecord};
 
@@ -90,20 +91,18 @@ impl Catalog {
         self.revisions.insert(index, kept);
     }
 
+    fn find(&self, number: RevisionNumber) -> Option<&Kept> {
+        self.revisions.iter().find(|kept| kept.number == number)
+    }
+
     /// `None` unless the revision is in use.
     pub fn get(&self, number: RevisionNumber) -> Option<&Arc<RevisionRecord>> {
-        self.revisions
-            .iter()
-            .find(|kept| kept.number == number)?
-            .record
-            .as_ref()
+        self.find(number)?.record.as_ref()
     }
 
     /// `None` unless the store has the revision.
     pub fn created(&self, number: RevisionNumber) -> Option<Time> {
-        self.history()
-            .find(|(other, _)| *other == number)
-            .map(|(_, created)| created)
+        Some(self.find(number)?.created)
     }
 
     /// The revisions that the store has, oldest first, and when each was made.
@@ -173,8 +172,11 @@ impl Catalog {
 /// Any change of the head's template makes a member start a new RayCluster.
 fn with_restart(ray_service: &JsonText, restarted_in: RevisionNumber) -> JsonText {
     let mut spec = ray_service.tree();
-    let annotations = &mut spec["rayClusterConfig"]["headGroupSpec"]["template"]["metadata"]["annotations"];
-    annotations[RESTARTED_IN] = restarted_in.to_string().into();
+    let template = json!({"metadata": {"annotations": {RESTARTED_IN: restarted_in.to_string()}}});
+    json_patch::merge(
+        &mut spec,
+        &json!({"rayClusterConfig": {"headGroupSpec": {"template": template}}}),
+    );
     spec.into()
 }
 

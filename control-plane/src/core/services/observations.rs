@@ -203,7 +203,7 @@ impl Observations {
         }
         let found = self.dependencies.entry(member.clone()).or_default();
         for dependency in asked {
-            if let Some(is_present) = reported.get(dependency).or(reported.get(&dependency.object())) {
+            if let Some(is_present) = reported.get(dependency) {
                 found.insert(dependency.clone(), *is_present);
             }
         }

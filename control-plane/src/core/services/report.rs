@@ -26,6 +26,7 @@ const MAX_DEPLOYMENT_ID_BYTES: usize = 256;
 pub struct CopyReport {
     pub report: Report,
     pub rebuild: u32,
+    pub needs_key: bool,
     /// An encoded `CopyStatus` with the parts that are only shown. It takes a tenth of the memory of a decoded one.
     pub details: Vec<u8>,
 }
@@ -35,6 +36,7 @@ impl From<proto::CopyReport> for CopyReport {
         let report = for_planner(&message);
         let proto::CopyReport {
             rebuild,
+            needs_key,
             conditions,
             applications,
             ..
@@ -48,6 +50,7 @@ impl From<proto::CopyReport> for CopyReport {
         Self {
             report,
             rebuild,
+            needs_key,
             details,
         }
     }

@@ -27,9 +27,9 @@ impl StoredService {
     }
 
     pub fn set_revision(&mut self, number: RevisionNumber, revision: Option<RevisionRecord>) {
-        self.catalog.remove_where(|other| other == number);
-        if let Some(revision) = revision {
-            self.catalog.insert(number, revision);
+        match revision {
+            Some(revision) => self.catalog.insert(number, revision),
+            None => drop(self.catalog.remove_where(|other| other == number)),
         }
         self.unload_unused();
     }

@@ -1,12 +1,19 @@
+use std::time::Duration;
+
 use rayfleet_planner::format1;
 use rayfleet_proto::{CopyReport, Position};
+use rayfleet_resources::names::RevisionNumber;
+use rayfleet_startup::join::Role;
 use serde_json::{Value, json};
 
 use super::{Fleet, apply, key, manifest, serving};
 use crate::{
-    core::{Command, restore},
+    core::{Command, Peers, restore},
     query,
-    store::{Contents, Transaction, migrate, records::Root},
+    store::{
+        Contents, Transaction, migrate,
+        records::{Grant, IdentityRecord, Root},
+    },
 };
 
 impl Fleet {
@@ -22,6 +29,7 @@ impl Fleet {
             .command(Command::OfferRoutes {
                 position,
                 routes: self.routes.values().cloned().collect(),
+                revoked: Peers::of(self.state.data()).for_gateways.revoked().cloned().collect(),
             })
             .unwrap();
         restored
@@ -184,4 +192,109 @@ fn a_service_that_needs_a_key_is_not_opened_by_a_restore() {
     let closed = manifest("open", json!({"traffic": {"access": "Key"}}));
     restored.command(apply(closed)).unwrap();
     assert!(restored.routes[&key("open")].needs_key);
+}
+
+#[test]
+fn a_service_that_has_come_to_need_a_key_must_be_applied_before_the_fleet_is_unfrozen() {
+    let mut fleet = Fleet::serving();
+    let backup = fleet.store.clone();
+    let closed = || apply(manifest("chat", json!({"traffic": {"access": "Key"}})));
+    fleet.command(closed()).unwrap();
+
+    let mut restored = fleet.restored_from(backup);
+    let refusal = restored.command(Command::SetFrozen(false)).err().unwrap().to_string();
+    assert!(
+        refusal.contains("chat needs a client key") && restored.routes[&key("chat")].needs_key,
+        "{refusal}"
+    );
+    restored.command(closed()).unwrap();
+    restored.command(Command::SetFrozen(false)).unwrap();
+    assert!(restored.routes[&key("chat")].needs_key);
+}
+
+#[test]
+fn what_was_revoked_after_the_backup_is_revoked_again() {
+    let mut fleet = Fleet::serving();
+    for (id, role) in [("kept", Role::Client), ("client", Role::Client), ("admin", Role::Admin)] {
+        let token = IdentityRecord {
+            name: id.into(),
+            grant: Grant {
+                role,
+                namespaces: Vec::new(),
+                services: Vec::new(),
+            },
+            created: fleet.now,
+            expires: Some(fleet.now + Duration::from_secs(3600)),
+            ..fleet
+                .state
+                .data()
+                .credentials
+                .with_role(Role::Member)
+                .next()
+                .unwrap()
+                .1
+                .clone()
+        };
+        fleet.command(Command::CreateApiToken { id: id.into(), token }).unwrap();
+    }
+    let backup = fleet.store.clone();
+    for subject in ["client/client", "admin/admin", "member/west"] {
+        fleet
+            .command(Command::Revoke {
+                subject: subject.into(),
+            })
+            .unwrap();
+    }
+    let trusted = |fleet: &Fleet| fleet.state.data().credentials.list(fleet.now);
+    assert_eq!(
+        trusted(&fleet.restored_from(backup)),
+        Vec::from_iter(trusted(&fleet).into_iter().filter(|it| it.kind != "JoinToken"))
+    );
+}
+
+#[test]
+fn after_a_restore_a_pause_adopts_no_copy_and_an_undo_reuses_no_revision_number() {
+    let mut fleet = Fleet::serving();
+    let first = fleet
+        .state
+        .data()
+        .services
+        .get(&key("chat"))
+        .unwrap()
+        .catalog
+        .get(RevisionNumber(1))
+        .unwrap()
+        .clone();
+    fleet.command(Command::RestartRollout(key("chat"))).unwrap();
+    let mut restored = fleet.restored_from(fleet.store.clone());
+    restored.connect("west", vec![serving("chat", "west", 7)]);
+    let pause = Command::SetPaused {
+        service: key("chat"),
+        paused: true,
+    };
+    restored.command(pause).unwrap();
+    assert!(restored.differences().contains(&"UnknownCopy west".into()));
+
+    let mut older = first.contents.ray_service.tree();
+    older["serveConfigV2"] = "applications: [{name: model, import_path: 'older:app'}]".into();
+    let mut revision = Box::new((*first).clone());
+    revision.contents.ray_service = older.into();
+    restored
+        .command(Command::UndoRollout {
+            service: key("chat"),
+            to: RevisionNumber(1),
+            revision,
+        })
+        .unwrap();
+    assert_eq!(
+        restored
+            .state
+            .data()
+            .services
+            .get(&key("chat"))
+            .unwrap()
+            .record
+            .revision,
+        RevisionNumber(8)
+    );
 }

@@ -65,16 +65,22 @@ impl TokenStream {
         request: &mut Arc<ForwardedRequest>,
         route: &Route,
         arrived: Instant,
+        memory: &mut Reservation,
     ) -> Option<Box<Self>> {
         let own = request.clone();
         let content = Request::parse(own.body.whole()?)?;
-        let obstacle = if route.config.open_ai.as_ref()?.resume_streams {
+        let mut obstacle = if route.config.open_ai.as_ref()?.resume_streams {
             content.obstacle(call)
         } else {
             Some(Obstacle::NotEnabled)
         };
         if obstacle.is_none() {
-            *request = Arc::new(own.with_body(content.continued(call, "", 0)));
+            let body = content.continued(call, "", 0);
+            if memory.grow(body.len(), Purpose::Waiting) {
+                *request = Arc::new(own.with_body(body));
+            } else {
+                obstacle = Some(Obstacle::Memory);
+            }
         }
         Some(Box::new(Self {
             call,
@@ -102,7 +108,7 @@ impl TokenStream {
             let mut out = Vec::new();
             let Cut { event } = loop {
                 self.keep_within(&mut memory);
-                let outcome = self.read(&mut source, &service, &mut out).await;
+                let outcome = self.read(&mut source, &service, resumer.may_resume(), &mut out).await;
                 if !out.is_empty() {
                     yield Ok(Frame::data(mem::take(&mut out).into()));
                 }
@@ -110,8 +116,9 @@ impl TokenStream {
                     return source.finish().await;
                 }
                 let Err(cause) = outcome else { continue };
+                let broken = source.close(cause, self.answer.is_whole());
                 // Boxed, since few streams get here.
-                match Box::pin(resumer.resume(&mut self, source.close(cause), &mut out)).await {
+                match Box::pin(resumer.resume(&mut self, broken, &mut out)).await {
                     Ok(Some(next)) => source = next,
                     Ok(None) => {
                         yield Ok(Frame::data(out.into()));
@@ -130,12 +137,24 @@ impl TokenStream {
     }
 
     /// Waits for the source's next bytes, and adds to `out` what the client should get of them.
-    async fn read(&mut self, source: &mut Source, service: &Service, out: &mut Vec<u8>) -> Result<(), source::Cause> {
+    async fn read(
+        &mut self,
+        source: &mut Source,
+        service: &Service,
+        may_resume: bool,
+        out: &mut Vec<u8>,
+    ) -> Result<(), source::Cause> {
         if !self.answer.has_begun() {
             self.revision = source.revision;
         }
-        let bytes = source.read(service, || self.could_go_on_now(service)).await?;
+        let bytes = source
+            .read(service, || may_resume && self.could_go_on_now(service))
+            .await?;
+        let parts = self.answer.parts();
         let outcome = self.answer.receive(&bytes, out);
+        if self.answer.parts() > parts {
+            source.record_content();
+        }
         self.count_tokens(source);
         outcome.map_err(source::Cause::Content)
     }
@@ -163,7 +182,7 @@ impl TokenStream {
     }
 
     /// Charges the request and the text to the service. If it has had its share, the answer gives them up.
-    fn keep_within(&mut self, memory: &mut Reservation<'_>) {
+    fn keep_within(&mut self, memory: &mut Reservation) {
         if self.request.is_none() {
             return;
         }
@@ -186,6 +205,8 @@ impl TokenStream {
         }
         if let Some(obstacle) = self.answer.obstacle() {
             Some(obstacle)
+        } else if self.answer.has_thought_aloud() {
+            Some(Obstacle::Reasoning)
         } else if self.revision == 0 {
             Some(Obstacle::Revision)
         } else if self.call == Call::Chat && service.engines.get(self.revision) != Continuation::Continues {

@@ -65,6 +65,10 @@ impl<'a> Resumer<'a> {
         }
     }
 
+    pub fn may_resume(&self) -> bool {
+        self.left.len() < MAX_RESUMPTIONS
+    }
+
     /// Returns `None` if the answer was whole after all. Its last events are then in `out`.
     pub async fn resume(
         &mut self,
@@ -127,7 +131,7 @@ impl<'a> Resumer<'a> {
 
     /// A continuation's request is a second copy of the first. When many streams break at once, they take turns with the
     /// service's reserve, which each needs only until its response begins.
-    async fn reserve(&self, bytes: usize, deadline: Instant) -> Result<Reservation<'a>, Obstacle> {
+    async fn reserve(&self, bytes: usize, deadline: Instant) -> Result<Reservation, Obstacle> {
         let mut memory = self.proxy.memory.reservation(&self.service.memory);
         while !memory.grow(bytes, Purpose::Waiting) {
             if Instant::now() >= deadline {
@@ -147,14 +151,7 @@ impl<'a> Resumer<'a> {
     /// A request that breaks whatever runs it must not tour the fleet. It gets no further than it was, and the copies
     /// that it leaves behind still pass their probes.
     async fn is_requests_fault(&self, broken: &Broken) -> bool {
-        let is_blamed = matches!(
-            broken.cause,
-            Cause::Content(Break::Error {
-                blames_request: true,
-                ..
-            })
-        );
-        if is_blamed || self.left.len() > MAX_RESUMPTIONS {
+        if broken.cause.blames_request() || self.left.len() > MAX_RESUMPTIONS {
             return true;
         }
         let Some(last_two) = self.left.last_chunk::<2>().filter(|_| !broken.has_progressed) else {

@@ -15,7 +15,7 @@ use crate::{
     metrics::StreamMetrics,
     queue::Turn,
     routing::{Route, Service},
-    upstream::{ResponseBody, Upstream},
+    upstream::{Finding, ResponseBody, Upstream},
 };
 
 /// A stream leaves a copy that is down after a pause of this length, if another copy can take it.
@@ -30,6 +30,18 @@ pub enum Cause {
     Lost,
     Stalled,
     Content(Break),
+}
+
+impl Cause {
+    pub fn blames_request(&self) -> bool {
+        matches!(
+            self,
+            Self::Content(Break::Error {
+                blames_request: true,
+                ..
+            })
+        )
+    }
 }
 
 impl Display for Cause {
@@ -103,6 +115,11 @@ impl Source {
         }
     }
 
+    /// An engine whose tokens cannot be counted is at work all the same.
+    pub fn record_content(&mut self) {
+        self.quiet_since = Instant::now();
+    }
+
     pub fn record_progress(&mut self, now: Instant) {
         self.quiet_since = now;
         self.has_progressed = true;
@@ -118,8 +135,12 @@ impl Source {
     }
 
     /// Also closes the connection, which tells the engine to stop.
-    pub fn close(mut self, cause: Cause) -> Broken {
-        self.body.record_break();
+    pub fn close(mut self, cause: Cause, is_answer_whole: bool) -> Broken {
+        if cause.blames_request() {
+            self.body.finding().set(Finding::Refusal);
+        } else if !is_answer_whole {
+            self.body.record_break();
+        }
         Broken {
             upstream: self.body.upstream().clone(),
             metrics: self.metrics,
