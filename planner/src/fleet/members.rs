@@ -43,6 +43,8 @@ pub struct Members {
     /// The silent members, by their last heartbeat.
     silent: RedBlackTreeSetSync<(Time, MemberName)>,
     live: usize,
+    /// How many members have each label, by its key and value.
+    label_counts: RedBlackTreeMapSync<(String, String), usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -72,6 +74,7 @@ impl Members {
             self.silent.insert_mut((since, name.clone()));
         }
         self.live += usize::from(member.presence == Presence::Live);
+        self.count_labels(&member, 1);
         self.by_expense.insert_mut((expense, name.clone()));
         self.by_name.insert_mut(
             name,
@@ -92,7 +95,27 @@ impl Members {
             self.silent.remove_mut(&(since, name.clone()));
         }
         self.live -= usize::from(member.presence == Presence::Live);
+        self.count_labels(&member, -1);
         self.by_expense.remove_mut(&(expense, name));
+    }
+
+    fn count_labels(&mut self, member: &Member, change: isize) {
+        for (key, value) in &member.labels {
+            let label = (key.clone(), value.clone());
+            match self.count_with_label(key, value).saturating_add_signed(change) {
+                0 => drop(self.label_counts.remove_mut(&label)),
+                count => self.label_counts.insert_mut(label, count),
+            }
+        }
+    }
+
+    pub(crate) fn count_with_label(&self, key: &str, value: &str) -> usize {
+        let count = self.label_counts.get(&(key.to_owned(), value.to_owned()));
+        count.copied().unwrap_or(0)
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.by_name.size()
     }
 
     pub fn get(&self, name: &str) -> Option<&Member> {

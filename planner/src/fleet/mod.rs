@@ -29,6 +29,8 @@ pub struct Fleet {
     pub gateways_in: Option<MemberName>,
     /// The services whose next copy waits for a report from a member's agent.
     pub pending: BTreeMap<ObjectKey, PendingPlacement>,
+    /// The same, by member and priority.
+    pub(crate) pending_by_member: BTreeMap<MemberName, BTreeSet<(i32, ObjectKey)>>,
     pub(crate) preemptions: preemption::Preemptions,
     /// For each member that is being drilled: the services whose traffic has not left it yet.
     pub(crate) leaving_in_drill: BTreeMap<MemberName, BTreeSet<ObjectKey>>,
@@ -48,8 +50,7 @@ impl Fleet {
 
     /// Whether a service with a priority above `priority` waits for this member.
     pub(crate) fn has_pending_above(&self, member: &MemberName, priority: i32) -> bool {
-        self.pending
-            .values()
-            .any(|pending| pending.priority > priority && pending.member == *member)
+        let highest = self.pending_by_member.get(member).and_then(BTreeSet::last);
+        highest.is_some_and(|(highest, _)| *highest > priority)
     }
 }

@@ -72,7 +72,7 @@ pub(crate) fn record_reports<'a>(view: &View<'a>) -> Decisions<'a> {
 /// Gives each copy its verdict, and keeps what follows from it.
 pub(crate) fn judge_copies<'a>(view: &View<'a>) -> Decisions<'a> {
     let mut decisions = Decisions::none();
-    let is_mostly_silent = view.fleet.members.mostly_silent();
+    let is_mostly_silent = view.any(|copy| !copy.is_live()) && view.fleet.members.mostly_silent();
     for copy in &view.copies {
         let probes = ProbeResult::of(copy);
         let reached = copy.health.reached || probes == ProbeResult::Answered;

@@ -1,11 +1,15 @@
 //! The order in which members are tried for a new copy.
 
-use std::{cmp::Reverse, collections::BinaryHeap, iter};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BinaryHeap},
+    iter,
+};
 
 use rayfleet_resources::names::MemberName;
 
 use crate::{
-    fleet::Expense,
+    fleet::{Expense, Members},
     view::{NOT_PREFERRED, View},
 };
 
@@ -36,16 +40,20 @@ pub fn free_members<'a>(view: &View<'a>) -> impl Iterator<Item = &'a MemberName>
         .and_then(|pending| members.name(&pending.member));
     let domain = move |name: &str| members.get(name)?.labels.get(&placement.spread_by);
     let counted = view.copies.iter().filter(|copy| copy.is_counted());
-    let used_domains: Vec<_> = counted.filter_map(|copy| domain(copy.member)).collect();
-    let rank = move |(name, expense): (&'a MemberName, Expense)| {
-        let own_domain = domain(name);
-        MemberRank {
-            preference: view.preference(name),
-            copies_in_same_domain: used_domains.iter().filter(|used| Some(**used) == own_domain).count(),
-            is_not_awaited: Some(name) != awaited,
-            expense,
-            name,
-        }
+    let mut copies_by_domain = BTreeMap::<_, usize>::new();
+    for used in counted.filter_map(|copy| domain(copy.member)) {
+        *copies_by_domain.entry(used).or_default() += 1;
+    }
+    let fewest_copies = fewest_copies_in_a_domain(members, &placement.spread_by, &copies_by_domain);
+    let rank = move |(name, expense): (&'a MemberName, Expense)| MemberRank {
+        preference: view.preference(name),
+        copies_in_same_domain: domain(name)
+            .and_then(|own| copies_by_domain.get(own))
+            .copied()
+            .unwrap_or(0),
+        is_not_awaited: Some(name) != awaited,
+        expense,
+        name,
     };
 
     let with_expense = |name: &'a MemberName| (name, members.expense(name));
@@ -69,11 +77,22 @@ pub fn free_members<'a>(view: &View<'a>) -> impl Iterator<Item = &'a MemberName>
     let mut held_back = BinaryHeap::new();
     iter::from_fn(move || {
         for rank in unvisited.by_ref() {
-            if rank.preference != NOT_PREFERRED || rank.copies_in_same_domain == 0 {
+            if rank.preference != NOT_PREFERRED || rank.copies_in_same_domain == fewest_copies {
                 return Some(rank.name);
             }
             held_back.push(Reverse(rank));
         }
         held_back.pop().map(|Reverse(rank)| rank.name)
     })
+}
+
+/// No member can do better for the spread, so one that does as well need not wait for the others.
+fn fewest_copies_in_a_domain(members: &Members, label: &str, copies_by_domain: &BTreeMap<&String, usize>) -> usize {
+    let in_used_domains = copies_by_domain
+        .keys()
+        .map(|domain| members.count_with_label(label, domain));
+    if in_used_domains.sum::<usize>() < members.count() {
+        return 0;
+    }
+    copies_by_domain.values().copied().min().unwrap_or(0)
 }

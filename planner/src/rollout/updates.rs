@@ -228,7 +228,9 @@ fn can_stand_in(view: &View<'_>, copy: &CopyView<'_>) -> bool {
 
 fn vacate_then_update<'a>(view: &View<'a>, copy: &CopyView<'a>, decisions: &mut Decisions<'a>) {
     decisions.change(copy, CopyChange::SetVacating(true));
-    let gateways_know = view.observed.route_acknowledged && !copy.gets_requests();
+    let gateways_know = view.observed.route_acknowledged
+        && !copy.gets_requests()
+        && copy.before.is_some_and(|before| before.is_vacating());
     if !gateways_know || !drain::wait_for_requests(view, copy, decisions) {
         return;
     }

@@ -42,6 +42,7 @@ pub fn simulate_failure(
 ) -> Vec<FailureSimulation> {
     let mut after = fleet.clone();
     after.pending.clear();
+    after.pending_by_member.clear();
     for name in lost {
         if let Some(member) = fleet.members.get(name) {
             let presence = Presence::Silent {

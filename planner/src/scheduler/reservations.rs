@@ -134,9 +134,16 @@ impl Fleet {
         let has_changed = before != pending;
         if let Some(before) = before {
             self.members.add_load(&before.member, -1);
+            let waiting = self.pending_by_member.entry(before.member.clone()).or_default();
+            waiting.remove(&(before.priority, key.clone()));
+            if waiting.is_empty() {
+                self.pending_by_member.remove(&before.member);
+            }
         }
         if let Some(pending) = pending {
             self.members.add_load(&pending.member, 1);
+            let waiting = self.pending_by_member.entry(pending.member.clone()).or_default();
+            waiting.insert((pending.priority, key.clone()));
             self.pending.insert(key.clone(), pending);
         }
         has_changed

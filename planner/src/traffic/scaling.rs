@@ -23,6 +23,10 @@ pub fn scale_copies<'a>(view: &View<'a>) -> Decisions<'a> {
         let has_traffic = copy.weight > 0;
         // A copy that is on its way out is drained only once, for its deletion.
         let shrinks = may_shrink && wanted < copy.capacity_percent && copy.is_counted() && !copy.is_vacating();
+        // A stand-in that cannot start would look healthy again without replicas, and be raised for ever.
+        let shrinks = shrinks
+            && !(copy.verdict == Verdict::Failing
+                && view.any(|copy| needs_stand_in(view, copy) && !view.is_drilled(copy)));
         if wanted > copy.capacity_percent || (shrinks && has_traffic) {
             decisions.change(copy, CopyChange::Scale(wanted));
         } else if shrinks {

@@ -454,6 +454,14 @@ fn a_copy_whose_pods_are_being_evicted_lends_its_traffic_to_the_standby() {
 }
 
 #[test]
+fn a_warm_stand_in_that_cannot_start_is_not_taken_for_an_idle_one_again() {
+    let mut world = World::running(warm());
+    world.observed_in("a").report.as_mut().unwrap().is_disrupted = true;
+    world.settle().report_fault("b", FaultKind::Unhealthy).wait(20);
+    world.expect(&["a active Serving 100/100", "b standby Failing 100/0"]);
+}
+
+#[test]
 fn a_copy_is_routed_as_soon_as_one_of_its_applications_serves() {
     let mut world = World::new(json!({}));
     let application = |name: &str, serving| ApplicationRoute {
