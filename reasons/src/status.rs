@@ -18,10 +18,10 @@ reasons! {
         /// The service is available, has all its copies, and is not changing.
         #[action = "Nothing."]
         Healthy = "Healthy",
-        /// The service is available, but a copy is missing or unhealthy, or the newest revision has failed.
+        /// The service is available, but a copy is missing or unhealthy, capacity is short, or the newest revision has failed.
         #[action = "See the conditions `Placed` and `Progressing`, and each copy's health."]
         Degraded = "Degraded",
-        /// The service is not available, and a copy is missing or unhealthy, or the newest revision has failed.
+        /// The service is not available, and a copy is missing or unhealthy, capacity is short, or the newest revision has failed.
         #[action = "See the conditions, and run `rayfleet explain`."]
         Unhealthy = "Unhealthy",
     }

@@ -461,3 +461,13 @@ fn an_old_autoscaler_needs_each_groups_cpus() {
     assert!(notices("2.40.0", "num-cpus: '1'").is_empty());
     assert!(notices("2.41.0", "").is_empty());
 }
+
+#[test]
+fn a_way_past_the_gateways_gets_a_warning() {
+    let (mut fleet_service, _, code) = example_documents();
+    let warnings = |manifest: &Value| service(&format!("{manifest}\n---\n{code}")).warnings();
+    fleet_service["spec"]["rayService"]["serveService"] = json!({"spec": {"type": "ClusterIP"}});
+    assert_eq!(warnings(&fleet_service), [""; 0]);
+    fleet_service["spec"]["rayService"]["serveService"]["spec"]["type"] = "LoadBalancer".into();
+    assert!(warnings(&fleet_service)[0].contains("serveService.spec.type exposes each copy"));
+}

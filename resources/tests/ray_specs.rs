@@ -280,3 +280,13 @@ fn a_probe_is_read_from_its_annotation_and_each_wrong_field_is_named() {
         assert!(problems.to_string().contains(cause), "{problems}");
     }
 }
+
+#[test]
+fn an_empty_selector_in_a_network_policy_is_part_of_a_ray_clusters_shape() {
+    let digest = |selector: &str| {
+        let rules = format!("networkPolicy: {{head: {{ingressRules: [{{from: [{{{selector}: {{}}}}]}}]}}}},");
+        let config = rayfleet_resources::ray::ServeConfig::parse("applications: [{import_path: 'a:b'}]").unwrap();
+        rayfleet_resources::ray::shape::base_digest(&spec("", &rules, "", "").ray_cluster_config, &config)
+    };
+    assert_ne!(digest("namespaceSelector"), digest("podSelector"));
+}

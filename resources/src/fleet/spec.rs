@@ -120,7 +120,7 @@ pub enum Preemptible {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Overflow {
-    /// How many copies may take overflow.
+    /// How many copies may be added for overflow. At 0, no standby is raised either.
     pub max_copies: u16,
     /// How long the copies must be full before another is raised or added.
     pub after: Period,

@@ -1,5 +1,6 @@
 //! Validation of a `FleetService`: its errors and its warnings.
 
+use serde_json::Value;
 use std::collections::BTreeSet;
 
 use super::{Companion, CompanionKind, FleetService, FleetServiceSpec, JsonText, MAX_SPEC_DEPTH, Period};
@@ -16,6 +17,9 @@ use crate::{
 /// A service is one record in the store, and etcd's requests hold 1.5 MiB.
 const MAX_SERVICE_BYTES: usize = 512 << 10;
 const MAX_COMPANIONS: usize = 64;
+/// Weights are whole percentages.
+const MAX_COPIES: usize = 100;
+const MAX_PREFERRED: usize = 256;
 const MAX_HOSTS: usize = 64;
 const MAX_MODELS: usize = 256;
 const MAX_MODEL_BYTES: usize = 256;
@@ -34,13 +38,16 @@ impl FleetService {
         names::check_labels(&mut problems, "metadata.labels", &self.labels);
         names::check_annotations(&mut problems, "metadata.annotations", &self.annotations);
         problems.nest("", Healing::read(&self.annotations).1);
-        problems.nest("spec", self.spec.problems(&self.annotations));
-        self.check_companions(&mut problems);
         let size = serde_json::to_vec(&(&self.labels, &self.annotations, &self.spec)).map_or(0, |json| json.len());
         let cause = format_args!(
             "the service takes {size} bytes with its ConfigMaps and companions; the limit is {MAX_SERVICE_BYTES}"
         );
-        problems.require(size <= MAX_SERVICE_BYTES, "spec", cause);
+        if size > MAX_SERVICE_BYTES {
+            problems.add("spec", cause);
+            return problems;
+        }
+        problems.nest("spec", self.spec.problems(&self.annotations));
+        self.check_companions(&mut problems);
         problems
     }
 
@@ -77,9 +84,13 @@ impl FleetService {
         let FleetServiceSpec {
             placement, ray_service, ..
         } = &self.spec;
-        let of_ray_service = crate::parse::<RayServiceSpec>(&ray_service.tree())
+        let tree = ray_service.tree();
+        let mut of_ray_service = crate::parse::<RayServiceSpec>(&tree)
             .map(|spec| spec.warnings(&self.annotations))
             .unwrap_or_default();
+        of_ray_service.extend(ways_past_gateways(&tree).map(|field| {
+            format!("{field} exposes each copy outside its member, with no gateway and no key in between. Remove it")
+        }));
         let mut warnings: Vec<_> = of_ray_service
             .iter()
             .map(|warning| format!("{}: {warning}", self.key))
@@ -93,6 +104,20 @@ impl FleetService {
         }
         warnings
     }
+}
+
+/// The fields that do so, as a manifest for KubeRay alone often has them.
+fn ways_past_gateways(ray_service: &Value) -> impl Iterator<Item = &'static str> {
+    let fields = [
+        "serveService.spec.type",
+        "rayClusterConfig.headGroupSpec.serviceType",
+        "rayClusterConfig.headGroupSpec.headService.spec.type",
+        "rayClusterConfig.headGroupSpec.enableIngress",
+    ];
+    fields.into_iter().filter(move |field| {
+        let value = field.split('.').fold(ray_service, |value, name| &value[name]);
+        *value == true || matches!(value.as_str(), Some("LoadBalancer" | "NodePort"))
+    })
 }
 
 impl FleetServiceSpec {
@@ -247,6 +272,16 @@ impl FleetServiceSpec {
         let placement = &self.placement;
         problems.nest("placement.memberSelector", placement.member_selector.problems());
         problems.require(placement.active >= 1, "placement.active", "must be at least 1");
+        problems.require(
+            placement.wanted_copies() + usize::from(placement.overflow.max_copies) <= MAX_COPIES,
+            "placement",
+            format_args!("active, standby.count and overflow.maxCopies come to more than {MAX_COPIES} copies"),
+        );
+        problems.require(
+            placement.prefer.len() <= MAX_PREFERRED,
+            "placement.prefer",
+            format_args!("takes at most {MAX_PREFERRED} members"),
+        );
         let percent = placement.standby.capacity_percent;
         problems.require(
             percent <= 100,

@@ -30,13 +30,15 @@ const TOOL_KEYS: [&str; 5] = [
 ];
 
 /// The labels and annotations under `rayfleet.dev/` that rayfleet uses to track objects.
-const RAYFLEET_KEYS: [&str; 17] = [
+const RAYFLEET_KEYS: [&str; 19] = [
     "fleet",
     "revision",
     "capacity-percent",
     "fence",
     "role",
     "wakes",
+    "split",
+    "min-replicas",
     "full-capacity",
     "adopted-config-maps",
     "versioned-config-maps",

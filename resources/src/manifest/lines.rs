@@ -1,7 +1,7 @@
 //! Finds the line number of a field. This parses the text a second time, so it is done only when there is something to
 //! report.
 
-use std::fmt;
+use std::{cell::OnceCell, fmt};
 
 use serde::{
     Deserialize, Deserializer,
@@ -13,7 +13,8 @@ use serde_saphyr::Spanned;
 pub enum LineIndex {
     Fields(Vec<(String, u64, LineIndex)>),
     Items(Vec<(u64, LineIndex)>),
-    Text(String),
+    /// With the index of the YAML inside it once that has been asked for, if the text is a block.
+    Text(String, OnceCell<Option<Box<LineIndex>>>),
     Null,
     Other,
 }
@@ -45,8 +46,10 @@ impl LineIndex {
         };
         let inner = match child {
             // YAML inside a block of text, which starts on the next line.
-            Self::Text(text) if !rest.is_empty() && starts_block(source, line) => Self::of(text)
-                .line(text, &format!("[0]{rest}"))
+            Self::Text(text, index) if !rest.is_empty() => index
+                .get_or_init(|| starts_block(source, line).then(|| Self::of(text).into()))
+                .as_ref()
+                .and_then(|index| index.line(text, &format!("[0]{rest}")))
                 .map(|inner| line + inner),
             _ => child.line(source, rest),
         };
@@ -94,7 +97,7 @@ impl<'de> Visitor<'de> for LineIndexVisitor {
     }
 
     fn visit_str<E>(self, text: &str) -> Result<LineIndex, E> {
-        Ok(LineIndex::Text(text.to_owned()))
+        Ok(LineIndex::Text(text.to_owned(), OnceCell::new()))
     }
 
     fn visit_unit<E>(self) -> Result<LineIndex, E> {

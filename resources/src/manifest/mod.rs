@@ -392,11 +392,10 @@ impl<'a> Reader<'a> {
             schema_errors = override_schema_errors(service);
         }
         // Validation finds some of the same errors as the schema check, but describes them less well.
+        let known: BTreeSet<_> = schema_errors.0.iter().map(|known| &known.field).collect();
         other_errors.0.retain(|other| {
-            !schema_errors
-                .0
-                .iter()
-                .any(|known| known.field.starts_with(&other.field))
+            let next = known.range::<&String, _>(&other.field..).next();
+            !next.is_some_and(|known| known.starts_with(&other.field))
         });
         self.add_errors(origin, schema_errors);
         self.add_errors(origin, other_errors);

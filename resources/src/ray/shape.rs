@@ -77,7 +77,8 @@ fn canonical(value: Value, parent: &str, ignored: &[&str]) -> Value {
                 ("targetPort" | "initialDelaySeconds" | "hostPort", number) => *number == 0,
                 ("readOnly" | "hostNetwork" | "hostIPC" | "hostPID" | "stdin" | "tty", flag) => *flag == false,
                 (_, Value::String(text)) => text.is_empty() && !matches!(parent, "labels" | "nodeSelector"),
-                (_, Value::Object(inner)) => inner.is_empty(),
+                // An empty selector in a NetworkPolicy's peer selects everything.
+                (_, Value::Object(inner)) => inner.is_empty() && !matches!(parent, "from" | "to"),
                 (_, Value::Array(inner)) => inner.is_empty(),
                 (_, other) => other.is_null(),
             };
