@@ -87,6 +87,16 @@ impl GlobalOptions {
         })
     }
 
+    /// For a command that makes no call, and so should not fail for its credentials.
+    pub fn resolve_namespace(self) -> Result<Self> {
+        let token = self.token.clone().or_else(|| std::env::var("RAYFLEET_TOKEN").ok());
+        let rules_out_context = token.is_some_and(|it| it.trim().is_empty() || it.trim().starts_with(token::PREFIX));
+        if rules_out_context && self.context.is_none() {
+            return Ok(self);
+        }
+        self.resolve()
+    }
+
     pub fn to_context(&self) -> Result<contexts::Context> {
         let config = self
             .config

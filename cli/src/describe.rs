@@ -57,15 +57,15 @@ async fn service(client: &mut Client, name: ServiceRef) -> Result<ServiceRef> {
         .into_iter()
         .flatten()
         .filter_map(|host| host.as_str());
+    let own_host = format!("{}.{}", name.name, name.namespace);
+    let hosts: Vec<_> = [&*own_host]
+        .into_iter()
+        .chain(hosts.filter(|host| *host != own_host))
+        .collect();
     print_fields([
         ("Service", name.to_string()),
         ("Phase", status.phase.clone()),
-        (
-            "Hosts",
-            hosts.fold(format!("{}.{}", name.name, name.namespace), |all, host| {
-                format!("{all},{host}")
-            }),
-        ),
+        ("Hosts", hosts.join(",")),
         ("Labels", key_values(&metadata.labels)),
         ("Source", metadata.source),
         ("Standby GPUs", status.standby_gpus.to_string()),

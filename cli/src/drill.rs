@@ -13,6 +13,7 @@ use crate::{
     commands::{DrillOptions, GetOptions},
     connection::GlobalOptions,
     output,
+    watch::Poller,
 };
 
 const POLL_PERIOD: Duration = Duration::from_secs(1);
@@ -55,7 +56,7 @@ pub async fn drill(globals: &GlobalOptions, options: DrillOptions) -> Result<()>
     let passed = if options.detach {
         drills.len()
     } else {
-        let followed = timeout(options.timeout, follow(&mut client, latest, drills)).await;
+        let followed = timeout(options.timeout, follow(globals, latest, drills)).await;
         followed.map_err(|_| Status::deadline_exceeded("timed out waiting for the drill, which goes on"))??
     };
     ensure!(passed == total, "{} of {total} drills did not pass", total - passed);
@@ -85,12 +86,13 @@ async fn start(
 }
 
 /// Prints each step as it ends, and each drill's result. Returns how many have passed.
-async fn follow(client: &mut Client, latest: ListDrillsRequest, drills: Vec<FailoverReport>) -> Result<usize> {
+async fn follow(globals: &GlobalOptions, latest: ListDrillsRequest, drills: Vec<FailoverReport>) -> Result<usize> {
     let mut running: BTreeMap<_, _> = drills.into_iter().map(|it| (name(it.service.clone()), it)).collect();
-    let mut passed = 0;
+    let (mut poller, mut passed) = (Poller::new(globals), 0);
     while !running.is_empty() {
+        let list = async |mut client: Client| Ok(client.list_drills(latest.clone()).await?.into_inner().reports);
         sleep(POLL_PERIOD).await;
-        let reports = client.list_drills(latest.clone()).await?.into_inner().reports;
+        let reports = poller.call(list).await?;
         let mut reports: BTreeMap<_, _> = reports.into_iter().map(|it| (name(it.service.clone()), it)).collect();
         for (service, before) in std::mem::take(&mut running) {
             let Some(report) = reports.remove(&service).filter(|it| it.start_time == before.start_time) else {

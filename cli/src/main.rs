@@ -51,6 +51,8 @@ async fn main() -> ExitCode {
 async fn run(globals: GlobalOptions, command: Command) -> Result<()> {
     let globals = &if matches!(command, Command::Context(_) | Command::Completion { .. }) {
         globals
+    } else if matches!(command, Command::Validate(_)) {
+        globals.resolve_namespace()?
     } else {
         globals.resolve()?
     };

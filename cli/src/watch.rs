@@ -102,7 +102,9 @@ impl<'a> Watch<'a> {
                 _ => {}
             }
         }
-        self.known.retain(|name| !unconfirmed.contains(name));
+        for name in &unconfirmed {
+            self.known.remove(name);
+        }
         changes.extend(unconfirmed.into_iter().map(Event::Removed));
         Ok(changes)
     }

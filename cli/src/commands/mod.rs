@@ -228,7 +228,17 @@ impl FromStr for WaitTarget {
         };
         let condition = |kind, status| {
             Ok(Self::Condition(
-                one_of(kind, &["Available", "Placed", "Progressing", "Protected"])?,
+                one_of(
+                    kind,
+                    &[
+                        "Available",
+                        "Placed",
+                        "Progressing",
+                        "Protected",
+                        "Sufficient",
+                        "Resumable",
+                    ],
+                )?,
                 one_of(status, &["True", "False"])?,
             ))
         };
