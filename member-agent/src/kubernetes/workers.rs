@@ -83,7 +83,7 @@ impl<R: Reconcile> Workers<R> {
 
     /// A permit whose sender has gone counts as withdrawn.
     fn may_act(&self) -> bool {
-        *self.permit.borrow() && self.permit.has_changed().is_ok()
+        *self.permit.borrow()
     }
 
     pub fn wake(self: &Arc<Self>, key: ObjectKey) {
@@ -113,6 +113,8 @@ impl<R: Reconcile> Workers<R> {
         let mut backoff = Backoff::default();
         woken.notified().await;
         loop {
+            // This pass sees every change so far, so none of them needs another.
+            woken.notified().now_or_never();
             let mut permit = self.permit.clone();
             let started = Instant::now();
             let pass = async {

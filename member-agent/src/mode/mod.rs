@@ -51,6 +51,8 @@ impl ModeSwitch {
                 let is_given = modes.contains(&changes.borrow_and_update());
                 permit.send_if_modified(|was_given| std::mem::replace(was_given, is_given) != is_given);
                 if changes.changed().await.is_err() {
+                    // A receiver goes on seeing the last value.
+                    permit.send_replace(false);
                     return;
                 }
             }

@@ -124,10 +124,6 @@ impl HeadChecks {
         })
     }
 
-    pub fn has_failures(&self) -> bool {
-        self.failures > 0
-    }
-
     pub fn reading(&self, threshold: u32) -> Reading {
         match &self.accepted {
             Some(state) => Reading::State(state.clone()),

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
@@ -35,6 +35,14 @@ const SHED_MESSAGE: &[u8] = b"Request dropped due to backpressure";
 #[derive(Debug, thiserror::Error)]
 #[error("no answer in {0:?}")]
 pub struct AnswerTimeout(pub Duration);
+
+/// The body may quote the Serve config, so it belongs in a status and never in the log.
+#[derive(Debug, thiserror::Error)]
+#[error("Ray answered {status}: {body}")]
+pub struct Refusal {
+    pub status: StatusCode,
+    body: String,
+}
 
 pub enum ProbeAnswer {
     Status(StatusCode),
@@ -153,18 +161,19 @@ impl Dashboard {
         Ok(timeout(limit, response).await.map_err(|_| AnswerTimeout(limit))??)
     }
 
-    /// An error may quote the Serve config, so it belongs in a status and never in the log.
     async fn call(&self, target: &Target, method: Method, path: &str, body: Bytes, limit: Duration) -> Result<Bytes> {
         let request = target.request(method, path, body)?;
         let exchange = async {
             let (head, body) = self.0.request(request).await?.into_parts();
             let body = read_body(body).await?;
-            ensure!(
-                head.status.is_success(),
-                "Ray answered {}: {}",
-                head.status,
-                String::from_utf8_lossy(&body)
-            );
+            if !head.status.is_success() {
+                let body = String::from_utf8_lossy(&body).into_owned();
+                return Err(Refusal {
+                    status: head.status,
+                    body,
+                }
+                .into());
+            }
             Ok(body)
         };
         timeout(limit, exchange).await.map_err(|_| AnswerTimeout(limit))?

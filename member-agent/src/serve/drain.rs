@@ -38,12 +38,11 @@ pub struct Drain {
 impl Drain {
     /// A RayCluster whose metrics cannot be had counts as busy.
     pub async fn is_done(&mut self, client: &Client, dashboard: &Dashboard, all: &[Arc<Pod>]) -> bool {
-        let proxies: Vec<_> = all.iter().filter(|pod| pods::is_ready(pod)).cloned().collect();
-        if proxies.is_empty() {
+        if !all.iter().any(|pod| pods::is_ready(pod)) {
             return true;
         }
         if self.sampled.is_none_or(|at| at.elapsed() >= SAMPLE_PERIOD) {
-            let sample = timeout(SAMPLE_TIMEOUT, self.sample(client, dashboard, pods::head(all), proxies)).await;
+            let sample = timeout(SAMPLE_TIMEOUT, self.sample(client, dashboard, all)).await;
             let now = *self.sampled.insert(Instant::now());
             self.record(sample.ok().and_then(Result::ok), now);
         }
@@ -68,22 +67,25 @@ impl Drain {
             .is_some_and(|((since, _), sampled)| sampled - since >= IDLE_NEEDED)
     }
 
-    async fn sample(
-        &mut self,
-        client: &Client,
-        dashboard: &Dashboard,
-        head: Option<&Pod>,
-        proxies: Vec<Arc<Pod>>,
-    ) -> Result<Traffic> {
+    async fn sample(&mut self, client: &Client, dashboard: &Dashboard, all: &[Arc<Pod>]) -> Result<Traffic> {
         if self.token.is_none() {
-            self.token = Some(token::read(client, head.context("there is no head")?).await?);
+            self.token = Some(token::read(client, pods::head(all).context("there is no head")?).await?);
         }
         let token = self.token.as_ref().and_then(Option::as_deref);
         let scrape = async |pod: Arc<Pod>| {
             let target = Target::new(&pod, pods::port(&pod, "metrics").unwrap_or(METRICS_PORT), token)?;
             read_traffic(&String::from_utf8_lossy(&dashboard.get(&target, "/metrics").await?)).context("no metrics")
         };
-        let scrapes: Vec<_> = proxies.into_iter().map(scrape).collect();
+        // A worker without a proxy is never ready, and its replicas serve all the same. Other unready pods may be dead.
+        let scrape_any = async |pod: Arc<Pod>| {
+            if pods::is_ready(&pod) {
+                return scrape(pod).await;
+            }
+            let traffic = timeout(SAMPLE_TIMEOUT / 2, scrape(pod)).await;
+            Ok(traffic.ok().and_then(Result::ok).unwrap_or_default())
+        };
+        let running = all.iter().filter(|pod| pods::is_ready(pod) || pods::runs_ray(pod));
+        let scrapes: Vec<_> = running.cloned().map(scrape_any).collect();
         let each: Vec<_> = stream::iter(scrapes)
             .buffer_unordered(PARALLEL_SCRAPES)
             .try_collect()

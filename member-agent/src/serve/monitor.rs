@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     checks::{HeadChecks, Reading},
-    dashboard::{Dashboard, Target},
+    dashboard::{Dashboard, Refusal, Target},
     prober::{ProbeResult, Prober},
     state::{Contents, ServeState},
 };
@@ -266,13 +266,13 @@ impl Poller {
     async fn check(&mut self, client: &Client, dashboard: &Dashboard, cluster: &RayCluster, pod: &Pod, threshold: u32) {
         self.started_at = Some(Instant::now());
         let answer = async { dashboard.read(&self.target(client, cluster, pod).await?).await }.await;
-        let has_failed = answer.is_err();
-        self.checks
-            .record(answer.context("asking the head's dashboard"), threshold);
-        if has_failed && self.checks.has_failures() {
-            // The cause may be a wrong token.
+        // The Secret may have changed since the head started, so a token is kept for as long as Ray takes it.
+        let refusal = answer.as_ref().err().and_then(|error| error.downcast_ref::<Refusal>());
+        if refusal.is_some_and(|it| matches!(it.status.as_u16(), 401 | 403)) {
             self.token = None;
         }
+        self.checks
+            .record(answer.context("asking the head's dashboard"), threshold);
         self.finished_at = Some(Instant::now());
     }
 

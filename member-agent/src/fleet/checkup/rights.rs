@@ -18,7 +18,7 @@ const MANAGE: &str = "get list watch create patch delete";
 /// An API group, its resources, and the verbs on each.
 type Rule = (&'static str, &'static str, &'static str);
 
-const WHERE_RAY_RUNS: [Rule; 13] = [
+const WHERE_RAY_RUNS: [Rule; 15] = [
     ("ray.io", "rayservices rayclusters", MANAGE),
     ("ray.io", "rayservices/status rayclusters/status", "patch"),
     ("ray.io", "rayservices/finalizers rayclusters/finalizers", "update"),
@@ -31,7 +31,9 @@ const WHERE_RAY_RUNS: [Rule; 13] = [
     ("networking.k8s.io", "ingresses", MANAGE),
     ("policy", "poddisruptionbudgets", MANAGE),
     ("batch", "jobs", "get create delete"),
-    ("rbac.authorization.k8s.io", "roles rolebindings", "get create"),
+    ("rbac.authorization.k8s.io", "roles", "get create"),
+    ("rbac.authorization.k8s.io", "rolebindings", "get create patch"),
+    ("", "pods/resize", "patch"),
 ];
 const IN_THE_WHOLE_CLUSTER: [Rule; 3] = [
     ("", "nodes", "list watch"),

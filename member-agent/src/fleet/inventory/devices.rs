@@ -4,6 +4,7 @@ use std::{
     borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use k8s_openapi::ClusterResourceScope;
@@ -18,6 +19,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::kubernetes::{Cache, key_of};
+
+const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 /// Each inventory update has them all.
 const MAX_TEMPLATES: usize = 1000;
@@ -119,10 +122,13 @@ impl Devices {
     /// `None` before Kubernetes 1.34, and if the agent may not read these kinds.
     pub async fn start(client: &Client) -> Option<Self> {
         let classes = Api::<DeviceClass>::all(client.clone());
-        if let Err(kube::Error::Api(status)) = classes.list(&ListParams::default().limit(1)).await
-            && (status.is_not_found() || status.is_forbidden())
-        {
-            return None;
+        loop {
+            match classes.list(&ListParams::default().limit(1)).await {
+                Ok(_) => break,
+                Err(kube::Error::Api(status)) if status.is_not_found() || status.is_forbidden() => return None,
+                // A watch of a kind that does not exist would never start.
+                Err(_) => tokio::time::sleep(RETRY_PERIOD).await,
+            }
         }
         let (classes, slices, claims, templates) = tokio::join!(
             Cache::start(client, Config::default(), Some),

@@ -77,6 +77,9 @@ pub struct State {
     validated: Option<ObjectMeta>,
     /// What was found in order for that version's spec.
     settled_network: Option<network::Network>,
+    /// The version on which the status was last written, and when. Until the watch brings the next, a write would
+    /// only meet a conflict.
+    reported_on: Option<(Option<String>, Instant)>,
 }
 
 impl State {
@@ -164,7 +167,7 @@ impl Reconcile for Reconciler {
                 ..State::default()
             };
         }
-        let pods = state
+        let mut pods = state
             .expectations
             .overlay(self.caches.pods.owned_by(&*cluster), Instant::now());
         if is_deleting(&*cluster) {
@@ -189,8 +192,12 @@ impl Reconcile for Reconciler {
                     may_create: self.prepare_for_pods(&parsed, state, &mut failures).await,
                 };
                 writer.reconcile_pods(&pods, state, &mut failures).await;
+                // With the pods that this pass has made, so that the budget does not dip between a pod and its replacement.
+                pods = state
+                    .expectations
+                    .overlay(self.caches.pods.owned_by(&*cluster), Instant::now());
                 if parsed.is_for_serve() {
-                    budget_awaits_pod = self.reconcile_budget(&parsed, state, &mut failures).await;
+                    budget_awaits_pod = self.reconcile_budget(&parsed, &pods, &mut failures).await;
                 }
             }
             Err(problems) => {
@@ -201,14 +208,18 @@ impl Reconcile for Reconciler {
                 ));
             }
         }
-        self.report(&cluster, &pods, failures.first.as_ref()).await?;
+        let version = cluster.resource_version();
+        let awaits_watch = matches!(&state.reported_on, Some((on, at)) if *on == version && at.elapsed() < TICK);
+        if !awaits_watch && self.report(&cluster, &pods, failures.first.as_ref()).await? {
+            state.reported_on = Some((version, Instant::now()));
+        }
 
         let now = Timestamp::now();
         let is_unsettled = !state.expectations.are_met() || pods.iter().any(|pod| scale::needs_watching(pod, now));
         match (failures.to_retry, state.backoffs.shortest()) {
             (Some(error), _) => Err(error),
             (None, Some(delay)) => Ok(Next::After(delay.min(TICK))),
-            (None, None) => Ok(if is_unsettled || budget_awaits_pod {
+            (None, None) => Ok(if is_unsettled || budget_awaits_pod || awaits_watch {
                 Next::After(TICK)
             } else {
                 Next::OnChange
@@ -255,13 +266,9 @@ impl Reconciler {
     }
 
     /// Returns whether time alone may change the budget. A refused budget leaves the RayCluster's status as it is.
-    async fn reconcile_budget(&self, parsed: &ParsedCluster<'_>, state: &mut State, failures: &mut Failures) -> bool {
-        // With the pods that this pass has made, so that the budget does not dip between a pod and its replacement.
-        let pods = state
-            .expectations
-            .overlay(self.caches.pods.owned_by(parsed.cluster), Instant::now());
+    async fn reconcile_budget(&self, parsed: &ParsedCluster<'_>, pods: &[Arc<Pod>], failures: &mut Failures) -> bool {
         let now = Timestamp::now();
-        if let Err(error) = disruption_budget::reconcile(&self.caches, parsed, &pods, now).await {
+        if let Err(error) = disruption_budget::reconcile(&self.caches, parsed, pods, now).await {
             if !write::is_conflict(&error) {
                 let reason = WarningEvent::FailedToUpdateDisruptionBudget;
                 self.caches
@@ -273,7 +280,8 @@ impl Reconciler {
         pods.iter().any(|pod| disruption_budget::is_awaited(pod, now))
     }
 
-    async fn report(&self, cluster: &RayCluster, pods: &[Arc<Pod>], fault: Option<&ReplicaFailure>) -> Result<()> {
+    /// Returns whether it has written the status.
+    async fn report(&self, cluster: &RayCluster, pods: &[Arc<Pod>], fault: Option<&ReplicaFailure>) -> Result<bool> {
         let service_key = ObjectKey {
             name: head_service_name(cluster),
             ..key_of(cluster)
@@ -285,10 +293,10 @@ impl Reconciler {
             fault,
         };
         let Some(status) = status::next(cluster, &observed, self.settings.feature_gates, Timestamp::now()) else {
-            return Ok(());
+            return Ok(false);
         };
         if !write::status(&self.caches.client, cluster, &status).await? {
-            return Ok(());
+            return Ok(false);
         }
         let events = &self.caches.events;
         let RayClusterStatus { state, reason, .. } = cluster.status.clone().unwrap_or_default();
@@ -302,6 +310,6 @@ impl Reconciler {
             }
             _ => {}
         }
-        Ok(())
+        Ok(true)
     }
 }

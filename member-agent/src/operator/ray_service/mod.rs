@@ -164,7 +164,10 @@ impl Reconcile for Reconciler {
             };
             pass.act(checked, &mut observed).instrument(span).await
         };
-        self.report(&service, &mut observed, outcome.as_ref().err()).await?;
+        if let Err(error) = self.report(&service, &mut observed, outcome.as_ref().err()).await {
+            tracing::warn!(service = %key, cause = write::explain(&error), "cannot write the status");
+            return Ok(Next::After(pause));
+        }
 
         // A rotated RayCluster stays until its successor has inherited its record.
         if outcome.is_ok() && (service.spec.suspend || pass.cluster_set.wanted.is_some()) {

@@ -79,7 +79,10 @@ impl Resizer<'_> {
             actors::busy_nodes(self.dashboard, &target).await
         };
         let warn = |error: &anyhow::Error| {
-            let cause = write::explain(error);
+            let cause = match error.downcast_ref::<crate::serve::dashboard::Refusal>() {
+                Some(refusal) => format!("Ray answered {}", refusal.status),
+                None => write::explain(error),
+            };
             tracing::warn!(
                 ray_cluster = cluster.name_any(),
                 cause,
