@@ -29,8 +29,22 @@ const HAPROXY_SETUPS: [(&str, &str, &str); 3] = [
 enum Standby {
     Hot,
     Warm,
+    /// A warm one, of a service with Serve's defaults.
+    WarmUntuned,
     None,
 }
+
+impl Standby {
+    fn is_warm(self) -> bool {
+        matches!(self, Self::Warm | Self::WarmUntuned)
+    }
+}
+
+/// Each replica takes five requests at once, so the standard load needs three, and a backlog one more.
+const UNTUNED_CONFIG: &str = "applications:
+  - name: word-count
+    import_path: word_count:app
+    deployments: [{name: WordCount, num_replicas: 4, ray_actor_options: {num_cpus: 0.1}}]";
 
 pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
     let (mut fleet, mut figures) = (Fleet::start(lab).await?, Figures::default());
@@ -39,12 +53,13 @@ pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
     let example = Example::read()?
         .with("failover.failback", json!("Never"))
         .with("traffic.hold", json!("3m"));
+    let warm = example.clone().with("placement.standby.capacityPercent", json!(0));
+    let untuned = (warm.clone().with("rayService.serveConfigV2", json!(UNTUNED_CONFIG)))
+        .with("rayService.excludeHeadPodFromServeSvc", json!(false));
     for (standby, example) in [
         (Standby::Hot, example.clone()),
-        (
-            Standby::Warm,
-            example.clone().with("placement.standby.capacityPercent", json!(0)),
-        ),
+        (Standby::Warm, warm),
+        (Standby::WarmUntuned, untuned),
         (Standby::None, example.without_standby()),
     ] {
         example.apply(&fleet).await?;
@@ -67,10 +82,7 @@ async fn until_at_rest(fleet: &Fleet, standby: Standby) -> Result<(ServiceStatus
             .copies
             .iter()
             .all(|copy| copy.role == "active" || copy.weight == 0);
-        status.phase == "Healthy"
-            && status.holds("Protected")
-            && is_settled
-            && idle == usize::from(standby == Standby::Warm)
+        status.phase == "Healthy" && status.holds("Protected") && is_settled && idle == usize::from(standby.is_warm())
     };
     let status = fleet.until_status(NAME, "it is at rest", is_at_rest).await?;
     let is_in_east = status.copy("east").is_some_and(|copy| copy.weight > 0);
@@ -131,7 +143,7 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
     )];
     if standby != Standby::Hot {
         let decided = time_of("something is done about it", async || match standby {
-            Standby::Warm => (wake_ups()? > earlier_wake_ups)
+            Standby::Warm | Standby::WarmUntuned => (wake_ups()? > earlier_wake_ups)
                 .then_some(())
                 .context("nothing is woken"),
             _ => fleet

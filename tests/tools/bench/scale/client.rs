@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::SocketAddr, path::Path, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use rayfleet_lab::{Usage, store_commits, time_of, until};
+use rayfleet_lab::{Usage, store_commits, until};
 use rayfleet_proto::{create_token_request::Subject, fleet_api_client::FleetApiClient, *};
 use rayfleet_startup::config;
 use serde_json::json;
@@ -18,6 +18,7 @@ use crate::{
 pub const REVISIONS: usize = 3;
 pub const IDLE: Duration = Duration::from_secs(10);
 const CHANGES: usize = 100;
+const BETWEEN_CHANGES: Duration = Duration::from_millis(50);
 const QUERIES: usize = 2000;
 
 pub struct Client {
@@ -114,20 +115,29 @@ impl Client {
         Ok(percentile(&mut times, 99))
     }
 
-    /// Changes services one by one, each until its rollout has ended. Returns the median time until a member had it.
-    async fn change_some(&mut self, deliveries: &Deliveries) -> Result<f64> {
+    /// Changes services one by one, and asks nothing meanwhile. Returns when each was applied.
+    async fn change_some(&mut self, deliveries: &Deliveries) -> Result<Vec<Instant>> {
+        deliveries.lock().clear();
         let mut times = Vec::new();
         for index in 0..CHANGES {
-            let (name, applied) = (format!("s{index}"), Instant::now());
-            deliveries.lock().remove(&name);
+            times.push(Instant::now());
             self.apply([index].into_iter(), REVISIONS).await?;
-            time_of("its rollout has ended", async || {
-                (self.status(index).await?.phase == "Healthy")
-                    .then_some(())
-                    .context("not yet")
-            })
-            .await?;
-            times.push((*deliveries.lock().get(&name).context("no member got it")? - applied).as_secs_f64() * 1e3);
+            sleep(BETWEEN_CHANGES).await;
+        }
+        Ok(times)
+    }
+
+    /// The median time until a member had a change. Every rollout must have ended.
+    async fn delivery_millis(&mut self, applied: Vec<Instant>, deliveries: &Deliveries) -> Result<f64> {
+        let mut times = Vec::new();
+        for (index, applied) in applied.into_iter().enumerate() {
+            let phase = self.status(index).await?.phase;
+            ensure!(phase == "Healthy", "s{index} is still {phase}");
+            let delivered = *deliveries
+                .lock()
+                .get(&format!("s{index}"))
+                .context("no member got it")?;
+            times.push((delivered - applied).as_secs_f64() * 1e3);
         }
         Ok(percentile(&mut times, 50))
     }
@@ -144,13 +154,14 @@ impl Client {
         sleep(IDLE).await;
         let (second, rested) = (cpu()?, Instant::now());
         figures.record("Idle: store writes", store_commits(metrics).await? - written);
-        figures.record(
-            "One change: from the apply to a member, median, ms",
-            self.change_some(deliveries).await?,
-        );
-        // With what they have left to do in the background.
+        let applied = self.change_some(deliveries).await?;
+        // Until their rollouts, and what those leave to do in the background, have ended.
         sleep(IDLE / 2).await;
         let (third, busy_for) = (cpu()?, rested.elapsed().as_secs_f64());
+        figures.record(
+            "One change: from the apply to a member, median, ms",
+            self.delivery_millis(applied, deliveries).await?,
+        );
         for (index, (name, usage)) in programs.iter().enumerate() {
             let idle = (second[index] - first[index]) / IDLE.as_secs_f64();
             let extra = third[index] - second[index] - idle * busy_for;
