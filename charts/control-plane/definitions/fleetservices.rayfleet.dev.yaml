@@ -237,7 +237,7 @@ spec:
                         description: How long an overflow copy must be unneeded before it goes.
                         type: string
                       maxCopies:
-                        description: How many copies may take overflow.
+                        description: How many copies may be added for overflow. At 0, no standby is raised either.
                         type: integer
                     type: object
                   preemptible:
