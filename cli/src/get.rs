@@ -1,6 +1,9 @@
 //! `get`: lists or watches services, members and pinned clusters.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Error, Result, ensure};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
@@ -203,6 +206,11 @@ fn row_has_changed<K: Ord>(printed: &mut BTreeMap<K, Vec<String>>, key: K, row: 
     printed.insert(key, without_age.clone()) != Some(without_age)
 }
 
+fn full_name(item: &serde_json::Value) -> String {
+    let parts = ["namespace", "name", "id"].map(|field| item[field].as_str());
+    Vec::from_iter(parts.into_iter().flatten()).join("/")
+}
+
 async fn poll(globals: &GlobalOptions, namespace: String, options: GetOptions) -> Result<()> {
     let format = options.output;
     let mut printed = BTreeMap::new();
@@ -229,10 +237,11 @@ async fn poll(globals: &GlobalOptions, namespace: String, options: GetOptions) -
             _ => clusters(&mut client, &namespace, &options).await,
         };
         let mut items = poller.call(list).await?;
-        items.retain(|(item, row)| {
-            let key = format!("{}{}{}", item["namespace"], item["name"], item["id"]);
-            row_has_changed(&mut printed, key, row, 4)
-        });
+        let present: BTreeSet<_> = items.iter().map(|(item, _)| full_name(item)).collect();
+        for (name, _) in printed.extract_if(.., |name, _| !present.contains(name)) {
+            output::warning(&format!("{name} is gone, or no longer matches"));
+        }
+        items.retain(|(item, row)| row_has_changed(&mut printed, full_name(item), row, 4));
         let (items, rows): (Vec<_>, Vec<_>) = items.into_iter().unzip();
         if !format.is_structured() {
             table.print(rows)?;

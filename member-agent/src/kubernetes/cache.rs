@@ -210,6 +210,15 @@ where
         self.contents.read().objects.values().cloned().collect()
     }
 
+    /// The objects in the namespace of `neighbour`.
+    pub fn beside(&self, neighbour: &impl Resource) -> Vec<Arc<K>> {
+        let first = ObjectKey::new(neighbour.namespace().unwrap_or_default(), "");
+        let contents = self.contents.read();
+        let later = contents.objects.range(&first..);
+        let same = later.take_while(|(key, _)| key.namespace == first.namespace);
+        same.map(|(_, object)| object.clone()).collect()
+    }
+
     /// The objects that `owner` controls, by name.
     pub fn owned_by(&self, owner: &impl Resource) -> Vec<Arc<K>> {
         let uid = owner.uid().unwrap_or_default();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use rayfleet_resources::{
     Problems, names,
@@ -11,6 +12,8 @@ use rayfleet_resources::{
     },
 };
 use serde_json::{Value, json};
+
+use crate::kubernetes::pods;
 
 pub const SERVE_PORT: u16 = 8000;
 pub const DASHBOARD_PORT: u16 = 8265;
@@ -68,6 +71,12 @@ impl<'a> ParsedCluster<'a> {
         [&self.head].into_iter().chain(&self.workers)
     }
 
+    pub fn wanted_pods(&self) -> usize {
+        let groups = self.cluster.spec.worker_group_specs.iter();
+        let workers = groups.map(|group| group.pods_of(group.wanted_replicas()));
+        usize::try_from(workers.fold(1, u64::saturating_add)).unwrap_or(usize::MAX)
+    }
+
     /// Whether a RayService made it.
     pub fn is_for_serve(&self) -> bool {
         self.cluster
@@ -121,6 +130,11 @@ impl<'a> Group<'a> {
             template,
             scaling,
         }
+    }
+
+    /// The running pod's counts, since the spec may have been edited after it was made.
+    pub fn dashboard_port_of(&self, head: &Pod) -> u16 {
+        pods::port(head, "dashboard").unwrap_or_else(|| self.dashboard_port())
     }
 
     pub fn is_head(&self) -> bool {

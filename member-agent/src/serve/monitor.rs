@@ -281,7 +281,7 @@ impl Poller {
             let token = timeout(TOKEN_TIMEOUT, token::read(client, pod)).await;
             self.token = Some(token.context("reading Ray's token")??);
         }
-        let port = pods::port(pod, "dashboard").unwrap_or_else(|| Group::head(cluster).dashboard_port());
+        let port = Group::head(cluster).dashboard_port_of(pod);
         Target::new(pod, port, self.token.as_ref().and_then(Option::as_deref))
     }
 }

@@ -53,6 +53,10 @@ impl CopyCluster {
         let head = pods::head(&self.pods).filter(|head| pods::runs_ray(head));
         let head = head.with_context(|| format!("the head of {} is not running", self.cluster.name_any()))?;
         let token = token::read(client, head).await?;
-        Target::new(head, Group::head(&self.cluster).dashboard_port(), token.as_deref())
+        Target::new(
+            head,
+            Group::head(&self.cluster).dashboard_port_of(head),
+            token.as_deref(),
+        )
     }
 }

@@ -59,7 +59,11 @@ fn selects(budget: &PodDisruptionBudget, pod: &Pod) -> bool {
 /// Kubernetes refuses to evict a pod that two budgets select, so ours gives way to the user's own.
 pub async fn reconcile(caches: &Caches, parsed: &ParsedCluster<'_>, all: &[Arc<Pod>], now: Timestamp) -> Result<()> {
     let is_ours = |budget: &PodDisruptionBudget| is_controlled_by(budget, parsed.cluster);
-    let mut rivals = caches.disruption_budgets.all().into_iter().filter(|it| is_users(it));
+    let mut rivals = caches
+        .disruption_budgets
+        .beside(parsed.cluster)
+        .into_iter()
+        .filter(|it| is_users(it));
     if all.is_empty() || rivals.any(|rival| all.iter().any(|pod| selects(&rival, pod))) {
         for own in caches.disruption_budgets.owned_by(parsed.cluster) {
             write::delete(&caches.client, &*own, DeleteParams::background()).await?;

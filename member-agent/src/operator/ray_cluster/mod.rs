@@ -126,9 +126,9 @@ impl Reconciler {
         let (clusters, workers) = (caches.ray_clusters.clone(), workers.clone());
         caches.disruption_budgets.listen(move |budget| {
             if disruption_budget::is_users(budget) {
-                let namespace = key_of(budget).namespace;
-                let neighbours = clusters.keys().into_iter().filter(|key| key.namespace == namespace);
-                neighbours.for_each(|key| workers.wake(key));
+                for cluster in clusters.beside(budget) {
+                    workers.wake(key_of(&*cluster));
+                }
             }
         });
     }
@@ -255,7 +255,9 @@ impl Reconciler {
             return false;
         }
         let wanted = (self.settings.batch_scheduler == Some(BatchScheduler::Volcano)).then(|| gang::pod_group(parsed));
-        if let Some(group) = wanted.as_ref().filter(|_| wanted != state.pod_group) {
+        // PodGroups are not watched, so one is written again whenever pods are about to be made for it.
+        let lacks_pods = || self.caches.pods.owned_by(parsed.cluster).len() < parsed.wanted_pods();
+        if let Some(group) = wanted.as_ref().filter(|_| wanted != state.pod_group || lacks_pods()) {
             let applied = gang::apply_pod_group(&self.caches.client, group).await;
             if !failures.record(ReplicaFailureReason::FailedCreatePodGroup, applied) {
                 return false;

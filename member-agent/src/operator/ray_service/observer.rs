@@ -11,7 +11,7 @@ use rayfleet_resources::ray::{
 
 use super::{
     applied_spec::AppliedSpec,
-    desired::Desired,
+    desired::{Desired, DesiredCache},
     status::{self, Observed},
 };
 use crate::{
@@ -25,6 +25,7 @@ use crate::{
 
 pub struct ServeObserver {
     monitor: Arc<ServeMonitor>,
+    desired: DesiredCache,
     pub latest: ObservedStatus,
 }
 
@@ -40,6 +41,7 @@ impl ServeObserver {
     pub fn new(monitor: Arc<ServeMonitor>, status: RayServiceStatus) -> Self {
         Self {
             monitor,
+            desired: DesiredCache::default(),
             latest: ObservedStatus {
                 status,
                 ignored: String::new(),
@@ -59,7 +61,7 @@ impl ServeObserver {
     }
 
     /// `None` while it is too early to tell how the active RayCluster is.
-    async fn observe(&self, caches: &Caches, service: &RayService, trigger: Trigger) -> Option<Observed> {
+    async fn observe(&mut self, caches: &Caches, service: &RayService, trigger: Trigger) -> Option<Observed> {
         let stored = service.status.clone().unwrap_or_default();
         let healing = Healing::read(service.annotations()).0;
         let clusters = caches.ray_clusters.owned_by(service);
@@ -85,8 +87,8 @@ impl ServeObserver {
             is_suspending: !clusters.is_empty(),
             ..Observed::default()
         };
-        let desired = Desired::of(service);
-        if let Err(problems) = &desired {
+        let desired = self.desired.of(service);
+        if let Err(problems) = desired {
             observed.blocker = Some(HealthIssue::starting(
                 UnhealthyReason::ValidationFailed,
                 problems.to_string(),
@@ -110,7 +112,9 @@ impl ServeObserver {
             Some(Reading::Undecided) => return None,
             Some(Reading::Unreachable(issue)) => (None, Some(issue)),
             Some(Reading::State(state)) => {
-                let is_applied = desired.is_ok_and(|desired| is_applied(service, &desired, cluster, &state));
+                let is_applied = desired
+                    .as_ref()
+                    .is_ok_and(|desired| is_applied(service, desired, cluster, &state));
                 let issue = match health::serve_issue(&state, healing.rotate_after / 2, now) {
                     issue if is_applied => issue,
                     // A failure would be that of the spec before.
@@ -157,8 +161,8 @@ fn ignored(service: &RayService, clusters: &[Arc<RayCluster>], observed: &Observ
             .as_ref()
             .is_some_and(|it| it.cluster == cluster.name_any())
     })?;
-    let is_reduced = ServeConfig::parse(&service.spec.serve_config_v2).is_ok_and(|it| it.target_capacity() < 100.0);
-    if is_reduced && observed.pending.is_some() {
+    let is_reduced = || ServeConfig::parse(&service.spec.serve_config_v2).is_ok_and(|it| it.target_capacity() < 100.0);
+    if observed.pending.is_some() && is_reduced() {
         return Some("during an upgrade, KubeRay would raise the capacity only of the new RayCluster".to_owned());
     }
     let is_autoscaled = active.spec.enable_in_tree_autoscaling;

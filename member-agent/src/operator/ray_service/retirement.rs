@@ -15,7 +15,7 @@ use super::{
     cluster_set::OwnedCluster,
 };
 use crate::{
-    kubernetes::{Caches, elapsed, ensure, is_controlled_by, key_of, selected_cluster, write},
+    kubernetes::{Caches, elapsed, ensure, is_controlled_by, selected_cluster, write},
     serve::{
         dashboard::Dashboard,
         drain::{Drain, IDLE_NEEDED},
@@ -45,7 +45,7 @@ impl Retirement {
         // KubeRay's incremental upgrades leave each RayCluster a serve Service, which an HTTPRoute may still use.
         let is_routed =
             |own: &Service| is_serve_service(own) && !own.annotations().contains_key(ensure::APPLIED_ANNOTATION);
-        let mut others = caches.services.all();
+        let mut others = caches.services.beside(&**cluster);
         others.retain(|other| !is_controlled_by(&**other, &**cluster) || is_routed(other));
         if let Some(selector) = others.into_iter().find(|other| selects(other, cluster)) {
             // One of the RayService's own is only a moment behind the switch.
@@ -97,5 +97,5 @@ impl Retirement {
 }
 
 fn selects(service: &Service, cluster: &RayCluster) -> bool {
-    key_of(service).namespace == key_of(cluster).namespace && selected_cluster(service) == Some(&cluster.name_any())
+    selected_cluster(service) == Some(&cluster.name_any())
 }
