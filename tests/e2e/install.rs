@@ -418,6 +418,13 @@ pub async fn the_agents_chart_keeps_its_own_crds_and_leaves_any_other_alone(flee
     )?;
     let public = json!({"expose": {"loadBalancer": true, "plain": true}});
     assert!(failure(ours.helm("member-agent", public).await).contains("would publish every model"));
+    for alone in [
+        json!({"loadBalancerClass": "internal"}),
+        json!({"grpcUrlTemplate": "https://{name}.example.com"}),
+        json!({"annotations": {"a": "b"}}),
+    ] {
+        assert!(failure(ours.helm("member-agent", json!({"expose": alone})).await).contains("needs expose."));
+    }
     let front_door = async || kubectl(&ours, "get service rayfleet-gateway --output=jsonpath={.spec.type}").await;
     ours.helm("gateway", json!({})).await?;
     assert_eq!(front_door().await?, "ClusterIP");

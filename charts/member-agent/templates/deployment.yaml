@@ -11,6 +11,11 @@
 {{- fail "set only one of expose.nodeAddress, expose.loadBalancer and expose.urlTemplate" }}
 {{- end }}
 {{- if and $expose.sourceRanges (not $expose.loadBalancer) }}{{ fail "expose.sourceRanges needs expose.loadBalancer" }}{{ end }}
+{{- if and $expose.loadBalancerClass (not $expose.loadBalancer) }}{{ fail "expose.loadBalancerClass needs expose.loadBalancer" }}{{ end }}
+{{- if and $expose.grpcUrlTemplate (not $expose.urlTemplate) }}{{ fail "expose.grpcUrlTemplate needs expose.urlTemplate" }}{{ end }}
+{{- if and $expose.annotations (not (or $expose.nodeAddress $expose.loadBalancer)) }}
+{{- fail "expose.annotations needs expose.nodeAddress or expose.loadBalancer" }}
+{{- end }}
 {{- if and $expose.plain (not (or $expose.nodeAddress $expose.loadBalancer)) }}
 {{- fail "expose.plain needs expose.nodeAddress or expose.loadBalancer" }}
 {{- end }}
