@@ -60,8 +60,12 @@ pub async fn members_with_no_way_in_fail_over_to_a_warm_standby(fleet: &mut Flee
 }
 
 /// It changes when the control plane moves any traffic.
+/// A failover's report does not count, since it comes some seconds after the traffic has moved.
 async fn latest_event(fleet: &Fleet) -> Result<String> {
-    fleet.rayfleet(&["events", NAME, "--limit=1"]).await
+    let table = fleet.rayfleet(&["events", NAME, "--limit=5"]).await?;
+    let rows = table.lines().skip(1).filter(|row| !row.contains("FailoverEnded"));
+    let unpadded = rows.map(|row| Vec::from_iter(row.split_whitespace()).join(" "));
+    Ok(unpadded.last().expect("a service has events"))
 }
 
 async fn ingress_address(member: &Member) -> Result<SocketAddr> {

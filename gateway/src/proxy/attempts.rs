@@ -18,8 +18,7 @@ use crate::{
 const LATE_ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 /// A request that its client has given up counts as hanging after a quarter of the time.
 const ABANDONED_DIVISOR: u32 = 4;
-/// After so many times as long as a hang, an attempt is hedged whatever else its copy answers. If it hangs and has no
-/// other copy to go to, it then counts against its revision.
+/// An attempt that hangs, and has no other copy to go to, counts against its revision after so many times as long.
 const OVERDUE_MULTIPLE: u32 = 4;
 /// For this long after an answer, a copy that takes no new connection counts as working on the requests that it has.
 const STILL_ANSWERS_FOR: Duration = Duration::from_secs(5);
@@ -215,20 +214,17 @@ impl<'a> Attempts<'a> {
         });
     }
 
-    pub fn outlooks(&self, route: &Route, application: &Application, now: Instant) -> Vec<(&str, Outlook)> {
+    pub fn outlooks(&self, route: &Route, application: &Application) -> Vec<(&str, Outlook)> {
         self.sent
             .iter()
-            .map(|sent| (&*sent.upstream.member, self.outlook(sent, route, application, now)))
+            .map(|sent| (&*sent.upstream.member, self.outlook(sent, route, application)))
             .collect()
     }
 
-    fn outlook(&self, sent: &Sent, route: &Route, application: &Application, now: Instant) -> Outlook {
+    fn outlook(&self, sent: &Sent, route: &Route, application: &Application) -> Outlook {
         let member = &sent.upstream.member;
         let status = sent.upstream.prober.status();
-        let (standing, hang_after) = {
-            let outliers = self.outliers.lock();
-            (outliers.standing(member), outliers.hang_after())
-        };
+        let standing = self.outliers.lock().standing(member);
         let is_hanging = sent.is_hanging();
         let is_doubted = route
             .backends
@@ -249,8 +245,6 @@ impl<'a> Attempts<'a> {
             (_, Standing::Outlier | Standing::Failing) => Outlook::Good,
             _ if is_doubted => Outlook::Doubted,
             (_, Standing::Suspect) if is_hanging => Outlook::Degraded,
-            // One replica may hang while the others answer.
-            _ if now - sent.at >= hang_after * OVERDUE_MULTIPLE => Outlook::Degraded,
             _ => Outlook::Good,
         }
     }

@@ -184,7 +184,7 @@ impl Dispatch<'_> {
                 candidates: &candidates,
                 locality: self.proxy.options.locality(route),
             },
-            outlooks: &self.attempts.outlooks(route, application, now),
+            outlooks: &self.attempts.outlooks(route, application),
             withdraw_retry: &|kind| match kind {
                 BudgetKind::Loss => self.service.retry_budget.withdraw(),
                 BudgetKind::Error => self.service.error_budget.withdraw(),

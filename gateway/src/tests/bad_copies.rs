@@ -247,16 +247,3 @@ async fn a_hang_is_noticed_although_the_clients_give_up_first() {
     drop(clients);
     until(|| gateway.service().route().applications.worst_standing("0") == Standing::Suspect).await;
 }
-
-#[tokio::test]
-async fn a_single_request_that_hangs_is_answered_elsewhere() {
-    let (first, second) = (MockCopy::start(Echo).await, MockCopy::start(Echo).await);
-    let gateway = Gateway::start(route(&[&first, &second])).await;
-    assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 0");
-    first.switch_to(Hang);
-    let sent = gateway.send(request("GET", &[], ""));
-    until(|| first.count() == 2).await;
-    advance_time(Duration::from_secs(15)).await;
-    assert_eq!(outcome(sent).await, "200 1");
-    assert_eq!(gateway.state(0), CopyState::Healthy);
-}
