@@ -2,5 +2,5 @@ apiVersion: v2
 name: control-plane
 description: The rayfleet control plane, which holds the services and decides where they run
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0

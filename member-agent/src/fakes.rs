@@ -69,7 +69,7 @@ pub fn client(script: impl Fn(Call) -> Reply + Send + Sync + 'static) -> Client 
 pub struct RunningService {
     pub service: RayService,
     pub cluster: RayCluster,
-    head: Pod,
+    pub head: Pod,
 }
 
 impl RunningService {
@@ -129,13 +129,18 @@ pub struct DashboardState {
     /// With none, the application is `UNHEALTHY`.
     pub replicas: usize,
     pub requests: usize,
+    /// The status of every answer, in place of the state.
+    pub refusal: Option<StatusCode>,
 }
 
 impl FakeDashboard {
     pub async fn start(replicas: usize) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let port = listener.local_addr().unwrap().port();
-        let state = Arc::new(Mutex::new(DashboardState { replicas, requests: 0 }));
+        let state = Arc::new(Mutex::new(DashboardState {
+            replicas,
+            ..DashboardState::default()
+        }));
         let shared = state.clone();
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
@@ -155,6 +160,9 @@ impl DashboardState {
             return Response::builder()
                 .status(StatusCode::INTERNAL_SERVER_ERROR)
                 .body(Full::default());
+        }
+        if let Some(status) = self.refusal {
+            return Response::builder().status(status).body(Full::default());
         }
         let application = json!({
             "status": if self.replicas > 0 { "RUNNING" } else { "UNHEALTHY" },

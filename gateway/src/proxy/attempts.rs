@@ -20,6 +20,9 @@ const LATE_ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 const ABANDONED_DIVISOR: u32 = 4;
 /// An attempt that hangs, and has no other copy to go to, counts against its revision after so many times as long.
 const OVERDUE_MULTIPLE: u32 = 4;
+/// An attempt is stuck once it is overdue and has waited this long, whatever else its copy answers. One replica may
+/// hang among others, but a shorter limit would run the honest long requests of a quick service twice.
+const MIN_STUCK_AFTER: Duration = Duration::from_secs(120);
 /// For this long after an answer, a copy that takes no new connection counts as working on the requests that it has.
 const STILL_ANSWERS_FOR: Duration = Duration::from_secs(5);
 
@@ -38,6 +41,7 @@ struct Sent {
     /// Another copy has answered the request with an error before.
     follows_error: bool,
     progress: Progress,
+    is_stuck: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,8 +65,17 @@ impl Sent {
         self.upstream.prober.last_answer().map_or(self.at, |at| at.max(self.at))
     }
 
+    fn is_waiting(&self) -> bool {
+        !matches!(self.progress, Progress::Uploading | Progress::Ended)
+    }
+
     fn is_hanging(&self) -> bool {
         matches!(self.progress, Progress::Hanging { .. })
+    }
+
+    /// `None` unless the attempt is waiting and not stuck yet.
+    fn stuck_at(&self, hang_after: Duration) -> Option<Instant> {
+        (self.is_waiting() && !self.is_stuck).then(|| self.at + MIN_STUCK_AFTER.max(hang_after * OVERDUE_MULTIPLE))
     }
 
     /// Counts a hang against the copy's revision, at most once.
@@ -96,8 +109,7 @@ impl Sent {
 /// Clients may give up before a request counts as hanging. A copy that hangs must be found all the same.
 impl Drop for Attempts<'_> {
     fn drop(&mut self) {
-        let is_waiting = |sent: &&mut Sent| !matches!(sent.progress, Progress::Uploading | Progress::Ended);
-        for sent in self.sent.iter_mut().filter(is_waiting) {
+        for sent in self.sent.iter_mut().filter(|sent| sent.is_waiting()) {
             let patience = self.outliers.lock().hang_after() / ABANDONED_DIVISOR;
             if !sent.is_hanging() && sent.quiet_since().elapsed() >= patience {
                 sent.record_failure(self.service, self.changes, &self.outliers);
@@ -132,6 +144,7 @@ impl<'a> Attempts<'a> {
             } else {
                 Progress::Waiting { hangs_at }
             },
+            is_stuck: false,
         });
     }
 
@@ -157,7 +170,7 @@ impl<'a> Attempts<'a> {
     pub fn timer(&self) -> Option<Instant> {
         let hangs_at = |sent: &Sent| match sent.progress {
             Progress::Waiting { hangs_at } => Some(hangs_at),
-            Progress::Hanging { overdue_at } => overdue_at,
+            Progress::Hanging { overdue_at } => overdue_at.or_else(|| sent.stuck_at(self.hang_after())),
             Progress::Uploading | Progress::Ended => None,
         };
         self.sent.iter().filter_map(hangs_at).min()
@@ -167,6 +180,7 @@ impl<'a> Attempts<'a> {
         let now = Instant::now();
         let hang_after = self.hang_after();
         for sent in &mut self.sent {
+            sent.is_stuck |= sent.stuck_at(hang_after).is_some_and(|at| at <= now);
             if matches!(sent.progress, Progress::Hanging { overdue_at: Some(at) } if at <= now) {
                 sent.blame_revision();
             }
@@ -185,7 +199,7 @@ impl<'a> Attempts<'a> {
     }
 
     /// Takes the attempts that have lost to another. If all that seem to hang were cancelled, a copy that has only
-    /// become slow could never show it. So one request's go on in the background, for each copy.
+    /// become slow could never show it. So each copy may keep one such attempt running in the background.
     pub fn await_late_answer(
         &mut self,
         mut losers: Race<impl Future<Output = (Arc<str>, Result<Answer, SendError>)> + Send + 'static>,
@@ -245,6 +259,7 @@ impl<'a> Attempts<'a> {
             (_, Standing::Outlier | Standing::Failing) => Outlook::Good,
             _ if is_doubted => Outlook::Doubted,
             (_, Standing::Suspect) if is_hanging => Outlook::Degraded,
+            _ if sent.is_stuck => Outlook::Degraded,
             _ => Outlook::Good,
         }
     }

@@ -6,7 +6,7 @@ use futures::future::join_all;
 use rayfleet_proto::{Route, Tier};
 
 use super::{
-    harness::{Gateway, advance_time, outcome, request, route, until},
+    harness::{Gateway, advance_time, outcome, read_rest, request, route, until},
     mock_copy::{Behaviour::*, MockCopy},
 };
 use crate::{
@@ -246,4 +246,25 @@ async fn a_hang_is_noticed_although_the_clients_give_up_first() {
     );
     drop(clients);
     until(|| gateway.service().route().applications.worst_standing("0") == Standing::Suspect).await;
+}
+
+#[tokio::test]
+async fn a_single_request_that_is_stuck_is_answered_elsewhere_and_a_long_one_is_not() {
+    let (first, second) = (MockCopy::start(Echo).await, MockCopy::start(Echo).await);
+    let gateway = Gateway::start(route(&[&first, &second])).await;
+    assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 0");
+    first.switch_to(Hang);
+    let client = gateway
+        .send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\nconnection: close\r\n\r\n")
+        .await;
+    until(|| first.count() == 2).await;
+    advance_time(Duration::from_secs(110)).await;
+    assert_eq!(second.count(), 0);
+    advance_time(Duration::from_secs(15)).await;
+    let response = read_rest(client).await;
+    assert!(
+        response.starts_with("HTTP/1.1 200") && response.contains("x-rayfleet-member: 1"),
+        "{response}"
+    );
+    assert_eq!(gateway.state(0), CopyState::Healthy);
 }

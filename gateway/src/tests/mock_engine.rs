@@ -43,6 +43,8 @@ pub struct Script {
     pub starts_afresh: bool,
     /// Answers 503.
     pub is_busy: bool,
+    /// Begins its answer with `<think>`.
+    pub thinks_aloud: bool,
 }
 
 pub struct MockEngine {
@@ -170,7 +172,8 @@ fn events(
             };
             event(json!({"id": id, "choices": [choice]}).to_string())
         };
-        yield chunk("", None);
+        let thinks_aloud = script.borrow().thinks_aloud;
+        yield chunk(if thinks_aloud { "<think>" } else { "" }, None);
         for token in tokens.clone() {
             let goes_on = |script: &Script| script.fault != Some((token, Fault::Pause));
             let fault = script.wait_for(goes_on).await.map(|script| script.fault).unwrap_or_default();

@@ -209,6 +209,22 @@ async fn a_silent_copy_is_left_as_soon_as_it_is_out_of_use_but_only_for_another(
 }
 
 #[tokio::test]
+async fn a_stream_that_cannot_be_continued_stays_with_a_silent_copy() {
+    let (first, second) = tokio::join!(MockEngine::start(Some((3, Fault::Pause))), MockEngine::start(None));
+    first.script.send_modify(|script| script.thinks_aloud = true);
+    let mut route = resuming(&[&first, &second]);
+    route.silence_millis = u32::MAX;
+    let gateway = start(route).await;
+    let mut client = Client::at(&gateway, &chat(), 3).await;
+    first.become_black_hole();
+    until(|| gateway.upstream(0).prober.status().failing).await;
+    first.set_fault(None);
+    while client.read().await {}
+    assert_eq!(client.text(), format!("<think>{}", story(TOKENS)));
+    assert_eq!(second.count(), 0);
+}
+
+#[tokio::test]
 async fn a_stream_that_stalls_on_a_healthy_copy_goes_on_after_the_idle_timeout() {
     let (first, second) = tokio::join!(MockEngine::start(Some((3, Fault::Pause))), MockEngine::start(None));
     let mut route = resuming(&[&first, &second]);

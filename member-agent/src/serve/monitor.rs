@@ -288,8 +288,10 @@ impl Poller {
 
 #[cfg(test)]
 mod tests {
+    use http::StatusCode;
+
     use super::*;
-    use crate::fakes::{FakeDashboard, Reply, RunningService};
+    use crate::fakes::{self, FakeDashboard, Reply, RunningService};
 
     struct Setup {
         ray: FakeDashboard,
@@ -326,6 +328,23 @@ mod tests {
         );
         assert_eq!(ask(&other, Trigger::Pass).await, 3);
         assert_eq!(ray.state.lock().requests, 1);
+    }
+
+    #[tokio::test]
+    async fn a_token_is_kept_until_ray_refuses_it() {
+        let Setup { ray, objects, .. } = setup().await;
+        let (client, dashboard) = (fakes::client(|_| Reply::Never), Dashboard::default());
+        let mut poller = Poller {
+            token: Some(Some("token".into())),
+            ..Poller::default()
+        };
+        for (status, is_kept) in [(StatusCode::SERVICE_UNAVAILABLE, true), (StatusCode::FORBIDDEN, false)] {
+            ray.state.lock().refusal = Some(status);
+            poller
+                .check(&client, &dashboard, &objects.cluster, &objects.head, 1)
+                .await;
+            assert_eq!(poller.token.is_some(), is_kept, "{status}");
+        }
     }
 
     #[tokio::test]
