@@ -3,7 +3,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    mem,
+    iter, mem,
 };
 
 use rayfleet_planner::{self as planner, Catalog, FailureSimulation, Time};
@@ -11,14 +11,49 @@ use rayfleet_resources::names::{MemberName, ObjectKey};
 
 use super::{FleetData, Service, work_queue::Change};
 
+/// How the outcome of a simulation rests on a member's capacity.
+#[derive(Clone, Copy)]
+pub enum Reliance {
+    /// Traffic would go to a copy there.
+    Direct,
+    /// Only a new standby would go there. If that had to go elsewhere, it might take room that another copy needs.
+    Indirect,
+}
+
+/// The simulations that are due for one kind of [`Reliance`]. They run in rounds, so that none waits for ever.
+#[derive(Default)]
+struct Rounds {
+    this_round: BTreeSet<MemberName>,
+    next_round: BTreeSet<MemberName>,
+    /// For each member: the simulations that counted on its capacity.
+    dependents: BTreeMap<MemberName, BTreeSet<MemberName>>,
+}
+
+impl Rounds {
+    fn repeat_dependents_of(&mut self, member: &MemberName) {
+        self.next_round
+            .extend(self.dependents.remove(member).into_iter().flatten());
+    }
+
+    fn pop(&mut self) -> Option<MemberName> {
+        if self.this_round.is_empty() {
+            self.this_round = mem::take(&mut self.next_round);
+        }
+        self.this_round.pop_first()
+    }
+
+    fn remove(&mut self, member: &MemberName) {
+        self.this_round.remove(member);
+        self.next_round.remove(member);
+    }
+}
+
 /// The members whose loss is still to be simulated.
 #[derive(Default)]
 pub struct SimulationQueue {
-    this_round: BTreeSet<MemberName>,
-    next_round: BTreeSet<MemberName>,
+    direct: Rounds,
+    indirect: Rounds,
     is_all_due: bool,
-    /// For each member: the simulations that counted on its capacity.
-    dependents: BTreeMap<MemberName, BTreeSet<MemberName>>,
     /// The simulations that lacked something, which any member may come to have.
     lacking: BTreeSet<MemberName>,
 }
@@ -29,34 +64,39 @@ impl SimulationQueue {
         self.is_all_due = true;
     }
 
-    /// A member's capacity has changed, or a service that has a copy there.
-    pub fn member_changed(&mut self, member: &MemberName) {
-        self.next_round.insert(member.clone());
-        self.next_round
-            .extend(self.dependents.remove(member).into_iter().flatten());
-        self.next_round.extend(mem::take(&mut self.lacking));
+    /// A service that has a copy in the member has changed.
+    pub fn copy_changed(&mut self, member: &MemberName) {
+        self.direct.next_round.insert(member.clone());
     }
 
-    fn pop<'a>(&mut self, all: impl Iterator<Item = &'a MemberName>) -> Option<MemberName> {
-        if self.this_round.is_empty() {
-            self.this_round = mem::take(&mut self.next_round);
-            if mem::take(&mut self.is_all_due) {
-                self.this_round = all.cloned().collect();
-                self.dependents.clear();
-            }
+    pub fn capacity_changed(&mut self, member: &MemberName) {
+        self.copy_changed(member);
+        self.direct.repeat_dependents_of(member);
+        self.indirect.repeat_dependents_of(member);
+        self.direct.next_round.extend(mem::take(&mut self.lacking));
+    }
+
+    fn rounds(&mut self, reliance: Reliance) -> &mut Rounds {
+        match reliance {
+            Reliance::Direct => &mut self.direct,
+            Reliance::Indirect => &mut self.indirect,
         }
-        let member = self.this_round.pop_first()?;
-        self.next_round.remove(&member);
+    }
+
+    fn pop<'a>(&mut self, reliance: Reliance, all: impl Iterator<Item = &'a MemberName>) -> Option<MemberName> {
+        if self.direct.this_round.is_empty() && mem::take(&mut self.is_all_due) {
+            *self = Self::default();
+            self.direct.this_round = all.cloned().collect();
+        }
+        let member = self.rounds(reliance).pop()?;
+        self.direct.remove(&member);
+        self.indirect.remove(&member);
         Some(member)
     }
 
-    fn record(&mut self, lost: &MemberName, counted_on: impl Iterator<Item = MemberName>, is_lacking: bool) {
-        for member in counted_on {
-            self.dependents.entry(member).or_default().insert(lost.clone());
-        }
-        if is_lacking {
-            self.lacking.insert(lost.clone());
-        }
+    fn record(&mut self, lost: &MemberName, counted_on: MemberName, reliance: Reliance) {
+        let dependents = self.rounds(reliance).dependents.entry(counted_on);
+        dependents.or_default().insert(lost.clone());
     }
 }
 
@@ -83,15 +123,16 @@ pub fn simulate<'a>(
         .collect()
 }
 
-/// How many simulations to run on each tick. That bounds what they cost, and how long a round of all members takes.
-pub fn per_tick(data: &FleetData) -> usize {
+/// The simulations to run on each tick. That bounds what they cost, and how long a round of all members takes.
+/// Nearly all of them put their new standbys in the same few members, so those for indirect reliance have a fixed rate.
+pub fn per_tick(data: &FleetData) -> impl Iterator<Item = Reliance> + use<> {
     const TICKS_IN_A_ROUND: usize = 500;
-    data.members.count().div_ceil(TICKS_IN_A_ROUND)
+    iter::repeat_n(Reliance::Direct, data.members.count().div_ceil(TICKS_IN_A_ROUND)).chain([Reliance::Indirect])
 }
 
 /// Simulates the loss of the next member in the queue that needs it.
-pub fn run_next(data: &mut FleetData, queue: &mut SimulationQueue, now: Time) -> Vec<Change> {
-    while let Some(lost) = queue.pop(data.members.iter().map(|(name, _)| name)) {
+pub fn run_next(data: &mut FleetData, queue: &mut SimulationQueue, reliance: Reliance, now: Time) -> Vec<Change> {
+    while let Some(lost) = queue.pop(reliance, data.members.iter().map(|(name, _)| name)) {
         let keys = data.members.services_in(&lost);
         let mut services = keys.iter().filter_map(|key| data.services.get(key));
         if !services.any(|service| service.is_active_in(&lost) && competes_for_capacity(service, &data.fleet.members)) {
@@ -138,9 +179,21 @@ fn record_outcome(
     } else {
         None
     };
-    let is_lacking = is_active && (simulation.growth_refusal.is_some() || matches!(replacement, Some(Err(_))));
-    let preferred = placement.prefer.iter().map(|name| MemberName::from(name.as_str()));
-    queue.record(lost, simulation.plan.copies.into_keys().chain(preferred), is_lacking);
+    if is_active && (simulation.growth_refusal.is_some() || matches!(replacement, Some(Err(_)))) {
+        queue.lacking.insert(lost.clone());
+    }
+    for (member, copy) in simulation.plan.copies {
+        let reliance =
+            if copy.is_active() || placement.wanted_copies() == 1 || service.plan.copies.contains_key(&member) {
+                Reliance::Direct
+            } else {
+                Reliance::Indirect
+            };
+        queue.record(lost, member, reliance);
+    }
+    for preferred in &placement.prefer {
+        queue.record(lost, preferred.as_str().into(), Reliance::Direct);
+    }
     is_active
         && service
             .observations
@@ -156,19 +209,24 @@ mod tests {
         let all = ["a", "b", "c", "d"].map(MemberName::from);
         let [a, b, c, d] = &all;
         let repeated = |queue: &mut SimulationQueue| {
-            std::iter::from_fn(|| queue.pop(all.iter()))
-                .map(String::from)
-                .collect::<String>()
+            [Reliance::Direct, Reliance::Indirect].map(|reliance| {
+                let due = iter::from_fn(|| queue.pop(reliance, all.iter()));
+                due.map(String::from).collect::<String>()
+            })
         };
         let mut queue = SimulationQueue::default();
         queue.membership_changed();
-        assert_eq!([repeated(&mut queue), repeated(&mut queue)], ["abcd", ""]);
+        assert_eq!([repeated(&mut queue), repeated(&mut queue)], [["abcd", ""], ["", ""]]);
 
-        queue.record(a, [b.clone()].into_iter(), false);
-        queue.record(d, std::iter::empty(), true);
-        queue.member_changed(c);
-        assert_eq!(repeated(&mut queue), "cd");
-        queue.member_changed(b);
-        assert_eq!(repeated(&mut queue), "ab");
+        queue.record(a, b.clone(), Reliance::Direct);
+        queue.record(a, b.clone(), Reliance::Indirect);
+        queue.record(c, b.clone(), Reliance::Indirect);
+        queue.lacking.insert(d.clone());
+        queue.copy_changed(b);
+        assert_eq!(repeated(&mut queue), ["b", ""]);
+        queue.capacity_changed(c);
+        assert_eq!(repeated(&mut queue), ["cd", ""]);
+        queue.capacity_changed(b);
+        assert_eq!(repeated(&mut queue), ["ab", "c"]);
     }
 }

@@ -130,8 +130,8 @@ impl FleetState {
         let changes = observations::record(observation, &mut self.data, now)?;
         self.enqueue(changes);
         if is_tick {
-            for _ in 0..failure_simulations::per_tick(&self.data) {
-                let changes = failure_simulations::run_next(&mut self.data, &mut self.queue.simulations, now);
+            for reliance in failure_simulations::per_tick(&self.data) {
+                let changes = failure_simulations::run_next(&mut self.data, &mut self.queue.simulations, reliance, now);
                 self.enqueue(changes);
             }
         }

@@ -89,7 +89,7 @@ impl WorkQueue {
                         .plan
                         .copies
                         .keys()
-                        .for_each(|member| self.simulations.member_changed(member));
+                        .for_each(|member| self.simulations.copy_changed(member));
                 }
                 vec![key]
             }
@@ -101,16 +101,16 @@ impl WorkQueue {
             Change::Lateness(member) => data.members.services_in(&member),
             Change::Inventory(member) => {
                 self.have_members_changed = true;
-                self.simulations.member_changed(&member);
+                self.simulations.capacity_changed(&member);
                 data.members.services_in(&member)
             }
             Change::Reservation(member) => {
                 self.have_members_changed = true;
-                self.simulations.member_changed(&member);
+                self.simulations.capacity_changed(&member);
                 Vec::new()
             }
             Change::Copy(member) => {
-                self.simulations.member_changed(&member);
+                self.simulations.copy_changed(&member);
                 Vec::new()
             }
             Change::Joined(member) => data.services.find(|service| service.plan.copies.contains_key(&member)),
