@@ -1,11 +1,11 @@
-//! The cluster that has the traffic vanishes under load. Its cable is pulled, which from outside is the same as its
-//! death, and it is back for the next run much sooner.
+//! The cluster that has the traffic vanishes under load, or its replica dies. The cluster's cable is pulled, which from
+//! outside is the same as its death, and it is back for the next run much sooner.
 
 use std::{fs, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use rayfleet_lab::{
-    Exposure, Fleet, HUB, Lab, Load, ask,
+    Exposure, Fleet, HUB, Lab, Load, LoadReport, ask,
     example::{Example, HOST, MIN_ANSWERS, NAME},
     metric, time_of, until,
 };
@@ -17,6 +17,8 @@ use crate::figures::Figures;
 
 /// HAProxy's runs have 1,000 requests, and the fault comes after a fifth of them.
 const RUN: Duration = Duration::from_secs(20);
+const FAR_ROUND_TRIP: Duration = Duration::from_millis(150);
+const FAR_LOSS: f64 = 0.01;
 const QUICK_CHECKS: &str = "timeout connect 300ms\n retries 3\n option redispatch 1\n retry-on all-retryable-errors
     default-server inter 200ms fall 2 on-marked-down shutdown-sessions";
 const HAPROXY_SETUPS: [(&str, &str, &str); 3] = [
@@ -57,17 +59,24 @@ pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
     let untuned = (warm.clone().with("rayService.serveConfigV2", json!(UNTUNED_CONFIG)))
         .with("rayService.excludeHeadPodFromServeSvc", json!(false));
     for (standby, example) in [
-        (Standby::Hot, example.clone()),
-        (Standby::Warm, warm),
+        (Standby::None, example.clone().without_standby()),
         (Standby::WarmUntuned, untuned),
-        (Standby::None, example.without_standby()),
+        (Standby::Warm, warm),
+        (Standby::Hot, example),
     ] {
         example.apply(&fleet).await?;
         for _ in 0..runs {
             fail_over(&mut fleet, standby, metrics, &mut figures).await?;
-            for setup in HAPROXY_SETUPS.into_iter().filter(|_| standby == Standby::Hot) {
-                fail_over_behind_haproxy(&mut fleet, setup, &mut figures).await?;
-            }
+        }
+    }
+    for _ in 0..runs {
+        fail_over_from_afar(&mut fleet, &mut figures).await?;
+        kill_replica(&fleet, &mut figures).await?;
+    }
+    // These come last, since HAProxy cannot use the ingress.
+    for _ in 0..runs {
+        for setup in HAPROXY_SETUPS {
+            fail_over_behind_haproxy(&mut fleet, setup, &mut figures).await?;
         }
     }
     figures.print("A whole cluster vanishes");
@@ -172,15 +181,48 @@ async fn fail_over(fleet: &mut Fleet, standby: Standby, metrics: SocketAddr, fig
         fault,
         answered,
     );
-    figures.record(
-        format!("{standby:?}: slowest request, s"),
-        report.slowest().as_secs_f64(),
-    );
-    figures.record(format!("{standby:?}: failed requests"), report.failed() as f64);
-    figures.record(
-        format!("{standby:?}: sent twice"),
-        report.answers.iter().filter(|it| it.was_repeated).count() as f64,
-    );
+    record_requests(&format!("{standby:?}"), &report, figures);
+    recover_after_failover(fleet, [lost, survivor]).await
+}
+
+fn record_requests(case: &str, report: &LoadReport, figures: &mut Figures) {
+    let repeated = report.answers.iter().filter(|answer| answer.was_repeated);
+    figures.record(format!("{case}: slowest request, s"), report.slowest().as_secs_f64());
+    figures.record(format!("{case}: failed requests"), report.failed() as f64);
+    figures.record(format!("{case}: sent twice"), repeated.count() as f64);
+}
+
+async fn fail_over_from_afar(fleet: &mut Fleet, figures: &mut Figures) -> Result<()> {
+    let (_, [lost, survivor]) = until_at_rest(fleet, Standby::Hot).await?;
+    fleet.member(lost)?.move_far_away(FAR_ROUND_TRIP, FAR_LOSS).await?;
+    let load = Load::start(fleet.gateway.address, HOST);
+    load.until_answers_from(lost, Instant::now(), 5 * MIN_ANSWERS).await?;
+    fleet.members[lost].cut_off().await?;
+    load.until_answers_from(survivor, Instant::now(), MIN_ANSWERS).await?;
+    record_requests("Hot, from afar", &load.stop().await?, figures);
+    recover_after_failover(fleet, [lost, survivor]).await
+}
+
+/// It is the only replica of the copy that has the traffic.
+async fn kill_replica(fleet: &Fleet, figures: &mut Figures) -> Result<()> {
+    let (_, [active, standby]) = until_at_rest(fleet, Standby::Hot).await?;
+    let load = Load::start(fleet.gateway.address, HOST);
+    load.until_answers_from(active, Instant::now(), 5 * MIN_ANSWERS).await?;
+    let member = &fleet.members[active];
+    let worker = member
+        .kubectl(&["get", "pods", "--selector=ray.io/node-type=worker", "--output=name"])
+        .await?;
+    let kill = "pkill -9 -f ^ray::ServeReplica";
+    member
+        .kubectl(&["exec", worker.trim(), "--container=ray", "--", "bash", "-c", kill])
+        .await?;
+    load.until_answers_from(standby, Instant::now(), 1).await?;
+    load.until_answers_from(active, Instant::now(), MIN_ANSWERS).await?;
+    record_requests("Hot, a replica dies", &load.stop().await?, figures);
+    Ok(())
+}
+
+async fn recover_after_failover(fleet: &mut Fleet, [lost, survivor]: [&str; 2]) -> Result<()> {
     let is_replaced = |status: &ServiceStatus| status.copy(survivor).is_some_and(|copy| copy.role == "active");
     fleet
         .until_status(NAME, "the other copy is active", is_replaced)

@@ -207,7 +207,7 @@ async fn kill_workers_node(member: &mut Member) -> Result<()> {
         );
         Ok(())
     };
-    if let Err(error) = until("a worker runs on the new node", 60, is_ready_there).await {
+    if let Err(error) = until("a worker runs on the new node", 120, is_ready_there).await {
         log(format_args!("    it missed: {error:#}"));
     }
     member.kill_node(&node).await
