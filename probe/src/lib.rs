@@ -10,10 +10,12 @@ mod prober;
 mod resolver;
 mod round_trip;
 mod target;
+mod turns;
 
 pub use address::{Address, AddressError, Scheme};
 pub use connector::{Connection, Connector, Path};
 pub use dialer::{DialOptions, Dialer, Protocol, Stream, link_status};
 pub use endpoint::{Destination, Endpoint};
 pub use links::Links;
-pub use prober::{Health, ProbeGroup, ProbeStatus, Prober};
+pub use prober::{Health, ProbeStatus, Prober};
+pub use turns::ProbeGroup;

@@ -9,30 +9,24 @@ use std::{
 };
 
 use tokio::{
-    sync::{Mutex, Notify, Semaphore, watch},
+    sync::{Notify, watch},
     task::JoinHandle,
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until},
 };
 
 use crate::{
     Endpoint,
     round_trip::RoundTrip,
     target::{Finding, Target},
+    turns::{self, FAST_INTERVAL, IDLE_INTERVAL, ProbeGroup, Slot},
 };
 
-const FAST_INTERVAL: Duration = Duration::from_millis(200);
 /// While a copy answers real requests, a probe would only add to its load. It is probed this often then,
 const BUSY_INTERVAL: Duration = Duration::from_secs(1);
 /// and as soon as its answers have paused for this long.
 const PAUSE_IN_ANSWERS: Duration = Duration::from_millis(60);
-const IDLE_INTERVAL: Duration = Duration::from_secs(2);
-/// An idle address is probed at least this often, however many of its group are ahead of it.
-const MAX_INTERVAL: Duration = Duration::from_secs(60);
 /// When no probe could be made for this long, the last result no longer holds.
 const RESULT_EXPIRES_AFTER: Duration = Duration::from_secs(65);
-/// Limits the whole process's concurrent probes of idle addresses. Each keeps its slot for `FAST_INTERVAL` after it
-/// ends. A start with thousands of copies would otherwise run out of files and CPU, and take them all for dead.
-static IDLE_PROBE_SLOTS: Semaphore = Semaphore::const_new(512);
 /// A copy is reported as failing only after this long, because a failover costs more than a retried request.
 const FAILING_AFTER: Duration = Duration::from_millis(900);
 /// A failure counts from the start of its probe, but from no longer ago than this.
@@ -86,16 +80,6 @@ impl ProbeStatus {
     }
 }
 
-/// The addresses in one member. Those that are idle take turns, so that the cost of watching them grows with the
-/// members and not with the copies. When one fails or recovers, all are probed at once.
-#[derive(Default)]
-pub struct ProbeGroup {
-    /// Failing addresses take turns among themselves, so that they do not delay the others.
-    failing_turn: Mutex<()>,
-    answering_turn: Mutex<()>,
-    probe_all: Notify,
-}
-
 /// Probes until it is dropped: fast while the address is in use or in doubt, and otherwise slowly.
 pub struct Prober {
     shared: Arc<Shared>,
@@ -107,6 +91,18 @@ struct Shared {
     used: AtomicBool,
     last_answer: parking_lot::Mutex<Option<Instant>>,
     use_resumed: Notify,
+}
+
+impl Shared {
+    /// `None` as soon as the address is in use, since its probe then needs no slot.
+    async fn unless_used(&self, slot: impl Future<Output = Option<Slot>>) -> Option<Slot> {
+        tokio::select! {
+            biased;
+            () = self.use_resumed.notified() => None,
+            () = std::future::ready(()), if self.used.load(Ordering::Relaxed) => None,
+            slot = slot => slot,
+        }
+    }
 }
 
 impl Prober {
@@ -217,16 +213,10 @@ async fn until_answers_pause(last_answer: &parking_lot::Mutex<Option<Instant>>, 
 async fn probe_forever(shared: Arc<Shared>, target: Target, group: Arc<ProbeGroup>, on_change: impl Fn()) {
     let address = &target.endpoint.address;
     let mut timers = FailureTimers::default();
-    let mut last_used = None;
+    let mut last_used: Option<Instant> = None;
     let mut last_probed = Instant::now();
+    let mut slot = shared.unless_used(turns::routine_slot()).await;
     loop {
-        let is_in_use = |last_used: Option<Instant>| last_used.is_some_and(|at| at.elapsed() < IDLE_INTERVAL);
-        let slot = tokio::select! {
-            biased;
-            () = shared.use_resumed.notified() => None,
-            () = std::future::ready(()), if is_in_use(last_used) || shared.used.load(Ordering::Relaxed) => None,
-            slot = IDLE_PROBE_SLOTS.acquire() => slot.ok(),
-        };
         let started = Instant::now();
         let group_changed = group.probe_all.notified();
         let mut record = |finding| {
@@ -268,23 +258,20 @@ async fn probe_forever(shared: Arc<Shared>, target: Target, group: Arc<ProbeGrou
             last_used = Some(Instant::now());
         }
         let status = *shared.status.borrow();
-        if is_in_use(last_used) || (status.health != Health::Healthy && !status.failing) {
-            continue;
-        }
-        let wait_for_turn = async {
-            let turn = if status.failing {
-                &group.failing_turn
-            } else {
-                &group.answering_turn
-            };
-            let _turn = turn.lock().await;
-            sleep(IDLE_INTERVAL - FAST_INTERVAL).await;
+        let next_slot = async {
+            if last_used.is_some_and(|at| at.elapsed() < IDLE_INTERVAL) {
+                return None;
+            }
+            let is_in_doubt = status.health != Health::Healthy && !status.failing;
+            if !is_in_doubt {
+                tokio::select! {
+                    slot = group.wait_for_turn(status.failing) => return slot,
+                    () = group_changed => {}
+                }
+            }
+            turns::urgent_slot().await
         };
-        tokio::select! {
-            _ = timeout(MAX_INTERVAL, wait_for_turn) => {}
-            () = shared.use_resumed.notified() => {}
-            () = group_changed => {}
-        }
+        slot = shared.unless_used(next_slot).await;
     }
 }
 
