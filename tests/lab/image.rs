@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use rayfleet_startup::{VERSION, tls::fingerprint};
 use serde_json::{Value, json};
 
-use crate::{Lab, Run, example::text, repository, sandbox};
+use crate::{Lab, Run, example::text, releases, repository, sandbox};
 
 /// The main image has the real image's name, so that the examples run unchanged.
 pub const RAY_IMAGE: &str = "rayproject/ray:2.61.0";
@@ -116,7 +116,9 @@ pub async fn build(lab: &Lab) -> Result<()> {
         mounts[&engine] = json!(engine);
         mounts["/models"] = json!(lab.tools.with_file_name("models"));
     }
-    let tags = [RAY_IMAGE.to_owned(), format!("rayfleet:{VERSION}")];
+    let mut tags = vec![RAY_IMAGE.to_owned(), format!("rayfleet:{VERSION}")];
+    // The charts of a past release ask for its own version.
+    tags.extend(releases::all()?.iter().map(|it| format!("rayfleet:{}", it.version)));
     let mut images = vec![write_config(&folder, "main", &tags, &layer, &path)?];
     for version in other_ray_versions().filter(|version| lab.has_ray(version)) {
         let environment = lab.ray_environment(version).display().to_string();

@@ -91,10 +91,7 @@ async fn upgrade_under_load(fleet: &mut Fleet, programs: &Programs, options: &Op
     for name in MEMBERS {
         let member = fleet.member(name)?;
         member.charts = repository().join("charts");
-        // The lab has one image for every version, so the annotation stands in for a new tag.
-        member
-            .helm("member-agent", json!({"podAnnotations": {"upgraded": "true"}}))
-            .await?;
+        member.helm("member-agent", json!({})).await?;
         member.until_rolled_out("deployment/rayfleet-agent").await?;
     }
     // Each member has an agent, and two replicas of its ingress.
