@@ -11,7 +11,7 @@ use rayfleet_probe::ProbeStatus;
 use rayfleet_reasons::gateway::GatewayError;
 use tokio::{
     sync::watch,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep_until, timeout},
 };
 use tower::retry::budget::Budget;
 
@@ -54,6 +54,11 @@ pub async fn dispatch(
     service.error_budget.deposit();
 
     let mut ticket = Ticket::new(&service.queue, proxy.memory.reservation(&service.memory));
+    if ticket.join_backlog() {
+        ticket.record_capacity(route.borrow().capacity());
+        let hold = route.borrow().hold();
+        let _ = timeout(hold, ticket.wait_for_turn(arrived)).await;
+    }
     let mut running = Race::new();
     let mut hedge_slot = None;
     let mut _turn_after_death = None;
@@ -86,6 +91,7 @@ pub async fn dispatch(
                 metrics.held.fetch_add(1, Ordering::Relaxed);
             }
             ticket.enter(headers::size(request.fields()))?;
+            ticket.record_capacity(route.borrow().capacity());
             proxy.table.changes.mark_active(service);
         }
         let timer = dispatch.timer();

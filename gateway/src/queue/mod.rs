@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rayfleet_reasons::gateway::GatewayError;
 use tokio::time::Instant;
 
-use self::slow_start::SlowStart;
+use self::slow_start::{Running, SlowStart};
 pub use self::turns::{Turn, Turns};
 use crate::memory::{Purpose, Reservation};
 
@@ -61,8 +61,10 @@ pub struct Ticket<'a> {
     queue: &'a Queue,
     /// Empty while the request is not held.
     memory: Reservation,
-    /// `None` if the request has never been held.
+    /// `None` if the request has never been held, and never waited behind those that were.
     slow_start: Option<Arc<SlowStart>>,
+    running: Option<Running>,
+    was_held: bool,
 }
 
 impl<'a> Ticket<'a> {
@@ -71,6 +73,8 @@ impl<'a> Ticket<'a> {
             queue,
             memory,
             slow_start: None,
+            running: None,
+            was_held: false,
         }
     }
 
@@ -82,17 +86,33 @@ impl<'a> Ticket<'a> {
             }
             self.queue.held.fetch_add(1, Ordering::SeqCst);
             self.slow_start = Some(self.queue.slow_start());
+            self.running = None;
+            self.was_held = true;
         }
         Ok(())
     }
 
     pub fn was_held(&self) -> bool {
+        self.was_held
+    }
+
+    /// For a new request. Returns whether it must wait for its turn, since held ones are still being released.
+    pub fn join_backlog(&mut self) -> bool {
+        let slow_start = self.queue.slow_start.lock().upgrade();
+        self.slow_start = slow_start.filter(|it| it.defer_new_request());
         self.slow_start.is_some()
     }
 
-    pub async fn wait_for_turn(&self, arrived: Instant) {
+    /// `capacity` is the number of requests that the service's copies can run at once.
+    pub fn record_capacity(&self, capacity: Option<usize>) {
         if let Some(slow_start) = &self.slow_start {
-            slow_start.wait_for_turn(arrived).await;
+            slow_start.record_capacity(capacity);
+        }
+    }
+
+    pub async fn wait_for_turn(&mut self, arrived: Instant) {
+        if let Some(slow_start) = &self.slow_start {
+            self.running = slow_start.wait_for_turn(arrived).await;
         }
     }
 
@@ -104,7 +124,8 @@ impl<'a> Ticket<'a> {
     }
 
     /// A good answer to a request that was held lets more of the others go.
-    pub fn record_success(&self) {
+    pub fn record_success(&mut self) {
+        self.running = None;
         if let Some(slow_start) = &self.slow_start {
             slow_start.record_success();
         }
@@ -114,7 +135,7 @@ impl<'a> Ticket<'a> {
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
         self.leave();
-        if self.was_held() {
+        if self.slow_start.is_some() {
             *self.queue.last_held_ended.lock() = Some(Instant::now());
         }
     }

@@ -41,6 +41,12 @@ impl Backend {
 }
 
 impl Route {
+    /// How many requests all copies can run at once. `None` if that is known of none.
+    pub fn capacity(&self) -> Option<usize> {
+        let limits = self.backends.iter().filter_map(|backend| backend.max_ongoing_requests);
+        limits.reduce(usize::saturating_add)
+    }
+
     /// How long a request may wait while no copy can serve.
     pub fn hold(&self) -> Duration {
         Duration::from_millis(self.config.hold_millis.into())
