@@ -1,6 +1,7 @@
 //! Probes one address again and again, and publishes what that shows.
 
 use std::{
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -271,7 +272,8 @@ async fn probe_forever(shared: Arc<Shared>, target: Target, group: Arc<ProbeGrou
             }
             turns::urgent_slot().await
         };
-        slot = shared.unless_used(next_slot).await;
+        // Pinned here, so that an idle prober does not hold the future twice.
+        slot = shared.unless_used(pin!(next_slot)).await;
     }
 }
 

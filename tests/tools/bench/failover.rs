@@ -4,6 +4,7 @@
 use std::{fs, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use rayfleet_lab::{
     Exposure, Fleet, HUB, Lab, Load, LoadReport, ask,
     example::{Example, HOST, MIN_ANSWERS, NAME},
@@ -27,8 +28,8 @@ const HAPROXY_SETUPS: [(&str, &str, &str); 3] = [
     ("the same, and 1 s for any answer", QUICK_CHECKS, "1s"),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Standby {
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Standby {
     Hot,
     Warm,
     /// A warm one, of a service with Serve's defaults.
@@ -48,7 +49,7 @@ const UNTUNED_CONFIG: &str = "applications:
     import_path: word_count:app
     deployments: [{name: WordCount, num_replicas: 4, ray_actor_options: {num_cpus: 0.1}}]";
 
-pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
+pub async fn run(lab: &Arc<Lab>, runs: u8, only: Option<Standby>) -> Result<()> {
     let (mut fleet, mut figures) = (Fleet::start(lab).await?, Figures::default());
     let metrics = fleet.gateway.expose_metrics().await?;
     fleet.add_members(&["east", "west"]).await?;
@@ -64,22 +65,32 @@ pub async fn run(lab: &Arc<Lab>, runs: u8) -> Result<()> {
         (Standby::Warm, warm),
         (Standby::Hot, example),
     ] {
+        if only.is_some_and(|only| only != standby) {
+            continue;
+        }
         example.apply(&fleet).await?;
         for _ in 0..runs {
             fail_over(&mut fleet, standby, metrics, &mut figures).await?;
         }
-    }
-    for _ in 0..runs {
-        fail_over_from_afar(&mut fleet, &mut figures).await?;
-        kill_replica(&fleet, &mut figures).await?;
-    }
-    // These come last, since HAProxy cannot use the ingress.
-    for _ in 0..runs {
-        for setup in HAPROXY_SETUPS {
-            fail_over_behind_haproxy(&mut fleet, setup, &mut figures).await?;
+        if standby == Standby::Hot {
+            other_faults_and_haproxy(&mut fleet, runs, &mut figures).await?;
         }
     }
     figures.print("A whole cluster vanishes");
+    Ok(())
+}
+
+/// For a service with a hot standby. It must come last, since HAProxy cannot use the ingress.
+async fn other_faults_and_haproxy(fleet: &mut Fleet, runs: u8, figures: &mut Figures) -> Result<()> {
+    for _ in 0..runs {
+        fail_over_from_afar(fleet, figures).await?;
+        kill_replica(fleet, figures).await?;
+    }
+    for _ in 0..runs {
+        for setup in HAPROXY_SETUPS {
+            fail_over_behind_haproxy(fleet, setup, figures).await?;
+        }
+    }
     Ok(())
 }
 

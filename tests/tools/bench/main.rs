@@ -33,7 +33,11 @@ struct Options {
 #[derive(Subcommand)]
 enum Benchmark {
     /// A whole cluster vanishes under load, with real Ray, beside HAProxy
-    Failover,
+    Failover {
+        /// Only the cases with this kind of standby
+        #[arg(long)]
+        standby: Option<failover::Standby>,
+    },
     /// The agent in one cluster, with real Ray, and beside KubeRay if $KUBERAY_OPERATOR names its binary
     Cluster {
         /// Only the 200 RayClusters, which is the part to profile
@@ -63,7 +67,9 @@ async fn main() -> ExitCode {
         return exit_code(Err(error.into()));
     }
     match benchmark {
-        Benchmark::Failover => sandbox::run_in_lab(async |lab| failover::run(&lab, runs).await).await,
+        Benchmark::Failover { standby } => {
+            sandbox::run_in_lab(async |lab| failover::run(&lab, runs, standby).await).await
+        }
         Benchmark::Cluster { without_ray } => {
             sandbox::run_in_lab(async |lab| cluster::run(&lab, runs, without_ray).await).await
         }
