@@ -40,7 +40,7 @@ pub struct ProbeGroup {
 }
 
 impl ProbeGroup {
-    /// The turn is kept until there is a slot. When slots are scarce, their queue so has one address of each member.
+    /// The turn is kept until there is a slot. So only one address of each member waits for a routine slot.
     pub(crate) async fn wait_for_turn(&self, is_failing: bool) -> Option<Slot> {
         let turns = if is_failing {
             &self.failing_turn

@@ -15,7 +15,7 @@ const RELEASE_INTERVAL: Duration = Duration::from_millis(20);
 /// Held requests learn in no order that a copy serves. They get this long to line up.
 const LINE_UP_TIME: Duration = Duration::from_millis(5);
 const MAX_UNUSED_TURNS: usize = 1024;
-/// For this long the backlog waits here for room, and new requests wait behind it. Serve's router is slower and unfair
+/// For this long the backlog waits here for room, and new requests wait behind it. Serve's router is slower
 /// with a long queue. After that it gets the rest, so that its autoscaler and its backpressure see the whole load.
 const ORDERLY_FOR: Duration = Duration::from_secs(15);
 
