@@ -54,10 +54,12 @@ pub async fn dispatch(
     service.error_budget.deposit();
 
     let mut ticket = Ticket::new(&service.queue, proxy.memory.reservation(&service.memory));
-    if ticket.join_backlog() {
+    // A request for which the queue has no memory left goes ahead.
+    if ticket.join_backlog() && ticket.take_place(headers::size(request.fields())) {
         ticket.record_capacity(route.borrow().capacity());
         let hold = route.borrow().hold();
         let _ = timeout(hold, ticket.wait_for_turn(arrived)).await;
+        ticket.leave();
     }
     let mut running = Race::new();
     let mut hedge_slot = None;
@@ -91,8 +93,10 @@ pub async fn dispatch(
                 metrics.held.fetch_add(1, Ordering::Relaxed);
             }
             ticket.enter(headers::size(request.fields()))?;
-            ticket.record_capacity(route.borrow().capacity());
             proxy.table.changes.mark_active(service);
+        }
+        if matches!(wait_for, WaitFor::Copy | WaitFor::Turn) {
+            ticket.record_capacity(route.borrow().capacity());
         }
         let timer = dispatch.timer();
         event = match wait_for {

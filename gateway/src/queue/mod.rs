@@ -81,15 +81,23 @@ impl<'a> Ticket<'a> {
     /// Enters the queue, unless the request is already in it.
     pub fn enter(&mut self, header_bytes: usize) -> Result<(), GatewayError> {
         if self.memory.is_empty() {
-            if !self.memory.grow(HELD_REQUEST_BYTES + header_bytes, Purpose::Waiting) {
+            if !self.take_place(header_bytes) {
                 return Err(GatewayError::TooManyHeld);
             }
-            self.queue.held.fetch_add(1, Ordering::SeqCst);
             self.slow_start = Some(self.queue.slow_start());
             self.running = None;
             self.was_held = true;
         }
         Ok(())
+    }
+
+    /// Counts the request as held, until it leaves. Returns false if the service has had its share of the memory.
+    pub fn take_place(&mut self, header_bytes: usize) -> bool {
+        let fits = self.memory.grow(HELD_REQUEST_BYTES + header_bytes, Purpose::Waiting);
+        if fits {
+            self.queue.held.fetch_add(1, Ordering::SeqCst);
+        }
+        fits
     }
 
     pub fn was_held(&self) -> bool {

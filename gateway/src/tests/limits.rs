@@ -72,6 +72,26 @@ async fn waiting_requests_and_kept_bodies_share_the_memory_limit() {
 }
 
 #[tokio::test]
+async fn a_new_request_behind_a_backlog_is_held_like_the_others() {
+    let copy = MockCopy::start(Hang).await;
+    let gateway = Gateway::start(route(&[])).await;
+    let mut held = Vec::new();
+    for _ in 0..40 {
+        held.push(gateway.send_until_held(request("POST", &[], "")).await);
+    }
+    let mut route = route(&[&copy]);
+    route.backends[0].max_ongoing_requests = 35;
+    gateway.set(route);
+    until(|| copy.count() >= 35).await;
+    held.push(gateway.send_until_held(request("POST", &[], "")).await);
+    assert_eq!(copy.count(), 35);
+
+    copy.switch_to(Echo);
+    assert_eq!(join_all(held.into_iter().map(outcome)).await, ["200 0"; 41]);
+    until(|| gateway.memory_used() == 0).await;
+}
+
+#[tokio::test]
 async fn oversized_headers_are_refused() {
     let copy = MockCopy::start(Echo).await;
     let gateway = Gateway::start(route(&[&copy])).await;
