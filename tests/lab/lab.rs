@@ -20,6 +20,8 @@ use crate::{Run, image, tools};
 /// The address of the tests themselves, and of control planes and gateways.
 pub const HUB: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
 pub(crate) const BRIDGE: &str = "lab";
+/// A bridge would otherwise borrow a port's address, and the hub would still hear that node after it was cut off.
+const HUB_HARDWARE_ADDRESS: &str = "02:00:00:00:00:01";
 
 const PROGRAMS: [&str; 4] = [
     "rayfleet",
@@ -83,7 +85,7 @@ impl Lab {
 
         rlimit::increase_nofile_limit(u64::MAX)?;
         lab.ip(&format!(
-            "link set lo up\nlink add {BRIDGE} up type bridge\naddress add {HUB}/24 dev {BRIDGE}"
+            "link set lo up\nlink add {BRIDGE} address {HUB_HARDWARE_ADDRESS} up type bridge\naddress add {HUB}/24 dev {BRIDGE}"
         ))
         .await?;
         // In the lab's own network. An answer to a pod of another cluster comes by way of the hub.

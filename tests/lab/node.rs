@@ -92,7 +92,8 @@ impl Node {
 
         // The hardware address stays the same, so that what its neighbours remember still holds when it comes back.
         let (interface, number, address) = (self.interface(), self.number, self.address);
-        let mut commands = format!("link add {interface} master {BRIDGE} up type veth ");
+        // Without `arp off`, the hub would answer on this end of the cable even after it has left the bridge.
+        let mut commands = format!("link add {interface} master {BRIDGE} arp off up type veth ");
         commands += &format!("peer name eth0 address 02:00:00:00:00:{number:02x} netns {pid}\n");
         commands.extend(
             self.pod_range
