@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{AT_REST, Example, HOST, MIN_ANSWERS, NAME, active_cluster, in_two_members, run_in, stop_load},
+    example::{AT_REST, Example, HOST, MIN_ANSWERS, NAME, active_cluster, in_two_members, stop_load},
     objects::RAY_TIMEOUT_SECONDS,
 };
 
@@ -45,7 +45,7 @@ pub async fn one_serves_while_another_cannot_be_imported_and_that_is_tried_again
     })
     .await?;
     for node_type in ["head", "worker"] {
-        run_in(east, node_type, "touch /tmp/mended").await?;
+        east.run_in(node_type, "touch /tmp/mended").await?;
     }
     fleet
         .until_condition(NAME, "Available", "True CopyServing", "east")
@@ -62,7 +62,7 @@ pub async fn a_probe_finds_a_copy_that_only_hangs_while_it_has_no_traffic(fleet:
 
     let east = &fleet.members["east"];
     let broken = active_cluster(east).await?;
-    run_in(east, "worker", "touch /tmp/hang").await?;
+    east.run_in("worker", "touch /tmp/hang").await?;
     fleet
         .until_copies(NAME, &["east active Failing 0%", "west standby Serving 100%"])
         .await?;

@@ -58,16 +58,7 @@ async fn until_replicas(member: &Member, wanted: RangeInclusive<u32>) -> Result<
 async fn replica_processes(member: &Member) -> Result<Vec<String>> {
     let mut processes = Vec::new();
     for pod in member.list("pods").await? {
-        let list = [
-            "exec",
-            name(&pod),
-            "--container=ray",
-            "--",
-            "bash",
-            "-c",
-            "pgrep -f ^ray::ServeReplica || true",
-        ];
-        let ids = member.kubectl(&list).await?;
+        let ids = member.exec(name(&pod), "pgrep -f ^ray::ServeReplica || true").await?;
         processes.extend(ids.lines().map(|id| format!("{} {id}", name(&pod))));
     }
     Ok(processes)

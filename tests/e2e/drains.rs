@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use crate::support::{
     example::{
         AT_REST, Example, HOST, MIN_ANSWERS, NAME, WORKER_GROUPS, active_cluster, in_two_members, load_on_east,
-        on_extra_node, run_in, stop_load, with_deployment,
+        on_extra_node, stop_load, with_deployment,
     },
     objects::RAY_TIMEOUT_SECONDS,
 };
@@ -28,7 +28,7 @@ fn without_retries(example: Example) -> Example {
 
 async fn until_running(fleet: &Fleet, count: u32) -> Result<()> {
     until("the long requests run", RAY_TIMEOUT_SECONDS, async || {
-        let files = run_in(&fleet.members["east"], "worker", "ls /tmp/long-*").await?;
+        let files = fleet.members["east"].run_in("worker", "ls /tmp/long-*").await?;
         ensure!(files.lines().count() == count as usize, "only these do: {files}");
         Ok(())
     })

@@ -6,7 +6,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{MIN_ANSWERS, NAME, in_two_members, ray_pods, run_in, stop_load},
+    example::{MIN_ANSWERS, NAME, in_two_members, ray_pods, stop_load},
     objects::{Objects, text},
     reports::{last_report, step_names},
 };
@@ -26,7 +26,7 @@ pub async fn a_standby_that_cannot_load_its_model_is_found_and_passes_once_it_ca
     let load = example.deploy_under_load(fleet).await?;
     let (east, west) = (&fleet.members["east"], &fleet.members["west"]);
     let pods = ray_pods(east).await?;
-    run_in(west, "worker", "touch /tmp/damaged").await?;
+    west.run_in("worker", "touch /tmp/damaged").await?;
     fleet.until_condition(NAME, "Protected", "True WarmStandby", "").await?;
 
     let failure = fleet
@@ -52,7 +52,7 @@ pub async fn a_standby_that_cannot_load_its_model_is_found_and_passes_once_it_ca
         .await?;
     fleet.until_copies(NAME, &WARM).await?;
 
-    run_in(west, "worker", "rm /tmp/damaged").await?;
+    west.run_in("worker", "rm /tmp/damaged").await?;
     let output = fleet.rayfleet(&["drill", NAME, "--timeout=4m"]).await?;
     print!("[{}] ", output.replace('\n', "; "));
     let report = last_report(fleet).await?;

@@ -4,14 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
-use rayfleet_lab::{Fleet, Member, Run, ask, until};
+use rayfleet_lab::{Fleet, Member, ask, until};
 use serde_json::json;
 use tokio::time::Instant;
 
 use crate::support::{
     example::{
-        AT_REST, Example, HOST, MIN_ANSWERS, NAME, ask_directly, in_two_members, ray_pods, run_in, stop_load,
-        with_deployment,
+        AT_REST, Example, HOST, MIN_ANSWERS, NAME, ask_directly, in_two_members, ray_pods, stop_load, with_deployment,
     },
     objects::{Objects, RAY_TIMEOUT_SECONDS},
 };
@@ -49,9 +48,7 @@ async fn kill_replica_during_upgrade(member: &Member, worker: &str) -> Result<()
     member.until_count("pods", 4).await?;
     // This makes the kubelet refresh the pod's volumes at once, so changed contents would show.
     member.kubectl(&["annotate", worker, "refresh=now"]).await?;
-    let kill = format!("kill -9 $({REPLICA})");
-    let exec = ["exec", worker, "--container=ray", "--", "bash", "-c", &kill];
-    member.command("kubectl").args(exec).run().await.map(drop)
+    member.exec(worker, &format!("kill -9 $({REPLICA})")).await.map(drop)
 }
 
 pub async fn a_revision_that_only_errs_or_hangs_is_rolled_back_without_a_bake_or_a_failed_request(
@@ -148,7 +145,7 @@ pub async fn shedding_during_a_bake_rolls_back_nothing_and_a_dry_run_knows_what_
     ] {
         let (changed, before) = (
             with_deployment(example.clone(), settings.clone()),
-            run_in(east, "worker", REPLICA).await?,
+            east.run_in("worker", REPLICA).await?,
         );
         let preview = changed.apply_with(fleet, &["--dry-run"]).await?;
         assert_eq!(
@@ -158,7 +155,7 @@ pub async fn shedding_during_a_bake_rolls_back_nothing_and_a_dry_run_knows_what_
         );
         changed.apply_with(fleet, &["--wait", "--timeout=3m"]).await?;
         let after = until("one replica runs", RAY_TIMEOUT_SECONDS, async || {
-            let replicas = run_in(east, "worker", REPLICA).await?;
+            let replicas = east.run_in("worker", REPLICA).await?;
             ensure!(replicas.lines().count() == 1, "there are {replicas}");
             Ok(replicas)
         });

@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, HOST, MIN_ANSWERS, NAME, ray_pods, run_in, stop_load},
+    example::{Example, HOST, MIN_ANSWERS, NAME, ray_pods, stop_load},
     objects::Objects,
     reports::expect_failover_report,
 };
@@ -28,7 +28,7 @@ pub async fn each_copy_runs_the_ray_that_its_spec_names_and_fails_over_hot(fleet
     let answers = hot_failover(fleet, example).await?;
     let versions: BTreeSet<_> = answers.iter().map(|answer| (&*answer.member, &*answer.pod)).collect();
     assert_eq!(versions, BTreeSet::from([("east", version), ("west", version)]));
-    let head = run_in(&fleet.members["west"], "head", "ray --version").await?;
+    let head = fleet.members["west"].run_in("head", "ray --version").await?;
     assert_eq!(head.split_whitespace().last(), Some(version));
     Ok(())
 }

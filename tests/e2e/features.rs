@@ -5,7 +5,7 @@ use rayfleet_lab::{Fleet, Member, Redis, until};
 use serde_json::{Value, json};
 
 use crate::support::{
-    example::{Example, NAME, active_cluster, ask_directly, run_in, stop_load},
+    example::{Example, NAME, active_cluster, ask_directly, stop_load},
     objects::{Objects, RAY_TIMEOUT_SECONDS, active, condition, field, name},
 };
 
@@ -41,7 +41,8 @@ pub async fn an_ephemeral_volume_is_writable_and_a_crash_loop_shows_as_unhealthy
     east.apply(&cluster).await?;
     until_column(east, "ready").await?;
     assert_eq!(
-        run_in(east, "head", "echo kept >/scratch/note && cat /scratch/note").await?,
+        east.run_in("head", "echo kept >/scratch/note && cat /scratch/note")
+            .await?,
         "kept\n"
     );
     assert_eq!(
@@ -54,7 +55,7 @@ pub async fn an_ephemeral_volume_is_writable_and_a_crash_loop_shows_as_unhealthy
         it["status"]["readyWorkerReplicas"] == 1
     })
     .await?;
-    run_in(east, "worker", "touch /scratch/crash").await?;
+    east.run_in("worker", "touch /scratch/crash").await?;
     let table = until_column(east, "unhealthy").await?;
     assert!(table.contains("its container sidecar keeps crashing"), "{table}");
     // The worker is ready for a moment at each restart.
@@ -67,7 +68,7 @@ pub async fn an_ephemeral_volume_is_writable_and_a_crash_loop_shows_as_unhealthy
         json!([down["status"]["state"], down["status"]["availableWorkerReplicas"]]),
         json!(["unhealthy", 1])
     );
-    run_in(east, "worker", "rm /scratch/crash").await?;
+    east.run_in("worker", "rm /scratch/crash").await?;
     until_column(east, "ready").await.map(drop)
 }
 
@@ -89,12 +90,9 @@ pub async fn the_autoscaler_adds_a_worker_under_demand_and_removes_it_when_idle(
 
     let task =
         "import ray, socket; ray.init(); print(ray.get(ray.remote(num_cpus=1)(lambda: socket.gethostname()).remote()))";
-    let ran_on = run_in(
-        east,
-        "head",
-        &format!("timeout {RAY_TIMEOUT_SECONDS} python -c '{task}'"),
-    )
-    .await?;
+    let ran_on = east
+        .run_in("head", &format!("timeout {RAY_TIMEOUT_SECONDS} python -c '{task}'"))
+        .await?;
     assert!(ran_on.contains("word-count-cpu-worker-"), "{ran_on}");
     assert!(name(&east.until_count("pods", 1).await?[0]).starts_with("word-count-head-"));
     let events = east.events(NAME).await?;
@@ -125,7 +123,7 @@ pub async fn with_redis_a_killed_head_comes_back_while_the_workers_stay(fleet: &
     let cluster = active_cluster(east).await?;
     let [worker, head] =
         <[Value; 2]>::try_from(east.list("pods").await?).map_err(|pods| anyhow::anyhow!("{pods:?}"))?;
-    let replica = run_in(east, "worker", "pgrep -f ^ray::ServeReplica").await?;
+    let replica = east.run_in("worker", "pgrep -f ^ray::ServeReplica").await?;
 
     east.kubectl(&["delete", "pod", name(&head), "--grace-period=1"])
         .await?;
@@ -135,7 +133,7 @@ pub async fn with_redis_a_killed_head_comes_back_while_the_workers_stay(fleet: &
     assert_eq!(active(&east.until_settled(NAME).await?), cluster);
     let after = east.get(&format!("pod/{}", name(&worker))).await?;
     assert_eq!(after["status"]["containerStatuses"][0]["restartCount"], 0);
-    assert_eq!(run_in(east, "worker", "pgrep -f ^ray::ServeReplica").await?, replica);
+    assert_eq!(east.run_in("worker", "pgrep -f ^ray::ServeReplica").await?, replica);
     stop_load(load).await?;
 
     fleet

@@ -85,8 +85,7 @@ pub async fn eight_replicas_upgrade_in_room_for_ten_and_roll_back_from_half_way(
     until_progress(fleet, "revision 3 has 50% of the traffic").await?;
     for pod in workers(east).await? {
         if pod["metadata"]["labels"]["ray.io/cluster"] != good {
-            east.kubectl(&["exec", name(&pod), "--container=ray", "--", "touch", "/tmp/raise"])
-                .await?;
+            east.exec(name(&pod), "touch /tmp/raise").await?;
         }
     }
     fleet

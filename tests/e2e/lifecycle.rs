@@ -6,7 +6,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, MIN_ANSWERS, NAME, active_cluster, run_in, stop_load},
+    example::{Example, MIN_ANSWERS, NAME, active_cluster, stop_load},
     objects::{Objects, active},
 };
 
@@ -17,7 +17,7 @@ pub async fn a_head_that_crashes_without_redis_is_given_the_config_again(fleet: 
         .with("failover.appAfter", json!("10m"));
     let (load, east) = (example.deploy_under_load(fleet).await?, &fleet.members["east"]);
     let cluster = active_cluster(east).await?;
-    run_in(east, "head", "pkill -KILL gcs_server").await?;
+    east.run_in("head", "pkill -KILL gcs_server").await?;
     let crashed = Instant::now();
     fleet
         .until_copies(NAME, &["east active Failing 0%", "west standby Serving 100%"])
@@ -92,10 +92,7 @@ pub async fn an_application_that_stays_unhealthy_gets_a_new_ray_cluster(fleet: &
     let worker = east
         .kubectl(&["get", "pods", "--selector=ray.io/node-type=worker", "--output=name"])
         .await?;
-    let touch = async |file| {
-        east.kubectl(&["exec", worker.trim(), "--container=ray", "--", "touch", file])
-            .await
-    };
+    let touch = async |file: &str| east.exec(worker.trim(), &format!("touch {file}")).await;
     touch("/tmp/unhealthy").await?;
     east.until_condition(SERVICE, "Serving", "False ApplicationFailed", "UNHEALTHY")
         .await?;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::{process::Child, time::Instant};
 
 use crate::support::{
-    example::{Example, MIN_ANSWERS, NAME, WORKER_GROUPS, active_cluster, load_on_east, run_in, stop_load},
+    example::{Example, MIN_ANSWERS, NAME, WORKER_GROUPS, active_cluster, load_on_east, stop_load},
     objects::{Objects, define_kind, field, name, with_stand_alone_agent},
 };
 
@@ -157,7 +157,7 @@ pub async fn a_service_with_tls_and_a_named_head_service_upgrades_in_a_strict_cl
     let pods = east.list("pods").await?;
     assert!(pods.iter().all(|pod| pod["spec"]["containers"][0]["name"] == "proxy"));
     let handshake = "openssl s_client -connect $FQ_RAY_IP:6379 -CAfile $RAY_TLS_CA_CERT </dev/null 2>&1 || true";
-    let handshake = run_in(east, "worker", handshake).await?;
+    let handshake = east.run_in("worker", handshake).await?;
     assert!(
         handshake.contains("Verification: OK") && handshake.contains("CN"),
         "{handshake}"

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use crate::support::{
     example::{
-        AT_REST, Example, HOST, MIN_ANSWERS, NAME, WORKER_GROUPS, in_two_members, load_on_east, on_extra_node, run_in,
+        AT_REST, Example, HOST, MIN_ANSWERS, NAME, WORKER_GROUPS, in_two_members, load_on_east, on_extra_node,
         stop_load, with_deployment,
     },
     objects::{RAY_TIMEOUT_SECONDS, text},
@@ -61,12 +61,9 @@ pub async fn a_replicas_death_fails_no_request(fleet: &mut Fleet) -> Result<()> 
 async fn replicas_die(fleet: &mut Fleet, example: Example) -> Result<()> {
     let metrics = deploy(fleet, example).await?;
     let load = load_on_east(fleet).await?;
-    run_in(
-        &fleet.members["east"],
-        "worker",
-        "kill -9 $(pgrep -f ^ray::ServeReplica)",
-    )
-    .await?;
+    fleet.members["east"]
+        .run_in("worker", "kill -9 $(pgrep -f ^ray::ServeReplica)")
+        .await?;
     load.until_answers_from("west", Instant::now(), 1).await?;
     load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     stop_load(load).await?;
@@ -92,9 +89,9 @@ pub async fn neither_a_new_controller_nor_a_worker_deleted_by_force_fails_a_requ
     let east = &fleet.members["east"];
 
     let events = event_count(fleet).await?;
-    let controller = async || run_in(east, "head", "pgrep -f ^ray::ServeController").await;
+    let controller = async || east.run_in("head", "pgrep -f ^ray::ServeController").await;
     let killed = controller().await?;
-    run_in(east, "head", &format!("kill -9 {killed}")).await?;
+    east.run_in("head", &format!("kill -9 {killed}")).await?;
     until("Serve has a new controller", RAY_TIMEOUT_SECONDS, async || {
         ensure!(controller().await? != killed, "it has the old one");
         Ok(())
@@ -125,7 +122,7 @@ pub async fn a_copy_that_only_raises_or_only_hangs_loses_its_traffic_and_shows_a
     let east = &fleet.members["east"];
     for fault in ["raise", "hang"] {
         let began = Instant::now();
-        run_in(east, "worker", &format!("touch /tmp/{fault}")).await?;
+        east.run_in("worker", &format!("touch /tmp/{fault}")).await?;
         until("the gateway has ejected the copy", RAY_TIMEOUT_SECONDS, async || {
             ensure!(
                 metrics.of("rayfleet_gateway_copy_outlier", "east", "").await? == 1.0,
@@ -138,7 +135,7 @@ pub async fn a_copy_that_only_raises_or_only_hangs_loses_its_traffic_and_shows_a
         fleet
             .until_copies(NAME, &["east active Failing 0%", "west standby Serving 100%"])
             .await?;
-        run_in(east, "worker", &format!("rm /tmp/{fault}")).await?;
+        east.run_in("worker", &format!("rm /tmp/{fault}")).await?;
         fleet.until_copies(NAME, &AT_REST).await?;
         load.until_answers_from("east", Instant::now(), MIN_ANSWERS).await?;
     }

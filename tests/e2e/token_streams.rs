@@ -15,7 +15,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use crate::support::{
-    example::{AT_REST, Example, run_in},
+    example::{AT_REST, Example},
     failure,
     objects::{RAY_TIMEOUT_SECONDS, text},
 };
@@ -48,7 +48,7 @@ fn example(fleet: &Fleet) -> Result<Example> {
 }
 
 async fn in_worker(fleet: &Fleet, member: &str, command: &str) -> Result<()> {
-    run_in(&fleet.members[member], "worker", command).await.map(drop)
+    fleet.members[member].run_in("worker", command).await.map(drop)
 }
 
 /// A story that this member has begun, and holds.

@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use crate::support::{
-    example::{HOST, MIN_ANSWERS, NAME, ask_directly, in_two_members, node_port, run_in, stop_load},
+    example::{HOST, MIN_ANSWERS, NAME, ask_directly, in_two_members, node_port, stop_load},
     objects::{RAY_TIMEOUT_SECONDS, text},
 };
 
@@ -120,7 +120,11 @@ pub async fn a_gateway_wakes_a_warm_standby_with_the_control_plane_dead(fleet: &
     until_ready_says(ready, ["200 ready", "503 not active"]).await?;
 
     // What the control plane has stored still says capacity 0.
-    let replica = async |fleet: &Fleet| run_in(&fleet.members["west"], "worker", "pgrep -f ^ray::ServeReplica").await;
+    let replica = async |fleet: &Fleet| {
+        fleet.members["west"]
+            .run_in("worker", "pgrep -f ^ray::ServeReplica")
+            .await
+    };
     let woken = replica(fleet).await?;
     fleet.control_plane.start().await?;
     until_ready_says(ready, ["200 ready"; 2]).await?;

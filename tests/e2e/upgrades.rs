@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::support::{
-    example::{Example, HEAD, HOST, MIN_ANSWERS, NAME, active_cluster, node_port, ray_pods, run_in, stop_load},
+    example::{Example, HEAD, HOST, MIN_ANSWERS, NAME, active_cluster, node_port, ray_pods, stop_load},
     objects::{Objects, RAY_TIMEOUT_SECONDS, active, condition, name, pending},
 };
 
@@ -138,7 +138,7 @@ pub async fn a_takeover_and_upgrades_that_cannot_start_leave_the_replica_serving
     let replica = async |east: &Member| {
         anyhow::Ok((
             ray_pods(east).await?,
-            run_in(east, "worker", "pgrep -f ^ray::ServeReplica").await?,
+            east.run_in("worker", "pgrep -f ^ray::ServeReplica").await?,
         ))
     };
     let (before, first) = (replica(east).await?, active_cluster(east).await?);

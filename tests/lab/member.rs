@@ -260,6 +260,19 @@ impl Member {
             .await
     }
 
+    /// Runs a shell command in a pod's Ray container.
+    pub async fn exec(&self, pod: &str, command: &str) -> Result<String> {
+        let exec = ["exec", pod, "--container=ray", "--", "bash", "-c", command];
+        self.command("kubectl").args(exec).run().await
+    }
+
+    /// Like [`Self::exec`], in the cluster's head or in its only worker.
+    pub async fn run_in(&self, node_type: &str, command: &str) -> Result<String> {
+        let selector = format!("--selector=ray.io/node-type={node_type}");
+        let pod = self.kubectl(&["get", "pods", &selector, "--output=name"]).await?;
+        self.exec(pod.trim(), command).await
+    }
+
     /// Applies an object with the label `lab=applied`, by which it is deleted after the test.
     pub async fn apply(&self, manifest: &Value) -> Result<()> {
         let mut manifest = manifest.clone();

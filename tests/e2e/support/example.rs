@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 pub use rayfleet_lab::example::{Example, HEAD, HOST, MIN_ANSWERS, NAME, WORKER_GROUPS, on_extra_node};
-use rayfleet_lab::{Answer, Fleet, Load, Member, Run, ask};
+use rayfleet_lab::{Answer, Fleet, Load, Member, ask};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -86,17 +86,6 @@ pub async fn ask_directly(member: &Member) -> Result<Answer> {
     let pods = member.kubectl(&["get", "endpointslices", &selector, ready]).await?;
     let pod = pods.split_whitespace().next().context("no proxy is ready")?;
     ask((pod.parse::<IpAddr>()?, 8000).into(), HOST, 0, Duration::ZERO).await
-}
-
-/// Runs a shell command in the Ray container of the cluster's head or of its only worker.
-pub async fn run_in(member: &Member, node_type: &str, command: &str) -> Result<String> {
-    let selector = format!("--selector=ray.io/node-type={node_type}");
-    let pod = member.kubectl(&["get", "pods", &selector, "--output=name"]).await?;
-    member
-        .command("kubectl")
-        .args(["exec", pod.trim(), "--container=ray", "--", "bash", "-c", command])
-        .run()
-        .await
 }
 
 /// Applies `count` small services, called `s0000` and on. Every tenth has the label `tier=gpu`.

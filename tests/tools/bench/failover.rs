@@ -219,17 +219,20 @@ async fn kill_replica(fleet: &Fleet, figures: &mut Figures) -> Result<()> {
     let (_, [active, standby]) = until_at_rest(fleet, Standby::Hot).await?;
     let load = Load::start(fleet.gateway.address, HOST);
     load.until_answers_from(active, Instant::now(), 5 * MIN_ANSWERS).await?;
-    let member = &fleet.members[active];
-    let worker = member
-        .kubectl(&["get", "pods", "--selector=ray.io/node-type=worker", "--output=name"])
-        .await?;
     let kill = "pkill -9 -f ^ray::ServeReplica";
-    member
-        .kubectl(&["exec", worker.trim(), "--container=ray", "--", "bash", "-c", kill])
-        .await?;
-    load.until_answers_from(standby, Instant::now(), 1).await?;
+    fleet.members[active].run_in("worker", kill).await?;
+    let fault = Instant::now();
+    let moved = load.until_answers_from(standby, fault, 1).await?.received;
     load.until_answers_from(active, Instant::now(), MIN_ANSWERS).await?;
-    record_requests("Hot, a replica dies", &load.stop().await?, figures);
+    let report = load.stop().await?;
+    figures.record_time("Hot, a replica dies: until the standby answers", fault, moved);
+    let later = report.answers.iter().filter(|answer| answer.sent > moved);
+    let slowest_later = later.map(|answer| answer.delay).max().unwrap_or_default();
+    figures.record(
+        "Hot, a replica dies: slowest request sent after that, s",
+        slowest_later.as_secs_f64(),
+    );
+    record_requests("Hot, a replica dies", &report, figures);
     Ok(())
 }
 

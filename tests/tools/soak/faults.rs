@@ -10,6 +10,7 @@ use rayfleet_lab::{
     until,
 };
 use serde_json::json;
+use tokio::time::timeout;
 
 use crate::{log, revision::Revision};
 
@@ -186,8 +187,8 @@ async fn workers(member: &Member) -> Result<Vec<String>> {
 /// A worker may end meanwhile, or have no replica yet. The log then says that the fault missed it.
 async fn run_in_workers(member: &Member, command: &str) -> Result<()> {
     for pod in workers(member).await? {
-        let exec = ["exec", &pod, "--container=ray", "--", "bash", "-c", command];
-        if member.kubectl(&exec).await.is_err() {
+        let exec = timeout(Duration::from_secs(30), member.exec(&pod, command));
+        if !matches!(exec.await, Ok(Ok(_))) {
             log(format_args!("    it missed {pod}"));
         }
     }
