@@ -2,7 +2,10 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
     time::Duration,
 };
 
@@ -18,7 +21,7 @@ use hyper_util::{
 };
 use tokio::{
     net::TcpStream,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tonic::{
     Request, Status,
@@ -37,8 +40,32 @@ use crate::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_DOUBLINGS: u32 = 3;
 /// The delay between starting to connect to one address and to the next, as in Happy Eyeballs.
 const STAGGER: Duration = Duration::from_millis(200);
+
+/// The time limit for a connection with its handshake, which doubles each time that it runs out.
+///
+/// When thousands reconnect at once, every handshake is slow. If all of them gave up and began again, none would finish.
+#[derive(Default)]
+pub(crate) struct Patience {
+    doublings: AtomicU32,
+}
+
+impl Patience {
+    fn limit(&self) -> Duration {
+        CONNECT_TIMEOUT * (1 << self.doublings.load(Ordering::Relaxed))
+    }
+
+    fn double(&self) {
+        let doublings = self.doublings.load(Ordering::Relaxed) + 1;
+        self.doublings.store(doublings.min(MAX_DOUBLINGS), Ordering::Relaxed);
+    }
+
+    pub fn reset(&self) {
+        self.doublings.store(0, Ordering::Relaxed);
+    }
+}
 
 /// A gRPC endpoint whose calls carry rayfleet's `User-Agent`.
 pub fn endpoint(url: String) -> Result<Endpoint, tonic::transport::Error> {
@@ -47,7 +74,11 @@ pub fn endpoint(url: String) -> Result<Endpoint, tonic::transport::Error> {
 
 impl Credentials {
     pub async fn connect(&self) -> Result<Channel> {
-        connect_to_any(&self.addresses, |endpoint| {
+        self.connect_with(&Patience::default()).await
+    }
+
+    pub(crate) async fn connect_with(&self, patience: &Patience) -> Result<Channel> {
+        connect_to_any(&self.addresses, patience, |endpoint| {
             endpoint.tls_config(self.client_tls(SERVER_NAME))
         })
         .await
@@ -64,7 +95,7 @@ impl Credentials {
 pub async fn pinned(addresses: &[String], pin: &str) -> Result<Channel> {
     let tls = ClientTlsConfig::new().domain_name(SERVER_NAME);
     let verifier = Arc::new(PinnedAuthority::new(pin));
-    connect_to_any(addresses, |endpoint| {
+    connect_to_any(addresses, &Patience::default(), |endpoint| {
         endpoint.tls_config_with_verifier(tls.clone(), verifier.clone())
     })
     .await
@@ -93,15 +124,22 @@ pub async fn dial(target: Uri) -> Result<TokioIo<TcpStream>> {
 
 async fn connect_to_any(
     addresses: &[String],
+    patience: &Patience,
     configure_tls: impl Fn(Endpoint) -> Result<Endpoint, tonic::transport::Error>,
 ) -> Result<Channel> {
+    let (started, limit) = (Instant::now(), patience.limit());
     let mut attempts = FuturesUnordered::new();
     for (address, index) in addresses.iter().zip(0..) {
         let endpoint = endpoint(format!("https://{address}")).with_context(|| format!("{address:?}"))?;
         let endpoint = endpoint
             .http2_keep_alive_interval(KEEP_ALIVE_INTERVAL)
             .keep_alive_timeout(KEEP_ALIVE_TIMEOUT);
-        attempts.push(attempt(configure_tls(endpoint)?, STAGGER * index, addresses.len() > 1));
+        attempts.push(attempt(
+            configure_tls(endpoint)?,
+            STAGGER * index,
+            limit,
+            addresses.len() > 1,
+        ));
     }
     let mut outcome = Err(anyhow!("no address of the control plane is known"));
     while let Some(next) = attempts.next().await {
@@ -115,6 +153,9 @@ async fn connect_to_any(
             _ => {}
         }
     }
+    if outcome.is_err() && started.elapsed() >= limit {
+        patience.double();
+    }
     outcome
 }
 
@@ -125,10 +166,15 @@ struct Connected {
 }
 
 /// Connects to one replica after `delay`.
-async fn attempt(endpoint: Endpoint, delay: Duration, check_health: bool) -> Result<Connected> {
+async fn attempt(endpoint: Endpoint, delay: Duration, limit: Duration, check_health: bool) -> Result<Connected> {
     sleep(delay).await;
+    // A kernel accepts a connection however busy its program is, so more patience would only prolong an outage.
+    let dial_promptly = |target| async {
+        let dialled = timeout(CONNECT_TIMEOUT, dial(target)).await;
+        dialled.map_err(|_| anyhow!("no answer in {CONNECT_TIMEOUT:?}"))?
+    };
     let connect = async {
-        let channel = endpoint.connect_with_connector(service_fn(dial)).await?;
+        let channel = endpoint.connect_with_connector(service_fn(dial_promptly)).await?;
         let is_healthy = !check_health
             || HealthClient::new(channel.clone())
                 .check(HealthCheckRequest::default())
@@ -136,9 +182,9 @@ async fn attempt(endpoint: Endpoint, delay: Duration, check_health: bool) -> Res
                 .is_ok();
         anyhow::Ok(Connected { channel, is_healthy })
     };
-    let outcome = timeout(CONNECT_TIMEOUT, connect)
+    let outcome = timeout(limit, connect)
         .await
-        .map_err(|_| anyhow!("no answer in {CONNECT_TIMEOUT:?}"));
+        .map_err(|_| anyhow!("no answer in {limit:?}"));
     outcome.flatten().map_err(|error| connect_error(error, endpoint.uri()))
 }
 
@@ -177,5 +223,29 @@ impl Interceptor for Bearer {
             request.metadata_mut().insert("authorization", header);
         }
         Ok(request)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_handshake_that_runs_out_of_time_gets_longer_at_the_next_try_and_a_refusal_does_not() {
+        let overloaded = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (addresses, patience) = ([overloaded.local_addr().unwrap().to_string()], Patience::default());
+        let tls = ClientTlsConfig::new().domain_name(SERVER_NAME);
+        let connect = async || {
+            let outcome = connect_to_any(&addresses, &patience, |endpoint| endpoint.tls_config(tls.clone())).await;
+            describe(&outcome.unwrap_err())
+        };
+        assert!(connect().await.ends_with("no answer in 3s"));
+        assert!(connect().await.ends_with("no answer in 6s"));
+
+        drop(overloaded);
+        assert!(connect().await.contains("refused"));
+        assert_eq!(patience.limit(), Duration::from_secs(12));
     }
 }

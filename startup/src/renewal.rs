@@ -18,6 +18,7 @@ use tokio::{
 use tonic::transport::Channel;
 
 use crate::{
+    connect::Patience,
     join::{self, Identity, IdentityStore},
     metrics,
     process::describe,
@@ -121,6 +122,7 @@ pub struct CertificateRenewer<S> {
     is_unsaved: AtomicBool,
     /// Held while the identity is changed or saved, so that no older one is written over a newer one.
     turn: Mutex<()>,
+    patience: Patience,
 }
 
 impl<S: IdentityStore> CertificateRenewer<S> {
@@ -131,6 +133,7 @@ impl<S: IdentityStore> CertificateRenewer<S> {
             options,
             is_unsaved: AtomicBool::new(false),
             turn: Mutex::new(()),
+            patience: Patience::default(),
         }
     }
 
@@ -146,11 +149,13 @@ impl<S: IdentityStore> CertificateRenewer<S> {
     /// reconnect may need the new ones.
     pub async fn connect(&self) -> Result<Channel> {
         self.renew().await?;
-        self.credentials().connect().await
+        let channel = self.credentials().connect_with(&self.patience).await?;
+        self.patience.reset();
+        Ok(channel)
     }
 
     async fn renew(&self) -> Result<()> {
-        let channel = self.credentials().public().connect().await?;
+        let channel = self.credentials().public().connect_with(&self.patience).await?;
         let _turn = self.turn.lock().await;
         let mut identity = self.identity.borrow().clone();
         if identity.credentials.is_due_for_renewal() && identity.spare_keys.next.is_none() {
