@@ -7,7 +7,7 @@ use std::mem;
 
 use async_trait::async_trait;
 use etcd_client::{Compare, CompareOp, DeleteOptions, Txn, TxnOp};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 
 use super::{LONG_TIMEOUT, LeaderLease, RECORDS, REVISION, election::LEADER};
@@ -16,6 +16,8 @@ use crate::store::{Error, Generation, Scan, Store, Writes};
 /// Below etcd's defaults of 128 operations and 1.5 MiB.
 const MAX_OPERATIONS: usize = 120;
 const MAX_BYTES: usize = 1 << 20;
+/// A large commit must not take a round trip for each of its parts, since nothing is planned meanwhile.
+const PARTS_AT_ONCE: usize = 8;
 const JOURNAL: &str = "journal/";
 
 #[derive(Clone, Message)]
@@ -94,6 +96,13 @@ impl LeaderLease {
         answer.succeeded().then_some(()).ok_or(Error::Deposed)
     }
 
+    /// In any order, so no two of the transactions may have a key in common.
+    async fn write_all_at(&self, revision: Generation, transactions: Vec<Vec<TxnOp>>) -> Result<(), Error> {
+        let write = |operations| self.write_at(revision, operations);
+        let transactions = stream::iter(transactions).map(Ok);
+        transactions.try_for_each_concurrent(PARTS_AT_ONCE, write).await
+    }
+
     fn operations(&self, part: Part) -> Vec<TxnOp> {
         let operation = |Write { key, value }| {
             let key = self.etcd.key(&format!("{RECORDS}{key}"));
@@ -118,9 +127,8 @@ impl LeaderLease {
     }
 
     async fn apply_journal(&self, revision: Generation, parts: Vec<Part>, folder: &str) -> Result<(), Error> {
-        for part in parts {
-            self.write_at(revision, self.operations(part)).await?;
-        }
+        let transactions: Vec<_> = parts.into_iter().map(|part| self.operations(part)).collect();
+        self.write_all_at(revision, transactions).await?;
         self.write_at(
             revision,
             vec![TxnOp::delete(
@@ -170,11 +178,12 @@ impl Store for LeaderLease {
             return self.advance(after, self.operations(parts.remove(0))).await;
         }
         let folder = journal_of(after + 1);
-        for (index, part) in parts.iter().enumerate() {
+        let entry = |(index, part): (usize, &Part)| {
             let key = self.etcd.key(&format!("{folder}{index:08}"));
-            self.write_at(after, vec![TxnOp::put(key, part.encode_to_vec(), None)])
-                .await?;
-        }
+            vec![TxnOp::put(key, part.encode_to_vec(), None)]
+        };
+        self.write_all_at(after, parts.iter().enumerate().map(entry).collect())
+            .await?;
         self.advance(after, Vec::new()).await?;
         self.apply_journal(after + 1, parts, &folder).await
     }
