@@ -97,7 +97,11 @@ impl LeaderLease {
     }
 
     /// In any order, so no two of the transactions may have a key in common.
-    async fn write_all_at(&self, revision: Generation, transactions: Vec<Vec<TxnOp>>) -> Result<(), Error> {
+    async fn write_all_at(
+        &self,
+        revision: Generation,
+        transactions: &mut (dyn Iterator<Item = Vec<TxnOp>> + Send),
+    ) -> Result<(), Error> {
         let write = |operations| self.write_at(revision, operations);
         let transactions = stream::iter(transactions).map(Ok);
         transactions.try_for_each_concurrent(PARTS_AT_ONCE, write).await
@@ -127,8 +131,8 @@ impl LeaderLease {
     }
 
     async fn apply_journal(&self, revision: Generation, parts: Vec<Part>, folder: &str) -> Result<(), Error> {
-        let transactions: Vec<_> = parts.into_iter().map(|part| self.operations(part)).collect();
-        self.write_all_at(revision, transactions).await?;
+        let mut transactions = parts.into_iter().map(|part| self.operations(part));
+        self.write_all_at(revision, &mut transactions).await?;
         self.write_at(
             revision,
             vec![TxnOp::delete(
@@ -182,7 +186,7 @@ impl Store for LeaderLease {
             let key = self.etcd.key(&format!("{folder}{index:08}"));
             vec![TxnOp::put(key, part.encode_to_vec(), None)]
         };
-        self.write_all_at(after, parts.iter().enumerate().map(entry).collect())
+        self.write_all_at(after, &mut parts.iter().enumerate().map(entry))
             .await?;
         self.advance(after, Vec::new()).await?;
         self.apply_journal(after + 1, parts, &folder).await
