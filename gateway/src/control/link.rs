@@ -171,10 +171,8 @@ impl Link {
                     }
                 }
             }
-            reports
-                .send(self.take_report(saved_generation))
-                .await
-                .context(STREAM_ENDED)?;
+            // Sending fails only when the stream has ended, and `updates` then gives the cause.
+            let _ = reports.send(self.take_report(saved_generation)).await;
             tokio::select! {
                 update = updates.message() => unsaved = Some(self.apply(update?.context(STREAM_ENDED)?)?),
                 () = self.table.changes.until_dirty() => {}

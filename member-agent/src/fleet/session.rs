@@ -161,10 +161,8 @@ impl Session {
                 dependencies: dependencies.take_reports(),
                 namespaces: namespaces.take(),
             };
-            reports
-                .send(report)
-                .await
-                .context("the control plane ended the session")?;
+            // Sending fails only when the session has ended, and `incoming` then gives the cause.
+            let _ = reports.send(report).await;
             tokio::select! {
                 message = incoming.message() => {
                     let message = message?.context("the control plane ended the session")?;
