@@ -173,8 +173,14 @@ impl Listener {
         let Some(acceptor) = self.acceptor.lock().clone() else {
             return Ok(());
         };
-        let handshake = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await?;
-        let stream = handshake.inspect_err(|error| self.record_failed_handshake(address, error))?;
+        let stream = match timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream).into_fallible()).await? {
+            Ok(stream) => stream,
+            Err((error, stream)) => {
+                self.record_failed_handshake(address, &error);
+                listen::close_after_alert(stream).await;
+                return Err(error.into());
+            }
+        };
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let peer = Peer {
             address,

@@ -13,6 +13,7 @@ use anyhow::{Context, Result};
 use rayfleet_startup::{
     caller::Caller,
     join::{Identity, Role},
+    listen,
     tls::{self, Credentials},
 };
 use rustls::{
@@ -151,8 +152,14 @@ impl Trust {
     }
 
     pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(&self, stream: S) -> io::Result<Session<S>> {
-        let handshake = self.configs()?.1.accept(stream);
-        self.session(timeout(HANDSHAKE_TIMEOUT, handshake).await??.into())
+        let handshake = self.configs()?.1.accept(stream).into_fallible();
+        match timeout(HANDSHAKE_TIMEOUT, handshake).await? {
+            Ok(stream) => self.session(stream.into()),
+            Err((error, stream)) => {
+                listen::close_after_alert(stream).await;
+                Err(error)
+            }
+        }
     }
 
     fn session<S>(&self, stream: TlsStream<S>) -> io::Result<Session<S>> {

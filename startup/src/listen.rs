@@ -7,6 +7,7 @@ use http::{HeaderValue, Response, StatusCode, Uri, header};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
+    io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{sleep, timeout},
@@ -18,6 +19,8 @@ const MAX_HTTP_CONNECTIONS: usize = 512;
 const MAX_HEAD_BYTES: usize = 8 << 10;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_LINGER_BYTES: u64 = 64 << 10;
+const LINGER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
     // `[::]` means every address, so a node without IPv6 falls back to `0.0.0.0`.
@@ -55,6 +58,16 @@ pub async fn accept(
     while let Some((stream, peer, permit)) = next(&listener, permits.clone()).await {
         on_connection(stream, peer, permit);
     }
+}
+
+/// Closes a connection whose TLS handshake has failed. In TLS 1.3 a client writes before it hears that its certificate
+/// was refused. If the socket had gone by then, the client would see a broken pipe in place of the alert with the cause.
+pub async fn close_after_alert(mut stream: impl AsyncRead + AsyncWrite + Unpin) {
+    let linger = async {
+        stream.shutdown().await?;
+        io::copy(&mut stream.take(MAX_LINGER_BYTES), &mut io::sink()).await
+    };
+    let _ = timeout(LINGER_TIMEOUT, linger).await;
 }
 
 pub fn text(status: StatusCode, text: &str) -> Response<String> {

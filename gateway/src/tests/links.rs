@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 
 use bytes::Bytes;
-use rayfleet_link::LinkSet;
+use rayfleet_link::{LinkSet, Session};
 use rayfleet_probe::Health;
 use rayfleet_proto::{AccessList, Route, StreamRoutesResponse};
 use rayfleet_startup::{join::Role, tls::Credentials};
 use tokio::{
-    io::AsyncWriteExt,
+    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
 };
 
@@ -193,16 +193,38 @@ async fn the_next_address_is_only_probed_and_is_reported() {
     assert!(fleet.copy.received.borrow().is_empty());
 }
 
-async fn is_let_in(ingress: &MockIngress, credentials: &Credentials) -> bool {
+async fn dial(ingress: &MockIngress, credentials: &Credentials) -> Session<TcpStream> {
     let address = ingress.listen().await;
     let stream = TcpStream::connect(address.trim_start_matches("ingress://"))
         .await
         .unwrap();
-    let session = trust_in(Role::Member, credentials)
+    trust_in(Role::Member, credentials)
         .connect(stream, "ingress")
         .await
-        .unwrap();
+        .unwrap()
+}
+
+async fn is_let_in(ingress: &MockIngress, credentials: &Credentials) -> bool {
+    let session = dial(ingress, credentials).await;
     LinkSet::new(Default::default()).add(session).await.is_ok()
+}
+
+#[tokio::test]
+async fn a_refused_gateway_learns_the_cause_although_it_writes_before_it_reads() {
+    let fleet = Fleet::start().await;
+    let ingress = fleet.ingress_of("0");
+    ingress.trust.set_revoked(&["stolen".to_owned()]);
+    let mut stream = dial(&ingress, &fleet.authority.issue(Role::Gateway, "stolen"))
+        .await
+        .stream;
+    // The ingress has refused it once there is something to read.
+    stream.get_ref().0.peek(&mut [0]).await.unwrap();
+    for frame in ["preface", "settings", "ping"] {
+        stream.write_all(frame.as_bytes()).await.unwrap();
+        stream.flush().await.unwrap();
+    }
+    let error = stream.read_u8().await.unwrap_err().to_string();
+    assert!(error.contains("CertificateRevoked"), "{error}");
 }
 
 #[tokio::test]
