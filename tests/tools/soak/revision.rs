@@ -20,7 +20,8 @@ impl Revision {
         let deployment = json!({
             "name": "WordCount",
             "max_ongoing_requests": 200 + self.setting,
-            "ray_actor_options": {"num_cpus": 0},
+            // A replica that asks for no CPU may run on the head, where no fault of a worker reaches it.
+            "ray_actor_options": {"num_cpus": 0.1},
             "autoscaling_config": {
                 "min_replicas": 1,
                 "max_replicas": 2,
