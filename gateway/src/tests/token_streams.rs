@@ -330,6 +330,27 @@ async fn an_answer_goes_on_only_in_its_own_revision() {
 }
 
 #[tokio::test]
+async fn the_error_names_the_revision_if_its_last_copy_is_lost_while_another_revision_serves() {
+    for (newer_dies, expected) in [(false, "the revision that began it"), (true, "no copy of this service")] {
+        let (mut first, mut newer) = tokio::join!(MockEngine::start(Some((3, Fault::Pause))), MockEngine::start(None));
+        let mut route = resuming(&[&first, &newer]);
+        route.backends[1].revision = 2;
+        route.hold_millis = 500;
+        let gateway = start(route).await;
+        let client = Client::at(&gateway, &chat(), 3).await;
+        let is_sound = |index: usize| gateway.service().route().backends[index].is_sound();
+        until(|| is_sound(1)).await;
+        if newer_dies {
+            newer.die();
+            until(|| !is_sound(1)).await;
+        }
+        first.die();
+        let error = client.error().await;
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[tokio::test]
 async fn an_engine_that_starts_afresh_is_reported_and_never_asked_to_continue() {
     let (first, second) = tokio::join!(MockEngine::start(Some((3, Fault::BreakOff))), MockEngine::start(None));
     for engine in [&first, &second] {

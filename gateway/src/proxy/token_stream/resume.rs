@@ -101,10 +101,8 @@ impl<'a> Resumer<'a> {
         if let Some(obstacle) = stream.obstacle(self.service) {
             return Err(refused(obstacle));
         }
-        if stream
-            .needed_revision()
-            .is_some_and(|revision| self.has_only_others_than(revision))
-        {
+        let revision = stream.needed_revision();
+        if revision.is_some_and(|revision| self.has_only_others_than(revision)) {
             return Err(refused(Obstacle::Revision));
         }
         if self.is_requests_fault(broken).await {
@@ -121,12 +119,13 @@ impl<'a> Resumer<'a> {
             return Ok(None);
         };
         request.hints.avoided = Some(broken.upstream.member.clone());
-        let body = self.send(Arc::new(request), Instant::now() + hold).await;
-        Ok(Some(Source::new(
-            body.map_err(|why| failed(&why))?,
-            self.service,
-            Some(turn),
-        )))
+        match self.send(Arc::new(request), Instant::now() + hold).await {
+            Ok(body) => Ok(Some(Source::new(body, self.service, Some(turn)))),
+            Err(_) if revision.is_some_and(|revision| self.is_served_only_by_others_than(revision)) => {
+                Err(refused(Obstacle::Revision))
+            }
+            Err(why) => Err(failed(&why)),
+        }
     }
 
     /// A continuation's request is a second copy of the first. When many streams break at once, they take turns with the
@@ -146,6 +145,13 @@ impl<'a> Resumer<'a> {
     fn has_only_others_than(&self, revision: u32) -> bool {
         let route = self.service.route();
         !route.backends.is_empty() && route.backends.iter().all(|it| it.upstream.revision() != revision)
+    }
+
+    /// A lost copy stays in the route for a while, so only the end of the wait shows that its revision has gone with it.
+    fn is_served_only_by_others_than(&self, revision: u32) -> bool {
+        let route = self.service.route();
+        let mut sound = route.backends.iter().filter(|backend| backend.is_sound()).peekable();
+        sound.peek().is_some() && sound.all(|backend| backend.upstream.revision() != revision)
     }
 
     /// A request that breaks whatever runs it must not tour the fleet. It gets no further than it was, and the copies
