@@ -204,7 +204,11 @@ impl Dispatch<'_> {
     }
 
     fn new_attempt(&mut self, route: &Route, index: usize, now: Instant) -> Attempt {
-        let upstream = &route.backends[index].upstream;
+        let backend = &route.backends[index];
+        let upstream = &backend.upstream;
+        let overloads_copy = backend
+            .max_ongoing_requests
+            .is_some_and(|limit| upstream.in_flight() >= limit);
         let guard = InFlightGuard::new(upstream.clone());
         self.proxy.table.changes.mark_active(self.service);
         let follows_error = self.retry.has_erred();
@@ -216,6 +220,7 @@ impl Dispatch<'_> {
             silence_limit: route.silence_limit(),
             response_timeout: route.response_timeout(),
             follows_error,
+            overloads_copy,
             read_ahead_bytes: self.is_retryable.then(|| self.proxy.options.replay_bytes()),
             memory: self.proxy.memory.reservation(&self.service.memory),
             cut_streams: self.proxy.cut_streams.clone(),

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures::future::join_all;
 use tokio::io::AsyncWriteExt;
 
 use super::{
@@ -124,6 +125,48 @@ async fn the_backlog_of_an_outage_says_nothing_of_a_revisions_speed() {
     assert_eq!(timed_of_next_request().await, (2, 0));
     advance_time(Duration::from_secs(10)).await;
     assert_eq!(timed_of_next_request().await, (1, 1));
+}
+
+/// Once nothing is in flight: the only copy's answers since the last report, and how many of them were timed.
+async fn answered_and_timed(gateway: &Gateway) -> (u64, u64) {
+    until(|| gateway.upstream(0).in_flight() == 0).await;
+    let counts = report::take_usage(&gateway.table.changes).answers;
+    (counts[0].answers, counts[0].timed)
+}
+
+#[tokio::test]
+async fn the_requests_of_an_overload_are_not_timed_though_they_end_after_it_was_reported() {
+    let copy = MockCopy::start(Hang).await;
+    let mut route = route(&[&copy]);
+    route.backends[0].max_ongoing_requests = 2;
+    let gateway = Gateway::start(route).await;
+    // The second round fills the copy, and goes no further.
+    for (requests, timed) in [(3, 0), (2, 2)] {
+        copy.switch_to(Hang);
+        let received = copy.count();
+        let running = Vec::from_iter((0..requests).map(|_| gateway.send(request("POST", &[], ""))));
+        until(|| copy.count() == received + requests).await;
+        assert_eq!(counted(&gateway), []);
+        copy.switch_to(Echo);
+        assert_eq!(
+            join_all(running.into_iter().map(outcome)).await,
+            vec!["200 0"; requests]
+        );
+        assert_eq!(answered_and_timed(&gateway).await, (requests as u64, timed));
+    }
+}
+
+#[tokio::test]
+async fn a_request_is_not_timed_if_its_copy_sheds_another_meanwhile() {
+    let copy = MockCopy::start(Stream).await;
+    let gateway = Gateway::start(route(&[&copy])).await;
+    let mut client = gateway.send_bytes("GET / HTTP/1.1\r\nhost: chat.ml\r\n\r\n").await;
+    read_through(&mut client, "data").await;
+    copy.switch_to(Shed);
+    assert_eq!(gateway.outcome_of(request("POST", &[], "")).await, "503 0");
+    assert_eq!(counted(&gateway), []);
+    drop(client);
+    assert_eq!(answered_and_timed(&gateway).await, (1, 0));
 }
 
 #[tokio::test]

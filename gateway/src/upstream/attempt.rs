@@ -28,6 +28,8 @@ pub struct Attempt {
     pub memory: Reservation,
     /// Another copy has answered the request with an error, so a second error is no evidence against a revision.
     pub follows_error: bool,
+    /// The copy already has as many requests as it can run.
+    pub overloads_copy: bool,
     pub cut_streams: Arc<AtomicU64>,
 }
 
@@ -43,6 +45,9 @@ impl Attempt {
         let upstream = self.guard.upstream().clone();
         let silent = upstream.clone().until_silent(self.silence_limit);
         let began = Instant::now();
+        if self.overloads_copy {
+            upstream.record_overload(began);
+        }
         let result = tokio::select! {
             biased;
             result = self.exchange(began) => result,
@@ -157,6 +162,10 @@ fn record_answer(upstream: &Upstream, Answer { response, outcome }: &Answer, beg
     if *outcome == Outcome::Success {
         upstream.prober.record_answer(now);
     }
+    let is_shed = matches!(outcome, Outcome::Shed { .. });
+    if is_shed {
+        upstream.record_overload(now);
+    }
     let mut outcomes = upstream.outcomes.lock();
     outcomes.record(*outcome, now);
     if *outcome == Outcome::Success {
@@ -167,7 +176,7 @@ fn record_answer(upstream: &Upstream, Answer { response, outcome }: &Answer, beg
         response.status(),
         StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS
     );
-    if is_busy || matches!(outcome, Outcome::Shed { .. }) {
+    if is_busy || is_shed {
         outcomes.record_busy(upstream.in_flight(), now);
     }
 }

@@ -63,6 +63,8 @@ pub struct Evidence {
     counts_from: Option<Instant>,
     /// The first and the last break, with no [`CALM`] in between.
     breaks: Option<(Instant, Instant)>,
+    /// An attempt that was in flight then is not timed, since the load may be what made it slow.
+    last_overload: Option<Instant>,
     unreported: Counts,
 }
 
@@ -74,6 +76,10 @@ impl Evidence {
         }
     }
 
+    pub fn record_overload(&mut self, at: Instant) {
+        self.last_overload = self.last_overload.max(Some(at));
+    }
+
     pub fn record(&mut self, finding: Finding, sent: Instant, now: Instant) {
         if self.counts_from.is_some_and(|from| sent < from) || (finding == Finding::Break && self.repeats_break(now)) {
             return;
@@ -81,6 +87,7 @@ impl Evidence {
         let counts = &mut self.unreported;
         counts.answers += 1;
         match finding {
+            Finding::Success(_) if self.last_overload.is_some_and(|at| sent <= at) => {}
             Finding::Success(latency) => {
                 counts.timed += 1;
                 counts.sum_of_log_millis += (latency.as_secs_f64() * 1000.0).max(1.0).ln();

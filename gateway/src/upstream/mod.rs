@@ -190,6 +190,11 @@ impl Upstream {
         }
     }
 
+    /// Records that the copy had more requests than it can run.
+    fn record_overload(&self, at: Instant) {
+        self.evidence.lock().record_overload(at);
+    }
+
     /// The counts since the last call, and the revision that they are about.
     pub fn take_counts(&self) -> (u32, Counts) {
         let mut evidence = self.evidence.lock();
