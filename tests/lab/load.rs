@@ -1,7 +1,13 @@
 //! The load behind "no failed request": open-loop POSTs at 50 a second to the example application, with unique ids
 //! and checked answers, no retries, and handlers that take up to 500 ms so that some are in flight at any fault.
 
-use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
@@ -33,7 +39,7 @@ pub struct Load {
 #[derive(Default)]
 pub struct LoadReport {
     pub answers: Vec<Answer>,
-    /// How many requests failed for each cause.
+    /// How many requests failed for each cause, in each second. The time leads to the right lines of the logs.
     pub failures: BTreeMap<String, usize>,
 }
 
@@ -85,7 +91,11 @@ impl Load {
                         .flatten()
                     {
                         Ok(answer) => results.lock().answers.push(answer),
-                        Err(error) => *results.lock().failures.entry(format!("{error:#}")).or_default() += 1,
+                        Err(error) => {
+                            let now = humantime::format_rfc3339_seconds(SystemTime::now());
+                            let cause = format!("{error:#}, at {now}");
+                            *results.lock().failures.entry(cause).or_default() += 1;
+                        }
                     }
                 });
             }
