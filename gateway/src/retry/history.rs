@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 /// Bounds the harm of a request that breaks the connections to whatever it is sent to.
 pub const MAX_DELIVERIES: usize = 3;
-/// A request that two copies have answered with an error is itself at fault.
+/// A request that two copies have answered with an error is most likely at fault itself.
 const MAX_ERRORS: usize = 2;
 /// A copy that has just lost a request does not get it again for this long, which lets its probes catch up.
 pub const COOLDOWN: Duration = Duration::from_secs(1);
@@ -45,6 +45,11 @@ impl Failure {
             self,
             Self::ServerError | Self::TimedOut | Self::ReplicaDied { is_innocent: false }
         )
+    }
+
+    /// Whether the application has failed the request, or has had its time.
+    fn is_server_error(self) -> bool {
+        matches!(self, Self::ServerError | Self::TimedOut)
     }
 
     /// Whether the copy has had its say. After any other failure it may get the request again.
@@ -92,7 +97,13 @@ impl History {
     }
 
     pub fn has_server_error(&self) -> bool {
-        self.count(|failure| matches!(failure, Failure::ServerError | Failure::TimedOut)) > 0
+        self.count(Failure::is_server_error) > 0
+    }
+
+    /// The members of the first two server errors, or `None` if there have been fewer.
+    pub fn two_server_errors(&self) -> Option<[&str; 2]> {
+        let mut errors = self.failures.iter().filter(|(_, failure)| failure.is_server_error());
+        Some([&errors.next()?.0, &errors.next()?.0])
     }
 
     /// Whether some copy has answered with an error, or has had its time.

@@ -17,6 +17,7 @@ use self::history::{COOLDOWN, History, MAX_DELIVERIES};
 use crate::{
     balance::{Balancer, Candidate, CopyState, Eligibility},
     routing::RequestAttributes,
+    upstream::member_name,
 };
 
 /// How often a request asks an empty retry budget again.
@@ -100,6 +101,19 @@ impl Snapshot<'_> {
     fn outlook(&self, member: &str) -> Outlook {
         let known = self.outlooks.iter().find(|(name, _)| *name == member);
         known.map_or(Outlook::Down, |(_, outlook)| *outlook)
+    }
+
+    /// Whether two copies that have failed a request share a possible cause that `candidate` lacks: a member, as the
+    /// two RayClusters of an incremental upgrade do, or a revision.
+    fn lacks_shared_cause(&self, candidate: &Candidate<'_>, [first, second]: [&str; 2]) -> bool {
+        let revision = |member: &str| {
+            let copy = self.balancer.candidates.iter().find(|copy| **copy.member == *member);
+            copy.map(|copy| copy.revision)
+        };
+        let shared_member = Some(member_name(first)).filter(|name| *name == member_name(second));
+        let shared_revision = revision(first).filter(|number| Some(*number) == revision(second));
+        shared_member.is_some_and(|name| name != member_name(candidate.member))
+            || shared_revision.is_some_and(|number| number != candidate.revision)
     }
 }
 
@@ -222,7 +236,10 @@ impl Retry {
 
     fn may_send_again(&self) -> bool {
         let max_deliveries = if self.request.is_retryable { MAX_DELIVERIES } else { 1 };
-        self.deliveries() < max_deliveries && !self.history.has_erred_enough(self.in_flight.len())
+        // After two server errors, `is_worth_trying` decides.
+        let has_erred_enough =
+            self.history.has_erred_enough(self.in_flight.len()) && self.history.two_server_errors().is_none();
+        self.deliveries() < max_deliveries && !has_erred_enough
     }
 
     fn give_up(&self) -> Action {
@@ -287,7 +304,7 @@ impl Retry {
 
     fn choose(&self, snapshot: &Snapshot<'_>, rng: &mut impl Rng) -> Option<usize> {
         let eligibility = |candidate: &Candidate<'_>| {
-            if self.history.is_cooling_down(candidate.member) || !self.is_worth_trying(candidate) {
+            if self.history.is_cooling_down(candidate.member) || !self.is_worth_trying(candidate, snapshot) {
                 Eligibility::Excluded
             } else if self.history.was_delivered_to(candidate.member) || self.avoided.as_ref() == Some(candidate.member)
             {
@@ -303,18 +320,26 @@ impl Retry {
     }
 
     /// Once the request has an answer to fall back on, it goes only to a copy that is likely to do better.
-    fn is_worth_trying(&self, candidate: &Candidate<'_>) -> bool {
+    fn is_worth_trying(&self, candidate: &Candidate<'_>, snapshot: &Snapshot<'_>) -> bool {
+        if !self.history.has_final_answer() {
+            return true;
+        }
         let is_promising = matches!(
             candidate.state,
             CopyState::Healthy | CopyState::Suspect | CopyState::Unprobed
         );
-        !self.history.has_final_answer()
-            || (is_promising && !candidate.is_last_resort() && !self.history.has_had_its_say(candidate.member))
+        // A last resort takes no overflow, which would keep it from draining.
+        let takes_request = !candidate.is_last_resort() || self.history.has_server_error();
+        let errors = self.history.two_server_errors();
+        let may_do_better = errors.is_none_or(|members| snapshot.lacks_shared_cause(candidate, members));
+        is_promising && takes_request && may_do_better && !self.history.has_had_its_say(candidate.member)
     }
 
     fn has_copy_to_wait_for(&self, snapshot: &Snapshot<'_>) -> bool {
         let mut candidates = snapshot.balancer.candidates.iter();
-        candidates.any(|candidate| self.history.is_cooling_down(candidate.member) && self.is_worth_trying(candidate))
+        candidates.any(|candidate| {
+            self.history.is_cooling_down(candidate.member) && self.is_worth_trying(candidate, snapshot)
+        })
     }
 
     /// A request is hedged when all its attempts look bad, and only to a copy that looks better than those.
@@ -331,7 +356,7 @@ impl Retry {
                 _ => false,
             };
             let is_free = !self.in_flight.contains(candidate.member) && !self.history.is_cooling_down(candidate.member);
-            if is_better && is_free && self.is_worth_trying(candidate) {
+            if is_better && is_free && self.is_worth_trying(candidate, snapshot) {
                 Eligibility::Preferred
             } else {
                 Eligibility::Excluded

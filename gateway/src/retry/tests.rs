@@ -1,7 +1,11 @@
 //! Each test is a table. A row has the time in milliseconds, the event, the copies' states, the action that must
 //! follow, and when the timer must then be due.
 
-use std::{cell::Cell, time::Duration};
+use std::{
+    cell::Cell,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use rand::{SeedableRng, rngs::StdRng};
 use rayfleet_proto::Tier;
@@ -15,7 +19,7 @@ use super::{
 };
 use crate::{
     balance::{
-        Balancer,
+        Balancer, Candidate,
         CopyState::{self, *},
         tests::{GET, MEMBERS, candidates},
     },
@@ -40,6 +44,8 @@ struct Table {
     retry: Retry,
     hold: Duration,
     budget: Cell<u32>,
+    /// Changes the candidates from those of [`TIERS`], which all run one revision.
+    edit: fn(&mut [Candidate<'static>]),
 }
 
 fn table(request: RequestAttributes) -> Table {
@@ -47,6 +53,7 @@ fn table(request: RequestAttributes) -> Table {
         retry: Retry::new(request, None),
         hold: Duration::from_secs(5),
         budget: Cell::new(10),
+        edit: |_| {},
     }
 }
 
@@ -70,7 +77,8 @@ impl Table {
     #[track_caller]
     fn check(&mut self, rows: &[Row]) -> &mut Self {
         for (millis, event, states, action, timer) in rows {
-            let candidates = candidates(TIERS.into_iter().zip(states.iter().copied()));
+            let mut candidates = candidates(TIERS.into_iter().zip(states.iter().copied()));
+            (self.edit)(&mut candidates);
             let outlooks: Vec<_> = candidates
                 .iter()
                 .map(|copy| (&**copy.member, outlook(copy.state)))
@@ -343,6 +351,66 @@ fn a_shed_request_tries_every_copy_but_an_error_only_one_more() {
         (1, failed(0, ServerError), &[Healthy, Suspect, Healthy], Send(2), None),
         (2, failed(2, ServerError), &[Healthy; 3], PassOnError, None),
     ]);
+}
+
+#[test]
+fn a_last_resort_takes_a_request_after_an_error_but_not_after_a_refusal() {
+    for (failure, action) in [(ServerError, Send(1)), (TimedOut, Send(1)), (SHED, PassOnError)] {
+        Table {
+            edit: |copies| copies[1].tier = Tier::LastResort,
+            ..table(GET)
+        }
+        .check(&[
+            (0, Arrived, &[Healthy; 2], Send(0), None),
+            (1, failed(0, failure), &[Healthy; 2], action, None),
+        ]);
+    }
+}
+
+#[test]
+fn errors_from_both_rayclusters_of_a_member_leave_a_request_to_another_member() {
+    static NEW_CLUSTER: LazyLock<Arc<str>> = LazyLock::new(|| format!("{}/new", MEMBERS[0]).into());
+    let second_error = AttemptFailed {
+        member: NEW_CLUSTER.clone(),
+        failure: ServerError,
+    };
+    Table {
+        edit: |copies| copies[1].member = &NEW_CLUSTER,
+        ..table(GET)
+    }
+    .check(&[
+        (0, Arrived, &[Healthy; 3], Send(0), None),
+        (1, failed(0, ServerError), &[Healthy; 3], Send(1), None),
+        (2, second_error, &[Healthy; 3], Send(2), None),
+        (3, failed(2, ServerError), &[Healthy; 3], PassOnError, None),
+    ]);
+}
+
+#[test]
+fn two_errors_from_one_revision_leave_a_request_to_another_revision() {
+    let cases = [
+        (
+            Table {
+                edit: |copies| copies[2].revision = 2,
+                ..table(GET)
+            },
+            Send(2),
+        ),
+        (
+            Table {
+                edit: |copies| copies[1].revision = 2,
+                ..table(GET)
+            },
+            PassOnError,
+        ),
+    ];
+    for (mut table, action) in cases {
+        table.check(&[
+            (0, Arrived, &[Healthy; 3], Send(0), None),
+            (1, failed(0, ServerError), &[Healthy; 3], Send(1), None),
+            (2, failed(1, ServerError), &[Healthy; 3], action, None),
+        ]);
+    }
 }
 
 #[test]

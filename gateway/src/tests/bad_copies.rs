@@ -219,17 +219,33 @@ async fn a_request_that_has_failed_elsewhere_is_no_evidence_against_the_standby(
 }
 
 #[tokio::test]
-async fn a_copy_that_is_about_to_restart_gets_neither_overflow_nor_a_suspects_requests() {
-    for behaviour in [Shed, Fail] {
+async fn a_last_resort_gets_neither_overflow_nor_a_suspects_new_requests() {
+    for (behaviour, method) in [(Shed, "GET"), (Fail, "POST")] {
         let (first, second) = (MockCopy::start(behaviour).await, MockCopy::start(Echo).await);
         let mut route = route(&[&first, &second]);
         route.backends[1].set_tier(Tier::LastResort);
         let gateway = Gateway::start(route).await;
         for _ in 0..20 {
-            assert!(gateway.outcome_of(request("GET", &[], "")).await.ends_with(" 0"));
+            assert!(gateway.outcome_of(request(method, &[], "")).await.ends_with(" 0"));
         }
         assert_eq!(second.count(), 0);
     }
+}
+
+/// A rollback makes the standby a last resort, a moment before the plan moves the traffic off the copy that errs.
+#[tokio::test]
+async fn a_last_resort_answers_the_trials_that_an_outlier_fails() {
+    let (first, second) = (MockCopy::start(Fail).await, MockCopy::start(Echo).await);
+    let mut route = route(&[&first, &second]);
+    let gateway = Gateway::start(route.clone()).await;
+    assert_eq!(failures_until_ejected(&gateway, "GET").await, 0);
+    route.backends[1].set_tier(Tier::LastResort);
+    gateway.set(route);
+
+    let before_trial = first.count();
+    advance_time(Duration::from_secs(2)).await;
+    assert_eq!(gateway.outcome_of(request("GET", &[], "")).await, "200 1");
+    assert_eq!(first.count(), before_trial + 1);
 }
 
 #[tokio::test]

@@ -50,6 +50,11 @@ use crate::message::BoxError;
 
 const NEW_CLUSTER_SUFFIX: &str = "/new";
 
+/// The name by which the control plane knows an [`Upstream::member`].
+pub fn member_name(member: &str) -> &str {
+    member.strip_suffix(NEW_CLUSTER_SUFFIX).unwrap_or(member)
+}
+
 /// When any of a copy's addresses changes, it becomes a new [`Upstream`], since nothing known of the old one holds.
 #[derive(PartialEq)]
 pub struct Addresses {
@@ -145,7 +150,7 @@ impl Upstream {
 
     /// The member's name, as the control plane knows it.
     pub fn member_name(&self) -> &str {
-        self.member.strip_suffix(NEW_CLUSTER_SUFFIX).unwrap_or(&self.member)
+        member_name(&self.member)
     }
 
     /// What the latest probe found.
