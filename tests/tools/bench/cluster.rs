@@ -97,6 +97,11 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
         Usage::of(&process)?.file_mib()?,
     );
 
+    // The upgrade comes first. Polling a deleted head leaves half-open flows in the node's conntrack table for two
+    // minutes, and a later connection from the same source port would follow one to the dead pod.
+    upgrade(&east, &example, &build, operator, figures).await?;
+    when_another_answers(address, &mut build).await?;
+
     east.kubectl(&["delete", "pods", "--selector=ray.io/node-type=head", "--wait=false"])
         .await?;
     let deleted = Instant::now();
@@ -105,9 +110,21 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
         deleted,
         when_another_answers(address, &mut build).await?,
     );
-    east.kubectl(&["wait", "--for=condition=Ready", "pods", "--all"])
-        .await?;
+    drop((east, process));
 
+    let (started, answered) = ray_alone::start(&Member::start(lab, "east").await?, &example, objects).await?;
+    figures.record_time(
+        &format!("Ray alone, in {operator}'s pods: from their creation to an answer"),
+        started,
+        answered,
+    );
+    Ok(())
+}
+
+/// Replaces the RayCluster that answers as `build` under load, and waits until its pods are gone.
+async fn upgrade(east: &Member, example: &Example, build: &str, operator: &str, figures: &mut Figures) -> Result<()> {
+    let address = SocketAddr::from((east.address, NODE_PORT));
+    let pods = east.list("pods").await?.len();
     let (load, long) = (
         Load::at_rate(address, HOST, RATE_IN_UPGRADE),
         tokio::spawn(ask(address, HOST, 0, LONG_REQUEST)),
@@ -148,15 +165,11 @@ async fn one_service(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> R
         println!("    {cause:#}");
     }
     figures.record(format!("{operator}: failed requests in that upgrade"), failed as f64);
-    drop((east, process));
-
-    let (started, answered) = ray_alone::start(&Member::start(lab, "east").await?, &example, objects).await?;
-    figures.record_time(
-        &format!("Ray alone, in {operator}'s pods: from their creation to an answer"),
-        started,
-        answered,
-    );
-    Ok(())
+    until("the old pods are gone", 300, async || {
+        ensure!(east.list("pods").await?.len() == pods, "some are left");
+        Ok(())
+    })
+    .await
 }
 
 async fn many_clusters(lab: &Arc<Lab>, operator: &str, figures: &mut Figures) -> Result<()> {
