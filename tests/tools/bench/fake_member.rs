@@ -16,7 +16,7 @@ use rayfleet_startup::{
 use serde_json::{Value, json};
 use tokio::{
     net::TcpListener,
-    sync::mpsc,
+    sync::{Semaphore, mpsc},
     task::JoinSet,
     time::{Instant, timeout},
 };
@@ -27,6 +27,9 @@ use crate::threads::ELSEWHERE;
 pub const SECRET: &str = "registry";
 const NODES: usize = 8;
 const HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// Real agents each have a CPU. These share one thread, and with more handshakes under way it misses their own time limits.
+static HANDSHAKES: Semaphore = Semaphore::const_new(1000);
 
 /// When each service was first given to some member with a revision that was new there.
 pub type Deliveries = Arc<Mutex<BTreeMap<String, Instant>>>;
@@ -108,8 +111,11 @@ fn inventory() -> InventoryUpdate {
 
 impl FakeMember {
     async fn session(&mut self) -> Result<Infallible> {
-        let mut client =
-            AgentApiClient::new(self.renewer.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let channel = {
+            let _permit = HANDSHAKES.acquire().await?;
+            self.renewer.connect().await?
+        };
+        let mut client = AgentApiClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (reports, outgoing) = mpsc::channel(1);
         let mut request = tonic::Request::new(ReceiverStream::new(outgoing));
         request

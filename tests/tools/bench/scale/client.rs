@@ -105,6 +105,13 @@ impl Client {
         Ok(copies)
     }
 
+    /// The names of the services that have a copy in one of these members.
+    pub async fn services_in(&mut self, members: BTreeSet<String>) -> Result<BTreeSet<String>> {
+        let copies = self.copies().await?.into_iter();
+        let there = copies.filter(|(_, member, _)| members.contains(member));
+        Ok(there.map(|(index, ..)| format!("s{index}")).collect())
+    }
+
     pub async fn query_p99(&mut self) -> Result<f64> {
         let mut times = Vec::new();
         for turn in 0..QUERIES {

@@ -67,7 +67,7 @@ async fn run_once(folder: &Path, members: usize, etcd: bool, figures: &mut Figur
         services: members * SERVICES_FOR_A_MEMBER,
     };
     let (deliveries, mut running) = (Deliveries::default(), Vec::new());
-    for name in (0..members).map(|index| format!("m{index}")) {
+    for name in (0..members).map(member_name) {
         let token = client.token(Subject::Member(name.clone())).await?;
         running.push(fake_member::start(&name, &token, Ipv4Addr::LOCALHOST, deliveries.clone()).await?);
     }
@@ -105,8 +105,23 @@ async fn run_once(folder: &Path, members: usize, etcd: bool, figures: &mut Figur
         .measure_idle_and_changes(programs, first.metrics, &deliveries, figures)
         .await?;
 
-    let (survivors, lost) = (members - members / 10, Instant::now());
+    let survivors = members - members / 10;
+    let affected = client
+        .services_in((survivors..members).map(member_name).collect())
+        .await?;
+    deliveries.lock().clear();
+    let lost = Instant::now();
     running.truncate(survivors);
+    // Until the loss has been noticed, every service still looks protected.
+    until("every lost copy has a replacement", 300, async || {
+        let delivered = deliveries.lock();
+        ensure!(
+            affected.iter().all(|name| delivered.contains_key(name)),
+            "some have none"
+        );
+        Ok(())
+    })
+    .await?;
     figures.record_time(
         "A tenth of the members die: all is protected again",
         lost,
@@ -147,6 +162,10 @@ async fn run_once(folder: &Path, members: usize, etcd: bool, figures: &mut Figur
         client.until_healthy(survivors).await?,
     );
     Ok(())
+}
+
+fn member_name(index: usize) -> String {
+    format!("m{index}")
 }
 
 async fn measure_exports(folder: &Path, control_plane: Usage, figures: &mut Figures) -> Result<()> {
